@@ -1,0 +1,91 @@
+"""Checking single values, and putting them in their clean form."""
+
+import math
+import operator
+import os
+from datetime import timedelta
+from typing import Any
+
+import torch
+
+_FOR_EVER = 365 * 86400.0  # longer waits overflow torch's clocks
+
+
+def variable(name: str) -> str | None:
+    """An environment variable. An empty one counts as unset."""
+    return os.environ.get(name, "").strip() or None
+
+
+def integer(name: str, value: Any, least: int, most: float = math.inf) -> int:
+    try:
+        if isinstance(value, bool):
+            raise TypeError
+        number = int(value) if isinstance(value, str) else operator.index(value)
+    except (TypeError, ValueError) as error:
+        raise type(error)(f"{name} must be an integer, not {value!r}") from None
+    if not least <= number <= most:
+        allowed = f"at least {least}" if most == math.inf else f"from {least} to {most}"
+        raise ValueError(f"{name} must be {allowed}, not {number}")
+    return number
+
+
+def seconds(name: str, value: Any, allow_zero: bool = False) -> float:
+    try:
+        if isinstance(value, bool):
+            raise TypeError
+        number = value.total_seconds() if isinstance(value, timedelta) else float(value)
+    except (TypeError, ValueError) as error:
+        raise type(error)(f"{name} must be seconds or a timedelta, not {value!r}") from None
+    if not (number > 0 or (allow_zero and number == 0)):
+        raise ValueError(f"{name} must be {'zero or ' * allow_zero}positive, not {value!r}")
+    return min(number, _FOR_EVER)
+
+
+def text(name: str, value: Any) -> str:
+    value = os.fspath(value) if isinstance(value, os.PathLike) else value
+    if not isinstance(value, str):
+        raise TypeError(f"{name} must be a string, not {value!r}")
+    if not value.strip() or "\0" in value:
+        raise ValueError(f"{name} must not be blank or hold a NUL: {value!r}")
+    return value
+
+
+def choice(name: str, value: Any, choices: tuple[str, ...]) -> str:
+    chosen = text(name, value).strip().lower()
+    if chosen not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")
+    return chosen
+
+
+def flag(name: str, value: Any) -> bool:
+    if value not in (True, False):
+        raise TypeError(f"{name} must be True or False, not {value!r}")
+    return bool(value)
+
+
+def address(name: str, value: Any) -> str:
+    host = text(name, value).strip().strip("[]")
+    if host.count(":") == 1 or "/" in host or len(host.split()) != 1:
+        raise ValueError(f"{name} must be a host name or address alone, not {value!r}")
+    return host
+
+
+def port(name: str, value: Any) -> int:
+    return integer(name, value, 0, 65535)
+
+
+def master_port(value: Any) -> int | None:
+    """The option, else the environment variable."""
+    if value not in (None, ""):
+        return port("master_port", value)
+    return port("MASTER_PORT", value) if (value := variable("MASTER_PORT")) else None
+
+
+def backend(name: str, value: Any) -> str:
+    """One name, or torch's `cpu:gloo,cuda:nccl` form."""
+    chosen = text(name, value).replace(" ", "").lower()
+    if chosen != "auto":
+        known = tuple(b for b in torch.distributed.Backend.backend_list if b != "undefined")
+        for part in chosen.split(","):
+            choice(name, part.rpartition(":")[2], ("auto", *known) if part == chosen else known)
+    return chosen

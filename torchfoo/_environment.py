@@ -1,0 +1,94 @@
+"""Environment variables: those that ranks get, and those that travel to other hosts."""
+
+import os
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+# Settings of torch and the libraries around it, which mean the same on every host.
+_PORTABLE = re.compile(
+    r"(PY)?TORCH|PYTHON|NCCL_|GLOO_|CUDA_|CUBLAS_|CUDNN_|OMP_|MKL_|HF_|TRANSFORMERS_|TOKENIZERS_"
+    r"|ACCELERATE_|WANDB_|TQDM_"
+)
+_HOST_SPECIFIC = re.compile(
+    r"(CUDA|HIP|ROCR|NVIDIA)_VISIBLE_DEVICES$|CUDA_(HOME|PATH)$|PYTHONHOME$|HOST(NAME)?$|TMPDIR$"
+    r"|DISPLAY$|SSH_|XDG_RUNTIME_DIR$|TORCHELASTIC_"
+)
+_SECRET = re.compile(r"TOKEN(?!IZER)|SECRET|PASSW|CREDENTIAL|KEY$|_KEY_", re.IGNORECASE)
+# What the dynamic loader, the interpreter, torch and numpy read once, as they start.
+_READ_AT_START = re.compile(
+    r"(DY)?LD_|PYTHON|_?(PY)?TORCH|CUDA|HIP_|ROCR_|[GK]?O?MP_|MKL_|OPENBLAS_|NPY_|ATEN_|DNNL_"
+    r"|ONEDNN_|MALLOC_|GLIBC_|GLOG_|LANG|LC_|TZ$|HOME$"
+)
+_VOLATILE = {"PYTEST_CURRENT_TEST", "OLDPWD", "PWD", "_", "COLUMNS", "LINES"}
+
+
+def _inherited() -> dict[str, str]:
+    with suppress(OSError):  # on Linux, the environment from before the program's first line
+        entries = os.fsdecode(Path("/proc/self/environ").read_bytes()).split("\0")
+        return {name: value for name, _, value in (entry.partition("=") for entry in entries)}
+    return dict(os.environ)
+
+
+_INHERITED = _inherited()
+
+
+def stays_home(name: str) -> bool:
+    return bool(_HOST_SPECIFIC.match(name) or _SECRET.search(name))
+
+
+def for_other_hosts(env: Mapping[str, str]) -> dict[str, str]:
+    """Libraries' settings and what the program set itself, less secrets and host details."""
+    return {
+        name: value
+        for name, value in env.items()
+        if (_PORTABLE.match(name) or _INHERITED.get(name) != value)
+        and not stays_home(name)
+        and name not in _VOLATILE
+    }
+
+
+def fixed_at_start(env: Mapping[str, str], everything: bool) -> frozenset[tuple[str, str]]:
+    """The variables whose change a running process would miss."""
+    return frozenset(
+        (name, value)
+        for name, value in env.items()
+        if (name not in _VOLATILE if everything else _READ_AT_START.match(name))
+    )
+
+
+def torchrun_variables(
+    world_size: int, local_size: int, host: int, hosts: int, on_gpus: bool
+) -> dict[str, str]:
+    """What torchrun gives all ranks of a host. Libraries read these to learn of the group."""
+    variables = {
+        "WORLD_SIZE": world_size,
+        "ROLE_WORLD_SIZE": world_size,
+        "LOCAL_WORLD_SIZE": local_size,
+        "GROUP_RANK": host,
+        "GROUP_WORLD_SIZE": hosts,
+        "ROLE_NAME": "default",
+        "TORCHELASTIC_RUN_ID": "torchfoo",  # without it, Lightning believes Slurm's variables
+    }
+    if not on_gpus:  # without it, accelerate ignores the group
+        variables["ACCELERATE_USE_CPU"] = "true"
+    return {name: str(value) for name, value in variables.items()}
+
+
+def rank_variables(rank: int, local_rank: int) -> dict[str, str]:
+    return {"RANK": str(rank), "ROLE_RANK": str(rank), "LOCAL_RANK": str(local_rank)}
+
+
+@contextmanager
+def patched(variables: Mapping[str, str]) -> Iterator[None]:
+    before = {name: os.environ.get(name) for name in variables}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value

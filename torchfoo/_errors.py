@@ -1,0 +1,50 @@
+"""The exceptions that torchfoo raises."""
+
+import signal
+from contextlib import suppress
+from typing import Any
+
+
+class LaunchError(RuntimeError):
+    """The ranks couldn't be started."""
+
+    __module__ = "torchfoo"
+
+
+class WorkerError(RuntimeError):
+    """A rank failed. `rank` and `hostname` say which, and where."""
+
+    __module__ = "torchfoo"
+
+    def __init__(self, message: str, rank: int, hostname: str) -> None:
+        super().__init__(message)
+        self.rank = rank
+        self.hostname = hostname
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return RuntimeError.__new__, (type(self),), {**vars(self), "args": self.args}
+
+
+class WorkerDiedError(WorkerError):
+    """A rank crashed, was killed, or exited while others went on.
+
+    `exitcode` is negative for a signal.
+    """
+
+    __module__ = "torchfoo"
+
+    def __init__(self, message: str, rank: int, hostname: str, exitcode: int) -> None:
+        super().__init__(message, rank, hostname)
+        self.exitcode = exitcode
+
+
+class WorkerStuckError(WorkerError):
+    """Ranks wait for one that returned, or isn't coming. `rank` is the one they wait for."""
+
+    __module__ = "torchfoo"
+
+
+def describe_exit(code: int) -> str:
+    with suppress(ValueError):
+        return f"killed by {signal.Signals(-code).name}"
+    return f"exit code {code}"

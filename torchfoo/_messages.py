@@ -1,0 +1,234 @@
+"""What the caller, the agents and the ranks say to each other.
+
+Messages hold built-in values only. Users' objects travel packed, so an agent never loads one.
+"""
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+VERSION = "0.1.0"
+
+# An agent prints this line, and from there on its stream carries frames.
+GREETING = b"torchfoo-agent "
+
+
+@dataclass(frozen=True)
+class File:
+    """An open file. A channel passes on its descriptor or, between hosts, its content."""
+
+    fd: int
+
+
+class Parcel(NamedTuple):
+    """A packed object, and the shared memory that it refers to."""
+
+    file: File
+    shared: tuple[File, ...] = ()
+
+
+class Beat(NamedTuple):
+    """Shows, in either direction, that a link between hosts is alive."""
+
+
+# Caller to agent
+
+
+class Prepare(NamedTuple):
+    """Opens an attempt. The answer is `Hello`."""
+
+    preload: tuple[str, ...] | None  # None: spawn the ranks
+    silence: float  # seconds without a word after which a link between hosts is dead
+    idle: float  # seconds for which a warm agent waits for the next call
+
+
+class Listen(NamedTuple):
+    """Has the first host bind the ranks' meeting point. The answer is `Listening`."""
+
+    address: str | None
+    port: int
+    one_host: bool
+    insist: bool  # False: fall back to loopback if the address is another machine's
+
+
+class Job(NamedTuple):
+    """Starts one host's ranks."""
+
+    call: Parcel
+    settings: dict[str, Any]
+    env: dict[str, str]
+    own_host: bool  # the caller's machine: `env` is the whole environment
+    path: list[str]
+    ranks: range
+    world_size: int
+    backend: str
+    force: bool
+    timeout: float
+    grace_period: float
+    threads: int | None
+    gather: bool  # every rank sends its value, not rank 0 alone
+    terminals: dict[str, tuple[int, int] | None]  # by stream: the caller's rows and columns
+    torchrun: list[str] | None  # options for the torchrun that starts the ranks, if one does
+
+
+class Reply(NamedTuple):
+    """Answers a rank's message. To an outcome, it gives leave to exit."""
+
+    rank: int
+    value: Any = None
+
+
+class Release(NamedTuple):
+    """Lets every rank exit."""
+
+
+class Stop(NamedTuple):
+    """Signals the ranks, and kills those that outlast the grace period."""
+
+    signal: int
+    stacks: bool = False
+
+
+class Forward(NamedTuple):
+    """Signals the ranks, and no more."""
+
+    signal: int
+
+
+# Agent to caller
+
+
+class Hello(NamedTuple):
+    gpus: int
+    cores: int
+    torch: str
+    caller_address: str | None  # where the ssh connection came from
+    warning: str | None
+    stale: bool = False  # a preloaded module was edited: start another agent
+
+
+class Listening(NamedTuple):
+    address: str
+    port: int
+
+
+class Refused(NamedTuple):
+    """The agent can't do what it was asked."""
+
+    reason: str
+
+
+class Output(NamedTuple):
+    rank: int
+    stream: str
+    data: bytes
+
+
+class Exited(NamedTuple):
+    """A rank's process is gone. Under torchrun a second one brings the exit code."""
+
+    rank: int
+    code: int
+    dump: str = ""  # what faulthandler wrote
+    overstayed: bool = False
+
+
+class Terminated(NamedTuple):
+    """The agent itself got SIGTERM, and is stopping its ranks."""
+
+
+class Done(NamedTuple):
+    """Every process of the job is gone."""
+
+
+class Lost(NamedTuple):
+    """Made by the caller when an agent's stream ends or falls silent."""
+
+    rank: int
+    code: int
+    reason: str
+
+
+# Agent to rank
+
+
+class Assignment(NamedTuple):
+    job: Job
+    rank: int
+    env: dict[str, str]
+    stdout: File
+    stderr: File
+    dump: File
+    listener: File | None
+
+
+# Rank to caller, by way of the agent
+
+
+class Running(NamedTuple):
+    """The function is about to be called."""
+
+    rank: int
+
+
+@dataclass(frozen=True)
+class Progress:
+    rank: int
+    counts: dict[str, int] = field(default_factory=dict)  # collectives entered, by group
+    waited: float = 0.0  # seconds spent in the present wait for other ranks
+    peers: tuple[int, ...] = ()  # whom a send, a receive or a new group waits for
+
+
+class Record(NamedTuple):
+    """A log record for the handlers that the caller has on one logger."""
+
+    rank: int
+    logger: str
+    fields: dict[str, Any]
+    extras: dict[str, tuple[bytes, str]]  # each one's pickle and repr
+    handled: list[tuple[str, str]]  # handlers of the rank's own that took it
+
+
+class Prompt(NamedTuple):
+    """Asks for a line of the caller's input, and keeps the turn until `Resumed`."""
+
+    rank: int
+    text: str
+
+
+class Resumed(NamedTuple):
+    rank: int
+    stepping: bool
+
+
+class Compare(NamedTuple):
+    """Asks the caller's pytest to explain a failed comparison."""
+
+    rank: int
+    operands: Parcel
+
+
+class Returned(NamedTuple):
+    rank: int
+    progress: Progress
+    value: Parcel | None
+    random: dict[str, Any] | None
+
+
+class Quit(NamedTuple):
+    """The function called `sys.exit`."""
+
+    rank: int
+    progress: Progress
+    code: int | str | None
+
+
+class Raised(NamedTuple):
+    rank: int
+    progress: Progress
+    stage: str  # "start", "call" or "result"
+    summary: str
+    traceback: str
+    error: Parcel | None
+
+
+Outcome = Returned | Quit | Raised

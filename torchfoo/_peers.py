@@ -1,0 +1,91 @@
+"""Under a launcher there is no caller to supervise, so the ranks watch each other.
+
+srun, for one, lets the other tasks run on when one fails.
+"""
+
+import json
+import os
+import signal
+import sys
+import threading
+import time
+import traceback
+from contextlib import suppress
+
+import torch.distributed as dist
+
+from . import _private, _progress
+from ._errors import WorkerError, WorkerStuckError
+from ._group import Membership
+from ._messages import Progress
+
+_POLL = 0.5
+_PATIENCE = 3.0  # seconds for this rank to come to an end by itself, after another has failed
+
+
+class Peers:
+    def __init__(self, member: Membership, rank: int, grace_period: float) -> None:
+        self._seats, self._rank, self._grace_period = member.seats, rank, grace_period
+        self._store = member.store.clone()  # a connection of its own: the group's may be busy
+        self._done = threading.Event()
+        self._thread = threading.Thread(target=self._watch, name="torchfoo", daemon=True)
+        self._thread.start()
+
+    def close(self) -> None:
+        self._done.set()
+        self._thread.join()
+
+    def announce(self, text: str, blamed: int | None = None) -> WorkerError | None:
+        """Tell the others of a failure. Returns another rank's, if that came first."""
+        with suppress(dist.DistError):
+            rank = self._rank if blamed is None else blamed
+            self._store.compare_set("failure", "", json.dumps([rank, text, blamed is not None]))
+        failure = self.failure()
+        return failure if failure and failure.rank != self._rank else None
+
+    def failure(self) -> WorkerError | None:
+        try:
+            if not self._store.check(["failure"]):
+                return None
+            rank, text, stuck = json.loads(self._store.get("failure"))
+        except dist.DistError:
+            rank, text, stuck = 0, "is gone, and the ranks' store with it", False
+        host = self._seats[rank].host
+        return (WorkerStuckError if stuck else WorkerError)(
+            f"rank {rank} on {host} {text}", rank, host
+        )
+
+    def await_all(self) -> None:
+        """Wait for every rank to finish. A collective could time out, or meet one of the user's."""
+        self._store.set("finished", json.dumps([self._rank, _progress.final(self._rank).counts]))
+        pause, count = 0.001, self._store.add("count", 1)
+        while count < len(self._seats):
+            if failure := self.failure():
+                raise failure
+            time.sleep(pause := min(pause * 1.5, _POLL))
+            with suppress(dist.DistError):
+                count = self._store.add("count", 0)
+
+    def _watch(self) -> None:
+        watch = _progress.Watch(self._rank)
+        while not (failure := self.failure()):
+            if self._done.wait(_POLL):
+                return
+            with suppress(dist.DistError):
+                if (own := watch.sample()).waited > 1 and self._store.check(["finished"]):
+                    other = Progress(*json.loads(self._store.get("finished")))
+                    if other.rank != self._rank and _progress.awaits(own, other):
+                        stack = "".join(traceback.format_stack(_private.main_frame()))
+                        self.announce(
+                            f"has returned, and left rank {self._rank} waiting at:\n{stack}",
+                            other.rank,
+                        )
+        if not self._done.wait(_PATIENCE):
+            print(
+                f"torchfoo: ending rank {self._rank}, because {failure}",
+                file=sys.stderr,
+                flush=True,
+            )
+            os.kill(os.getpid(), signal.SIGTERM)
+            if not self._done.wait(self._grace_period):
+                os._exit(1)

@@ -1,0 +1,138 @@
+"""One rank's life: take on the caller's settings, join the group, call, report, and clean up."""
+
+import gc
+import multiprocessing
+import os
+import signal
+import socket
+import sys
+import tempfile
+import traceback
+from contextlib import suppress
+from typing import Any, NoReturn
+
+import torch
+
+from . import _debugger, _group, _logs, _private, _process, _progress, _random, _script, _settings
+from ._call import Call, open_call, pack_result
+from ._helpers import current_device
+from ._messages import Assignment, Compare, Outcome, Quit, Raised, Returned, Running
+from ._parcel import pack
+from ._uplink import Uplink
+from ._wire import Channel
+
+# The caller enforces `timeout`, since it can stop the clock for a debugger, and name the rank
+# that is late. torch's own limit, this much later, is only a backstop.
+_BACKSTOP = 86400
+
+
+def main(_: int, connection: socket.socket) -> NoReturn:
+    gc.freeze()
+    _process.tie_to_parent()
+    fd = connection.detach()
+    os.set_inheritable(fd, False)
+    channel = Channel(fd, fd, local=True, blocking=True)
+    while not (messages := channel.receive()):
+        pass
+    assignment: Assignment = messages[0]
+    _process.redirect(assignment)
+    uplink = Uplink(channel, assignment)
+    outcome = _live(assignment, uplink)
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    _process.flush()
+    # Report first, and wait for leave to go. If the group went first, a peer would fail with
+    # "connection closed" ahead of the real cause.
+    aborted = uplink.ask(outcome)
+    if not (aborted and assignment.job.backend != "gloo"):  # nccl would wait for dead peers
+        with suppress(Exception):
+            _group.cleanup_distributed()
+    _process.leave()
+
+
+def _live(assignment: Assignment, uplink: Uplink) -> Outcome:
+    rank, job = assignment.rank, assignment.job
+    stage, known = "start", list[Any]()
+    try:
+        call, known = _prepare(assignment, uplink)
+        _private.set_pytest_explainer(lambda *operands: _explain(operands, known, uplink))
+        stage = "call"
+        uplink.ask(Running(rank))
+        value = call.func(*call.args, **call.kwargs)
+        stage = "result"
+        parcel = pack_result(value, known) if job.gather or rank == 0 else None
+        random = _random.capture() if rank == 0 and job.settings["random"] else None
+        return Returned(rank, _progress.final(rank), parcel, random)
+    except BaseException as error:
+        if isinstance(error, SystemExit) and stage == "call":
+            code = error.code if isinstance(error.code, int | None) else str(error.code)
+            return Quit(rank, _progress.final(rank), code)
+        return _describe(error, rank, stage, known)
+
+
+def _prepare(assignment: Assignment, uplink: Uplink) -> tuple[Call, list[Any]]:
+    job, settings = assignment.job, assignment.job.settings
+    _take_environment(assignment)
+    _settings.apply(_settings.BEFORE_IMPORTS, settings)
+    _logs.forward(settings["handlers"], assignment.rank, uplink.ask)
+    _debugger.install(uplink)
+    if job.backend not in ("gloo", "nccl"):  # an import may be what registers it
+        _settings.import_modules(settings["imports"])
+    if assignment.listener:
+        _group.serve_on(socket.socket(fileno=os.dup(assignment.listener.fd)))
+    with _process.without_chatter():
+        _group.setup_distributed(
+            assignment.rank,
+            job.world_size,
+            backend=job.backend,
+            force=job.force,
+            local_rank=assignment.rank - job.ranks.start,
+            timeout=job.timeout + _BACKSTOP * _progress.can_watch(job.backend),
+        )
+    _settings.import_modules(settings["imports"])
+    opened = open_call(job.call, current_device())
+    _settings.apply(_settings.AFTER_IMPORTS, settings)
+    _random.start_from(settings["random"])
+    return opened
+
+
+def _take_environment(assignment: Assignment) -> None:
+    job, env = assignment.job, assignment.env
+    if job.torchrun is not None:
+        env = {k: v for k, v in os.environ.items() if k.startswith("TORCHELASTIC_")} | env
+        env |= {
+            name: os.environ[name] for name in ("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID")
+        }
+    if job.own_host:
+        for name in os.environ.keys() - env.keys():
+            del os.environ[name]
+    os.environ.update(env)
+    installed = [entry for entry in sys.path if _script.is_installed(entry)]
+    sys.path[:] = dict.fromkeys(job.path + installed)
+    sys.path_importer_cache.clear()
+    tempfile.tempdir = None
+    if job.settings["authkey"]:  # for Manager proxies
+        multiprocessing.current_process().authkey = job.settings["authkey"]
+    if job.threads:
+        torch.set_num_threads(job.threads)
+    if lightning := sys.modules.get("lightning_utilities.core.rank_zero"):  # read when preloaded
+        lightning.rank_zero_only.rank = assignment.rank
+
+
+def _explain(operands: tuple[Any, ...], known: list[Any], uplink: Uplink) -> str | None:
+    with suppress(Exception):
+        return uplink.ask(Compare(uplink.rank, pack(operands, known)[0]))
+    return None
+
+
+def _describe(error: BaseException, rank: int, stage: str, known: list[Any]) -> Raised:
+    frames = error.__traceback__
+    while frames and os.path.dirname(frames.tb_frame.f_code.co_filename) == os.path.dirname(
+        __file__
+    ):
+        frames = frames.tb_next
+    text = "".join(traceback.format_exception(type(error), error, frames))
+    summary = "".join(traceback.format_exception_only(error)).strip()
+    parcel = None
+    with suppress(Exception):
+        parcel = pack(error, known)[0]
+    return Raised(rank, _progress.final(rank), stage, summary, text.rstrip(), parcel)

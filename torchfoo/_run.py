@@ -1,0 +1,108 @@
+"""Who starts the ranks: nobody, a launcher, or we do."""
+
+import logging
+import os
+import socket
+import sys
+from typing import Any
+
+import torch
+
+from . import _environment, _group, _hosts, _joined, _launchers, _options, _placement
+from ._attempt import Success, attempt
+from ._call import Call, pack_call
+from ._errors import LaunchError
+from ._fleet import Interrupted
+from ._hosts import Host
+from ._jobs import Order, capture_settings
+from ._options import Options
+from ._relay import Relay
+from ._report import Failure
+from ._signals import Signals
+
+_log = logging.getLogger("torchfoo")
+
+
+def run(call: Call, options: Options, gather: bool) -> Success | Failure:
+    """The outcome of a call. With `gather` it has every rank's value, and not just the first."""
+    options = options.resolved()
+    if _group.is_distributed():
+        _check_agrees(options, torch.distributed.get_world_size(), "the live group")
+        value = call.func(*call.args, **call.kwargs)
+        return Success(*_joined.exchange(value, everyone=True)) if gather else Success([value], [])
+    me = _launchers.detect(os.environ)
+    if me and options.launcher != "local":
+        _check_agrees(options, me.world_size, f"the job that {me.launcher} started")
+        if me.world_size > 1 or options.force:
+            return Success(*_joined.join(call, options, me, gather))
+        return _run_here(call, options.env)
+
+    world_size = options.world_size
+    if not (world_size or options.workers_per_host):
+        world_size = _options.from_environment("world_size")
+    hosts = _hosts.choose(options, sized=world_size is not None)
+    workers = options.workers_on(len(hosts))
+    if world_size:
+        _options.check_size(world_size, len(hosts))
+    if [host.via for host in hosts] == ["local"]:
+        if not (world_size or workers or "CUDA_VISIBLE_DEVICES" in options.env):
+            world_size = max(torch.cuda.device_count(), 1)
+        alone = (workers[0] if workers else world_size) == 1
+        needs_process = options.force or options.max_restarts or options.log_dir or options.python
+        if alone and not needs_process and options.launcher != "torchrun":
+            _placement.choose_backend(
+                options.backend, options.backend == "nccl" and torch.cuda.device_count() > 0
+            )
+            own = _environment.rank_variables(0, 0) | {"WORLD_SIZE": "1", "LOCAL_WORLD_SIZE": "1"}
+            return _run_here(call, options.env | (own if me else {}))
+    return _run_in_ranks(call, options, hosts, world_size, workers, gather)
+
+
+def _check_agrees(options: Options, actual: int, source: str) -> None:
+    if options.world_size not in (None, actual):
+        raise ValueError(f"world_size is {options.world_size}, but {source} has {actual} ranks")
+
+
+def _run_here(call: Call, env: dict[str, str]) -> Success:
+    with _environment.patched(env):
+        return Success([call.func(*call.args, **call.kwargs)], [socket.gethostname()])
+
+
+def _run_in_ranks(
+    call: Call,
+    options: Options,
+    hosts: list[Host],
+    world_size: int | None,
+    workers: list[int] | None,
+    gather: bool,
+) -> Success | Failure:
+    if sys.platform == "win32":
+        raise LaunchError("on Windows torchfoo runs only a world of one, in this process; use WSL")
+    one_host = all(host.via == "local" for host in hosts)
+    settings = capture_settings(one_host)
+    parcel, known = pack_call(call, share=one_host)
+    try:
+        order = Order(options, hosts, world_size, workers, gather, parcel, known, settings)
+        relay = Relay(options.show_ranks, options.log_dir, getattr(call.func, "__name__", "call"))
+        signals = Signals()
+        with signals.catching():
+            outcome = _with_restarts(order, relay, signals)
+        return Failure(signals.raised, may_restart=False) if signals.raised else outcome
+    finally:
+        os.close(parcel.file.fd)
+
+
+def _with_restarts(order: Order, relay: Relay, signals: Signals) -> Success | Failure:
+    restarts, limit = 0, order.options.max_restarts
+    while True:
+        try:
+            outcome = attempt(order, relay, signals, restarts)
+        except Interrupted:
+            return Failure(LaunchError("SIGTERM came before the ranks had started"), False)
+        if isinstance(outcome, Success) or not outcome.may_restart or restarts == limit:
+            return outcome
+        if signals.terminated or signals.raised:
+            return outcome
+        restarts += 1
+        cause: Any = outcome.error.__cause__ or outcome.error
+        _log.warning("Restarting all ranks (%d of %d), because %s", restarts, limit, cause)

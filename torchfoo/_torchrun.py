@@ -1,0 +1,87 @@
+"""A crew whose ranks a real torchrun starts. Run as a script, this is what it starts."""
+
+import os
+import re
+import shutil
+import socket
+import struct
+import subprocess
+import sys
+import tempfile
+
+from torchfoo import _rank
+from torchfoo._crew import Crew, Member
+from torchfoo._messages import Exited, Refused
+from torchfoo._wire import Channel
+
+_SOCKET = "agent"  # relative, since the length of a socket's path is limited
+_ARRIVAL = struct.Struct("!II")  # rank and process id
+_FAILURE = re.compile(r"local_rank: (\d+)\)\s+exitcode\s*: (-?\d+)")
+
+
+class TorchrunCrew(Crew):
+    def start(self, fork: bool) -> None:
+        self._folder = tempfile.mkdtemp(prefix="torchfoo-")  # only this user can enter
+        os.chdir(self._folder)
+        self._door = socket.create_server(
+            _SOCKET, family=socket.AF_UNIX, backlog=len(self.job.ranks)
+        )  # type: ignore[arg-type]
+        command = [sys.executable, "-m", "torch.distributed.run", *(self.job.torchrun or ())]
+        command += [
+            f"--nproc-per-node={len(self.job.ranks)}",
+            "--log-dir=logs",
+            "--run-path",
+            __file__,
+        ]
+        env = {**os.environ, **self.job.env, "PYTHONPATH": os.environ["PYTHONPATH"]}
+        with open("output", "wb") as output:
+            self._torchrun = subprocess.Popen(
+                command, env={**env, "PYTHONUNBUFFERED": "1"}, stdout=output, stderr=output
+            )
+        self._ended = False
+
+    @property
+    def done(self) -> bool:
+        return self._ended and not self.members
+
+    def readers(self) -> list[int]:
+        return [self._door.fileno(), *super().readers()]
+
+    def step(self, ready: set[int], child_ended: bool) -> None:
+        if self._door.fileno() in ready:
+            connection, _ = self._door.accept()
+            rank, pid = _ARRIVAL.unpack(connection.recv(_ARRIVAL.size, socket.MSG_WAITALL))
+            self.members[rank] = Member(
+                rank, pid, Channel(fd := connection.detach(), fd, local=True)
+            )
+            self.assign(self.members[rank])
+        arrived = len(self.members) + len(self.buried) == len(self.job.ranks)
+        if self.stopping and not arrived:
+            self._torchrun.kill()
+        super().step(ready, child_ended)
+        if not self._ended and self._torchrun.poll() is not None:
+            self._ended = True
+            for member in list(self.members.values()):
+                self.bury(member, 0)
+            with open("output", errors="replace") as file:
+                output = file.read()
+            for rank, code in _FAILURE.findall(output):  # only a parent learns the exit codes
+                self.caller.send(Exited(int(rank), int(code)))
+            if not arrived:
+                self.caller.send(Refused(f"torchrun failed:\n{output[-4000:]}"))
+
+    def exit_code(self, member: Member, child_ended: bool) -> int | None:
+        return 0 if member.channel.closed else None
+
+    def close(self) -> None:
+        super().close()
+        self._door.close()
+        os.chdir("/")
+        shutil.rmtree(self._folder)
+
+
+if __name__ == "__main__":
+    agent = socket.socket(socket.AF_UNIX)
+    agent.connect(_SOCKET)
+    agent.sendall(_ARRIVAL.pack(int(os.environ["RANK"]), os.getpid()))
+    _rank.main(0, agent)

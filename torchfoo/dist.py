@@ -1,0 +1,38 @@
+"""The helpers, the two group functions and `parallelize`."""
+
+from ._api import parallelize
+from ._checkpoint import load_checkpoint, save_checkpoint
+from ._collectives import all_gather, all_reduce, barrier, broadcast, rank_zero_first
+from ._group import cleanup_distributed, is_distributed, setup_distributed
+from ._helpers import (
+    current_device,
+    get_local_rank,
+    get_local_world_size,
+    get_rank,
+    get_restart_count,
+    get_world_size,
+    make_ddp,
+    rank_zero_only,
+)
+
+__all__ = [
+    "all_gather",
+    "all_reduce",
+    "barrier",
+    "broadcast",
+    "cleanup_distributed",
+    "current_device",
+    "get_local_rank",
+    "get_local_world_size",
+    "get_rank",
+    "get_restart_count",
+    "get_world_size",
+    "is_distributed",
+    "load_checkpoint",
+    "make_ddp",
+    "parallelize",
+    "rank_zero_first",
+    "rank_zero_only",
+    "save_checkpoint",
+    "setup_distributed",
+]
