@@ -88,7 +88,8 @@ class Agent:
             if self.engaged and self.remote and now - beaten > self.terms.silence / 10:
                 self.caller.send(Beat())
                 beaten = now
-            if (self.engaged and self.remote and now - heard > self.terms.silence) or (not self.engaged and now - heard > self.terms.idle):
+            patience = self.terms.silence if self.engaged else self.terms.idle
+            if now - heard > patience and (self.remote or not self.engaged):
                 self._hang_up()
 
     def _on_signals(self, caught: set[int]) -> None:
@@ -191,10 +192,8 @@ def _reach(address: str, port: int) -> None:
 
 def _kill_orphans() -> None:
     """End the ranks' descendants that left their process groups. On Linux they become ours."""
-    children, tracker = (
-        Path(f"/proc/self/task/{os.getpid()}/children"),
-        _private.resource_tracker_pid(),
-    )
+    children = Path(f"/proc/self/task/{os.getpid()}/children")
+    tracker = _private.resource_tracker_pid()
     with suppress(OSError):
         while orphans := set(map(int, children.read_text().split())) - {tracker}:
             for pid in orphans:

@@ -125,11 +125,12 @@ def launch(
         raise TypeError(f"args must be a tuple, like (value,), not {type(args).__name__}")
     if not isinstance(kwargs, Mapping | None):
         raise TypeError(f"kwargs must be a dict, not {type(kwargs).__name__}")
-    owner, inner, base = getattr(func, "_torchfoo", (None, None, None))
+    owner, inner, base = getattr(func, "_torchfoo", (None, func, Options()))
     if func is owner:
         func = inner
     elif inspect.ismethod(func) and func.__func__ is owner:
-        func, args = inner, (func.__self__, *args)
+        args = (func.__self__, *args)
+        func = inner
     else:
         base = Options()
     _checks.flag("force", options.get("force", True))

@@ -11,12 +11,11 @@ return or raise ◀──────────── Done, once no process is
 
 import signal
 import time
-import warnings
 from contextlib import suppress
 from typing import Any, NamedTuple
 
 from . import _console, _private, _random
-from ._errors import LaunchError
+from ._errors import LaunchError, warn
 from ._fleet import Fleet, refusal
 from ._jobs import Order, make_jobs
 from ._link import Gone
@@ -128,6 +127,7 @@ class _Attempt:
                 self.relay.keep(message.rank, message.traceback + "\n")
             case Exited():
                 self.relay.keep(message.rank, message.dump)
+                message = message._replace(stderr=link.stderr)
             case Terminated():
                 self._terminate()
             case Done():
@@ -191,11 +191,9 @@ class _Attempt:
 
     def _success(self) -> Success:
         if late := [end.rank for end in self.ledger.exits.values() if end.overstayed]:
-            warnings.warn(
+            warn(
                 f"{name_ranks(late)} returned but didn't exit within grace_period, and had to be "
-                "killed; look for a non-daemon thread, or an exit hook that blocks",
-                RuntimeWarning,
-                stacklevel=8,
+                "killed; look for a non-daemon thread, or an exit hook that blocks"
             )
         values = []
         for rank, outcome in sorted(self.ledger.outcomes.items()):

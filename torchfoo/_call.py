@@ -25,6 +25,11 @@ class Call(NamedTuple):
 
 def pack_call(call: Call, share: bool) -> tuple[Parcel, list[Any]]:
     """Pack everything in one go, so that an optimizer keeps its model."""
+    if isinstance(call.func, FunctionType) and not hasattr(call.func, "__wrapped__"):
+        try:
+            inspect.signature(call.func).bind(*call.args, **call.kwargs)
+        except TypeError as error:
+            raise TypeError(f"{call.func.__name__}() can't take these arguments: {error}") from None
     # What can't be pickled, a lock say, the rank's own import of the module makes anew.
     carried = [entry for entry in _script.module_globals(call.func) if can_pickle(entry[2])]
     try:
@@ -60,9 +65,11 @@ def open_call(parcel: Parcel, device: torch.device) -> tuple[Call, list[Any]]:
 def _unchanged(own: Any, sent: Any) -> bool:
     """Whether the import made the same value. Its own keeps its identity, as a sentinel must."""
     with suppress(Exception):  # tensors, among others, can't be compared so
-        if type(own) is type(sent) and type(own).__eq__ is object.__eq__ and not callable(own):
+        if type(own) is not type(sent):
+            return False
+        if not callable(own) and not any("__eq__" in vars(c) for c in type(own).__mro__[:-1]):
             return getattr(own, "__dict__", None) == getattr(sent, "__dict__", None)
-        return type(own) is type(sent) and (own == sent) is True
+        return (own == sent) is True
     return False
 
 

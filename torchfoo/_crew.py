@@ -77,7 +77,7 @@ class Crew:
                 else:
                     with _environment.patched({**self.env(rank), "PYTHONUNBUFFERED": "1"}):
                         context = torch.multiprocessing.spawn(_rank.main, (theirs,), join=False)
-            process = context.processes[0]  # type: ignore[union-attr]
+            process = context.processes[0]
             self.members[rank] = Member(rank, process.pid, channel, process)
         for member in self.members.values():
             self.assign(member)

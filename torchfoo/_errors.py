@@ -1,7 +1,12 @@
-"""The exceptions that torchfoo raises."""
+"""The exceptions and warnings that torchfoo raises."""
 
+import os
 import signal
+import sys
+import traceback
+import warnings
 from contextlib import suppress
+from types import FrameType
 from typing import Any
 
 
@@ -48,3 +53,14 @@ def describe_exit(code: int) -> str:
     with suppress(ValueError):
         return f"killed by {signal.Signals(-code).name}"
     return f"exit code {code}"
+
+
+def is_ours(frame: FrameType) -> bool:
+    return os.path.dirname(frame.f_code.co_filename) == os.path.dirname(__file__)
+
+
+def warn(text: str) -> None:
+    """Warn at the user's line that called into torchfoo."""
+    frames = enumerate(traceback.walk_stack(sys._getframe()), start=1)
+    outside = (n for n, (f, _) in frames if not is_ours(f) and f.f_code.co_name != "__enter__")
+    warnings.warn(text, RuntimeWarning, stacklevel=next(outside, 1))

@@ -4,7 +4,6 @@ import json
 import os
 import socket
 import sys
-import warnings
 from collections import Counter
 from contextlib import ExitStack
 from datetime import timedelta
@@ -14,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 from . import _checks, _environment, _network, _placement
-from ._errors import LaunchError
+from ._errors import LaunchError, warn
 from ._placement import Seat
 
 
@@ -97,7 +96,7 @@ def setup_distributed(
     if devices is not None:
         torch.cuda.set_device(device)
     elif rank == 0 and any(seat.gpus for seat in seats):
-        warnings.warn(_placement.too_few_gpus(world_size), RuntimeWarning, stacklevel=2)
+        warn(_placement.too_few_gpus(world_size))
     with ExitStack() as undo:  # subgroups need these variables too, so they stay until cleanup
         undo.enter_context(_environment.patched(_interfaces(seats, addresses, rank)))
         dist.init_process_group(

@@ -22,7 +22,7 @@ _BOOTSTRAP = (
 )
 
 # One task with all that the job has on the node, even from inside another step.
-_SRUN = "srun --nodes=1 --ntasks=1 --overlap --whole --cpu-bind=none --mpi=none --export=ALL --unbuffered --quiet"
+_SRUN = "srun -N1 -n1 --overlap --whole --cpu-bind=none --mpi=none --export=ALL --unbuffered -Q"
 # srun would take these as options for its own step.
 _STEP_OPTIONS = re.compile(
     r"S(LURM|RUN)_(NTASKS|NPROCS|CPUS_PER|GPUS_PER_TASK|GPUS$|GPU_BIND|TRES_|CPU_BIND|LABELIO"

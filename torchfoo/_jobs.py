@@ -2,7 +2,6 @@
 
 import multiprocessing
 import os
-import warnings
 from typing import Any, NamedTuple
 
 from . import (
@@ -18,6 +17,7 @@ from . import (
     _settings,
     _threads,
 )
+from ._errors import warn
 from ._fleet import Fleet
 from ._hosts import Host
 from ._messages import Hello, Job, Listen, Listening, Parcel
@@ -31,6 +31,7 @@ class Order(NamedTuple):
     hosts: list[Host]
     world_size: int | None
     workers: list[int] | None
+    meeting: Listen
     gather: bool
     call: Parcel
     known: list[Any]
@@ -60,16 +61,15 @@ def make_jobs(order: Order, fleet: Fleet, restarts: int) -> list[Job]:
     if not on_gpus and any(hello.gpus for hello in hellos):
         notes.add(_placement.too_few_gpus(world_size))
     for note in notes if restarts == 0 else ():
-        warnings.warn(note, RuntimeWarning, stacklevel=6)
+        warn(note)
 
-    request = _meeting_request(order)
-    torchrun = _torchrun_options(options, request) if options.launcher == "torchrun" else None
+    torchrun = _torchrun_options(options, order.meeting) if options.launcher == "torchrun" else None
     shared = {
         "TORCHELASTIC_RESTART_COUNT": str(restarts),
         "TORCHELASTIC_MAX_RESTARTS": str(options.max_restarts),
     }
     if torchrun is None:
-        address, port = _meeting_point(order, fleet, request, hellos)
+        address, port = _meeting_point(order, fleet, hellos)
         shared |= {"MASTER_ADDR": address, "MASTER_PORT": str(port)}
     jobs: list[Job] = []
     for index, (host, hello, count) in enumerate(
@@ -101,8 +101,7 @@ def make_jobs(order: Order, fleet: Fleet, restarts: int) -> list[Job]:
     return jobs
 
 
-def _meeting_request(order: Order) -> Listen:
-    options = order.options
+def meeting_request(options: Options, hosts: list[Host]) -> Listen:
     # If a launcher started the caller, the variables name that launcher's store.
     env = {**({} if _launchers.detect(os.environ) else os.environ), **options.env}
     address, port = options.master_addr, options.master_port
@@ -110,13 +109,14 @@ def _meeting_request(order: Order) -> Listen:
         address = _checks.address("MASTER_ADDR", env["MASTER_ADDR"])
     if port is None and env.get("MASTER_PORT", "").strip():
         port = _checks.port("MASTER_PORT", env["MASTER_PORT"])
-    one_host = len(order.hosts) == 1 or all(host.via == "local" for host in order.hosts)
+    one_host = len(hosts) == 1 or all(host.via == "local" for host in hosts)
     if not one_host and not options.master_addr and _network.is_loopback(address or ""):
         address = None  # left over from running on one machine
     return Listen(address, port or 0, one_host, insist=options.master_addr is not None)
 
 
-def _meeting_point(order: Order, fleet: Fleet, request: Listen, hellos: list[Hello]) -> Listening:
+def _meeting_point(order: Order, fleet: Fleet, hellos: list[Hello]) -> Listening:
+    request = order.meeting
     if not (request.address or request.one_host) and order.hosts[0].via == "local":
         # The other hosts know where the caller's ssh came from.
         seen = (

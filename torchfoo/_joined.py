@@ -4,7 +4,6 @@ import importlib
 import os
 import socket
 import traceback
-import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -15,6 +14,7 @@ import torch.distributed as dist
 from . import _environment, _group, _imports, _private, _rendezvous, _threads
 from ._call import Call, pack_result
 from ._collectives import all_gather, barrier, broadcast
+from ._errors import warn
 from ._launchers import Identity
 from ._options import Options
 from ._parcel import from_bytes, to_bytes
@@ -114,9 +114,7 @@ def _warn_of_idle_gpus(member: _group.Membership, rank: int) -> None:
     host = member.seats[rank].host
     gpus = {gpu for seat in member.seats if seat.host == host for gpu in seat.gpus}
     if member.local_rank == 0 and len(gpus) > member.local_size:
-        warnings.warn(
+        warn(
             f"{host} has {len(gpus)} GPUs, but the launcher started only {member.local_size} "
-            "ranks there; start one rank per GPU",
-            RuntimeWarning,
-            stacklevel=2,
+            "ranks there; start one rank per GPU"
         )

@@ -23,6 +23,10 @@ from ._wire import Channel, wait
 SILENCE = 30.0  # seconds without a word after which a link to another host is dead
 IDLE = 300.0  # seconds for which a warm agent waits
 _IMPORT_TIME = 300.0  # seconds that an agent may take to import torch and `preload`
+_VERSIONS = [
+    (PYTHON_MARK, "Python", "{}.{}".format(*sys.version_info)),
+    (GREETING, "torchfoo", VERSION),
+]
 
 _idle: list["Link"] = []
 
@@ -101,14 +105,9 @@ class Link:
         with suppress(ConnectionError):
             if data := os.read(self.channel.read_fd, 1 << 16):
                 self._banner = self._banner[-(1 << 16) :] + data
-                python = "{}.{}".format(*sys.version_info)
-                for mark, what, own in (
-                    (PYTHON_MARK, "Python", python),
-                    (GREETING, "torchfoo", VERSION),
-                ):
-                    if (found := re.search(mark + rb"(\S+)\n", self._banner)) and found[
-                        1
-                    ].decode() != own:
+                for mark, what, own in _VERSIONS:
+                    found = re.search(mark + rb"(\S+)\n", self._banner)
+                    if found and found[1].decode() != own:
                         raise LaunchError(
                             f"{self.host.name} has {what} {found[1].decode()}, and the caller "
                             f"{own}. They must match; choose the interpreter with `python`"
@@ -125,9 +124,12 @@ class Link:
         if not data:
             self._stderr_fds = []
 
+    @property
+    def stderr(self) -> str:
+        return self._stderr.decode(errors="replace").strip()
+
     def _quote(self, problem: str) -> str:
-        text = self._stderr.decode(errors="replace").strip()
-        return f"{problem}. Its stderr:\n{text}" if text else problem
+        return f"{problem}. Its stderr:\n{self.stderr}" if self.stderr else problem
 
     def close(self, patience: float) -> None:
         """End the stream, and with it the agent and its ranks. Wait for that, then insist."""

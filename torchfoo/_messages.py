@@ -130,6 +130,7 @@ class Exited(NamedTuple):
     code: int
     dump: str = ""  # what faulthandler wrote
     overstayed: bool = False
+    stderr: str = ""  # the agent's, where a rank writes until it has streams of its own
 
 
 class Terminated(NamedTuple):

@@ -26,7 +26,8 @@ _PATIENCE = 3.0  # seconds for this rank to come to an end by itself, after anot
 class Peers:
     def __init__(self, member: Membership, rank: int, grace_period: float) -> None:
         self._seats, self._rank, self._grace_period = member.seats, rank, grace_period
-        self._store = member.store.clone()  # a connection of its own: the group's may be busy
+        # A connection of its own: the group's may be busy.
+        self._store: dist.Store = member.store.clone()  # type: ignore[attr-defined]
         self._done = threading.Event()
         self._thread = threading.Thread(target=self._watch, name="torchfoo", daemon=True)
         self._thread.start()

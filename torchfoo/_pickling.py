@@ -12,7 +12,7 @@ import sys
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from types import CodeType, FunctionType, ModuleType
-from typing import Any
+from typing import Any, cast
 
 import cloudpickle
 import torch
@@ -58,7 +58,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, obj: Any) -> Any:
         if id(obj) in self._known:
             return known_definition, (self._known[id(obj)],)
-        kind = type(obj)
+        kind: Any = type(obj)
         if issubclass(kind, type):
             return self._reduce_class(obj)
         rule = _rule_for(kind)
@@ -143,7 +143,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         base = next(cls for cls in kind.__mro__ if vars(builtins).get(cls.__name__) is cls)
         if kind.__reduce__ is not base.__reduce__ or hasattr(error, "exceptions"):
             return NotImplemented
-        _, args, *state = base.__reduce__(error)
+        _, args, *state = cast(tuple[Any, ...], base.__reduce__(error))
         args = tuple(arg if can_pickle(arg) else repr(arg) for arg in args)
         kept = {k: v for k, v in dict(*state).items() if v is error or can_pickle(v)}
         return _new_exception, (kind, base, args), kept

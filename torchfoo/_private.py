@@ -41,7 +41,7 @@ def shared_handle(storage: torch.UntypedStorage) -> int | tuple[Any, ...] | None
     if storage.device.type != "cpu" or not storage.is_shared() or not storage.nbytes():
         return None
     try:
-        fd = storage._get_shared_fd()
+        fd = storage._get_shared_fd()  # type: ignore[attr-defined]
     except RuntimeError:
         by_name = torch.multiprocessing.get_sharing_strategy() == "file_system"
         return storage._share_filename_cpu_() if by_name else None
@@ -50,7 +50,7 @@ def shared_handle(storage: torch.UntypedStorage) -> int | tuple[Any, ...] | None
 
 def open_shared(handle: int | tuple[Any, ...], size: int) -> torch.UntypedStorage:
     if isinstance(handle, int):
-        return torch.UntypedStorage._new_shared_fd_cpu(handle, size)
+        return torch.UntypedStorage._new_shared_fd_cpu(handle, size)  # type: ignore[attr-defined]
     return torch.UntypedStorage._new_shared_filename_cpu(*handle)
 
 
@@ -59,7 +59,7 @@ def open_shared(handle: int | tuple[Any, ...], size: int) -> torch.UntypedStorag
 
 def collective_counts() -> dict[str, int]:
     """How many collectives this rank has entered, for each group that it is in."""
-    counts = {}
+    counts: dict[str, int] = {}
     for group, name in list(torch.distributed.distributed_c10d._world.pg_names.items()):
         with suppress(RuntimeError):  # a backend that doesn't count
             counts[name] = group._get_sequence_number_for_group()  # type: ignore[attr-defined]

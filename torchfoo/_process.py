@@ -31,7 +31,7 @@ def tie_to_parent() -> None:
     signal.signal(signal.SIGINT, signal.default_int_handler)
     signal.signal(signal.SIGUSR1, lambda *_: None)
     parent = multiprocessing.parent_process()
-    if sys.platform == "linux" and parent:
+    if hasattr(fcntl, "F_SETSIG") and parent:  # Linux
         # The kernel sends the signal when the parent's end of this pipe closes. Unlike the
         # parent-death signal it reaches the rank's children, and unlike a thread it needs no GIL.
         fcntl.fcntl(parent.sentinel, fcntl.F_SETOWN, -os.getpid())
@@ -44,7 +44,8 @@ def redirect(assignment: Assignment) -> None:
     os.dup2(assignment.stdout.fd, 1)
     os.dup2(assignment.stderr.fd, 2)
     for fd, name in ((1, "stdout"), (2, "stderr")):
-        stream = open(fd, "w", 1, "utf-8", "backslashreplace", closefd=False)  # noqa: SIM115
+        file = io.FileIO(fd, "w", closefd=False)  # unbuffered, so that a crash loses nothing
+        stream = io.TextIOWrapper(file, "utf-8", "backslashreplace", write_through=True)
         setattr(sys, name, stream)
         setattr(sys, f"__{name}__", stream)
     faulthandler.enable(assignment.dump.fd)

@@ -15,6 +15,7 @@ import torch
 
 from . import _debugger, _group, _logs, _private, _process, _progress, _random, _script, _settings
 from ._call import Call, open_call, pack_result
+from ._errors import is_ours
 from ._helpers import current_device
 from ._messages import Assignment, Compare, Outcome, Quit, Raised, Returned, Running
 from ._parcel import pack
@@ -27,6 +28,14 @@ _BACKSTOP = 86400
 
 
 def main(_: int, connection: socket.socket) -> NoReturn:
+    try:
+        _serve(connection)
+    except BaseException:  # torch would hide it in a temporary file, and leave that behind
+        traceback.print_exc()
+    os._exit(1)
+
+
+def _serve(connection: socket.socket) -> NoReturn:
     gc.freeze()
     _process.tie_to_parent()
     fd = connection.detach()
@@ -126,9 +135,7 @@ def _explain(operands: tuple[Any, ...], known: list[Any], uplink: Uplink) -> str
 
 def _describe(error: BaseException, rank: int, stage: str, known: list[Any]) -> Raised:
     frames = error.__traceback__
-    while frames and os.path.dirname(frames.tb_frame.f_code.co_filename) == os.path.dirname(
-        __file__
-    ):
+    while frames and is_ours(frames.tb_frame):
         frames = frames.tb_next
     text = "".join(traceback.format_exception(type(error), error, frames))
     summary = "".join(traceback.format_exception_only(error)).strip()

@@ -45,14 +45,12 @@ def _agree(me: Identity, address: str | None, port: int | None) -> tuple[str, in
         )
     port = port or _port_of_job(me)
     if not (address and port):
-        missing = ["MASTER_ADDR (rank 0's host)"] * (not address) + [
-            "MASTER_PORT (a free port)"
-        ] * (not port)
+        needs = {"MASTER_ADDR (rank 0's host)": address, "MASTER_PORT (a free port)": port}
+        missing = " and ".join(name for name, value in needs.items() if not value)
+        other = ", or install mpi4py" if me.launcher == "Open MPI" else ""
         raise LaunchError(
             f"this process is rank {me.rank} of {me.world_size} ({me.launcher}), but can't find "
-            f"rank 0: set {' and '.join(missing)} for every rank"
-            + ", or install mpi4py"
-            * (me.launcher == "Open MPI")
+            f"rank 0: set {missing} for every rank{other}"
         )
     return address, port
 

@@ -54,12 +54,8 @@ class Report:
         known: list[Any],
         log_file: Callable[[int], str | None],
     ) -> None:
-        self._ledger, self._hostnames, self._known, self._log_file = (
-            ledger,
-            hostnames,
-            known,
-            log_file,
-        )
+        self._ledger, self._hostnames = ledger, hostnames
+        self._known, self._log_file = known, log_file
 
     def failure(self, cause: Cause, timeout: float) -> Failure:
         match cause:
@@ -72,7 +68,8 @@ class Report:
             case Stuck():
                 return Failure(self._stuck(cause, timeout), may_restart=True)
             case Lost():
-                text = f"the agent on {self._hostnames[cause.rank]} was lost, and its ranks with it: {cause.reason}"
+                host = self._hostnames[cause.rank]
+                text = f"the agent on {host} was lost, and its ranks with it: {cause.reason}"
                 return Failure(WorkerDiedError(*self._about(cause.rank, text), cause.code), True)
 
     def _who(self, rank: int) -> str:
@@ -89,7 +86,8 @@ class Report:
         cause = next(o for o in raised if o.rank == same[0])
         who = self._who(cause.rank)
         if len(same) > 1:
-            who = f"{name_ranks(same)} on {', '.join(dict.fromkeys(self._hostnames[r] for r in same))}"
+            hosts = dict.fromkeys(self._hostnames[rank] for rank in same)
+            who = f"{name_ranks(same)} on {', '.join(hosts)}"
         if cause.stage == "start":
             text = (
                 f"{who} failed before the call, while joining the group, importing modules or "
@@ -129,6 +127,8 @@ class Report:
             text += f" {_OUT_OF_MEMORY}"
         if stack := format_stack(cause.dump):
             text += f" It was at:\n\n{stack}"
+        elif cause.stderr and cause.rank not in self._ledger.running:
+            text += f" Its stderr:\n{cause.stderr}"
         return WorkerDiedError(*self._about(cause.rank, text), cause.code)
 
     def _stuck(self, cause: Stuck, timeout: float) -> WorkerStuckError:

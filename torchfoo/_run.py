@@ -14,7 +14,7 @@ from ._call import Call, pack_call
 from ._errors import LaunchError
 from ._fleet import Interrupted
 from ._hosts import Host
-from ._jobs import Order, capture_settings
+from ._jobs import Order, capture_settings, meeting_request
 from ._options import Options
 from ._relay import Relay
 from ._report import Failure
@@ -79,10 +79,10 @@ def _run_in_ranks(
     if sys.platform == "win32":
         raise LaunchError("on Windows torchfoo runs only a world of one, in this process; use WSL")
     one_host = all(host.via == "local" for host in hosts)
-    settings = capture_settings(one_host)
+    meeting, settings = meeting_request(options, hosts), capture_settings(one_host)
     parcel, known = pack_call(call, share=one_host)
     try:
-        order = Order(options, hosts, world_size, workers, gather, parcel, known, settings)
+        order = Order(options, hosts, world_size, workers, meeting, gather, parcel, known, settings)
         relay = Relay(options.show_ranks, options.log_dir, getattr(call.func, "__name__", "call"))
         signals = Signals()
         with signals.catching():

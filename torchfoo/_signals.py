@@ -30,8 +30,8 @@ class Signals:
                         self._previous[number] = signal.signal(number, self._handle)
             yield
         finally:
-            for number, handler in self._previous.items():
-                signal.signal(number, handler)
+            for caught, handler in self._previous.items():
+                signal.signal(caught, handler)
             if self.terminated:
                 signal.raise_signal(signal.SIGTERM)
 

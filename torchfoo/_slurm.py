@@ -9,7 +9,7 @@ _FIRST_SPECIAL_STEP = 0xFFFFFFF0  # batch, extern and interactive steps have ids
 
 def expand(nodelist: str) -> list[str]:
     """Spell out a list like `a[01-03,7],b2`. Containers often lack `scontrol`, which would."""
-    hosts = []
+    hosts: list[str] = []
     for pattern in re.findall(r"(?:[^,\[]|\[[^\]]*\])+", nodelist):
         parts = re.split(r"\[([^\]]*)\]", pattern)
         choices = [_numbers(part) if i % 2 else [part] for i, part in enumerate(parts)]

@@ -23,16 +23,12 @@ class TorchrunCrew(Crew):
     def start(self, fork: bool) -> None:
         self._folder = tempfile.mkdtemp(prefix="torchfoo-")  # only this user can enter
         os.chdir(self._folder)
-        self._door = socket.create_server(
-            _SOCKET, family=socket.AF_UNIX, backlog=len(self.job.ranks)
-        )  # type: ignore[arg-type]
+        self._door = socket.socket(socket.AF_UNIX)
+        self._door.bind(_SOCKET)
+        self._door.listen(len(self.job.ranks))
         command = [sys.executable, "-m", "torch.distributed.run", *(self.job.torchrun or ())]
-        command += [
-            f"--nproc-per-node={len(self.job.ranks)}",
-            "--log-dir=logs",
-            "--run-path",
-            __file__,
-        ]
+        command += [f"--nproc-per-node={len(self.job.ranks)}", "--log-dir=logs"]
+        command += ["--run-path", __file__]
         env = {**os.environ, **self.job.env, "PYTHONPATH": os.environ["PYTHONPATH"]}
         with open("output", "wb") as output:
             self._torchrun = subprocess.Popen(

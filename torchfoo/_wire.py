@@ -92,12 +92,12 @@ class Channel:
         """Queue a message and write what fits. Its files must stay open until it is written."""
         body = io.BytesIO()
         pickler = _Pickler(body, 5)
-        pickler.files = files = []
+        pickler.files = []
         pickler.dump(message)
         with self._lock:
             if not self.closed:
                 self.backlog += body.tell()
-                self._outgoing.append(self._frames(body.getvalue(), files))
+                self._outgoing.append(self._frames(body.getvalue(), pickler.files))
         self.flush()
 
     def _frames(self, body: bytes, files: list[File]) -> Iterator[tuple[bytes, File | None]]:

@@ -1,0 +1,93 @@
+"""Plain `nox` runs lint, types and tests. `nox --list` shows the opt-in sessions."""
+
+import os
+import tempfile
+
+import nox
+
+nox.options.sessions = ["lint", "types", "tests"]
+nox.options.default_venv_backend = "venv"
+nox.options.reuse_existing_virtualenvs = True
+nox.options.error_on_missing_interpreters = True
+
+TORCH = "torch==2.13.0"
+PROJECT = nox.project.load_toml("pyproject.toml")
+
+
+def install(session, *groups, torch=TORCH):
+    session.install(torch, "-e", ".", *nox.project.dependency_groups(PROJECT, *groups))
+
+
+@nox.session
+def lint(session):
+    """Lint and check the format of all code."""
+    session.install(*nox.project.dependency_groups(PROJECT, "lint"))
+    session.run("ruff", "check", ".")
+    session.run("ruff", "format", "--check", ".")
+
+
+@nox.session
+def types(session):
+    """Check the package's types."""
+    install(session, "types")
+    session.run("mypy")
+
+
+@nox.session
+def tests(session):
+    """Run the tests for one machine. Those that need a GPU skip without one."""
+    install(session, "test")
+    session.run("pytest", *session.posargs)
+
+
+@nox.session
+def integrations(session):
+    """Test with transformers, accelerate, Lightning Fabric, FSDP2 and Hydra."""
+    install(session, "test", "integrations")
+    session.run("pytest", "-m", "integration", *session.posargs)
+
+
+@nox.session
+def cluster(session):
+    """Test on two hosts with ssh, Slurm, Open MPI and MPICH. Needs root, on Debian."""
+    install(session, "test", "cluster")
+    testbed = os.path.abspath("tests/testbed")
+    session.run(testbed, "install", external=True)
+    with tempfile.TemporaryDirectory(prefix="bed-") as folder:
+        session.env["TMPDIR"] = folder
+        try:
+            session.run(testbed, "up", external=True)
+            pytest = os.path.join(session.bin, "pytest")
+            session.run(testbed, "exec", pytest, "-m", "cluster", *session.posargs, external=True)
+        finally:
+            session.run(testbed, "down", external=True)
+
+
+@nox.session(python="3.10")
+def oldest(session):
+    """Run the tests on the oldest Python, torch and cloudpickle that torchfoo supports."""
+    install(session, "test", torch="torch==2.8.0")
+    session.install("cloudpickle==3.0.0")
+    session.run("pytest", *session.posargs)
+
+
+@nox.session(python="3.14")
+def newest(session):
+    """Run the tests on the newest torch, and the newest Python that it is built for."""
+    install(session, "test", torch="torch")
+    session.install("--upgrade", "torch")
+    session.run("pytest", *session.posargs)
+
+
+@nox.session
+def bench(session):
+    """Measure calls beside other launchers. Takes about a quarter of an hour."""
+    install(session, "bench")
+    session.run("python", "benchmarks/run.py", *session.posargs)
+
+
+@nox.session
+def soak(session):
+    """Make 500 calls, each with a random fault at a random moment."""
+    install(session, "test")
+    session.run("python", "tests/soak.py", *session.posargs)

@@ -1,0 +1,72 @@
+import os
+import sys
+import tempfile
+import time
+
+import psutil
+import pytest
+import support
+import torch
+
+import torchfoo
+
+support.adopt_orphans()
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("gpu") and not torch.cuda.device_count():
+            item.add_marker(pytest.mark.skip(reason="needs a CUDA GPU"))
+
+
+@pytest.fixture(autouse=True)
+def clean_room(request, monkeypatch, tmp_path, tmp_path_factory):
+    """Each test runs warm, in a folder of its own, and may leave no process or temporary file."""
+    temporary = tmp_path_factory.getbasetemp() / "tmp"
+    temporary.mkdir(exist_ok=True)
+    before = set(os.listdir(temporary))
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(tempfile, "tempdir", None)
+    monkeypatch.setenv("TMPDIR", str(temporary))
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(temporary.parent / "inductor"))
+    monkeypatch.setenv("TORCHFOO_START_METHOD", "forkserver")
+    monkeypatch.setenv("PATH", os.path.dirname(sys.executable), prepend=os.pathsep)
+    if not request.node.get_closest_marker("gpu"):
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    torch.default_generator.seed()
+    yield
+    if request.node.get_closest_marker("cluster"):
+        torchfoo.shutdown()
+    end = time.monotonic() + 3
+    while (left := support.leftovers()) and time.monotonic() < end:
+        time.sleep(0.05)
+    described = [process.as_dict(["pid", "cmdline"]) for process in left]
+    for process in left:
+        process.kill()
+    psutil.wait_procs(left, 5)
+    assert not described, "the test left processes"
+    if not request.node.get_closest_marker("leaves_files"):
+        assert set(os.listdir(temporary)) <= before, "the test left temporary files"
+
+
+@pytest.fixture(params=["forkserver", "spawn"])
+def start_method(request, monkeypatch):
+    """Runs a test under both start methods."""
+    monkeypatch.setenv("TORCHFOO_START_METHOD", request.param)
+    return request.param
+
+
+@pytest.fixture
+def module(monkeypatch, tmp_path):
+    """Writes a module that the test, and its ranks, can import."""
+    names = []
+
+    def write(name, source):
+        names.append(name)
+        path = support.write(source, f"{name}.py")
+        monkeypatch.syspath_prepend(tmp_path)
+        return path
+
+    yield write
+    for name in names:
+        sys.modules.pop(name, None)

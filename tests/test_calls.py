@@ -1,0 +1,338 @@
+"""A decorated function is called like any other."""
+
+import functools
+import inspect
+import os
+import socket
+import sys
+
+import pytest
+import torch
+from support import leftovers, run, script, warm_agents, write
+
+import torchfoo as tfoo
+
+OFFSET = 0
+
+
+def place():
+    return tfoo.get_rank(), tfoo.get_world_size(), tfoo.is_distributed()
+
+
+def test_a_call_returns_the_value_of_rank_zero(start_method):
+    @tfoo.parallelize(2)
+    def add(a, b=0):
+        return tfoo.get_rank(), tfoo.all_reduce(a + b + tfoo.get_rank(), "sum"), os.getpid()
+
+    rank, total, pid = add(1, b=2)
+    assert (rank, total) == (0, 7)
+    assert pid != os.getpid()
+
+
+def test_other_ranks_values_are_not_sent():
+    unpicklable = tfoo.parallelize(2)(lambda: (n for n in ()) if tfoo.get_rank() else "first")
+    assert unpicklable() == "first"
+
+
+def test_launch_returns_every_value():
+    results = tfoo.launch(func=place, hostnames=["localhost"], workers_per_host=3)
+    assert list(results) == [(0, 3, True), (1, 3, True), (2, 3, True)]
+    assert results.rank(1) == results[1] == results[-2]
+    assert results.hostnames == ["localhost"] * 3
+    with pytest.raises(IndexError, match="no rank 3"):
+        results.rank(3)
+    with pytest.raises(TypeError):
+        results[0] = None
+
+
+def test_launch_makes_a_group_even_of_one():
+    results = tfoo.launch(place)
+    assert list(results) == [(0, 1, True)]
+    assert results.hostnames == [socket.gethostname()]
+
+
+def test_launch_starts_from_the_options_of_a_decorated_function():
+    decorated = tfoo.parallelize(2, env={"A": "a"})(lambda: os.environ["A"])
+    assert list(tfoo.launch(decorated)) == ["a", "a"]
+    assert list(tfoo.launch(decorated, world_size=3)) == ["a", "a", "a"]
+
+
+def test_a_world_of_one_runs_here_with_no_group_and_no_copies():
+    @tfoo.parallelize
+    def same(items):
+        return items, os.getpid(), place()
+
+    items = []
+    returned, pid, where = same(items)
+    assert returned is items
+    assert (pid, where) == (os.getpid(), (0, 1, False))
+
+
+def test_force_gives_a_world_of_one_a_process_and_a_group():
+    pid, where = tfoo.parallelize(force=True)(lambda: (os.getpid(), place()))()
+    assert pid != os.getpid()
+    assert where == (0, 1, True)
+
+
+def test_the_world_size_is_worked_out_at_each_call(monkeypatch):
+    size = tfoo.parallelize()(tfoo.get_world_size)
+    for text, expected in (("2", 2), (" 3 ", 3), ("", 1)):
+        monkeypatch.setenv("TORCHFOO_WORLD_SIZE", text)
+        assert size() == expected
+
+
+def test_the_wrapper_is_a_plain_function_like_the_original():
+    def train(epochs: int, *, lr: float = 0.1):
+        """Train it."""
+
+    decorated = tfoo.dist.parallelize(2)(train)
+    assert inspect.isfunction(decorated)
+    assert (decorated.__name__, decorated.__doc__) == ("train", "Train it.")
+    assert inspect.signature(decorated) == inspect.signature(train)
+
+
+def test_closures_and_globals_are_seen_as_they_are_at_the_call(monkeypatch):
+    factor = 1
+    scaled = tfoo.parallelize(2)(lambda x: x * factor + OFFSET)
+    assert scaled(5) == 5
+    factor = 2
+    monkeypatch.setitem(globals(), "OFFSET", 100)
+    assert scaled(5) == 110
+
+
+class Trainer:
+    def __init__(self, step):
+        self.step = step
+
+    @tfoo.parallelize(2)
+    def fit(self, times):
+        return self.step * times * tfoo.get_world_size()
+
+    @classmethod
+    @tfoo.parallelize(2)
+    def name(cls):
+        return cls.__name__, tfoo.get_world_size()
+
+    def __call__(self):
+        return self.step
+
+
+def test_methods_partials_and_callable_objects():
+    assert Trainer(3).fit(5) == 30
+    assert Trainer.name() == ("Trainer", 2)
+    assert list(tfoo.launch(Trainer(1).fit, (1,), world_size=3)) == [3, 3, 3]
+    assert tfoo.parallelize(2)(Trainer(7))() == 7
+    assert tfoo.parallelize(2)(functools.partial(divmod, 7))(2) == (3, 1)
+
+
+def tagged(tag):
+    def decorate(func):
+        @functools.wraps(func)
+        def wrapper():
+            return [(tag, tfoo.get_world_size()), *func()]
+
+        return wrapper
+
+    return decorate
+
+
+def test_stacked_decorators_run_on_their_own_side():
+    @tagged("outer")
+    @tfoo.parallelize(2)
+    @tagged("inner")
+    @torch.no_grad()
+    def work():
+        return [torch.is_grad_enabled()]
+
+    assert work() == [("outer", 1), ("inner", 2), False]
+    assert tfoo.launch(work, world_size=2)[1] == [("outer", 2), ("inner", 2), False]
+
+
+def test_a_nested_call_is_a_plain_call():
+    inner = tfoo.parallelize()(os.getpid)
+
+    @tfoo.parallelize(2)
+    def outer():
+        with pytest.raises(ValueError, match="world_size is 3, but the live group has 2"):
+            tfoo.parallelize(3)(place)()
+        return inner() == os.getpid(), list(tfoo.launch(tfoo.get_rank))
+
+    assert outer() == (True, [0, 1])
+
+
+def test_a_script_needs_no_guard_and_is_not_run_again(start_method):
+    done = script("""
+        with open("notes", "w") as notes:
+            notes.write("kept")
+        print("top level")
+
+        @tfoo.rank_zero_only
+        def log(message):
+            print(message, tfoo.get_rank())
+
+        @tfoo.parallelize(2)
+        def train():
+            log("hello from")
+            return factorial(4), open("notes").read()
+
+        def factorial(n):
+            return n * factorial(n - 1) if n else 1
+
+        print(*train())
+    """)
+    assert done.stdout == "top level\nhello from 0\n24 kept\n"
+    assert done.stderr == ""
+
+
+def test_a_function_in_an_imported_module_shares_that_modules_globals(module):
+    source = """
+        RATE, calls, MISSING = 1, [], object()
+
+        def note(value=MISSING):
+            calls.append(value is MISSING)
+
+        @tfoo.rank_zero_only
+        def only_first():
+            return "first"
+
+        @tfoo.parallelize(2)
+        def train():
+            note()
+            return RATE, calls, only_first()
+    """
+    module("library", source)
+    import library
+
+    library.RATE = 5
+    assert list(tfoo.launch(library.train)) == [(5, [True], "first"), (5, [True], None)]
+    assert library.calls == []
+
+
+def test_a_call_during_an_import_does_not_import_again(module, capsys):
+    module("eager", "print('imported'); size = tfoo.parallelize(2)(lambda: tfoo.all_gather(1))()")
+    import eager
+
+    assert eager.size == [1, 1]
+    assert capsys.readouterr().out == "imported\n"
+
+
+def test_a_package_run_with_dash_m_and_code_from_stdin():
+    write("", "app/__init__.py", prelude="")
+    write("VALUE = 7", "app/config.py", prelude="")
+    main = """
+        @tfoo.parallelize(2)
+        def main():
+            from . import config
+            return config.VALUE
+        print(main())
+    """
+    write(main, "app/__main__.py")
+    assert run(sys.executable, "-m", "app").stdout == "7\n"
+    source = "import torchfoo; print(list(torchfoo.launch(lambda: 1, world_size=2)))"
+    assert run(sys.executable, "-", input=source).stdout == "[1, 1]\n"
+
+
+def test_torchruns_variables_are_set_before_any_user_import(start_method, module):
+    module("early", "SEEN = dict(os.environ)")
+    import early
+
+    before = dict(os.environ)
+    results = tfoo.launch(lambda: early.SEEN, world_size=2, env={"N": 5, "TEXT": "a $(b) 'c'"})
+    assert dict(os.environ) == before
+    for rank, env in enumerate(results):
+        assert (env["RANK"], env["LOCAL_RANK"], env["GROUP_RANK"]) == (str(rank), str(rank), "0")
+        assert (env["WORLD_SIZE"], env["LOCAL_WORLD_SIZE"]) == ("2", "2")
+        assert (env["N"], env["TEXT"]) == ("5", "a $(b) 'c'")
+        assert env["MASTER_ADDR"] == "127.0.0.1"
+        assert env["MASTER_PORT"] == results[0]["MASTER_PORT"]
+
+
+def test_env_lasts_only_for_the_call_in_a_world_of_one():
+    assert tfoo.parallelize(env={"EXTRA": "1"})(lambda: os.environ["EXTRA"])() == "1"
+    assert "EXTRA" not in os.environ
+
+
+def test_the_address_and_port_come_from_options_or_the_environment(monkeypatch):
+    def meeting():
+        return os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    assert tfoo.parallelize(2, "localhost", str(port), "GLOO")(meeting)() == ("localhost", port)
+    monkeypatch.setenv("MASTER_PORT", str(port))
+    monkeypatch.setenv("MASTER_ADDR", "192.0.2.1")  # no machine's, and never contacted
+    assert tfoo.parallelize(2)(meeting)() == ("127.0.0.1", port)
+
+
+def test_ranks_share_the_cores_unless_the_user_set_a_thread_count(monkeypatch):
+    from torchfoo import _threads
+
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    monkeypatch.delenv("MKL_NUM_THREADS", raising=False)
+    cores, own = _threads.usable_cores(), torch.get_num_threads()
+    threads = tfoo.parallelize(2)(lambda: torch.get_num_threads())
+    assert threads() == min(max(cores // 2, 1), own)
+    assert tfoo.launch(lambda: torch.get_num_threads())[0] == min(cores, own)
+    torch.set_num_threads(own + 1)
+    try:
+        assert threads() == own + 1
+    finally:
+        torch.set_num_threads(own)
+    monkeypatch.setenv("OMP_NUM_THREADS", str(own))
+    assert threads() == own
+
+
+def test_by_default_ranks_are_spawned_by_torch_and_nothing_stays(monkeypatch):
+    def origin():
+        import psutil
+
+        return [frame.filename for frame in inspect.stack()], psutil.Process().cmdline()
+
+    monkeypatch.delenv("TORCHFOO_START_METHOD")
+    warm = warm_agents()
+    frames, command = tfoo.parallelize(2)(origin)()
+    assert (leftovers(), warm_agents()) == ([], warm)
+    assert any(name.endswith("torch/multiprocessing/spawn.py") for name in frames)
+    assert "spawn_main" in " ".join(command)
+
+
+def test_on_windows_a_world_of_one_works_and_more_says_so():
+    source = """
+        import os, signal, socket, sys, torch, torch._dynamo, numpy.random
+
+        sys.platform = "win32"
+        sys.modules.update(dict.fromkeys(["fcntl", "termios", "tty", "resource"]))
+        del os.fork, os.register_at_fork, os.killpg, os.memfd_create, os.sched_getaffinity, os.pread
+        del signal.SIGUSR1, signal.SIGKILL, signal.SIGURG, socket.AF_UNIX
+        import torchfoo as tfoo
+
+        print(tfoo.parallelize()(lambda: tfoo.all_reduce(3))())
+        tfoo.save_checkpoint("state.pt", {"epoch": 1})
+        print(tfoo.load_checkpoint("state.pt"))
+        try:
+            tfoo.parallelize(2)(print)()
+        except tfoo.LaunchError as error:
+            print(error)
+    """
+    done = run(sys.executable, write(source, prelude=""))
+    assert done.stdout.splitlines()[:2] == ["3.0", "{'epoch': 1}"]
+    assert "on Windows torchfoo runs only a world of one" in done.stdout
+
+
+def test_the_default_path_needs_none_of_the_calls_that_macos_lacks(monkeypatch, tmp_path):
+    lacking = """
+        import fcntl, os, time
+        del os.memfd_create, os.sched_getaffinity, time.pthread_getcpuclockid, fcntl.F_SETSIG
+    """
+    write(lacking, "site/sitecustomize.py", prelude="")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path / "site"), prepend=os.pathsep)
+    monkeypatch.setenv("TORCHFOO_START_METHOD", "spawn")
+    done = script("""
+        @tfoo.parallelize(2)
+        def work(data):
+            time.sleep(0.5)
+            return hasattr(os, "memfd_create"), tfoo.all_reduce(data, "sum").sum().item()
+
+        print(*work(torch.ones(100_000)))
+    """)
+    assert done.stdout == "False 200000.0\n"

@@ -1,0 +1,112 @@
+"""A real Jupyter kernel."""
+
+import json
+import re
+import textwrap
+from types import SimpleNamespace
+
+import pytest
+from support import ROOT
+
+manager = pytest.importorskip("jupyter_client.manager")
+
+
+@pytest.fixture
+def cell(monkeypatch, tmp_path):
+    """Runs a cell, and returns what the notebook shows for it."""
+    monkeypatch.setenv("IPYTHONDIR", str(tmp_path / "ipython"))
+    kernel = manager.KernelManager(transport="ipc", ip="kernel")
+    kernel.start_kernel()
+    client = kernel.client()
+    client.start_channels()
+    client.wait_for_ready(90)
+
+    def run(source, answers=(), interrupt_on=None):
+        shown, answers = SimpleNamespace(stdout="", stderr="", error="", prompts=[]), list(answers)
+
+        def on_output(message):
+            content = message["content"]
+            if message["msg_type"] == "stream":
+                vars(shown)[content["name"]] += content["text"]
+                if interrupt_on and shown.stdout.count(interrupt_on) == 2 and not answers:
+                    answers.append(kernel.interrupt_kernel())
+            elif message["msg_type"] == "error":
+                shown.error = re.sub(r"\x1b\[[\d;]*m", "", "\n".join(content["traceback"]))
+
+        def on_input(message):
+            shown.prompts.append(message["content"]["prompt"])
+            client.input(answers.pop(0))
+
+        client.execute_interactive(
+            textwrap.dedent(source),
+            allow_stdin=True,
+            output_hook=on_output,
+            stdin_hook=on_input,
+            timeout=120,
+        )
+        return shown
+
+    yield run
+    client.stop_channels()
+    kernel.shutdown_kernel()
+
+
+def test_classes_redefinitions_prints_and_tracebacks(cell, start_method):
+    cell("import torch, torchfoo as tfoo")
+    cell("class Net(torch.nn.Linear): pass")
+    cell("def scale(): return 2")
+    cell("""
+        @tfoo.parallelize(2)
+        def train():
+            print("scale", scale())
+            return tfoo.make_ddp(Net(1, scale()))
+    """)
+    shown = cell("model = train(); print(type(model) is Net, model.out_features)")
+    assert sorted(shown.stdout.splitlines()) == ["True 2", "[rank 1] scale 2", "scale 2"]
+    assert shown.stderr == ""
+    cell("def scale():\n    return 1 / 0  # in a cell")
+    error = cell("train()").error
+    assert "return 1 / 0  # in a cell" in error
+    assert error.endswith("ZeroDivisionError: division by zero")
+
+
+def test_bars_interrupts_and_the_debugger(cell):
+    cell("import time, tqdm, torchfoo as tfoo")
+    cell("""
+        def bar():
+            for _ in tqdm.tqdm(range(3), mininterval=0, bar_format="{l_bar}{bar}"):
+                pass
+    """)
+    assert cell("tfoo.parallelize(2, show_ranks=0)(bar)()").stderr == cell("bar()").stderr
+
+    cell("""
+        @tfoo.parallelize(2)
+        def wait():
+            try:
+                print("waiting"); time.sleep(3600)
+            finally:
+                print("cleaned up")
+    """)
+    shown = cell("wait()", interrupt_on="waiting")
+    assert shown.stdout.count("cleaned up") == 2
+    assert "KeyboardInterrupt" in shown.error
+    assert "time.sleep(3600)" in shown.error
+
+    cell("""
+        @tfoo.parallelize(2)
+        def stop():
+            secret = 41 + tfoo.get_rank()
+            if tfoo.get_rank():
+                breakpoint()
+            return tfoo.all_gather(secret)
+    """)
+    shown = cell("print(stop())", answers=["p secret * 2", "c"])
+    assert shown.prompts == ["(Pdb rank 1) "] * 2
+    assert shown.stdout.endswith("84\n[41, 42]\n")
+
+
+def test_the_example_notebook(cell):
+    cells = json.loads((ROOT / "examples/notebook.ipynb").read_text())["cells"]
+    shown = [cell("".join(c["source"])) for c in cells if c["cell_type"] == "code"]
+    assert [each.error for each in shown if each.error] == []
+    assert float(re.search(r"accuracy: ([\d.]+)%", shown[-1].stdout)[1]) > 90
