@@ -112,9 +112,10 @@ def test_an_unknown_launcher():
     [
         ("1 / 0 if tfoo.get_rank() else time.sleep(3600)", "rank 1 on .* raised ZeroDivisionError"),
         ("1 / 0 if tfoo.get_rank() else tfoo.barrier()", "rank 1 on .* raised ZeroDivisionError"),
+        ("os._exit(3) if tfoo.get_rank() else time.sleep(3600)", "rank 1 on .* died"),
         ("tfoo.get_rank() or tfoo.barrier()", "rank 1 on .* has returned, and left rank 0"),
     ],
-    ids=["busy", "in a collective", "stuck"],
+    ids=["busy", "in a collective", "died", "stuck"],
 )
 def test_one_failing_rank_ends_them_all(body, words):
     (first, first_code), (_, second_code) = ranks_by_hand(UNKNOWN.format(body))

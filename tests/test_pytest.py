@@ -51,7 +51,9 @@ SAMPLE = """
 
 def test_decorated_tests_pass_fail_and_skip():
     path = write(SAMPLE, "test_sample.py")
-    output = run(sys.executable, "-m", "pytest", "-rsf", path, check=False).stdout
+    output = run(
+        sys.executable, "-m", "pytest", "-rsf", "--basetemp=inner", path, check=False
+    ).stdout
     assert "2 failed, 5 passed, 1 skipped, 1 xfailed" in output, output
     assert "assert [1, 3] == [1, 2]" in output
     assert "At index 1 diff: 3 != 2" in output

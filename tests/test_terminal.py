@@ -8,7 +8,7 @@ import pyte
 import pytest
 from support import script, write
 
-ROWS, COLUMNS = 40, 70
+ROWS, COLUMNS = 40, 100
 
 
 def terminal(source, *args):
@@ -64,8 +64,8 @@ def test_rank_zeros_bar_looks_as_it_does_without_us(library):
     plain, parallel = (screen(terminal(source, size)) for size in "12")
     untimed = [[(re.sub(r"\d:\d\d:\d\d", "", t), c) for t, c in rows] for rows in (plain, parallel)]
     assert [row for row in untimed[1] if not row[0].startswith("[rank 1] ")] == untimed[0]
-    steps = [text for text, _ in parallel if "step" in text]
-    assert steps == [f"[rank 1] step {n}" for n in (1, 6, 11, 16)]
+    steps = [re.fullmatch(r"\[rank 1\] .*step (\d+)", text) for text, _ in parallel]
+    assert [step[1] for step in steps if step] == ["1", "6", "11", "16"]
 
 
 DEBUGGED = """

@@ -153,9 +153,7 @@ def test_a_preloaded_module_that_starts_the_cuda_driver_means_spawning(module):
         pytest.skip("torch would load the stand-in driver; the GPU tests use the real one")
     source = write(driver, "driver.c", prelude="")
     run("cc", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", "-o", "libcuda.so.1", source)
-    module(
-        "eager_cuda", f"import ctypes; ctypes.CDLL({os.path.abspath('libcuda.so.1')!r}).cuInit(0)"
-    )
+    module("eager_cuda", f"import ctypes; ctypes.CDLL('{os.getcwd()}/libcuda.so.1').cuInit(0)")
     with pytest.warns(RuntimeWarning, match="'eager_cuda' initialised the CUDA driver"):
         results = tfoo.launch(lambda: "eager_cuda" in sys.modules, preload="eager_cuda")
     assert list(results) == [False]

@@ -19,6 +19,7 @@ from ._placement import Seat
 
 class Membership(NamedTuple):
     seats: list[Seat]  # by rank
+    addresses: list[str | None]  # from which each rank reaches rank 0
     local_rank: int
     local_size: int
     device: torch.device
@@ -109,7 +110,7 @@ def setup_distributed(
         )
         local_size = sum(seat.host == seats[rank].host for seat in seats)
         _membership = Membership(
-            seats, seats[rank].local_rank, local_size, device, store, undo.pop_all()
+            seats, addresses, seats[rank].local_rank, local_size, device, store, undo.pop_all()
         )
     return True
 

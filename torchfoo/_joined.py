@@ -48,13 +48,14 @@ def join(call: Call, options: Options, me: Identity, everyone: bool) -> tuple[li
                 peers.await_all()
                 raise
             summary = "".join(traceback.format_exception_only(error)).strip()[:2000]
-            first = peers.announce(f"raised {summary}")
+            first = peers.announce(me.rank, f"raised {summary}")
             if first and KNOCK_ON.search(summary):
                 raise first from None
             raise
         peers.await_all()
         result = _exchange(data, everyone)
-        barrier()  # rank 0's exit takes the store with it, which would look like a failure
+        peers.stop()
+        barrier()  # until all have stopped watching, a rank's exit would look like a failure
         return result
 
 

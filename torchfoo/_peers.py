@@ -6,18 +6,20 @@ srun, for one, lets the other tasks run on when one fails.
 import json
 import os
 import signal
+import socket
 import sys
 import threading
 import time
 import traceback
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 
 import torch.distributed as dist
 
-from . import _private, _progress
-from ._errors import WorkerError, WorkerStuckError
+from . import _network, _private, _progress
+from ._errors import LaunchError, WorkerError, WorkerStuckError
 from ._group import Membership
 from ._messages import Progress
+from ._wire import wait
 
 _POLL = 0.5
 _PATIENCE = 3.0  # seconds for this rank to come to an end by itself, after another has failed
@@ -28,19 +30,44 @@ class Peers:
         self._seats, self._rank, self._grace_period = member.seats, rank, grace_period
         # A connection of its own: the group's may be busy.
         self._store: dist.Store = member.store.clone()  # type: ignore[attr-defined]
+        self._sockets = ExitStack()
+        self._lifeline = self._tie(member.addresses)
         self._done = threading.Event()
         self._thread = threading.Thread(target=self._watch, name="torchfoo", daemon=True)
         self._thread.start()
 
-    def close(self) -> None:
+    def _tie(self, addresses: list[str | None]) -> list[int]:
+        """A connection to the next rank, which nobody accepts. It is reset when that rank dies.
+
+        A heartbeat would take a rank that holds the GIL for dead.
+        """
+        port, following = 0, self._rank + 1
+        if self._rank and (address := addresses[self._rank]):  # the store shows rank 0's death
+            with suppress(LaunchError):
+                port = self._sockets.enter_context(_network.listen(address, 0)).getsockname()[1]
+        self._store.set(f"lifeline/{self._rank}", str(port))
+        if following == len(addresses) or not (address := addresses[following]):
+            return []
+        port = int(self._store.get(f"lifeline/{following}"))
+        near = self._seats[self._rank].host == self._seats[following].host
+        if port and (near or not _network.is_loopback(address)):
+            with suppress(OSError):  # a firewall
+                line = socket.create_connection((address, port), _PATIENCE)
+                return [self._sockets.enter_context(line).fileno()]
+        return []
+
+    def stop(self) -> None:
         self._done.set()
         self._thread.join()
 
-    def announce(self, text: str, blamed: int | None = None) -> WorkerError | None:
+    def close(self) -> None:
+        self.stop()
+        self._sockets.close()
+
+    def announce(self, rank: int, text: str, stuck: bool = False) -> WorkerError | None:
         """Tell the others of a failure. Returns another rank's, if that came first."""
         with suppress(dist.DistError):
-            rank = self._rank if blamed is None else blamed
-            self._store.compare_set("failure", "", json.dumps([rank, text, blamed is not None]))
+            self._store.compare_set("failure", "", json.dumps([rank, text, stuck]))
         failure = self.failure()
         return failure if failure and failure.rank != self._rank else None
 
@@ -72,15 +99,15 @@ class Peers:
         while not (failure := self.failure()):
             if self._done.wait(_POLL):
                 return
+            if self._lifeline and wait(self._lifeline, [], 0):
+                self.announce(self._rank + 1, "died")
             with suppress(dist.DistError):
                 if (own := watch.sample()).waited > 1 and self._store.check(["finished"]):
                     other = Progress(*json.loads(self._store.get("finished")))
                     if other.rank != self._rank and _progress.awaits(own, other):
                         stack = "".join(traceback.format_stack(_private.main_frame()))
-                        self.announce(
-                            f"has returned, and left rank {self._rank} waiting at:\n{stack}",
-                            other.rank,
-                        )
+                        text = f"has returned, and left rank {self._rank} waiting at:\n{stack}"
+                        self.announce(other.rank, text, stuck=True)
         if not self._done.wait(_PATIENCE):
             print(
                 f"torchfoo: ending rank {self._rank}, because {failure}",

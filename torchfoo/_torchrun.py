@@ -1,13 +1,16 @@
 """A crew whose ranks a real torchrun starts. Run as a script, this is what it starts."""
 
+import math
 import os
 import re
 import shutil
+import signal
 import socket
 import struct
 import subprocess
 import sys
 import tempfile
+import time
 
 from torchfoo import _rank
 from torchfoo._crew import Crew, Member
@@ -15,6 +18,7 @@ from torchfoo._messages import Exited, Refused
 from torchfoo._wire import Channel
 
 _SOCKET = "agent"  # relative, since the length of a socket's path is limited
+_REPORT_TIME = 5.0
 _ARRIVAL = struct.Struct("!II")  # rank and process id
 _FAILURE = re.compile(r"local_rank: (\d+)\)\s+exitcode\s*: (-?\d+)")
 
@@ -30,15 +34,23 @@ class TorchrunCrew(Crew):
         command += [f"--nproc-per-node={len(self.job.ranks)}", "--log-dir=logs"]
         command += ["--run-path", __file__]
         env = {**os.environ, **self.job.env, "PYTHONPATH": os.environ["PYTHONPATH"]}
+        env |= {"PYTHONUNBUFFERED": "1", "TMPDIR": self._folder}
         with open("output", "wb") as output:
-            self._torchrun = subprocess.Popen(
-                command, env={**env, "PYTHONUNBUFFERED": "1"}, stdout=output, stderr=output
-            )
-        self._ended = False
+            self._torchrun = subprocess.Popen(command, env=env, stdout=output, stderr=output)
+        self._ended, self._deadline = False, math.inf
 
     @property
     def done(self) -> bool:
         return self._ended and not self.members
+
+    @property
+    def _one_died(self) -> bool:
+        return not all(member.finished for member in self.buried)
+
+    def forward(self, number: int) -> None:
+        # torchrun reports the first death that it sees, and then stops the other ranks itself.
+        if number != signal.SIGTERM or not self._one_died:
+            super().forward(number)
 
     def readers(self) -> list[int]:
         return [self._door.fileno(), *super().readers()]
@@ -52,9 +64,13 @@ class TorchrunCrew(Crew):
             )
             self.assign(self.members[rank])
         arrived = len(self.members) + len(self.buried) == len(self.job.ranks)
-        if self.stopping and not arrived:
-            self._torchrun.kill()
         super().step(ready, child_ended)
+        if arrived and not self.members:
+            # torchrun waits for ever for ranks that exit at once. It is needed for exit codes only.
+            patience = _REPORT_TIME if self._one_died else 0
+            self._deadline = min(self._deadline, time.monotonic() + patience)
+        if time.monotonic() >= self._deadline or (self.stopping and not arrived):
+            self._torchrun.kill()
         if not self._ended and self._torchrun.poll() is not None:
             self._ended = True
             for member in list(self.members.values()):

@@ -1,0 +1,49 @@
+"""Train a digit classifier with DDP: on every GPU, or on two CPU ranks where there is none."""
+
+import torch
+from sklearn.datasets import load_digits
+from torch import nn
+from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
+
+import torchfoo as tfoo
+
+
+@tfoo.rank_zero_only
+def log(message):
+    print(message)
+
+
+@tfoo.rank_zero_only
+def save(model, path):
+    torch.save(model.state_dict(), path)
+
+
+@tfoo.parallelize(world_size=torch.cuda.device_count() or 2)
+def train(model, data, epochs):
+    device, ddp = tfoo.current_device(), tfoo.make_ddp(model)
+    optimizer = torch.optim.AdamW(ddp.parameters(), lr=3e-3)
+    sampler = DistributedSampler(data, tfoo.get_world_size(), tfoo.get_rank())
+    log(f"training on {tfoo.get_world_size()} ranks ({device.type})")
+    for epoch in range(1, epochs + 1):
+        sampler.set_epoch(epoch)
+        for images, labels in DataLoader(data, batch_size=32, sampler=sampler):
+            loss = nn.functional.cross_entropy(ddp(images.to(device)), labels.to(device))
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+        if epoch % 5 == 0:
+            log(f"epoch {epoch:2}  loss {tfoo.all_reduce(loss):.3f}")
+            save(model, "digits.pt")
+    return model
+
+
+torch.manual_seed(0)
+pixels, digits = load_digits(return_X_y=True)
+images, labels = torch.tensor(pixels / 16, dtype=torch.float32), torch.tensor(digits)
+held_out, used = torch.randperm(len(images)).tensor_split([360])
+
+model = nn.Sequential(nn.Linear(64, 256), nn.ReLU(), nn.Linear(256, 10))
+model = train(model, TensorDataset(images[used], labels[used]), epochs=30).cpu()
+
+accuracy = (model(images[held_out]).argmax(1) == labels[held_out]).float().mean()
+print(f"held-out accuracy: {accuracy:.1%}")

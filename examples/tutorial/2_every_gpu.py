@@ -1,0 +1,39 @@
+import argparse
+
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
+
+import torchfoo as tfoo
+
+parser = argparse.ArgumentParser(description="Fit a small network to a synthetic function.")
+parser.add_argument("epochs", type=int)
+parser.add_argument("save_every", type=int, help="epochs between two saves")
+parser.add_argument("--batch-size", type=int, default=32, help="for each device")
+parser.add_argument("--snapshot", default="snapshot.pt", help="where to save")
+args = parser.parse_args()
+
+
+@tfoo.parallelize()
+def train(data, args):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(20, 64), nn.Tanh(), nn.Linear(64, 1))
+    device, ranks = tfoo.current_device(), tfoo.get_world_size()
+    model = tfoo.make_ddp(model)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
+    sampler = DistributedSampler(data, ranks, tfoo.get_rank())
+    loader = DataLoader(data, args.batch_size, sampler=sampler)
+    for epoch in range(args.epochs):
+        sampler.set_epoch(epoch)
+        for inputs, targets in loader:
+            loss = nn.functional.mse_loss(model(inputs.to(device)), targets.to(device))
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+        tfoo.rank_zero_only(print)(f"epoch {epoch} on {ranks} ranks: {tfoo.all_reduce(loss):.4f}")
+        if (epoch + 1) % args.save_every == 0:
+            tfoo.save_checkpoint(args.snapshot, {"model": model})
+
+
+inputs = torch.randn(2048, 20, generator=torch.Generator().manual_seed(0))
+train(TensorDataset(inputs, inputs[:, :1].sin()), args)

@@ -1,0 +1,121 @@
+"""Other libraries inside a decorated function are really distributed, with no extra code."""
+
+import sys
+
+import pytest
+import torch
+from support import ROOT, run, script, write
+from torch import nn
+
+import torchfoo as tfoo
+
+pytestmark = [pytest.mark.integration, pytest.mark.leaves_files]
+
+
+@pytest.fixture(autouse=True)
+def offline(monkeypatch):
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+
+
+class Recorder(nn.Linear):
+    def __init__(self):
+        super().__init__(1, 1)
+        self.seen = []
+
+    def forward(self, x):
+        self.seen += x.flatten().tolist()
+        return {"loss": super().forward(x).square().mean()}
+
+
+DATA = [{"x": torch.tensor([float(n)])} for n in range(16)]
+
+
+def with_trainer(model):
+    from transformers import Trainer, TrainingArguments
+
+    options = {"per_device_train_batch_size": 2, "num_train_epochs": 1, "learning_rate": 0.1}
+    Trainer(
+        model, TrainingArguments("out", report_to="none", **options), train_dataset=DATA
+    ).train()
+
+
+def with_accelerate(model):
+    from accelerate import Accelerator
+
+    accelerator, optimizer = Accelerator(), torch.optim.Adam(model.parameters())
+    loader = torch.utils.data.DataLoader(DATA, 2)
+    model, optimizer, loader = accelerator.prepare(model, optimizer, loader)
+    for batch in loader:
+        accelerator.backward(model(**batch)["loss"])
+        optimizer.step()
+
+
+def with_fabric(model):
+    from lightning.fabric import Fabric
+
+    fabric = Fabric(accelerator="cpu", devices=tfoo.get_world_size(), strategy="ddp")
+    fabric.launch()
+    model, optimizer = fabric.setup(model, torch.optim.Adam(model.parameters()))
+    for batch in fabric.setup_dataloaders(torch.utils.data.DataLoader(DATA, 2)):
+        fabric.backward(model(**batch)["loss"])
+        optimizer.step()
+
+
+LIBRARIES = {"transformers": with_trainer, "accelerate": with_accelerate, "lightning": with_fabric}
+
+
+@pytest.mark.parametrize("library", LIBRARIES)
+def test_ranks_see_different_batches_and_end_with_the_same_weights(library, start_method):
+    def work(model):
+        LIBRARIES[library](model)
+        return model
+
+    start = Recorder()
+    first, second = tfoo.launch(work, (start,), world_size=2, preload=library)
+    assert (len(first.seen), sorted(first.seen + second.seen)) == (8, list(range(16)))
+    assert torch.equal(first.weight, second.weight)
+    assert not torch.equal(first.weight, start.weight)
+
+
+def test_fsdp2_with_distributed_checkpoints():
+    def step(model, batch):
+        model(batch).square().mean().backward()
+        torch.optim.SGD(model.parameters(), lr=0.1).step()
+
+    @tfoo.parallelize(2)
+    def train(model, blank, data):
+        import torch.distributed.checkpoint as dcp
+        from torch.distributed.fsdp import fully_shard
+
+        step(fully_shard(model), data[tfoo.get_rank() :: 2])
+        dcp.save(model.state_dict(), checkpoint_id="shards")
+        dcp.load(state := fully_shard(blank).state_dict(), checkpoint_id="shards")
+        return {name: shard.full_tensor() for name, shard in state.items()}
+
+    model, data = nn.Linear(512, 512), torch.randn(8, 512)
+    trained = train(model, nn.Linear(512, 512), data)
+    step(model, data)
+    torch.testing.assert_close(trained, dict(model.state_dict()))
+
+
+@pytest.mark.parametrize("order", [1, -1], ids=["hydra outside", "hydra inside"])
+def test_a_hydra_app(order, tmp_path):
+    write("lr: 0.1\nname: run-${lr}", "conf/config.yaml", prelude="")
+    decorators = ['@hydra.main("conf", "config", version_base=None)', "@tfoo.parallelize(2)"]
+    source = """
+        import hydra, logging
+
+        {}
+        {}
+        def main(cfg):
+            logging.getLogger("app").info("%s sums to %s", cfg.name, tfoo.all_reduce(cfg.lr, "sum"))
+
+        main()
+    """
+    done = script(source.format(*decorators[::order]), "lr=2", "hydra.run.dir=outputs")
+    assert done.stdout.count("run-2 sums to 4") == 2
+    assert (tmp_path / "outputs/script.log").read_text().count("run-2 sums to 4") == 2
+
+
+def test_the_trainer_example():
+    assert run(sys.executable, ROOT / "examples/trainer.py").stdout.endswith("comes 13\n")
