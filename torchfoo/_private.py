@@ -16,6 +16,9 @@ from typing import Any
 import cloudpickle.cloudpickle
 import torch
 
+# What some releases of torch import in a process's first training step, at 8 ms a rank.
+LAZY_IMPORTS = ("torch.profiler._cupti_monitor",)
+
 # torch: storages
 
 

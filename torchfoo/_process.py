@@ -76,24 +76,20 @@ def flush() -> None:
             stream.flush()  # type: ignore[union-attr]
 
 
+def _depth(file: object) -> tuple[bool, ...]:
+    """Outermost first: text, then the likes of gzip, then what they write to."""
+    kind = type(file)
+    return kind is not io.TextIOWrapper, kind.__module__ == "_io", kind is io.FileIO
+
+
 def leave() -> NoReturn:
     """Exit as the interpreter would, less the second that it takes to tear torch down."""
     try:
         _private.run_exit_hooks()
         flush()
-        files = [
-            obj
-            for obj in gc.get_objects()
-            if io.IOBase in type(obj).__mro__ or type(obj).__module__ == "_io"
-        ]
-        # Outermost first: text, then the likes of gzip, then what they write to.
-        files.sort(
-            key=lambda f: (
-                type(f) is not io.TextIOWrapper,
-                type(f).__module__ == "_io",
-                type(f) is io.FileIO,
-            )
-        )
+        objects = gc.get_objects()
+        kinds = {k for k in set(map(type, objects)) if io.IOBase.__base__ in k.__mro__}
+        files = sorted((obj for obj in objects if type(obj) in kinds), key=_depth)
         for file in files:
             with suppress(Exception):
                 file.close()

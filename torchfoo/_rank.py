@@ -1,6 +1,5 @@
 """One rank's life: take on the caller's settings, join the group, call, report, and clean up."""
 
-import gc
 import multiprocessing
 import os
 import signal
@@ -17,6 +16,7 @@ from . import _debugger, _group, _logs, _private, _process, _progress, _random, 
 from ._call import Call, open_call, pack_result
 from ._errors import is_ours
 from ._helpers import current_device
+from ._imports import QuickDynamo
 from ._messages import Assignment, Compare, Outcome, Quit, Raised, Returned, Running
 from ._parcel import pack
 from ._uplink import Uplink
@@ -36,7 +36,7 @@ def main(_: int, connection: socket.socket) -> NoReturn:
 
 
 def _serve(connection: socket.socket) -> NoReturn:
-    gc.freeze()
+    sys.meta_path.insert(0, QuickDynamo)
     _process.tie_to_parent()
     fd = connection.detach()
     os.set_inheritable(fd, False)
@@ -52,6 +52,7 @@ def _serve(connection: socket.socket) -> NoReturn:
     # Report first, and wait for leave to go. If the group went first, a peer would fail with
     # "connection closed" ahead of the real cause.
     aborted = uplink.ask(outcome)
+    _held = torch.distributed.group.WORLD  # freeing a gloo group idles for some 15 ms
     if not (aborted and assignment.job.backend != "gloo"):  # nccl would wait for dead peers
         with suppress(Exception):
             _group.cleanup_distributed()
@@ -117,7 +118,8 @@ def _take_environment(assignment: Assignment) -> None:
     os.environ.update(env)
     installed = [entry for entry in sys.path if _script.is_installed(entry)]
     sys.path[:] = dict.fromkeys(job.path + installed)
-    sys.path_importer_cache.clear()
+    for entry in set(sys.path) - set(installed):  # a warm agent may have found it missing
+        sys.path_importer_cache.pop(entry, None)
     tempfile.tempdir = None
     if job.settings["authkey"]:  # for Manager proxies
         multiprocessing.current_process().authkey = job.settings["authkey"]

@@ -2,7 +2,7 @@
 
 import ctypes
 import gc
-import importlib
+import importlib.util
 import os
 import sys
 from contextlib import suppress
@@ -48,6 +48,8 @@ class Warmth:
         self.spoiled_by: str | None = None
         with _imports.paused_gc():
             for name in _ALWAYS:
+                self._load(name)
+            for name in filter(importlib.util.find_spec, _private.LAZY_IMPORTS):
                 self._load(name)
             before = set(sys.modules)
             for name in preload:
