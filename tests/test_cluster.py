@@ -15,6 +15,7 @@ from pathlib import Path
 import pytest
 import torch
 from support import ROOT, files, is_alive, run, start, until, write
+from test_docs import blocks, follow_tutorial
 
 import torchfoo as tfoo
 from torchfoo import _link, _slurm
@@ -203,8 +204,12 @@ def test_the_sbatch_example():
 
 
 def test_the_tutorials_last_script():
-    done = run(PYTHON, ROOT / "examples/tutorial/4_several_hosts.py", "2", "1", "--hosts", *BOTH)
-    assert "epoch 1 on 2 ranks" in done.stdout
+    assert follow_tutorial(4)[-1].startswith("epoch 9 on 2 ranks")
+
+
+def test_the_code_in_the_docs():
+    (source,) = blocks(ROOT / "docs/clusters.md", "python")
+    assert run(PYTHON, write(source, prelude="")).stdout == "['node1', 'node1', 'node2', 'node2']\n"
 
 
 def test_node_lists_expand_as_scontrol_does():

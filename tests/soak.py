@@ -1,0 +1,175 @@
+"""Calls with a random fault at a random moment: `soak.py [CALLS [SEED]]`.
+
+Fails on a hang, a wrong blame, or a leaked process, file, descriptor or thread.
+"""
+
+import atexit
+import ctypes
+import faulthandler
+import os
+import random
+import signal
+import sys
+import tempfile
+import threading
+import time
+import warnings
+from collections import Counter
+
+import psutil
+import support
+import torch
+
+import torchfoo as tfoo
+
+HANG = 90  # seconds
+
+
+def fail():
+    raise KeyError("planted")
+
+
+def kill_agent():
+    os.kill(os.getppid(), signal.SIGKILL)
+    time.sleep(HANG * 2)
+
+
+# Each fault, and what the caller must get if it comes in the middle of the function.
+FAULTS = {
+    "raise": (fail, KeyError),
+    "segfault": (lambda: ctypes.string_at(0), tfoo.WorkerDiedError),
+    "SIGKILL": (lambda: os.kill(os.getpid(), signal.SIGKILL), tfoo.WorkerDiedError),
+    "os._exit": (lambda: os._exit(0), tfoo.WorkerDiedError),
+    "sys.exit": (lambda: sys.exit(3), tfoo.WorkerDiedError),
+    "hang": (lambda: time.sleep(HANG * 2), tfoo.WorkerStuckError),
+    "kill the agent": (kill_agent, tfoo.WorkerDiedError),
+}
+# These come from outside, at a random time from the start of the call to beyond its end.
+OUTSIDE = ("SIGKILL from outside", "Ctrl-C")
+
+
+def strike(fault, victim):
+    if tfoo.get_rank() == victim:
+        FAULTS[fault][0]()
+
+
+class OnArrival:
+    def __init__(self, *arguments):
+        self.arguments = arguments
+
+    def __reduce__(self):
+        return strike, self.arguments
+
+
+def work(fault, victim, moment, _):
+    print("rank", tfoo.get_rank())
+    if moment == "exit" and tfoo.get_rank() == victim:
+        atexit.register(FAULTS[fault][0])
+    for step in range(5):
+        if step == moment and tfoo.get_rank() == victim:
+            if fault == "return early":
+                return None
+            FAULTS[fault][0]()
+        tfoo.all_reduce(torch.ones(1000))
+    return tfoo.get_rank()
+
+
+def from_outside(fault, victim, delay, done, hit):
+    if done.wait(delay):
+        return
+    if fault == "Ctrl-C":
+        hit.append(victim)
+        os.kill(os.getpid(), signal.SIGINT)
+        return
+    try:
+        agents = psutil.Process().children()
+        ranks = [rank for agent in agents for rank in agent.children()]
+        ranks = [rank for rank in ranks if "resource_tracker" not in str(rank.cmdline())]
+        sorted(ranks, key=lambda rank: rank.pid)[victim].kill()
+        hit.append(victim)
+    except (IndexError, psutil.Error):  # not there yet, or no longer
+        pass
+
+
+def one_call(rng):
+    """Returns what was planted, and whether the outcome was right."""
+    size, spawn = rng.randint(2, 4), rng.random() < 0.03
+    fault = rng.choice([*FAULTS, *OUTSIDE, *OUTSIDE, "return early", "none"])
+    victim, moment = rng.randrange(size), None
+    if fault in FAULTS:
+        moment = rng.choice(["start", *range(5), "exit"])
+        moment = 0 if (fault, moment) == ("hang", "start") else moment
+    elif fault == "return early":
+        moment = rng.randrange(5)
+    arguments = fault, victim, moment, OnArrival(fault, victim) if moment == "start" else None
+    options = {"timeout": 2 if fault == "hang" else 3600, "grace_period": 1, "show_ranks": []}
+    options["start_method"] = "spawn" if spawn else "forkserver"
+    done, hit = threading.Event(), []
+    delay = rng.uniform(0, 5 if spawn else 0.05 * size)
+    outsider = threading.Thread(target=from_outside, args=(fault, victim, delay, done, hit))
+    try:
+        try:
+            if fault in OUTSIDE:
+                outsider.start()
+            outcome = list(tfoo.launch(work, arguments, world_size=size, **options))
+        finally:
+            done.set()
+            if outsider.ident:
+                outsider.join()
+    except BaseException as error:
+        outcome = error
+    if outsider.ident:
+        outsider.join()
+    blamed = getattr(getattr(outcome, "__cause__", None) or outcome, "rank", None)
+    succeeded = outcome == list(range(size))
+    if fault == "Ctrl-C" and hit:
+        right = isinstance(outcome, KeyboardInterrupt)
+    elif fault == "kill the agent":
+        right = isinstance(outcome, tfoo.WorkerDiedError) and "agent" in str(outcome)
+        right |= succeeded and moment == "exit"
+    elif hit:  # it may have returned already
+        right = succeeded or (isinstance(outcome, tfoo.WorkerDiedError) and blamed == victim)
+    elif moment in (None, "exit"):
+        right = succeeded
+    elif moment == "start" and fault in ("raise", "sys.exit"):
+        right = isinstance(outcome, tfoo.LaunchError) and f"rank {victim} " in str(outcome)
+    else:
+        kind = tfoo.WorkerStuckError if fault == "return early" else FAULTS[fault][1]
+        right = type(outcome) is kind and blamed == victim
+    if not right:
+        print(f"WRONG: {fault} on rank {victim} of {size}, at {moment}: {outcome!r}")
+    return fault, right
+
+
+def main(calls=500, seed=0):
+    def held():
+        tfoo.shutdown()
+        return psutil.Process().num_fds(), threading.active_count()
+
+    support.adopt_orphans()
+    warnings.simplefilter("ignore")
+    rng, planted, wrong, leaks, slowest = random.Random(seed), Counter(), 0, 0, 0
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ["TMPDIR"] = folder
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = os.path.join(folder, "inductor")
+        before = held()
+        for _ in range(calls):
+            faulthandler.dump_traceback_later(HANG, exit=True)
+            start = time.monotonic()
+            fault, right = one_call(rng)
+            slowest = max(slowest, time.monotonic() - start)
+            planted[fault] += 1
+            wrong += not right
+            if left := support.leftovers():
+                print(f"LEAK: after {fault}: {left}")
+                leaks += len(left)
+        leaks += sum(now - then for now, then in zip(held(), before, strict=True))
+        leaks += len(set(os.listdir(folder)) - {"inductor"})
+    print(", ".join(f"{fault}: {count}" for fault, count in planted.most_common()))
+    print(f"{calls} calls, seed {seed}: no hang, {wrong} wrong, {leaks} leaks;", end=" ")
+    print(f"the slowest took {slowest:.1f} s")
+    return bool(wrong or leaks)
+
+
+if __name__ == "__main__":
+    sys.exit(main(*map(int, sys.argv[1:])))

@@ -1,0 +1,98 @@
+"""The examples run, and so does the code in the docs."""
+
+import difflib
+import inspect
+import itertools
+import os
+import re
+import shlex
+import sys
+
+import pytest
+import torch
+from support import ROOT, run, write
+
+import torchfoo as tfoo
+from torchfoo import _launchers, _settings
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+TUTORIAL = sorted((ROOT / "examples/tutorial").glob("*.py"))
+ON_THE_TEST_BED = {"clusters.md"}  # see test_cluster.py
+
+
+def blocks(page, language):
+    return re.findall(f"^```{language}\n(.*?)^```$", page.read_text(), re.DOTALL | re.MULTILINE)
+
+
+def test_the_first_example(monkeypatch):
+    monkeypatch.delenv("TORCHFOO_START_METHOD")
+    done = run(sys.executable, ROOT / "examples/digits.py")
+    assert done.stdout.startswith("training on 2 ranks (cpu)\nepoch  5")
+    assert "[rank 1]" not in done.stdout
+    assert float(re.search(r"held-out accuracy: ([\d.]+)%", done.stdout)[1]) > 95
+    assert "0.weight" in torch.load("digits.pt")
+
+
+def test_the_sweep():
+    output = run(sys.executable, ROOT / "examples/sweep.py").stdout
+    losses = {lr: float(loss) for lr, loss in re.findall(r"lr (\S+) +loss +(\S+)", output)}
+    assert len(losses) == 6
+    assert losses[output.split()[-1]] == min(losses.values()) < 0.5
+
+
+def follow_tutorial(step, *more):
+    """Run a step's command as the page has it, and return the lines that it prints."""
+    if not os.path.exists("examples"):
+        os.symlink(ROOT / "examples", "examples")
+    command = blocks(ROOT / "docs/tutorial.md", "sh")[step - 1]
+    return run("env", *shlex.split(command), *more).stdout.splitlines()
+
+
+def test_the_tutorial_on_one_machine():
+    for step, start in enumerate(["epoch 9: ", "epoch 9 on 2 ranks", "epoch 9 on 2 ranks"], 1):
+        lines = follow_tutorial(step, "--batch-size", "128")
+        assert (len(lines), lines[-1][: len(start)]) == (10, start)
+        assert float(lines[-1].split()[-1]) < 0.05
+    assert torch.load("model.pt")["model"].keys() == torch.load("snapshot.pt")["model"].keys()
+    assert run(sys.executable, TUTORIAL[3], 11, 1).stdout.startswith("epoch 10 on 1 ranks")
+
+
+def changes(old, new):
+    lines = difflib.unified_diff(*(path.read_text().splitlines(True) for path in (old, new)), n=0)
+    return "".join(line for line in list(lines)[2:] if line[0] in "+-" and line[1:].strip())
+
+
+def test_the_tutorial_shows_what_changes_from_script_to_script():
+    page = ROOT / "docs/tutorial.md"
+    assert blocks(page, "diff") == list(itertools.starmap(changes, itertools.pairwise(TUTORIAL)))
+
+
+@pytest.mark.parametrize(
+    "page",
+    [page for page in PAGES if blocks(page, "python") and page.name not in ON_THE_TEST_BED],
+    ids=lambda page: page.name,
+)
+def test_a_pages_code_runs_and_prints_what_it_says(page):
+    """A page's blocks are one script. A comment after a `print` is a line of its output."""
+    source = "\n".join(blocks(page, "python"))
+    env = {"PYTHONBREAKPOINT": "0"}
+    output = run(sys.executable, write(source, prelude=""), env=env).stdout.splitlines()
+    assert output
+    assert set(re.findall(r"^ *print\(.*\)  # (.*)$", source, re.MULTILINE)) <= set(output)
+
+
+def test_the_reference_is_complete():
+    api, settings, clusters = (
+        (ROOT / f"docs/{name}.md").read_text() for name in ("api", "settings", "clusters")
+    )
+    names = [*tfoo.__all__, *inspect.signature(tfoo.parallelize).parameters]
+    assert [name for name in names if not re.search(rf"`(torchfoo\.)?{name}\b", api)] == []
+    carried = _settings.BEFORE_IMPORTS | _settings.AFTER_IMPORTS
+    assert [n for n in carried if n.removeprefix("torch.backends.") not in settings] == []
+    assert [row.name for row in _launchers.LAUNCHERS if row.name not in clusters] == []
+
+
+def test_links_lead_somewhere():
+    for page in PAGES:
+        for target in re.findall(r"\]\(([^)#]+)", page.read_text()):
+            assert os.path.exists(page.parent / target), (page.name, target)
