@@ -71,7 +71,7 @@ def oldest(session):
     session.run("pytest", *session.posargs)
 
 
-@nox.session(python="3.14")
+@nox.session(python="3.15")
 def newest(session):
     """Run the tests on the newest torch, and the newest Python that it is built for."""
     install(session, "test", torch="torch")

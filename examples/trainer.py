@@ -18,6 +18,7 @@ def train(model, data):
         logging_steps=25,
         save_strategy="no",
         report_to="none",
+        ddp_find_unused_parameters=False,
         use_cpu=tfoo.current_device().type == "cpu",
     )
     Trainer(model, arguments, train_dataset=data).train()
@@ -25,7 +26,7 @@ def train(model, data):
 
 
 torch.manual_seed(0)
-config = GPT2Config(64, 8, n_embd=32, n_layer=1, n_head=2, bos_token_id=0, eos_token_id=0)
+config = GPT2Config(vocab_size=64, n_embd=32, n_layer=1, n_head=2, bos_token_id=0, eos_token_id=0)
 runs = [torch.arange(first, first + 8) for first in range(56)]
 model = train(GPT2LMHeadModel(config), [{"input_ids": run, "labels": run} for run in runs])
 
