@@ -5,6 +5,7 @@ import inspect
 import os
 import socket
 import sys
+import threading
 
 import pytest
 import torch
@@ -206,6 +207,82 @@ def test_a_function_in_an_imported_module_shares_that_modules_globals(module):
     library.RATE = 5
     assert list(tfoo.launch(library.train)) == [(5, [True], "first"), (5, [True], None)]
     assert library.calls == []
+
+
+def test_changes_to_that_modules_globals_reach_its_methods(module):
+    source = """
+        import numpy, threading
+        rng, SCALE, LOCK, out = numpy.random.default_rng(0), 1, threading.Lock(), None
+
+        class Fitter:
+            def step(self):
+                with LOCK:
+                    return SCALE, rng.random(), out
+
+            @tfoo.parallelize(2)
+            def fit(self):
+                return self.step()
+    """
+    module("fitting", source)
+    import fitting
+
+    fitting.rng, fitting.SCALE = fitting.numpy.random.default_rng(42), 5
+    assert fitting.Fitter().fit() == fitting.Fitter().step()
+    fitting.out = threading.Lock()
+    with pytest.raises(tfoo.LaunchError, match=r"fitting\.out is a lock, which can't be pickled"):
+        fitting.Fitter().fit()
+
+
+def test_the_script_and_its_modules_share_their_configuration(module):
+    source = """
+        import argparse
+        cfg, LR, TABLE = argparse.Namespace(width=8, depth=1), 1, {}
+        RANK = os.environ.get("RANK")
+        class Defaults:
+            epochs = 1
+    """
+    module("config", source)
+    source = """
+        import config
+        from config import cfg, Defaults
+        def describe():
+            return cfg.width, cfg.depth, config.LR, config.TABLE, Defaults.epochs, config.RANK
+    """
+    module("model", source)
+    done = script("""
+        from os import environ
+        import config, model
+        from config import cfg, Defaults
+
+        cfg.depth, config.LR, config.TABLE["a"], Defaults.epochs = 2, 3, 4, 5
+
+        def work():
+            cfg.width = 64
+            return *model.describe(), environ["RANK"]
+
+        print(*tfoo.launch(work, world_size=2)[1])
+    """)
+    assert done.stdout == "64 2 3 {'a': 4} 5 1 1\n"
+
+
+def test_a_scripts_dataclass_can_be_inspected():
+    source = """
+        from __future__ import annotations
+        import dataclasses, typing, torchfoo
+        from pathlib import Path
+
+        @dataclasses.dataclass
+        class Config:
+            path: typing.Optional[Path]
+            parent: Config | None = None
+
+        def look():
+            return dataclasses.fields(Config)[0].default, typing.get_type_hints(Config)
+
+        assert torchfoo.launch(look)[0] == look()
+        print(torchfoo.launch(lambda: look()[0] is dataclasses.MISSING)[0])
+    """
+    assert run(sys.executable, write(source, prelude="")).stdout == "True\n"
 
 
 def test_a_call_during_an_import_does_not_import_again(module, capsys):

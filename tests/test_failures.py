@@ -2,6 +2,7 @@
 
 import atexit
 import ctypes
+import enum
 import os
 import pickle
 import signal
@@ -14,6 +15,7 @@ import traceback
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import numpy
 import psutil
 import pytest
 import torch
@@ -158,9 +160,34 @@ def test_one_rank_dies(rank, fault, code, words):
     assert (caught.value.rank, caught.value.exitcode) == (rank, code)
 
 
-@pytest.mark.parametrize("code", [None, 0, 4, "bad flag"])
+class Code(enum.IntEnum):
+    REQUEUE = 99
+
+
+@pytest.mark.parametrize("code", [None, 0, 4, "bad flag", Code.REQUEUE])
 def test_every_rank_exits(code):
     assert raised(lambda: sys.exit(code), SystemExit).code == code
+
+
+def test_rank_zero_may_save_before_it_exits_too():
+    def work():
+        tfoo.rank_zero_only(time.sleep)(2.5)
+        sys.exit(99)
+
+    assert raised(work, SystemExit).code == 99
+
+
+def test_a_late_send_as_a_ranks_last_act_is_no_hang():
+    @tfoo.parallelize(2)
+    def work():
+        if tfoo.get_rank():
+            time.sleep(2)
+            return dist.send(torch.ones(1), 0)
+        dist.recv(tensor := torch.zeros(1), numpy.int64(1))
+        time.sleep(1.5)
+        return tensor
+
+    assert work() == 1
 
 
 def test_an_import_error_in_a_rank(module):

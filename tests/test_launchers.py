@@ -76,6 +76,7 @@ def test_a_script_under_torchrun():
             model, first = tfoo.parallelize()(lambda: (tfoo.make_ddp(Net(1, 1)), place()))()
             assert (type(model), first) == (Net, (0, 2, 0))
         assert list(tfoo.launch(lambda: (place(), os.getpid())))[before[0]] == (before, os.getpid())
+        assert tfoo.parallelize()(lambda: torch.distributed.destroy_process_group() or 5)() == 5
         assert (place(), tfoo.is_distributed()) == (before, False)
         assert environment.items() <= os.environ.items()
         sys.stdout.write("fine\\n")

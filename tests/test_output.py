@@ -190,6 +190,22 @@ def test_basic_config_inside_the_function_and_a_librarys_own_handler():
     assert sorted(done.stderr.splitlines()) == expected
 
 
+def test_a_log_file_that_a_module_opens_is_not_emptied(module):
+    source = """
+        import logging
+        log = logging.getLogger("filed")
+        log.addHandler(logging.FileHandler("app.log", mode="w"))
+    """
+    module("filed", source)
+    from filed import log
+
+    log.warning("before")
+    tfoo.launch(lambda: log.warning("inside"), world_size=2)
+    log.warning("after")
+    log.handlers.pop().close()
+    assert Path("app.log").read_text() == "before\ninside\ninside\nafter\n"
+
+
 def test_warnings_are_shown(capsys):
     tfoo.launch(lambda: warnings.warn("careful", stacklevel=1))
     assert "UserWarning: careful" in capsys.readouterr().err

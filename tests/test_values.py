@@ -142,6 +142,18 @@ def test_a_shared_tensor_stays_shared(strategy):
     assert done.stdout == "[2.0, 4.0]\n"
 
 
+def test_a_memmap_stays_the_same_file():
+    @tfoo.parallelize(2)
+    def mark(column):
+        column[tfoo.get_rank()] += 10
+        return column.shape
+
+    whole = numpy.lib.format.open_memmap("data.npy", "w+", numpy.int32, (4, 2))
+    whole[:] = 1
+    assert mark(whole[::-1][1:, 1]) == (3,)
+    assert numpy.load("data.npy").tolist() == [[1, 1], [1, 11], [1, 11], [1, 1]]
+
+
 @pytest.mark.leaves_files
 def test_manager_proxies_stay_shared(start_method):
     def report(queue, seen, lock):

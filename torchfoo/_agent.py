@@ -214,7 +214,11 @@ def main(remote: bool) -> None:
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     os.write(write_fd, b"\n" + GREETING + VERSION.encode() + b"\n")
-    Agent(Channel(read_fd, write_fd, local=not remote), remote).serve()
+    try:
+        Agent(Channel(read_fd, write_fd, local=not remote), remote).serve()
+    except BaseException:  # an ordinary exit would wait for the ranks; this one ends them
+        traceback.print_exc()
+        os._exit(1)
     os._exit(0)  # tearing torch down would keep the caller waiting
 
 

@@ -178,7 +178,7 @@ class _Attempt:
         if self.cause is None and self.ledger.all_returned:
             return self._success()
         failure = report.failure(self.cause or self._after_sigterm(), self.jobs[0].timeout)
-        return failure._replace(may_restart=failure.may_restart and not self.terminated)
+        return failure._replace(may_restart=False) if self.terminated else failure
 
     def _after_sigterm(self) -> Cause:
         """What became of the first rank that didn't return."""

@@ -1,6 +1,5 @@
 """Packing a call in the caller, and opening it in a rank."""
 
-import importlib
 import inspect
 import sys
 from collections.abc import Callable, Iterator
@@ -10,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from . import _private, _script
+from . import _globals, _private, _script
 from ._culprit import unpicklable
 from ._messages import Parcel
 from ._parcel import from_bytes, pack, to_bytes, unpack
@@ -23,6 +22,12 @@ class Call(NamedTuple):
     kwargs: dict[str, Any]
 
 
+class _Unsent(NamedTuple):
+    """A global that can't be pickled, a lock say. The rank's own import must make its like."""
+
+    kind: str
+
+
 def pack_call(call: Call, share: bool) -> tuple[Parcel, list[Any]]:
     """Pack everything in one go, so that an optimizer keeps its model."""
     if isinstance(call.func, FunctionType) and not hasattr(call.func, "__wrapped__"):
@@ -30,8 +35,11 @@ def pack_call(call: Call, share: bool) -> tuple[Parcel, list[Any]]:
             inspect.signature(call.func).bind(*call.args, **call.kwargs)
         except TypeError as error:
             raise TypeError(f"{call.func.__name__}() can't take these arguments: {error}") from None
-    # What can't be pickled, a lock say, the rank's own import of the module makes anew.
-    carried = [entry for entry in _script.module_globals(call.func) if can_pickle(entry[2])]
+    changed = [*_globals.used_by(call.func, call.args), *_globals.assigned_by_script()]
+    carried = [
+        (owner, name, v if can_pickle(v) else _Unsent(type(v).__name__))
+        for owner, name, v in changed
+    ]
     try:
         return pack((sys.modules["__main__"], call, carried), share=share)
     except OSError:
@@ -54,23 +62,14 @@ def _labelled(call: Call) -> Iterator[tuple[str, Any]]:
 
 def open_call(parcel: Parcel, device: torch.device) -> tuple[Call, list[Any]]:
     (_, call, carried), definitions = unpack(parcel, device=device)
-    for module, name, value in carried:
-        namespace = vars(importlib.import_module(module))
-        if name not in namespace or not _unchanged(namespace[name], value):
-            namespace[name] = value
+    for owner, name, value in carried:
+        own = vars(owner).get(name)
+        if not isinstance(value, _Unsent):
+            setattr(owner, name, _globals.adopt(own, value))
+        elif type(own).__name__ != value.kind:
+            raise TypeError(f"{owner.__name__}.{name} is a {value.kind}, which can't be pickled")
     _private.hand_to_children("torchfoo", _Definitions())
     return call, definitions
-
-
-def _unchanged(own: Any, sent: Any) -> bool:
-    """Whether the import made the same value. Its own keeps its identity, as a sentinel must."""
-    with suppress(Exception):  # tensors, among others, can't be compared so
-        if type(own) is not type(sent):
-            return False
-        if not callable(own) and not any("__eq__" in vars(c) for c in type(own).__mro__[:-1]):
-            return getattr(own, "__dict__", None) == getattr(sent, "__dict__", None)
-        return (own == sent) is True
-    return False
 
 
 class _Definitions:

@@ -42,6 +42,7 @@ def capture_settings(one_host: bool) -> dict[str, Any]:
     return {
         **_settings.capture(),
         "handlers": _logs.handler_levels(),
+        "log files": _logs.files(),
         "random": _random.capture() if _random.is_seeded() else None,
         "authkey": bytes(multiprocessing.current_process().authkey) if one_host else None,
     }

@@ -15,6 +15,7 @@ from . import _environment, _group, _imports, _private, _rendezvous, _threads
 from ._call import Call, pack_result
 from ._collectives import all_gather, barrier, broadcast
 from ._errors import warn
+from ._helpers import get_rank
 from ._launchers import Identity
 from ._options import Options
 from ._parcel import from_bytes, to_bytes
@@ -28,7 +29,7 @@ def exchange(value: Any, everyone: bool) -> tuple[list[Any], list[str]]:
 
 
 def _freeze(value: Any, everyone: bool) -> bytes:
-    return to_bytes(pack_result(value, [])) if everyone or dist.get_rank() == 0 else b""
+    return to_bytes(pack_result(value, [])) if everyone or get_rank() == 0 else b""
 
 
 def _exchange(data: bytes, everyone: bool) -> tuple[list[Any], list[str]]:
@@ -53,30 +54,29 @@ def join(call: Call, options: Options, me: Identity, everyone: bool) -> tuple[li
                 raise first from None
             raise
         peers.await_all()
+        if not _group.is_distributed():  # the function destroyed it, as code for torchrun does
+            _setup(options, me)
         result = _exchange(data, everyone)
         peers.stop()
         barrier()  # until all have stopped watching, a rank's exit would look like a failure
         return result
 
 
+def _setup(options: Options, me: Identity) -> tuple[str | None, int]:
+    address, port = _rendezvous.find(me, options) if me.world_size > 1 else (None, 0)
+    arguments = me.rank, me.world_size, address, port, options.backend, True
+    _group.setup_distributed(*arguments, local_rank=me.local_rank, timeout=options.timeout)
+    return address, port
+
+
 @contextmanager
 def _as_rank(options: Options, me: Identity) -> Iterator[Peers]:
     with ExitStack() as stack:
         stack.enter_context(_environment.patched(options.env))
-        address, port = _rendezvous.find(me, options) if me.world_size > 1 else (None, 0)
         with _imports.paused_gc():  # imported later, it keeps the group's threads alive for good
             importlib.import_module("torch._dynamo")
         stack.callback(_group.cleanup_distributed)
-        _group.setup_distributed(
-            me.rank,
-            me.world_size,
-            address,
-            port,
-            options.backend,
-            force=True,
-            local_rank=me.local_rank,
-            timeout=options.timeout,
-        )
+        address, port = _setup(options, me)
         member = _group.membership()
         assert member
         _warn_of_idle_gpus(member, me.rank)

@@ -26,8 +26,15 @@ def handler_levels() -> dict[str, int]:
     }
 
 
+def files() -> list[str]:
+    """In the caller: its log files, which a rank's import of the same module would empty."""
+    handlers = (handler for logger in loggers().values() for handler in logger.handlers)
+    return [h.baseFilename for h in handlers if isinstance(h, logging.FileHandler)]
+
+
 def _signature(handler: logging.Handler) -> tuple[str, str]:
-    return type(handler).__name__, getattr(handler, "baseFilename", "")
+    file = handler.stream if isinstance(handler, logging.FileHandler) else None
+    return type(handler).__name__, getattr(file, "name", "")
 
 
 class Forwarder(logging.Handler):

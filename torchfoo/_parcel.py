@@ -38,7 +38,7 @@ def pack(
 ) -> tuple[Parcel, list[Any]]:
     """Pack a call, or with `known` an answer. Also returns the definitions sent by value."""
     body = io.BytesIO()
-    pickler = Pickler(body, known)
+    pickler = Pickler(body, known, share)
     pickler.dump(obj)
     definitions = list(pickler.definitions)
     pickler.dump([(item, item.__qualname__) for item in definitions])

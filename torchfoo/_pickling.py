@@ -1,13 +1,17 @@
 """The pickler: users' code, tensors' ties, and the things that plain cloudpickle gets wrong."""
 
 import builtins
+import dataclasses
 import functools
+import inspect
 import io
 import linecache
 import marshal
 import multiprocessing.connection
+import os
 import pickle
 import pkgutil
+import re
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -15,10 +19,11 @@ from types import CodeType, FunctionType, ModuleType
 from typing import Any, cast
 
 import cloudpickle
+import numpy
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
-from . import _private, _script
+from . import _globals, _private, _script
 
 _SHARDED = {"DTensor", "ShardedTensor", "FSDPModule", "FullyShardedDataParallel"}
 _LRU_CACHE = type(functools.cache(len))
@@ -37,7 +42,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     by reference, and the caller's own classes stay untouched.
     """
 
-    def __init__(self, file: io.IOBase, known: Sequence[Any] | None) -> None:
+    def __init__(self, file: io.IOBase, known: Sequence[Any] | None, share: bool = True) -> None:
         self.buffers = buffers = list[memoryview]()
 
         def keep_inline(buffer: pickle.PickleBuffer) -> bool:
@@ -51,6 +56,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self.resizable: set[int] = set()
         self.definitions: list[Any] = []
         self.sources: dict[str, list[str]] = {}
+        self.share = share  # the ranks are on this host
         self._outward = known is None
         self._known = {id(obj): index for index, obj in enumerate(known or ())}
         self._namespaces: dict[str, _Call] = {}
@@ -76,7 +82,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if cls.__module__ == "__main__" and self._has_name(cls):
             return NotImplemented
         if self._outward and _script.is_script(cls.__module__):
-            reduced = _private.class_by_value(cls)
+            make, args, state, *tail = _private.class_by_value(cls)
+            reduced = make, args, _with_annotated_names(cls, state), *tail
         else:
             reduced = super().reducer_override(cls)
         if reduced is NotImplemented or len(reduced) == 2:  # by reference
@@ -103,7 +110,18 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if script:
             self.sources[func.__code__.co_filename] = linecache.getlines(func.__code__.co_filename)
         namespace = self._namespaces.setdefault(module.__name__, _Call(vars, module))
-        return _private.with_globals(reduced, namespace, fill=script)
+        return _private.with_globals(reduced, namespace, self._rejoined if script else lambda _: {})
+
+    def _rejoined(self, values: dict[str, Any]) -> dict[str, Any]:
+        return {name: self._rejoin(value) for name, value in values.items()}
+
+    def _rejoin(self, value: Any) -> Any:
+        name = self._importable.get(id(value)) if _globals.is_updatable(value) else None
+        return _Call(_globals.rejoin, name, value) if name else value
+
+    @functools.cached_property
+    def _importable(self) -> dict[int, str]:
+        return _globals.importable()
 
     def _reduce_module(self, module: ModuleType) -> Any:
         name = module.__name__
@@ -165,6 +183,34 @@ class _Call:
         return self.func, self.args
 
 
+def _with_annotated_names(cls: type, state: object) -> object:
+    """`typing.get_type_hints` looks the names in string annotations up in the class's module."""
+    module = sys.modules.get(cls.__module__)
+    if not (module and "annotations" in vars(module)):  # from __future__
+        return state
+    words = re.findall(r"(?<![.\w])\w+", " ".join(map(str, inspect.get_annotations(cls).values())))
+    names = {word: vars(module)[word] for word in words if word in vars(module)}
+    return _Call(_define, module, names, state)
+
+
+def _define(module: ModuleType, names: dict[str, Any], state: object) -> object:
+    vars(module).update(names)
+    return state
+
+
+def _reduce_memmap(pickler: Pickler, array: Any) -> Any:
+    """On one host, a file that the user mapped stays mapped, however large it is."""
+    whole = array
+    while isinstance(whole.base, numpy.ndarray):
+        whole = whole.base
+    mapped = array.filename and array.mode != "c" and os.path.exists(array.filename)
+    if not (pickler.share and mapped and array.size):
+        return NotImplemented
+    start = whole.offset + array.ctypes.data - whole.ctypes.data
+    file = _Call(numpy.memmap, array.filename, "u1", "r" if array.mode == "r" else "r+")
+    return numpy.ndarray, (array.shape, array.dtype, file, start, array.strides)
+
+
 def _refuse_sharded(_: Pickler, obj: object) -> Any:
     raise pickle.PicklingError(
         f"a {type(obj).__name__} holds only this rank's shard. Gather it on every rank first, with "
@@ -189,6 +235,9 @@ _RULES: list[tuple[type, Callable[[Pickler, Any], Any]]] = [
     (_LRU_CACHE, Pickler._reduce_cached),
     # It holds a lock before Python 3.12.
     (functools.cached_property, lambda _, p: (type(p), (p.func,), {"attrname": p.attrname})),
+    (numpy.memmap, _reduce_memmap),
+    (type(os.environ), lambda *_: (pkgutil.resolve_name, ("os:environ",))),
+    (type(dataclasses.MISSING), lambda *_: (pkgutil.resolve_name, ("dataclasses:MISSING",))),
     (multiprocessing.connection.Connection, _refuse_connection),
 ]
 

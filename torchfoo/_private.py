@@ -2,14 +2,16 @@
 
 import atexit
 import json
+import logging
 import multiprocessing
 import multiprocessing.resource_tracker
 import multiprocessing.util
+import os
 import sys
 import threading
 import weakref
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager, suppress
 from types import FrameType, FunctionType, ModuleType
 from typing import Any
 
@@ -99,11 +101,13 @@ def class_by_value(cls: type) -> tuple[Any, ...]:
     return cloudpickle.cloudpickle._dynamic_class_reduce(cls)
 
 
-def with_globals(reduced: tuple[Any, ...], namespace: object, fill: bool) -> tuple[Any, ...]:
-    """Change a function's reduction so that it lives in a module's real namespace."""
+def with_globals(
+    reduced: tuple[Any, ...], namespace: object, send: Callable[[dict[str, Any]], dict[str, Any]]
+) -> tuple[Any, ...]:
+    """Make a function live in a module's real namespace. `send` chooses what is put there."""
     make, (code, _, *rest), (attributes, slots), *tail = reduced
     attributes.pop("pytestmark", None)  # of no use in a rank, and it would import pytest
-    slots = slots if fill else {**slots, "__globals__": {}}
+    slots = {**slots, "__globals__": send(slots["__globals__"])}
     return make, (code, namespace, *rest), (attributes, slots), *tail
 
 
@@ -144,6 +148,21 @@ def run_exit_hooks() -> None:
     threading._shutdown()  # type: ignore[attr-defined]
     atexit._run_exitfuncs()
     multiprocessing.util._exit_function()  # type: ignore[attr-defined]
+
+
+@contextmanager
+def log_files_closed(paths: Collection[str]) -> Iterator[None]:
+    """Have new handlers for these files write nowhere. Nothing public comes before their open."""
+    original = logging.FileHandler._open
+
+    def guarded(handler: logging.FileHandler) -> Any:
+        return open(os.devnull, "w") if handler.baseFilename in paths else original(handler)
+
+    logging.FileHandler._open = guarded  # type: ignore[method-assign, assignment]
+    try:
+        yield
+    finally:
+        logging.FileHandler._open = original  # type: ignore[method-assign]
 
 
 # pytest explains a failed `assert a == b` through one hook, which it sets for each test.

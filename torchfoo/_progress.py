@@ -85,7 +85,7 @@ def _waits_for_peers(frame: FrameType) -> bool:
 def _peers(frame: FrameType) -> tuple[int, ...]:
     name = _PEER_VARIABLES.get(frame.f_code.co_name) if _in_c10d(frame) else None
     peers = frame.f_locals.get(name) if name else None
-    return (peers,) if isinstance(peers, int) else tuple(peers or ())
+    return tuple(map(int, peers if isinstance(peers, list) else [] if peers is None else [peers]))
 
 
 def awaits(waiter: Progress, other: Progress) -> bool:

@@ -98,8 +98,9 @@ def _prepare(assignment: Assignment, uplink: Uplink) -> tuple[Call, list[Any]]:
             local_rank=assignment.rank - job.ranks.start,
             timeout=job.timeout + _BACKSTOP * _progress.can_watch(job.backend),
         )
-    _settings.import_modules(settings["imports"])
-    opened = open_call(job.call, current_device())
+    with _private.log_files_closed(settings["log files"]):
+        _settings.import_modules(settings["imports"])
+        opened = open_call(job.call, current_device())
     _settings.apply(_settings.AFTER_IMPORTS, settings)
     _random.start_from(settings["random"])
     return opened

@@ -3,16 +3,14 @@
 import ast
 import dis
 import functools
-import inspect
 import linecache
 import os
 import site
 import sys
 import sysconfig
-from collections.abc import Iterator
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from types import CodeType, FunctionType, ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import cloudpickle
 
@@ -31,6 +29,7 @@ _INSTALLED = tuple(
 stand_ins: dict[str, ModuleType] = {}  # in a rank: the modules that hold the caller's scripts
 
 
+@functools.cache
 def is_installed(path: str) -> bool:
     """Whether a file or folder is part of the Python installation, rather than the user's."""
     path = os.path.join(path, "")
@@ -90,74 +89,58 @@ def used_globals(func: FunctionType) -> dict[str, Any]:
     return {n: func.__globals__[n] for n in _global_names(func.__code__) if n in func.__globals__}
 
 
-def module_globals(func: object) -> Iterator[tuple[str, str, Any]]:
-    """The globals that an importable function uses, itself or through its module's other code.
+class _Scan(NamedTuple):
+    imports: list[tuple[str, str]]  # each with the word that using it takes
+    words: set[str]
+    assignments: list[list[str]]  # the dotted names that are assigned to, or into
 
-    A rank's own import would miss whatever the caller has changed since.
-    """
-    while isinstance(func, functools.partial) or inspect.ismethod(func):
-        func = func.func if isinstance(func, functools.partial) else func.__func__
-    root = inspect.unwrap(func) if isinstance(func, FunctionType) else None
-    module = home(root) if isinstance(root, FunctionType) else None
-    if module is None or is_script(module.__name__):
-        return
-    seen: set[str] = set()
-    pending: list[Any] = [root]
-    while pending:
-        item = pending.pop()
-        if isinstance(item, type) and item.__module__ == module.__name__:
-            pending += (value for value in vars(item).values() if not isinstance(value, type))
-        elif isinstance(item, FunctionType) and home(item := inspect.unwrap(item)) is module:
-            for name, value in used_globals(item).items():
-                if name not in seen:
-                    seen.add(name)
-                    pending.append(value)
-                    yield module.__name__, name, value
+
+@functools.lru_cache(maxsize=4096)
+def _scan(source: str) -> _Scan:
+    scan = _Scan([], set(), [])
+    try:
+        tree = ast.parse(source)
+    except (SyntaxError, ValueError):  # a cell that failed
+        return scan
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            scan.imports.extend((a.name, a.asname or a.name.rpartition(".")[2]) for a in node.names)
+        elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
+            for alias in node.names:
+                word = alias.asname or alias.name
+                scan.imports.extend([(node.module, word), (f"{node.module}.{alias.name}", word)])
+        elif isinstance(node, ast.Name | ast.Attribute):
+            scan.words.add(node.id if isinstance(node, ast.Name) else node.attr)
+        if isinstance(node, ast.Attribute | ast.Subscript) and isinstance(node.ctx, ast.Store):
+            scan.assignments.append(ast.unparse(node).partition("[")[0].split("."))
+    return scan
+
+
+def _scans() -> list[_Scan]:
+    main = vars(sys.modules["__main__"])
+    cells = main.get("_ih") or ["".join(linecache.getlines(main.get("__file__") or ""))]
+    return list(map(_scan, cells))
+
+
+def assignments() -> list[list[str]]:
+    return [steps for scan in _scans() for steps in scan.assignments]
 
 
 def side_effect_imports() -> list[str]:
     """The user's own modules, and installed ones that the script imports but never mentions."""
-    main = vars(sys.modules["__main__"])
-    cells = main.get("_ih") or ["".join(linecache.getlines(main.get("__file__") or ""))]
-    scans = [_scan(cell) for cell in cells]
-    mentioned = {word for _, words in scans for word in words}
-    unused = {module for imports, _ in scans for module, word in imports if word not in mentioned}
-    modules = sys.modules.copy()
-    return [
-        name
-        for name, module in modules.items()
-        if (name in unused or _is_users(name, module)) and not is_script(name)
-    ]
+    scans = _scans()
+    mentioned = {word for scan in scans for word in scan.words}
+    unused = {module for scan in scans for module, word in scan.imports if word not in mentioned}
+    return [n for n in list(sys.modules) if is_users(n) or (n in unused and not is_script(n))]
 
 
-def _is_users(name: str, module: object) -> bool:
+def is_users(name: str) -> bool:
+    """Whether this is a module of the user's own that a rank imports."""
+    module = sys.modules.get(name)
     loader = vars(module).get("__loader__") if type(module) is ModuleType else None
-    return type(loader) is SourceFileLoader and loader.name == name and _is_users_file(loader.path)
-
-
-@functools.cache
-def _is_users_file(path: str) -> bool:
-    return not is_installed(path)
-
-
-@functools.lru_cache(maxsize=4096)
-def _scan(source: str) -> tuple[list[tuple[str, str]], set[str]]:
-    """A source's imports, each with the word that using it takes, and the words it has."""
-    imports, words = [], set()
-    try:
-        tree = ast.parse(source)
-    except (SyntaxError, ValueError):  # a cell that failed
-        return [], set()
-    for node in ast.walk(tree):
-        if isinstance(node, ast.Import):
-            imports += [(a.name, a.asname or a.name.rpartition(".")[2]) for a in node.names]
-        elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
-            for alias in node.names:
-                word = alias.asname or alias.name
-                imports += [(node.module, word), (f"{node.module}.{alias.name}", word)]
-        elif isinstance(node, ast.Name | ast.Attribute):
-            words.add(node.id if isinstance(node, ast.Name) else node.attr)
-    return imports, words
+    if type(loader) is not SourceFileLoader or loader.name != name:
+        return False
+    return not is_installed(loader.path) and not is_script(name)
 
 
 def search_path(whole: bool) -> list[str]:

@@ -49,8 +49,9 @@ class Uplink:
                 answer.put(self._exchange(message))
                 watch = watch and not isinstance(message, Outcome)
             if time.monotonic() >= due:
-                if watch and (sample := progress.sample()) != sent:
-                    self._exchange(sent := sample)
+                with suppress(Exception):  # the rank can't report without this thread
+                    if watch and (sample := progress.sample()) != sent:
+                        self._exchange(sent := sample)
                 due = time.monotonic() + TICK
 
     def _exchange(self, message: object) -> Any:

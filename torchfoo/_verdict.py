@@ -33,6 +33,7 @@ class Ledger:
     world_size: int
     running: set[int] = field(default_factory=set)
     progress: dict[int, Progress] = field(default_factory=dict)
+    heard: dict[int, float] = field(default_factory=dict)  # when that progress came
     outcomes: dict[int, Outcome] = field(default_factory=dict)
     exits: dict[int, Exited] = field(default_factory=dict)
     failures: list[tuple[float, Raised | Quit | Exited | Lost]] = field(default_factory=list)
@@ -44,9 +45,10 @@ class Ledger:
             self.running.add(event.rank)
             self.clock_from = now
         elif isinstance(event, Progress):
-            self.progress[event.rank] = event
+            self.progress[event.rank], self.heard[event.rank] = event, now
         elif isinstance(event, Outcome):
-            self.outcomes[event.rank], self.progress[event.rank] = event, event.progress
+            self.outcomes[event.rank] = event
+            self.note(event.progress, now)
         elif isinstance(event, Exited):  # torchrun's second report has only the code
             self.exits[event.rank] = self.exits.get(event.rank, event)._replace(code=event.code)
         if isinstance(event, Raised | Quit | Exited | Lost) and not self.stopping:
@@ -78,7 +80,7 @@ def judge(ledger: Ledger, now: float, timeout: float, grace_period: float) -> Ca
     cause = next((event for event in real if not isinstance(event, Quit)), real[0])
     if isinstance(cause, Exited | Lost):
         return cause
-    if isinstance(cause, Quit) and not cause.code and age < max(grace_period, SETTLE):
+    if isinstance(cause, Quit) and age < max(grace_period, SETTLE):
         # The others may be on their way to the same exit, unless they wait for this one.
         return cause if _stuck(ledger, now, timeout) else None
     return cause if age >= SETTLE else None
@@ -100,8 +102,9 @@ def _stuck(ledger: Ledger, now: float, timeout: float) -> Stuck | None:
     if not waiting:
         return None
     for rank, outcome in ledger.outcomes.items():
-        waiters = [p.rank for p in waiting if p.waited >= _CERTAIN and awaits(p, outcome.progress)]
-        if waiters:
+        # A wait from before the rank left may be over: its last act may have been to send.
+        still = (p for p in waiting if ledger.heard[p.rank] - ledger.heard[rank] >= _CERTAIN)
+        if waiters := [p.rank for p in still if awaits(p, outcome.progress)]:
             return Stuck(rank, sorted(waiters), left=True)
     limit = timeout if len(ledger.running) == ledger.world_size else max(timeout, _START_TIME)
     if min(max(p.waited for p in waiting), now - ledger.clock_from) < limit:

@@ -53,6 +53,12 @@ class _Pickler(pickle.Pickler):
         self.files.append(obj)
         return len(self.files)
 
+    def reducer_override(self, obj: Any) -> Any:
+        for base in (int, str):  # an exit code or a log level may be of the user's own enum
+            if isinstance(obj, base):
+                return base, base.__getnewargs__(obj)  # type: ignore[arg-type]
+        return NotImplemented
+
 
 class _Unpickler(pickle.Unpickler):
     channel: "Channel"
