@@ -46,7 +46,9 @@ def clean_room(request, monkeypatch, tmp_path, tmp_path_factory):
     psutil.wait_procs(left, 5)
     assert not described, "the test left processes"
     if not request.node.get_closest_marker("leaves_files"):
-        assert set(os.listdir(temporary)) <= before, "the test left temporary files"
+        # torch 2.8 makes this one at import, so every killed process leaves it.
+        torchs = {path.parent.name for path in temporary.glob("*/_remote_module_*.py")}
+        assert set(os.listdir(temporary)) - torchs <= before, "the test left temporary files"
 
 
 @pytest.fixture(params=["forkserver", "spawn"])

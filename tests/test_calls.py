@@ -379,7 +379,7 @@ def test_on_windows_a_world_of_one_works_and_more_says_so():
 
         sys.platform = "win32"
         sys.modules.update(dict.fromkeys(["fcntl", "termios", "tty", "resource"]))
-        del os.fork, os.register_at_fork, os.killpg, os.memfd_create, os.sched_getaffinity, os.pread
+        del os.fork, os.register_at_fork, os.killpg, os.sched_getaffinity, os.pread
         del signal.SIGUSR1, signal.SIGKILL, signal.SIGURG, socket.AF_UNIX
         import torchfoo as tfoo
 
@@ -398,8 +398,9 @@ def test_on_windows_a_world_of_one_works_and_more_says_so():
 
 def test_the_default_path_needs_none_of_the_calls_that_macos_lacks(monkeypatch, tmp_path):
     lacking = """
-        import fcntl, os, time
-        del os.memfd_create, os.sched_getaffinity, time.pthread_getcpuclockid, fcntl.F_SETSIG
+        import ctypes, fcntl, os, time
+        ctypes.CDLL.memfd_create = None
+        del os.sched_getaffinity, time.pthread_getcpuclockid, fcntl.F_SETSIG
     """
     write(lacking, "site/sitecustomize.py", prelude="")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path / "site"), prepend=os.pathsep)
@@ -408,7 +409,7 @@ def test_the_default_path_needs_none_of_the_calls_that_macos_lacks(monkeypatch, 
         @tfoo.parallelize(2)
         def work(data):
             time.sleep(0.5)
-            return hasattr(os, "memfd_create"), tfoo.all_reduce(data, "sum").sum().item()
+            return "memfd" in open("/proc/self/maps").read(), tfoo.all_reduce(data, "sum").sum().item()
 
         print(*work(torch.ones(100_000)))
     """)

@@ -1,5 +1,6 @@
 """`max_restarts`, and resuming from a checkpoint."""
 
+import logging
 import os
 import signal
 import sys
@@ -36,8 +37,9 @@ def test_all_ranks_start_afresh_with_the_original_arguments(fault, cause, caplog
 
     results = tfoo.launch(work, ([], torch.zeros(10**6)), world_size=2, max_restarts=3, timeout=2)
     assert list(results) == [([2], 2)] * 2
-    assert [(r.name, r.levelname) for r in caplog.records] == [("torchfoo", "WARNING")] * 2
-    assert all("rank 1" in message and cause in message for message in caplog.messages)
+    logged = [record for record in caplog.records if record.levelno > logging.DEBUG]
+    assert [(record.name, record.levelname) for record in logged] == [("torchfoo", "WARNING")] * 2
+    assert all("rank 1" in record.message and cause in record.message for record in logged)
 
 
 def test_the_last_failure_is_raised(start_method):
@@ -53,7 +55,7 @@ def test_exits_and_bad_results_never_restart(caplog):
         restarting(lambda: sys.exit(1) if tfoo.get_rank() else tfoo.barrier())()
     with pytest.raises(TypeError):
         restarting(lambda: (n for n in ()))()
-    assert caplog.records == []
+    assert "Restarting" not in caplog.text
 
 
 def test_a_world_of_one_gets_its_own_process():

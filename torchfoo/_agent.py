@@ -219,6 +219,7 @@ def main(remote: bool) -> None:
     except BaseException:  # an ordinary exit would wait for the ranks; this one ends them
         traceback.print_exc()
         os._exit(1)
+    _private.run_finalizers()
     os._exit(0)  # tearing torch down would keep the caller waiting
 
 

@@ -99,7 +99,11 @@ def setup_distributed(
     elif rank == 0 and any(seat.gpus for seat in seats):
         warn(_placement.too_few_gpus(world_size))
     with ExitStack() as undo:  # subgroups need these variables too, so they stay until cleanup
-        undo.enter_context(_environment.patched(_interfaces(seats, addresses, rank)))
+        wanted = _interfaces(seats, addresses, rank)
+        if "TORCH_NCCL_TRACE_BUFFER_SIZE" not in os.environ:
+            wanted["TORCH_FR_BUFFER_SIZE"] = "2000"  # hangs show in the recorder, which 2.8 has off
+        unset = {name: value for name, value in wanted.items() if not os.environ.get(name)}
+        undo.enter_context(_environment.patched(unset))
         dist.init_process_group(
             backend,
             store=dist.PrefixStore("group", store),
@@ -188,5 +192,4 @@ def _interfaces(seats: list[Seat], addresses: list[str | None], rank: int) -> di
         chosen = {"GLOO": _network.interface_with(own or "") or ""}
     else:
         chosen = {}
-    variables = {f"{library}_SOCKET_IFNAME": name for library, name in chosen.items() if name}
-    return {name: value for name, value in variables.items() if not os.environ.get(name)}
+    return {f"{library}_SOCKET_IFNAME": name for library, name in chosen.items() if name}

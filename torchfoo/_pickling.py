@@ -15,7 +15,7 @@ import re
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from types import CodeType, FunctionType, ModuleType
+from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
 from typing import Any, cast
 
 import cloudpickle
@@ -211,6 +211,13 @@ def _reduce_memmap(pickler: Pickler, array: Any) -> Any:
     return numpy.ndarray, (array.shape, array.dtype, file, start, array.strides)
 
 
+def _reduce_builtin(_: Pickler, func: Any) -> Any:
+    """Older torch's C++ functions, which a compiled function holds, don't pickle by themselves."""
+    if type(func.__self__).__name__ != "PyCapsule":
+        return NotImplemented
+    return pkgutil.resolve_name, (f"{func.__module__}:{func.__name__}",)
+
+
 def _refuse_sharded(_: Pickler, obj: object) -> Any:
     raise pickle.PicklingError(
         f"a {type(obj).__name__} holds only this rank's shard. Gather it on every rank first, with "
@@ -227,6 +234,7 @@ _RULES: list[tuple[type, Callable[[Pickler, Any], Any]]] = [
     (FunctionType, Pickler._reduce_function),
     # cloudpickle drops a code object's file name, and tracebacks lose their lines.
     (CodeType, lambda _, code: (marshal.loads, (marshal.dumps(code),))),
+    (BuiltinFunctionType, _reduce_builtin),
     (ModuleType, Pickler._reduce_module),
     (torch.UntypedStorage, Pickler._reduce_storage),
     (torch.TypedStorage, lambda _, s: (_private.typed, (_private.untyped(s), s.dtype))),

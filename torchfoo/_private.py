@@ -143,6 +143,13 @@ def prepare_exit_hooks_for_forks() -> None:
         finalizer.atexit = False
 
 
+def run_finalizers() -> None:
+    """For an agent's quick exit. Importing torch 2.8's dynamo makes a temporary folder."""
+    for finalizer in list(weakref.finalize._registry):  # type: ignore[attr-defined]
+        with suppress(Exception):
+            finalizer()
+
+
 def run_exit_hooks() -> None:
     """What the interpreter does on its way out, and a forked child skips."""
     threading._shutdown()  # type: ignore[attr-defined]

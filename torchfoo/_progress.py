@@ -62,7 +62,7 @@ class Watch:
         if not (self._main_thread_slept() and frame and _waits_for_peers(frame)):
             self._busy_at = now
         waited = now - (self._marked_at if self._pending else self._busy_at)
-        return Progress(self._rank, counts, waited, _peers(frame) if frame and waited else ())
+        return Progress(self._rank, counts, waited, _peers(frame) if waited else ())
 
     def _main_thread_slept(self) -> bool:
         if not hasattr(time, "pthread_getcpuclockid"):  # macOS
@@ -82,10 +82,13 @@ def _waits_for_peers(frame: FrameType) -> bool:
     return _in_c10d(frame) or bool(_WAIT.search(line))
 
 
-def _peers(frame: FrameType) -> tuple[int, ...]:
-    name = _PEER_VARIABLES.get(frame.f_code.co_name) if _in_c10d(frame) else None
-    peers = frame.f_locals.get(name) if name else None
-    return tuple(map(int, peers if isinstance(peers, list) else [] if peers is None else [peers]))
+def _peers(frame: FrameType | None) -> tuple[int, ...]:
+    while frame and _in_c10d(frame):
+        peers = frame.f_locals.get(_PEER_VARIABLES.get(frame.f_code.co_name, ""))
+        if peers is not None:
+            return tuple(map(int, peers if isinstance(peers, list) else [peers]))
+        frame = frame.f_back
+    return ()
 
 
 def awaits(waiter: Progress, other: Progress) -> bool:

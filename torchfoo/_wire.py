@@ -1,5 +1,6 @@
 """Framing: messages, and the files in them, over a byte stream."""
 
+import ctypes
 import io
 import os
 import pickle
@@ -20,13 +21,17 @@ _HEADER = struct.Struct("!cQ")
 _MESSAGE, _DESCRIPTOR, _NEW_FILE, _DATA = b"M", b"F", b"N", b"D"
 _CHUNK = 1 << 18
 
+# From the C library, since conda's builds of Python lack `os.memfd_create`.
+_memfd_create = sys.platform == "linux" and getattr(ctypes.CDLL(None), "memfd_create", None)
+_MFD_CLOEXEC = 1
+
 _channels: "weakref.WeakSet[Channel]" = weakref.WeakSet()
 
 
 def scratch_file() -> File:
     """A nameless file. On Linux it is memory that the size of /dev/shm doesn't limit."""
-    if hasattr(os, "memfd_create"):
-        return File(os.memfd_create("torchfoo"))
+    if _memfd_create and (fd := _memfd_create(b"torchfoo", _MFD_CLOEXEC)) >= 0:
+        return File(fd)
     with tempfile.TemporaryFile() as file:
         return File(os.dup(file.fileno()))
 
