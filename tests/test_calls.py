@@ -409,7 +409,8 @@ def test_the_default_path_needs_none_of_the_calls_that_macos_lacks(monkeypatch, 
         @tfoo.parallelize(2)
         def work(data):
             time.sleep(0.5)
-            return "memfd" in open("/proc/self/maps").read(), tfoo.all_reduce(data, "sum").sum().item()
+            in_memory = "memfd" in open("/proc/self/maps").read()
+            return in_memory, tfoo.all_reduce(data, "sum").sum().item()
 
         print(*work(torch.ones(100_000)))
     """)

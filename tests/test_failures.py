@@ -217,6 +217,14 @@ def test_the_agent_is_killed(start_method):
         on_rank(0, kill_agent)
 
 
+def test_the_result_is_kept_if_the_agent_is_killed_after_all_returned():
+    def work():
+        atexit.register(os.kill, os.getppid(), signal.SIGKILL)
+        return "kept"
+
+    assert tfoo.launch(work)[0] == "kept"
+
+
 def test_a_collective_inside_rank_zero_only(start_method):
     @tfoo.rank_zero_only
     def log(loss):

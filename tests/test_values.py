@@ -107,6 +107,7 @@ def test_many_kinds_of_value_make_the_round_trip():
         torch.tensor(1.5),
         torch.empty(0, 3),
         torch.ones(3, dtype=torch.bfloat16),
+        torch.ones(3).to(torch.float8_e4m3fn),
         torch.tensor([True, False]),
         torch.randn(3, dtype=torch.complex64).conj(),
         torch.randn(300, 1000).t(),

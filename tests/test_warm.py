@@ -65,6 +65,7 @@ def test_a_changed_module_variable_and_directory_are_seen(module, monkeypatch, t
     assert seen == [1, "red", str(tmp_path)]
     module("edited", "VALUE = 22")
     monkeypatch.delenv("COLOUR")
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))  # as the first optimizer does
     monkeypatch.chdir(tmp_path.parent)
     assert look() == (22, None, str(tmp_path.parent), first)
 

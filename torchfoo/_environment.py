@@ -22,6 +22,7 @@ _READ_AT_START = re.compile(
     r"|ONEDNN_|MALLOC_|GLIBC_|GLOG_|LANG|LC_|TZ$|HOME$"
 )
 _VOLATILE = {"PYTEST_CURRENT_TEST", "OLDPWD", "PWD", "_", "COLUMNS", "LINES"}
+_VOLATILE |= {"TORCHINDUCTOR_CACHE_DIR"}  # torch sets it when the caller first makes an optimizer
 
 
 def _inherited() -> dict[str, str]:

@@ -134,7 +134,6 @@ class Link:
     def close(self, patience: float) -> None:
         """End the stream, and with it the agent and its ranks. Wait for that, then insist."""
         self.channel.close()
-        self.channel.close_files()
         assert self.process.stderr
         if self.process.stderr.closed:
             return
@@ -212,6 +211,7 @@ def close_all(links: list[Link], patience: float) -> None:
         link.channel.close()
     with ExitStack() as stack:
         for link in links:
+            link.channel.close_files()
             stack.callback(link.close, patience if link.hello else 0)
 
 

@@ -137,10 +137,11 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return pkgutil.resolve_name, (name,)
         return NotImplemented
 
-    def _reduce_storage(self, storage: torch.UntypedStorage) -> Any:
-        key = _private.storage_identity(storage)
-        self.storages[key] = storage
-        return stored, (key,)
+    def _reduce_storage(self, storage: Any) -> Any:
+        untyped, dtype = _private.untyped(storage)
+        key = _private.storage_identity(untyped)
+        self.storages[key] = untyped
+        return _private.typed, (_Call(stored, key), dtype)
 
     def _reduce_model(self, model: torch.nn.Module) -> Any:
         if isinstance(model, DistributedDataParallel):
@@ -237,7 +238,7 @@ _RULES: list[tuple[type, Callable[[Pickler, Any], Any]]] = [
     (BuiltinFunctionType, _reduce_builtin),
     (ModuleType, Pickler._reduce_module),
     (torch.UntypedStorage, Pickler._reduce_storage),
-    (torch.TypedStorage, lambda _, s: (_private.typed, (_private.untyped(s), s.dtype))),
+    (torch.TypedStorage, Pickler._reduce_storage),
     (torch.nn.Module, Pickler._reduce_model),
     (BaseException, Pickler._reduce_exception),
     (_LRU_CACHE, Pickler._reduce_cached),

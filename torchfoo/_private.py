@@ -29,9 +29,11 @@ def storage_identity(storage: torch.UntypedStorage) -> int:
     return storage._cdata
 
 
-def untyped(storage: torch.TypedStorage) -> torch.UntypedStorage:
-    """Tensors still pickle through `TypedStorage`, whose public methods all warn."""
-    return storage._untyped_storage
+def untyped(storage: Any) -> tuple[torch.UntypedStorage, torch.dtype]:
+    """Tensors are always rebuilt from a `TypedStorage`, whose public methods all warn."""
+    if isinstance(storage, torch.UntypedStorage):  # of a newer dtype, such as float8
+        return storage, torch.uint8
+    return storage._untyped_storage, storage.dtype
 
 
 def typed(storage: torch.UntypedStorage, dtype: torch.dtype) -> torch.TypedStorage:

@@ -38,7 +38,7 @@ class Screen:
         self._write(text[:gap] + (self._take_held() if gap else "") + text[gap:])
         line = (self._open + text).rpartition("\n")[2]
         frame = line.rstrip("\r").rfind("\r")
-        self._open = line[max(frame, 0) :][-4096:]
+        self._open = line[max(frame, 0) :][-4096:] if _MOVES.sub("", line) else ""
 
     def write_other(self, lines: str) -> None:
         if not self._open or self._is_bar():
