@@ -55,7 +55,7 @@ def fixed_at_start(env: Mapping[str, str], everything: bool) -> frozenset[tuple[
     return frozenset(
         (name, value)
         for name, value in env.items()
-        if (name not in _VOLATILE if everything else _READ_AT_START.match(name))
+        if name not in _VOLATILE and (everything or _READ_AT_START.match(name))
     )
 
 
