@@ -12,8 +12,8 @@ from support import ROOT, run, write
 # From the ground up. A module may import from its own layer and from those below.
 LAYERS = {
     "ground": """_call _checks _culprit _environment _errors _globals _imports _launchers
-        _messages _network _options _parcel _pickling _placement _private _random _script
-        _settings _slurm _threads _wire""",
+        _messages _network _options _parcel _pickling _placement _private _random _reducers
+        _script _settings _slurm _threads _wire""",
     "library": "_checkpoint _collectives _group _helpers _logs _progress",
     "host": "_agent _crew _debugger _process _rank _torchrun _uplink _warm",
     "caller": """_attempt _console _fleet _hosts _jobs _joined _link _peers _relay _rendezvous

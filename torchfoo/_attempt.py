@@ -100,11 +100,8 @@ class _Attempt:
                 self._terminate()
             else:
                 self.interrupts += 1
-                self._stop(
-                    Stop(signal.SIGINT, stacks=True)
-                    if self.interrupts == 1
-                    else Stop(signal.SIGKILL)
-                )
+                first = self.interrupts == 1
+                self._stop(Stop(signal.SIGINT if first else signal.SIGKILL, stacks=first))
                 if self.interrupts > 2:  # not even that was answered
                     raise KeyboardInterrupt
 

@@ -22,7 +22,7 @@ from . import _checks
 from ._collectives import all_gather, broadcast, carrier
 from ._group import is_distributed
 from ._helpers import get_local_rank, get_rank
-from ._pickling import is_sharded
+from ._reducers import is_sharded
 
 _SCRAP_AGE = 3600  # seconds after which another rank's unfinished file counts as abandoned
 _CHUNK = 1 << 26
@@ -137,9 +137,8 @@ def _plain(value: Any, label: str, tensors: dict[object, torch.Tensor]) -> Any:
         if view not in tensors:  # tied weights stay tied
             tensors[view] = value.detach().cpu()
         return tensors[view]
-    if not (
-        type(value) in (str, float, bool, type(None)) or (type(value) is int and abs(value) < 2**63)
-    ):
+    small_int = type(value) is int and abs(value) < 2**63
+    if not (small_int or type(value) in (str, float, bool, type(None))):
         _check_loads(value, label)
     return value
 
@@ -198,9 +197,8 @@ def _read(target: Path) -> bytes:
     data = target.read_bytes()
     if data.startswith(b"PK"):  # torch.load checks no checksums
         with zipfile.ZipFile(io.BytesIO(data)) as archive:
-            if all(e.CRC or not e.file_size for e in archive.infolist()) and (
-                bad := archive.testzip()
-            ):
+            has_checksums = all(entry.CRC or not entry.file_size for entry in archive.infolist())
+            if has_checksums and (bad := archive.testzip()):
                 raise ValueError(f"its record {bad} is corrupt")
     return data
 

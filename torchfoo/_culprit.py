@@ -7,7 +7,8 @@ from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
 from . import _script
-from ._pickling import Pickler, is_sharded
+from ._pickling import Pickler
+from ._reducers import is_sharded
 
 _SYNCHRONISERS = ("_thread", "threading", "queue", "_queue", "multiprocessing")
 _USE_A_MANAGER = (

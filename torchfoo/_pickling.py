@@ -1,21 +1,15 @@
 """The pickler: users' code, tensors' ties, and the things that plain cloudpickle gets wrong."""
 
 import builtins
-import dataclasses
 import functools
-import inspect
 import io
 import linecache
-import marshal
-import multiprocessing.connection
-import os
 import pickle
 import pkgutil
-import re
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
+from types import FunctionType, ModuleType
 from typing import Any, cast
 
 import cloudpickle
@@ -23,15 +17,10 @@ import numpy
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
-from . import _globals, _private, _script
+from . import _globals, _private, _reducers, _script
+from ._reducers import Deferred
 
-_SHARDED = {"DTensor", "ShardedTensor", "FSDPModule", "FullyShardedDataParallel"}
 _LRU_CACHE = type(functools.cache(len))
-
-
-def is_sharded(kind: type) -> bool:
-    """By class name, since importing these classes is slow."""
-    return any(c.__name__ in _SHARDED and c.__module__.startswith("torch.") for c in kind.__mro__)
 
 
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -56,10 +45,10 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self.resizable: set[int] = set()
         self.definitions: list[Any] = []
         self.sources: dict[str, list[str]] = {}
-        self.share = share  # the ranks are on this host
+        self._share = share  # the ranks are on this host
         self._outward = known is None
         self._known = {id(obj): index for index, obj in enumerate(known or ())}
-        self._namespaces: dict[str, _Call] = {}
+        self._namespaces: dict[str, Deferred] = {}
 
     def reducer_override(self, obj: Any) -> Any:
         if id(obj) in self._known:
@@ -83,7 +72,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return NotImplemented
         if self._outward and _script.is_script(cls.__module__):
             make, args, state, *tail = _private.class_by_value(cls)
-            reduced = make, args, _with_annotated_names(cls, state), *tail
+            reduced = make, args, _reducers.with_annotated_names(cls, state), *tail
         else:
             reduced = super().reducer_override(cls)
         if reduced is NotImplemented or len(reduced) == 2:  # by reference
@@ -109,7 +98,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         script = _script.is_script(module.__name__)
         if script:
             self.sources[func.__code__.co_filename] = linecache.getlines(func.__code__.co_filename)
-        namespace = self._namespaces.setdefault(module.__name__, _Call(vars, module))
+        namespace = self._namespaces.setdefault(module.__name__, Deferred(vars, module))
         return _private.with_globals(reduced, namespace, self._rejoined if script else lambda _: {})
 
     def _rejoined(self, values: dict[str, Any]) -> dict[str, Any]:
@@ -117,7 +106,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def _rejoin(self, value: Any) -> Any:
         name = self._importable.get(id(value)) if _globals.is_updatable(value) else None
-        return _Call(_globals.rejoin, name, value) if name else value
+        return Deferred(_globals.rejoin, name, value) if name else value
 
     @functools.cached_property
     def _importable(self) -> dict[int, str]:
@@ -141,7 +130,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         untyped, dtype = _private.untyped(storage)
         key = _private.storage_identity(untyped)
         self.storages[key] = untyped
-        return _private.typed, (_Call(stored, key), dtype)
+        return _private.typed, (Deferred(stored, key), dtype)
 
     def _reduce_model(self, model: torch.nn.Module) -> Any:
         if isinstance(model, DistributedDataParallel):
@@ -167,6 +156,9 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         kept = {k: v for k, v in dict(*state).items() if v is error or can_pickle(v)}
         return _new_exception, (kind, base, args), kept
 
+    def _reduce_memmap(self, array: Any) -> Any:
+        return _reducers.reduce_memmap(array) if self._share else NotImplemented
+
     def _reduce_cached(self, cached: Any) -> Any:
         if not _script.is_script(cached.__module__):
             return NotImplemented
@@ -174,87 +166,23 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return _new_cached, (cached.__wrapped__, cached.cache_parameters())
 
 
-class _Call:
-    """Unpickles as `func(*args)`."""
-
-    def __init__(self, func: Callable[..., Any], *args: Any) -> None:
-        self.func, self.args = func, args
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return self.func, self.args
-
-
-def _with_annotated_names(cls: type, state: object) -> object:
-    """`typing.get_type_hints` looks the names in string annotations up in the class's module."""
-    module = sys.modules.get(cls.__module__)
-    if not (module and "annotations" in vars(module)):  # from __future__
-        return state
-    words = re.findall(r"(?<![.\w])\w+", " ".join(map(str, inspect.get_annotations(cls).values())))
-    names = {word: vars(module)[word] for word in words if word in vars(module)}
-    return _Call(_define, module, names, state)
-
-
-def _define(module: ModuleType, names: dict[str, Any], state: object) -> object:
-    vars(module).update(names)
-    return state
-
-
-def _reduce_memmap(pickler: Pickler, array: Any) -> Any:
-    """On one host, a file that the user mapped stays mapped, however large it is."""
-    whole = array
-    while isinstance(whole.base, numpy.ndarray):
-        whole = whole.base
-    mapped = array.filename and array.mode != "c" and os.path.exists(array.filename)
-    if not (pickler.share and mapped and array.size):
-        return NotImplemented
-    start = whole.offset + array.ctypes.data - whole.ctypes.data
-    file = _Call(numpy.memmap, array.filename, "u1", "r" if array.mode == "r" else "r+")
-    return numpy.ndarray, (array.shape, array.dtype, file, start, array.strides)
-
-
-def _reduce_builtin(_: Pickler, func: Any) -> Any:
-    """Older torch's C++ functions, which a compiled function holds, don't pickle by themselves."""
-    if type(func.__self__).__name__ != "PyCapsule":
-        return NotImplemented
-    return pkgutil.resolve_name, (f"{func.__module__}:{func.__name__}",)
-
-
-def _refuse_sharded(_: Pickler, obj: object) -> Any:
-    raise pickle.PicklingError(
-        f"a {type(obj).__name__} holds only this rank's shard. Gather it on every rank first, with "
-        "tensor.full_tensor() or torch.distributed.checkpoint.state_dict.get_model_state_dict("
-        "model, options=StateDictOptions(full_state_dict=True))"
-    )
-
-
-def _refuse_connection(_: Pickler, obj: object) -> Any:
-    raise pickle.PicklingError("a Pipe's end works only in the process that has it open")
-
-
 _RULES: list[tuple[type, Callable[[Pickler, Any], Any]]] = [
     (FunctionType, Pickler._reduce_function),
-    # cloudpickle drops a code object's file name, and tracebacks lose their lines.
-    (CodeType, lambda _, code: (marshal.loads, (marshal.dumps(code),))),
-    (BuiltinFunctionType, _reduce_builtin),
     (ModuleType, Pickler._reduce_module),
     (torch.UntypedStorage, Pickler._reduce_storage),
     (torch.TypedStorage, Pickler._reduce_storage),
     (torch.nn.Module, Pickler._reduce_model),
     (BaseException, Pickler._reduce_exception),
     (_LRU_CACHE, Pickler._reduce_cached),
-    # It holds a lock before Python 3.12.
-    (functools.cached_property, lambda _, p: (type(p), (p.func,), {"attrname": p.attrname})),
-    (numpy.memmap, _reduce_memmap),
-    (type(os.environ), lambda *_: (pkgutil.resolve_name, ("os:environ",))),
-    (type(dataclasses.MISSING), lambda *_: (pkgutil.resolve_name, ("dataclasses:MISSING",))),
-    (multiprocessing.connection.Connection, _refuse_connection),
+    (numpy.memmap, Pickler._reduce_memmap),
 ]
 
 
 @functools.lru_cache(maxsize=256)
 def _rule_for(kind: type) -> Callable[[Pickler, Any], Any] | None:
-    if is_sharded(kind):
-        return _refuse_sharded
+    plain = next((rule for base, rule in _reducers.RULES if issubclass(kind, base)), None)
+    if plain := _reducers.refuse_sharded if _reducers.is_sharded(kind) else plain:
+        return lambda _, obj: plain(obj)
     return next((rule for base, rule in _RULES if issubclass(kind, base)), None)
 
 

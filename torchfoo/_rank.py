@@ -109,10 +109,9 @@ def _prepare(assignment: Assignment, uplink: Uplink) -> tuple[Call, list[Any]]:
 def _take_environment(assignment: Assignment) -> None:
     job, env = assignment.job, assignment.env
     if job.torchrun is not None:
+        torchruns = ("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID")
         env = {k: v for k, v in os.environ.items() if k.startswith("TORCHELASTIC_")} | env
-        env |= {
-            name: os.environ[name] for name in ("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID")
-        }
+        env |= {name: os.environ[name] for name in torchruns}
     if job.own_host:
         for name in os.environ.keys() - env.keys():
             del os.environ[name]

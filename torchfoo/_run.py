@@ -4,7 +4,6 @@ import logging
 import os
 import socket
 import sys
-from typing import Any
 
 import torch
 
@@ -50,9 +49,7 @@ def run(call: Call, options: Options, gather: bool) -> Success | Failure:
         alone = (workers[0] if workers else world_size) == 1
         needs_process = options.force or options.max_restarts or options.log_dir or options.python
         if alone and not needs_process and options.launcher != "torchrun":
-            _placement.choose_backend(
-                options.backend, options.backend == "nccl" and torch.cuda.device_count() > 0
-            )
+            _placement.choose_backend(options.backend, torch.cuda.device_count() > 0)  # a check
             own = _environment.rank_variables(0, 0) | {"WORLD_SIZE": "1", "LOCAL_WORLD_SIZE": "1"}
             return _run_here(call, options.env | (own if me else {}))
     return _run_in_ranks(call, options, hosts, world_size, workers, gather)
@@ -101,8 +98,8 @@ def _with_restarts(order: Order, relay: Relay, signals: Signals) -> Success | Fa
             return Failure(LaunchError("SIGTERM came before the ranks had started"), False)
         if isinstance(outcome, Success) or not outcome.may_restart or restarts == limit:
             return outcome
-        if signals.terminated or signals.raised:
+        if signals.terminated or signals.raised:  # it came while the ranks were being stopped
             return outcome
         restarts += 1
-        cause: Any = outcome.error.__cause__ or outcome.error
+        cause = outcome.error.__cause__ or outcome.error
         _log.warning("Restarting all ranks (%d of %d), because %s", restarts, limit, cause)
