@@ -143,8 +143,10 @@ def one_call(rng):
 
 def main(calls=500, seed=0):
     def held():
-        tfoo.shutdown()
-        return psutil.Process().num_fds(), threading.active_count()
+        """All that a call could leak. The caller has two descriptors for each warm agent."""
+        fds = psutil.Process().num_fds() - 2 * len(support.warm_agents())
+        files = set(os.listdir(folder)) - {"inductor"}
+        return support.leftovers(), files, fds, threading.active_count()
 
     support.adopt_orphans()
     warnings.simplefilter("ignore")
@@ -160,11 +162,9 @@ def main(calls=500, seed=0):
             slowest = max(slowest, time.monotonic() - start)
             planted[fault] += 1
             wrong += not right
-            if left := support.leftovers():
-                print(f"LEAK: after {fault}: {left}")
-                leaks += len(left)
-        leaks += sum(now - then for now, then in zip(held(), before, strict=True))
-        leaks += len(set(os.listdir(folder)) - {"inductor"})
+            if (after := held()) != before:
+                print(f"LEAK: after {fault}: from {before} to {after}")
+                leaks, before = leaks + 1, after
     print(", ".join(f"{fault}: {count}" for fault, count in planted.most_common()))
     print(f"{calls} calls, seed {seed}: no hang, {wrong} wrong, {leaks} leaks;", end=" ")
     print(f"the slowest took {slowest:.1f} s")

@@ -2,10 +2,14 @@
 
 import signal
 import sys
+import time
 from pathlib import Path
 
+import psutil
 import pytest
 from support import files, is_alive, leftovers, start, until, write
+
+import torchfoo as tfoo
 
 STUBBORN = """
     import ctypes, subprocess
@@ -101,6 +105,18 @@ def test_sigusr1_and_sigterm_reach_every_rank_which_has_time_to_save():
     assert caller.communicate()[0] == ""
     assert caller.returncode == -signal.SIGTERM
     assert Path("saved.pt").exists()
+
+
+def test_ctrl_c_breaks_into_packing_and_leaves_no_descriptor():
+    class Slow:
+        def __reduce__(self):
+            signal.raise_signal(signal.SIGINT)
+            time.sleep(3600)
+
+    before = psutil.Process().num_fds()
+    with pytest.raises(KeyboardInterrupt):
+        tfoo.launch(print, (Slow(),))
+    assert psutil.Process().num_fds() == before
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])

@@ -40,7 +40,7 @@ from ._messages import (
 from ._parcel import unpack
 from ._relay import Relay
 from ._report import Failure, Report, name_ranks
-from ._signals import Signals, Woken
+from ._signals import Interrupted, Signals
 from ._verdict import Cause, Ledger, Stuck, is_knock_on, judge
 
 _TICK = 0.05
@@ -158,11 +158,8 @@ class _Attempt:
 
     def _serve_prompt(self) -> None:
         if prompt := self.turns.next():
-            with suppress(Woken):
-                self.signals.wake = True
-                line = _console.read_line(prompt)
-                self.signals.wake = False
-                self._reply(prompt.rank, line)
+            with suppress(Interrupted):
+                self._reply(prompt.rank, self.signals.breaking_into(_console.read_line, prompt))
 
     def _conclude(self) -> Success | Failure:
         report = Report(self.ledger, self.hostnames, self.order.known, self.relay.log_file)

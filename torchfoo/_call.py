@@ -11,7 +11,7 @@ import torch
 
 from . import _globals, _private, _script
 from ._culprit import unpicklable
-from ._messages import Parcel
+from ._messages import File, Parcel
 from ._parcel import from_bytes, pack, to_bytes, unpack
 from ._pickling import can_pickle
 
@@ -28,7 +28,7 @@ class _Unsent(NamedTuple):
     kind: str
 
 
-def pack_call(call: Call, share: bool) -> tuple[Parcel, list[Any]]:
+def pack_call(call: Call, file: File, share: bool) -> tuple[Parcel, list[Any]]:
     """Pack everything in one go, so that an optimizer keeps its model."""
     if isinstance(call.func, FunctionType) and not hasattr(call.func, "__wrapped__"):
         try:
@@ -41,7 +41,7 @@ def pack_call(call: Call, share: bool) -> tuple[Parcel, list[Any]]:
         for owner, name, v in changed
     ]
     try:
-        return pack((sys.modules["__main__"], call, carried), share=share)
+        return pack((sys.modules["__main__"], call, carried), share=share, into=file)
     except OSError:
         raise
     except Exception as error:

@@ -13,12 +13,8 @@ from ._hosts import Host
 from ._link import Gone, Link
 from ._messages import Hello, Refused
 from ._options import Options
-from ._signals import Signals
+from ._signals import Interrupted, Signals
 from ._wire import wait
-
-
-class Interrupted(Exception):
-    """A signal came before any rank was started."""
 
 
 class Fleet:

@@ -34,7 +34,7 @@ class _Entry(NamedTuple):
 
 
 def pack(
-    obj: object, known: Sequence[Any] | None = None, share: bool = False
+    obj: object, known: Sequence[Any] | None = None, share: bool = False, into: File | None = None
 ) -> tuple[Parcel, list[Any]]:
     """Pack a call, or with `known` an answer. Also returns the definitions sent by value."""
     body = io.BytesIO()
@@ -43,7 +43,7 @@ def pack(
     definitions = list(pickler.definitions)
     pickler.dump([(item, item.__qualname__) for item in definitions])
     map_from = _MAP_ARGUMENTS_FROM if known is None else _MAP_RESULTS_FROM
-    file, shared, entries = scratch_file(), list[File](), {}
+    file, shared, entries = into or scratch_file(), list[File](), {}
     try:
         with open(file.fd, "wb", closefd=False) as out:
             for key, storage in pickler.storages.items():
@@ -62,7 +62,8 @@ def pack(
             index = entries, buffers, _append(out, body.getbuffer()), pickler.sources
             out.write(_TRAILER.pack(_append(out, pickle.dumps(index))))
     except BaseException:
-        os.close(file.fd)
+        if not into:
+            os.close(file.fd)
         raise
     return Parcel(file, tuple(shared)), definitions
 

@@ -11,13 +11,13 @@ from . import _environment, _group, _hosts, _joined, _launchers, _options, _plac
 from ._attempt import Success, attempt
 from ._call import Call, pack_call
 from ._errors import LaunchError
-from ._fleet import Interrupted
 from ._hosts import Host
 from ._jobs import Order, capture_settings, meeting_request
 from ._options import Options
 from ._relay import Relay
 from ._report import Failure
-from ._signals import Signals
+from ._signals import Interrupted, Signals
+from ._wire import scratch_file
 
 _log = logging.getLogger("torchfoo")
 
@@ -77,25 +77,28 @@ def _run_in_ranks(
         raise LaunchError("on Windows torchfoo runs only a world of one, in this process; use WSL")
     one_host = all(host.via == "local" for host in hosts)
     meeting, settings = meeting_request(options, hosts), capture_settings(one_host)
-    parcel, known = pack_call(call, share=one_host)
-    try:
-        order = Order(options, hosts, world_size, workers, meeting, gather, parcel, known, settings)
-        relay = Relay(options.show_ranks, options.log_dir, getattr(call.func, "__name__", "call"))
-        signals = Signals()
-        with signals.catching():
+    signals = Signals()
+    with signals.catching():
+        file = scratch_file()
+        try:
+            parcel, known = signals.breaking_into(pack_call, call, file, one_host)
+            order = Order(
+                options, hosts, world_size, workers, meeting, gather, parcel, known, settings
+            )
+            name = getattr(call.func, "__name__", "call")
+            relay = Relay(options.show_ranks, options.log_dir, name)
             outcome = _with_restarts(order, relay, signals)
-        return Failure(signals.raised, may_restart=False) if signals.raised else outcome
-    finally:
-        os.close(parcel.file.fd)
+        except Interrupted:
+            outcome = Failure(LaunchError("SIGTERM came before the ranks had started"), False)
+        finally:
+            os.close(file.fd)
+    return Failure(signals.raised, may_restart=False) if signals.raised else outcome
 
 
 def _with_restarts(order: Order, relay: Relay, signals: Signals) -> Success | Failure:
     restarts, limit = 0, order.options.max_restarts
     while True:
-        try:
-            outcome = attempt(order, relay, signals, restarts)
-        except Interrupted:
-            return Failure(LaunchError("SIGTERM came before the ranks had started"), False)
+        outcome = attempt(order, relay, signals, restarts)
         if isinstance(outcome, Success) or not outcome.may_restart or restarts == limit:
             return outcome
         if signals.terminated or signals.raised:  # it came while the ranks were being stopped

@@ -2,14 +2,16 @@
 
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import FrameType
-from typing import Any
+from typing import Any, TypeVar
+
+T = TypeVar("T")
 
 
-class Woken(BaseException):
-    """Breaks into a wait for the user's input."""
+class Interrupted(BaseException):
+    """A signal broke into a step that it needn't wait for."""
 
 
 class Signals:
@@ -17,7 +19,7 @@ class Signals:
         self.caught: list[int] = []  # not yet acted on
         self.raised: BaseException | None = None  # by the caller's own handler, as for Ctrl-C
         self.terminated = False
-        self.wake = False
+        self._urgent = False
         self._previous: dict[int, Any] = {}
 
     @contextmanager
@@ -35,6 +37,14 @@ class Signals:
             if self.terminated:
                 signal.raise_signal(signal.SIGTERM)
 
+    def breaking_into(self, step: Callable[..., T], *args: Any) -> T:
+        """Run a step that may take long, and that `Interrupted` may end at any point."""
+        self._urgent = True
+        try:
+            return step(*args)
+        finally:
+            self._urgent = False
+
     def _handle(self, number: int, frame: FrameType | None) -> None:
         previous = self._previous.get(number)
         if number == signal.SIGTERM:
@@ -48,6 +58,6 @@ class Signals:
             self.raised = KeyboardInterrupt()
         if number != signal.SIGINT or self.raised:
             self.caught.append(number)
-            if self.wake and number != signal.SIGUSR1:
-                self.wake = False
-                raise Woken
+            if self._urgent and number != signal.SIGUSR1:
+                self._urgent = False
+                raise Interrupted
