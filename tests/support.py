@@ -70,12 +70,12 @@ def files(pattern, count):
 
 
 def is_alive(pid):
-    import psutil
-
+    """False for a zombie too, and for a process that the kernel is tearing down."""
     try:
-        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
+        flags = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[6]
+    except (FileNotFoundError, ProcessLookupError):
         return False
+    return not int(flags) & 4  # PF_EXITING
 
 
 def warm_agents():
