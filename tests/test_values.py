@@ -147,6 +147,7 @@ def test_a_memmap_stays_the_same_file():
     @tfoo.parallelize(2)
     def mark(column):
         column[tfoo.get_rank()] += 10
+        column.flush()
         return column.shape
 
     whole = numpy.lib.format.open_memmap("data.npy", "w+", numpy.int32, (4, 2))

@@ -39,7 +39,8 @@ def with_annotated_names(cls: type, state: object) -> object:
     module = sys.modules.get(cls.__module__)
     if not (module and "annotations" in vars(module)):  # from __future__
         return state
-    words = re.findall(r"(?<![.\w])\w+", " ".join(map(str, inspect.get_annotations(cls).values())))
+    annotations = " ".join(map(str, inspect.get_annotations(cls).values()))
+    words = re.findall(r"(?<![.'\w])\w+", annotations)
     names = {word: vars(module)[word] for word in words if word in vars(module)}
     return Deferred(_define, module, names, state)
 
@@ -59,7 +60,11 @@ def reduce_memmap(array: Any) -> Any:
         return NotImplemented
     start = whole.offset + array.ctypes.data - whole.ctypes.data
     file = Deferred(numpy.memmap, array.filename, "u1", "r" if array.mode == "r" else "r+")
-    return numpy.ndarray, (array.shape, array.dtype, file, start, array.strides)
+    return _memmap_view, (array.shape, array.dtype, file, start, array.strides)
+
+
+def _memmap_view(*layout: Any) -> Any:
+    return numpy.ndarray.__new__(numpy.memmap, *layout)
 
 
 def reduce_builtin(func: Any) -> Any:
