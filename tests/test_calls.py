@@ -285,6 +285,14 @@ def test_a_scripts_dataclass_can_be_inspected():
     assert run(sys.executable, write(source, prelude="")).stdout == "True\n"
 
 
+@pytest.mark.skipif(sys.version_info < (3, 14), reason="annotations are lazy since Python 3.14")
+def test_an_annotation_may_name_a_type_that_is_not_imported(module):
+    module("annotated", "def double(x: OnlyForTypeCheckers): return 2 * x")
+    from annotated import double
+
+    assert tfoo.launch(double, (2,))[0] == 4
+
+
 def test_a_call_during_an_import_does_not_import_again(module, capsys):
     module("eager", "print('imported'); size = tfoo.parallelize(2)(lambda: tfoo.all_gather(1))()")
     import eager

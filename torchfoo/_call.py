@@ -30,9 +30,10 @@ class _Unsent(NamedTuple):
 
 def pack_call(call: Call, file: File, share: bool) -> tuple[Parcel, list[Any]]:
     """Pack everything in one go, so that an optimizer keeps its model."""
-    if isinstance(call.func, FunctionType) and not hasattr(call.func, "__wrapped__"):
+    plain = isinstance(call.func, FunctionType) and not hasattr(call.func, "__wrapped__")
+    if plain and (signature := _signature(call.func)):
         try:
-            inspect.signature(call.func).bind(*call.args, **call.kwargs)
+            signature.bind(*call.args, **call.kwargs)
         except TypeError as error:
             raise TypeError(f"{call.func.__name__}() can't take these arguments: {error}") from None
     changed = [*_globals.used_by(call.func, call.args), *_globals.assigned_by_script()]
@@ -48,11 +49,16 @@ def pack_call(call: Call, file: File, share: bool) -> tuple[Parcel, list[Any]]:
         raise unpicklable(_labelled(call), error) from None
 
 
+def _signature(func: Callable[..., Any]) -> inspect.Signature | None:
+    # A built-in may have none, and since Python 3.14 an annotation may name what isn't there.
+    with suppress(TypeError, ValueError, NameError):
+        return inspect.signature(func)
+    return None
+
+
 def _labelled(call: Call) -> Iterator[tuple[str, Any]]:
-    names: list[str] = []
-    with suppress(TypeError, ValueError):  # a built-in without a signature
-        parameters = inspect.signature(call.func).parameters.values()
-        names = [repr(p.name) for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
+    parameters = (_signature(call.func) or inspect.Signature()).parameters.values()
+    names = [repr(p.name) for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
     for index, value in enumerate(call.args):
         yield f"argument {names[index] if index < len(names) else index}", value
     for name, value in call.kwargs.items():
