@@ -79,9 +79,9 @@ def is_alive(pid):
 
 
 def warm_agents():
-    from torchfoo import _link
+    from torchfoo._caller import connection
 
-    return [link.process.pid for link in _link._idle]
+    return [link.process.pid for link in connection._idle]
 
 
 def adopt_orphans():

@@ -350,11 +350,11 @@ def test_the_address_and_port_come_from_options_or_the_environment(monkeypatch):
 
 
 def test_ranks_share_the_cores_unless_the_user_set_a_thread_count(monkeypatch):
-    from torchfoo import _threads
+    from torchfoo._cluster import cpu_cores
 
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
     monkeypatch.delenv("MKL_NUM_THREADS", raising=False)
-    cores, own = _threads.usable_cores(), torch.get_num_threads()
+    cores, own = cpu_cores.usable_cores(), torch.get_num_threads()
     threads = tfoo.parallelize(2)(lambda: torch.get_num_threads())
     assert threads() == min(max(cores // 2, 1), own)
     assert tfoo.launch(lambda: torch.get_num_threads())[0] == min(cores, own)

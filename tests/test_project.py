@@ -2,6 +2,7 @@
 
 import ast
 import graphlib
+import re
 import shutil
 import sys
 from pathlib import Path
@@ -9,32 +10,47 @@ from pathlib import Path
 import pytest
 from support import ROOT, run, write
 
-# From the ground up. A module may import from its own layer and from those below.
-LAYERS = {
-    "ground": """_call _checks _culprit _environment _errors _globals _imports _launchers
-        _messages _network _options _parcel _pickling _placement _private _random _reducers
-        _script _settings _slurm _threads _wire""",
-    "library": "_checkpoint _collectives _group _helpers _logs _progress",
-    "host": "_agent _crew _debugger _process _rank _torchrun _uplink _warm",
-    "caller": """_attempt _console _fleet _hosts _jobs _joined _link _peers _relay _rendezvous
-        _report _run _screen _signals _verdict""",
-    "face": "__init__ _api dist",
-}
+PACKAGE = ROOT / "torchfoo"
+SOURCES = sorted(PACKAGE.rglob("*.py"))
+BASICS = {"_checks", "_errors", "_imports", "_private"}
+
+
+def module_name(path):
+    return ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
 
 
 def imports_of(path):
+    modules = set(map(module_name, SOURCES))
     for node in ast.walk(ast.parse(path.read_text())):
-        if isinstance(node, ast.ImportFrom) and (node.level or node.module.startswith("torchfoo")):
-            module = (node.module or "").removeprefix("torchfoo").lstrip(".")
-            yield from [module] if module else (alias.name for alias in node.names)
+        if isinstance(node, ast.ImportFrom) and node.module.startswith("torchfoo"):
+            for alias in node.names:
+                full = f"{node.module}.{alias.name}"
+                yield full if full in modules else node.module
 
 
 def test_imports_run_one_way():
-    height = {name: n for n, names in enumerate(LAYERS.values()) for name in names.split()}
-    graph = {path.stem: set(imports_of(path)) for path in (ROOT / "torchfoo").glob("*.py")}
-    assert set(graph) == set(height)
-    assert [(a, b) for a in graph for b in graph[a] if height[b] > height[a]] == []
+    graph = {module_name(path): set(imports_of(path)) for path in SOURCES}
+    assert graph["torchfoo._api"]
     graphlib.TopologicalSorter(graph).prepare()  # raises on a cycle
+
+
+@pytest.mark.parametrize("init", sorted(PACKAGE.glob("*/__init__.py")), ids=module_name)
+def test_a_folder_imports_only_what_it_says(init):
+    text = ast.get_docstring(ast.parse(init.read_text()))
+    assert "Runs in: " in text
+    rule = text.partition("May import: ")[2]
+    allowed = {init.parent.name, *re.findall(r"\b_\w+", rule)}
+    if "the basics" in rule:
+        allowed |= BASICS
+    used = {name.split(".")[1] for path in init.parent.glob("*.py") for name in imports_of(path)}
+    assert used <= allowed
+
+
+def test_the_package_stays_small():
+    lengths = {module_name(path): len(path.read_text().splitlines()) for path in SOURCES}
+    assert [name for name, length in lengths.items() if length > 300] == []
+    assert sum(lengths.values()) <= 8000
+    assert len(list(PACKAGE.glob("*.py"))) <= 10
 
 
 def test_a_type_checker_sees_the_decorated_functions_signature():

@@ -7,11 +7,12 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import timedelta
 from typing import Any, Generic, ParamSpec, TypeVar, overload
 
-from . import _checks, _launchers
-from ._call import Call
-from ._options import Options
-from ._report import Failure
-from ._run import run
+from torchfoo import _checks
+from torchfoo._caller.report import Failure
+from torchfoo._cluster import identity
+from torchfoo._dispatch import run
+from torchfoo._options import Options
+from torchfoo._packing.calls import Call
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -144,7 +145,7 @@ def launch(
 def _checked(base: Options, given: Mapping[str, Any]) -> Options:
     options = base.updated(given)
     if options.rank_env:
-        _launchers.register(options.rank_env)
+        identity.register(options.rank_env)
     return options
 
 

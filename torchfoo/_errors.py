@@ -56,7 +56,7 @@ def describe_exit(code: int) -> str:
 
 
 def is_ours(frame: FrameType) -> bool:
-    return os.path.dirname(frame.f_code.co_filename) == os.path.dirname(__file__)
+    return frame.f_code.co_filename.startswith(os.path.dirname(__file__) + os.sep)
 
 
 def warn(text: str) -> None:

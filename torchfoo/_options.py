@@ -9,10 +9,10 @@ import shlex
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from . import _checks
-from ._launchers import RANK_ENV_KEYS, detect
-from ._network import is_this_machine
-from ._placement import MAX_RANKS_PER_HOST
+from torchfoo import _checks
+from torchfoo._cluster.identity import RANK_ENV_KEYS, detect
+from torchfoo._cluster.network import is_this_machine
+from torchfoo._group.placement import MAX_RANKS_PER_HOST
 
 MAX_HOSTS = 64
 START_METHODS = ("spawn", "forkserver")

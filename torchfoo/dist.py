@@ -1,10 +1,9 @@
 """The helpers, the two group functions and `parallelize`."""
 
-from ._api import parallelize
-from ._checkpoint import load_checkpoint, save_checkpoint
-from ._collectives import all_gather, all_reduce, barrier, broadcast, rank_zero_first
-from ._group import cleanup_distributed, is_distributed, setup_distributed
-from ._helpers import (
+from torchfoo._api import parallelize
+from torchfoo._group.checkpoint import load_checkpoint, save_checkpoint
+from torchfoo._group.collectives import all_gather, all_reduce, barrier, broadcast, rank_zero_first
+from torchfoo._group.helpers import (
     current_device,
     get_local_rank,
     get_local_world_size,
@@ -14,6 +13,7 @@ from ._helpers import (
     make_ddp,
     rank_zero_only,
 )
+from torchfoo._group.process_group import cleanup_distributed, is_distributed, setup_distributed
 
 __all__ = [
     "all_gather",

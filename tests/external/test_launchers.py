@@ -1,0 +1,165 @@
+"""Launchers on one machine: their variables, a real torchrun, and one that we don't know."""
+
+import os
+import re
+import socket
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+from support import run, start, torchrun, write
+
+import torchfoo as tfoo
+from torchfoo._cluster import identity
+from torchfoo._external import join
+from torchfoo._group.placement import Seat
+
+SRUN = "SLURM_PROCID=3 SLURM_STEP_ID=0 SLURM_STEP_NUM_TASKS=4 SLURM_LOCALID=1 SLURM_GTIDS=2,3"
+OPEN_MPI = "OMPI_COMM_WORLD_RANK=1 OMPI_COMM_WORLD_SIZE=2 OMPI_COMM_WORLD_LOCAL_RANK=0"
+
+
+@pytest.mark.parametrize(
+    ("variables", "expected"),
+    [
+        ("RANK=5 WORLD_SIZE=8 LOCAL_RANK=1 LOCAL_WORLD_SIZE=4", ("torchrun", 5, 8, 1, 4)),
+        (f"{OPEN_MPI} OMPI_COMM_WORLD_LOCAL_SIZE=1", ("Open MPI", 1, 2, 0, 1)),
+        ("PMI_RANK=1 PMI_SIZE=2 MPI_LOCALRANKID=1 MPI_LOCALNRANKS=2", ("MPICH", 1, 2, 1, 2)),
+        (SRUN, ("srun", 3, 4, 1, 2)),
+        (f"{SRUN} PMI_RANK=3 PMI_SIZE=4", ("srun", 3, 4, 1, 2)),
+        (f"{SRUN} {OPEN_MPI}", ("Open MPI", 1, 2, 0, None)),
+        (f"{SRUN} RANK=0 WORLD_SIZE=2 LOCAL_RANK=0", ("torchrun", 0, 2, 0, None)),
+        ("MV2_COMM_WORLD_RANK=1 MV2_COMM_WORLD_SIZE=2", ("MVAPICH2", 1, 2, None, None)),
+        ("PALS_RANKID=1 PMI_SIZE=2 PALS_LOCAL_RANKID=0", ("Cray PALS", 1, 2, 0, None)),
+        ("JSM_NAMESPACE_RANK=1 JSM_NAMESPACE_SIZE=2", ("jsrun", 1, 2, None, None)),
+        ("FLUX_TASK_RANK=1 FLUX_JOB_SIZE=2 FLUX_TASK_LOCAL_ID=1", ("Flux", 1, 2, 1, None)),
+        ("SLURM_PROCID=0 SLURM_NTASKS=2 SLURM_LOCALID=0", None),  # an sbatch shell
+        (SRUN.replace("STEP_ID=0", "STEP_ID=4294967290"), None),  # salloc's shell
+        ("RANK=3", None),
+        ("RANK=gold WORLD_SIZE=big", None),
+        ("RANK= WORLD_SIZE= LOCAL_RANK=", None),
+        ("RANK=-1 WORLD_SIZE=1 LOCAL_RANK=-1", None),
+    ],
+)
+def test_the_table(variables, expected):
+    assert identity.detect(dict(pair.split("=") for pair in variables.split())) == expected
+
+
+def test_a_stray_rank_changes_nothing(monkeypatch):
+    monkeypatch.setenv("RANK", "3")
+    assert tfoo.get_rank() == 0
+    assert list(tfoo.launch(tfoo.get_rank, world_size=2)) == [0, 1]
+
+
+def test_a_rank_that_cannot_join_says_what_to_set(monkeypatch):
+    monkeypatch.setenv("FLUX_TASK_RANK", "1")
+    monkeypatch.setenv("FLUX_JOB_SIZE", "2")
+    assert (tfoo.get_rank(), tfoo.get_world_size()) == (1, 2)
+    with pytest.raises(tfoo.LaunchError, match=r"set MASTER_ADDR .* and MASTER_PORT"):
+        tfoo.parallelize()(print)()
+    with pytest.raises(ValueError, match="world_size is 3, but the job that Flux started has 2"):
+        tfoo.parallelize(3)(print)()
+    assert list(tfoo.launch(tfoo.get_rank, world_size=3, launcher="local")) == [0, 1, 2]
+
+
+@pytest.mark.leaves_files
+def test_a_script_under_torchrun():
+    path = write("""
+        class Net(torch.nn.Linear):
+            pass
+
+        def place():
+            return tfoo.get_rank(), tfoo.get_world_size(), tfoo.get_local_rank()
+
+        before = place()
+        assert before == (int(os.environ["RANK"]), 2, int(os.environ["RANK"]))
+        environment = dict(os.environ)
+        for _ in range(3):
+            model, first = tfoo.parallelize()(lambda: (tfoo.make_ddp(Net(1, 1)), place()))()
+            assert (type(model), first) == (Net, (0, 2, 0))
+        assert list(tfoo.launch(lambda: (place(), os.getpid())))[before[0]] == (before, os.getpid())
+        assert tfoo.parallelize()(lambda: torch.distributed.destroy_process_group() or 5)() == 5
+        assert (place(), tfoo.is_distributed()) == (before, False)
+        assert environment.items() <= os.environ.items()
+        sys.stdout.write("fine\\n")
+    """)
+    assert run(*torchrun("--nproc-per-node=2"), path).stdout.count("fine\n") == 2
+
+
+def ranks_by_hand(source):
+    """Start two ranks as a launcher would that leaves the others running when one fails."""
+    path = write(source)
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        meeting = ["MASTER_ADDR=localhost", f"MASTER_PORT={probe.getsockname()[1]}"]
+    ranks = [start("env", f"ME={n}", "US=2", *meeting, sys.executable, path) for n in (0, 1)]
+    return [(rank.communicate()[0], rank.returncode) for rank in ranks]
+
+
+UNKNOWN = """
+    @tfoo.parallelize(rank_env={{"RANK": "ME", "WORLD_SIZE": "US"}}, grace_period=1)
+    def work():
+        return {}
+
+    print("rank", tfoo.get_rank(), "got", work())
+"""
+
+
+def test_an_unknown_launcher():
+    ends = ranks_by_hand(UNKNOWN.format("tfoo.all_gather(os.environ['RANK'])"))
+    for rank, (output, code) in enumerate(ends):
+        assert (code, output.splitlines()[-1]) == (0, f"rank {rank} got ['0', '1']")
+
+
+@pytest.mark.parametrize(
+    ("body", "words"),
+    [
+        ("1 / 0 if tfoo.get_rank() else time.sleep(3600)", "rank 1 on .* raised ZeroDivisionError"),
+        ("1 / 0 if tfoo.get_rank() else tfoo.barrier()", "rank 1 on .* raised ZeroDivisionError"),
+        ("os._exit(3) if tfoo.get_rank() else time.sleep(3600)", "rank 1 on .* died"),
+        ("tfoo.get_rank() or tfoo.barrier()", "rank 1 on .* has returned, and left rank 0"),
+    ],
+    ids=["busy", "in a collective", "died", "stuck"],
+)
+def test_one_failing_rank_ends_them_all(body, words):
+    (first, first_code), (_, second_code) = ranks_by_hand(UNKNOWN.format(body))
+    assert re.search(words, first), first
+    assert first_code
+    assert second_code
+
+
+def test_a_launcher_that_leaves_gpus_unused_gets_a_warning():
+    seats = [Seat("a", 0, ["x", "y", "z"]), Seat("a", 1, ["x", "y", "z"])]
+    member = SimpleNamespace(seats=seats, local_rank=0, local_size=2)
+    with pytest.warns(RuntimeWarning, match="a has 3 GPUs, but the launcher started only 2"):
+        join._warn_of_idle_gpus(member, 0)
+
+
+def parents():
+    import psutil
+
+    return " ".join(word for parent in psutil.Process().parents()[:2] for word in parent.cmdline())
+
+
+def test_launcher_torchrun_starts_the_ranks(start_method, capsys):
+    def work(data):
+        print("hello")
+        return tfoo.all_reduce(data + tfoo.get_rank(), "sum").item(), parents()
+
+    results = tfoo.launch(work, (torch.ones(1),), world_size=2, launcher="torchrun", log_dir="logs")
+    for total, ancestry in results:
+        assert total == 3
+        assert "torch.distributed.run" in ancestry
+        assert f"--start-method={start_method}" in ancestry
+    assert sorted(capsys.readouterr().out.splitlines()) == ["[rank 1] hello", "hello"]
+    assert [log.read_text() for log in Path("logs").glob("*/*")] == ["hello\n"] * 2
+
+
+def test_launcher_torchrun_brings_failures_back(monkeypatch):
+    monkeypatch.setenv("TORCHFOO_LAUNCHER", "torchrun")
+    monkeypatch.setenv("TORCHFOO_START_METHOD", "spawn")
+    with pytest.raises(ZeroDivisionError):
+        tfoo.parallelize(2)(lambda: 1 / tfoo.get_rank() and tfoo.barrier())()
+    with pytest.raises(tfoo.WorkerDiedError) as caught:
+        tfoo.parallelize(2)(lambda: os._exit(7) if tfoo.get_rank() else tfoo.barrier())()
+    assert (caught.value.rank, caught.value.exitcode) == (1, 7)

@@ -1,0 +1,68 @@
+"""Making an agent fit to fork ranks from: imports done, and CUDA untouched."""
+
+import ctypes
+import gc
+import importlib.util
+import os
+import sys
+from contextlib import suppress
+
+import torch
+
+from torchfoo import _imports, _private
+
+# The first optimizer or DDP imports dynamo, which costs as much as torch itself.
+_ALWAYS = ("torch._dynamo", "numpy.random")
+
+
+def count_gpus() -> int:
+    """In a fork, because where NVML fails, counting starts the CUDA driver."""
+    if not torch.backends.cuda.is_built():
+        return 0
+    if (pid := os.fork()) == 0:
+        try:
+            os._exit(torch.cuda.device_count())
+        finally:
+            os._exit(0)
+    return max(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]), 0)
+
+
+def _cuda_driver_started() -> bool:
+    """`torch.cuda.is_initialized()` doesn't show a bare `cuInit`, after which forks lack CUDA."""
+    try:
+        driver = ctypes.CDLL("libcuda.so.1", os.RTLD_NOLOAD)
+    except OSError:
+        return False
+    return driver.cuDeviceGetCount(ctypes.byref(ctypes.c_int())) == 0
+
+
+def _stamp(path: str) -> tuple[int, int] | None:
+    with suppress(OSError):
+        status = os.stat(path)
+        return status.st_mtime_ns, status.st_size
+    return None
+
+
+class Warmth:
+    def __init__(self, preload: tuple[str, ...]) -> None:
+        self.spoiled_by: str | None = None
+        with _imports.paused_gc():
+            for name in _ALWAYS:
+                self._load(name)
+            for name in filter(importlib.util.find_spec, _private.LAZY_IMPORTS):
+                self._load(name)
+            before = set(sys.modules)
+            for name in preload:
+                self._load(name)
+            gc.freeze()  # or a fork's collector would touch, and so copy, every page
+        new = (getattr(sys.modules[name], "__dict__", {}) for name in sys.modules.keys() - before)
+        self._stamps = {path: _stamp(path) for module in new if (path := module.get("__file__"))}
+        _private.prepare_exit_hooks_for_forks()
+
+    def _load(self, name: str) -> None:
+        importlib.import_module(name)
+        if not self.spoiled_by and _cuda_driver_started():
+            self.spoiled_by = name
+
+    def is_stale(self) -> bool:
+        return any(_stamp(path) != stamp for path, stamp in self._stamps.items())

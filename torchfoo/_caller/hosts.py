@@ -1,0 +1,95 @@
+"""Which hosts a call uses. A host is no more than the command that starts its agent."""
+
+import os
+import re
+import shlex
+import socket
+import sys
+from typing import NamedTuple
+
+from torchfoo._cluster import environment, network, slurm
+from torchfoo._options import Options
+from torchfoo._packing import scripts
+
+PYTHON_MARK = b"torchfoo-python "
+
+# Run by each host's Python. It says its version before any import can fail, and reads the
+# agent's environment from stdin, which keeps values off command lines.
+_BOOTSTRAP = (
+    "import os,sys;sys.path[:]=filter(None,sys.path);import json;print();"
+    f'print("{PYTHON_MARK.decode()}%d.%d"%sys.version_info[:2]);sys.stdout.flush();'
+    'os.environ.update(json.loads(sys.stdin.readline()));os.chdir("/");'
+    'os.execv(sys.executable,[sys.executable,"-m","torchfoo._agent.main"]+sys.argv[1:])'
+)
+
+# One task with all that the job has on the node, even from inside another step.
+_SRUN = "srun -N1 -n1 --overlap --whole --cpu-bind=none --mpi=none --export=ALL --unbuffered -Q"
+# srun would take these as options for its own step.
+_STEP_OPTIONS = re.compile(
+    r"S(LURM|RUN)_(NTASKS|NPROCS|CPUS_PER|GPUS_PER_TASK|GPUS$|GPU_BIND|TRES_|CPU_BIND|LABELIO"
+    r"|DISTRIBUTION|HOSTFILE|STD(IN|OUT|ERR)MODE|EXACT|EXCLUSIVE|ARBITRARY)"
+)
+
+
+class Host(NamedTuple):
+    name: str
+    command: tuple[str, ...]
+    via: str  # "local", "ssh" or "slurm"
+    same_python: bool
+
+    def command_environment(self) -> dict[str, str]:
+        if self.via != "slurm":
+            return dict(os.environ)
+        return {  # srun hands its whole environment on
+            name: value
+            for name, value in os.environ.items()
+            if not _STEP_OPTIONS.match(name)
+            and (name.startswith("SLURM_") or not environment.stays_home(name))
+        }
+
+    def variables(self) -> dict[str, str]:
+        """The caller's variables that ranks on this host get."""
+        if self.via != "local":
+            return environment.for_other_hosts(os.environ)
+        # If a launcher started the caller, its store isn't these ranks'.
+        return {k: v for k, v in os.environ.items() if not k.startswith("TORCHELASTIC_")}
+
+    def search_path(self) -> list[str]:
+        return scripts.search_path(whole=self.via == "local" and self.same_python)
+
+
+def choose_hosts(options: Options, sized: bool) -> list[Host]:
+    """`sized`: a world size was given, so an allocation isn't taken unasked."""
+    nodes = slurm.allocation(os.environ)
+    if options.launcher == "slurm" and not nodes:
+        raise ValueError("launcher='slurm' needs an allocation; run this inside sbatch or salloc")
+    if options.launcher == "ssh" and not (options.hostnames or nodes):
+        raise ValueError("launcher='ssh' needs hostnames")
+    if options.launcher in ("ssh", "slurm"):
+        names = options.hostnames or nodes
+        if options.launcher == "slurm" and (outside := set(names) - set(nodes)):
+            raise ValueError(f"hostnames has {min(outside)!r}, which is not in the allocation")
+        return [_host(name, options.launcher, options) for name in names]
+    if options.launcher == "auto" and options.hostnames:
+        return [
+            _host(
+                name,
+                "local" if network.is_this_machine(name) else "slurm" if name in nodes else "ssh",
+                options,
+            )
+            for name in options.hostnames
+        ]
+    if options.launcher == "auto" and len(nodes) > 1 and not sized:
+        return [_host(name, "slurm", options) for name in nodes]
+    return [_host(socket.gethostname(), "local", options)]
+
+
+def _host(name: str, via: str, options: Options) -> Host:
+    python = options.python or sys.executable
+    python = f"./{python}" if python.startswith("-") else python  # a path, never an option
+    command = [python, "-c", _BOOTSTRAP, "local" if via == "local" else "remote"]
+    if via == "ssh":  # ssh gives its command to a shell
+        command = [*options.ssh_command, name, f"exec {shlex.join(command)}"]
+    elif via == "slurm":
+        command = [*_SRUN.split(), f"--nodelist={name}", "--", *command]
+    return Host(name, tuple(command), via, python == sys.executable)

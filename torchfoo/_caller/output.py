@@ -1,0 +1,106 @@
+"""In the caller: ranks' output and log records, to its streams, its handlers and `log_dir`."""
+
+import codecs
+import logging
+import os
+import sys
+import tempfile
+import time
+from contextlib import suppress
+
+from torchfoo._caller.screen import Lines, Screen
+from torchfoo._packing import log_records
+from torchfoo._protocol.messages import Output, Record
+
+_LOG_FORMAT = logging.Formatter("%(asctime)s %(levelname)s %(name)s: %(message)s")
+
+
+def terminals() -> dict[str, tuple[int, int] | None]:
+    """The caller's streams, with the size of those that are terminals.
+
+    If both lead to one place, ranks get a single stream too, which keeps their order.
+    """
+    found: dict[str, tuple[int, int] | None] = {"stdout": None, "stderr": None}
+    with suppress(AttributeError, OSError, ValueError):
+        if (sys.stdout, sys.stderr) == (sys.__stdout__, sys.__stderr__) and os.path.sameopenfile(
+            1, 2
+        ):
+            del found["stderr"]
+    for name in found:
+        with suppress(AttributeError, OSError, ValueError):
+            if (stream := getattr(sys, name)).isatty():
+                columns, rows = os.get_terminal_size(stream.fileno())
+                found[name] = rows, columns
+    return found
+
+
+class Relay:
+    def __init__(self, show_ranks: frozenset[int] | None, log_dir: str | None, name: str) -> None:
+        self._show_ranks = show_ranks
+        self._folder = None
+        if log_dir:
+            try:
+                os.makedirs(log_dir, exist_ok=True)
+                prefix = f"{time.strftime('%Y%m%d-%H%M%S')}-{name.strip('<>')[:40]}-"
+                self._folder = os.path.abspath(tempfile.mkdtemp(prefix=prefix, dir=log_dir))
+            except OSError as error:
+                raise ValueError(f"log_dir can't be used: {error}") from None
+        self._screens = {name: Screen(name) for name in ("stdout", "stderr")}
+        self._sources: dict[tuple[int, str], tuple[codecs.IncrementalDecoder, Lines]] = {}
+        self._last_logged: dict[int, tuple[object, ...]] = {}
+
+    def log_file(self, rank: int) -> str | None:
+        return self._folder and os.path.join(self._folder, f"rank{rank}.log")
+
+    def keep(self, rank: int, data: bytes | str) -> None:
+        if path := self.log_file(rank):
+            with open(path, "ab") as file:
+                file.write(data.encode(errors="replace") if isinstance(data, str) else data)
+
+    def _shows(self, rank: int) -> bool:
+        return self._show_ranks is None or rank in self._show_ranks
+
+    def output(self, message: Output) -> None:
+        self.keep(message.rank, message.data)
+        if self._shows(message.rank):
+            self._show(*message)
+
+    def _show(self, rank: int, stream: str, data: bytes, last: bool = False) -> None:
+        if (rank, stream) not in self._sources:
+            self._sources[rank, stream] = (
+                codecs.getincrementaldecoder("utf-8")("replace"),
+                Lines(rank),
+            )
+        decoder, lines = self._sources[rank, stream]
+        text = decoder.decode(data, last)
+        if rank == 0:
+            self._screens[stream].write_first(text)
+        elif text := lines.feed(text, last):
+            self._screens[stream].write_other(text)
+
+    def record(self, message: Record) -> None:
+        record = log_records.rebuild(message)
+        # A record comes once for each logger with handlers on its way, and the file needs one.
+        identity = (record.created, record.name, record.msg)
+        if self._folder and not message.handled and self._last_logged.get(message.rank) != identity:
+            self._last_logged[message.rank] = identity
+            self.keep(message.rank, _LOG_FORMAT.format(record) + "\n")
+        if self._shows(message.rank):
+            for handler in log_records.handlers_for(message, record):
+                if getattr(handler, "stream", None) in (sys.stdout, sys.stderr):
+                    with self._screens["stdout"].cleared(), self._screens["stderr"].cleared():
+                        handler.handle(record)
+                else:
+                    handler.handle(record)
+
+    def tick(self) -> None:
+        for screen in self._screens.values():
+            screen.tick()
+
+    def finish(self) -> None:
+        """Write out what is still held, at the end of an attempt."""
+        for rank, stream in sorted(self._sources):
+            self._show(rank, stream, b"", last=True)
+        self._sources.clear()
+        for screen in self._screens.values():
+            screen.tick(last=True)

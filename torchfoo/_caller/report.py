@@ -1,0 +1,168 @@
+"""Turning a root cause into the exception that the caller gets."""
+
+import linecache
+import re
+import signal
+import textwrap
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from torchfoo._caller.diagnosis import Cause, Ledger, Stuck, is_knock_on
+from torchfoo._errors import (
+    LaunchError,
+    WorkerDiedError,
+    WorkerError,
+    WorkerStuckError,
+    describe_exit,
+)
+from torchfoo._packing.parcel import unpack
+from torchfoo._protocol.messages import Exited, Lost, Quit, Raised, Returned
+
+_FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
+_OUT_OF_MEMORY = (
+    "That is often the kernel's out-of-memory killer, or a scheduler's memory limit: see `dmesg` "
+    "or the job's log, and use fewer ranks or smaller batches."
+)
+
+
+class Failure(NamedTuple):
+    error: BaseException
+    may_restart: bool
+
+
+def name_ranks(ranks: Iterable[int]) -> str:
+    numbers = sorted(ranks)
+    return f"rank{'s' * (len(numbers) != 1)} {', '.join(map(str, numbers))}"
+
+
+def format_stack(dump: str) -> str:
+    """faulthandler's dump as a traceback of the user's frames, with their source lines."""
+    threads = re.split(r"^(?=Current thread|Thread 0x|Stack \()", dump, flags=re.MULTILINE)
+    thread = next((text for text in threads if text.startswith("Current")), threads[-1])
+    lines = []
+    for file, line, function in _FRAME.findall(thread):
+        if function == "_live" and file.endswith("_rank/main.py"):
+            break
+        source = linecache.getline(file, int(line)).strip()
+        lines.append(
+            f'  File "{file}", line {line}, in {function}' + f"\n    {source}" * bool(source)
+        )
+    return "\n".join(reversed(lines))
+
+
+class Report:
+    def __init__(
+        self,
+        ledger: Ledger,
+        hostnames: list[str],
+        known: list[Any],
+        log_file: Callable[[int], str | None],
+    ) -> None:
+        self._ledger, self._hostnames = ledger, hostnames
+        self._known, self._log_file = known, log_file
+
+    def failure(self, cause: Cause, timeout: float) -> Failure:
+        match cause:
+            case Raised():
+                return self._raised(cause)
+            case Quit():
+                return Failure(self._quit(cause), may_restart=False)
+            case Exited():
+                return Failure(self._died(self._ledger.exits[cause.rank]), may_restart=True)
+            case Stuck():
+                return Failure(self._stuck(cause, timeout), may_restart=True)
+            case Lost():
+                host = self._hostnames[cause.rank]
+                text = f"the agent on {host} was lost, and its ranks with it: {cause.reason}"
+                return Failure(WorkerDiedError(*self._about(cause.rank, text), cause.code), True)
+
+    def _who(self, rank: int) -> str:
+        return f"rank {rank} on {self._hostnames[rank]}"
+
+    def _about(self, rank: int, text: str) -> tuple[str, int, str]:
+        if path := self._log_file(rank):
+            text += f"\n\nIts whole output is in {path}"
+        return text, rank, self._hostnames[rank]
+
+    def _raised(self, cause: Raised) -> Failure:
+        raised = [o for o in self._ledger.outcomes.values() if isinstance(o, Raised)]
+        same = sorted(o.rank for o in raised if o.traceback == cause.traceback)
+        cause = next(o for o in raised if o.rank == same[0])
+        who = self._who(cause.rank)
+        if len(same) > 1:
+            hosts = dict.fromkeys(self._hostnames[rank] for rank in same)
+            who = f"{name_ranks(same)} on {', '.join(hosts)}"
+        if cause.stage == "start":
+            text = (
+                f"{who} failed before the call, while joining the group, importing modules or "
+                f"unpickling the function and its arguments:\n\n{cause.traceback}"
+            )
+            return Failure(LaunchError(self._about(cause.rank, text)[0]), may_restart=False)
+        text = f"{who} raised:\n\n{cause.traceback}"
+        early = [o for _, o in self._ledger.failures if isinstance(o, Raised)]
+        others = [o for o in early if o.rank not in same and not is_knock_on(o)]
+        text += "".join(
+            f"\n\n{self._who(o.rank)} also raised {o.summary[:300]}" for o in others[:8]
+        )
+        error: BaseException = WorkerError(*self._about(cause.rank, text))
+        with suppress(Exception):  # its class may be missing here, or refuse to load
+            rebuilt = unpack(cause.error, self._known)[0] if cause.error else None
+            if isinstance(rebuilt, BaseException):
+                rebuilt.__cause__, error = error, rebuilt
+        deliberate = not isinstance(error, Exception) or type(error).__name__ == "BdbQuit"
+        return Failure(error, may_restart=cause.stage == "call" and not deliberate)
+
+    def _quit(self, cause: Quit) -> BaseException:
+        codes = [o.code or 0 for o in self._ledger.outcomes.values() if isinstance(o, Quit)]
+        if codes == [cause.code or 0] * self._ledger.world_size:
+            return SystemExit(cause.code)
+        cause = next((o for _, o in self._ledger.failures if isinstance(o, Quit) and o.code), cause)
+        text = (
+            f"{self._who(cause.rank)} called sys.exit({cause.code!r}) while other ranks went on. "
+            "Exit on every rank, or raise an exception."
+        )
+        code = 1 if isinstance(cause.code, str) else cause.code or 0
+        return WorkerDiedError(*self._about(cause.rank, text), code)
+
+    def _died(self, cause: Exited) -> WorkerDiedError:
+        text = f"{self._who(cause.rank)} died ({describe_exit(cause.code)})"
+        text += "." if cause.rank in self._ledger.running else " while starting."
+        if cause.code == -signal.SIGKILL:
+            text += f" {_OUT_OF_MEMORY}"
+        if stack := format_stack(cause.dump):
+            text += f" It was at:\n\n{stack}"
+        elif cause.stderr and cause.rank not in self._ledger.running:
+            text += f" Its stderr:\n{cause.stderr}"
+        return WorkerDiedError(*self._about(cause.rank, text), cause.code)
+
+    def _stuck(self, cause: Stuck, timeout: float) -> WorkerStuckError:
+        waiters = name_ranks(cause.waiters) if cause.waiters else "a collective"
+        if cause.left:
+            text = (
+                f"{self._who(cause.rank)} has returned, and left {waiters} waiting for it. Every "
+                "rank must make the same collective calls; look for one inside rank_zero_only or "
+                "an `if` on the rank, or for ranks with different numbers of batches."
+            )
+        else:
+            text = (
+                f"{self._who(cause.rank)} has kept {waiters} waiting past the timeout. If it is "
+                f"only slow, raise `timeout`, which is {timeout:g} s."
+            )
+        return WorkerStuckError(*self._about(cause.rank, f"{text}\n\n{self.stacks()}"))
+
+    def stacks(self) -> str:
+        """Where every rank was when it was stopped, with identical stacks grouped."""
+        groups = defaultdict(list)
+        for rank in range(self._ledger.world_size):
+            outcome, end = self._ledger.outcomes.get(rank), self._ledger.exits.get(rank)
+            if not (where := format_stack(end.dump) if end else ""):
+                if isinstance(outcome, Raised):
+                    where = textwrap.indent(outcome.traceback, "  ")
+                elif outcome:
+                    where = "  had returned" if isinstance(outcome, Returned) else "  had exited"
+                else:
+                    where = "  gave no stack" if rank in self._ledger.running else "  was starting"
+            groups[where].append(rank)
+        return "\n\n".join(f"{name_ranks(ranks)}:\n{where}" for where, ranks in groups.items())

@@ -1,0 +1,84 @@
+"""Which rank am I? Launchers' environment variables, as one table."""
+
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+from torchfoo._cluster import slurm
+
+Env = Mapping[str, str]
+
+
+class Launcher(NamedTuple):
+    name: str
+    rank: str
+    world_size: str
+    local_rank: str = ""
+    local_size: str = ""
+    confirm: Callable[[Env], object] = lambda env: True
+
+
+class Identity(NamedTuple):
+    launcher: str
+    rank: int
+    world_size: int
+    local_rank: int | None
+    local_size: int | None
+
+
+# Innermost first: inside a Slurm job, torchrun's and mpirun's ranks inherit Slurm's values.
+# fmt: off
+LAUNCHERS = [
+    Launcher("torchrun", "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE",
+             lambda env: env.get("LOCAL_RANK") or env.get("MASTER_ADDR")),
+    Launcher("Open MPI", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE",
+             "OMPI_COMM_WORLD_LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_SIZE"),
+    Launcher("MVAPICH2", "MV2_COMM_WORLD_RANK", "MV2_COMM_WORLD_SIZE",
+             "MV2_COMM_WORLD_LOCAL_RANK", "MV2_COMM_WORLD_LOCAL_SIZE"),
+    Launcher("MPICH", "PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS",
+             lambda env: env.get("MPI_LOCALRANKID")),
+    Launcher("Cray PALS", "PALS_RANKID", "WORLD_SIZE", "PALS_LOCAL_RANKID", "PALS_LOCAL_SIZE"),
+    Launcher("Cray PALS", "PALS_RANKID", "PMI_SIZE", "PALS_LOCAL_RANKID", "PALS_LOCAL_SIZE"),
+    Launcher("jsrun", "JSM_NAMESPACE_RANK", "JSM_NAMESPACE_SIZE", "JSM_NAMESPACE_LOCAL_RANK"),
+    Launcher("Flux", "FLUX_TASK_RANK", "FLUX_JOB_SIZE", "FLUX_TASK_LOCAL_ID"),
+    Launcher("srun", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID", "SLURM_GTIDS",
+             slurm.is_task),
+    Launcher("PMI", "PMI_RANK", "PMI_SIZE", confirm=lambda env: not env.get("SLURM_STEP_ID")),
+]
+# fmt: on
+
+RANK_ENV_KEYS = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
+
+
+def register(rank_env: Mapping[str, str]) -> None:
+    """Add the user's launcher, so that the rank helpers know it from here on."""
+    rank, size, local_rank, local_size = (rank_env.get(key, "") for key in RANK_ENV_KEYS)
+    row = Launcher("rank_env", rank, size, local_rank, local_size)
+    if row not in LAUNCHERS:
+        LAUNCHERS.insert(1, row)  # after torchrun, whose variables our own ranks have
+
+
+def detect(env: Env) -> Identity | None:
+    """This process's place in a launcher's job, or `None` if no launcher started it."""
+    for row in LAUNCHERS:
+        if not (env.get(row.rank) and env.get(row.world_size) and row.confirm(env)):
+            continue
+        rank, size = _number(env, row.rank), _number(env, row.world_size)
+        if rank is None or size is None or rank < 0:  # some tools say "not distributed" with -1
+            continue
+        if rank >= size:
+            raise ValueError(f"{row.rank}={rank} is outside a world of {row.world_size}={size}")
+        local_rank, local_size = _number(env, row.local_rank), _number(env, row.local_size)
+        return Identity(row.name, rank, size, local_rank, local_size)
+    return None
+
+
+def _number(env: Env, name: str) -> int | None:
+    text = env.get(name)
+    if not text:
+        return None
+    if name == "SLURM_GTIDS":  # the ranks on this host
+        return len(text.split(","))
+    try:
+        return int(text)
+    except ValueError:
+        raise ValueError(f"{name} must be an integer, not {text!r}") from None

@@ -1,0 +1,92 @@
+"""Addresses, ports and interfaces."""
+
+import errno
+import ipaddress
+import os
+import socket
+import struct
+import sys
+from contextlib import suppress
+
+from torchfoo._errors import LaunchError
+
+LOOPBACK = "127.0.0.1"
+LOOPBACK_INTERFACE = "lo0" if sys.platform == "darwin" else "lo"
+_SIOCGIFADDR = 0x8915
+
+
+def is_loopback(address: str) -> bool:
+    try:
+        return ipaddress.ip_address(address).is_loopback
+    except ValueError:
+        return address == "localhost"
+
+
+def is_this_machine(host: str) -> bool:
+    own = socket.gethostname().lower()
+    return is_loopback(host) or host.lower() in (own, own.partition(".")[0])
+
+
+def source_address(target: str) -> str | None:
+    """The address from which this host reaches `target`. No packet is sent."""
+    with suppress(OSError), socket.socket(type=socket.SOCK_DGRAM) as probe:
+        probe.connect((target, 9))
+        return probe.getsockname()[0]
+    return None
+
+
+def own_address() -> str:
+    """An address for other hosts to use. Debian maps a host's own name to 127.0.1.1."""
+    name = socket.gethostname()
+    for address in (*os.environ.get("SSH_CONNECTION", "").split()[2:3], source_address(name)):
+        if address and not is_loopback(address):
+            return address
+    return name
+
+
+def interface_with(address: str) -> str | None:
+    """The name of the interface that has this IPv4 address."""
+    if sys.platform != "linux":
+        return None
+    import fcntl
+
+    with socket.socket() as probe:
+        for _, name in socket.if_nameindex():
+            with suppress(OSError):
+                reply = fcntl.ioctl(probe, _SIOCGIFADDR, struct.pack("256s", name.encode()))
+                if socket.inet_ntoa(reply[20:24]) == address:
+                    return name
+    return None
+
+
+def store_interface(address: str | None) -> str:
+    """Where to listen for ranks that connect to `address`: loopback, or else everywhere."""
+    return address if address and is_loopback(address) else ""
+
+
+def listen(address: str, port: int) -> socket.socket:
+    """Bind the store's socket; `""` is every interface, and port 0 any free one.
+
+    Left to itself, the store listens on every interface, and choosing its port is a race.
+    """
+    both = not address and socket.has_dualstack_ipv6()
+    family = socket.AF_INET6 if both or ":" in address else socket.AF_INET
+    try:
+        return socket.create_server(
+            (address, port), family=family, backlog=socket.SOMAXCONN, dualstack_ipv6=both
+        )
+    except OSError as error:
+        if error.errno in (errno.EADDRINUSE, errno.EACCES):
+            state = "already in use" if error.errno == errno.EADDRINUSE else "not open to this user"
+            problem = f"port {port} is {state}; choose another with master_port or MASTER_PORT"
+        else:
+            problem = f"can't listen on {address!r} ({error}); check master_addr or MASTER_ADDR"
+        raise LaunchError(problem) from None
+
+
+def can_listen_on(address: str) -> bool:
+    try:
+        listen(address, 0).close()
+    except LaunchError:
+        return False
+    return True

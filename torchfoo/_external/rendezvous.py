@@ -1,0 +1,116 @@
+"""Finding rank 0 under a launcher. Only torchrun says where it is."""
+
+import importlib.util
+import os
+import socket
+import sys
+import zlib
+from collections.abc import Callable
+
+from torchfoo import _checks
+from torchfoo._cluster import network, slurm
+from torchfoo._cluster.identity import Identity
+from torchfoo._errors import LaunchError
+from torchfoo._group import process_group
+from torchfoo._options import Options
+
+_FIRST_PORT, _PORTS = 10000, 20000  # below those that the kernel hands out
+
+_found: tuple[str, int] | None = None  # the store lives on, and PMI can be asked only once
+
+
+def find(me: Identity, options: Options) -> tuple[str, int]:
+    global _found
+    address = options.master_addr or _checks.variable("MASTER_ADDR")
+    port = _checks.master_port(options.master_port)
+    if address and port:
+        return address, port
+    if _found is None:
+        _found = _agree(
+            me, address or (network.LOOPBACK if me.local_size == me.world_size else None), port
+        )
+    return address or _found[0], port or _found[1]
+
+
+def _agree(me: Identity, address: str | None, port: int | None) -> tuple[str, int]:
+    if share := _messenger(me):
+        text = ""
+        if me.rank == 0:
+            listener = network.listen(network.store_interface(address), port or 0)
+            process_group.serve_on(listener)
+            text = f"{address or network.own_address()}/{listener.getsockname()[1]}"
+        address, _, number = share(text).partition("/")
+        return address, int(number)
+    if me.launcher == "srun":
+        address = address or next(
+            iter(slurm.expand(os.environ.get("SLURM_STEP_NODELIST", ""))), None
+        )
+    port = port or _port_of_job(me)
+    if not (address and port):
+        needs = {"MASTER_ADDR (rank 0's host)": address, "MASTER_PORT (a free port)": port}
+        missing = " and ".join(name for name, value in needs.items() if not value)
+        other = ", or install mpi4py" if me.launcher == "Open MPI" else ""
+        raise LaunchError(
+            f"this process is rank {me.rank} of {me.world_size} ({me.launcher}), but can't find "
+            f"rank 0: set {missing} for every rank{other}"
+        )
+    return address, port
+
+
+def _port_of_job(me: Identity) -> int | None:
+    """A port that all ranks arrive at without talking, and that differs between jobs."""
+    if me.launcher == "srun":
+        number = int(os.environ["SLURM_JOB_ID"]) + 1009 * int(os.environ["SLURM_STEP_ID"])
+    elif job := os.environ.get("PMIX_NAMESPACE") or os.environ.get("PALS_APID"):
+        number = zlib.crc32(job.encode())
+    else:
+        return None
+    return _FIRST_PORT + number % _PORTS
+
+
+def _messenger(me: Identity) -> Callable[[str], str] | None:
+    """A way to get a text from rank 0 to all ranks, through the launcher."""
+    if me.launcher in ("torchrun", "rank_env"):
+        return None
+    if "mpi4py.MPI" in sys.modules or (
+        me.launcher == "Open MPI" and importlib.util.find_spec("mpi4py")
+    ):
+        return lambda text: _share_by_mpi(me, text)
+    if os.environ.get("PMI_FD") and me.launcher in ("MPICH", "PMI"):
+        return lambda text: _share_by_pmi(me, text)
+    return None
+
+
+def _share_by_mpi(me: Identity, text: str) -> str:
+    from mpi4py import MPI
+
+    if MPI.COMM_WORLD.size != me.world_size:
+        raise LaunchError(
+            f"mpi4py has loaded another MPI library than {me.launcher}'s; build it against that "
+            "one, or set MASTER_ADDR and MASTER_PORT"
+        )
+    return MPI.COMM_WORLD.bcast(text)
+
+
+def _share_by_pmi(me: Identity, text: str) -> str:
+    """The PMI-1 wire protocol, which MPICH's launcher and its relatives speak."""
+    with socket.socket(fileno=os.dup(int(os.environ["PMI_FD"]))) as pmi, pmi.makefile("rw") as wire:
+
+        def ask(command: str) -> dict[str, str]:
+            print(f"cmd={command}", file=wire, flush=True)
+            reply = wire.readline()
+            fields = dict(field.partition("=")[::2] for field in reply.split())
+            if not fields or fields.get("rc", "0") != "0":
+                raise LaunchError(
+                    f"the launcher answered {reply!r}; set MASTER_ADDR and MASTER_PORT"
+                )
+            return fields
+
+        ask("init pmi_version=1 pmi_subversion=1")
+        space = ask("get_my_kvsname")["kvsname"]
+        if me.rank == 0:
+            ask(f"put kvsname={space} key=torchfoo value={text}")
+        ask("barrier_in")
+        text = ask(f"get kvsname={space} key=torchfoo")["value"]
+        ask("finalize")
+    return text

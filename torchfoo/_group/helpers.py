@@ -1,0 +1,88 @@
+"""Which rank is this? All of these work with no group, as a world of one."""
+
+import functools
+import os
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+
+from torchfoo import _checks
+from torchfoo._cluster import identity
+from torchfoo._group.process_group import is_distributed, membership
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+def _identity() -> identity.Identity:
+    return identity.detect(os.environ) or identity.Identity("", 0, 1, None, None)
+
+
+def get_rank() -> int:
+    """This process's rank: from the live group, else from its launcher, else 0."""
+    return dist.get_rank() if is_distributed() else _identity().rank
+
+
+def get_world_size() -> int:
+    """The number of ranks: from the live group, else from the launcher, else 1."""
+    return dist.get_world_size() if is_distributed() else _identity().world_size
+
+
+def get_local_rank() -> int:
+    """This process's rank among those on its host."""
+    if member := membership():
+        return member.local_rank
+    local_rank = _identity().local_rank
+    return get_rank() if local_rank is None else local_rank
+
+
+def get_local_world_size() -> int:
+    """The number of ranks on this host."""
+    if member := membership():
+        return member.local_size
+    return _identity().local_size or get_world_size()
+
+
+def get_restart_count() -> int:
+    """How often the ranks have been restarted, by `max_restarts` or by torchrun."""
+    return int(_checks.variable("TORCHELASTIC_RESTART_COUNT") or 0)
+
+
+def current_device() -> torch.device:
+    """This rank's device."""
+    if member := membership():
+        return member.device
+    gpus = torch.cuda.device_count()
+    if not gpus or not torch.cuda.is_available() or 1 < gpus < get_local_world_size():
+        return torch.device("cpu")
+    selected = torch.cuda.current_device() if torch.cuda.is_initialized() else 0
+    return torch.device("cuda", selected or get_local_rank() % gpus)
+
+
+def rank_zero_only(func: Callable[P, R]) -> Callable[P, R | None]:
+    """Run `func` on rank 0, and return `None` elsewhere. The others don't wait for it."""
+    if not callable(func):
+        raise TypeError(f"rank_zero_only takes a function, not {func!r}")
+
+    @functools.wraps(func)
+    def on_rank_zero(*args: P.args, **kwargs: P.kwargs) -> R | None:
+        return func(*args, **kwargs) if get_rank() == 0 else None
+
+    return on_rank_zero
+
+
+def make_ddp(module: torch.nn.Module, **ddp_options: Any) -> torch.nn.Module:
+    """Move `module` to this rank's device and, in a group, wrap it in DDP."""
+    if not isinstance(module, torch.nn.Module):
+        raise TypeError(f"make_ddp takes a torch.nn.Module, not {module!r}")
+    device = current_device()
+    module.to(device)
+    frozen = not any(parameter.requires_grad for parameter in module.parameters())  # DDP refuses
+    if not is_distributed() or frozen or isinstance(module, DistributedDataParallel):
+        return module
+    if device.type != "cpu":
+        ddp_options.setdefault("device_ids", [device])
+    return DistributedDataParallel(module, **ddp_options)

@@ -1,0 +1,197 @@
+"""Joining and leaving the default process group."""
+
+import json
+import os
+import socket
+import sys
+from collections import Counter
+from contextlib import ExitStack
+from datetime import timedelta
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from torchfoo import _checks
+from torchfoo._cluster import environment, network
+from torchfoo._errors import LaunchError, warn
+from torchfoo._group import placement
+from torchfoo._group.placement import Seat
+
+
+class Membership(NamedTuple):
+    seats: list[Seat]  # by rank
+    addresses: list[str | None]  # from which each rank reaches rank 0
+    local_rank: int
+    local_size: int
+    device: torch.device
+    store: "dist.Store"
+    undo: ExitStack
+
+
+_membership: Membership | None = None
+_listener: socket.socket | None = None
+# The last store lives on. If rank 0 closed it, a quicker rank's next setup could find the old
+# server just as it goes.
+_last_store: "tuple[tuple[str, int], dist.Store] | None" = None
+
+
+def is_distributed() -> bool:
+    """Whether a process group is up."""
+    return dist.is_available() and dist.is_initialized()
+
+
+def membership() -> Membership | None:
+    """This rank's place, if `setup_distributed` made the live group."""
+    return _membership if is_distributed() else None
+
+
+def serve_on(listener: socket.socket) -> None:
+    """Give rank 0's next setup a socket that is bound already."""
+    global _listener
+    _listener = listener
+
+
+def default_timeout(backend: str) -> float:
+    nccl = dist.constants.default_pg_nccl_timeout if backend == "nccl" else None
+    return (nccl or dist.constants.default_pg_timeout).total_seconds()
+
+
+def setup_distributed(
+    rank: int,
+    world_size: int,
+    master_addr: str | None = None,
+    master_port: int | str | None = None,
+    backend: str = "auto",
+    force: bool = False,
+    *,
+    local_rank: int | None = None,
+    timeout: float | timedelta | None = None,
+) -> bool:
+    """Join the default process group, and select this rank's GPU.
+
+    Returns `False`, having made no group, for a world of one without `force`. The address falls
+    back to `MASTER_ADDR`, then localhost, and the port to `MASTER_PORT`.
+    """
+    global _membership
+    world_size = _checks.integer("world_size", world_size, 1)
+    rank = _checks.integer("rank", rank, 0, world_size - 1)
+    local_rank = None if local_rank is None else _checks.integer("local_rank", local_rank, 0)
+    address = master_addr or _checks.variable("MASTER_ADDR") or network.LOOPBACK
+    address, port = _checks.address("master_addr", address), _checks.master_port(master_port)
+    backend = _checks.backend("backend", backend)
+    limit = None if timeout is None else timedelta(seconds=_checks.seconds("timeout", timeout))
+    if is_distributed():
+        raise RuntimeError("a process group is already up; call cleanup_distributed() first")
+    if not _checks.flag("force", force) and world_size == 1:
+        return False
+    if not port and world_size > 1:
+        raise ValueError("the ranks need a port to meet on: pass master_port or set MASTER_PORT")
+    if sys.platform == "win32":
+        raise LaunchError("torchfoo makes no process groups on Windows; use WSL")
+    cleanup_distributed()  # the user may have destroyed the last group through torch
+
+    store = _open_store(address, port or 0, rank, world_size, limit)
+    seats, addresses = _meet(store, rank, world_size, local_rank, address)
+    devices = placement.choose_devices(seats)
+    backend = placement.choose_backend(backend, devices is not None)
+    device = torch.device("cpu") if devices is None else torch.device("cuda", devices[rank])
+    if devices is not None:
+        torch.cuda.set_device(device)
+    elif rank == 0 and any(seat.gpus for seat in seats):
+        warn(placement.too_few_gpus(world_size))
+    with ExitStack() as undo:  # subgroups need these variables too, so they stay until cleanup
+        wanted = _interfaces(seats, addresses, rank)
+        if "TORCH_NCCL_TRACE_BUFFER_SIZE" not in os.environ:
+            wanted["TORCH_FR_BUFFER_SIZE"] = "2000"  # hangs show in the recorder, which 2.8 has off
+        unset = {name: value for name, value in wanted.items() if not os.environ.get(name)}
+        undo.enter_context(environment.patched(unset))
+        dist.init_process_group(
+            backend,
+            store=dist.PrefixStore("group", store),
+            rank=rank,
+            world_size=world_size,
+            timeout=limit,
+            device_id=device if devices is not None and "nccl" in backend else None,
+        )
+        local_size = sum(seat.host == seats[rank].host for seat in seats)
+        _membership = Membership(
+            seats, addresses, seats[rank].local_rank, local_size, device, store, undo.pop_all()
+        )
+    return True
+
+
+def cleanup_distributed() -> None:
+    """Destroy the default process group. Does nothing if there is none."""
+    global _membership
+    if is_distributed():
+        dist.destroy_process_group()
+    if _membership is not None:
+        _membership.undo.close()
+        _membership = None
+
+
+def _open_store(
+    address: str, port: int, rank: int, world_size: int, timeout: timedelta | None
+) -> "dist.Store":
+    global _last_store, _listener
+    timeout = timeout or dist.constants.default_pg_timeout
+    if _last_store is not None and _last_store[0] == (address, port):
+        store = _last_store[1]
+        store.set_timeout(timeout)
+    else:
+        torchrun_serves = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+        fd = None
+        if rank == 0 and not (torchrun_serves and str(port) == os.environ.get("MASTER_PORT")):
+            if world_size == 1 and not _listener:
+                address = network.LOOPBACK
+            listener = _listener or network.listen(network.store_interface(address), port)
+            _listener, port, fd = None, listener.getsockname()[1], listener.detach()
+        store = dist.TCPStore(
+            address,
+            port,
+            is_master=fd is not None,
+            timeout=timeout,
+            wait_for_workers=False,
+            multi_tenant=True,
+            master_listen_fd=fd,
+        )
+        _last_store = ((address, port), store) if world_size > 1 else None
+    # A store that lives on still has the keys of earlier groups.
+    prefix = f"torchfoo/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}/{world_size}"
+    return dist.PrefixStore(f"{prefix}/{store.add(f'{prefix}/joins/{rank}', 1)}", store)
+
+
+def _visible_gpus() -> list[str]:
+    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    return [str(torch.cuda.get_device_properties(index).uuid)[:13] for index in range(count)]
+
+
+def _meet(
+    store: "dist.Store", rank: int, world_size: int, local_rank: int | None, master: str
+) -> tuple[list[Seat], list[str | None]]:
+    """Learn where every rank runs, so that all choose the same backend."""
+    own = socket.gethostname(), local_rank, _visible_gpus(), network.source_address(master)
+    store.set(f"seat/{rank}", json.dumps(own))
+    if rank == 0:
+        rows = [json.loads(store.get(f"seat/{peer}")) for peer in range(world_size)]
+        store.set("seats", json.dumps(rows))
+    rows = json.loads(store.get("seats"))
+    seats, counts = [], Counter[str]()
+    for host, given, gpus, _ in rows:
+        seats.append(Seat(host, counts[host] if given is None else given, gpus))
+        counts[host] += 1
+    return seats, [row[3] for row in rows]
+
+
+def _interfaces(seats: list[Seat], addresses: list[str | None], rank: int) -> dict[str, str]:
+    """gloo listens on whatever the host's name resolves to, be that 127.0.1.1 or nothing."""
+    outer = [address for address in addresses if address and not network.is_loopback(address)]
+    if len({seat.host for seat in seats}) == 1 and len(set(addresses)) == 1:
+        chosen = dict.fromkeys(("GLOO", "NCCL"), network.LOOPBACK_INTERFACE)
+    elif outer:
+        own = addresses[rank] if addresses[rank] in outer else network.source_address(outer[0])
+        chosen = {"GLOO": network.interface_with(own or "") or ""}
+    else:
+        chosen = {}
+    return {f"{library}_SOCKET_IFNAME": name for library, name in chosen.items() if name}

@@ -1,0 +1,69 @@
+"""Random state, as under torchrun: alike in all ranks if the script seeded torch, else not."""
+
+import random
+from typing import Any
+
+import numpy.random
+import torch
+
+from torchfoo import _private
+
+# torch has no flag for "seeded". Its own seeds are 64 random bits, and people's are small.
+_SMALL = 1 << 48
+
+# Rank 0's last CUDA state, which a caller that hasn't started CUDA can't hold itself.
+_cuda_state: tuple[list[Any], bytes | None] = ([], None)
+
+
+def is_seeded() -> bool:
+    return not _SMALL <= torch.initial_seed() < (1 << 64) - _SMALL
+
+
+def capture() -> dict[str, Any]:
+    seeding, cuda = _cuda_state
+    if torch.cuda.is_initialized():
+        cuda = _to_bytes(torch.cuda.get_rng_state())
+    elif seeding != _private.pending_cuda_seeding():
+        cuda = None
+    kind, keys, *rest = numpy.random.get_state()
+    return {
+        "torch": _to_bytes(torch.get_rng_state()),
+        "cuda": cuda,
+        "numpy": (kind, keys.tolist(), *rest),  # type: ignore[attr-defined]
+        "random": random.getstate(),
+    }
+
+
+def start_from(state: dict[str, Any] | None) -> None:
+    """In a rank: take the caller's state, or shed the one that a fork came with."""
+    if state is None:
+        torch.default_generator.seed()
+        numpy.random.seed()
+        return
+    _restore(state)
+    torch.cuda.manual_seed_all(torch.initial_seed())
+    if state["cuda"] and torch.cuda.is_initialized():
+        torch.cuda.set_rng_state(_to_tensor(state["cuda"]))
+
+
+def go_on_from(state: dict[str, Any]) -> None:
+    """In the caller: take over where rank 0 stopped."""
+    global _cuda_state
+    _restore(state)
+    if state["cuda"] and torch.cuda.is_initialized():
+        torch.cuda.set_rng_state(_to_tensor(state["cuda"]))
+    _cuda_state = (_private.pending_cuda_seeding(), state["cuda"])
+
+
+def _restore(state: dict[str, Any]) -> None:
+    torch.set_rng_state(_to_tensor(state["torch"]))
+    numpy.random.set_state(state["numpy"])
+    random.setstate(state["random"])
+
+
+def _to_bytes(state: torch.Tensor) -> bytes:
+    return state.numpy().tobytes()
+
+
+def _to_tensor(state: bytes) -> torch.Tensor:
+    return torch.frombuffer(bytearray(state), dtype=torch.uint8)
