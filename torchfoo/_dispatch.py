@@ -10,7 +10,7 @@ import torch
 from torchfoo import _options
 from torchfoo._caller.hosts import Host, choose_hosts
 from torchfoo._caller.layout import Order, capture_settings, meeting_request
-from torchfoo._caller.output import Relay
+from torchfoo._caller.output import OutputRelay
 from torchfoo._caller.report import Failure
 from torchfoo._caller.signals import Interrupted, Signals
 from torchfoo._caller.supervisor import Success, attempt
@@ -84,12 +84,12 @@ def _run_in_ranks(
     with signals.catching():
         file = scratch_file()
         try:
-            parcel, known = signals.breaking_into(pack_call, call, file, one_host)
+            parcel, known = signals.interruptible(pack_call, call, file, one_host)
             order = Order(
                 options, hosts, world_size, workers, meeting, gather, parcel, known, settings
             )
             name = getattr(call.func, "__name__", "call")
-            relay = Relay(options.show_ranks, options.log_dir, name)
+            relay = OutputRelay(options.show_ranks, options.log_dir, name)
             outcome = _with_restarts(order, relay, signals)
         except Interrupted:
             outcome = Failure(LaunchError("SIGTERM came before the ranks had started"), False)
@@ -98,7 +98,7 @@ def _run_in_ranks(
     return Failure(signals.raised, may_restart=False) if signals.raised else outcome
 
 
-def _with_restarts(order: Order, relay: Relay, signals: Signals) -> Success | Failure:
+def _with_restarts(order: Order, relay: OutputRelay, signals: Signals) -> Success | Failure:
     restarts, limit = 0, order.options.max_restarts
     while True:
         outcome = attempt(order, relay, signals, restarts)

@@ -14,7 +14,7 @@ from support import run, start, torchrun, write
 import torchfoo as tfoo
 from torchfoo._cluster import identity
 from torchfoo._external import join
-from torchfoo._group.placement import Seat
+from torchfoo._group.placement import RankLocation
 
 SRUN = "SLURM_PROCID=3 SLURM_STEP_ID=0 SLURM_STEP_NUM_TASKS=4 SLURM_LOCALID=1 SLURM_GTIDS=2,3"
 OPEN_MPI = "OMPI_COMM_WORLD_RANK=1 OMPI_COMM_WORLD_SIZE=2 OMPI_COMM_WORLD_LOCAL_RANK=0"
@@ -129,8 +129,8 @@ def test_one_failing_rank_ends_them_all(body, words):
 
 
 def test_a_launcher_that_leaves_gpus_unused_gets_a_warning():
-    seats = [Seat("a", 0, ["x", "y", "z"]), Seat("a", 1, ["x", "y", "z"])]
-    member = SimpleNamespace(seats=seats, local_rank=0, local_size=2)
+    locations = [RankLocation("a", 0, ["x", "y", "z"]), RankLocation("a", 1, ["x", "y", "z"])]
+    member = SimpleNamespace(locations=locations, local_rank=0, local_size=2)
     with pytest.warns(RuntimeWarning, match="a has 3 GPUs, but the launcher started only 2"):
         join._warn_of_idle_gpus(member, 0)
 

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from torchfoo._group.placement import Plan, Seat, choose_devices, plan
+from torchfoo._group.placement import Plan, RankLocation, choose_devices, plan
 
 
 @pytest.mark.parametrize(
@@ -36,8 +36,8 @@ def test_a_chosen_backend_is_kept_where_it_can_work():
 
 
 def test_per_task_binding_shows_each_rank_its_own_gpu_as_index_zero():
-    assert choose_devices([Seat("a", 0, ["x"]), Seat("a", 1, ["y"])]) == [0, 0]
-    assert choose_devices([Seat("a", 0, ["x"]), Seat("a", 1, ["x"])]) is None
+    assert choose_devices([RankLocation("a", 0, ["x"]), RankLocation("a", 1, ["y"])]) == [0, 0]
+    assert choose_devices([RankLocation("a", 0, ["x"]), RankLocation("a", 1, ["x"])]) is None
 
 
 def test_ranks_get_gpus_whenever_there_are_enough():

@@ -21,18 +21,18 @@ import torch
 
 from torchfoo import _private
 from torchfoo._agent import warm
-from torchfoo._agent.ranks import Crew
-from torchfoo._agent.torchrun import TorchrunCrew
+from torchfoo._agent.ranks import RankProcesses
+from torchfoo._agent.torchrun import TorchrunProcesses
 from torchfoo._cluster import cpu_cores, network
 from torchfoo._errors import LaunchError
 from torchfoo._protocol.channel import Channel, wait
 from torchfoo._protocol.messages import (
     GREETING,
     VERSION,
-    Beat,
     Done,
     File,
     Forward,
+    Heartbeat,
     Hello,
     Job,
     Listen,
@@ -57,9 +57,9 @@ class Agent:
         self.terms = Prepare(None, silence=60, idle=60)
         self.engaged = False  # in an attempt, from `Prepare` to `Done`
         self.gpus = warm.count_gpus()
-        self.warmth: warm.Warmth | None = None
+        self.warmth: warm.WarmImports | None = None
         self.listener: socket.socket | None = None
-        self.crew: Crew | None = None
+        self.crew: RankProcesses | None = None
 
     def serve(self) -> None:
         signals, wakeup = os.pipe()
@@ -88,7 +88,7 @@ class Agent:
                 heard = time.monotonic()
             now = time.monotonic()
             if self.engaged and self.remote and now - beaten > self.terms.silence / 10:
-                self.caller.send(Beat())
+                self.caller.send(Heartbeat())
                 beaten = now
             patience = self.terms.silence if self.engaged else self.terms.idle
             if now - heard > patience and (self.remote or not self.engaged):
@@ -141,7 +141,7 @@ class Agent:
         stale, warning = bool(self.warmth and self.warmth.is_stale()), None
         if preload is not None and not self.warmth:
             try:
-                self.warmth = warm.Warmth(preload)
+                self.warmth = warm.WarmImports(preload)
             except Exception:
                 raise LaunchError(
                     f"a preload module failed to import:\n{traceback.format_exc(-3)}"
@@ -165,12 +165,14 @@ class Agent:
 
     def _start(self, job: Job) -> None:
         listener = File(self.listener.fileno()) if self.listener else None
-        self.crew = (Crew if job.torchrun is None else TorchrunCrew)(job, self.caller, listener)
+        self.crew = (RankProcesses if job.torchrun is None else TorchrunProcesses)(
+            job, self.caller, listener
+        )
         if job.ranks.start > 0:
             _reach(job.env["MASTER_ADDR"], int(job.env["MASTER_PORT"]))
         self.crew.start(fork=bool(self.warmth and not self.warmth.spoiled_by))
 
-    def _finish(self, crew: Crew) -> None:
+    def _finish(self, crew: RankProcesses) -> None:
         _kill_orphans()
         _private.stop_resource_tracker()
         crew.close()

@@ -19,10 +19,10 @@ from torchfoo._cluster import environment
 from torchfoo._protocol.channel import Channel, scratch_file
 from torchfoo._protocol.messages import (
     Assignment,
-    Beat,
     Compare,
     Exited,
     File,
+    Heartbeat,
     Job,
     Outcome,
     Output,
@@ -37,7 +37,7 @@ _CHUNK = 1 << 16
 
 
 @dataclass
-class Member:
+class RankProcess:
     """The agent's hold on one rank."""
 
     rank: int
@@ -54,11 +54,11 @@ class Member:
     overstayed: bool = False
 
 
-class Crew:
+class RankProcesses:
     def __init__(self, job: Job, caller: Channel, listener: File | None) -> None:
         self.job, self.caller, self.listener = job, caller, listener
-        self.members: dict[int, Member] = {}
-        self.buried: list[Member] = []
+        self.members: dict[int, RankProcess] = {}
+        self.reaped: list[RankProcess] = []
         self.stopping = False
 
     @property
@@ -79,14 +79,14 @@ class Crew:
                     with environment.patched({**self.env(rank), "PYTHONUNBUFFERED": "1"}):
                         context = torch.multiprocessing.spawn(main.main, (theirs,), join=False)
             process = context.processes[0]
-            self.members[rank] = Member(rank, process.pid, channel, process)
+            self.members[rank] = RankProcess(rank, process.pid, channel, process)
         for member in self.members.values():
             self.assign(member)
 
     def env(self, rank: int) -> dict[str, str]:
         return self.job.env | environment.rank_variables(rank, rank - self.job.ranks.start)
 
-    def assign(self, member: Member) -> None:
+    def assign(self, member: RankProcess) -> None:
         for stream, size in self.job.terminals.items():
             ours, theirs = _terminal(size) if size and member.rank == 0 else os.pipe()
             os.set_blocking(ours, False)
@@ -117,24 +117,24 @@ class Crew:
                 member.overstayed, member.deadline = member.finished, math.inf
                 _kill(member)
             if (code := self.exit_code(member, child_ended)) is not None:
-                self.bury(member, code)
+                self.reap(member, code)
 
-    def exit_code(self, member: Member, child_ended: bool) -> int | None:
+    def exit_code(self, member: RankProcess, child_ended: bool) -> int | None:
         return member.process.exitcode if child_ended else None
 
-    def _relay(self, member: Member, fd: int) -> bool:
+    def _relay(self, member: RankProcess, fd: int) -> bool:
         with suppress(BlockingIOError):
             self.caller.send(Output(member.rank, member.pipes[fd], os.read(fd, _CHUNK)))
             return True
         return False
 
-    def _drain(self, member: Member) -> None:
+    def _drain(self, member: RankProcess) -> None:
         for fd in member.pipes:
             for _ in range(32):  # bounded, as the rank's children may write on and on
                 if not self._relay(member, fd):
                     break
 
-    def _hear(self, member: Member) -> None:
+    def _hear(self, member: RankProcess) -> None:
         try:
             messages = [] if member.channel.closed else member.channel.receive()
         except EOFError:
@@ -150,14 +150,14 @@ class Crew:
                 if self.stopping:
                     self._dismiss(member, abort=True)
             else:
-                member.channel.send(Beat())
+                member.channel.send(Heartbeat())
 
     def reply(self, reply: Reply) -> None:
         if (member := self.members.get(reply.rank)) and member.waiting:
             member.waiting = False
             member.channel.send(reply)
 
-    def _dismiss(self, member: Member, abort: bool) -> None:
+    def _dismiss(self, member: RankProcess, abort: bool) -> None:
         self.reply(Reply(member.rank, abort if member.finished else None))
         patience = max(self.job.grace_period, 1) if member.finished else self.job.grace_period
         member.deadline = min(member.deadline, time.monotonic() + patience)
@@ -171,7 +171,7 @@ class Crew:
             with suppress(ProcessLookupError):
                 os.kill(member.pid, number)
 
-    def _at_work(self) -> list[Member]:
+    def _at_work(self) -> list[RankProcess]:
         return [m for m in self.members.values() if m.running and not m.finished]
 
     def stop(self, number: int, stacks: bool = False) -> None:
@@ -192,7 +192,7 @@ class Crew:
             else:
                 self._dismiss(member, abort=True)
 
-    def bury(self, member: Member, code: int) -> None:
+    def reap(self, member: RankProcess, code: int) -> None:
         _kill(member)  # its children
         self._hear(member)
         self._drain(member)
@@ -202,17 +202,17 @@ class Crew:
         member.channel.close()
         for fd in (member.dump.fd, *member.pipes, *member.handed):
             os.close(fd)
-        self.buried.append(member)
+        self.reaped.append(member)
 
     def close(self) -> None:
         """Close the ranks' files, once the caller has been sent them all."""
-        for member in self.buried:
+        for member in self.reaped:
             member.channel.close_files()
             if member.process:
                 member.process.close()
 
 
-def _kill(member: Member) -> None:
+def _kill(member: RankProcess) -> None:
     with suppress(ProcessLookupError, PermissionError):
         os.killpg(member.pid, signal.SIGKILL)
     if member.process:  # it may not lead a group yet

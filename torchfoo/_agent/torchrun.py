@@ -12,7 +12,7 @@ import sys
 import tempfile
 import time
 
-from torchfoo._agent.ranks import Crew, Member
+from torchfoo._agent.ranks import RankProcess, RankProcesses
 from torchfoo._protocol.channel import Channel
 from torchfoo._protocol.messages import Exited, Refused
 from torchfoo._rank import main
@@ -23,7 +23,7 @@ _ARRIVAL = struct.Struct("!II")  # rank and process id
 _FAILURE = re.compile(r"local_rank: (\d+)\)\s+exitcode\s*: (-?\d+)")
 
 
-class TorchrunCrew(Crew):
+class TorchrunProcesses(RankProcesses):
     def start(self, fork: bool) -> None:
         self._folder = tempfile.mkdtemp(prefix="torchfoo-")  # only this user can enter
         os.chdir(self._folder)
@@ -45,7 +45,7 @@ class TorchrunCrew(Crew):
 
     @property
     def _one_died(self) -> bool:
-        return not all(member.finished for member in self.buried)
+        return not all(member.finished for member in self.reaped)
 
     def forward(self, number: int) -> None:
         # torchrun reports the first death that it sees, and then stops the other ranks itself.
@@ -59,11 +59,11 @@ class TorchrunCrew(Crew):
         if self._door.fileno() in ready:
             connection, _ = self._door.accept()
             rank, pid = _ARRIVAL.unpack(connection.recv(_ARRIVAL.size, socket.MSG_WAITALL))
-            self.members[rank] = Member(
+            self.members[rank] = RankProcess(
                 rank, pid, Channel(fd := connection.detach(), fd, local=True)
             )
             self.assign(self.members[rank])
-        arrived = len(self.members) + len(self.buried) == len(self.job.ranks)
+        arrived = len(self.members) + len(self.reaped) == len(self.job.ranks)
         super().step(ready, child_ended)
         if arrived and not self.members:
             # torchrun waits for ever for ranks that exit at once. It is needed for exit codes only.
@@ -74,7 +74,7 @@ class TorchrunCrew(Crew):
         if not self._ended and self._torchrun.poll() is not None:
             self._ended = True
             for member in list(self.members.values()):
-                self.bury(member, 0)
+                self.reap(member, 0)
             with open("output", errors="replace") as file:
                 output = file.read()
             for rank, code in _FAILURE.findall(output):  # only a parent learns the exit codes
@@ -82,7 +82,7 @@ class TorchrunCrew(Crew):
             if not arrived:
                 self.caller.send(Refused(f"torchrun failed:\n{output[-4000:]}"))
 
-    def exit_code(self, member: Member, child_ended: bool) -> int | None:
+    def exit_code(self, member: RankProcess, child_ended: bool) -> int | None:
         return 0 if member.channel.closed else None
 
     def close(self) -> None:

@@ -43,7 +43,7 @@ def _stamp(path: str) -> tuple[int, int] | None:
     return None
 
 
-class Warmth:
+class WarmImports:
     def __init__(self, preload: tuple[str, ...]) -> None:
         self.spoiled_by: str | None = None
         with _imports.paused_gc():

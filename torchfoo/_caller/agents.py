@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from torchfoo._caller import connection
-from torchfoo._caller.connection import Gone, Link
+from torchfoo._caller.connection import AgentConnection, Gone
 from torchfoo._caller.hosts import Host
 from torchfoo._caller.signals import Interrupted, Signals
 from torchfoo._errors import LaunchError
@@ -17,10 +17,10 @@ from torchfoo._protocol.channel import wait
 from torchfoo._protocol.messages import Hello, Refused
 
 
-class Fleet:
+class Agents:
     def __init__(self, options: Options, signals: Signals) -> None:
         self._options, self._signals = options, signals
-        self.links: list[Link] = []
+        self.links: list[AgentConnection] = []
 
     @contextmanager
     def started(self, hosts: list[Host]) -> Iterator[None]:
@@ -89,14 +89,14 @@ class Fleet:
         return list(self.poll(0.1))
 
     @staticmethod
-    def _check(link: Link, message: object) -> None:
+    def _check(link: AgentConnection, message: object) -> None:
         if isinstance(message, Gone):
             raise LaunchError(f"can't start an agent on {link.host.name}: {message}")
         if isinstance(message, Refused):
             raise refusal(link, message)
 
 
-def refusal(link: Link, message: Refused) -> LaunchError:
+def refusal(link: AgentConnection, message: Refused) -> LaunchError:
     return LaunchError(f"can't start the ranks on {link.host.name}: {message.reason}")
 
 

@@ -18,7 +18,7 @@ from torchfoo._cluster import cpu_cores, environment
 from torchfoo._errors import LaunchError, describe_exit
 from torchfoo._options import Options
 from torchfoo._protocol.channel import Channel, wait
-from torchfoo._protocol.messages import GREETING, VERSION, Beat, Hello, Prepare
+from torchfoo._protocol.messages import GREETING, VERSION, Heartbeat, Hello, Prepare
 
 SILENCE = 30.0  # seconds without a word after which a link to another host is dead
 IDLE = 300.0  # seconds for which a warm agent waits
@@ -28,14 +28,14 @@ _VERSIONS = [
     (GREETING, "torchfoo", VERSION),
 ]
 
-_idle: list["Link"] = []
+_idle: list["AgentConnection"] = []
 
 
 class Gone(Exception):
     """The agent's stream ended or fell silent."""
 
 
-class Link:
+class AgentConnection:
     def __init__(self, host: Host, env: dict[str, str], key: object) -> None:
         self.host, self.key = host, key
         self.hello: Hello | None = None
@@ -75,7 +75,7 @@ class Link:
 
     def beat(self) -> None:
         if self.hello and not self.spent:
-            self.channel.send(Beat())
+            self.channel.send(Heartbeat())
 
     def read(self, ready: set[int]) -> list[Any]:
         """The messages that have come. Raises `Gone`."""
@@ -164,7 +164,7 @@ class Link:
         return not self._stderr_fds
 
 
-def acquire(host: Host, options: Options, fresh: bool = False) -> Link:
+def acquire(host: Host, options: Options, fresh: bool = False) -> AgentConnection:
     """A warm agent that was started just as this one would be, or else a new one."""
     variables = host.variables() | options.env
     warm = options.start_method == "forkserver" and options.launcher != "torchrun"
@@ -180,12 +180,12 @@ def acquire(host: Host, options: Options, fresh: bool = False) -> Link:
         own = {"OMP_NUM_THREADS": "1", "PYTHONOPTIMIZE": str(sys.flags.optimize)}
         own |= {name: value for name, value in variables.items() if value or name not in own}
         own |= {"PYTHONPATH": os.pathsep.join(host.search_path()), "PYTHONUNBUFFERED": "1"}
-        link = Link(host, own, key)
+        link = AgentConnection(host, own, key)
     link.prepare(options.preload if warm else None)
     return link
 
 
-def _take(key: object) -> Link | None:
+def _take(key: object) -> AgentConnection | None:
     """Idle agents for the same host that no longer fit are ended."""
     with _lock:
         link = next((link for link in _idle if link.key == key), None)
@@ -195,7 +195,7 @@ def _take(key: object) -> Link | None:
     return link
 
 
-def release(links: list[Link], grace_period: float) -> None:
+def release(links: list[AgentConnection], grace_period: float) -> None:
     """Keep the warm agents that finished their job, and end all others."""
     kept = [link for link in links if link.key and link.spent and not link.broken]
     for link in kept:
@@ -206,7 +206,7 @@ def release(links: list[Link], grace_period: float) -> None:
     close_all([link for link in links if link not in kept], grace_period + 5)
 
 
-def close_all(links: list[Link], patience: float) -> None:
+def close_all(links: list[AgentConnection], patience: float) -> None:
     for link in links:  # all first, so that the hosts stop side by side
         link.channel.close()
     with ExitStack() as stack:

@@ -38,7 +38,7 @@ Cause = Raised | Quit | Exited | Lost | Stuck
 
 
 @dataclass
-class Ledger:
+class Reports:
     world_size: int
     running: set[int] = field(default_factory=set)
     progress: dict[int, Progress] = field(default_factory=dict)
@@ -76,55 +76,55 @@ def is_knock_on(event: object) -> bool:
     return isinstance(event, Raised) and bool(KNOCK_ON.search(event.summary[:2000]))
 
 
-def judge(ledger: Ledger, now: float, timeout: float, grace_period: float) -> Cause | None:
+def diagnose(reports: Reports, now: float, timeout: float, grace_period: float) -> Cause | None:
     """Why the attempt has failed, or `None` if it hasn't, or it is too early to say."""
-    events = [event for _, event in ledger.failures]
+    events = [event for _, event in reports.failures]
     if not events:
-        return _stuck(ledger, now, timeout)
-    age = float("inf") if ledger.all_reported else now - ledger.failures[0][0]
+        return _stuck(reports, now, timeout)
+    age = float("inf") if reports.all_reported else now - reports.failures[0][0]
     real = [e for e in events if not is_knock_on(e)]
     if not real:
-        return None if age < 2 * SETTLE else _behind_knock_on(ledger, events[0])
+        return None if age < 2 * SETTLE else _behind_knock_on(reports, events[0])
     # An exception says more than an exit, which may be a rank's own answer to trouble.
     cause = next((event for event in real if not isinstance(event, Quit)), real[0])
     if isinstance(cause, Exited | Lost):
         return cause
     if isinstance(cause, Quit) and age < max(grace_period, SETTLE):
         # The others may be on their way to the same exit, unless they wait for this one.
-        return cause if _stuck(ledger, now, timeout) else None
+        return cause if _stuck(reports, now, timeout) else None
     return cause if age >= SETTLE else None
 
 
-def _behind_knock_on(ledger: Ledger, first: Any) -> Cause:
+def _behind_knock_on(reports: Reports, first: Any) -> Cause:
     """No rank failed of its own accord: one left the group, or a subgroup timed out."""
-    failed = {event.rank for _, event in ledger.failures}
-    others = [rank for rank in range(ledger.world_size) if rank not in failed]
-    left = [rank for rank in others if rank in ledger.outcomes]
-    late = [r for r in others if awaits(first.progress, ledger.progress.get(r, Progress(r)))]
+    failed = {event.rank for _, event in reports.failures}
+    others = [rank for rank in range(reports.world_size) if rank not in failed]
+    left = [rank for rank in others if rank in reports.outcomes]
+    late = [r for r in others if awaits(first.progress, reports.progress.get(r, Progress(r)))]
     if first.stage == "call" and (left or late):
         return Stuck((late or left)[0], sorted(failed), (late or left)[0] in left)
     return first
 
 
-def _stuck(ledger: Ledger, now: float, timeout: float) -> Stuck | None:
-    waiting = [p for p in ledger.progress.values() if p.waited >= min(_CERTAIN, timeout)]
+def _stuck(reports: Reports, now: float, timeout: float) -> Stuck | None:
+    waiting = [p for p in reports.progress.values() if p.waited >= min(_CERTAIN, timeout)]
     if not waiting:
         return None
-    for rank, outcome in ledger.outcomes.items():
+    for rank, outcome in reports.outcomes.items():
         # A wait from before the rank left may be over: its last act may have been to send.
-        still = (p for p in waiting if ledger.heard[p.rank] - ledger.heard[rank] >= _CERTAIN)
+        still = (p for p in waiting if reports.heard[p.rank] - reports.heard[rank] >= _CERTAIN)
         if waiters := [p.rank for p in still if awaits(p, outcome.progress)]:
             return Stuck(rank, sorted(waiters), left=True)
-    limit = timeout if len(ledger.running) == ledger.world_size else max(timeout, _START_TIME)
-    if min(max(p.waited for p in waiting), now - ledger.clock_from) < limit:
+    limit = timeout if len(reports.running) == reports.world_size else max(timeout, _START_TIME)
+    if min(max(p.waited for p in waiting), now - reports.clock_from) < limit:
         return None
-    everyone = [ledger.progress.get(rank, Progress(rank)) for rank in range(ledger.world_size)]
+    everyone = [reports.progress.get(rank, Progress(rank)) for rank in range(reports.world_size)]
 
     def suspicion(other: Progress) -> tuple[bool, ...]:
         awaited = any(awaits(p, other) for p in waiting if p is not other)
-        busy = not other.waited and other.rank not in ledger.outcomes
-        return other.rank not in ledger.running, awaited and busy, busy, not other.waited, awaited
+        busy = not other.waited and other.rank not in reports.outcomes
+        return other.rank not in reports.running, awaited and busy, busy, not other.waited, awaited
 
     late = max(everyone, key=suspicion)
     waiters = sorted(p.rank for p in everyone if p.waited and p is not late)
-    return Stuck(late.rank, waiters, left=late.rank in ledger.outcomes)
+    return Stuck(late.rank, waiters, left=late.rank in reports.outcomes)

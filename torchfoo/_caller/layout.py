@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from torchfoo import _checks
 from torchfoo._caller import output
-from torchfoo._caller.agents import Fleet
+from torchfoo._caller.agents import Agents
 from torchfoo._caller.hosts import Host
 from torchfoo._cluster import cpu_cores, environment, identity, network
 from torchfoo._errors import warn
@@ -40,8 +40,8 @@ def capture_settings(one_host: bool) -> dict[str, Any]:
     }
 
 
-def make_jobs(order: Order, fleet: Fleet, restarts: int) -> list[Job]:
-    options, hellos = order.options, fleet.greet()
+def make_jobs(order: Order, agents: Agents, restarts: int) -> list[Job]:
+    options, hellos = order.options, agents.greet()
     plan = placement.plan(
         [h.gpus for h in hellos], order.world_size, order.workers, options.backend
     )
@@ -62,7 +62,7 @@ def make_jobs(order: Order, fleet: Fleet, restarts: int) -> list[Job]:
         "TORCHELASTIC_MAX_RESTARTS": str(options.max_restarts),
     }
     if torchrun is None:
-        address, port = _meeting_point(order, fleet, hellos)
+        address, port = _meeting_point(order, agents, hellos)
         shared |= {"MASTER_ADDR": address, "MASTER_PORT": str(port)}
     jobs: list[Job] = []
     for index, (host, hello, count) in enumerate(
@@ -108,7 +108,7 @@ def meeting_request(options: Options, hosts: list[Host]) -> Listen:
     return Listen(address, port or 0, one_host, insist=options.master_addr is not None)
 
 
-def _meeting_point(order: Order, fleet: Fleet, hellos: list[Hello]) -> Listening:
+def _meeting_point(order: Order, agents: Agents, hellos: list[Hello]) -> Listening:
     request = order.meeting
     if not (request.address or request.one_host) and order.hosts[0].via == "local":
         # The other hosts know where the caller's ssh came from.
@@ -118,7 +118,7 @@ def _meeting_point(order: Order, fleet: Fleet, hellos: list[Hello]) -> Listening
         request = request._replace(
             address=next((a for a in seen if a and network.can_listen_on(a)), None)
         )
-    return fleet.ask_first(request, Listening)
+    return agents.ask_first(request, Listening)
 
 
 def _torchrun_options(options: Options, request: Listen) -> list[str]:

@@ -34,7 +34,7 @@ def terminals() -> dict[str, tuple[int, int] | None]:
     return found
 
 
-class Relay:
+class OutputRelay:
     def __init__(self, show_ranks: frozenset[int] | None, log_dir: str | None, name: str) -> None:
         self._show_ranks = show_ranks
         self._folder = None

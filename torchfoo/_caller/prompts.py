@@ -9,7 +9,7 @@ from torchfoo._protocol.messages import Prompt, Resumed
 _STEP_TIME = 1.0  # a stepping rank keeps its turn this long; its step may need the other ranks
 
 
-class Turns:
+class PromptQueue:
     def __init__(self) -> None:
         self._prompts: dict[int, Prompt] = {}
         self._owner: int | None = None

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from torchfoo._caller.diagnosis import Cause, Ledger, Stuck, is_knock_on
+from torchfoo._caller.diagnosis import Cause, Reports, Stuck, is_knock_on
 from torchfoo._errors import (
     LaunchError,
     WorkerDiedError,
@@ -52,15 +52,15 @@ def format_stack(dump: str) -> str:
     return "\n".join(reversed(lines))
 
 
-class Report:
+class ErrorBuilder:
     def __init__(
         self,
-        ledger: Ledger,
+        reports: Reports,
         hostnames: list[str],
         known: list[Any],
         log_file: Callable[[int], str | None],
     ) -> None:
-        self._ledger, self._hostnames = ledger, hostnames
+        self._reports, self._hostnames = reports, hostnames
         self._known, self._log_file = known, log_file
 
     def failure(self, cause: Cause, timeout: float) -> Failure:
@@ -70,7 +70,7 @@ class Report:
             case Quit():
                 return Failure(self._quit(cause), may_restart=False)
             case Exited():
-                return Failure(self._died(self._ledger.exits[cause.rank]), may_restart=True)
+                return Failure(self._died(self._reports.exits[cause.rank]), may_restart=True)
             case Stuck():
                 return Failure(self._stuck(cause, timeout), may_restart=True)
             case Lost():
@@ -87,7 +87,7 @@ class Report:
         return text, rank, self._hostnames[rank]
 
     def _raised(self, cause: Raised) -> Failure:
-        raised = [o for o in self._ledger.outcomes.values() if isinstance(o, Raised)]
+        raised = [o for o in self._reports.outcomes.values() if isinstance(o, Raised)]
         same = sorted(o.rank for o in raised if o.traceback == cause.traceback)
         cause = next(o for o in raised if o.rank == same[0])
         who = self._who(cause.rank)
@@ -101,7 +101,7 @@ class Report:
             )
             return Failure(LaunchError(self._about(cause.rank, text)[0]), may_restart=False)
         text = f"{who} raised:\n\n{cause.traceback}"
-        early = [o for _, o in self._ledger.failures if isinstance(o, Raised)]
+        early = [o for _, o in self._reports.failures if isinstance(o, Raised)]
         others = [o for o in early if o.rank not in same and not is_knock_on(o)]
         text += "".join(
             f"\n\n{self._who(o.rank)} also raised {o.summary[:300]}" for o in others[:8]
@@ -115,10 +115,12 @@ class Report:
         return Failure(error, may_restart=cause.stage == "call" and not deliberate)
 
     def _quit(self, cause: Quit) -> BaseException:
-        codes = [o.code or 0 for o in self._ledger.outcomes.values() if isinstance(o, Quit)]
-        if codes == [cause.code or 0] * self._ledger.world_size:
+        codes = [o.code or 0 for o in self._reports.outcomes.values() if isinstance(o, Quit)]
+        if codes == [cause.code or 0] * self._reports.world_size:
             return SystemExit(cause.code)
-        cause = next((o for _, o in self._ledger.failures if isinstance(o, Quit) and o.code), cause)
+        cause = next(
+            (o for _, o in self._reports.failures if isinstance(o, Quit) and o.code), cause
+        )
         text = (
             f"{self._who(cause.rank)} called sys.exit({cause.code!r}) while other ranks went on. "
             "Exit on every rank, or raise an exception."
@@ -128,12 +130,12 @@ class Report:
 
     def _died(self, cause: Exited) -> WorkerDiedError:
         text = f"{self._who(cause.rank)} died ({describe_exit(cause.code)})"
-        text += "." if cause.rank in self._ledger.running else " while starting."
+        text += "." if cause.rank in self._reports.running else " while starting."
         if cause.code == -signal.SIGKILL:
             text += f" {_OUT_OF_MEMORY}"
         if stack := format_stack(cause.dump):
             text += f" It was at:\n\n{stack}"
-        elif cause.stderr and cause.rank not in self._ledger.running:
+        elif cause.stderr and cause.rank not in self._reports.running:
             text += f" Its stderr:\n{cause.stderr}"
         return WorkerDiedError(*self._about(cause.rank, text), cause.code)
 
@@ -155,14 +157,14 @@ class Report:
     def stacks(self) -> str:
         """Where every rank was when it was stopped, with identical stacks grouped."""
         groups = defaultdict(list)
-        for rank in range(self._ledger.world_size):
-            outcome, end = self._ledger.outcomes.get(rank), self._ledger.exits.get(rank)
+        for rank in range(self._reports.world_size):
+            outcome, end = self._reports.outcomes.get(rank), self._reports.exits.get(rank)
             if not (where := format_stack(end.dump) if end else ""):
                 if isinstance(outcome, Raised):
                     where = textwrap.indent(outcome.traceback, "  ")
                 elif outcome:
                     where = "  had returned" if isinstance(outcome, Returned) else "  had exited"
                 else:
-                    where = "  gave no stack" if rank in self._ledger.running else "  was starting"
+                    where = "  gave no stack" if rank in self._reports.running else "  was starting"
             groups[where].append(rank)
         return "\n\n".join(f"{name_ranks(ranks)}:\n{where}" for where, ranks in groups.items())

@@ -37,7 +37,7 @@ class Signals:
             if self.terminated:
                 signal.raise_signal(signal.SIGTERM)
 
-    def breaking_into(self, step: Callable[..., T], *args: Any) -> T:
+    def interruptible(self, step: Callable[..., T], *args: Any) -> T:
         """Run a step that may take long, and that `Interrupted` may end at any point."""
         self._urgent = True
         try:

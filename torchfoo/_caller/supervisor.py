@@ -4,7 +4,7 @@ caller ── one byte stream ──▶ agent (one per host) ── torch.multip
 
 Prepare, Listen, Job ───────▶ start the ranks ──── Assignment ────────────────▶ join, call
 relay output and logs ◀────── Output, Record ◀──── pipes, Record, Progress ────┤
-judge ◀────────────────────── Returned, Raised, Quit; Exited ◀─────────────────┘ report
+diagnose ◀────────────────────── Returned, Raised, Quit; Exited ◀─────────────────┘ report
 Release, or Stop ───────────▶ give leave, or signal, wait and kill ───────────▶ clean up
 return or raise ◀──────────── Done, once no process is left
 """
@@ -16,12 +16,12 @@ from typing import Any, NamedTuple
 
 from torchfoo import _private
 from torchfoo._caller import prompts
-from torchfoo._caller.agents import Fleet, refusal
+from torchfoo._caller.agents import Agents, refusal
 from torchfoo._caller.connection import Gone
-from torchfoo._caller.diagnosis import Cause, Ledger, Stuck, is_knock_on, judge
+from torchfoo._caller.diagnosis import Cause, Reports, Stuck, diagnose, is_knock_on
 from torchfoo._caller.layout import Order, make_jobs
-from torchfoo._caller.output import Relay
-from torchfoo._caller.report import Failure, Report, name_ranks
+from torchfoo._caller.output import OutputRelay
+from torchfoo._caller.report import ErrorBuilder, Failure, name_ranks
 from torchfoo._caller.signals import Interrupted, Signals
 from torchfoo._errors import LaunchError, warn
 from torchfoo._packing import random_state
@@ -53,51 +53,51 @@ class Success(NamedTuple):
     hostnames: list[str]
 
 
-def attempt(order: Order, relay: Relay, signals: Signals, restarts: int) -> Success | Failure:
-    fleet = Fleet(order.options, signals)
-    with fleet.started(order.hosts):
-        return _Attempt(order, fleet, relay, signals, restarts).run()
+def attempt(order: Order, relay: OutputRelay, signals: Signals, restarts: int) -> Success | Failure:
+    agents = Agents(order.options, signals)
+    with agents.started(order.hosts):
+        return _Attempt(order, agents, relay, signals, restarts).run()
 
 
 class _Attempt:
     def __init__(
-        self, order: Order, fleet: Fleet, relay: Relay, signals: Signals, restarts: int
+        self, order: Order, agents: Agents, relay: OutputRelay, signals: Signals, restarts: int
     ) -> None:
-        self.order, self.fleet, self.relay, self.signals = order, fleet, relay, signals
-        self.jobs = make_jobs(order, fleet, restarts)
+        self.order, self.agents, self.relay, self.signals = order, agents, relay, signals
+        self.jobs = make_jobs(order, agents, restarts)
         self.hostnames = [
             h.name for h, job in zip(order.hosts, self.jobs, strict=True) for _ in job.ranks
         ]
-        self.ledger = Ledger(len(self.hostnames))
-        self.turns = prompts.Turns()
+        self.reports = Reports(len(self.hostnames))
+        self.turns = prompts.PromptQueue()
         self.cause: Cause | LaunchError | None = None
         self.interrupts = 0
         self.terminated = False
 
     def run(self) -> Success | Failure:
-        for link, job in zip(self.fleet.links, self.jobs, strict=True):
+        for link, job in zip(self.agents.links, self.jobs, strict=True):
             link.channel.send(job)
-        for rank in range(self.ledger.world_size):
+        for rank in range(self.reports.world_size):
             self.relay.keep(rank, b"")
-        while not all(link.spent or link.broken for link in self.fleet.links):
+        while not all(link.spent or link.broken for link in self.agents.links):
             self._on_signals()
-            for host, message in self.fleet.poll(_TICK):
+            for host, message in self.agents.poll(_TICK):
                 self._on_message(host, message)
             self.relay.tick()
-            if not self.ledger.stopping:
+            if not self.reports.stopping:
                 self._decide()
         self.relay.finish()
         return self._conclude()
 
     def _stop(self, order: Stop | Release) -> None:
-        self.ledger.stopping = True
-        self.fleet.send(order)
+        self.reports.stopping = True
+        self.agents.send(order)
 
     def _on_signals(self) -> None:
         while self.signals.caught:
             number = self.signals.caught.pop(0)
             if number == signal.SIGUSR1:
-                self.fleet.send(Forward(number))
+                self.agents.send(Forward(number))
             elif number == signal.SIGTERM:
                 self._terminate()
             else:
@@ -112,7 +112,7 @@ class _Attempt:
         self._stop(Stop(signal.SIGTERM))
 
     def _on_message(self, host: int, message: Any) -> None:
-        link, ranks = self.fleet.links[host], self.jobs[host].ranks
+        link, ranks = self.agents.links[host], self.jobs[host].ranks
         match message:
             case Output():
                 self.relay.output(message)
@@ -131,15 +131,15 @@ class _Attempt:
                 self._terminate()
             case Done():
                 link.spent = True
-            case Refused() if not self.ledger.stopping or isinstance(self.cause, Exited):
+            case Refused() if not self.reports.stopping or isinstance(self.cause, Exited):
                 self.cause = refusal(link, message)
                 self._stop(Stop(signal.SIGKILL))
             case Gone() if not link.spent:
                 message = Lost(ranks.start, link.process.returncode, str(message))
-        self.ledger.note(message, time.monotonic())
+        self.reports.note(message, time.monotonic())
 
     def _reply(self, rank: int, value: object) -> None:
-        self.fleet.send(Reply(rank, value))  # the other hosts ignore it
+        self.agents.send(Reply(rank, value))  # the other hosts ignore it
 
     def _explain(self, message: Compare) -> str | None:
         with suppress(Exception):
@@ -149,50 +149,50 @@ class _Attempt:
 
     def _decide(self) -> None:
         now, job = time.monotonic(), self.jobs[0]
-        if self.ledger.all_returned:
+        if self.reports.all_returned:
             self._stop(Release())
-        elif self.turns.active and not self.ledger.failures:
+        elif self.turns.active and not self.reports.failures:
             self._serve_prompt()
-            self.ledger.clock_from = time.monotonic()
-        elif cause := judge(self.ledger, now, job.timeout, job.grace_period):
+            self.reports.clock_from = time.monotonic()
+        elif cause := diagnose(self.reports, now, job.timeout, job.grace_period):
             self.cause = cause
             self._stop(Stop(signal.SIGTERM, stacks=isinstance(cause, Stuck)))
 
     def _serve_prompt(self) -> None:
         if prompt := self.turns.next():
             with suppress(Interrupted):
-                self._reply(prompt.rank, self.signals.breaking_into(prompts.read_line, prompt))
+                self._reply(prompt.rank, self.signals.interruptible(prompts.read_line, prompt))
 
     def _conclude(self) -> Success | Failure:
-        report = Report(self.ledger, self.hostnames, self.order.known, self.relay.log_file)
+        report = ErrorBuilder(self.reports, self.hostnames, self.order.known, self.relay.log_file)
         if isinstance(interrupt := self.signals.raised, KeyboardInterrupt):
             interrupt.args = (f"the ranks were here:\n\n{report.stacks()}",)
         if interrupt:
             return Failure(interrupt, may_restart=False)
         if isinstance(self.cause, LaunchError):
             return Failure(self.cause, may_restart=False)
-        if self.cause is None and self.ledger.all_returned:
+        if self.cause is None and self.reports.all_returned:
             return self._success()
         failure = report.failure(self.cause or self._after_sigterm(), self.jobs[0].timeout)
         return failure._replace(may_restart=False) if self.terminated else failure
 
     def _after_sigterm(self) -> Cause:
         """What became of the first rank that didn't return."""
-        outcomes, exits = self.ledger.outcomes, self.ledger.exits
+        outcomes, exits = self.reports.outcomes, self.reports.exits
         ends = (
             outcomes.get(rank) or exits.get(rank) or Lost(rank, -signal.SIGTERM, "it got SIGTERM")
-            for rank in range(self.ledger.world_size)
+            for rank in range(self.reports.world_size)
         )
         return min((end for end in ends if not isinstance(end, Returned)), key=is_knock_on)
 
     def _success(self) -> Success:
-        if late := [end.rank for end in self.ledger.exits.values() if end.overstayed]:
+        if late := [end.rank for end in self.reports.exits.values() if end.overstayed]:
             warn(
                 f"{name_ranks(late)} returned but didn't exit within grace_period, and had to be "
                 "killed; look for a non-daemon thread, or an exit hook that blocks"
             )
         values = []
-        for rank, outcome in sorted(self.ledger.outcomes.items()):
+        for rank, outcome in sorted(self.reports.outcomes.items()):
             assert isinstance(outcome, Returned)
             if outcome.random:
                 random_state.go_on_from(outcome.random)

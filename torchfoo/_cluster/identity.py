@@ -17,7 +17,7 @@ class Launcher(NamedTuple):
     confirm: Callable[[Env], object] = lambda env: True
 
 
-class Identity(NamedTuple):
+class LauncherRank(NamedTuple):
     launcher: str
     rank: int
     world_size: int
@@ -57,7 +57,7 @@ def register(rank_env: Mapping[str, str]) -> None:
         LAUNCHERS.insert(1, row)  # after torchrun, whose variables our own ranks have
 
 
-def detect(env: Env) -> Identity | None:
+def detect(env: Env) -> LauncherRank | None:
     """This process's place in a launcher's job, or `None` if no launcher started it."""
     for row in LAUNCHERS:
         if not (env.get(row.rank) and env.get(row.world_size) and row.confirm(env)):
@@ -68,7 +68,7 @@ def detect(env: Env) -> Identity | None:
         if rank >= size:
             raise ValueError(f"{row.rank}={rank} is outside a world of {row.world_size}={size}")
         local_rank, local_size = _number(env, row.local_rank), _number(env, row.local_size)
-        return Identity(row.name, rank, size, local_rank, local_size)
+        return LauncherRank(row.name, rank, size, local_rank, local_size)
     return None
 
 

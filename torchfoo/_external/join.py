@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torchfoo import _imports, _private
 from torchfoo._caller.diagnosis import KNOCK_ON
 from torchfoo._cluster import cpu_cores, environment
-from torchfoo._cluster.identity import Identity
+from torchfoo._cluster.identity import LauncherRank
 from torchfoo._errors import warn
 from torchfoo._external import rendezvous
 from torchfoo._external.peers import Peers
@@ -42,7 +42,9 @@ def _exchange(data: bytes, everyone: bool) -> tuple[list[Any], list[str]]:
     return [from_bytes(data, []) for data, _ in pairs], [host for _, host in pairs]
 
 
-def join(call: Call, options: Options, me: Identity, everyone: bool) -> tuple[list[Any], list[str]]:
+def join(
+    call: Call, options: Options, me: LauncherRank, everyone: bool
+) -> tuple[list[Any], list[str]]:
     """Join the launcher's other ranks, call, and clean up."""
     with _as_rank(options, me) as peers:
         try:
@@ -67,7 +69,7 @@ def join(call: Call, options: Options, me: Identity, everyone: bool) -> tuple[li
         return result
 
 
-def _setup(options: Options, me: Identity) -> tuple[str | None, int]:
+def _setup(options: Options, me: LauncherRank) -> tuple[str | None, int]:
     address, port = rendezvous.find(me, options) if me.world_size > 1 else (None, 0)
     arguments = me.rank, me.world_size, address, port, options.backend, True
     process_group.setup_distributed(*arguments, local_rank=me.local_rank, timeout=options.timeout)
@@ -75,14 +77,14 @@ def _setup(options: Options, me: Identity) -> tuple[str | None, int]:
 
 
 @contextmanager
-def _as_rank(options: Options, me: Identity) -> Iterator[Peers]:
+def _as_rank(options: Options, me: LauncherRank) -> Iterator[Peers]:
     with ExitStack() as stack:
         stack.enter_context(environment.patched(options.env))
         with _imports.paused_gc():  # imported later, it keeps the group's threads alive for good
             importlib.import_module("torch._dynamo")
         stack.callback(process_group.cleanup_distributed)
         address, port = _setup(options, me)
-        member = process_group.membership()
+        member = process_group.group_info()
         assert member
         _warn_of_idle_gpus(member, me.rank)
         variables = _variables(member, me)
@@ -103,12 +105,12 @@ def _as_rank(options: Options, me: Identity) -> Iterator[Peers]:
             raise
 
 
-def _variables(member: process_group.Membership, me: Identity) -> dict[str, str]:
-    hosts = list(dict.fromkeys(seat.host for seat in member.seats))
+def _variables(member: process_group.GroupInfo, me: LauncherRank) -> dict[str, str]:
+    hosts = list(dict.fromkeys(location.host for location in member.locations))
     variables = environment.torchrun_variables(
         me.world_size,
         member.local_size,
-        hosts.index(member.seats[me.rank].host),
+        hosts.index(member.locations[me.rank].host),
         len(hosts),
         member.device.type != "cpu",
     )
@@ -116,9 +118,9 @@ def _variables(member: process_group.Membership, me: Identity) -> dict[str, str]
     return {k: v for k, v in variables.items() if me.launcher != "torchrun" or k not in os.environ}
 
 
-def _warn_of_idle_gpus(member: process_group.Membership, rank: int) -> None:
-    host = member.seats[rank].host
-    gpus = {gpu for seat in member.seats if seat.host == host for gpu in seat.gpus}
+def _warn_of_idle_gpus(member: process_group.GroupInfo, rank: int) -> None:
+    host = member.locations[rank].host
+    gpus = {gpu for location in member.locations if location.host == host for gpu in location.gpus}
     if member.local_rank == 0 and len(gpus) > member.local_size:
         warn(
             f"{host} has {len(gpus)} GPUs, but the launcher started only {member.local_size} "

@@ -19,7 +19,7 @@ from torchfoo import _private
 from torchfoo._cluster import network
 from torchfoo._errors import LaunchError, WorkerError, WorkerStuckError
 from torchfoo._group import waits
-from torchfoo._group.process_group import Membership
+from torchfoo._group.process_group import GroupInfo
 from torchfoo._protocol.channel import wait
 from torchfoo._protocol.messages import Progress
 
@@ -28,8 +28,8 @@ _PATIENCE = 3.0  # seconds for this rank to come to an end by itself, after anot
 
 
 class Peers:
-    def __init__(self, member: Membership, rank: int, grace_period: float) -> None:
-        self._seats, self._rank, self._grace_period = member.seats, rank, grace_period
+    def __init__(self, member: GroupInfo, rank: int, grace_period: float) -> None:
+        self._seats, self._rank, self._grace_period = member.locations, rank, grace_period
         # A connection of its own: the group's may be busy.
         self._store: dist.Store = member.store.clone()  # type: ignore[attr-defined]
         self._sockets = ExitStack()

@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 from torchfoo import _checks
 from torchfoo._cluster import network, slurm
-from torchfoo._cluster.identity import Identity
+from torchfoo._cluster.identity import LauncherRank
 from torchfoo._errors import LaunchError
 from torchfoo._group import process_group
 from torchfoo._options import Options
@@ -19,7 +19,7 @@ _FIRST_PORT, _PORTS = 10000, 20000  # below those that the kernel hands out
 _found: tuple[str, int] | None = None  # the store lives on, and PMI can be asked only once
 
 
-def find(me: Identity, options: Options) -> tuple[str, int]:
+def find(me: LauncherRank, options: Options) -> tuple[str, int]:
     global _found
     address = options.master_addr or _checks.variable("MASTER_ADDR")
     port = _checks.master_port(options.master_port)
@@ -32,7 +32,7 @@ def find(me: Identity, options: Options) -> tuple[str, int]:
     return address or _found[0], port or _found[1]
 
 
-def _agree(me: Identity, address: str | None, port: int | None) -> tuple[str, int]:
+def _agree(me: LauncherRank, address: str | None, port: int | None) -> tuple[str, int]:
     if share := _messenger(me):
         text = ""
         if me.rank == 0:
@@ -57,7 +57,7 @@ def _agree(me: Identity, address: str | None, port: int | None) -> tuple[str, in
     return address, port
 
 
-def _port_of_job(me: Identity) -> int | None:
+def _port_of_job(me: LauncherRank) -> int | None:
     """A port that all ranks arrive at without talking, and that differs between jobs."""
     if me.launcher == "srun":
         number = int(os.environ["SLURM_JOB_ID"]) + 1009 * int(os.environ["SLURM_STEP_ID"])
@@ -68,7 +68,7 @@ def _port_of_job(me: Identity) -> int | None:
     return _FIRST_PORT + number % _PORTS
 
 
-def _messenger(me: Identity) -> Callable[[str], str] | None:
+def _messenger(me: LauncherRank) -> Callable[[str], str] | None:
     """A way to get a text from rank 0 to all ranks, through the launcher."""
     if me.launcher in ("torchrun", "rank_env"):
         return None
@@ -81,7 +81,7 @@ def _messenger(me: Identity) -> Callable[[str], str] | None:
     return None
 
 
-def _share_by_mpi(me: Identity, text: str) -> str:
+def _share_by_mpi(me: LauncherRank, text: str) -> str:
     from mpi4py import MPI
 
     if MPI.COMM_WORLD.size != me.world_size:
@@ -92,7 +92,7 @@ def _share_by_mpi(me: Identity, text: str) -> str:
     return MPI.COMM_WORLD.bcast(text)
 
 
-def _share_by_pmi(me: Identity, text: str) -> str:
+def _share_by_pmi(me: LauncherRank, text: str) -> str:
     """The PMI-1 wire protocol, which MPICH's launcher and its relatives speak."""
     with socket.socket(fileno=os.dup(int(os.environ["PMI_FD"]))) as pmi, pmi.makefile("rw") as wire:
 

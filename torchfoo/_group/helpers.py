@@ -11,14 +11,14 @@ from torch.nn.parallel import DistributedDataParallel
 
 from torchfoo import _checks
 from torchfoo._cluster import identity
-from torchfoo._group.process_group import is_distributed, membership
+from torchfoo._group.process_group import group_info, is_distributed
 
 P = ParamSpec("P")
 R = TypeVar("R")
 
 
-def _identity() -> identity.Identity:
-    return identity.detect(os.environ) or identity.Identity("", 0, 1, None, None)
+def _identity() -> identity.LauncherRank:
+    return identity.detect(os.environ) or identity.LauncherRank("", 0, 1, None, None)
 
 
 def get_rank() -> int:
@@ -33,16 +33,16 @@ def get_world_size() -> int:
 
 def get_local_rank() -> int:
     """This process's rank among those on its host."""
-    if member := membership():
-        return member.local_rank
+    if group := group_info():
+        return group.local_rank
     local_rank = _identity().local_rank
     return get_rank() if local_rank is None else local_rank
 
 
 def get_local_world_size() -> int:
     """The number of ranks on this host."""
-    if member := membership():
-        return member.local_size
+    if group := group_info():
+        return group.local_size
     return _identity().local_size or get_world_size()
 
 
@@ -53,8 +53,8 @@ def get_restart_count() -> int:
 
 def current_device() -> torch.device:
     """This rank's device."""
-    if member := membership():
-        return member.device
+    if group := group_info():
+        return group.device
     gpus = torch.cuda.device_count()
     if not gpus or not torch.cuda.is_available() or 1 < gpus < get_local_world_size():
         return torch.device("cpu")

@@ -6,7 +6,7 @@ from typing import NamedTuple
 MAX_RANKS_PER_HOST = 1024
 
 
-class Seat(NamedTuple):
+class RankLocation(NamedTuple):
     """Where one rank runs, and the GPUs that it sees there, by unique name."""
 
     host: str
@@ -20,14 +20,17 @@ class Plan(NamedTuple):
     backend: str
 
 
-def choose_devices(seats: Sequence[Seat]) -> list[int] | None:
+def choose_devices(locations: Sequence[RankLocation]) -> list[int] | None:
     """Each rank's GPU index, or `None` unless every rank gets a GPU of its own."""
-    if not all(seat.gpus for seat in seats):
+    if not all(location.gpus for location in locations):
         return None
     # The modulo serves per-task binding, where each rank sees only its own GPU, as index 0.
-    devices = [seat.local_rank % len(seat.gpus) for seat in seats]
-    taken = {(seat.host, seat.gpus[index]) for seat, index in zip(seats, devices, strict=True)}
-    return devices if len(taken) == len(seats) else None
+    devices = [location.local_rank % len(location.gpus) for location in locations]
+    taken = {
+        (location.host, location.gpus[index])
+        for location, index in zip(locations, devices, strict=True)
+    }
+    return devices if len(taken) == len(locations) else None
 
 
 def choose_backend(backend: str, on_gpus: bool) -> str:
@@ -52,12 +55,12 @@ def plan(
         workers = [1] * len(gpus)
         for _ in range(world_size - len(gpus)):  # evenly, free GPUs first
             workers[min(range(len(gpus)), key=lambda h: (workers[h] >= gpus[h], workers[h]))] += 1
-    seats = [
-        Seat(str(host), local_rank, [str(gpu) for gpu in range(gpus[host])])
+    locations = [
+        RankLocation(str(host), local_rank, [str(gpu) for gpu in range(gpus[host])])
         for host, count in enumerate(workers)
         for local_rank in range(count)
     ]
-    devices = choose_devices(seats)
+    devices = choose_devices(locations)
     return Plan(list(workers), devices, choose_backend(backend, devices is not None))
 
 

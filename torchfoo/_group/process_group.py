@@ -16,11 +16,11 @@ from torchfoo import _checks
 from torchfoo._cluster import environment, network
 from torchfoo._errors import LaunchError, warn
 from torchfoo._group import placement
-from torchfoo._group.placement import Seat
+from torchfoo._group.placement import RankLocation
 
 
-class Membership(NamedTuple):
-    seats: list[Seat]  # by rank
+class GroupInfo(NamedTuple):
+    locations: list[RankLocation]  # by rank
     addresses: list[str | None]  # from which each rank reaches rank 0
     local_rank: int
     local_size: int
@@ -29,7 +29,7 @@ class Membership(NamedTuple):
     undo: ExitStack
 
 
-_membership: Membership | None = None
+_group_info: GroupInfo | None = None
 _listener: socket.socket | None = None
 # The last store lives on. If rank 0 closed it, a quicker rank's next setup could find the old
 # server just as it goes.
@@ -41,9 +41,9 @@ def is_distributed() -> bool:
     return dist.is_available() and dist.is_initialized()
 
 
-def membership() -> Membership | None:
+def group_info() -> GroupInfo | None:
     """This rank's place, if `setup_distributed` made the live group."""
-    return _membership if is_distributed() else None
+    return _group_info if is_distributed() else None
 
 
 def serve_on(listener: socket.socket) -> None:
@@ -73,7 +73,7 @@ def setup_distributed(
     Returns `False`, having made no group, for a world of one without `force`. The address falls
     back to `MASTER_ADDR`, then localhost, and the port to `MASTER_PORT`.
     """
-    global _membership
+    global _group_info
     world_size = _checks.integer("world_size", world_size, 1)
     rank = _checks.integer("rank", rank, 0, world_size - 1)
     local_rank = None if local_rank is None else _checks.integer("local_rank", local_rank, 0)
@@ -92,16 +92,16 @@ def setup_distributed(
     cleanup_distributed()  # the user may have destroyed the last group through torch
 
     store = _open_store(address, port or 0, rank, world_size, limit)
-    seats, addresses = _meet(store, rank, world_size, local_rank, address)
-    devices = placement.choose_devices(seats)
+    locations, addresses = _meet(store, rank, world_size, local_rank, address)
+    devices = placement.choose_devices(locations)
     backend = placement.choose_backend(backend, devices is not None)
     device = torch.device("cpu") if devices is None else torch.device("cuda", devices[rank])
     if devices is not None:
         torch.cuda.set_device(device)
-    elif rank == 0 and any(seat.gpus for seat in seats):
+    elif rank == 0 and any(location.gpus for location in locations):
         warn(placement.too_few_gpus(world_size))
     with ExitStack() as undo:  # subgroups need these variables too, so they stay until cleanup
-        wanted = _interfaces(seats, addresses, rank)
+        wanted = _interfaces(locations, addresses, rank)
         if "TORCH_NCCL_TRACE_BUFFER_SIZE" not in os.environ:
             wanted["TORCH_FR_BUFFER_SIZE"] = "2000"  # hangs show in the recorder, which 2.8 has off
         unset = {name: value for name, value in wanted.items() if not os.environ.get(name)}
@@ -114,21 +114,27 @@ def setup_distributed(
             timeout=limit,
             device_id=device if devices is not None and "nccl" in backend else None,
         )
-        local_size = sum(seat.host == seats[rank].host for seat in seats)
-        _membership = Membership(
-            seats, addresses, seats[rank].local_rank, local_size, device, store, undo.pop_all()
+        local_size = sum(location.host == locations[rank].host for location in locations)
+        _group_info = GroupInfo(
+            locations,
+            addresses,
+            locations[rank].local_rank,
+            local_size,
+            device,
+            store,
+            undo.pop_all(),
         )
     return True
 
 
 def cleanup_distributed() -> None:
     """Destroy the default process group. Does nothing if there is none."""
-    global _membership
+    global _group_info
     if is_distributed():
         dist.destroy_process_group()
-    if _membership is not None:
-        _membership.undo.close()
-        _membership = None
+    if _group_info is not None:
+        _group_info.undo.close()
+        _group_info = None
 
 
 def _open_store(
@@ -169,25 +175,27 @@ def _visible_gpus() -> list[str]:
 
 def _meet(
     store: "dist.Store", rank: int, world_size: int, local_rank: int | None, master: str
-) -> tuple[list[Seat], list[str | None]]:
+) -> tuple[list[RankLocation], list[str | None]]:
     """Learn where every rank runs, so that all choose the same backend."""
     own = socket.gethostname(), local_rank, _visible_gpus(), network.source_address(master)
-    store.set(f"seat/{rank}", json.dumps(own))
+    store.set(f"location/{rank}", json.dumps(own))
     if rank == 0:
-        rows = [json.loads(store.get(f"seat/{peer}")) for peer in range(world_size)]
-        store.set("seats", json.dumps(rows))
-    rows = json.loads(store.get("seats"))
-    seats, counts = [], Counter[str]()
+        rows = [json.loads(store.get(f"location/{peer}")) for peer in range(world_size)]
+        store.set("locations", json.dumps(rows))
+    rows = json.loads(store.get("locations"))
+    locations, counts = [], Counter[str]()
     for host, given, gpus, _ in rows:
-        seats.append(Seat(host, counts[host] if given is None else given, gpus))
+        locations.append(RankLocation(host, counts[host] if given is None else given, gpus))
         counts[host] += 1
-    return seats, [row[3] for row in rows]
+    return locations, [row[3] for row in rows]
 
 
-def _interfaces(seats: list[Seat], addresses: list[str | None], rank: int) -> dict[str, str]:
+def _interfaces(
+    locations: list[RankLocation], addresses: list[str | None], rank: int
+) -> dict[str, str]:
     """gloo listens on whatever the host's name resolves to, be that 127.0.1.1 or nothing."""
     outer = [address for address in addresses if address and not network.is_loopback(address)]
-    if len({seat.host for seat in seats}) == 1 and len(set(addresses)) == 1:
+    if len({location.host for location in locations}) == 1 and len(set(addresses)) == 1:
         chosen = dict.fromkeys(("GLOO", "NCCL"), network.LOOPBACK_INTERFACE)
     elif outer:
         own = addresses[rank] if addresses[rank] in outer else network.source_address(outer[0])

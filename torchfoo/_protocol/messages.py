@@ -26,7 +26,7 @@ class Parcel(NamedTuple):
     shared: tuple[File, ...] = ()
 
 
-class Beat(NamedTuple):
+class Heartbeat(NamedTuple):
     """Shows, in either direction, that a link between hosts is alive."""
 
 

@@ -14,7 +14,7 @@ from torchfoo._protocol.channel import Channel
 from torchfoo._protocol.messages import Assignment, Compare, Outcome, Progress, Prompt, Reply
 
 
-class Uplink:
+class RankConnection:
     """A side thread does the talking, so that no signal handler can break into a message.
 
     While it has nothing else to send, it reports the rank's progress.

@@ -31,7 +31,7 @@ from torchfoo._protocol.messages import (
     Running,
 )
 from torchfoo._rank import debugger, process
-from torchfoo._rank.connection import Uplink
+from torchfoo._rank.connection import RankConnection
 
 # The caller enforces `timeout`, since it can stop the clock for a debugger, and name the rank
 # that is late. torch's own limit, this much later, is only a backstop.
@@ -56,7 +56,7 @@ def _serve(connection: socket.socket) -> NoReturn:
         pass
     assignment: Assignment = messages[0]
     process.redirect(assignment)
-    uplink = Uplink(channel, assignment)
+    uplink = RankConnection(channel, assignment)
     outcome = _live(assignment, uplink)
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     process.flush()
@@ -70,7 +70,7 @@ def _serve(connection: socket.socket) -> NoReturn:
     process.leave()
 
 
-def _live(assignment: Assignment, uplink: Uplink) -> Outcome:
+def _live(assignment: Assignment, uplink: RankConnection) -> Outcome:
     rank, job = assignment.rank, assignment.job
     stage, known = "start", list[Any]()
     try:
@@ -90,7 +90,7 @@ def _live(assignment: Assignment, uplink: Uplink) -> Outcome:
         return _describe(error, rank, stage, known)
 
 
-def _prepare(assignment: Assignment, uplink: Uplink) -> tuple[Call, list[Any]]:
+def _prepare(assignment: Assignment, uplink: RankConnection) -> tuple[Call, list[Any]]:
     job, settings = assignment.job, assignment.job.settings
     _take_environment(assignment)
     caller_settings.apply(caller_settings.BEFORE_IMPORTS, settings)
@@ -140,7 +140,7 @@ def _take_environment(assignment: Assignment) -> None:
         lightning.rank_zero_only.rank = assignment.rank
 
 
-def _explain(operands: tuple[Any, ...], known: list[Any], uplink: Uplink) -> str | None:
+def _explain(operands: tuple[Any, ...], known: list[Any], uplink: RankConnection) -> str | None:
     with suppress(Exception):
         return uplink.ask(Compare(uplink.rank, pack(operands, known)[0]))
     return None
