@@ -19,12 +19,12 @@ from typing import Any
 
 import torch
 
-from torchfoo import _private
 from torchfoo._agent import warm
 from torchfoo._agent.ranks import RankProcesses
 from torchfoo._agent.torchrun import TorchrunProcesses
 from torchfoo._cluster import cpu_cores, network
 from torchfoo._errors import LaunchError
+from torchfoo._private import cpython
 from torchfoo._protocol.channel import Channel, wait
 from torchfoo._protocol.messages import (
     GREETING,
@@ -174,7 +174,7 @@ class Agent:
 
     def _finish(self, crew: RankProcesses) -> None:
         _kill_orphans()
-        _private.stop_resource_tracker()
+        cpython.stop_resource_tracker()
         crew.close()
         self.caller.close_files()
         if self.listener:
@@ -197,7 +197,7 @@ def _reach(address: str, port: int) -> None:
 def _kill_orphans() -> None:
     """End the ranks' descendants that left their process groups. On Linux they become ours."""
     children = Path(f"/proc/self/task/{os.getpid()}/children")
-    tracker = _private.resource_tracker_pid()
+    tracker = cpython.resource_tracker_pid()
     with suppress(OSError):
         while orphans := set(map(int, children.read_text().split())) - {tracker}:
             for pid in orphans:
@@ -223,7 +223,7 @@ def main(remote: bool) -> None:
     except BaseException:  # an ordinary exit would wait for the ranks; this one ends them
         traceback.print_exc()
         os._exit(1)
-    _private.run_finalizers()
+    cpython.run_finalizers()
     os._exit(0)  # tearing torch down would keep the caller waiting
 
 

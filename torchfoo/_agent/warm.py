@@ -9,7 +9,8 @@ from contextlib import suppress
 
 import torch
 
-from torchfoo import _imports, _private
+from torchfoo import _imports
+from torchfoo._private import cpython, torch_runtime
 
 # The first optimizer or DDP imports dynamo, which costs as much as torch itself.
 _ALWAYS = ("torch._dynamo", "numpy.random")
@@ -49,7 +50,7 @@ class WarmImports:
         with _imports.paused_gc():
             for name in _ALWAYS:
                 self._load(name)
-            for name in filter(importlib.util.find_spec, _private.LAZY_IMPORTS):
+            for name in filter(importlib.util.find_spec, torch_runtime.LAZY_IMPORTS):
                 self._load(name)
             before = set(sys.modules)
             for name in preload:
@@ -57,7 +58,7 @@ class WarmImports:
             gc.freeze()  # or a fork's collector would touch, and so copy, every page
         new = (getattr(sys.modules[name], "__dict__", {}) for name in sys.modules.keys() - before)
         self._stamps = {path: _stamp(path) for module in new if (path := module.get("__file__"))}
-        _private.prepare_exit_hooks_for_forks()
+        cpython.prepare_exit_hooks_for_forks()
 
     def _load(self, name: str) -> None:
         importlib.import_module(name)

@@ -14,7 +14,6 @@ import time
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from torchfoo import _private
 from torchfoo._caller import prompts
 from torchfoo._caller.agents import Agents, refusal
 from torchfoo._caller.connection import Gone
@@ -26,6 +25,7 @@ from torchfoo._caller.signals import Interrupted, Signals
 from torchfoo._errors import LaunchError, warn
 from torchfoo._packing import random_state
 from torchfoo._packing.parcel import unpack
+from torchfoo._private import pytest_hooks
 from torchfoo._protocol.messages import (
     Compare,
     Done,
@@ -143,7 +143,7 @@ class _Attempt:
 
     def _explain(self, message: Compare) -> str | None:
         with suppress(Exception):
-            if explain := _private.pytest_explainer():
+            if explain := pytest_hooks.pytest_explainer():
                 return explain(*unpack(message.operands, self.order.known)[0])
         return None
 

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from torchfoo import _imports, _private
+from torchfoo import _imports
 from torchfoo._caller.diagnosis import KNOCK_ON
 from torchfoo._cluster import cpu_cores, environment
 from torchfoo._cluster.identity import LauncherRank
@@ -24,6 +24,7 @@ from torchfoo._group.helpers import get_rank
 from torchfoo._options import Options
 from torchfoo._packing.calls import Call, pack_result
 from torchfoo._packing.parcel import from_bytes, to_bytes
+from torchfoo._private import torch_runtime
 
 
 def exchange(value: Any, everyone: bool) -> tuple[list[Any], list[str]]:
@@ -101,7 +102,7 @@ def _as_rank(options: Options, me: LauncherRank) -> Iterator[Peers]:
             yield peers
         except BaseException:
             if process_group.is_distributed() and dist.get_backend() == "nccl":
-                _private.abort_group()
+                torch_runtime.abort_group()
             raise
 
 

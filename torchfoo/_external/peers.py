@@ -15,11 +15,11 @@ from contextlib import ExitStack, suppress
 
 import torch.distributed as dist
 
-from torchfoo import _private
 from torchfoo._cluster import network
 from torchfoo._errors import LaunchError, WorkerError, WorkerStuckError
 from torchfoo._group import waits
 from torchfoo._group.process_group import GroupInfo
+from torchfoo._private import cpython
 from torchfoo._protocol.channel import wait
 from torchfoo._protocol.messages import Progress
 
@@ -107,7 +107,7 @@ class Peers:
                 if (own := watch.sample()).waited > 1 and self._store.check(["finished"]):
                     other = Progress(*json.loads(self._store.get("finished")))
                     if other.rank != self._rank and waits.awaits(own, other):
-                        stack = "".join(traceback.format_stack(_private.main_frame()))
+                        stack = "".join(traceback.format_stack(cpython.main_frame()))
                         text = f"has returned, and left rank {self._rank} waiting at:\n{stack}"
                         self.announce(other.rank, text, stuck=True)
         if not self._done.wait(_PATIENCE):

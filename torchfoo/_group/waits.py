@@ -10,7 +10,7 @@ import threading
 import time
 from types import FrameType
 
-from torchfoo import _private
+from torchfoo._private import cpython, torch_runtime
 from torchfoo._protocol.messages import Progress
 
 TICK = 0.25
@@ -29,7 +29,7 @@ def can_watch(backend: str) -> bool:
 
 
 def final(rank: int) -> Progress:
-    return Progress(rank, _private.collective_counts())
+    return Progress(rank, torch_runtime.collective_counts())
 
 
 class Watch:
@@ -43,9 +43,9 @@ class Watch:
         self._cpu_time = 0.0
 
     def sample(self) -> Progress:
-        now, counts = time.monotonic(), _private.collective_counts()
+        now, counts = time.monotonic(), torch_runtime.collective_counts()
         status = [
-            s for d in _private.flight_records(False) for s in d.get("pg_status", {}).values()
+            s for d in torch_runtime.flight_records(False) for s in d.get("pg_status", {}).values()
         ]
         if (counts, status) != self._mark:
             self._mark, self._marked_at, self._pending = (counts, status), now, None
@@ -55,10 +55,10 @@ class Watch:
                 s["last_enqueued_collective"] != s["last_completed_collective"] for s in status
             ) and any(
                 not entry["retired"]
-                for dump in _private.flight_records(True)
+                for dump in torch_runtime.flight_records(True)
                 for entry in dump.get("entries", ())
             )
-        frame = _private.main_frame()
+        frame = cpython.main_frame()
         if not (self._main_thread_slept() and frame and _waits_for_peers(frame)):
             self._busy_at = now
         waited = now - (self._marked_at if self._pending else self._busy_at)

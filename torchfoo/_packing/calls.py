@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from torchfoo import _private
 from torchfoo._packing import module_state, scripts
 from torchfoo._packing.parcel import from_bytes, pack, to_bytes, unpack
 from torchfoo._packing.pickler import can_pickle
 from torchfoo._packing.unpicklable import unpicklable
+from torchfoo._private import cpython
 from torchfoo._protocol.messages import File, Parcel
 
 
@@ -75,7 +75,7 @@ def open_call(parcel: Parcel, device: torch.device) -> tuple[Call, list[Any]]:
             setattr(owner, name, module_state.adopt(own, value))
         elif type(own).__name__ != value.kind:
             raise TypeError(f"{owner.__name__}.{name} is a {value.kind}, which can't be pickled")
-    _private.hand_to_children("torchfoo", _Definitions())
+    cpython.hand_to_children("torchfoo", _Definitions())
     return call, definitions
 
 

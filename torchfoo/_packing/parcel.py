@@ -14,9 +14,9 @@ from typing import Any, BinaryIO, NamedTuple
 
 import torch
 
-from torchfoo import _private
 from torchfoo._packing import scripts
 from torchfoo._packing.pickler import Pickler, Unpickler
+from torchfoo._private import torch_tensors
 from torchfoo._protocol.channel import scratch_file
 from torchfoo._protocol.messages import File, Parcel
 
@@ -49,7 +49,7 @@ def pack(
         with open(file.fd, "wb", closefd=False) as out:
             for key, storage in pickler.storages.items():
                 size = storage.nbytes()
-                handle = _private.shared_handle(storage) if share else None
+                handle = torch_tensors.shared_handle(storage) if share else None
                 if isinstance(handle, int):
                     entries[key] = _Entry("share", len(shared), size)
                     shared.append(File(handle))
@@ -93,7 +93,7 @@ def unpack(
     def load(entry: _Entry) -> torch.UntypedStorage:
         if entry.how == "share":
             handle = parcel.shared[entry.where].fd if isinstance(entry.where, int) else entry.where
-            return _private.open_shared(handle, entry.size)
+            return torch_tensors.open_shared(handle, entry.size)
         storage = whole[entry.where : entry.where + entry.size]
         target = device if entry.device == device.type else _CPU
         if entry.how == "map" and target == _CPU:

@@ -17,9 +17,9 @@ import numpy
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
-from torchfoo import _private
 from torchfoo._packing import module_state, reducers, scripts
 from torchfoo._packing.reducers import Deferred
+from torchfoo._private import pickling, torch_tensors
 
 _LRU_CACHE = type(functools.cache(len))
 
@@ -72,7 +72,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if cls.__module__ == "__main__" and self._has_name(cls):
             return NotImplemented
         if self._outward and scripts.is_script(cls.__module__):
-            make, args, state, *tail = _private.class_by_value(cls)
+            make, args, state, *tail = pickling.class_by_value(cls)
             reduced = make, args, reducers.with_annotated_names(cls, state), *tail
         else:
             reduced = super().reducer_override(cls)
@@ -89,7 +89,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if not self._outward:
             return NotImplemented if self._has_name(func) else super().reducer_override(func)
         if scripts.is_script(func.__module__):
-            reduced = _private.function_by_value(self, func)
+            reduced = pickling.function_by_value(self, func)
         elif (reduced := super().reducer_override(func)) is NotImplemented:
             return reduced
         self.definitions.append(func)
@@ -100,7 +100,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if script:
             self.sources[func.__code__.co_filename] = linecache.getlines(func.__code__.co_filename)
         namespace = self._namespaces.setdefault(module.__name__, Deferred(vars, module))
-        return _private.with_globals(reduced, namespace, self._rejoined if script else lambda _: {})
+        return pickling.with_globals(reduced, namespace, self._rejoined if script else lambda _: {})
 
     def _rejoined(self, values: dict[str, Any]) -> dict[str, Any]:
         return {name: self._rejoin(value) for name, value in values.items()}
@@ -128,10 +128,10 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return NotImplemented
 
     def _reduce_storage(self, storage: Any) -> Any:
-        untyped, dtype = _private.untyped(storage)
-        key = _private.storage_identity(untyped)
+        untyped, dtype = torch_tensors.untyped(storage)
+        key = torch_tensors.storage_identity(untyped)
         self.storages[key] = untyped
-        return _private.typed, (Deferred(stored, key), dtype)
+        return torch_tensors.typed, (Deferred(stored, key), dtype)
 
     def _reduce_model(self, model: torch.nn.Module) -> Any:
         if isinstance(model, DistributedDataParallel):
@@ -143,7 +143,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
                 type(tensor) in (torch.Tensor, torch.nn.Parameter)
                 and tensor.layout == torch.strided
             ):
-                self.resizable.add(_private.storage_identity(tensor.untyped_storage()))
+                self.resizable.add(torch_tensors.storage_identity(tensor.untyped_storage()))
         return NotImplemented
 
     def _reduce_exception(self, error: BaseException) -> Any:

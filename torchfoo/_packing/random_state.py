@@ -6,7 +6,7 @@ from typing import Any
 import numpy.random
 import torch
 
-from torchfoo import _private
+from torchfoo._private import torch_runtime
 
 # torch has no flag for "seeded". Its own seeds are 64 random bits, and people's are small.
 _SMALL = 1 << 48
@@ -23,7 +23,7 @@ def capture() -> dict[str, Any]:
     seeding, cuda = _cuda_state
     if torch.cuda.is_initialized():
         cuda = _to_bytes(torch.cuda.get_rng_state())
-    elif seeding != _private.pending_cuda_seeding():
+    elif seeding != torch_runtime.pending_cuda_seeding():
         cuda = None
     kind, keys, *rest = numpy.random.get_state()
     return {
@@ -52,7 +52,7 @@ def go_on_from(state: dict[str, Any]) -> None:
     _restore(state)
     if state["cuda"] and torch.cuda.is_initialized():
         torch.cuda.set_rng_state(_to_tensor(state["cuda"]))
-    _cuda_state = (_private.pending_cuda_seeding(), state["cuda"])
+    _cuda_state = (torch_runtime.pending_cuda_seeding(), state["cuda"])
 
 
 def _restore(state: dict[str, Any]) -> None:

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import cloudpickle
 
-from torchfoo import _private
+from torchfoo._private import cpython
 
 _INSTALLED = tuple(
     os.path.join(folder, "")
@@ -52,7 +52,7 @@ def is_script(name: str) -> bool:
     file, spec = vars(module).get("__file__"), module.__spec__
     if not file or not file.endswith(".py") or is_installed(file):
         return False
-    if spec is None or _private.is_importing(module):
+    if spec is None or cpython.is_importing(module):
         return True
     stem = file.removesuffix(".py").removesuffix(f"{os.sep}__init__")
     named_for_file = os.path.basename(stem) == name.rpartition(".")[2]

@@ -23,8 +23,8 @@ class _Console(io.StringIO):
         line = self.connection.ask(Prompt(self.connection.rank, self.take()))
         if line is None:
             raise RuntimeError(
-                f"rank {self.connection.rank} stopped at a breakpoint, but the caller has no input to "
-                "read. Run it in a terminal or notebook (under pytest, with -s), or set "
+                f"rank {self.connection.rank} stopped at a breakpoint, but the caller has no "
+                "input to read. Run it in a terminal or notebook (under pytest, with -s), or set "
                 "PYTHONBREAKPOINT=0"
             )
         return line

@@ -12,7 +12,6 @@ from typing import Any, NoReturn
 
 import torch
 
-from torchfoo import _private
 from torchfoo._errors import is_ours
 from torchfoo._group import process_group, waits
 from torchfoo._group.helpers import current_device
@@ -20,6 +19,7 @@ from torchfoo._imports import QuickDynamo
 from torchfoo._packing import caller_settings, log_records, random_state, scripts
 from torchfoo._packing.calls import Call, open_call, pack_result
 from torchfoo._packing.parcel import pack
+from torchfoo._private import cpython, pytest_hooks
 from torchfoo._protocol.channel import Channel
 from torchfoo._protocol.messages import (
     Assignment,
@@ -75,7 +75,7 @@ def _live(assignment: Assignment, uplink: RankConnection) -> Outcome:
     stage, known = "start", list[Any]()
     try:
         call, known = _prepare(assignment, uplink)
-        _private.set_pytest_explainer(lambda *operands: _explain(operands, known, uplink))
+        pytest_hooks.set_pytest_explainer(lambda *operands: _explain(operands, known, uplink))
         stage = "call"
         uplink.ask(Running(rank))
         value = call.func(*call.args, **call.kwargs)
@@ -109,7 +109,7 @@ def _prepare(assignment: Assignment, uplink: RankConnection) -> tuple[Call, list
             local_rank=assignment.rank - job.ranks.start,
             timeout=job.timeout + _BACKSTOP * waits.can_watch(job.backend),
         )
-    with _private.log_files_closed(settings["log files"]):
+    with cpython.log_files_closed(settings["log files"]):
         caller_settings.import_modules(settings["imports"])
         opened = open_call(job.call, current_device())
     caller_settings.apply(caller_settings.AFTER_IMPORTS, settings)

@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import NoReturn
 
-from torchfoo import _private
+from torchfoo._private import cpython
 from torchfoo._protocol.channel import scratch_file
 from torchfoo._protocol.messages import Assignment
 
@@ -85,7 +85,7 @@ def _depth(file: object) -> tuple[bool, ...]:
 def leave() -> NoReturn:
     """Exit as the interpreter would, less the second that it takes to tear torch down."""
     try:
-        _private.run_exit_hooks()
+        cpython.run_exit_hooks()
         flush()
         objects = gc.get_objects()
         kinds = {k for k in set(map(type, objects)) if io.IOBase.__base__ in k.__mro__}

@@ -1,0 +1,73 @@
+"""Private APIs of CPython and its standard library."""
+
+import atexit
+import logging
+import multiprocessing
+import multiprocessing.resource_tracker
+import multiprocessing.util
+import os
+import sys
+import threading
+import weakref
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
+from types import FrameType, ModuleType
+from typing import Any
+
+
+def is_importing(module: ModuleType) -> bool:
+    return getattr(module.__spec__, "_initializing", False)
+
+
+def main_frame() -> FrameType | None:
+    return sys._current_frames().get(threading.main_thread().ident or 0)
+
+
+def hand_to_children(name: str, obj: object) -> None:
+    """Have `obj` unpickled in each spawned child of this process, ahead of its target."""
+    multiprocessing.current_process()._config[name] = obj  # type: ignore[attr-defined]
+
+
+def stop_resource_tracker() -> None:
+    """Spawning starts this helper process, which otherwise outlives its parent."""
+    multiprocessing.resource_tracker._resource_tracker._stop()  # type: ignore[attr-defined]
+
+
+def resource_tracker_pid() -> int | None:
+    return multiprocessing.resource_tracker._resource_tracker._pid  # type: ignore[attr-defined]
+
+
+def prepare_exit_hooks_for_forks() -> None:
+    """Let forks inherit `atexit` handlers, but not the finalizers of this process's objects."""
+    atexit._clear = lambda: None  # multiprocessing calls it in each fork, since 3.12.4
+    for finalizer in list(weakref.finalize._registry):  # type: ignore[attr-defined]
+        finalizer.atexit = False
+
+
+def run_finalizers() -> None:
+    """For an agent's quick exit. Importing torch 2.8's dynamo makes a temporary folder."""
+    for finalizer in list(weakref.finalize._registry):  # type: ignore[attr-defined]
+        with suppress(Exception):
+            finalizer()
+
+
+def run_exit_hooks() -> None:
+    """What the interpreter does on its way out, and a forked child skips."""
+    threading._shutdown()  # type: ignore[attr-defined]
+    atexit._run_exitfuncs()
+    multiprocessing.util._exit_function()  # type: ignore[attr-defined]
+
+
+@contextmanager
+def log_files_closed(paths: Collection[str]) -> Iterator[None]:
+    """Have new handlers for these files write nowhere. Nothing public comes before their open."""
+    original = logging.FileHandler._open
+
+    def guarded(handler: logging.FileHandler) -> Any:
+        return open(os.devnull, "w") if handler.baseFilename in paths else original(handler)
+
+    logging.FileHandler._open = guarded  # type: ignore[method-assign, assignment]
+    try:
+        yield
+    finally:
+        logging.FileHandler._open = original  # type: ignore[method-assign]
