@@ -9,7 +9,7 @@ import torch
 
 from torchfoo import _options
 from torchfoo._caller.hosts import Host, choose_hosts
-from torchfoo._caller.layout import Order, capture_settings, meeting_request
+from torchfoo._caller.layout import Order, meeting_request
 from torchfoo._caller.output import OutputRelay
 from torchfoo._caller.report import Failure
 from torchfoo._caller.signals import Interrupted, Signals
@@ -19,8 +19,7 @@ from torchfoo._errors import LaunchError
 from torchfoo._external import join
 from torchfoo._group import placement, process_group
 from torchfoo._options import Options
-from torchfoo._packing.calls import Call, pack_call
-from torchfoo._protocol.channel import scratch_file
+from torchfoo._packing.calls import Call, CallPacker
 
 _log = logging.getLogger("torchfoo")
 
@@ -79,22 +78,17 @@ def _run_in_ranks(
     if sys.platform == "win32":
         raise LaunchError("on Windows torchfoo runs only a world of one, in this process; use WSL")
     one_host = all(host.via == "local" for host in hosts)
-    meeting, settings = meeting_request(options, hosts), capture_settings(one_host)
+    meeting, packer = meeting_request(options, hosts), CallPacker(one_host)
     signals = Signals()
     with signals.catching():
-        file = scratch_file()
         try:
-            parcel, known = signals.interruptible(pack_call, call, file, one_host)
-            order = Order(
-                options, hosts, world_size, workers, meeting, gather, parcel, known, settings
-            )
+            packed = signals.interruptible(packer.pack_call, call)
+            order = Order(options, hosts, world_size, workers, meeting, gather, packed, packer)
             name = getattr(call.func, "__name__", "call")
             relay = OutputRelay(options.show_ranks, options.log_dir, name)
             outcome = _with_restarts(order, relay, signals)
         except Interrupted:
             outcome = Failure(LaunchError("SIGTERM came before the ranks had started"), False)
-        finally:
-            os.close(file.fd)
     return Failure(signals.raised, may_restart=False) if signals.raised else outcome
 
 

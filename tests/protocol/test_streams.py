@@ -33,9 +33,6 @@ def test_messages_and_files_arrive_whole_and_in_order(local):
     with pytest.raises(EOFError):
         receiver.receive()
     receiver.close()
-    receiver.close_files()
-    for file in (item for item in sent if isinstance(item, File)):
-        os.close(file.fd)
 
 
 def test_lines_do_not_depend_on_how_the_text_is_cut():

@@ -164,7 +164,7 @@ class Agent:
         return Listening(address, self.listener.getsockname()[1])
 
     def _start(self, job: Job) -> None:
-        listener = File(self.listener.fileno()) if self.listener else None
+        listener = File(self.listener.fileno(), self.listener) if self.listener else None
         self.crew = (RankProcesses if job.torchrun is None else TorchrunProcesses)(
             job, self.caller, listener
         )
@@ -176,7 +176,6 @@ class Agent:
         _kill_orphans()
         cpython.stop_resource_tracker()
         crew.close()
-        self.caller.close_files()
         if self.listener:
             self.listener.close()
         self.crew, self.listener, self.engaged = None, None, False

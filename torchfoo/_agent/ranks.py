@@ -92,7 +92,7 @@ class RankProcesses:
             os.set_blocking(ours, False)
             member.pipes[ours] = stream
             member.handed.append(theirs)
-        out, err = File(member.handed[0]), File(member.handed[-1])  # one, if the caller's are
+        out, err = File(member.handed[0], self), File(member.handed[-1], self)
         listener = self.listener if member.rank == 0 else None
         env = self.env(member.rank)
         member.channel.send(Assignment(self.job, member.rank, env, out, err, member.dump, listener))
@@ -200,14 +200,13 @@ class RankProcesses:
         self.caller.send(Exited(member.rank, code, dump, member.overstayed))
         del self.members[member.rank]
         member.channel.close()
-        for fd in (member.dump.fd, *member.pipes, *member.handed):
+        for fd in (*member.pipes, *member.handed):
             os.close(fd)
         self.reaped.append(member)
 
     def close(self) -> None:
         """Close the ranks' files, once the caller has been sent them all."""
         for member in self.reaped:
-            member.channel.close_files()
             if member.process:
                 member.process.close()
 

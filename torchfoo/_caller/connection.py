@@ -199,7 +199,6 @@ def release(links: list[AgentConnection], grace_period: float) -> None:
     """Keep the warm agents that finished their job, and end all others."""
     kept = [link for link in links if link.key and link.spent and not link.broken]
     for link in kept:
-        link.channel.close_files()
         link.reused = True
     with _lock:
         _idle.extend(kept)
@@ -211,7 +210,6 @@ def close_all(links: list[AgentConnection], patience: float) -> None:
         link.channel.close()
     with ExitStack() as stack:
         for link in links:
-            link.channel.close_files()
             stack.callback(link.close, patience if link.hello else 0)
 
 

@@ -1,8 +1,7 @@
 """From a call's options and its hosts' answers to one job for each host."""
 
-import multiprocessing
 import os
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torchfoo import _checks
 from torchfoo._caller import output
@@ -12,8 +11,8 @@ from torchfoo._cluster import cpu_cores, environment, identity, network
 from torchfoo._errors import warn
 from torchfoo._group import placement, process_group
 from torchfoo._options import Options
-from torchfoo._packing import caller_settings, log_records, random_state
-from torchfoo._protocol.messages import Hello, Job, Listen, Listening, Parcel
+from torchfoo._packing.calls import CallPacker
+from torchfoo._protocol.messages import Hello, Job, Listen, Listening, PackedCall
 
 
 class Order(NamedTuple):
@@ -25,19 +24,8 @@ class Order(NamedTuple):
     workers: list[int] | None
     meeting: Listen
     gather: bool
-    call: Parcel
-    known: list[Any]
-    settings: dict[str, Any]
-
-
-def capture_settings(one_host: bool) -> dict[str, Any]:
-    return {
-        **caller_settings.capture(),
-        "handlers": log_records.handler_levels(),
-        "log files": log_records.files(),
-        "random": random_state.capture() if random_state.is_seeded() else None,
-        "authkey": bytes(multiprocessing.current_process().authkey) if one_host else None,
-    }
+    call: PackedCall
+    packer: CallPacker
 
 
 def make_jobs(order: Order, agents: Agents, restarts: int) -> list[Job]:
@@ -75,7 +63,6 @@ def make_jobs(order: Order, agents: Agents, restarts: int) -> list[Job]:
         first = sum(plan.workers[:index])
         job = Job(
             call=order.call,
-            settings=order.settings,
             env=env,
             own_host=host.via == "local",
             path=host.search_path(),

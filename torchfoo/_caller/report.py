@@ -7,7 +7,7 @@ import textwrap
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torchfoo._caller.diagnosis import Cause, Reports, Stuck, is_knock_on
 from torchfoo._errors import (
@@ -17,7 +17,7 @@ from torchfoo._errors import (
     WorkerStuckError,
     describe_exit,
 )
-from torchfoo._packing.parcel import unpack
+from torchfoo._packing.calls import CallPacker
 from torchfoo._protocol.messages import Exited, Lost, Quit, Raised, Returned
 
 _FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
@@ -57,11 +57,11 @@ class ErrorBuilder:
         self,
         reports: Reports,
         hostnames: list[str],
-        known: list[Any],
+        packer: CallPacker,
         log_file: Callable[[int], str | None],
     ) -> None:
         self._reports, self._hostnames = reports, hostnames
-        self._known, self._log_file = known, log_file
+        self._packer, self._log_file = packer, log_file
 
     def failure(self, cause: Cause, timeout: float) -> Failure:
         match cause:
@@ -108,7 +108,7 @@ class ErrorBuilder:
         )
         error: BaseException = WorkerError(*self._about(cause.rank, text))
         with suppress(Exception):  # its class may be missing here, or refuse to load
-            rebuilt = unpack(cause.error, self._known)[0] if cause.error else None
+            rebuilt = self._packer.unpack(cause.error) if cause.error else None
             if isinstance(rebuilt, BaseException):
                 rebuilt.__cause__, error = error, rebuilt
         deliberate = not isinstance(error, Exception) or type(error).__name__ == "BdbQuit"

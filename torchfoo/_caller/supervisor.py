@@ -24,7 +24,6 @@ from torchfoo._caller.report import ErrorBuilder, Failure, name_ranks
 from torchfoo._caller.signals import Interrupted, Signals
 from torchfoo._errors import LaunchError, warn
 from torchfoo._packing import random_state
-from torchfoo._packing.parcel import unpack
 from torchfoo._private import pytest_hooks
 from torchfoo._protocol.messages import (
     Compare,
@@ -144,7 +143,7 @@ class _Attempt:
     def _explain(self, message: Compare) -> str | None:
         with suppress(Exception):
             if explain := pytest_hooks.pytest_explainer():
-                return explain(*unpack(message.operands, self.order.known)[0])
+                return explain(*self.order.packer.unpack(message.operands))
         return None
 
     def _decide(self) -> None:
@@ -164,7 +163,7 @@ class _Attempt:
                 self._reply(prompt.rank, self.signals.interruptible(prompts.read_line, prompt))
 
     def _conclude(self) -> Success | Failure:
-        report = ErrorBuilder(self.reports, self.hostnames, self.order.known, self.relay.log_file)
+        report = ErrorBuilder(self.reports, self.hostnames, self.order.packer, self.relay.log_file)
         if isinstance(interrupt := self.signals.raised, KeyboardInterrupt):
             interrupt.args = (f"the ranks were here:\n\n{report.stacks()}",)
         if interrupt:
@@ -198,7 +197,7 @@ class _Attempt:
                 random_state.go_on_from(outcome.random)
             if outcome.value:
                 try:
-                    values.append(unpack(outcome.value, self.order.known)[0])
+                    values.append(self.order.packer.unpack(outcome.value))
                 except Exception as error:
                     raise TypeError(
                         f"rank {rank}'s result can't be unpickled here: {error!r}"

@@ -23,8 +23,9 @@ from torchfoo._group.collectives import all_gather, barrier, broadcast
 from torchfoo._group.helpers import get_rank
 from torchfoo._options import Options
 from torchfoo._packing.calls import Call, pack_result
-from torchfoo._packing.parcel import from_bytes, to_bytes
+from torchfoo._packing.parcel import to_bytes, unpack
 from torchfoo._private import torch_runtime
+from torchfoo._protocol.messages import Parcel
 
 
 def exchange(value: Any, everyone: bool) -> tuple[list[Any], list[str]]:
@@ -38,9 +39,9 @@ def _freeze(value: Any, everyone: bool) -> bytes:
 
 def _exchange(data: bytes, everyone: bool) -> tuple[list[Any], list[str]]:
     if not everyone:
-        return [from_bytes(broadcast(data), [])], []
+        return [unpack(Parcel(broadcast(data)), [])[0]], []
     pairs = all_gather((data, socket.gethostname()))
-    return [from_bytes(data, []) for data, _ in pairs], [host for _, host in pairs]
+    return [unpack(Parcel(data), [])[0] for data, _ in pairs], [host for _, host in pairs]
 
 
 def join(

@@ -13,8 +13,6 @@ from typing import Any, NamedTuple
 
 import torch
 
-from torchfoo._packing import scripts
-
 
 class Setting(NamedTuple):
     """`get` runs in the caller and gives built-in values; `set` runs in each rank."""
@@ -146,7 +144,7 @@ def _read(table: dict[str, Setting]) -> dict[str, Any]:
 
 
 def capture() -> dict[str, Any]:
-    return {**_read(BEFORE_IMPORTS | AFTER_IMPORTS), "imports": scripts.side_effect_imports()}
+    return _read(BEFORE_IMPORTS | AFTER_IMPORTS)
 
 
 def apply(table: dict[str, Setting], values: dict[str, Any]) -> None:

@@ -1,6 +1,7 @@
 """Packing a call in the caller, and opening it in a rank."""
 
 import inspect
+import multiprocessing
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -9,12 +10,12 @@ from typing import Any, NamedTuple
 
 import torch
 
-from torchfoo._packing import module_state, scripts
-from torchfoo._packing.parcel import from_bytes, pack, to_bytes, unpack
+from torchfoo._packing import caller_settings, log_records, module_state, random_state, scripts
+from torchfoo._packing.parcel import pack, to_bytes, unpack
 from torchfoo._packing.pickler import can_pickle
 from torchfoo._packing.unpicklable import unpicklable
 from torchfoo._private import cpython
-from torchfoo._protocol.messages import File, Parcel
+from torchfoo._protocol.messages import PackedCall, Parcel, Record
 
 
 class Call(NamedTuple):
@@ -29,7 +30,62 @@ class _Unsent(NamedTuple):
     kind: str
 
 
-def pack_call(call: Call, file: File, share: bool) -> tuple[Parcel, list[Any]]:
+class CallPacker:
+    """The caller's half: it packs the calls of one set of ranks, and opens their answers.
+
+    Fresh ranks can open its first call, so a restart sends that again.
+    """
+
+    def __init__(self, same_host: bool) -> None:
+        self._same_host = same_host
+        self._definitions: list[Any] = []  # sent by value, and so answered by reference
+
+    def pack_call(self, call: Call) -> PackedCall:
+        parcel, self._definitions = _pack_call(call, self._same_host)
+        return PackedCall(
+            parcel,
+            caller_settings.capture(),
+            scripts.side_effect_imports(),
+            log_records.handler_levels(),
+            log_records.files(),
+            random_state.capture() if random_state.is_seeded() else None,
+            bytes(multiprocessing.current_process().authkey) if self._same_host else None,
+        )
+
+    def unpack(self, parcel: Parcel) -> Any:
+        return unpack(parcel, self._definitions)[0]
+
+
+class CallOpener:
+    """A rank's half: it takes on the caller's state, opens each call, and packs the answers."""
+
+    def __init__(self, rank: int, send: Callable[[Record], object]) -> None:
+        self._rank, self._send = rank, send
+        self._definitions: list[Any] = []
+        scripts.enter_rank()
+
+    def prepare(self, packed: PackedCall, imports_first: bool) -> None:
+        """Do what must come before the group is made. An import may register its backend."""
+        if packed.authkey:
+            multiprocessing.current_process().authkey = packed.authkey
+        caller_settings.apply(caller_settings.BEFORE_IMPORTS, packed.settings)
+        log_records.forward(packed.log_levels, self._rank, self._send)
+        if imports_first:
+            caller_settings.import_modules(packed.imports)
+
+    def open(self, packed: PackedCall, device: torch.device) -> Call:
+        with cpython.log_files_closed(packed.log_files):
+            caller_settings.import_modules(packed.imports)
+            call, self._definitions = _open_call(packed.parcel, device)
+        caller_settings.apply(caller_settings.AFTER_IMPORTS, packed.settings)
+        random_state.start_from(packed.random)
+        return call
+
+    def pack(self, value: Any) -> Parcel:
+        return pack_result(value, self._definitions)
+
+
+def _pack_call(call: Call, share: bool) -> tuple[Parcel, list[Any]]:
     """Pack everything in one go, so that an optimizer keeps its model."""
     plain = isinstance(call.func, FunctionType) and not hasattr(call.func, "__wrapped__")
     if plain and (signature := _signature(call.func)):
@@ -43,7 +99,7 @@ def pack_call(call: Call, file: File, share: bool) -> tuple[Parcel, list[Any]]:
         for owner, name, v in changed
     ]
     try:
-        return pack((sys.modules["__main__"], call, carried), share=share, into=file)
+        return pack((sys.modules["__main__"], call, carried), share=share)
     except OSError:
         raise
     except Exception as error:
@@ -67,7 +123,7 @@ def _labelled(call: Call) -> Iterator[tuple[str, Any]]:
     yield f"function {getattr(call.func, '__name__', call.func)}", call.func
 
 
-def open_call(parcel: Parcel, device: torch.device) -> tuple[Call, list[Any]]:
+def _open_call(parcel: Parcel, device: torch.device) -> tuple[Call, list[Any]]:
     (_, call, carried), definitions = unpack(parcel, device=device)
     for owner, name, value in carried:
         own = vars(owner).get(name)
@@ -93,7 +149,7 @@ class _Definitions:
 
 
 def _install_definitions(data: bytes) -> _Definitions:
-    for module, name, value in from_bytes(data, None):
+    for module, name, value in unpack(Parcel(data))[0]:
         setattr(module, name, value)
     return _Definitions()
 

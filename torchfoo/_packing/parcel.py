@@ -35,7 +35,7 @@ class _Entry(NamedTuple):
 
 
 def pack(
-    obj: object, known: Sequence[Any] | None = None, share: bool = False, into: File | None = None
+    obj: object, known: Sequence[Any] | None = None, share: bool = False
 ) -> tuple[Parcel, list[Any]]:
     """Pack a call, or with `known` an answer. Also returns the definitions sent by value."""
     body = io.BytesIO()
@@ -44,28 +44,23 @@ def pack(
     definitions = list(pickler.definitions)
     pickler.dump([(item, item.__qualname__) for item in definitions])
     map_from = _MAP_ARGUMENTS_FROM if known is None else _MAP_RESULTS_FROM
-    file, shared, entries = into or scratch_file(), list[File](), {}
-    try:
-        with open(file.fd, "wb", closefd=False) as out:
-            for key, storage in pickler.storages.items():
-                size = storage.nbytes()
-                handle = torch_tensors.shared_handle(storage) if share else None
-                if isinstance(handle, int):
-                    entries[key] = _Entry("share", len(shared), size)
-                    shared.append(File(handle))
-                elif handle:
-                    entries[key] = _Entry("share", handle, size)
-                else:
-                    how = "map" if size >= map_from and key not in pickler.resizable else "copy"
-                    offset = _append(out, _as_buffer(storage.cpu()))
-                    entries[key] = _Entry(how, offset, size, storage.device.type)
-            buffers = [_Entry("map", _append(out, data), data.nbytes) for data in pickler.buffers]
-            index = entries, buffers, _append(out, body.getbuffer()), pickler.sources
-            out.write(_TRAILER.pack(_append(out, pickle.dumps(index))))
-    except BaseException:
-        if not into:
-            os.close(file.fd)
-        raise
+    file, shared, entries = scratch_file(), list[File](), {}
+    with open(file.fd, "wb", closefd=False) as out:
+        for key, storage in pickler.storages.items():
+            size = storage.nbytes()
+            handle = torch_tensors.shared_handle(storage) if share else None
+            if isinstance(handle, int):
+                entries[key] = _Entry("share", len(shared), size)
+                shared.append(File(handle, owner=storage))
+            elif handle:
+                entries[key] = _Entry("share", handle, size)
+            else:
+                how = "map" if size >= map_from and key not in pickler.resizable else "copy"
+                offset = _append(out, _as_buffer(storage.cpu()))
+                entries[key] = _Entry(how, offset, size, storage.device.type)
+        buffers = [_Entry("map", _append(out, data), data.nbytes) for data in pickler.buffers]
+        index = entries, buffers, _append(out, body.getbuffer()), pickler.sources
+        out.write(_TRAILER.pack(_append(out, pickle.dumps(index))))
     return Parcel(file, tuple(shared)), definitions
 
 
@@ -85,7 +80,8 @@ def unpack(
     parcel: Parcel, known: Sequence[Any] | None = None, device: torch.device = _CPU
 ) -> tuple[Any, list[Any]]:
     """The object, and the definitions that came by value. GPU tensors land on `device`."""
-    fd = parcel.file.fd
+    content = _as_file(parcel.content)
+    fd = content.fd
     size = os.fstat(fd).st_size
     # Unlike `mmap.mmap`, this mapping keeps no descriptor open while its tensors live.
     whole: Any = torch.UntypedStorage.from_file(f"/dev/fd/{fd}", False, size)
@@ -119,15 +115,19 @@ def unpack(
     return obj, [item for item, _ in named]
 
 
+def _as_file(content: File | bytes) -> File:
+    if isinstance(content, File):
+        return content
+    file = scratch_file()
+    with open(file.fd, "wb", closefd=False) as out:
+        out.write(content)
+    return file
+
+
 def to_bytes(parcel: Parcel) -> bytes:
-    """A parcel's content, for where no descriptor can go. This closes its file."""
-    with open(parcel.file.fd, "rb") as file:
+    """A parcel's content, for where no descriptor can go."""
+    if isinstance(parcel.content, bytes):
+        return parcel.content
+    with open(parcel.content.fd, "rb", closefd=False) as file:
         file.seek(0)
         return file.read()
-
-
-def from_bytes(data: bytes, known: Sequence[Any] | None) -> Any:
-    with open((file := scratch_file()).fd, "wb") as out:
-        out.write(data)
-        out.flush()
-        return unpack(Parcel(file), known)[0]

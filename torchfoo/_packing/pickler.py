@@ -62,7 +62,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def _has_name(self, obj: Any) -> bool:
         """Whether an answer can name `obj`: under a launcher, every rank has run the script."""
-        if self._outward or scripts.stand_ins:
+        if self._outward or scripts.in_started_rank:
             return False
         with suppress(Exception):
             return pkgutil.resolve_name(f"{obj.__module__}:{obj.__qualname__}") is obj

@@ -27,6 +27,12 @@ _INSTALLED = tuple(
 )
 
 stand_ins: dict[str, ModuleType] = {}  # in a rank: the modules that hold the caller's scripts
+in_started_rank = False  # torchfoo started this process, so it has not run the script
+
+
+def enter_rank() -> None:
+    global in_started_rank
+    in_started_rank = True
 
 
 @functools.cache

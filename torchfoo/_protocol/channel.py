@@ -73,7 +73,7 @@ class _Unpickler(pickle.Unpickler):
 
 
 class Channel:
-    """One end of a conversation. It owns its descriptors, and those of the files it receives.
+    """One end of a conversation. It owns its descriptors.
 
     `local` says that the stream is a Unix socket, so files pass as descriptors, uncopied.
     """
@@ -89,8 +89,7 @@ class Channel:
         self._outgoing: deque[Iterator[tuple[bytes, File | None]]] = deque()
         self._unwritten, self._attached = memoryview(b""), list[int]()
         self._incoming = bytearray()
-        self._files: list[int] = []
-        self._claimed = 0
+        self._files: deque[File] = deque()  # received ahead of their message
         if not blocking:
             _channels.add(self)
 
@@ -100,7 +99,7 @@ class Channel:
         return Channel(fd, fd, local=True, blocking=True)
 
     def send(self, message: object) -> None:
-        """Queue a message and write what fits. Its files must stay open until it is written."""
+        """Queue a message and write what fits."""
         body = io.BytesIO()
         pickler = _Pickler(body, 5)
         pickler.files = []
@@ -152,7 +151,7 @@ class Channel:
                 data, fds, _, _ = socket.recv_fds(self._socket, _CHUNK, 16)
                 for fd in fds:
                     os.set_inheritable(fd, False)
-                self._files += fds
+                self._files += map(File, fds)
             else:
                 data = os.read(self.read_fd, _CHUNK)
         except BlockingIOError:
@@ -173,9 +172,9 @@ class Channel:
             body = self._incoming[_HEADER.size : end]
             del self._incoming[:end]
             if kind == _NEW_FILE:
-                self._files.append(scratch_file().fd)
+                self._files.append(scratch_file())
             elif kind == _DATA:
-                with open(self._files[-1], "ab", closefd=False) as file:
+                with open(self._files[-1].fd, "ab", closefd=False) as file:
                     file.write(body)
             elif kind == _MESSAGE:
                 unpickler = _Unpickler(io.BytesIO(body))
@@ -184,16 +183,9 @@ class Channel:
         return messages
 
     def _claim_file(self) -> File:
-        if self._claimed == len(self._files):  # the kernel dropped it
+        if not self._files:  # the kernel dropped it
             raise OSError("too many open files to receive another; raise `ulimit -n`")
-        self._claimed += 1
-        return File(self._files[self._claimed - 1])
-
-    def close_files(self) -> None:
-        """Close every file received so far."""
-        while self._files:
-            os.close(self._files.pop())
-        self._claimed = 0
+        return self._files.popleft()
 
     def close(self) -> None:
         with self._lock:

@@ -3,6 +3,8 @@
 Messages hold built-in values only. Users' objects travel packed, so an agent never loads one.
 """
 
+import os
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -12,18 +14,37 @@ VERSION = "0.1.0"
 GREETING = b"torchfoo-agent "
 
 
-@dataclass(frozen=True)
 class File:
-    """An open file. A channel passes on its descriptor or, between hosts, its content."""
+    """An open file. A channel passes on its descriptor or, between hosts, its content.
 
-    fd: int
+    It is closed with its last reference, unless it is borrowed from an `owner`.
+    """
+
+    def __init__(self, fd: int, owner: object = None) -> None:
+        self.fd, self._owner = fd, owner
+
+    def __del__(self, close: Callable[[int], None] = os.close) -> None:  # `os` may be gone at exit
+        if self._owner is None:
+            close(self.fd)
 
 
 class Parcel(NamedTuple):
-    """A packed object, and the shared memory that it refers to."""
+    """A packed object, and the shared memory that it refers to. A small one needs no file."""
 
-    file: File
+    content: File | bytes
     shared: tuple[File, ...] = ()
+
+
+class PackedCall(NamedTuple):
+    """A function with its arguments, and all of the caller's state that it may depend on."""
+
+    parcel: Parcel
+    settings: dict[str, Any]
+    imports: list[str]
+    log_levels: dict[str, int]  # of the caller's handlers, by logger
+    log_files: list[str]
+    random: dict[str, Any] | None  # None if the caller never seeded torch
+    authkey: bytes | None  # for Manager proxies, on the caller's own host
 
 
 class Heartbeat(NamedTuple):
@@ -53,8 +74,7 @@ class Listen(NamedTuple):
 class Job(NamedTuple):
     """Starts one host's ranks."""
 
-    call: Parcel
-    settings: dict[str, Any]
+    call: PackedCall
     env: dict[str, str]
     own_host: bool  # the caller's machine: `env` is the whole environment
     path: list[str]

@@ -1,6 +1,5 @@
 """One rank's life: take on the caller's settings, join the group, call, report, and clean up."""
 
-import multiprocessing
 import os
 import signal
 import socket
@@ -16,10 +15,9 @@ from torchfoo._errors import is_ours
 from torchfoo._group import process_group, waits
 from torchfoo._group.helpers import current_device
 from torchfoo._imports import QuickDynamo
-from torchfoo._packing import caller_settings, log_records, random_state, scripts
-from torchfoo._packing.calls import Call, open_call, pack_result
-from torchfoo._packing.parcel import pack
-from torchfoo._private import cpython, pytest_hooks
+from torchfoo._packing import random_state, scripts
+from torchfoo._packing.calls import Call, CallOpener
+from torchfoo._private import pytest_hooks
 from torchfoo._protocol.channel import Channel
 from torchfoo._protocol.messages import (
     Assignment,
@@ -72,16 +70,16 @@ def _serve(connection: socket.socket) -> NoReturn:
 
 def _live(assignment: Assignment, uplink: RankConnection) -> Outcome:
     rank, job = assignment.rank, assignment.job
-    stage, known = "start", list[Any]()
+    stage, known = "start", CallOpener(rank, uplink.ask)
     try:
-        call, known = _prepare(assignment, uplink)
+        call = _prepare(assignment, uplink, known)
         pytest_hooks.set_pytest_explainer(lambda *operands: _explain(operands, known, uplink))
         stage = "call"
         uplink.ask(Running(rank))
         value = call.func(*call.args, **call.kwargs)
         stage = "result"
-        parcel = pack_result(value, known) if job.gather or rank == 0 else None
-        random = random_state.capture() if rank == 0 and job.settings["random"] else None
+        parcel = known.pack(value) if job.gather or rank == 0 else None
+        random = random_state.capture() if rank == 0 and job.call.random else None
         return Returned(rank, waits.final(rank), parcel, random)
     except BaseException as error:
         if isinstance(error, SystemExit) and stage == "call":
@@ -90,14 +88,11 @@ def _live(assignment: Assignment, uplink: RankConnection) -> Outcome:
         return _describe(error, rank, stage, known)
 
 
-def _prepare(assignment: Assignment, uplink: RankConnection) -> tuple[Call, list[Any]]:
-    job, settings = assignment.job, assignment.job.settings
+def _prepare(assignment: Assignment, uplink: RankConnection, opener: CallOpener) -> Call:
+    job = assignment.job
     _take_environment(assignment)
-    caller_settings.apply(caller_settings.BEFORE_IMPORTS, settings)
-    log_records.forward(settings["handlers"], assignment.rank, uplink.ask)
     debugger.install(uplink)
-    if job.backend not in ("gloo", "nccl"):  # an import may be what registers it
-        caller_settings.import_modules(settings["imports"])
+    opener.prepare(job.call, imports_first=job.backend not in ("gloo", "nccl"))
     if assignment.listener:
         process_group.serve_on(socket.socket(fileno=os.dup(assignment.listener.fd)))
     with process.without_chatter():
@@ -109,12 +104,7 @@ def _prepare(assignment: Assignment, uplink: RankConnection) -> tuple[Call, list
             local_rank=assignment.rank - job.ranks.start,
             timeout=job.timeout + _BACKSTOP * waits.can_watch(job.backend),
         )
-    with cpython.log_files_closed(settings["log files"]):
-        caller_settings.import_modules(settings["imports"])
-        opened = open_call(job.call, current_device())
-    caller_settings.apply(caller_settings.AFTER_IMPORTS, settings)
-    random_state.start_from(settings["random"])
-    return opened
+    return opener.open(job.call, current_device())
 
 
 def _take_environment(assignment: Assignment) -> None:
@@ -132,21 +122,19 @@ def _take_environment(assignment: Assignment) -> None:
     for entry in set(sys.path) - set(installed):  # a warm agent may have found it missing
         sys.path_importer_cache.pop(entry, None)
     tempfile.tempdir = None
-    if job.settings["authkey"]:  # for Manager proxies
-        multiprocessing.current_process().authkey = job.settings["authkey"]
     if job.threads:
         torch.set_num_threads(job.threads)
     if lightning := sys.modules.get("lightning_utilities.core.rank_zero"):  # read when preloaded
         lightning.rank_zero_only.rank = assignment.rank
 
 
-def _explain(operands: tuple[Any, ...], known: list[Any], uplink: RankConnection) -> str | None:
+def _explain(operands: tuple[Any, ...], known: CallOpener, uplink: RankConnection) -> str | None:
     with suppress(Exception):
-        return uplink.ask(Compare(uplink.rank, pack(operands, known)[0]))
+        return uplink.ask(Compare(uplink.rank, known.pack(operands)))
     return None
 
 
-def _describe(error: BaseException, rank: int, stage: str, known: list[Any]) -> Raised:
+def _describe(error: BaseException, rank: int, stage: str, known: CallOpener) -> Raised:
     frames = error.__traceback__
     while frames and is_ours(frames.tb_frame):
         frames = frames.tb_next
@@ -154,5 +142,5 @@ def _describe(error: BaseException, rank: int, stage: str, known: list[Any]) -> 
     summary = "".join(traceback.format_exception_only(error)).strip()
     parcel = None
     with suppress(Exception):
-        parcel = pack(error, known)[0]
+        parcel = known.pack(error)
     return Raised(rank, waits.final(rank), stage, summary, text.rstrip(), parcel)

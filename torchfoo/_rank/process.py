@@ -55,9 +55,9 @@ def redirect(assignment: Assignment) -> None:
 @contextmanager
 def without_chatter() -> Iterator[None]:
     """Drop what torch prints when it makes a group and all is well."""
-    held = [(fd, os.dup(fd), scratch_file().fd) for fd in (1, 2) if "NCCL_DEBUG" not in os.environ]
+    held = [(fd, os.dup(fd), scratch_file()) for fd in (1, 2) if "NCCL_DEBUG" not in os.environ]
     for fd, _, scratch in held:
-        os.dup2(scratch, fd)
+        os.dup2(scratch.fd, fd)
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # the caller has given those about placement
@@ -65,9 +65,8 @@ def without_chatter() -> Iterator[None]:
     finally:
         for fd, original, scratch in held:
             os.dup2(original, fd)
-            os.write(fd, _CHATTER.sub(b"", os.pread(scratch, 1 << 20, 0)))
+            os.write(fd, _CHATTER.sub(b"", os.pread(scratch.fd, 1 << 20, 0)))
             os.close(original)
-            os.close(scratch)
 
 
 def flush() -> None:
