@@ -14,7 +14,7 @@ from torchfoo._caller.output import OutputRelay
 from torchfoo._caller.report import Failure
 from torchfoo._caller.signals import Interrupted, Signals
 from torchfoo._caller.supervisor import Success, attempt
-from torchfoo._cluster import environment, identity
+from torchfoo._cluster import devices, environment, identity
 from torchfoo._errors import LaunchError
 from torchfoo._external import join
 from torchfoo._group import placement, process_group
@@ -47,11 +47,11 @@ def run(call: Call, options: Options, gather: bool) -> Success | Failure:
         _options.check_size(world_size, len(hosts))
     if [host.via for host in hosts] == ["local"]:
         if not (world_size or workers or "CUDA_VISIBLE_DEVICES" in options.env):
-            world_size = max(torch.cuda.device_count(), 1)
+            world_size = max(devices.count(), 1)
         alone = (workers[0] if workers else world_size) == 1
         needs_process = options.force or options.max_restarts or options.log_dir or options.python
         if alone and not needs_process and options.launcher != "torchrun":
-            placement.choose_backend(options.backend, torch.cuda.device_count() > 0)  # a check
+            placement.choose_backend(options.backend, devices.count() > 0)  # a check
             own = environment.rank_variables(0, 0) | {"WORLD_SIZE": "1", "LOCAL_WORLD_SIZE": "1"}
             return _run_here(call, options.env | (own if me else {}))
     return _run_in_ranks(call, options, hosts, world_size, workers, gather)

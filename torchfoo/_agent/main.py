@@ -22,7 +22,7 @@ import torch
 from torchfoo._agent import warm
 from torchfoo._agent.ranks import RankProcesses
 from torchfoo._agent.torchrun import TorchrunProcesses
-from torchfoo._cluster import cpu_cores, network
+from torchfoo._cluster import cpu_cores, devices, network
 from torchfoo._errors import LaunchError
 from torchfoo._private import cpython
 from torchfoo._protocol.channel import Channel, wait
@@ -56,7 +56,7 @@ class Agent:
         self.caller, self.remote = caller, remote
         self.terms = Prepare(None, silence=60, idle=60)
         self.engaged = False  # in an attempt, from `Prepare` to `Done`
-        self.gpus = warm.count_gpus()
+        self.gpus = devices.count_in_fork()
         self.warmth: warm.WarmImports | None = None
         self.listener: socket.socket | None = None
         self.crew: RankProcesses | None = None

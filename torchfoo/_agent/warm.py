@@ -1,40 +1,17 @@
 """Making an agent fit to fork ranks from: imports done, and CUDA untouched."""
 
-import ctypes
 import gc
 import importlib.util
 import os
 import sys
 from contextlib import suppress
 
-import torch
-
 from torchfoo import _imports
+from torchfoo._cluster import devices
 from torchfoo._private import cpython, torch_runtime
 
 # The first optimizer or DDP imports dynamo, which costs as much as torch itself.
 _ALWAYS = ("torch._dynamo", "numpy.random")
-
-
-def count_gpus() -> int:
-    """In a fork, because where NVML fails, counting starts the CUDA driver."""
-    if not torch.backends.cuda.is_built():
-        return 0
-    if (pid := os.fork()) == 0:
-        try:
-            os._exit(torch.cuda.device_count())
-        finally:
-            os._exit(0)
-    return max(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]), 0)
-
-
-def _cuda_driver_started() -> bool:
-    """`torch.cuda.is_initialized()` doesn't show a bare `cuInit`, after which forks lack CUDA."""
-    try:
-        driver = ctypes.CDLL("libcuda.so.1", os.RTLD_NOLOAD)
-    except OSError:
-        return False
-    return driver.cuDeviceGetCount(ctypes.byref(ctypes.c_int())) == 0
 
 
 def _stamp(path: str) -> tuple[int, int] | None:
@@ -62,7 +39,7 @@ class WarmImports:
 
     def _load(self, name: str) -> None:
         importlib.import_module(name)
-        if not self.spoiled_by and _cuda_driver_started():
+        if not self.spoiled_by and devices.driver_started():
             self.spoiled_by = name
 
     def is_stale(self) -> bool:

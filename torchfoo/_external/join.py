@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 from torchfoo import _imports
 from torchfoo._caller.diagnosis import KNOCK_ON
-from torchfoo._cluster import cpu_cores, environment
+from torchfoo._cluster import cpu_cores, devices, environment
 from torchfoo._cluster.identity import LauncherRank
 from torchfoo._errors import warn
 from torchfoo._external import rendezvous
@@ -102,7 +102,7 @@ def _as_rank(options: Options, me: LauncherRank) -> Iterator[Peers]:
         try:
             yield peers
         except BaseException:
-            if process_group.is_distributed() and dist.get_backend() == "nccl":
+            if process_group.is_distributed() and devices.uses_nccl(dist.get_backend()):
                 torch_runtime.abort_group()
             raise
 

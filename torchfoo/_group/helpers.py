@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from torchfoo import _checks
-from torchfoo._cluster import identity
+from torchfoo._cluster import devices, identity
 from torchfoo._group.process_group import group_info, is_distributed
 
 P = ParamSpec("P")
@@ -55,11 +55,10 @@ def current_device() -> torch.device:
     """This rank's device."""
     if group := group_info():
         return group.device
-    gpus = torch.cuda.device_count()
-    if not gpus or not torch.cuda.is_available() or 1 < gpus < get_local_world_size():
-        return torch.device("cpu")
-    selected = torch.cuda.current_device() if torch.cuda.is_initialized() else 0
-    return torch.device("cuda", selected or get_local_rank() % gpus)
+    gpus = devices.usable_count()
+    if not gpus or 1 < gpus < get_local_world_size():
+        return devices.CPU
+    return devices.gpu(devices.selected_index() or get_local_rank() % gpus)
 
 
 def rank_zero_only(func: Callable[P, R]) -> Callable[P, R | None]:

@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 from torchfoo import _checks
-from torchfoo._cluster import environment, network
+from torchfoo._cluster import devices, environment, network
 from torchfoo._errors import LaunchError, warn
 from torchfoo._group import placement
 from torchfoo._group.placement import RankLocation
@@ -93,12 +93,11 @@ def setup_distributed(
 
     store = _open_store(address, port or 0, rank, world_size, limit)
     locations, addresses = _meet(store, rank, world_size, local_rank, address)
-    devices = placement.choose_devices(locations)
-    backend = placement.choose_backend(backend, devices is not None)
-    device = torch.device("cpu") if devices is None else torch.device("cuda", devices[rank])
-    if devices is not None:
-        torch.cuda.set_device(device)
-    elif rank == 0 and any(location.gpus for location in locations):
+    gpus = placement.choose_devices(locations)
+    backend = placement.choose_backend(backend, gpus is not None)
+    device = devices.CPU if gpus is None else devices.gpu(gpus[rank])
+    devices.select(device)
+    if gpus is None and rank == 0 and any(location.gpus for location in locations):
         warn(placement.too_few_gpus(world_size))
     with ExitStack() as undo:  # subgroups need these variables too, so they stay until cleanup
         wanted = _interfaces(locations, addresses, rank)
@@ -112,7 +111,7 @@ def setup_distributed(
             rank=rank,
             world_size=world_size,
             timeout=limit,
-            device_id=device if devices is not None and "nccl" in backend else None,
+            device_id=device if gpus is not None and devices.uses_nccl(backend) else None,
         )
         local_size = sum(location.host == locations[rank].host for location in locations)
         _group_info = GroupInfo(
@@ -168,16 +167,11 @@ def _open_store(
     return dist.PrefixStore(f"{prefix}/{store.add(f'{prefix}/joins/{rank}', 1)}", store)
 
 
-def _visible_gpus() -> list[str]:
-    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
-    return [str(torch.cuda.get_device_properties(index).uuid)[:13] for index in range(count)]
-
-
 def _meet(
     store: "dist.Store", rank: int, world_size: int, local_rank: int | None, master: str
 ) -> tuple[list[RankLocation], list[str | None]]:
     """Learn where every rank runs, so that all choose the same backend."""
-    own = socket.gethostname(), local_rank, _visible_gpus(), network.source_address(master)
+    own = socket.gethostname(), local_rank, devices.unique_names(), network.source_address(master)
     store.set(f"location/{rank}", json.dumps(own))
     if rank == 0:
         rows = [json.loads(store.get(f"location/{peer}")) for peer in range(world_size)]

@@ -6,7 +6,7 @@ from typing import Any
 import numpy.random
 import torch
 
-from torchfoo._private import torch_runtime
+from torchfoo._cluster import devices
 
 # torch has no flag for "seeded". Its own seeds are 64 random bits, and people's are small.
 _SMALL = 1 << 48
@@ -21,9 +21,9 @@ def is_seeded() -> bool:
 
 def capture() -> dict[str, Any]:
     seeding, cuda = _cuda_state
-    if torch.cuda.is_initialized():
-        cuda = _to_bytes(torch.cuda.get_rng_state())
-    elif seeding != torch_runtime.pending_cuda_seeding():
+    if (state := devices.random_state()) is not None:
+        cuda = _to_bytes(state)
+    elif seeding != devices.pending_seeding():
         cuda = None
     kind, keys, *rest = numpy.random.get_state()
     return {
@@ -41,18 +41,18 @@ def start_from(state: dict[str, Any] | None) -> None:
         numpy.random.seed()
         return
     _restore(state)
-    torch.cuda.manual_seed_all(torch.initial_seed())
-    if state["cuda"] and torch.cuda.is_initialized():
-        torch.cuda.set_rng_state(_to_tensor(state["cuda"]))
+    devices.seed(torch.initial_seed())
+    if state["cuda"]:
+        devices.set_random_state(_to_tensor(state["cuda"]))
 
 
 def go_on_from(state: dict[str, Any]) -> None:
     """In the caller: take over where rank 0 stopped."""
     global _cuda_state
     _restore(state)
-    if state["cuda"] and torch.cuda.is_initialized():
-        torch.cuda.set_rng_state(_to_tensor(state["cuda"]))
-    _cuda_state = (torch_runtime.pending_cuda_seeding(), state["cuda"])
+    if state["cuda"]:
+        devices.set_random_state(_to_tensor(state["cuda"]))
+    _cuda_state = (devices.pending_seeding(), state["cuda"])
 
 
 def _restore(state: dict[str, Any]) -> None:

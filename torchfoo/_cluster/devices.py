@@ -1,0 +1,82 @@
+"""The one module that knows about devices: CUDA's GPUs, and nccl."""
+
+import ctypes
+import os
+
+import torch
+
+from torchfoo._private import torch_runtime
+
+CPU = torch.device("cpu")
+
+
+def uses_nccl(backend: str) -> bool:
+    """Also true for torch's `cpu:gloo,cuda:nccl` form."""
+    return "nccl" in backend
+
+
+def gpu(index: int) -> torch.device:
+    return torch.device("cuda", index)
+
+
+def select(device: torch.device) -> None:
+    if device != CPU:
+        torch.cuda.set_device(device)
+
+
+def count() -> int:
+    return torch.cuda.device_count()
+
+
+def count_in_fork() -> int:
+    """For a process that forks ranks: where NVML fails, counting starts the CUDA driver."""
+    if not torch.backends.cuda.is_built():
+        return 0
+    if (pid := os.fork()) == 0:
+        try:
+            os._exit(count())
+        finally:
+            os._exit(0)
+    return max(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]), 0)
+
+
+def usable_count() -> int:
+    """NVML also counts GPUs that CUDA can't start."""
+    return count() if count() and torch.cuda.is_available() else 0
+
+
+def unique_names() -> list[str]:
+    """Of the visible GPUs. Two processes may see one GPU under different indices."""
+    return [str(torch.cuda.get_device_properties(i).uuid)[:13] for i in range(usable_count())]
+
+
+def selected_index() -> int:
+    return torch.cuda.current_device() if torch.cuda.is_initialized() else 0
+
+
+def driver_started() -> bool:
+    """`torch.cuda.is_initialized()` doesn't show a bare `cuInit`, after which forks lack CUDA."""
+    try:
+        driver = ctypes.CDLL("libcuda.so.1", os.RTLD_NOLOAD)
+    except OSError:
+        return False
+    return driver.cuDeviceGetCount(ctypes.byref(ctypes.c_int())) == 0
+
+
+def random_state() -> torch.Tensor | None:
+    """The selected GPU's, if this process has started CUDA."""
+    return torch.cuda.get_rng_state() if torch.cuda.is_initialized() else None
+
+
+def set_random_state(state: torch.Tensor) -> None:
+    if torch.cuda.is_initialized():
+        torch.cuda.set_rng_state(state)
+
+
+def seed(number: int) -> None:
+    torch.cuda.manual_seed_all(number)
+
+
+def pending_seeding() -> list[object]:
+    """Changes with each new seed, in a process that hasn't started CUDA."""
+    return torch_runtime.pending_cuda_seeding()
