@@ -79,9 +79,9 @@ def is_alive(pid):
 
 
 def warm_agents():
-    from torchfoo._caller import connection
+    from torchfoo._caller import pool
 
-    return [link.process.pid for link in connection._idle]
+    return [link.process.pid for link in pool._idle]
 
 
 def adopt_orphans():

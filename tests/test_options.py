@@ -10,13 +10,13 @@ import numpy
 import pytest
 
 import torchfoo as tfoo
-from torchfoo._caller import connection
+from torchfoo._caller import pool
 from torchfoo._options import Options
 
 
 @pytest.fixture(autouse=True)
 def nothing_starts(monkeypatch):
-    monkeypatch.setattr(connection, "acquire", lambda *_: pytest.fail("an agent was started"))
+    monkeypatch.setattr(pool, "acquire", lambda *_: pytest.fail("an agent was started"))
 
 
 @pytest.mark.parametrize(

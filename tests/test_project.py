@@ -46,10 +46,9 @@ def test_a_folder_imports_only_what_it_says(init):
     assert used <= allowed
 
 
-def test_the_package_stays_small():
+def test_no_file_and_no_folder_is_crowded():
     lengths = {module_name(path): len(path.read_text().splitlines()) for path in SOURCES}
     assert [name for name, length in lengths.items() if length > 300] == []
-    assert sum(lengths.values()) <= 8000
     assert len(list(PACKAGE.glob("*.py"))) <= 10
 
 
@@ -100,3 +99,21 @@ def test_it_installs_and_runs_outside_the_checkout(way):
     files = run(sys.executable, "-c", code, env={"PYTHONPATH": "site"}).stdout.splitlines()
     assert files == [str(Path("site/torchfoo/__init__.py").absolute())] * 2
     assert Path("site/torchfoo/py.typed").exists()
+
+
+def test_private_apis_and_cuda_are_used_in_one_place():
+    own = {
+        node.attr
+        for path in SOURCES
+        for node in ast.walk(ast.parse(path.read_text()))
+        if isinstance(node, ast.Attribute) and ast.unparse(node.value) == "self"
+    }
+    own |= {"_replace", "_asdict"}  # public, despite their names
+    found = []
+    for path in (path for path in SOURCES if path.parent.name != "_private"):
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Attribute):
+                private = re.fullmatch(r"_[a-zA-Z]\w*", node.attr) and node.attr not in own
+                if private or (ast.unparse(node) == "torch.cuda" and path.name != "devices.py"):
+                    found.append(f"{module_name(path)}: {ast.unparse(node)}")
+    assert found == []

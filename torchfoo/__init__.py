@@ -5,7 +5,7 @@ from torchfoo import _imports
 with _imports.paused_gc():
     from torchfoo import dist
     from torchfoo._api import Results, launch
-    from torchfoo._caller.connection import shutdown
+    from torchfoo._caller.pool import shutdown
     from torchfoo._errors import LaunchError, WorkerDiedError, WorkerError, WorkerStuckError
     from torchfoo.dist import *  # noqa: F403
 

@@ -8,9 +8,9 @@ from datetime import timedelta
 from typing import Any, Generic, ParamSpec, TypeVar, overload
 
 from torchfoo import _checks
-from torchfoo._caller.report import Failure
 from torchfoo._cluster import identity
-from torchfoo._dispatch import run
+from torchfoo._dispatch import choose_world
+from torchfoo._group.world import Failure
 from torchfoo._options import Options
 from torchfoo._packing.calls import Call
 
@@ -98,7 +98,8 @@ def parallelize(  # type: ignore[misc]
         @functools.wraps(func)
         def parallel(*args: P.args, **kwargs: P.kwargs) -> R:
             __tracebackhide__ = True  # for pytest
-            outcome = run(Call(func, args, kwargs), options, gather=False)
+            with choose_world(options) as world:
+                outcome = world.submit(Call(func, args, kwargs), gather=False)
             if isinstance(outcome, Failure):
                 raise outcome.error
             return outcome.values[0]
@@ -136,7 +137,8 @@ def launch(
         base = Options()
     _checks.flag("force", options.get("force", True))
     checked = _checked(base, {**options, "force": True})
-    outcome = run(Call(func, tuple(args), dict(kwargs or {})), checked, gather=True)
+    with choose_world(checked) as world:
+        outcome = world.submit(Call(func, tuple(args), dict(kwargs or {})), gather=True)
     if isinstance(outcome, Failure):
         raise outcome.error
     return Results(*outcome)

@@ -37,7 +37,8 @@ def seconds(name: str, value: Any, allow_zero: bool = False) -> float:
     except (TypeError, ValueError) as error:
         raise type(error)(f"{name} must be seconds or a timedelta, not {value!r}") from None
     if not (number > 0 or (allow_zero and number == 0)):
-        raise ValueError(f"{name} must be {'zero or ' * allow_zero}positive, not {value!r}")
+        allowed = "zero or positive" if allow_zero else "positive"
+        raise ValueError(f"{name} must be {allowed}, not {value!r}")
     return min(number, _FOR_EVER)
 
 
@@ -72,13 +73,6 @@ def address(name: str, value: Any) -> str:
 
 def port(name: str, value: Any) -> int:
     return integer(name, value, 0, 65535)
-
-
-def master_port(value: Any) -> int | None:
-    """The option, else the environment variable."""
-    if value not in (None, ""):
-        return port("master_port", value)
-    return port("MASTER_PORT", value) if (value := variable("MASTER_PORT")) else None
 
 
 def backend(name: str, value: Any) -> str:

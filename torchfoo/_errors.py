@@ -1,11 +1,10 @@
 """The exceptions and warnings that torchfoo raises."""
 
+import contextlib
+import inspect
 import os
 import signal
-import sys
-import traceback
 import warnings
-from contextlib import suppress
 from types import FrameType
 from typing import Any
 
@@ -50,7 +49,7 @@ class WorkerStuckError(WorkerError):
 
 
 def describe_exit(code: int) -> str:
-    with suppress(ValueError):
+    with contextlib.suppress(ValueError):
         return f"killed by {signal.Signals(-code).name}"
     return f"exit code {code}"
 
@@ -61,6 +60,7 @@ def is_ours(frame: FrameType) -> bool:
 
 def warn(text: str) -> None:
     """Warn at the user's line that called into torchfoo."""
-    frames = enumerate(traceback.walk_stack(sys._getframe()), start=1)
-    outside = (n for n, (f, _) in frames if not is_ours(f) and f.f_code.co_name != "__enter__")
-    warnings.warn(text, RuntimeWarning, stacklevel=next(outside, 1))
+    frame, level = inspect.currentframe(), 1
+    while frame and (is_ours(frame) or frame.f_globals is vars(contextlib)):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(text, RuntimeWarning, stacklevel=level)

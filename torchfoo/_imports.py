@@ -1,8 +1,9 @@
 """Importing torch quickly. This module loads first, so it must not import torch."""
 
 import gc
-from collections.abc import Iterator
-from contextlib import contextmanager
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from importlib.machinery import PathFinder
 from typing import Any
 
@@ -22,12 +23,21 @@ def paused_gc() -> Iterator[None]:
             gc.enable()
 
 
-class QuickDynamo:
-    """An import finder. The first optimizer or DDP imports dynamo, which is as big as torch."""
+def around_import(name: str, manager: Callable[[], AbstractContextManager[object]]) -> None:
+    """If the module `name` is imported from here on, run its code inside `manager()`."""
 
-    @staticmethod
-    def find_spec(name: str, path: Any = None, target: Any = None) -> Any:
-        spec: Any = PathFinder.find_spec(name, path) if name == "torch._dynamo" else None
-        if spec:
-            spec.loader.exec_module = paused_gc()(spec.loader.exec_module)
-        return spec
+    class Finder:
+        @staticmethod
+        def find_spec(wanted: str, path: Any = None, target: Any = None) -> Any:
+            spec: Any = PathFinder.find_spec(name, path) if wanted == name else None
+            if spec:
+                load = spec.loader.exec_module
+
+                def load_inside(module: Any) -> None:
+                    with manager():
+                        load(module)
+
+                spec.loader.exec_module = load_inside
+            return spec
+
+    sys.meta_path.insert(0, Finder)

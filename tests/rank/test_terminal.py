@@ -143,3 +143,17 @@ def test_with_no_input_a_breakpoint_is_a_clear_error():
 def test_input_reads_from_the_caller():
     done = script("print(tfoo.launch(lambda: input('name? '))[0])", input="Ada\n")
     assert done.stdout == "name? Ada\n"
+
+
+def test_a_function_may_be_named_like_one_of_ours():
+    source = """
+        def _live():
+            breakpoint()
+            return "on"
+
+        def run():
+            return _live()
+
+        print(tfoo.launch(run)[0])
+    """
+    assert script(source, input="p 6 * 7\nc\n").stdout.endswith("42\n(Pdb rank 0) on\n")

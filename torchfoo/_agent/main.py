@@ -25,24 +25,14 @@ from torchfoo._agent.torchrun import TorchrunProcesses
 from torchfoo._cluster import cpu_cores, devices, network
 from torchfoo._errors import LaunchError
 from torchfoo._private import cpython
+from torchfoo._protocol import messages
 from torchfoo._protocol.channel import Channel, wait
 from torchfoo._protocol.messages import (
     GREETING,
     VERSION,
-    Done,
     File,
-    Forward,
-    Heartbeat,
     Hello,
-    Job,
-    Listen,
-    Listening,
     Prepare,
-    Refused,
-    Release,
-    Reply,
-    Stop,
-    Terminated,
 )
 
 _BACKLOG = 1 << 20  # bytes of output beyond which the ranks wait for the caller
@@ -52,14 +42,22 @@ _ENDING = {signal.SIGTERM, signal.SIGHUP, signal.SIGINT}
 
 
 class Agent:
+    """Obeys the caller, for one set of ranks at a time.
+
+    - It sends `Done` only when every process that the ranks started is gone.
+    - If the caller's stream ends, or falls silent between hosts, it stops the ranks and exits.
+    - If the caller reads slowly, it stops reading from the ranks, so its memory is bounded.
+    """
+
     def __init__(self, caller: Channel, remote: bool) -> None:
         self.caller, self.remote = caller, remote
         self.terms = Prepare(None, silence=60, idle=60)
-        self.engaged = False  # in an attempt, from `Prepare` to `Done`
+        self.engaged = False  # from `Prepare` to `Done`
         self.gpus = devices.count_in_fork()
-        self.warmth: warm.WarmImports | None = None
-        self.listener: socket.socket | None = None
-        self.crew: RankProcesses | None = None
+        self.warm: warm.WarmImports | None = None
+        self.listener: File | None = None
+        self.ranks: RankProcesses | None = None
+        self._heard_at = self._beat_at = time.monotonic()
 
     def serve(self) -> None:
         signals, wakeup = os.pipe()
@@ -67,119 +65,126 @@ class Agent:
         signal.set_wakeup_fd(wakeup, warn_on_full_buffer=False)
         for number in (*_ENDING, signal.SIGCHLD, signal.SIGUSR1):
             signal.signal(number, lambda *_: None)
-        heard = beaten = time.monotonic()
-        while self.crew or not self.caller.closed:
-            readers = [signals, *[self.caller.read_fd] * (not self.caller.closed)]
-            writers = [self.caller.write_fd] * self.caller.writing
-            if self.crew:
-                readers += self.crew.readers() if self.caller.backlog < _BACKLOG else []
-                writers += self.crew.writers()
-            ready = wait(readers, writers, 0.1 if self.crew else 1)
+        while self.ranks or not self.caller.closed:
+            ready = self._wait(signals)
             self.caller.flush()
             caught = set(os.read(signals, 4096)) if signals in ready else set()
             self._on_signals(caught)
-            if self.crew:
-                self.crew.step(ready, signal.SIGCHLD in caught)
+            if self.ranks:
+                self.ranks.step(ready, signal.SIGCHLD in caught)
             if self.caller.read_fd in ready and not self.caller.closed:
                 self._hear()
-                heard = time.monotonic()
-            if self.crew and self.crew.done and not self.caller.writing:
-                self._finish(self.crew)
-                heard = time.monotonic()
-            now = time.monotonic()
-            if self.engaged and self.remote and now - beaten > self.terms.silence / 10:
-                self.caller.send(Heartbeat())
-                beaten = now
-            patience = self.terms.silence if self.engaged else self.terms.idle
-            if now - heard > patience and (self.remote or not self.engaged):
-                self._hang_up()
+            if self.ranks and self.ranks.done:
+                self._finish(self.ranks)
+            self._check_caller()
+
+    def _wait(self, signals: int) -> set[int]:
+        readers, writers = [signals], []
+        if not self.caller.closed:
+            readers.append(self.caller.read_fd)
+        if self.caller.writing:
+            writers.append(self.caller.write_fd)
+        timeout: float | None = min(1, self.terms.silence / 10)
+        if self.ranks:
+            if self.caller.backlog < _BACKLOG:
+                readers += self.ranks.readers()
+            writers += self.ranks.writers()
+            if self.ranks.has_deadline:
+                timeout = 0.1
+            elif not self.remote:
+                timeout = None
+        return wait(readers, writers, timeout)
+
+    def _check_caller(self) -> None:
+        now = time.monotonic()
+        if self.engaged and self.remote and now - self._beat_at > self.terms.silence / 10:
+            self.caller.send(messages.Heartbeat())
+            self._beat_at = now
+        patience = self.terms.silence if self.engaged else self.terms.idle
+        if now - self._heard_at > patience and (self.remote or not self.engaged):
+            self._hang_up()
 
     def _on_signals(self, caught: set[int]) -> None:
-        if self.crew and signal.SIGUSR1 in caught:
-            self.crew.forward(signal.SIGUSR1)
-        if self.crew and caught & _ENDING:
-            self.caller.send(Terminated())
-            self.crew.stop(signal.SIGTERM)
+        if self.ranks and signal.SIGUSR1 in caught:
+            self.ranks.forward(signal.SIGUSR1)
+        if self.ranks and caught & _ENDING:
+            self.caller.send(messages.Terminated())
+            self.ranks.stop(signal.SIGTERM)
         elif caught & _ENDING:
             self._hang_up()
 
     def _hang_up(self) -> None:
         self.caller.close()
-        if self.crew:
-            self.crew.stop(signal.SIGTERM)
+        if self.ranks:
+            self.ranks.stop(signal.SIGTERM)
 
     def _hear(self) -> None:
         try:
-            messages = self.caller.receive()
+            received = self.caller.receive()
         except EOFError:
             return self._hang_up()
-        for message in messages:
+        for message in received:
             try:
                 self._obey(message)
             except (LaunchError, OSError) as error:
-                self.caller.send(Refused(str(error)))
+                self.caller.send(messages.Refused(str(error)))
+        self._heard_at = time.monotonic()
 
     def _obey(self, message: Any) -> None:
         match message:
             case Prepare():
                 self.terms, self.engaged = message, True
                 self.caller.send(self._prepare(message.preload))
-            case Listen():
-                self.caller.send(self._listen(*message))
-            case Job():
+            case messages.Listen():
+                address, port, listener = network.open_meeting_point(*message)
+                self.listener = File(listener.detach()) if listener else None
+                self.caller.send(messages.Listening(address, port))
+            case messages.Start():
                 self._start(message)
-            case Reply() if self.crew:
-                self.crew.reply(message)
-            case Release() if self.crew:
-                self.crew.release()
-            case Stop() if self.crew:
-                self.crew.stop(*message)
-            case Forward() if self.crew:
-                self.crew.forward(message.signal)
+            case messages.Submit() if self.ranks:
+                self.ranks.submit(message)
+            case messages.Reply() if self.ranks:
+                self.ranks.reply(message)
+            case messages.Forward() if self.ranks:
+                self.ranks.forward(message.signal)
+            case messages.Close() if self.ranks:
+                self.ranks.close()
+            case messages.Stop() if self.ranks:
+                self.ranks.stop(*message)
 
     def _prepare(self, preload: tuple[str, ...] | None) -> Hello:
-        stale, warning = bool(self.warmth and self.warmth.is_stale()), None
-        if preload is not None and not self.warmth:
+        stale, warning = bool(self.warm and self.warm.is_stale()), None
+        if preload is not None and not self.warm:
             try:
-                self.warmth = warm.WarmImports(preload)
+                self.warm = warm.WarmImports(preload)
             except Exception:
                 raise LaunchError(
                     f"a preload module failed to import:\n{traceback.format_exc(-3)}"
                 ) from None
-        if self.warmth and self.warmth.spoiled_by:
+        if self.warm and self.warm.spoiled_by:
             warning = (
-                f"importing {self.warmth.spoiled_by!r} initialised the CUDA driver, which forked "
+                f"importing {self.warm.spoiled_by!r} initialised the CUDA driver, which forked "
                 "ranks couldn't use, so they are spawned instead; take it out of `preload`"
             )
         client = next(iter(os.environ.get("SSH_CONNECTION", "").split()), None)
         cores = cpu_cores.usable_cores()
         return Hello(self.gpus, cores, str(torch.__version__), client, warning, stale)
 
-    def _listen(self, address: str | None, port: int, one_host: bool, insist: bool) -> Listening:
-        if not one_host:
-            address = address or network.own_address()
-        elif not address or not (insist or network.can_listen_on(address)):
-            address = network.LOOPBACK
-        self.listener = network.listen(address if one_host else "", port)
-        return Listening(address, self.listener.getsockname()[1])
+    def _start(self, start: messages.Start) -> None:
+        kind = RankProcesses if start.torchrun is None else TorchrunProcesses
+        self.ranks = kind(start, self.caller, self.listener)
+        first = start.ranks[0]
+        if first.rank > 0:
+            _reach(first.env["MASTER_ADDR"], int(first.env["MASTER_PORT"]))
+        self.ranks.start(fork=bool(self.warm and not self.warm.spoiled_by))
 
-    def _start(self, job: Job) -> None:
-        listener = File(self.listener.fileno(), self.listener) if self.listener else None
-        self.crew = (RankProcesses if job.torchrun is None else TorchrunProcesses)(
-            job, self.caller, listener
-        )
-        if job.ranks.start > 0:
-            _reach(job.env["MASTER_ADDR"], int(job.env["MASTER_PORT"]))
-        self.crew.start(fork=bool(self.warmth and not self.warmth.spoiled_by))
-
-    def _finish(self, crew: RankProcesses) -> None:
+    def _finish(self, ranks: RankProcesses) -> None:
         _kill_orphans()
         cpython.stop_resource_tracker()
-        crew.close()
-        if self.listener:
-            self.listener.close()
-        self.crew, self.listener, self.engaged = None, None, False
-        self.caller.send(Done())
+        ranks.clean_up()
+        self.ranks, self.listener, self.engaged = None, None, False
+        self._heard_at = time.monotonic()
+        self.caller.send(messages.Done())
 
 
 def _reach(address: str, port: int) -> None:
@@ -211,9 +216,8 @@ def main(remote: bool) -> None:
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
     with suppress(ValueError, OSError):  # each rank takes several descriptors
-        resource.setrlimit(
-            resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2
-        )
+        _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     os.write(write_fd, b"\n" + GREETING + VERSION.encode() + b"\n")
@@ -224,7 +228,3 @@ def main(remote: bool) -> None:
         os._exit(1)
     cpython.run_finalizers()
     os._exit(0)  # tearing torch down would keep the caller waiting
-
-
-if __name__ == "__main__":
-    main(remote=sys.argv[1] == "remote")

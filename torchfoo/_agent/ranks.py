@@ -1,6 +1,8 @@
-"""In an agent: starting, watching, stopping and reaping the ranks of one job."""
+"""Starting, watching, stopping and reaping the ranks of one host."""
 
+import enum
 import fcntl
+import itertools
 import math
 import os
 import signal
@@ -16,206 +18,236 @@ from typing import Any
 import torch.multiprocessing
 
 from torchfoo._cluster import environment
-from torchfoo._protocol.channel import Channel, scratch_file
-from torchfoo._protocol.messages import (
-    Assignment,
-    Compare,
-    Exited,
-    File,
-    Heartbeat,
-    Job,
-    Outcome,
-    Output,
-    Prompt,
-    Reply,
-    Running,
-)
-from torchfoo._rank import main
+from torchfoo._protocol import messages
+from torchfoo._protocol.channel import PACKETS, Channel, scratch_file, send_packet
+from torchfoo._protocol.messages import File, Outcome, Output, RankSetup, Request, Running
+from torchfoo._rank import calls
+from torchfoo._rank.main import main as rank_main
 from torchfoo._rank.process import STACK_SIGNAL
 
 _CHUNK = 1 << 16
+_BATCH = 256  # packets that are read from one rank before the others get their turn
+
+
+class State(enum.Enum):
+    OPENING = enum.auto()  # starting, or unpacking a call: it can't take a signal well
+    IN_CALL = enum.auto()
+    IDLE = enum.auto()
 
 
 @dataclass
 class RankProcess:
     """The agent's hold on one rank."""
 
-    rank: int
+    setup: RankSetup
     pid: int
     channel: Channel
-    process: Any = None
+    process: Any = None  # multiprocessing's, unless torchrun is the parent
+    state: State = State.OPENING
     dump: File = field(default_factory=scratch_file)
-    pipes: dict[int, str] = field(default_factory=dict)  # descriptor to stream
-    handed: list[int] = field(default_factory=list)  # the rank's ends of those
-    running: bool = False
-    finished: bool = False
-    waiting: bool = False  # for a reply
+    pipes: dict[int, str] = field(default_factory=dict)  # each descriptor's stream
+    files: list[File] = field(default_factory=list)  # both ends of those, held open
     deadline: float = math.inf
     overstayed: bool = False
 
 
 class RankProcesses:
-    def __init__(self, job: Job, caller: Channel, listener: File | None) -> None:
-        self.job, self.caller, self.listener = job, caller, listener
-        self.members: dict[int, RankProcess] = {}
+    """Passes commands down to the ranks, and all that they say or print up to the caller.
+
+    - No method waits for a rank, but for a moment when `stop` asks for stacks.
+    - What a rank printed reaches the caller ahead of its next message.
+    - After `stop` or `close`, every rank has a deadline at which it is killed.
+    - Each rank's last message is `Exited`. By then its process group is dead too.
+    """
+
+    def __init__(self, start: messages.Start, caller: Channel, listener: File | None) -> None:
+        self.start_message, self.caller, self._listener = start, caller, listener
+        self.alive: list[RankProcess] = []
         self.reaped: list[RankProcess] = []
         self.stopping = False
+        self._askers: dict[int, File] = {}  # by request number, the socket for the reply
+        self._numbers = itertools.count()
 
     @property
     def done(self) -> bool:
-        return not self.members
+        return not self.alive
+
+    @property
+    def has_deadline(self) -> bool:
+        return any(rank.deadline < math.inf for rank in self.alive)
 
     def start(self, fork: bool) -> None:
-        for rank in self.job.ranks:
-            ours, theirs = socket.socketpair()
+        for setup in self.start_message.ranks:
+            ours, theirs = socket.socketpair(type=PACKETS)
             channel = Channel(fd := ours.detach(), fd, local=True)
+            # One at a time, so that each gets only its own socket, and its own environment.
             with theirs:
-                # One at a time, so that each gets only its own socket, and its own environment.
                 if fork:
                     context = torch.multiprocessing.start_processes(
-                        main.main, (theirs,), join=False, start_method="fork"
+                        rank_main, (theirs,), join=False, start_method="fork"
                     )
                 else:
-                    with environment.patched({**self.env(rank), "PYTHONUNBUFFERED": "1"}):
-                        context = torch.multiprocessing.spawn(main.main, (theirs,), join=False)
+                    with environment.patched({**setup.env, "PYTHONUNBUFFERED": "1"}):
+                        context = torch.multiprocessing.spawn(rank_main, (theirs,), join=False)
             process = context.processes[0]
-            self.members[rank] = RankProcess(rank, process.pid, channel, process)
-        for member in self.members.values():
-            self.assign(member)
+            self.alive.append(RankProcess(setup, process.pid, channel, process))
+        for rank in self.alive:
+            self.attach(rank)
 
-    def env(self, rank: int) -> dict[str, str]:
-        return self.job.env | environment.rank_variables(rank, rank - self.job.ranks.start)
-
-    def assign(self, member: RankProcess) -> None:
-        for stream, size in self.job.terminals.items():
-            ours, theirs = _terminal(size) if size and member.rank == 0 else os.pipe()
-            os.set_blocking(ours, False)
-            member.pipes[ours] = stream
-            member.handed.append(theirs)
-        out, err = File(member.handed[0], self), File(member.handed[-1], self)
-        listener = self.listener if member.rank == 0 else None
-        env = self.env(member.rank)
-        member.channel.send(Assignment(self.job, member.rank, env, out, err, member.dump, listener))
+    def attach(self, rank: RankProcess) -> None:
+        first, outputs = rank.setup.rank == 0, []
+        for stream, size in self.start_message.terminals.items():
+            ours, theirs = map(File, _terminal(size) if size and first else os.pipe())
+            os.set_blocking(ours.fd, False)
+            rank.pipes[ours.fd] = stream
+            rank.files += [ours, theirs]
+            outputs.append(theirs)
+        stdout, stderr = outputs[0], outputs[-1]  # one, if the caller's are one
+        listener = self._listener if first else None
+        rank.channel.send(messages.Attach(rank.setup, stdout, stderr, rank.dump, listener))
 
     def readers(self) -> list[int]:
-        channels = [m.channel.read_fd for m in self.members.values() if not m.channel.closed]
-        return channels + [fd for member in self.members.values() for fd in member.pipes]
+        channels = [rank.channel.read_fd for rank in self.alive if not rank.channel.closed]
+        return channels + [fd for rank in self.alive for fd in rank.pipes]
 
     def writers(self) -> list[int]:
-        return [m.channel.write_fd for m in self.members.values() if m.channel.writing]
+        return [rank.channel.write_fd for rank in self.alive if rank.channel.writing]
 
     def step(self, ready: set[int], child_ended: bool) -> None:
         now = time.monotonic()
-        for member in list(self.members.values()):
-            if member.channel.writing:
-                member.channel.flush()
-            for fd in ready.intersection(member.pipes):
-                self._relay(member, fd)
-            if member.channel.read_fd in ready:
-                self._hear(member)
-            if now > member.deadline:
-                member.overstayed, member.deadline = member.finished, math.inf
-                _kill(member)
-            if (code := self.exit_code(member, child_ended)) is not None:
-                self.reap(member, code)
+        for rank in list(self.alive):
+            rank.channel.flush()
+            for fd in ready.intersection(rank.pipes):
+                self._relay_output(rank, fd)
+            if rank.channel.read_fd in ready:
+                self._relay_messages(rank)
+            if now > rank.deadline:
+                rank.overstayed, rank.deadline = rank.state is State.IDLE, math.inf
+                _kill(rank)
+            if (code := self.exit_code(rank, child_ended)) is not None:
+                self.reap(rank, code)
 
-    def exit_code(self, member: RankProcess, child_ended: bool) -> int | None:
-        return member.process.exitcode if child_ended else None
+    def exit_code(self, rank: RankProcess, child_ended: bool) -> int | None:
+        return rank.process.exitcode if child_ended else None
 
-    def _relay(self, member: RankProcess, fd: int) -> bool:
-        with suppress(BlockingIOError):
-            self.caller.send(Output(member.rank, member.pipes[fd], os.read(fd, _CHUNK)))
-            return True
-        return False
+    def _relay_output(self, rank: RankProcess, fd: int) -> bool:
+        try:
+            data = os.read(fd, _CHUNK)
+        except BlockingIOError:
+            return False
+        self.caller.send(Output(rank.setup.rank, rank.pipes[fd], data))
+        return True
 
-    def _drain(self, member: RankProcess) -> None:
-        for fd in member.pipes:
+    def _drain_output(self, rank: RankProcess) -> None:
+        for fd in rank.pipes:
             for _ in range(32):  # bounded, as the rank's children may write on and on
-                if not self._relay(member, fd):
+                if not self._relay_output(rank, fd):
                     break
 
-    def _hear(self, member: RankProcess) -> None:
+    def _relay_messages(self, rank: RankProcess) -> bool:
+        """Returns whether there may be more."""
+        received: list[Any] = []
         try:
-            messages = [] if member.channel.closed else member.channel.receive()
+            while not rank.channel.closed and len(received) < _BATCH:
+                if not (more := rank.channel.receive()):
+                    break
+                received += more
         except EOFError:
-            member.channel.close()
-            return
-        for message in messages:
-            self._drain(member)  # what the rank printed before goes first
-            self.caller.send(message)
-            member.running |= isinstance(message, Running)
-            member.finished |= isinstance(message, Outcome)
-            if isinstance(message, Outcome | Prompt | Compare):
-                member.waiting = True
-                if self.stopping:
-                    self._dismiss(member, abort=True)
-            else:
-                member.channel.send(Heartbeat())
+            rank.channel.close()
+        self._drain_output(rank)
+        onward = []
+        for message in received:
+            if isinstance(message, Running):
+                rank.state = State.IN_CALL
+            elif isinstance(message, Outcome):
+                rank.state = State.IDLE
+            elif isinstance(message, Request):
+                if message.question is None or self.stopping:
+                    continue  # dropping the asker's socket answers it with None
+                assert isinstance(message.reply_to, File)
+                self._askers[number := next(self._numbers)] = message.reply_to
+                message = Request(message.question, number)
+            onward.append(message)
+        if onward:
+            self.caller.send(*onward)
+        return len(received) >= _BATCH
 
-    def reply(self, reply: Reply) -> None:
-        if (member := self.members.get(reply.rank)) and member.waiting:
-            member.waiting = False
-            member.channel.send(reply)
+    def submit(self, submit: messages.Submit) -> None:
+        for rank in self.alive:
+            rank.state = State.OPENING
+            rank.channel.send(submit)
 
-    def _dismiss(self, member: RankProcess, abort: bool) -> None:
-        self.reply(Reply(member.rank, abort if member.finished else None))
-        patience = max(self.job.grace_period, 1) if member.finished else self.job.grace_period
-        member.deadline = min(member.deadline, time.monotonic() + patience)
-
-    def release(self) -> None:
-        for member in self.members.values():
-            self._dismiss(member, abort=False)
+    def reply(self, reply: messages.Reply) -> None:
+        if asker := self._askers.pop(reply.number, None):
+            with suppress(ConnectionError), socket.socket(fileno=os.dup(asker.fd)) as line:
+                send_packet(line, reply.value)
 
     def forward(self, number: int) -> None:
-        for member in self._at_work():
+        for rank in self._in_call():
             with suppress(ProcessLookupError):
-                os.kill(member.pid, number)
+                os.kill(rank.pid, number)
 
-    def _at_work(self) -> list[RankProcess]:
-        return [m for m in self.members.values() if m.running and not m.finished]
+    def _in_call(self) -> list[RankProcess]:
+        return [rank for rank in self.alive if rank.state is State.IN_CALL]
+
+    def close(self) -> None:
+        for rank in self.alive:
+            _dismiss(rank, after_failure=False)
 
     def stop(self, number: int, stacks: bool = False) -> None:
         if self.stopping and number != signal.SIGKILL:
             return
         self.stopping = True
         if stacks:
-            self.forward(STACK_SIGNAL)
-            for _ in range(25):
-                written = all(os.fstat(m.dump.fd).st_size for m in self._at_work())
-                time.sleep(0.02)
-                if written:
-                    break
+            self._dump_stacks()
         self.forward(number)
-        for member in self.members.values():
-            if number == signal.SIGKILL or not (member.running or member.finished):
-                _kill(member)
+        self._askers.clear()
+        for rank in self.alive:
+            if number == signal.SIGKILL or rank.state is State.OPENING:
+                _kill(rank)
             else:
-                self._dismiss(member, abort=True)
+                _dismiss(rank, after_failure=True)
 
-    def reap(self, member: RankProcess, code: int) -> None:
-        _kill(member)  # its children
-        self._hear(member)
-        self._drain(member)
-        dump = os.pread(member.dump.fd, 1 << 20, 0).decode("unicode_escape", "replace")
-        self.caller.send(Exited(member.rank, code, dump, member.overstayed))
-        del self.members[member.rank]
-        member.channel.close()
-        for fd in (*member.pipes, *member.handed):
-            os.close(fd)
-        self.reaped.append(member)
+    def _dump_stacks(self) -> None:
+        self.forward(STACK_SIGNAL)
+        for _ in range(25):
+            begun = all(os.fstat(rank.dump.fd).st_size for rank in self._in_call())
+            time.sleep(0.02)  # also lets a dump that has begun finish
+            if begun:
+                break
 
-    def close(self) -> None:
-        """Close the ranks' files, once the caller has been sent them all."""
-        for member in self.reaped:
-            if member.process:
-                member.process.close()
+    def reap(self, rank: RankProcess, code: int) -> None:
+        _kill(rank)  # its children
+        while self._relay_messages(rank):
+            pass
+        dump = os.pread(rank.dump.fd, 1 << 20, 0).decode("unicode_escape", "replace")
+        self.caller.send(
+            messages.Exited(rank.setup.rank, code, dump, calls.__file__, rank.overstayed)
+        )
+        self.alive.remove(rank)
+        self.reaped.append(rank)
+        rank.channel.close()
+        if rank.process:
+            rank.process.close()
+
+    def clean_up(self) -> None:
+        """Called last, when every rank has been reaped."""
 
 
-def _kill(member: RankProcess) -> None:
+def _dismiss(rank: RankProcess, after_failure: bool) -> None:
+    """A rank that is still in its call reads `Exit` when that ends."""
+    rank.channel.send(messages.Exit(after_failure))
+    patience = rank.setup.grace_period
+    if rank.state is State.IDLE:  # even `grace_period=0` leaves time for an ordinary exit
+        patience = max(patience, 1)
+    rank.deadline = min(rank.deadline, time.monotonic() + patience)
+
+
+def _kill(rank: RankProcess) -> None:
     with suppress(ProcessLookupError, PermissionError):
-        os.killpg(member.pid, signal.SIGKILL)
-    if member.process:  # it may not lead a group yet
-        member.process.kill()
+        os.killpg(rank.pid, signal.SIGKILL)
+    if rank.process:  # it may not lead a group yet
+        rank.process.kill()
 
 
 def _terminal(size: tuple[int, int]) -> tuple[int, int]:

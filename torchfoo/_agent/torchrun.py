@@ -1,51 +1,70 @@
-"""A crew whose ranks a real torchrun starts. Run as a script, this is what it starts."""
+"""Ranks that a real torchrun starts, for `launcher="torchrun"`. This file is also its script."""
 
+import json
 import math
 import os
 import re
 import shutil
 import signal
 import socket
-import struct
 import subprocess
 import sys
 import tempfile
 import time
 
-from torchfoo._agent.ranks import RankProcess, RankProcesses
-from torchfoo._protocol.channel import Channel
-from torchfoo._protocol.messages import Exited, Refused
-from torchfoo._rank import main
+from torchfoo._agent.ranks import RankProcess, RankProcesses, State
+from torchfoo._protocol.channel import PACKETS, Channel
+from torchfoo._protocol.messages import Exited, Refused, Submit
+from torchfoo._rank.main import main as rank_main
 
 _SOCKET = "agent"  # relative, since the length of a socket's path is limited
 _REPORT_TIME = 5.0
-_ARRIVAL = struct.Struct("!II")  # rank and process id
 _FAILURE = re.compile(r"local_rank: (\d+)\)\s+exitcode\s*: (-?\d+)")
 
 
 class TorchrunProcesses(RankProcesses):
+    """Each rank connects to the agent when torchrun has started it, and is then like any other."""
+
     def start(self, fork: bool) -> None:
+        ranks = self.start_message.ranks
         self._folder = tempfile.mkdtemp(prefix="torchfoo-")  # only this user can enter
         os.chdir(self._folder)
-        self._door = socket.socket(socket.AF_UNIX)
+        self._door = socket.socket(socket.AF_UNIX, PACKETS)
         self._door.bind(_SOCKET)
-        self._door.listen(len(self.job.ranks))
-        command = [sys.executable, "-m", "torch.distributed.run", *(self.job.torchrun or ())]
-        command += [f"--nproc-per-node={len(self.job.ranks)}", "--log-dir=logs"]
-        command += ["--run-path", __file__]
-        env = {**os.environ, **self.job.env, "PYTHONPATH": os.environ["PYTHONPATH"]}
+        self._door.listen(len(ranks))
+        command = [
+            sys.executable,
+            "-m",
+            "torch.distributed.run",
+            *(self.start_message.torchrun or ()),
+        ]
+        command += [f"--nproc-per-node={len(ranks)}", "--log-dir=logs", "--run-path", __file__]
+        env = {**os.environ, **ranks[0].env, "PYTHONPATH": os.environ["PYTHONPATH"]}
         env |= {"PYTHONUNBUFFERED": "1", "TMPDIR": self._folder}
         with open("output", "wb") as output:
             self._torchrun = subprocess.Popen(command, env=env, stdout=output, stderr=output)
-        self._ended, self._deadline = False, math.inf
+        self._deadline = math.inf
+        self._first_call: Submit | None = None  # for ranks that have yet to arrive
 
     @property
     def done(self) -> bool:
-        return self._ended and not self.members
+        return self._torchrun.returncode is not None and not self.alive
+
+    @property
+    def has_deadline(self) -> bool:
+        return self._deadline < math.inf or self.stopping or super().has_deadline
+
+    @property
+    def _all_arrived(self) -> bool:
+        return len(self.alive) + len(self.reaped) == len(self.start_message.ranks)
 
     @property
     def _one_died(self) -> bool:
-        return not all(member.finished for member in self.reaped)
+        return any(rank.state is not State.IDLE for rank in self.reaped)
+
+    def submit(self, submit: Submit) -> None:
+        self._first_call = None if self._all_arrived else submit
+        super().submit(submit)
 
     def forward(self, number: int) -> None:
         # torchrun reports the first death that it sees, and then stops the other ranks itself.
@@ -57,43 +76,51 @@ class TorchrunProcesses(RankProcesses):
 
     def step(self, ready: set[int], child_ended: bool) -> None:
         if self._door.fileno() in ready:
-            connection, _ = self._door.accept()
-            rank, pid = _ARRIVAL.unpack(connection.recv(_ARRIVAL.size, socket.MSG_WAITALL))
-            self.members[rank] = RankProcess(
-                rank, pid, Channel(fd := connection.detach(), fd, local=True)
-            )
-            self.assign(self.members[rank])
-        arrived = len(self.members) + len(self.reaped) == len(self.job.ranks)
+            self._admit()
         super().step(ready, child_ended)
-        if arrived and not self.members:
+        if self._all_arrived and not self.alive:
             # torchrun waits for ever for ranks that exit at once. It is needed for exit codes only.
             patience = _REPORT_TIME if self._one_died else 0
             self._deadline = min(self._deadline, time.monotonic() + patience)
-        if time.monotonic() >= self._deadline or (self.stopping and not arrived):
-            self._torchrun.kill()
-        if not self._ended and self._torchrun.poll() is not None:
-            self._ended = True
-            for member in list(self.members.values()):
-                self.reap(member, 0)
-            with open("output", errors="replace") as file:
-                output = file.read()
-            for rank, code in _FAILURE.findall(output):  # only a parent learns the exit codes
-                self.caller.send(Exited(int(rank), int(code)))
-            if not arrived:
-                self.caller.send(Refused(f"torchrun failed:\n{output[-4000:]}"))
+        if self._torchrun.returncode is None:
+            if time.monotonic() >= self._deadline or (self.stopping and not self._all_arrived):
+                os.kill(self._torchrun.pid, signal.SIGKILL)
+            if self._torchrun.poll() is not None:
+                self._after_torchrun()
 
-    def exit_code(self, member: RankProcess, child_ended: bool) -> int | None:
-        return 0 if member.channel.closed else None
+    def _admit(self) -> None:
+        line, _ = self._door.accept()
+        number, pid, torchruns = json.loads(line.recv(1 << 16))
+        setup = self.start_message.ranks[number]
+        meeting = {n: torchruns[n] for n in ("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID")}
+        setup = setup._replace(env=torchruns | setup.env | meeting)
+        self.alive.append(RankProcess(setup, pid, Channel(fd := line.detach(), fd, local=True)))
+        self.attach(self.alive[-1])
+        if self._first_call:
+            self.alive[-1].channel.send(self._first_call)
 
-    def close(self) -> None:
-        super().close()
+    def _after_torchrun(self) -> None:
+        for rank in list(self.alive):
+            self.reap(rank, 0)
+        with open("output", errors="replace") as file:
+            output = file.read()
+        for number, code in _FAILURE.findall(output):  # only a parent learns the exit codes
+            self.caller.send(Exited(int(number), int(code)))
+        if not self._all_arrived:
+            self.caller.send(Refused(f"torchrun failed:\n{output[-4000:]}"))
+
+    def exit_code(self, rank: RankProcess, child_ended: bool) -> int | None:
+        return 0 if rank.channel.closed else None
+
+    def clean_up(self) -> None:
         self._door.close()
         os.chdir("/")
         shutil.rmtree(self._folder)
 
 
 if __name__ == "__main__":
-    agent = socket.socket(socket.AF_UNIX)
+    agent = socket.socket(socket.AF_UNIX, PACKETS)
     agent.connect(_SOCKET)
-    agent.sendall(_ARRIVAL.pack(int(os.environ["RANK"]), os.getpid()))
-    main.main(0, agent)
+    variables = {n: v for n, v in os.environ.items() if n.startswith(("TORCHELASTIC_", "MASTER_"))}
+    agent.sendall(json.dumps([int(os.environ["RANK"]), os.getpid(), variables]).encode())
+    rank_main(0, agent)

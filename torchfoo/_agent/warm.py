@@ -10,8 +10,7 @@ from torchfoo import _imports
 from torchfoo._cluster import devices
 from torchfoo._private import cpython, torch_runtime
 
-# The first optimizer or DDP imports dynamo, which costs as much as torch itself.
-_ALWAYS = ("torch._dynamo", "numpy.random")
+_ALWAYS = (torch_runtime.DYNAMO, "numpy.random")
 
 
 def _stamp(path: str) -> tuple[int, int] | None:
@@ -22,6 +21,8 @@ def _stamp(path: str) -> tuple[int, int] | None:
 
 
 class WarmImports:
+    """Imports what every rank would, and knows when that no longer holds."""
+
     def __init__(self, preload: tuple[str, ...]) -> None:
         self.spoiled_by: str | None = None
         with _imports.paused_gc():

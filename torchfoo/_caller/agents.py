@@ -1,14 +1,14 @@
-"""An attempt's agents: starting them side by side, hearing from them, and letting them go."""
+"""The agents of all hosts: starting them side by side, hearing from them, and letting them go."""
 
 import threading
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 
-from torchfoo._caller import connection
-from torchfoo._caller.connection import AgentConnection, Gone
+from torchfoo._caller import connection as agent_connection
+from torchfoo._caller import pool
+from torchfoo._caller.connection import AgentConnection, Gone, State
 from torchfoo._caller.hosts import Host
 from torchfoo._caller.signals import Interrupted, Signals
 from torchfoo._errors import LaunchError
@@ -18,86 +18,98 @@ from torchfoo._protocol.messages import Hello, Refused
 
 
 class Agents:
+    """One connection for each host, in the hosts' order.
+
+    - A warm agent that has died or is out of date is replaced, without a word.
+    - Until the ranks are started, an agent's failure is a `LaunchError`, and a signal is
+      `Interrupted`. From then on `poll` reports a lost agent once, as `Gone`.
+    """
+
     def __init__(self, options: Options, signals: Signals) -> None:
         self._options, self._signals = options, signals
-        self.links: list[AgentConnection] = []
+        self.connections: list[AgentConnection] = []
+        self._closed = threading.Event()
+        self._heart = threading.Thread(target=self._beat, daemon=True)
 
-    @contextmanager
-    def started(self, hosts: list[Host]) -> Iterator[None]:
-        with ExitStack() as stack:
-            stack.callback(connection.release, self.links, self._options.grace_period)
-            if any(host.via != "local" for host in hosts):
-                # From a thread, since the caller may sit at a prompt or a blocked stdout.
-                done = threading.Event()
-                heart = threading.Thread(target=self._beat, args=(done,), daemon=True)
-                heart.start()
-                stack.callback(heart.join)
-                stack.callback(done.set)
-            for host in hosts:
-                self.links.append(connection.acquire(host, self._options))
-            yield
+    def start(self, hosts: list[Host]) -> None:
+        if any(host.via != "local" for host in hosts):
+            self._heart.start()  # a thread, since the caller may sit at a prompt
+        for host in hosts:
+            self.connections.append(pool.acquire(host, self._options))
 
-    def _beat(self, done: threading.Event) -> None:
-        while not done.wait(connection.SILENCE / 10):
-            for link in self.links:
-                link.beat()
+    def _beat(self) -> None:
+        while not self._closed.wait(agent_connection.SILENCE / 10):
+            for connection in self.connections:
+                connection.beat()
 
-    def poll(self, timeout: float) -> Iterator[tuple[int, Any]]:
-        """What has come within `timeout`, by host: messages, or `Gone`."""
-        readers = [fd for link in self.links for fd in link.readers()]
-        ready = wait(
-            readers, [x.channel.write_fd for x in self.links if x.channel.writing], timeout
-        )
-        for index, link in enumerate(self.links):
-            if not link.broken:
-                link.channel.flush()
-                try:
-                    messages = link.read(ready)
-                except Gone as gone:
-                    messages = [gone.with_traceback(None)]
-                yield from ((index, message) for message in messages)
+    def close(self) -> None:
+        self._closed.set()
+        if self._heart.is_alive():
+            self._heart.join()
+        connections, self.connections = self.connections, []
+        pool.release(connections, self._options.grace_period)
+
+    @property
+    def all_done(self) -> bool:
+        return all(each.state in (State.DONE, State.GONE) for each in self.connections)
 
     def send(self, message: object) -> None:
-        for link in self.links:
-            link.channel.send(message)
+        for connection in self.connections:
+            connection.channel.send(message)
+
+    def send_to(self, host: int, message: object) -> None:
+        self.connections[host].channel.send(message)
+
+    def poll(self, timeout: float) -> Iterator[tuple[int, Any]]:
+        """What has come within `timeout`, with its host's index: messages, or `Gone`."""
+        readers = [fd for each in self.connections for fd in each.readers()]
+        writers = [each.channel.write_fd for each in self.connections if each.channel.writing]
+        ready = wait(readers, writers, timeout)
+        for index, connection in enumerate(self.connections):
+            for message in connection.exchange(ready):
+                yield index, message
 
     def greet(self) -> list[Hello]:
-        while not all(link.hello for link in self.links):
+        hellos: dict[int, Hello] = {}
+        while len(hellos) < len(self.connections):
             for index, message in self._poll_early():
-                link = self.links[index]
-                if link.reused and (isinstance(message, Gone) or getattr(message, "stale", False)):
-                    link.close(patience=5)
-                    self.links[index] = connection.acquire(link.host, self._options, fresh=True)
+                connection = self.connections[index]
+                unfit = isinstance(message, Gone) or (isinstance(message, Hello) and message.stale)
+                if unfit and connection.reused:
+                    connection.close(patience=5)
+                    self.connections[index] = pool.acquire(
+                        connection.host, self._options, fresh=True
+                    )
                     continue
-                self._check(link, message)
+                _raise_if_failed(connection, message)
                 if isinstance(message, Hello):
-                    link.hello = message
-                    _check_torch(link.host, message.torch)
-        return [link.hello for link in self.links if link.hello]
+                    _check_torch(connection.host, message.torch)
+                    hellos[index] = message
+        return [hello for _, hello in sorted(hellos.items())]
 
     def ask_first(self, request: object, answer: type) -> Any:
-        self.links[0].channel.send(request)
+        self.send_to(0, request)
         while True:
             for index, message in self._poll_early():
-                self._check(self.links[index], message)
+                _raise_if_failed(self.connections[index], message)
                 if isinstance(message, answer):
                     return message
 
     def _poll_early(self) -> list[tuple[int, Any]]:
-        if self._signals.raised or self._signals.terminated:
+        if self._signals.interrupt or self._signals.terminated:
             raise Interrupted
         return list(self.poll(0.1))
 
-    @staticmethod
-    def _check(link: AgentConnection, message: object) -> None:
-        if isinstance(message, Gone):
-            raise LaunchError(f"can't start an agent on {link.host.name}: {message}")
-        if isinstance(message, Refused):
-            raise refusal(link, message)
+
+def _raise_if_failed(connection: AgentConnection, message: object) -> None:
+    if isinstance(message, Gone):
+        raise LaunchError(f"can't start an agent on {connection.host.name}: {message.reason}")
+    if isinstance(message, Refused):
+        raise refusal(connection, message)
 
 
-def refusal(link: AgentConnection, message: Refused) -> LaunchError:
-    return LaunchError(f"can't start the ranks on {link.host.name}: {message.reason}")
+def refusal(connection: AgentConnection, message: Refused) -> LaunchError:
+    return LaunchError(f"can't start the ranks on {connection.host.name}: {message.reason}")
 
 
 def _check_torch(host: Host, version: str) -> None:

@@ -1,6 +1,7 @@
 """Choosing the root cause: a pure function of what the ranks have reported, and the time."""
 
 import re
+import signal
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -39,6 +40,8 @@ Cause = Raised | Quit | Exited | Lost | Stuck
 
 @dataclass
 class Reports:
+    """What the ranks have reported during one call, and when."""
+
     world_size: int
     running: set[int] = field(default_factory=set)
     progress: dict[int, Progress] = field(default_factory=dict)
@@ -46,10 +49,9 @@ class Reports:
     outcomes: dict[int, Outcome] = field(default_factory=dict)
     exits: dict[int, Exited] = field(default_factory=dict)
     failures: list[tuple[float, Raised | Quit | Exited | Lost]] = field(default_factory=list)
-    stopping: bool = False  # from here on, what befalls a rank is our doing
     clock_from: float = 0.0  # waits count from here: when all ran, or a debugger let go
 
-    def note(self, event: Any, now: float) -> None:
+    def note(self, event: Any, now: float, our_doing: bool = False) -> None:
         if isinstance(event, Running):
             self.running.add(event.rank)
             self.clock_from = now
@@ -60,7 +62,7 @@ class Reports:
             self.note(event.progress, now)
         elif isinstance(event, Exited):  # torchrun's second report has only the code
             self.exits[event.rank] = self.exits.get(event.rank, event)._replace(code=event.code)
-        if isinstance(event, Raised | Quit | Exited | Lost) and not self.stopping:
+        if isinstance(event, Raised | Quit | Exited | Lost) and not our_doing:
             self.failures.append((now, event))
 
     @property
@@ -93,6 +95,16 @@ def diagnose(reports: Reports, now: float, timeout: float, grace_period: float) 
         # The others may be on their way to the same exit, unless they wait for this one.
         return cause if _stuck(reports, now, timeout) else None
     return cause if age >= SETTLE else None
+
+
+def after_sigterm(reports: Reports) -> Cause:
+    """What became of the first rank that didn't return."""
+    ends: list[Cause] = []
+    for rank in range(reports.world_size):
+        end = reports.outcomes.get(rank) or reports.exits.get(rank)
+        if not isinstance(end, Returned):
+            ends.append(end or Lost(rank, -signal.SIGTERM, "it got SIGTERM"))
+    return min(ends, key=is_knock_on)
 
 
 def _behind_knock_on(reports: Reports, first: Any) -> Cause:

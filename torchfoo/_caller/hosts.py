@@ -19,7 +19,7 @@ _BOOTSTRAP = (
     "import os,sys;sys.path[:]=filter(None,sys.path);import json;print();"
     f'print("{PYTHON_MARK.decode()}%d.%d"%sys.version_info[:2]);sys.stdout.flush();'
     'os.environ.update(json.loads(sys.stdin.readline()));os.chdir("/");'
-    'os.execv(sys.executable,[sys.executable,"-m","torchfoo._agent.main"]+sys.argv[1:])'
+    'os.execv(sys.executable,[sys.executable,"-m","torchfoo._agent"]+sys.argv[1:])'
 )
 
 # One task with all that the job has on the node, even from inside another step.

@@ -1,110 +1,104 @@
-"""From a call's options and its hosts' answers to one job for each host."""
+"""From the options and the hosts' answers to the `Start` message of each host."""
 
 import os
 from typing import NamedTuple
 
-from torchfoo import _checks
-from torchfoo._caller import output
 from torchfoo._caller.agents import Agents
 from torchfoo._caller.hosts import Host
+from torchfoo._caller.output import terminals
 from torchfoo._cluster import cpu_cores, environment, identity, network
 from torchfoo._errors import warn
 from torchfoo._group import placement, process_group
 from torchfoo._options import Options
-from torchfoo._packing.calls import CallPacker
-from torchfoo._protocol.messages import Hello, Job, Listen, Listening, PackedCall
+from torchfoo._protocol.messages import Hello, Listen, Listening, RankSetup, Start
 
 
-class Order(NamedTuple):
-    """A packed call, as every attempt at it starts."""
+class Layout(NamedTuple):
+    """The ranks that the user asks for. Their number may depend on each host's GPUs."""
 
     options: Options
     hosts: list[Host]
     world_size: int | None
-    workers: list[int] | None
-    meeting: Listen
-    gather: bool
-    call: PackedCall
-    packer: CallPacker
+    workers: list[int] | None  # by host
+
+    @property
+    def all_here(self) -> bool:
+        return all(host.via == "local" for host in self.hosts)
+
+    def meeting_request(self) -> Listen:
+        # If a launcher started the caller, the variables name that launcher's store.
+        env = {} if identity.detect(os.environ) else dict(os.environ)
+        options = self.options
+        address, port = network.requested(
+            options.master_addr, options.master_port, env | options.env
+        )
+        one_host = len(self.hosts) == 1 or self.all_here
+        if not one_host and not options.master_addr and network.is_loopback(address or ""):
+            address = None  # left over from running on one machine
+        return Listen(address, port or 0, one_host, insist=options.master_addr is not None)
 
 
-def make_jobs(order: Order, agents: Agents, restarts: int) -> list[Job]:
-    options, hellos = order.options, agents.greet()
-    plan = placement.plan(
-        [h.gpus for h in hellos], order.world_size, order.workers, options.backend
-    )
+def make_starts(layout: Layout, agents: Agents, restarts: int) -> list[Start]:
+    options, hellos = layout.options, agents.greet()
+    gpus = [hello.gpus for hello in hellos]
+    plan = placement.plan(gpus, layout.world_size, layout.workers, options.backend)
     world_size, on_gpus = sum(plan.workers), plan.devices is not None
     if options.show_ranks and max(options.show_ranks) >= world_size > 1:
         raise ValueError(
             f"show_ranks has {max(options.show_ranks)}, but there are {world_size} ranks"
         )
-    notes = {hello.warning for hello in hellos if hello.warning}
-    if not on_gpus and any(hello.gpus for hello in hellos):
-        notes.add(placement.too_few_gpus(world_size))
-    for note in notes if restarts == 0 else ():
-        warn(note)
+    if restarts == 0:
+        for text in {hello.warning for hello in hellos if hello.warning}:
+            warn(text)
+        if any(gpus) and not on_gpus:
+            warn(placement.too_few_gpus(world_size))
 
-    torchrun = _torchrun_options(options, order.meeting) if options.launcher == "torchrun" else None
-    shared = {
-        "TORCHELASTIC_RESTART_COUNT": str(restarts),
-        "TORCHELASTIC_MAX_RESTARTS": str(options.max_restarts),
-    }
-    if torchrun is None:
-        address, port = _meeting_point(order, agents, hellos)
-        shared |= {"MASTER_ADDR": address, "MASTER_PORT": str(port)}
-    jobs: list[Job] = []
-    for index, (host, hello, count) in enumerate(
-        zip(order.hosts, hellos, plan.workers, strict=True)
-    ):
+    torchrun, meeting = None, None
+    if options.launcher == "torchrun":
+        torchrun = _torchrun_options(options, layout.meeting_request())
+    else:
+        meeting = _meeting_point(layout, agents, hellos)
+    starts = []
+    for index, (host, count) in enumerate(zip(layout.hosts, plan.workers, strict=True)):
         env = host.variables() | options.env
-        threads = cpu_cores.per_rank(hello.cores, count, env, host.via == "local")
-        env |= environment.torchrun_variables(world_size, count, index, len(hellos), on_gpus)
-        env |= shared | ({"OMP_NUM_THREADS": str(threads)} if threads else {})
-        first = sum(plan.workers[:index])
-        job = Job(
-            call=order.call,
-            env=env,
-            own_host=host.via == "local",
-            path=host.search_path(),
-            ranks=range(first, first + count),
-            world_size=world_size,
-            backend=plan.backend,
-            force=options.force,
-            timeout=options.timeout or process_group.default_timeout(plan.backend),
-            grace_period=options.grace_period,
-            threads=threads,
-            gather=order.gather,
-            terminals=output.terminals(),
-            torchrun=torchrun,
-        )
-        jobs.append(job)
-    return jobs
+        env["TORCHELASTIC_RESTART_COUNT"] = str(restarts)
+        env["TORCHELASTIC_MAX_RESTARTS"] = str(options.max_restarts)
+        if threads := cpu_cores.per_rank(hellos[index].cores, count, env, host.via == "local"):
+            env["OMP_NUM_THREADS"] = str(threads)
+        first, path = sum(plan.workers[:index]), host.search_path()
+        places = [
+            environment.Place(first + n, world_size, n, count, index, len(hellos))
+            for n in range(count)
+        ]
+        ranks = [
+            RankSetup(
+                rank=place.rank,
+                local_rank=place.local_rank,
+                world_size=world_size,
+                backend=plan.backend,
+                force=options.force,
+                timeout=options.timeout or process_group.default_timeout(plan.backend),
+                grace_period=options.grace_period,
+                threads=threads,
+                env=env | environment.for_rank(place, on_gpus, meeting),
+                own_host=host.via == "local",
+                path=path,
+            )
+            for place in places
+        ]
+        starts.append(Start(ranks, terminals(), torchrun))
+    return starts
 
 
-def meeting_request(options: Options, hosts: list[Host]) -> Listen:
-    # If a launcher started the caller, the variables name that launcher's store.
-    env = {**({} if identity.detect(os.environ) else os.environ), **options.env}
-    address, port = options.master_addr, options.master_port
-    if address is None and env.get("MASTER_ADDR", "").strip():
-        address = _checks.address("MASTER_ADDR", env["MASTER_ADDR"])
-    if port is None and env.get("MASTER_PORT", "").strip():
-        port = _checks.port("MASTER_PORT", env["MASTER_PORT"])
-    one_host = len(hosts) == 1 or all(host.via == "local" for host in hosts)
-    if not one_host and not options.master_addr and network.is_loopback(address or ""):
-        address = None  # left over from running on one machine
-    return Listen(address, port or 0, one_host, insist=options.master_addr is not None)
-
-
-def _meeting_point(order: Order, agents: Agents, hellos: list[Hello]) -> Listening:
-    request = order.meeting
-    if not (request.address or request.one_host) and order.hosts[0].via == "local":
+def _meeting_point(layout: Layout, agents: Agents, hellos: list[Hello]) -> Listening:
+    request = layout.meeting_request()
+    if not (request.address or request.one_host) and layout.hosts[0].via == "local":
         # The other hosts know where the caller's ssh came from.
-        seen = (
-            h.caller_address for x, h in zip(order.hosts, hellos, strict=True) if x.via == "ssh"
-        )
-        request = request._replace(
-            address=next((a for a in seen if a and network.can_listen_on(a)), None)
-        )
+        for host, hello in zip(layout.hosts, hellos, strict=True):
+            address = hello.caller_address
+            if host.via == "ssh" and address and network.can_listen_on(address):
+                request = request._replace(address=address)
+                break
     return agents.ask_first(request, Listening)
 
 

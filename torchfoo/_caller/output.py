@@ -35,19 +35,28 @@ def terminals() -> dict[str, tuple[int, int] | None]:
 
 
 class OutputRelay:
-    def __init__(self, show_ranks: frozenset[int] | None, log_dir: str | None, name: str) -> None:
+    """Shows what the ranks print and log as it comes, and keeps all of it under `log_dir`."""
+
+    def __init__(self, show_ranks: frozenset[int] | None) -> None:
         self._show_ranks = show_ranks
-        self._folder = None
-        if log_dir:
-            try:
-                os.makedirs(log_dir, exist_ok=True)
-                prefix = f"{time.strftime('%Y%m%d-%H%M%S')}-{name.strip('<>')[:40]}-"
-                self._folder = os.path.abspath(tempfile.mkdtemp(prefix=prefix, dir=log_dir))
-            except OSError as error:
-                raise ValueError(f"log_dir can't be used: {error}") from None
+        self._folder: str | None = None
         self._screens = {name: Screen(name) for name in ("stdout", "stderr")}
         self._sources: dict[tuple[int, str], tuple[codecs.IncrementalDecoder, Lines]] = {}
         self._last_logged: dict[int, tuple[object, ...]] = {}
+
+    def log_to(self, log_dir: str, name: str) -> None:
+        """Make the folder for one call."""
+        try:
+            os.makedirs(log_dir, exist_ok=True)
+            prefix = f"{time.strftime('%Y%m%d-%H%M%S')}-{name.strip('<>')[:40]}-"
+            self._folder = os.path.abspath(tempfile.mkdtemp(prefix=prefix, dir=log_dir))
+        except OSError as error:
+            raise ValueError(f"log_dir can't be used: {error}") from None
+
+    def begin(self, world_size: int) -> None:
+        """Give each rank its file, even one that will print nothing."""
+        for rank in range(world_size):
+            self.keep(rank, b"")
 
     def log_file(self, rank: int) -> str | None:
         return self._folder and os.path.join(self._folder, f"rank{rank}.log")
@@ -98,7 +107,7 @@ class OutputRelay:
             screen.tick()
 
     def finish(self) -> None:
-        """Write out what is still held, at the end of an attempt."""
+        """Write out what is still held, at the end of a call."""
         for rank, stream in sorted(self._sources):
             self._show(rank, stream, b"", last=True)
         self._sources.clear()

@@ -3,35 +3,45 @@
 import math
 import sys
 import time
+from typing import NamedTuple
 
 from torchfoo._protocol.messages import Prompt, Resumed
 
 _STEP_TIME = 1.0  # a stepping rank keeps its turn this long; its step may need the other ranks
 
 
+class Turn(NamedTuple):
+    prompt: Prompt
+    host: int
+    number: int  # of the request
+
+
 class PromptQueue:
+    """A rank that has been served keeps the turn until it resumes, so prompts never interleave."""
+
     def __init__(self) -> None:
-        self._prompts: dict[int, Prompt] = {}
+        self._waiting: dict[int, Turn] = {}  # by rank
         self._owner: int | None = None
-        self._until = 0.0
+        self._owned_until = 0.0
 
     @property
     def active(self) -> bool:
-        return bool(self._prompts) or time.monotonic() < self._until
+        return bool(self._waiting) or time.monotonic() < self._owned_until
 
-    def note(self, message: Prompt | Resumed) -> None:
-        if isinstance(message, Prompt):
-            self._prompts[message.rank] = message
-        elif message.rank == self._owner:
-            self._until = time.monotonic() + _STEP_TIME * message.stepping
+    def add(self, prompt: Prompt, host: int, number: int) -> None:
+        self._waiting[prompt.rank] = Turn(prompt, host, number)
 
-    def next(self) -> Prompt | None:
-        if self._prompts and time.monotonic() >= self._until:
-            self._owner = next(iter(self._prompts))
-        if self._owner is None or self._owner not in self._prompts:
+    def resumed(self, message: Resumed) -> None:
+        if message.rank == self._owner:
+            self._owned_until = time.monotonic() + (_STEP_TIME if message.stepping else 0)
+
+    def next(self) -> Turn | None:
+        if self._waiting and time.monotonic() >= self._owned_until:
+            self._owner = next(iter(self._waiting))
+        if self._owner is None or self._owner not in self._waiting:
             return None
-        self._until = math.inf
-        return self._prompts.pop(self._owner)
+        self._owned_until = math.inf
+        return self._waiting.pop(self._owner)
 
 
 def read_line(prompt: Prompt) -> str | None:

@@ -7,7 +7,6 @@ import textwrap
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from typing import NamedTuple
 
 from torchfoo._caller.diagnosis import Cause, Reports, Stuck, is_knock_on
 from torchfoo._errors import (
@@ -27,29 +26,25 @@ _OUT_OF_MEMORY = (
 )
 
 
-class Failure(NamedTuple):
-    error: BaseException
-    may_restart: bool
-
-
 def name_ranks(ranks: Iterable[int]) -> str:
     numbers = sorted(ranks)
-    return f"rank{'s' * (len(numbers) != 1)} {', '.join(map(str, numbers))}"
+    noun = "rank" if len(numbers) == 1 else "ranks"
+    return f"{noun} {', '.join(map(str, numbers))}"
 
 
-def format_stack(dump: str) -> str:
+def format_stack(end: Exited) -> str:
     """faulthandler's dump as a traceback of the user's frames, with their source lines."""
-    threads = re.split(r"^(?=Current thread|Thread 0x|Stack \()", dump, flags=re.MULTILINE)
+    threads = re.split(r"^(?=Current thread|Thread 0x|Stack \()", end.dump, flags=re.MULTILINE)
     thread = next((text for text in threads if text.startswith("Current")), threads[-1])
-    lines = []
-    for file, line, function in _FRAME.findall(thread):
-        if function == "_live" and file.endswith("_rank/main.py"):
+    entries = []
+    for file, line, function in _FRAME.findall(thread):  # innermost first
+        if file == end.call_file:
             break
-        source = linecache.getline(file, int(line)).strip()
-        lines.append(
-            f'  File "{file}", line {line}, in {function}' + f"\n    {source}" * bool(source)
-        )
-    return "\n".join(reversed(lines))
+        entry = f'  File "{file}", line {line}, in {function}'
+        if source := linecache.getline(file, int(line)).strip():
+            entry += f"\n    {source}"
+        entries.append(entry)
+    return "\n".join(reversed(entries))
 
 
 class ErrorBuilder:
@@ -63,20 +58,20 @@ class ErrorBuilder:
         self._reports, self._hostnames = reports, hostnames
         self._packer, self._log_file = packer, log_file
 
-    def failure(self, cause: Cause, timeout: float) -> Failure:
+    def build(self, cause: Cause, timeout: float) -> BaseException:
         match cause:
             case Raised():
                 return self._raised(cause)
             case Quit():
-                return Failure(self._quit(cause), may_restart=False)
+                return self._quit(cause)
             case Exited():
-                return Failure(self._died(self._reports.exits[cause.rank]), may_restart=True)
+                return self._died(self._reports.exits[cause.rank])
             case Stuck():
-                return Failure(self._stuck(cause, timeout), may_restart=True)
+                return self._stuck(cause, timeout)
             case Lost():
                 host = self._hostnames[cause.rank]
                 text = f"the agent on {host} was lost, and its ranks with it: {cause.reason}"
-                return Failure(WorkerDiedError(*self._about(cause.rank, text), cause.code), True)
+                return WorkerDiedError(*self._about(cause.rank, text), cause.code)
 
     def _who(self, rank: int) -> str:
         return f"rank {rank} on {self._hostnames[rank]}"
@@ -86,7 +81,7 @@ class ErrorBuilder:
             text += f"\n\nIts whole output is in {path}"
         return text, rank, self._hostnames[rank]
 
-    def _raised(self, cause: Raised) -> Failure:
+    def _raised(self, cause: Raised) -> BaseException:
         raised = [o for o in self._reports.outcomes.values() if isinstance(o, Raised)]
         same = sorted(o.rank for o in raised if o.traceback == cause.traceback)
         cause = next(o for o in raised if o.rank == same[0])
@@ -99,7 +94,7 @@ class ErrorBuilder:
                 f"{who} failed before the call, while joining the group, importing modules or "
                 f"unpickling the function and its arguments:\n\n{cause.traceback}"
             )
-            return Failure(LaunchError(self._about(cause.rank, text)[0]), may_restart=False)
+            return LaunchError(self._about(cause.rank, text)[0])
         text = f"{who} raised:\n\n{cause.traceback}"
         early = [o for _, o in self._reports.failures if isinstance(o, Raised)]
         others = [o for o in early if o.rank not in same and not is_knock_on(o)]
@@ -111,8 +106,7 @@ class ErrorBuilder:
             rebuilt = self._packer.unpack(cause.error) if cause.error else None
             if isinstance(rebuilt, BaseException):
                 rebuilt.__cause__, error = error, rebuilt
-        deliberate = not isinstance(error, Exception) or type(error).__name__ == "BdbQuit"
-        return Failure(error, may_restart=cause.stage == "call" and not deliberate)
+        return error
 
     def _quit(self, cause: Quit) -> BaseException:
         codes = [o.code or 0 for o in self._reports.outcomes.values() if isinstance(o, Quit)]
@@ -133,7 +127,7 @@ class ErrorBuilder:
         text += "." if cause.rank in self._reports.running else " while starting."
         if cause.code == -signal.SIGKILL:
             text += f" {_OUT_OF_MEMORY}"
-        if stack := format_stack(cause.dump):
+        if stack := format_stack(cause):
             text += f" It was at:\n\n{stack}"
         elif cause.stderr and cause.rank not in self._reports.running:
             text += f" Its stderr:\n{cause.stderr}"
@@ -159,7 +153,7 @@ class ErrorBuilder:
         groups = defaultdict(list)
         for rank in range(self._reports.world_size):
             outcome, end = self._reports.outcomes.get(rank), self._reports.exits.get(rank)
-            if not (where := format_stack(end.dump) if end else ""):
+            if not (where := format_stack(end) if end else ""):
                 if isinstance(outcome, Raised):
                     where = textwrap.indent(outcome.traceback, "  ")
                 elif outcome:

@@ -1,9 +1,8 @@
-"""The caller's signals, caught for the length of a call and handled between two messages."""
+"""The caller's signals, caught while it waits for the ranks and handled between two messages."""
 
 import signal
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from types import FrameType
 from typing import Any, TypeVar
 
@@ -11,39 +10,61 @@ T = TypeVar("T")
 
 
 class Interrupted(BaseException):
-    """A signal broke into a step that it needn't wait for."""
+    """A signal ended a step that it needn't wait for."""
 
 
 class Signals:
+    """A context manager, which may be nested. In a thread other than the main one it does nothing.
+
+    - Inside it a signal raises nothing, except in `interruptible`. It is listed in `pending`.
+    - The caller's own SIGINT and SIGUSR1 handlers still run. What they raise is `interrupt`.
+    - No signal is lost. On the way out a SIGTERM takes its course, and an interrupt that nobody
+      has taken is raised.
+    """
+
     def __init__(self) -> None:
-        self.caught: list[int] = []  # not yet acted on
-        self.raised: BaseException | None = None  # by the caller's own handler, as for Ctrl-C
+        self.pending: list[int] = []
+        self.interrupt: BaseException | None = None
         self.terminated = False
-        self._urgent = False
+        self._depth = 0
+        self._may_raise = False
         self._previous: dict[int, Any] = {}
 
-    @contextmanager
-    def catching(self) -> Iterator[None]:
-        """Afterwards, a SIGTERM that was held back takes its course."""
-        try:
-            if threading.current_thread() is threading.main_thread():
-                for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
-                    if signal.getsignal(number) not in (None, signal.SIG_IGN):
-                        self._previous[number] = signal.signal(number, self._handle)
-            yield
-        finally:
-            for caught, handler in self._previous.items():
-                signal.signal(caught, handler)
-            if self.terminated:
-                signal.raise_signal(signal.SIGTERM)
+    def __enter__(self) -> None:
+        if self._depth == 0 and threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
+                previous = signal.getsignal(number)
+                if previous not in (None, signal.SIG_IGN):
+                    self._previous[number] = previous
+                    signal.signal(number, self._handle)
+        self._depth += 1
+
+    def __exit__(self, *_: object) -> None:
+        self._depth -= 1
+        if self._depth > 0:
+            return
+        for number, handler in reversed(self._previous.items()):  # SIGINT last, as it may raise
+            signal.signal(number, handler)
+        self._previous.clear()
+        self.pending.clear()
+        terminated, self.terminated = self.terminated, False
+        interrupt = self.take_interrupt()
+        if terminated:
+            signal.raise_signal(signal.SIGTERM)
+        if interrupt:
+            raise interrupt
+
+    def take_interrupt(self) -> BaseException | None:
+        interrupt, self.interrupt = self.interrupt, None
+        return interrupt
 
     def interruptible(self, step: Callable[..., T], *args: Any) -> T:
         """Run a step that may take long, and that `Interrupted` may end at any point."""
-        self._urgent = True
+        self._may_raise = True
         try:
             return step(*args)
         finally:
-            self._urgent = False
+            self._may_raise = False
 
     def _handle(self, number: int, frame: FrameType | None) -> None:
         previous = self._previous.get(number)
@@ -53,11 +74,12 @@ class Signals:
             try:
                 previous(number, frame)
             except BaseException as error:
-                self.raised, number = error.with_traceback(None), signal.SIGINT
+                self.interrupt, number = error.with_traceback(None), signal.SIGINT
         elif number == signal.SIGINT:
-            self.raised = KeyboardInterrupt()
-        if number != signal.SIGINT or self.raised:
-            self.caught.append(number)
-            if self._urgent and number != signal.SIGUSR1:
-                self._urgent = False
-                raise Interrupted
+            self.interrupt = KeyboardInterrupt()
+        if number == signal.SIGINT and not self.interrupt:  # the caller's own handler dealt with it
+            return
+        self.pending.append(number)
+        if self._may_raise and number != signal.SIGUSR1:
+            self._may_raise = False
+            raise Interrupted

@@ -1,205 +1,209 @@
-"""Supervising one attempt at a call, from starting the agents to choosing its outcome.
+"""Supervising one set of ranks: starting them, following each call, and ending them."""
 
-caller ── one byte stream ──▶ agent (one per host) ── torch.multiprocessing ──▶ ranks
-
-Prepare, Listen, Job ───────▶ start the ranks ──── Assignment ────────────────▶ join, call
-relay output and logs ◀────── Output, Record ◀──── pipes, Record, Progress ────┤
-diagnose ◀────────────────────── Returned, Raised, Quit; Exited ◀─────────────────┘ report
-Release, or Stop ───────────▶ give leave, or signal, wait and kill ───────────▶ clean up
-return or raise ◀──────────── Done, once no process is left
-"""
-
+import enum
 import signal
 import time
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any
 
 from torchfoo._caller import prompts
 from torchfoo._caller.agents import Agents, refusal
 from torchfoo._caller.connection import Gone
-from torchfoo._caller.diagnosis import Cause, Reports, Stuck, diagnose, is_knock_on
-from torchfoo._caller.layout import Order, make_jobs
+from torchfoo._caller.diagnosis import Cause, Reports, Stuck, after_sigterm, diagnose
+from torchfoo._caller.layout import Layout, make_starts
 from torchfoo._caller.output import OutputRelay
-from torchfoo._caller.report import ErrorBuilder, Failure, name_ranks
+from torchfoo._caller.report import ErrorBuilder, name_ranks
 from torchfoo._caller.signals import Interrupted, Signals
 from torchfoo._errors import LaunchError, warn
+from torchfoo._group.world import Failure, Success
+from torchfoo._options import Options
 from torchfoo._packing import random_state
+from torchfoo._packing.calls import CallPacker
 from torchfoo._private import pytest_hooks
-from torchfoo._protocol.messages import (
-    Compare,
-    Done,
-    Exited,
-    Forward,
-    Lost,
-    Output,
-    Prompt,
-    Raised,
-    Record,
-    Refused,
-    Release,
-    Reply,
-    Resumed,
-    Returned,
-    Stop,
-    Terminated,
-)
+from torchfoo._protocol import messages
+from torchfoo._protocol.messages import Compare, Exited, Prompt, Returned, Stop
 
 _TICK = 0.05
 
 
-class Success(NamedTuple):
-    values: list[Any]  # every rank's, or rank 0's alone
-    hostnames: list[str]
+class State(enum.Enum):
+    NEW = enum.auto()
+    IDLE = enum.auto()
+    IN_CALL = enum.auto()
+    ENDING = enum.auto()  # the ranks have been told to exit
+    CLOSED = enum.auto()
 
 
-def attempt(order: Order, relay: OutputRelay, signals: Signals, restarts: int) -> Success | Failure:
-    agents = Agents(order.options, signals)
-    with agents.started(order.hosts):
-        return _Attempt(order, agents, relay, signals, restarts).run()
+class Supervisor:
+    """Runs in the thread that made the call, and only while one of its methods does.
 
+    - `submit` returns once every rank has returned. After a failure it first ends the ranks, so
+      that their stacks and exit codes can go into the error.
+    - All that a rank printed during a call has been shown by the time `submit` returns.
+    - After `close` no process is left but warm agents, in whatever state it was called.
+    """
 
-class _Attempt:
     def __init__(
-        self, order: Order, agents: Agents, relay: OutputRelay, signals: Signals, restarts: int
+        self, options: Options, packer: CallPacker, output: OutputRelay, signals: Signals
     ) -> None:
-        self.order, self.agents, self.relay, self.signals = order, agents, relay, signals
-        self.jobs = make_jobs(order, agents, restarts)
-        self.hostnames = [
-            h.name for h, job in zip(order.hosts, self.jobs, strict=True) for _ in job.ranks
-        ]
-        self.reports = Reports(len(self.hostnames))
-        self.turns = prompts.PromptQueue()
-        self.cause: Cause | LaunchError | None = None
-        self.interrupts = 0
-        self.terminated = False
+        self.state = State.NEW
+        self.cause: Cause | LaunchError | None = None  # of the last failure
+        self.terminated = False  # SIGTERM came, to the caller or to an agent
+        self._options, self._packer, self._output, self._signals = options, packer, output, signals
+        self._agents = Agents(options, signals)
+        self._prompts = prompts.PromptQueue()
+        self._interrupts = 0
 
-    def run(self) -> Success | Failure:
-        for link, job in zip(self.agents.links, self.jobs, strict=True):
-            link.channel.send(job)
-        for rank in range(self.reports.world_size):
-            self.relay.keep(rank, b"")
-        while not all(link.spent or link.broken for link in self.agents.links):
-            self._on_signals()
-            for host, message in self.agents.poll(_TICK):
-                self._on_message(host, message)
-            self.relay.tick()
-            if not self.reports.stopping:
+    def start(self, layout: Layout, restarts: int) -> None:
+        self._agents.start(layout.hosts)
+        self._starts = make_starts(layout, self._agents, restarts)
+        self._timeout = self._starts[0].ranks[0].timeout
+        self._hostnames: list[str] = []
+        for index, start in enumerate(self._starts):
+            self._agents.send_to(index, start)
+            self._hostnames += [layout.hosts[index].name] * len(start.ranks)
+        self.state = State.IDLE
+
+    def submit(self, submit: messages.Submit) -> Success | Failure:
+        self._reports = Reports(len(self._hostnames))
+        self._output.begin(len(self._hostnames))
+        self._agents.send(submit)
+        self.state = State.IN_CALL
+        while self.state is State.IN_CALL:
+            self._listen()
+            if self.state is State.IN_CALL:
                 self._decide()
-        self.relay.finish()
+        if self.state is State.ENDING:
+            self._await_exits()
+        self._output.finish()
         return self._conclude()
 
-    def _stop(self, order: Stop | Release) -> None:
-        self.reports.stopping = True
-        self.agents.send(order)
+    def close(self) -> None:
+        try:
+            if self.state is State.IDLE:
+                self._end(messages.Close())
+                self._await_exits()
+                self._warn_of_overstays()
+        finally:
+            self.state = State.CLOSED
+            self._agents.close()
 
-    def _on_signals(self) -> None:
-        while self.signals.caught:
-            number = self.signals.caught.pop(0)
-            if number == signal.SIGUSR1:
-                self.agents.send(Forward(number))
-            elif number == signal.SIGTERM:
-                self._terminate()
-            else:
-                self.interrupts += 1
-                first = self.interrupts == 1
-                self._stop(Stop(signal.SIGINT if first else signal.SIGKILL, stacks=first))
-                if self.interrupts > 2:  # not even that was answered
-                    raise KeyboardInterrupt
+    def _end(self, order: Stop | messages.Close) -> None:
+        self.state = State.ENDING
+        self._agents.send(order)
 
-    def _terminate(self) -> None:
-        self.terminated = True
-        self._stop(Stop(signal.SIGTERM))
+    def _await_exits(self) -> None:
+        while not self._agents.all_done:
+            self._listen()
+        self._output.finish()
 
-    def _on_message(self, host: int, message: Any) -> None:
-        link, ranks = self.agents.links[host], self.jobs[host].ranks
-        match message:
-            case Output():
-                self.relay.output(message)
-            case Record():
-                self.relay.record(message)
-            case Prompt() | Resumed():
-                self.turns.note(message)
-            case Compare():
-                self._reply(message.rank, self._explain(message))
-            case Raised():
-                self.relay.keep(message.rank, message.traceback + "\n")
-            case Exited():
-                self.relay.keep(message.rank, message.dump)
-                message = message._replace(stderr=link.stderr)
-            case Terminated():
-                self._terminate()
-            case Done():
-                link.spent = True
-            case Refused() if not self.reports.stopping or isinstance(self.cause, Exited):
-                self.cause = refusal(link, message)
-                self._stop(Stop(signal.SIGKILL))
-            case Gone() if not link.spent:
-                message = Lost(ranks.start, link.process.returncode, str(message))
-        self.reports.note(message, time.monotonic())
-
-    def _reply(self, rank: int, value: object) -> None:
-        self.agents.send(Reply(rank, value))  # the other hosts ignore it
-
-    def _explain(self, message: Compare) -> str | None:
-        with suppress(Exception):
-            if explain := pytest_hooks.pytest_explainer():
-                return explain(*self.order.packer.unpack(message.operands))
-        return None
-
-    def _decide(self) -> None:
-        now, job = time.monotonic(), self.jobs[0]
-        if self.reports.all_returned:
-            self._stop(Release())
-        elif self.turns.active and not self.reports.failures:
-            self._serve_prompt()
-            self.reports.clock_from = time.monotonic()
-        elif cause := diagnose(self.reports, now, job.timeout, job.grace_period):
-            self.cause = cause
-            self._stop(Stop(signal.SIGTERM, stacks=isinstance(cause, Stuck)))
-
-    def _serve_prompt(self) -> None:
-        if prompt := self.turns.next():
-            with suppress(Interrupted):
-                self._reply(prompt.rank, self.signals.interruptible(prompts.read_line, prompt))
-
-    def _conclude(self) -> Success | Failure:
-        report = ErrorBuilder(self.reports, self.hostnames, self.order.packer, self.relay.log_file)
-        if isinstance(interrupt := self.signals.raised, KeyboardInterrupt):
-            interrupt.args = (f"the ranks were here:\n\n{report.stacks()}",)
-        if interrupt:
-            return Failure(interrupt, may_restart=False)
-        if isinstance(self.cause, LaunchError):
-            return Failure(self.cause, may_restart=False)
-        if self.cause is None and self.reports.all_returned:
-            return self._success()
-        failure = report.failure(self.cause or self._after_sigterm(), self.jobs[0].timeout)
-        return failure._replace(may_restart=False) if self.terminated else failure
-
-    def _after_sigterm(self) -> Cause:
-        """What became of the first rank that didn't return."""
-        outcomes, exits = self.reports.outcomes, self.reports.exits
-        ends = (
-            outcomes.get(rank) or exits.get(rank) or Lost(rank, -signal.SIGTERM, "it got SIGTERM")
-            for rank in range(self.reports.world_size)
-        )
-        return min((end for end in ends if not isinstance(end, Returned)), key=is_knock_on)
-
-    def _success(self) -> Success:
-        if late := [end.rank for end in self.reports.exits.values() if end.overstayed]:
+    def _warn_of_overstays(self) -> None:
+        if late := [end.rank for end in self._reports.exits.values() if end.overstayed]:
             warn(
                 f"{name_ranks(late)} returned but didn't exit within grace_period, and had to be "
                 "killed; look for a non-daemon thread, or an exit hook that blocks"
             )
+
+    def _listen(self) -> None:
+        while self._signals.pending:
+            self._on_signal(self._signals.pending.pop(0))
+        for host, message in self._agents.poll(_TICK):
+            self._on_message(host, message)
+        self._output.tick()
+
+    def _on_signal(self, number: int) -> None:
+        if number == signal.SIGUSR1:
+            self._agents.send(messages.Forward(number))
+        elif number == signal.SIGTERM:
+            self.terminated = True
+            self._end(Stop(signal.SIGTERM))
+        else:
+            self._interrupts += 1
+            if self._interrupts == 1:
+                self._end(Stop(signal.SIGINT, stacks=True))
+            elif self._interrupts == 2:
+                self._end(Stop(signal.SIGKILL))
+            else:  # not even that was answered
+                raise Interrupted
+
+    def _on_message(self, host: int, message: Any) -> None:
+        connection = self._agents.connections[host]
+        match message:
+            case messages.Output():
+                return self._output.output(message)
+            case messages.Record():
+                return self._output.record(message)
+            case messages.Request(Prompt() as prompt, int(number)):
+                self._prompts.add(prompt, host, number)
+            case messages.Request(Compare(operands), int(number)):
+                self._agents.send_to(host, messages.Reply(number, self._explain(operands)))
+            case messages.Resumed():
+                self._prompts.resumed(message)
+            case messages.Raised():
+                self._output.keep(message.rank, message.traceback + "\n")
+            case Exited():
+                self._output.keep(message.rank, message.dump)
+                message = message._replace(stderr=connection.stderr)
+            case messages.Terminated():
+                self._on_signal(signal.SIGTERM)
+            # Under torchrun, the ranks' exits come ahead of the reason for them.
+            case messages.Refused() if self.state is State.IN_CALL or type(self.cause) is Exited:
+                self.cause = refusal(connection, message)
+                self._end(Stop(signal.SIGKILL))
+            case Gone():
+                first_rank = self._starts[host].ranks[0].rank
+                message = messages.Lost(first_rank, connection.process.returncode, message.reason)
+        # Once the ranks are being ended, what befalls them is our doing.
+        self._reports.note(message, time.monotonic(), our_doing=self.state is not State.IN_CALL)
+
+    def _explain(self, operands: messages.Parcel) -> str | None:
+        with suppress(Exception):
+            if explain := pytest_hooks.pytest_explainer():
+                return explain(*self._packer.unpack(operands))
+        return None
+
+    def _decide(self) -> None:
+        reports = self._reports
+        if reports.all_returned:
+            self.state = State.IDLE
+        elif self._prompts.active and not reports.failures:
+            self._serve_prompt()
+            reports.clock_from = time.monotonic()
+        elif cause := diagnose(
+            reports, time.monotonic(), self._timeout, self._options.grace_period
+        ):
+            self.cause = cause
+            self._end(Stop(signal.SIGTERM, stacks=isinstance(cause, Stuck)))
+
+    def _serve_prompt(self) -> None:
+        if turn := self._prompts.next():
+            with suppress(Interrupted):
+                line = self._signals.interruptible(prompts.read_line, turn.prompt)
+                self._agents.send_to(turn.host, messages.Reply(turn.number, line))
+
+    def _conclude(self) -> Success | Failure:
+        errors = ErrorBuilder(self._reports, self._hostnames, self._packer, self._output.log_file)
+        if interrupt := self._signals.interrupt:
+            if isinstance(interrupt, KeyboardInterrupt):
+                interrupt.args = (f"the ranks were here:\n\n{errors.stacks()}",)
+            return Failure(interrupt)
+        if isinstance(self.cause, LaunchError):
+            return Failure(self.cause)
+        if self.cause is None and self._reports.all_returned:
+            return self._success()
+        return Failure(errors.build(self.cause or after_sigterm(self._reports), self._timeout))
+
+    def _success(self) -> Success:
         values = []
-        for rank, outcome in sorted(self.reports.outcomes.items()):
+        for rank, outcome in sorted(self._reports.outcomes.items()):
             assert isinstance(outcome, Returned)
             if outcome.random:
                 random_state.go_on_from(outcome.random)
             if outcome.value:
                 try:
-                    values.append(self.order.packer.unpack(outcome.value))
+                    values.append(self._packer.unpack(outcome.value))
                 except Exception as error:
                     raise TypeError(
                         f"rank {rank}'s result can't be unpickled here: {error!r}"
                     ) from error
-        return Success(values, self.hostnames)
+        return Success(values, self._hostnames)

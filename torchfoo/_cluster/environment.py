@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import NamedTuple
 
 # Settings of torch and the libraries around it, which mean the same on every host.
 _PORTABLE = re.compile(
@@ -59,26 +60,36 @@ def fixed_at_start(env: Mapping[str, str], everything: bool) -> frozenset[tuple[
     )
 
 
-def torchrun_variables(
-    world_size: int, local_size: int, host: int, hosts: int, on_gpus: bool
-) -> dict[str, str]:
-    """What torchrun gives all ranks of a host. Libraries read these to learn of the group."""
-    variables = {
-        "WORLD_SIZE": world_size,
-        "ROLE_WORLD_SIZE": world_size,
-        "LOCAL_WORLD_SIZE": local_size,
-        "GROUP_RANK": host,
-        "GROUP_WORLD_SIZE": hosts,
+class Place(NamedTuple):
+    """Where a rank stands among the others. The defaults are a world of one."""
+
+    rank: int = 0
+    world_size: int = 1
+    local_rank: int = 0
+    local_size: int = 1
+    host: int = 0
+    hosts: int = 1
+
+
+def for_rank(place: Place, on_gpus: bool, meeting: tuple[str, int] | None) -> dict[str, str]:
+    """What torchrun would give this rank. Libraries read these to learn of the group."""
+    variables: dict[str, object] = {
+        "RANK": place.rank,
+        "ROLE_RANK": place.rank,
+        "WORLD_SIZE": place.world_size,
+        "ROLE_WORLD_SIZE": place.world_size,
+        "LOCAL_RANK": place.local_rank,
+        "LOCAL_WORLD_SIZE": place.local_size,
+        "GROUP_RANK": place.host,
+        "GROUP_WORLD_SIZE": place.hosts,
         "ROLE_NAME": "default",
         "TORCHELASTIC_RUN_ID": "torchfoo",  # without it, Lightning believes Slurm's variables
     }
+    if meeting:
+        variables["MASTER_ADDR"], variables["MASTER_PORT"] = meeting
     if not on_gpus:  # without it, accelerate ignores the group
         variables["ACCELERATE_USE_CPU"] = "true"
     return {name: str(value) for name, value in variables.items()}
-
-
-def rank_variables(rank: int, local_rank: int) -> dict[str, str]:
-    return {"RANK": str(rank), "ROLE_RANK": str(rank), "LOCAL_RANK": str(local_rank)}
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""Addresses, ports and interfaces."""
+"""Where the ranks meet: addresses, ports and interfaces."""
 
 import errno
 import ipaddress
@@ -6,13 +6,50 @@ import os
 import socket
 import struct
 import sys
+from collections.abc import Mapping
 from contextlib import suppress
+from typing import Any, NamedTuple
 
+from torchfoo import _checks
 from torchfoo._errors import LaunchError
 
 LOOPBACK = "127.0.0.1"
 LOOPBACK_INTERFACE = "lo0" if sys.platform == "darwin" else "lo"
 _SIOCGIFADDR = 0x8915
+
+
+class MeetingPoint(NamedTuple):
+    """The address of rank 0's store."""
+
+    address: str
+    port: int
+    listener: socket.socket | None = None  # in rank 0, if the port is bound already
+
+
+def requested(address: Any, port: Any, env: Mapping[str, str]) -> tuple[str | None, int | None]:
+    """The meeting point that the user asks for: the two options, else the two variables."""
+
+    def choose(option: str, value: Any, check: Any) -> Any:
+        if value not in (None, ""):
+            return check(option, value)
+        text = env.get(option.upper(), "").strip()
+        return check(option.upper(), text) if text else None
+
+    return choose("master_addr", address, _checks.address), choose(
+        "master_port", port, _checks.port
+    )
+
+
+def open_meeting_point(
+    address: str | None, port: int, one_host: bool, insist: bool
+) -> MeetingPoint:
+    """Bind rank 0's port. Unless told to `insist`, one host ignores another machine's address."""
+    if not one_host:
+        address = address or own_address()
+    elif not address or not (insist or can_listen_on(address)):
+        address = LOOPBACK
+    listener = listen(address if one_host else "", port)
+    return MeetingPoint(address, listener.getsockname()[1], listener)
 
 
 def is_loopback(address: str) -> bool:

@@ -9,7 +9,6 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
 from torchfoo import _imports
 from torchfoo._caller.diagnosis import KNOCK_ON
@@ -21,6 +20,7 @@ from torchfoo._external.peers import Peers
 from torchfoo._group import process_group
 from torchfoo._group.collectives import all_gather, barrier, broadcast
 from torchfoo._group.helpers import get_rank
+from torchfoo._group.world import Failure, Success, World
 from torchfoo._options import Options
 from torchfoo._packing.calls import Call, pack_result
 from torchfoo._packing.parcel import to_bytes, unpack
@@ -28,9 +28,22 @@ from torchfoo._private import torch_runtime
 from torchfoo._protocol.messages import Parcel
 
 
-def exchange(value: Any, everyone: bool) -> tuple[list[Any], list[str]]:
-    """Rank 0's value or every rank's, as a caller would get them, and every rank's host."""
-    return _exchange(_freeze(value, everyone), everyone)
+class NestedWorld(World):
+    """The group that is up already. A call is a plain call."""
+
+    def submit(self, call: Call, gather: bool) -> Success | Failure:
+        value = call.func(*call.args, **call.kwargs)
+        return Success(*_exchange(_freeze(value, True), True)) if gather else Success([value], [])
+
+
+class LauncherWorld(World):
+    """The ranks that a launcher started, of which this process is one."""
+
+    def __init__(self, options: Options, me: LauncherRank) -> None:
+        self._options, self._me = options, me
+
+    def submit(self, call: Call, gather: bool) -> Success | Failure:
+        return Success(*join(call, self._options, self._me, gather))
 
 
 def _freeze(value: Any, everyone: bool) -> bytes:
@@ -71,11 +84,11 @@ def join(
         return result
 
 
-def _setup(options: Options, me: LauncherRank) -> tuple[str | None, int]:
-    address, port = rendezvous.find(me, options) if me.world_size > 1 else (None, 0)
-    arguments = me.rank, me.world_size, address, port, options.backend, True
-    process_group.setup_distributed(*arguments, local_rank=me.local_rank, timeout=options.timeout)
-    return address, port
+def _setup(options: Options, me: LauncherRank) -> process_group.GroupInfo:
+    meeting = rendezvous.find(me, options)
+    return process_group.join(
+        me.rank, me.world_size, me.local_rank, meeting, options.backend, options.timeout
+    )
 
 
 @contextmanager
@@ -83,48 +96,47 @@ def _as_rank(options: Options, me: LauncherRank) -> Iterator[Peers]:
     with ExitStack() as stack:
         stack.enter_context(environment.patched(options.env))
         with _imports.paused_gc():  # imported later, it keeps the group's threads alive for good
-            importlib.import_module("torch._dynamo")
+            importlib.import_module(torch_runtime.DYNAMO)
         stack.callback(process_group.cleanup_distributed)
-        address, port = _setup(options, me)
-        member = process_group.group_info()
-        assert member
-        _warn_of_idle_gpus(member, me.rank)
-        variables = _variables(member, me)
-        if address:
-            variables |= {"MASTER_ADDR": address, "MASTER_PORT": str(port)}
-        stack.enter_context(environment.patched(variables))
-        cores = min(cpu_cores.usable_cores() * member.local_size, os.cpu_count() or 1)  # if bound
-        if threads := cpu_cores.per_rank(cores, member.local_size, os.environ, own_host=True):
+        group = _setup(options, me)
+        _warn_of_idle_gpus(group, me.rank)
+        stack.enter_context(environment.patched(_variables(group, me, options)))
+        cores = min(cpu_cores.usable_cores() * group.local_size, os.cpu_count() or 1)  # if bound
+        if threads := cpu_cores.per_rank(cores, group.local_size, os.environ, own_host=True):
             stack.callback(torch.set_num_threads, torch.get_num_threads())
             torch.set_num_threads(threads)
-        peers = Peers(member, me.rank, options.grace_period)
+        peers = Peers(group, me.rank, options.grace_period)
         stack.callback(peers.close)
         try:
             yield peers
         except BaseException:
-            if process_group.is_distributed() and devices.uses_nccl(dist.get_backend()):
+            if process_group.uses_nccl():
                 torch_runtime.abort_group()
             raise
 
 
-def _variables(member: process_group.GroupInfo, me: LauncherRank) -> dict[str, str]:
-    hosts = list(dict.fromkeys(location.host for location in member.locations))
-    variables = environment.torchrun_variables(
-        me.world_size,
-        member.local_size,
-        hosts.index(member.locations[me.rank].host),
-        len(hosts),
-        member.device.type != "cpu",
+def _variables(
+    group: process_group.GroupInfo, me: LauncherRank, options: Options
+) -> dict[str, str]:
+    """torchrun's variables. Where it has set one itself, that stays."""
+    hosts = list(dict.fromkeys(location.host for location in group.locations))
+    host = hosts.index(group.locations[me.rank].host)
+    place = environment.Place(
+        me.rank, me.world_size, group.local_rank, group.local_size, host, len(hosts)
     )
-    variables |= environment.rank_variables(me.rank, member.local_rank)
-    return {k: v for k, v in variables.items() if me.launcher != "torchrun" or k not in os.environ}
+    meeting = rendezvous.find(me, options)[:2] if me.world_size > 1 else None
+    variables = environment.for_rank(place, group.device != devices.CPU, meeting)
+    if me.launcher == "torchrun":
+        for name in (variables.keys() & os.environ.keys()) - {"MASTER_ADDR", "MASTER_PORT"}:
+            del variables[name]
+    return variables
 
 
-def _warn_of_idle_gpus(member: process_group.GroupInfo, rank: int) -> None:
-    host = member.locations[rank].host
-    gpus = {gpu for location in member.locations if location.host == host for gpu in location.gpus}
-    if member.local_rank == 0 and len(gpus) > member.local_size:
+def _warn_of_idle_gpus(group: process_group.GroupInfo, rank: int) -> None:
+    host = group.locations[rank].host
+    gpus = {gpu for location in group.locations if location.host == host for gpu in location.gpus}
+    if group.local_rank == 0 and len(gpus) > group.local_size:
         warn(
-            f"{host} has {len(gpus)} GPUs, but the launcher started only {member.local_size} "
+            f"{host} has {len(gpus)} GPUs, but the launcher started only {group.local_size} "
             "ranks there; start one rank per GPU"
         )

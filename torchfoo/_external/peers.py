@@ -28,12 +28,12 @@ _PATIENCE = 3.0  # seconds for this rank to come to an end by itself, after anot
 
 
 class Peers:
-    def __init__(self, member: GroupInfo, rank: int, grace_period: float) -> None:
-        self._seats, self._rank, self._grace_period = member.locations, rank, grace_period
+    def __init__(self, group: GroupInfo, rank: int, grace_period: float) -> None:
+        self._seats, self._rank, self._grace_period = group.locations, rank, grace_period
         # A connection of its own: the group's may be busy.
-        self._store: dist.Store = member.store.clone()  # type: ignore[attr-defined]
+        self._store: dist.Store = group.store.clone()  # type: ignore[attr-defined]
         self._sockets = ExitStack()
-        self._lifeline = self._tie(member.addresses)
+        self._lifeline = self._tie(group.addresses)
         self._done = threading.Event()
         self._thread = threading.Thread(target=self._watch, name="torchfoo", daemon=True)
         self._thread.start()

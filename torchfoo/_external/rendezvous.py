@@ -7,40 +7,38 @@ import sys
 import zlib
 from collections.abc import Callable
 
-from torchfoo import _checks
 from torchfoo._cluster import network, slurm
 from torchfoo._cluster.identity import LauncherRank
+from torchfoo._cluster.network import MeetingPoint
 from torchfoo._errors import LaunchError
-from torchfoo._group import process_group
 from torchfoo._options import Options
 
 _FIRST_PORT, _PORTS = 10000, 20000  # below those that the kernel hands out
 
-_found: tuple[str, int] | None = None  # the store lives on, and PMI can be asked only once
+_found: MeetingPoint | None = None  # the store lives on, and PMI can be asked only once
 
 
-def find(me: LauncherRank, options: Options) -> tuple[str, int]:
+def find(me: LauncherRank, options: Options) -> MeetingPoint:
     global _found
-    address = options.master_addr or _checks.variable("MASTER_ADDR")
-    port = _checks.master_port(options.master_port)
+    if me.world_size == 1:
+        return MeetingPoint(network.LOOPBACK, 0)
+    address, port = network.requested(options.master_addr, options.master_port, os.environ)
     if address and port:
-        return address, port
+        return MeetingPoint(address, port)
     if _found is None:
-        _found = _agree(
-            me, address or (network.LOOPBACK if me.local_size == me.world_size else None), port
-        )
-    return address or _found[0], port or _found[1]
+        one_host = me.local_size == me.world_size
+        _found = _agree(me, address or (network.LOOPBACK if one_host else None), port)
+    return _found._replace(address=address or _found.address, port=port or _found.port)
 
 
-def _agree(me: LauncherRank, address: str | None, port: int | None) -> tuple[str, int]:
+def _agree(me: LauncherRank, address: str | None, port: int | None) -> MeetingPoint:
     if share := _messenger(me):
-        text = ""
+        text, listener = "", None
         if me.rank == 0:
             listener = network.listen(network.store_interface(address), port or 0)
-            process_group.serve_on(listener)
             text = f"{address or network.own_address()}/{listener.getsockname()[1]}"
         address, _, number = share(text).partition("/")
-        return address, int(number)
+        return MeetingPoint(address, int(number), listener)
     if me.launcher == "srun":
         address = address or next(
             iter(slurm.expand(os.environ.get("SLURM_STEP_NODELIST", ""))), None
@@ -54,7 +52,7 @@ def _agree(me: LauncherRank, address: str | None, port: int | None) -> tuple[str
             f"this process is rank {me.rank} of {me.world_size} ({me.launcher}), but can't find "
             f"rank 0: set {missing} for every rank{other}"
         )
-    return address, port
+    return MeetingPoint(address, port)
 
 
 def _port_of_job(me: LauncherRank) -> int | None:

@@ -30,7 +30,6 @@ class GroupInfo(NamedTuple):
 
 
 _group_info: GroupInfo | None = None
-_listener: socket.socket | None = None
 # The last store lives on. If rank 0 closed it, a quicker rank's next setup could find the old
 # server just as it goes.
 _last_store: "tuple[tuple[str, int], dist.Store] | None" = None
@@ -46,10 +45,8 @@ def group_info() -> GroupInfo | None:
     return _group_info if is_distributed() else None
 
 
-def serve_on(listener: socket.socket) -> None:
-    """Give rank 0's next setup a socket that is bound already."""
-    global _listener
-    _listener = listener
+def uses_nccl() -> bool:
+    return is_distributed() and devices.uses_nccl(dist.get_backend())
 
 
 def default_timeout(backend: str) -> float:
@@ -73,26 +70,40 @@ def setup_distributed(
     Returns `False`, having made no group, for a world of one without `force`. The address falls
     back to `MASTER_ADDR`, then localhost, and the port to `MASTER_PORT`.
     """
-    global _group_info
     world_size = _checks.integer("world_size", world_size, 1)
     rank = _checks.integer("rank", rank, 0, world_size - 1)
     local_rank = None if local_rank is None else _checks.integer("local_rank", local_rank, 0)
-    address = master_addr or _checks.variable("MASTER_ADDR") or network.LOOPBACK
-    address, port = _checks.address("master_addr", address), _checks.master_port(master_port)
+    address, port = network.requested(master_addr, master_port, os.environ)
     backend = _checks.backend("backend", backend)
-    limit = None if timeout is None else timedelta(seconds=_checks.seconds("timeout", timeout))
+    seconds = None if timeout is None else _checks.seconds("timeout", timeout)
     if is_distributed():
         raise RuntimeError("a process group is already up; call cleanup_distributed() first")
     if not _checks.flag("force", force) and world_size == 1:
         return False
     if not port and world_size > 1:
         raise ValueError("the ranks need a port to meet on: pass master_port or set MASTER_PORT")
+    meeting = network.MeetingPoint(address or network.LOOPBACK, port or 0)
+    join(rank, world_size, local_rank, meeting, backend, seconds)
+    return True
+
+
+def join(
+    rank: int,
+    world_size: int,
+    local_rank: int | None,
+    meeting: network.MeetingPoint,
+    backend: str,
+    timeout: float | None,
+) -> GroupInfo:
+    """`setup_distributed`, for arguments that have been checked."""
+    global _group_info
     if sys.platform == "win32":
         raise LaunchError("torchfoo makes no process groups on Windows; use WSL")
     cleanup_distributed()  # the user may have destroyed the last group through torch
 
-    store = _open_store(address, port or 0, rank, world_size, limit)
-    locations, addresses = _meet(store, rank, world_size, local_rank, address)
+    limit = None if timeout is None else timedelta(seconds=timeout)
+    store = _open_store(meeting, rank, world_size, limit)
+    locations, addresses = _meet(store, rank, world_size, local_rank, meeting.address)
     gpus = placement.choose_devices(locations)
     backend = placement.choose_backend(backend, gpus is not None)
     device = devices.CPU if gpus is None else devices.gpu(gpus[rank])
@@ -123,7 +134,7 @@ def setup_distributed(
             store,
             undo.pop_all(),
         )
-    return True
+    return _group_info
 
 
 def cleanup_distributed() -> None:
@@ -137,9 +148,10 @@ def cleanup_distributed() -> None:
 
 
 def _open_store(
-    address: str, port: int, rank: int, world_size: int, timeout: timedelta | None
+    meeting: network.MeetingPoint, rank: int, world_size: int, timeout: timedelta | None
 ) -> "dist.Store":
-    global _last_store, _listener
+    global _last_store
+    address, port, listener = meeting
     timeout = timeout or dist.constants.default_pg_timeout
     if _last_store is not None and _last_store[0] == (address, port):
         store = _last_store[1]
@@ -148,10 +160,12 @@ def _open_store(
         torchrun_serves = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
         fd = None
         if rank == 0 and not (torchrun_serves and str(port) == os.environ.get("MASTER_PORT")):
-            if world_size == 1 and not _listener:
+            if world_size == 1 and not listener:
                 address = network.LOOPBACK
-            listener = _listener or network.listen(network.store_interface(address), port)
-            _listener, port, fd = None, listener.getsockname()[1], listener.detach()
+            listener = listener or network.listen(network.store_interface(address), port)
+            port, fd = listener.getsockname()[1], os.dup(listener.fileno())
+            if not meeting.listener:
+                listener.close()
         store = dist.TCPStore(
             address,
             port,

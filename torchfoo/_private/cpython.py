@@ -19,6 +19,11 @@ def is_importing(module: ModuleType) -> bool:
     return getattr(module.__spec__, "_initializing", False)
 
 
+def calling_frame() -> FrameType:
+    """The frame that called the function that calls this."""
+    return sys._getframe(2)
+
+
 def main_frame() -> FrameType | None:
     return sys._current_frames().get(threading.main_thread().ident or 0)
 

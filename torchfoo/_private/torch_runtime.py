@@ -9,6 +9,8 @@ from typing import Any
 
 import torch
 
+# The first optimizer or DDP imports this, which costs as much as torch itself.
+DYNAMO = "torch._dynamo"
 # What some releases of torch import in a process's first training step, at 8 ms a rank.
 LAZY_IMPORTS = ("torch.profiler._cupti_monitor",)
 

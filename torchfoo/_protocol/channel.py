@@ -1,4 +1,8 @@
-"""Framing: messages, and the files in them, over a byte stream."""
+"""Framing: messages, and the files in them, over a socket or a byte stream.
+
+A frame is a kind, a size and a body. On a Unix socket a message's files ride along as descriptors.
+Between hosts their content goes ahead of the message, in frames of its own.
+"""
 
 import ctypes
 import io
@@ -12,19 +16,27 @@ import tempfile
 import threading
 import weakref
 from collections import deque
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 from torchfoo._protocol.messages import File
 
-_HEADER = struct.Struct("!cQ")
-_MESSAGE, _DESCRIPTOR, _NEW_FILE, _DATA = b"M", b"F", b"N", b"D"
-_CHUNK = 1 << 18
+HEADER = struct.Struct("!cQ")
+_MESSAGES = b"M"
+_MESSAGES_IN_FILE = b"L"  # too large for one packet, so the first file holds them
+_DESCRIPTORS, _NEW_FILE, _DATA = b"F", b"N", b"D"
+_CHUNK = 1 << 16
+_PACKET = 1 << 15
+_FILES_PER_FRAME = 128  # Linux takes 253 descriptors at a time
 
 # From the C library, since conda's builds of Python lack `os.memfd_create`.
 _memfd_create = sys.platform == "linux" and getattr(ctypes.CDLL(None), "memfd_create", None)
 _MFD_CLOEXEC = 1
 
+# For a rank's socket, which its threads and forks share: the kernel keeps each packet whole.
+PACKETS = socket.SOCK_SEQPACKET if sys.platform == "linux" else socket.SOCK_STREAM
+
+_Frame = tuple[bytes, list[File]]
 _channels: "weakref.WeakSet[Channel]" = weakref.WeakSet()
 
 
@@ -36,9 +48,8 @@ def scratch_file() -> File:
         return File(os.dup(file.fileno()))
 
 
-def wait(readers: Collection[int], writers: Collection[int], timeout: float) -> set[int]:
+def wait(readers: Collection[int], writers: Collection[int], timeout: float | None) -> set[int]:
     """Wait for any of the descriptors, and return those that can be read."""
-    timeout = max(timeout, 0)
     if sys.platform == "darwin":  # its poll() refuses terminals
         return set(select.select(readers, writers, [], timeout)[0])
     poll = select.poll()
@@ -46,19 +57,17 @@ def wait(readers: Collection[int], writers: Collection[int], timeout: float) -> 
         poll.register(fd, select.POLLIN)
     for fd in writers:
         poll.register(fd, select.POLLOUT | (select.POLLIN if fd in readers else 0))
-    return {fd for fd, events in poll.poll(timeout * 1000) if events != select.POLLOUT}
+    ready = poll.poll(None if timeout is None else timeout * 1000)
+    return {fd for fd, events in ready if events != select.POLLOUT}
 
 
 class _Pickler(pickle.Pickler):
     files: list[File]
 
-    def persistent_id(self, obj: object) -> int | None:
-        if type(obj) is not File:
-            return None
-        self.files.append(obj)
-        return len(self.files)
-
     def reducer_override(self, obj: Any) -> Any:
+        if type(obj) is File:
+            self.files.append(obj)
+            return File, ()  # `_Unpickler` takes the next file that it has received
         for base in (int, str):  # an exit code or a log level may be of the user's own enum
             if isinstance(obj, base):
                 return base, base.__getnewargs__(obj)  # type: ignore[arg-type]
@@ -66,146 +75,209 @@ class _Pickler(pickle.Pickler):
 
 
 class _Unpickler(pickle.Unpickler):
-    channel: "Channel"
+    inbox: "Inbox"
 
-    def persistent_load(self, pid: object) -> File:
-        return self.channel._claim_file()
+    def find_class(self, module: str, name: str) -> Any:
+        return self.inbox.take_file if name == "File" else super().find_class(module, name)
+
+
+def _dumps(messages: Sequence[object]) -> _Frame:
+    body = io.BytesIO()
+    pickler = _Pickler(body, 5)
+    pickler.files = []
+    pickler.dump(messages)
+    return body.getvalue(), pickler.files
+
+
+def _append(file: File, data: bytes | bytearray) -> None:
+    with open(file.fd, "ab", closefd=False) as out:
+        out.write(data)
+
+
+def _local_frames(body: bytes, files: list[File], packets: bool) -> Iterator[_Frame]:
+    kind = _MESSAGES
+    if packets and len(body) > _PACKET:
+        _append(overflow := scratch_file(), body)
+        kind, body, files = _MESSAGES_IN_FILE, b"", [overflow, *files]
+    while len(files) > _FILES_PER_FRAME:
+        yield HEADER.pack(_DESCRIPTORS, 0), files[:_FILES_PER_FRAME]
+        files = files[_FILES_PER_FRAME:]
+    yield HEADER.pack(kind, len(body)) + body, files
+
+
+def _remote_frames(body: bytes, files: list[File]) -> Iterator[_Frame]:
+    for file in files:
+        yield HEADER.pack(_NEW_FILE, 0), []
+        for offset in range(0, os.fstat(file.fd).st_size, _CHUNK):
+            data = os.pread(file.fd, _CHUNK, offset)
+            yield HEADER.pack(_DATA, len(data)) + data, []
+    yield HEADER.pack(_MESSAGES, len(body)) + body, []
+
+
+def _write(to: socket.socket, data: bytes | memoryview, files: list[File]) -> int:
+    return socket.send_fds(to, [data], [file.fd for file in files]) if files else to.send(data)
+
+
+def send_packet(to: socket.socket, message: object) -> None:
+    """Send a message in one write. This needs no lock, and a signal can't cut it in two."""
+    for data, files in _local_frames(*_dumps([message]), packets=True):
+        _write(to, data, files)
+
+
+class Inbox:
+    """Puts the frames that come from a Unix socket, or a descriptor, together into messages."""
+
+    def __init__(self, source: socket.socket | int) -> None:
+        self._source = source
+        self._incoming = bytearray()
+        self._files: deque[File] = deque()  # received ahead of their message
+        self._messages: deque[Any] = deque()
+
+    def next(self) -> Any:
+        """Wait for one message."""
+        while not self._messages:
+            self._messages += self.read()
+        return self._messages.popleft()
+
+    def read(self) -> list[Any]:
+        """Read once, and return the messages that are now whole. `EOFError` at the end."""
+        self._incoming += self._read_bytes()
+        messages: list[Any] = []
+        while len(self._incoming) >= HEADER.size:
+            kind, size = HEADER.unpack_from(self._incoming)
+            if kind not in (_MESSAGES, _MESSAGES_IN_FILE, _DESCRIPTORS, _NEW_FILE, _DATA):
+                raise EOFError(f"stray output on the stream: {bytes(self._incoming[:80])!r}")
+            end = HEADER.size + size
+            if len(self._incoming) < end:
+                break
+            body = self._incoming[HEADER.size : end]
+            del self._incoming[:end]
+            if kind == _NEW_FILE:
+                self._files.append(scratch_file())
+            elif kind == _DATA:
+                _append(self._files[-1], body)
+            elif kind == _MESSAGES:
+                messages += self._loads(body)
+            elif kind == _MESSAGES_IN_FILE:
+                file = self.take_file()
+                messages += self._loads(os.pread(file.fd, os.fstat(file.fd).st_size, 0))
+        return messages
+
+    def _read_bytes(self) -> bytes:
+        try:
+            if isinstance(self._source, int):
+                data = os.read(self._source, _CHUNK)
+            else:
+                data, fds, _, _ = socket.recv_fds(self._source, _CHUNK, _FILES_PER_FRAME)
+                for fd in fds:
+                    os.set_inheritable(fd, False)
+                    self._files.append(File(fd))
+        except ConnectionError:
+            raise EOFError from None
+        if not data:
+            raise EOFError
+        return data
+
+    def _loads(self, body: bytes | bytearray) -> Sequence[Any]:
+        unpickler = _Unpickler(io.BytesIO(body))
+        unpickler.inbox = self
+        return unpickler.load()
+
+    def take_file(self) -> File:
+        if not self._files:  # the kernel dropped it
+            raise OSError("too many open files to receive another; raise `ulimit -n`")
+        return self._files.popleft()
 
 
 class Channel:
-    """One end of a conversation. It owns its descriptors.
+    """One end of a conversation, for a process that serves several.
+
+    - No method blocks. What doesn't fit is queued, and written by a later `flush`.
+    - Messages arrive whole and in order, and a queued message keeps its files open.
+    - It owns its descriptors, and they are closed in every fork. So the end of the stream means
+      that the other process has closed it, or died.
 
     `local` says that the stream is a Unix socket, so files pass as descriptors, uncopied.
     """
 
-    def __init__(self, read_fd: int, write_fd: int, *, local: bool, blocking: bool = False) -> None:
+    def __init__(self, read_fd: int, write_fd: int, *, local: bool) -> None:
         self.read_fd, self.write_fd = read_fd, write_fd
         self.closed = False
         self.backlog = 0  # bytes of messages not yet written
         self._socket = socket.socket(fileno=read_fd) if local else None
+        self._packets = bool(self._socket and self._socket.type != socket.SOCK_STREAM)
         for fd in (read_fd, write_fd):
-            os.set_blocking(fd, blocking)
+            os.set_blocking(fd, False)
         self._lock = threading.Lock()
-        self._outgoing: deque[Iterator[tuple[bytes, File | None]]] = deque()
-        self._unwritten, self._attached = memoryview(b""), list[int]()
-        self._incoming = bytearray()
-        self._files: deque[File] = deque()  # received ahead of their message
-        if not blocking:
-            _channels.add(self)
+        self._inbox = Inbox(self._socket or read_fd)
+        self._outgoing: deque[tuple[Iterator[_Frame], int]] = deque()
+        self._unwritten, self._attached = memoryview(b""), list[File]()
+        _channels.add(self)
 
-    def copy(self) -> "Channel":
-        """For a fork of a rank: the same socket, without the parent's lock and buffers."""
-        fd = os.dup(self.read_fd)
-        return Channel(fd, fd, local=True, blocking=True)
+    @property
+    def writing(self) -> bool:
+        return bool(self._outgoing)
 
-    def send(self, message: object) -> None:
-        """Queue a message and write what fits."""
-        body = io.BytesIO()
-        pickler = _Pickler(body, 5)
-        pickler.files = []
-        pickler.dump(message)
+    def send(self, *messages: object) -> None:
+        body, files = _dumps(messages)
+        if self._socket:
+            frames = _local_frames(body, files, self._packets)
+        else:
+            frames = _remote_frames(body, files)
         with self._lock:
             if not self.closed:
-                self.backlog += body.tell()
-                self._outgoing.append(self._frames(body.getvalue(), pickler.files))
+                self.backlog += len(body)
+                self._outgoing.append((frames, len(body)))
         self.flush()
-
-    def _frames(self, body: bytes, files: list[File]) -> Iterator[tuple[bytes, File | None]]:
-        for file in files:
-            if self._socket:
-                yield _HEADER.pack(_DESCRIPTOR, 0), file
-                continue
-            yield _HEADER.pack(_NEW_FILE, 0), None
-            for offset in range(0, os.fstat(file.fd).st_size, _CHUNK):
-                data = os.pread(file.fd, _CHUNK, offset)
-                yield _HEADER.pack(_DATA, len(data)) + data, None
-        yield _HEADER.pack(_MESSAGE, len(body)) + body, None
-        self.backlog -= len(body)
 
     def flush(self) -> None:
         with self._lock:
             try:
                 while self._outgoing:
-                    if self._attached and self._socket:
-                        written = socket.send_fds(self._socket, [self._unwritten], self._attached)
-                    elif self._unwritten:
-                        written = os.write(self.write_fd, self._unwritten)
-                    elif frame := next(self._outgoing[0], None):
-                        self._unwritten = memoryview(frame[0])
-                        self._attached = [frame[1].fd] if frame[1] else []
-                        continue
-                    else:
-                        self._outgoing.popleft()
-                        continue
-                    self._unwritten, self._attached = self._unwritten[written:], []
+                    self._write_some()
             except BlockingIOError:
                 pass
             except ConnectionError:  # `receive` will report the end of the stream
-                self._outgoing.clear()
-                self.backlog = 0
+                self._drop_outgoing()
+
+    def _write_some(self) -> None:
+        if not self._unwritten:
+            frame = next(self._outgoing[0][0], None)
+            if frame is None:
+                self.backlog -= self._outgoing.popleft()[1]
+                return
+            self._unwritten, self._attached = memoryview(frame[0]), frame[1]
+        if self._socket:
+            written = _write(self._socket, self._unwritten, self._attached)
+        else:
+            written = os.write(self.write_fd, self._unwritten)
+        self._unwritten, self._attached = self._unwritten[written:], []
+
+    def _drop_outgoing(self) -> None:
+        self._outgoing.clear()
+        self._unwritten, self._attached, self.backlog = memoryview(b""), [], 0
 
     def receive(self) -> list[Any]:
-        """Read once, and return the messages that are now whole. `EOFError` at the end."""
+        """The messages that have come. `EOFError` at the end."""
         try:
-            if self._socket:
-                data, fds, _, _ = socket.recv_fds(self._socket, _CHUNK, 16)
-                for fd in fds:
-                    os.set_inheritable(fd, False)
-                self._files += map(File, fds)
-            else:
-                data = os.read(self.read_fd, _CHUNK)
+            return self._inbox.read()
         except BlockingIOError:
             return []
-        except ConnectionError:
-            data = b""
-        if not data:
-            raise EOFError
-        self._incoming += data
-        messages = []
-        while len(self._incoming) >= _HEADER.size:
-            kind, size = _HEADER.unpack_from(self._incoming)
-            if kind not in (_MESSAGE, _DESCRIPTOR, _NEW_FILE, _DATA):
-                raise EOFError(f"stray output on the stream: {bytes(self._incoming[:80])!r}")
-            end = _HEADER.size + size
-            if len(self._incoming) < end:
-                break
-            body = self._incoming[_HEADER.size : end]
-            del self._incoming[:end]
-            if kind == _NEW_FILE:
-                self._files.append(scratch_file())
-            elif kind == _DATA:
-                with open(self._files[-1].fd, "ab", closefd=False) as file:
-                    file.write(body)
-            elif kind == _MESSAGE:
-                unpickler = _Unpickler(io.BytesIO(body))
-                unpickler.channel = self
-                messages.append(unpickler.load())
-        return messages
-
-    def _claim_file(self) -> File:
-        if not self._files:  # the kernel dropped it
-            raise OSError("too many open files to receive another; raise `ulimit -n`")
-        return self._files.popleft()
 
     def close(self) -> None:
         with self._lock:
             if self.closed:
                 return
             self.closed = True
-            self._outgoing.clear()
-            self.backlog = 0
+            self._drop_outgoing()
+            self._inbox = Inbox(-1)  # drops the files of a message that came in part
             if self._socket:
                 self._socket.detach()
             for fd in {self.read_fd, self.write_fd}:
                 os.close(fd)
 
-    @property
-    def writing(self) -> bool:
-        return bool(self._outgoing)
-
 
 def _close_in_child() -> None:
-    # The end of a stream tells of a process's death, so no fork may keep one open.
     for channel in list(_channels):
         channel._lock = threading.Lock()
         channel.close()

@@ -1,4 +1,4 @@
-"""What the caller, the agents and the ranks say to each other.
+"""What the caller, the agents and the ranks say to each other. `__init__` shows the order.
 
 Messages hold built-in values only. Users' objects travel packed, so an agent never loads one.
 """
@@ -55,7 +55,7 @@ class Heartbeat(NamedTuple):
 
 
 class Prepare(NamedTuple):
-    """Opens an attempt. The answer is `Hello`."""
+    """Engages an agent. The answer is `Hello`."""
 
     preload: tuple[str, ...] | None  # None: spawn the ranks
     silence: float  # seconds without a word after which a link between hosts is dead
@@ -71,34 +71,46 @@ class Listen(NamedTuple):
     insist: bool  # False: fall back to loopback if the address is another machine's
 
 
-class Job(NamedTuple):
-    """Starts one host's ranks."""
+class RankSetup(NamedTuple):
+    """What one rank needs to know before its first call."""
 
-    call: PackedCall
-    env: dict[str, str]
-    own_host: bool  # the caller's machine: `env` is the whole environment
-    path: list[str]
-    ranks: range
+    rank: int
+    local_rank: int
     world_size: int
     backend: str
     force: bool
     timeout: float
     grace_period: float
     threads: int | None
-    gather: bool  # every rank sends its value, not rank 0 alone
+    env: dict[str, str]
+    own_host: bool  # the caller's machine: `env` is the whole environment
+    path: list[str]
+
+
+class Start(NamedTuple):
+    """Starts one host's ranks."""
+
+    ranks: list[RankSetup]
     terminals: dict[str, tuple[int, int] | None]  # by stream: the caller's rows and columns
     torchrun: list[str] | None  # options for the torchrun that starts the ranks, if one does
 
 
+class Submit(NamedTuple):
+    """Has every rank run a call. Each answers with one `Outcome`."""
+
+    call: PackedCall
+    gather: bool  # every rank sends its value, not rank 0 alone
+
+
 class Reply(NamedTuple):
-    """Answers a rank's message. To an outcome, it gives leave to exit."""
+    """Answers the `Request` with this number."""
 
-    rank: int
-    value: Any = None
+    number: int
+    value: Any
 
 
-class Release(NamedTuple):
-    """Lets every rank exit."""
+class Close(NamedTuple):
+    """Lets idle ranks exit."""
 
 
 class Stop(NamedTuple):
@@ -149,6 +161,7 @@ class Exited(NamedTuple):
     rank: int
     code: int
     dump: str = ""  # what faulthandler wrote
+    call_file: str = ""  # in the dump, frames from this file outwards are ours
     overstayed: bool = False
     stderr: str = ""  # the agent's, where a rank writes until it has streams of its own
 
@@ -158,7 +171,7 @@ class Terminated(NamedTuple):
 
 
 class Done(NamedTuple):
-    """Every process of the job is gone."""
+    """All of the ranks' processes are gone."""
 
 
 class Lost(NamedTuple):
@@ -172,17 +185,30 @@ class Lost(NamedTuple):
 # Agent to rank
 
 
-class Assignment(NamedTuple):
-    job: Job
-    rank: int
-    env: dict[str, str]
+class Attach(NamedTuple):
+    """A rank's first message."""
+
+    setup: RankSetup
     stdout: File
     stderr: File
-    dump: File
-    listener: File | None
+    dump: File  # for faulthandler
+    listener: File | None  # for rank 0: the socket on which the ranks meet
+
+
+class Exit(NamedTuple):
+    """A rank's last message."""
+
+    after_failure: bool
 
 
 # Rank to caller, by way of the agent
+
+
+class Request(NamedTuple):
+    """The only message that a rank waits on. The agent swaps its socket for a number."""
+
+    question: Any  # None: the agent itself replies, once it has passed earlier messages on
+    reply_to: File | int
 
 
 class Running(NamedTuple):
@@ -224,7 +250,6 @@ class Resumed(NamedTuple):
 class Compare(NamedTuple):
     """Asks the caller's pytest to explain a failed comparison."""
 
-    rank: int
     operands: Parcel
 
 

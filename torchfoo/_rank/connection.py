@@ -1,71 +1,65 @@
-"""A rank's line to its agent: it sends a message, and waits for the answer."""
+"""A rank's line to its agent."""
 
-import fcntl
 import os
-import queue
 import signal
-import threading
-import time
-from contextlib import suppress
-from typing import Any
+import socket
+from typing import Any, NoReturn
 
-from torchfoo._group.waits import TICK, Watch
-from torchfoo._protocol.channel import Channel
-from torchfoo._protocol.messages import Assignment, Compare, Outcome, Progress, Prompt, Reply
+from torchfoo._protocol.channel import PACKETS, Inbox, send_packet
+from torchfoo._protocol.messages import File, Record, Request
 
 
 class RankConnection:
-    """A side thread does the talking, so that no signal handler can break into a message.
+    """Sends a rank's messages and requests, and receives its commands.
 
-    While it has nothing else to send, it reports the rank's progress.
+    - `send` and `ask` hold no lock, and each message is one write. So they work from any thread,
+      from a fork such as a DataLoader worker, from a signal handler and from a finalizer.
+    - Once `send` has returned, the message arrives even if this process crashes.
+    - Each request has a socket of its own, so a reply can't reach another asker, and an
+      interrupted request leaves nothing behind.
+    - Only the main thread calls `next_command`, and only between calls.
+    - If the agent is gone, the rank and its children are killed.
     """
 
-    def __init__(self, channel: Channel, assignment: Assignment) -> None:
-        self.rank = assignment.rank
-        self._channel = channel
-        self._lock_file = assignment.dump.fd
-        self._start(watch=True)
+    def __init__(self, line: socket.socket) -> None:
+        line.set_inheritable(False)
+        self._socket, self._commands = line, Inbox(line)
+        self._records_in_flight = False
 
-    def _start(self, watch: bool) -> None:
-        self._pid = os.getpid()
-        self._requests: queue.SimpleQueue[tuple[object, queue.SimpleQueue[Any]]] = (
-            queue.SimpleQueue()
-        )
-        threading.Thread(target=self._serve, args=(watch,), name="torchfoo", daemon=True).start()
-
-    def ask(self, message: object) -> Any:
-        if self._pid != os.getpid():  # a fork, such as a DataLoader worker that logs
-            self._channel = self._channel.copy()
-            self._start(watch=False)
-        answer: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        self._requests.put((message, answer))
-        return answer.get()
-
-    def _serve(self, watch: bool) -> None:
-        progress, sent, due = Watch(self.rank), Progress(self.rank), time.monotonic() + TICK
-        while True:
-            with suppress(queue.Empty):
-                message, answer = self._requests.get(timeout=max(due - time.monotonic(), 0))
-                answer.put(self._exchange(message))
-                watch = watch and not isinstance(message, Outcome)
-            if time.monotonic() >= due:
-                with suppress(Exception):  # the rank can't report without this thread
-                    if watch and (sample := progress.sample()) != sent:
-                        self._exchange(sent := sample)
-                due = time.monotonic() + TICK
-
-    def _exchange(self, message: object) -> Any:
-        fcntl.lockf(self._lock_file, fcntl.LOCK_EX)  # forks share the socket
+    def next_command(self) -> Any:
         try:
-            self._channel.send(message)
-            while True:
-                # Most messages only get a receipt, and a killed fork may have left one unread.
-                for answer in reversed(self._channel.receive()):
-                    if isinstance(answer, Reply):
-                        return answer.value
-                    if not isinstance(message, Outcome | Prompt | Compare):
-                        return None
-        except EOFError:  # the agent is gone
-            os.killpg(0, signal.SIGKILL)
-        finally:
-            fcntl.lockf(self._lock_file, fcntl.LOCK_UN)
+            return self._commands.next()
+        except EOFError:
+            _die()
+
+    def send(self, message: object) -> None:
+        try:
+            send_packet(self._socket, message)
+        except ConnectionError:
+            _die()
+
+    def ask(self, question: object) -> Any:
+        """The caller's reply, or `None` if the call is being stopped."""
+        ours, theirs = socket.socketpair(type=PACKETS)
+        with ours:
+            with theirs:
+                self.send(Request(question, File(theirs.fileno(), owner=theirs)))
+            try:
+                return Inbox(ours).next()
+            except EOFError:
+                return None
+
+    def send_record(self, record: Record) -> None:
+        self.send(record)
+        self._records_in_flight = True
+
+    def await_records(self) -> None:
+        """Called before printing. Text goes by another pipe, and could overtake log records."""
+        if self._records_in_flight:
+            self._records_in_flight = False
+            self.ask(None)
+
+
+def _die() -> NoReturn:
+    os.killpg(0, signal.SIGKILL)
+    os._exit(1)

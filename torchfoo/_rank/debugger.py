@@ -8,22 +8,24 @@ import sys
 from types import FrameType
 from typing import Any
 
-from torchfoo._protocol.messages import Prompt, Resumed
+from torchfoo._private import cpython
+from torchfoo._protocol.messages import Prompt, RankSetup, Resumed
+from torchfoo._rank import calls
 from torchfoo._rank.connection import RankConnection
 
 
 class _Console(io.StringIO):
     """Keeps what pdb writes, and sends it along with its request for a line."""
 
-    def __init__(self, connection: RankConnection) -> None:
+    def __init__(self, connection: RankConnection, rank: int) -> None:
         super().__init__()
-        self.connection = connection
+        self.connection, self.rank = connection, rank
 
     def readline(self, size: int | None = -1, /) -> str:  # type: ignore[override]
-        line = self.connection.ask(Prompt(self.connection.rank, self.take()))
+        line = self.connection.ask(Prompt(self.rank, self.take()))
         if line is None:
             raise RuntimeError(
-                f"rank {self.connection.rank} stopped at a breakpoint, but the caller has no "
+                f"rank {self.rank} stopped at a breakpoint, but the caller has no "
                 "input to read. Run it in a terminal or notebook (under pytest, with -s), or set "
                 "PYTHONBREAKPOINT=0"
             )
@@ -37,15 +39,15 @@ class _Console(io.StringIO):
 
 
 class _Debugger(pdb.Pdb):
-    def __init__(self, connection: RankConnection) -> None:
-        self.console = _Console(connection)
+    def __init__(self, connection: RankConnection, rank: int) -> None:
+        self.console = _Console(connection, rank)
         super().__init__(
             stdin=self.console, stdout=self.console, nosigint=True, skip=["torchfoo.*"]
         )
-        self.prompt = f"(Pdb rank {connection.rank}) "
+        self.prompt = f"(Pdb rank {rank}) "
 
     def stop_here(self, frame: FrameType) -> bool:
-        if frame.f_code.co_name == "_live":  # stepped out of the function: nothing is left to see
+        if frame.f_globals is vars(calls):  # it has stepped out of the user's function
             self.set_continue()
         return super().stop_here(frame)
 
@@ -55,24 +57,27 @@ class _Debugger(pdb.Pdb):
         finally:
             print(self.console.take(), end="", flush=True)
             stepping = self.lastcmd not in ("c", "cont", "continue")
-            self.console.connection.ask(Resumed(self.console.connection.rank, stepping))
+            self.console.connection.send(Resumed(self.console.rank, stepping))
 
 
-def install(connection: RankConnection) -> None:
+def forward_breakpoints(connection: RankConnection, setup: RankSetup) -> None:
     def set_trace(*, header: str | None = None, **_: Any) -> None:
         if os.environ.get("PYTHONBREAKPOINT") != "0":
-            debugger = _Debugger(connection)
+            debugger = _Debugger(connection, setup.rank)
             if header:
                 debugger.message(header)
-            debugger.set_trace(sys._getframe(1))
+            debugger.set_trace(cpython.calling_frame())
 
+    sys.breakpointhook = pdb.set_trace = set_trace
+
+
+def forward_input(connection: RankConnection, setup: RankSetup) -> None:
     def remote_input(prompt: object = "") -> str:
         sys.stdout.flush()
-        line = connection.ask(Prompt(connection.rank, str(prompt)))
-        connection.ask(Resumed(connection.rank, stepping=False))
+        line = connection.ask(Prompt(setup.rank, str(prompt)))
+        connection.send(Resumed(setup.rank, stepping=False))
         if not line:
             raise EOFError("the caller has no input to read")
         return line.removesuffix("\n")
 
-    sys.breakpointhook = pdb.set_trace = set_trace
     builtins.input = remote_input

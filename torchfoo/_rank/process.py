@@ -1,22 +1,25 @@
-"""A rank as a process: tying its life to the agent's, its streams, and its exit."""
+"""A rank as a process: tying its life to the agent's, its streams, and its environment."""
 
 import faulthandler
 import fcntl
-import gc
 import io
 import multiprocessing
 import os
 import re
 import signal
 import sys
+import tempfile
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import NoReturn
+from typing import Any
 
-from torchfoo._private import cpython
+import torch
+
+from torchfoo._packing import scripts
 from torchfoo._protocol.channel import scratch_file
-from torchfoo._protocol.messages import Assignment
+from torchfoo._protocol.messages import Attach, RankSetup
+from torchfoo._rank.connection import RankConnection
 
 STACK_SIGNAL = signal.SIGURG  # harmless to a rank that has no handler yet
 _CHATTER = re.compile(rb".*(hostname of the client socket cannot|\[Gloo\] Rank \d+ is conn).*\n")
@@ -39,23 +42,50 @@ def tie_to_parent() -> None:
         fcntl.fcntl(parent.sentinel, fcntl.F_SETFL, os.O_ASYNC)
 
 
-def redirect(assignment: Assignment) -> None:
+class _Stream(io.FileIO):
+    """Unbuffered, so that a crash loses nothing."""
+
+    def __init__(self, fd: int, connection: RankConnection) -> None:
+        super().__init__(fd, "w", closefd=False)
+        self._connection = connection
+
+    def write(self, data: Any) -> int:
+        self._connection.await_records()
+        return super().write(data)
+
+
+def redirect(attach: Attach, connection: RankConnection) -> None:
     os.dup(2)  # held open: the end of the agent's stderr tells the caller that no rank is left
-    os.dup2(assignment.stdout.fd, 1)
-    os.dup2(assignment.stderr.fd, 2)
+    os.dup2(attach.stdout.fd, 1)
+    os.dup2(attach.stderr.fd, 2)
     for fd, name in ((1, "stdout"), (2, "stderr")):
-        file = io.FileIO(fd, "w", closefd=False)  # unbuffered, so that a crash loses nothing
+        file = _Stream(fd, connection)
         stream = io.TextIOWrapper(file, "utf-8", "backslashreplace", write_through=True)
         setattr(sys, name, stream)
         setattr(sys, f"__{name}__", stream)
-    faulthandler.enable(assignment.dump.fd)
-    faulthandler.register(STACK_SIGNAL, assignment.dump.fd, all_threads=False)
+    faulthandler.enable(attach.dump.fd)
+    faulthandler.register(STACK_SIGNAL, attach.dump.fd, all_threads=False)
+
+
+def take_environment(setup: RankSetup) -> None:
+    if setup.own_host:
+        for name in os.environ.keys() - setup.env.keys():
+            del os.environ[name]
+    os.environ.update(setup.env)
+    installed = [entry for entry in sys.path if scripts.is_installed(entry)]
+    sys.path[:] = dict.fromkeys(setup.path + installed)
+    for entry in set(sys.path) - set(installed):  # a warm agent may have found it missing
+        sys.path_importer_cache.pop(entry, None)
+    tempfile.tempdir = None
+    if setup.threads:
+        torch.set_num_threads(setup.threads)
 
 
 @contextmanager
 def without_chatter() -> Iterator[None]:
     """Drop what torch prints when it makes a group and all is well."""
-    held = [(fd, os.dup(fd), scratch_file()) for fd in (1, 2) if "NCCL_DEBUG" not in os.environ]
+    streams = () if "NCCL_DEBUG" in os.environ else (1, 2)
+    held = [(fd, os.dup(fd), scratch_file()) for fd in streams]
     for fd, _, scratch in held:
         os.dup2(scratch.fd, fd)
     try:
@@ -73,24 +103,3 @@ def flush() -> None:
     for stream in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__):
         with suppress(Exception):
             stream.flush()  # type: ignore[union-attr]
-
-
-def _depth(file: object) -> tuple[bool, ...]:
-    """Outermost first: text, then the likes of gzip, then what they write to."""
-    kind = type(file)
-    return kind is not io.TextIOWrapper, kind.__module__ == "_io", kind is io.FileIO
-
-
-def leave() -> NoReturn:
-    """Exit as the interpreter would, less the second that it takes to tear torch down."""
-    try:
-        cpython.run_exit_hooks()
-        flush()
-        objects = gc.get_objects()
-        kinds = {k for k in set(map(type, objects)) if io.IOBase.__base__ in k.__mro__}
-        files = sorted((obj for obj in objects if type(obj) in kinds), key=_depth)
-        for file in files:
-            with suppress(Exception):
-                file.close()
-    finally:
-        os._exit(0)

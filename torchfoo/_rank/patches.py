@@ -1,0 +1,39 @@
+"""Every patch that a rank applies to Python or to a library.
+
+The caller's own settings, patches and log handlers are not these: they travel with each call, in
+`_packing`. pytest's hook for comparisons is set with each call too, by `CallRunner`.
+"""
+
+import sys
+from collections.abc import Callable
+
+from torchfoo import _imports
+from torchfoo._private import torch_runtime
+from torchfoo._protocol.messages import RankSetup
+from torchfoo._rank import debugger
+from torchfoo._rank.connection import RankConnection
+
+Patch = Callable[[RankConnection, RankSetup], None]
+
+
+def _import_dynamo_quickly(connection: RankConnection, setup: RankSetup) -> None:
+    _imports.around_import(torch_runtime.DYNAMO, _imports.paused_gc)
+
+
+def _correct_lightnings_rank(connection: RankConnection, setup: RankSetup) -> None:
+    """It reads the rank at import, so a preloaded copy believes that it is rank 0."""
+    if lightning := sys.modules.get("lightning_utilities.core.rank_zero"):
+        lightning.rank_zero_only.rank = setup.rank
+
+
+_PATCHES: list[Patch] = [
+    _import_dynamo_quickly,
+    _correct_lightnings_rank,
+    debugger.forward_breakpoints,
+    debugger.forward_input,
+]
+
+
+def apply(connection: RankConnection, setup: RankSetup) -> None:
+    for patch in _PATCHES:
+        patch(connection, setup)
