@@ -433,3 +433,47 @@ def test_a_large_argument_with_a_small_dev_shm():
     path = write("print(tfoo.parallelize(2)(lambda x: x + 1)(torch.zeros(50_000_000)).max())")
     small = 'mount -t tmpfs -o size=64m tmpfs /dev/shm && exec "$@"'
     assert run("unshare", "--mount", "sh", "-c", small, "sh", PYTHON, path).stdout == "tensor(1.)\n"
+
+
+PAUSED = """
+    import subprocess
+    from torchfoo._caller import connection
+
+    connection.SILENCE = 3  # so that the pause below is several times the limit
+    how, job, me = sys.argv[1], os.environ.get("SLURM_JOB_ID"), os.getpid()
+    pauses = {
+        "suspend": f"scontrol suspend {job}; sleep 10; scontrol resume {job}",
+        "Ctrl-Z": f"kill -STOP {me}; sleep 10; kill -CONT {me}",
+        "blocked stdout": "sleep 10",
+    }
+
+    class Trigger:
+        def write(self, text):
+            if "started" in text:
+                self.pause = subprocess.Popen(pauses[how], shell=True, start_new_session=True)
+                if how == "blocked stdout":
+                    self.pause.wait()
+
+        def flush(self):
+            pass
+
+    @tfoo.parallelize(hostnames=["node1", "node2"], launcher="slurm" if job else "ssh")
+    def train():
+        tfoo.rank_zero_only(os.write)(1, b"started")
+        for _ in range(50):
+            print("x" * 100_000)
+            tfoo.barrier()
+            time.sleep(0.1)
+        return "done"
+
+    sys.stdout = Trigger()
+    print(train(), sys.stdout.pause.wait(), file=sys.stderr)
+"""
+
+
+@pytest.mark.parametrize(
+    ("how", "allocation"),
+    [("suspend", ["salloc", "-N2"]), ("Ctrl-Z", []), ("blocked stdout", ["salloc", "-N2"])],
+)
+def test_a_pause_is_not_a_death(how, allocation):
+    assert "done 0\n" in run(*allocation, PYTHON, write(PAUSED), how).stderr

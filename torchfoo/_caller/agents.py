@@ -1,12 +1,10 @@
 """The agents of all hosts: starting them side by side, hearing from them, and letting them go."""
 
-import threading
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 
-from torchfoo._caller import connection as agent_connection
 from torchfoo._caller import pool
 from torchfoo._caller.connection import AgentConnection, Gone, State
 from torchfoo._caller.hosts import Host
@@ -28,24 +26,12 @@ class Agents:
     def __init__(self, options: Options, signals: Signals) -> None:
         self._options, self._signals = options, signals
         self.connections: list[AgentConnection] = []
-        self._closed = threading.Event()
-        self._heart = threading.Thread(target=self._beat, daemon=True)
 
     def start(self, hosts: list[Host]) -> None:
-        if any(host.via != "local" for host in hosts):
-            self._heart.start()  # a thread, since the caller may sit at a prompt
         for host in hosts:
             self.connections.append(pool.acquire(host, self._options))
 
-    def _beat(self) -> None:
-        while not self._closed.wait(agent_connection.SILENCE / 10):
-            for connection in self.connections:
-                connection.beat()
-
     def close(self) -> None:
-        self._closed.set()
-        if self._heart.is_alive():
-            self._heart.join()
         connections, self.connections = self.connections, []
         pool.release(connections, self._options.grace_period)
 

@@ -12,9 +12,12 @@ import time
 from contextlib import ExitStack, suppress
 from typing import Any, NamedTuple
 
+from torchfoo._caller import heartbeat
 from torchfoo._caller.hosts import PYTHON_MARK, Host
+from torchfoo._cluster import slurm
+from torchfoo._cluster.clock import Clock
 from torchfoo._errors import LaunchError, describe_exit
-from torchfoo._protocol.channel import Channel, wait
+from torchfoo._protocol.channel import HEADER, Channel, frame_of, wait
 from torchfoo._protocol.messages import GREETING, VERSION, Done, Heartbeat, Hello, Prepare
 
 SILENCE = 30.0  # seconds without a word after which a link to another host is dead
@@ -41,6 +44,7 @@ class AgentConnection:
 
     - No message is sent before both versions have been checked.
     - A host that doesn't answer in time is `Gone`, and so is one whose stream ends.
+    - A pause of the caller or of the Slurm job is no silence, at either end.
     - After `close` that process is gone. On this machine, so are the agent's ranks.
     """
 
@@ -50,14 +54,18 @@ class AgentConnection:
         self.reused = False
         self._banner = b""  # what came before the agent's greeting
         self._stderr = b""
-        self._heard = time.monotonic()
+        self._clock, self._heard, self._asked_slurm = Clock(), 0.0, 0.0
+        self._heartbeat: subprocess.Popen[bytes] | None = None
         ours, theirs = socket.socketpair()
-        with ours, theirs:
+        local = host.via == "local"
+        # Between hosts, each direction has a socket of its own.
+        ours_out, theirs_in = (ours, theirs) if local else socket.socketpair()
+        with ours, theirs, ours_out, theirs_in:
             try:
                 # In its own session, so that Ctrl-C reaches the caller alone.
                 self.process = subprocess.Popen(
                     host.command,
-                    stdin=theirs.fileno(),
+                    stdin=theirs_in.fileno(),
                     stdout=theirs.fileno(),
                     stderr=subprocess.PIPE,
                     env=host.command_environment(),
@@ -66,23 +74,34 @@ class AgentConnection:
             except OSError as error:
                 raise LaunchError(f"can't start an agent on {host.name}: {error}") from None
             with suppress(ConnectionError):
-                ours.sendall(json.dumps(env).encode() + b"\n")
-            self.channel = Channel(fd := ours.detach(), fd, local=host.via == "local")
+                ours_out.sendall(json.dumps(env).encode() + b"\n")
+            write_fd = ours.fileno() if local else self._start_heartbeat(ours_out)
+            self.channel = Channel(ours.detach(), write_fd, local=local)
         assert self.process.stderr
         self._stderr_fds = [self.process.stderr.fileno()]
+
+    def _start_heartbeat(self, stream: socket.socket) -> int:
+        """Returns the descriptor through which frames now reach the stream."""
+        arguments = HEADER.format, frame_of(Heartbeat()).hex(), str(SILENCE / 10)
+        source, sink = os.pipe()
+        self._heartbeat = subprocess.Popen(
+            [sys.executable, "-I", "-S", heartbeat.__file__, *arguments],
+            stdin=source,
+            stdout=stream.fileno(),
+            stderr=subprocess.DEVNULL,
+            start_new_session=True,
+        )
+        os.close(source)
+        return sink
 
     def readers(self) -> list[int]:
         return [] if self.state is State.GONE else [self.channel.read_fd, *self._stderr_fds]
 
     def prepare(self, preload: tuple[str, ...] | None) -> None:
-        self._request, self._heard = Prepare(preload, SILENCE, IDLE), time.monotonic()
+        self._request, self._heard = Prepare(preload, SILENCE, IDLE), self._clock.now()
         if self.state is State.DONE:
             self.state, self.reused = State.PREPARING, True
             self.channel.send(self._request)
-
-    def beat(self) -> None:
-        if self.state is State.ENGAGED:
-            self.channel.send(Heartbeat())
 
     def exchange(self, ready: set[int]) -> list[Any]:
         """Write what is queued, and return the messages that have come."""
@@ -93,7 +112,7 @@ class AgentConnection:
             self._read_stderr()
         if self.channel.read_fd not in ready:
             return self._check_silence()
-        self._heard = time.monotonic()
+        self._heard = self._clock.now()
         try:
             if self.state is State.CONNECTING:
                 self._read_banner()
@@ -116,7 +135,12 @@ class AgentConnection:
             return []
         importing = self.state is not State.ENGAGED and PYTHON_MARK in self._banner
         limit = _IMPORT_TIME if importing and not self.reused else SILENCE
-        if time.monotonic() - self._heard <= limit:
+        now = self._clock.now()
+        if now - max(self._heard, self._asked_slurm) > SILENCE / 3:
+            self._asked_slurm = now
+            if slurm.is_suspended(os.environ):  # and with it the agent, but not salloc's shell
+                self._heard = now
+        if now - self._heard <= limit:
             return []
         self.close(patience=0)
         return [Gone(self._quote(f"it has not answered for {limit:g} s"))]
@@ -170,6 +194,9 @@ class AgentConnection:
         finally:
             self._signal(signal.SIGKILL)
             self.process.wait()
+            if self._heartbeat:
+                self._heartbeat.kill()
+                self._heartbeat.wait()
             self.process.stderr.close()
 
     def _signal(self, number: int) -> None:

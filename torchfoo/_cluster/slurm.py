@@ -2,7 +2,9 @@
 
 import itertools
 import re
+import subprocess
 from collections.abc import Mapping
+from contextlib import suppress
 
 _FIRST_SPECIAL_STEP = 0xFFFFFFF0  # batch, extern and interactive steps have ids from here up
 
@@ -28,6 +30,16 @@ def _numbers(ranges: str) -> list[str]:
 def allocation(env: Mapping[str, str]) -> list[str]:
     """The nodes of the job that this process is in, if any."""
     return expand(env.get("SLURM_JOB_NODELIST", "")) if env.get("SLURM_JOB_ID") else []
+
+
+def is_suspended(env: Mapping[str, str]) -> bool:
+    """Whether Slurm has suspended the job that this process is in."""
+    if not (job := env.get("SLURM_JOB_ID")):
+        return False
+    command = ["squeue", "--noheader", "--format=%T", f"--jobs={job}"]
+    with suppress(OSError, subprocess.TimeoutExpired):
+        return b"SUSPENDED" in subprocess.run(command, capture_output=True, timeout=5).stdout
+    return False
 
 
 def is_task(env: Mapping[str, str]) -> bool:

@@ -13,7 +13,6 @@ import socket
 import struct
 import sys
 import tempfile
-import threading
 import weakref
 from collections import deque
 from collections.abc import Collection, Iterator, Sequence
@@ -114,6 +113,10 @@ def _remote_frames(body: bytes, files: list[File]) -> Iterator[_Frame]:
     yield HEADER.pack(_MESSAGES, len(body)) + body, []
 
 
+def frame_of(message: object) -> bytes:
+    return b"".join(data for data, _ in _remote_frames(*_dumps([message])))
+
+
 def _write(to: socket.socket, data: bytes | memoryview, files: list[File]) -> int:
     return socket.send_fds(to, [data], [file.fd for file in files]) if files else to.send(data)
 
@@ -208,7 +211,6 @@ class Channel:
         self._packets = bool(self._socket and self._socket.type != socket.SOCK_STREAM)
         for fd in (read_fd, write_fd):
             os.set_blocking(fd, False)
-        self._lock = threading.Lock()
         self._inbox = Inbox(self._socket or read_fd)
         self._outgoing: deque[tuple[Iterator[_Frame], int]] = deque()
         self._unwritten, self._attached = memoryview(b""), list[File]()
@@ -224,21 +226,19 @@ class Channel:
             frames = _local_frames(body, files, self._packets)
         else:
             frames = _remote_frames(body, files)
-        with self._lock:
-            if not self.closed:
-                self.backlog += len(body)
-                self._outgoing.append((frames, len(body)))
+        if not self.closed:
+            self.backlog += len(body)
+            self._outgoing.append((frames, len(body)))
         self.flush()
 
     def flush(self) -> None:
-        with self._lock:
-            try:
-                while self._outgoing:
-                    self._write_some()
-            except BlockingIOError:
-                pass
-            except ConnectionError:  # `receive` will report the end of the stream
-                self._drop_outgoing()
+        try:
+            while self._outgoing:
+                self._write_some()
+        except BlockingIOError:
+            pass
+        except ConnectionError:  # `receive` will report the end of the stream
+            self._drop_outgoing()
 
     def _write_some(self) -> None:
         if not self._unwritten:
@@ -265,21 +265,19 @@ class Channel:
             return []
 
     def close(self) -> None:
-        with self._lock:
-            if self.closed:
-                return
-            self.closed = True
-            self._drop_outgoing()
-            self._inbox = Inbox(-1)  # drops the files of a message that came in part
-            if self._socket:
-                self._socket.detach()
-            for fd in {self.read_fd, self.write_fd}:
-                os.close(fd)
+        if self.closed:
+            return
+        self.closed = True
+        self._drop_outgoing()
+        self._inbox = Inbox(-1)  # drops the files of a message that came in part
+        if self._socket:
+            self._socket.detach()
+        for fd in {self.read_fd, self.write_fd}:
+            os.close(fd)
 
 
 def _close_in_child() -> None:
     for channel in list(_channels):
-        channel._lock = threading.Lock()
         channel.close()
 
 

@@ -1,0 +1,21 @@
+"""Time that leaves out pauses."""
+
+import time
+
+_LONGEST_STEP = 2.0
+
+
+class Clock:
+    """Seconds for which its reader was awake. Read it at least every second while it matters.
+
+    A longer gap means that the reader was suspended or blocked, which is nobody else's fault.
+    """
+
+    def __init__(self) -> None:
+        self._elapsed, self._read_at = 0.0, time.monotonic()
+
+    def now(self) -> float:
+        real = time.monotonic()
+        self._elapsed += min(real - self._read_at, _LONGEST_STEP)
+        self._read_at = real
+        return self._elapsed
