@@ -111,6 +111,16 @@ def test_a_rank_exits_as_an_interpreter_would(start_method):
     assert gzip.decompress(Path("zipped").read_bytes()) == b"ran"
 
 
+def test_a_warm_call_never_changes_the_umask_and_takes_on_a_new_one(monkeypatch):
+    umask = os.umask
+    before = umask(0o027)
+    try:
+        monkeypatch.setattr(os, "umask", lambda _: pytest.fail("other threads would see this"))
+        assert tfoo.launch(umask, (0,))[0] == 0o027
+    finally:
+        umask(before)
+
+
 def gradient():
     weight = torch.ones(300, 300, requires_grad=True)
     (weight @ weight).sum().backward()

@@ -4,6 +4,7 @@ import atexit
 import os
 import sys
 import threading
+from contextlib import suppress
 from typing import NamedTuple
 
 from torchfoo._caller.connection import AgentConnection, State, close_all
@@ -19,7 +20,7 @@ class _Key(NamedTuple):
     preload: tuple[str, ...]
     path: tuple[str, ...]
     variables: frozenset[tuple[str, str]]
-    umask: int
+    umask: str
     cores: frozenset[int]
 
 
@@ -40,11 +41,16 @@ def acquire(host: Host, options: Options, fresh: bool = False) -> AgentConnectio
 
 
 def _key(host: Host, preload: tuple[str, ...], variables: dict[str, str]) -> _Key:
-    umask = os.umask(0o077)
-    os.umask(umask)
     fixed = environment.fixed_at_start(variables, bool(preload) or host.via != "local")
     path = tuple(host.search_path()) if preload else ()
-    return _Key(host, preload, path, fixed, umask, cpu_cores.affinity())
+    return _Key(host, preload, path, fixed, _umask(), cpu_cores.affinity())
+
+
+def _umask() -> str:
+    """`os.umask` reads it only by changing it, which other threads would see."""
+    with suppress(OSError), open("/proc/self/status") as status:
+        return next((line for line in status if line.startswith("Umask")), "")
+    return ""
 
 
 def _agent_environment(host: Host, variables: dict[str, str]) -> dict[str, str]:
