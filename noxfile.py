@@ -88,6 +88,7 @@ def bench(session):
 
 @nox.session
 def soak(session):
-    """Make 500 calls, each with a random fault at a random moment."""
+    """Make 500 calls, each with a random fault, and run 300 random programs, healthy and not."""
     install(session, "test")
     session.run("python", "tests/soak.py", *session.posargs)
+    session.run("python", "tests/soak_programs.py", *session.posargs)

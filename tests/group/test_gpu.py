@@ -105,25 +105,26 @@ def test_failures_under_nccl():
 def test_nccls_collectives_show_in_a_ranks_progress():
     """Hang detection rests on this, as nccl raises no error when a peer has left."""
 
-    def waited(watch, seconds):
+    def sample_after(watch, seconds):
         for _ in range(int(seconds / waits.TICK)):
             time.sleep(waits.TICK)
             sample = watch.sample()
-        return sample.waited
+        return sample
 
     @one_gpu
     def check():
-        watch, tensor = waits.Watch(0), torch.ones(1, device="cuda")
+        watch, tensor = waits.Watch(0, 10), torch.ones(1, device="cuda")
         torch.distributed.all_reduce(tensor)
-        before, idle = waits.final(0), waited(watch, 2)
+        idle = sample_after(watch, 2)
         torch.cuda._sleep(10**10)  # keeps the next collective pending for some seconds
         torch.distributed.all_reduce(tensor)
-        return waits.awaits(waits.final(0), before), idle, waited(watch, 2)
+        return idle, sample_after(watch, 2)
 
-    counted, idle, pending = check()
-    assert counted
-    assert idle == 0
-    assert pending > 1
+    idle, pending = check()
+    (wait,) = pending.waits
+    assert wait.count > idle.counts[wait.group][wait.counter]
+    assert idle.waits == ()
+    assert wait.seconds > 1
 
 
 def test_checkpoints_move_between_devices():

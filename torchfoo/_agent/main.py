@@ -11,7 +11,6 @@ import resource
 import signal
 import socket
 import sys
-import time
 import traceback
 from contextlib import suppress
 from pathlib import Path
@@ -23,6 +22,7 @@ from torchfoo._agent import warm
 from torchfoo._agent.ranks import RankProcesses
 from torchfoo._agent.torchrun import TorchrunProcesses
 from torchfoo._cluster import cpu_cores, devices, network
+from torchfoo._cluster.clock import Clock
 from torchfoo._errors import LaunchError
 from torchfoo._private import cpython
 from torchfoo._protocol import messages
@@ -57,7 +57,8 @@ class Agent:
         self.warm: warm.WarmImports | None = None
         self.listener: File | None = None
         self.ranks: RankProcesses | None = None
-        self._heard_at = self._beat_at = time.monotonic()
+        self._clock = Clock()
+        self._heard_at = self._beat_at = 0.0
 
     def serve(self) -> None:
         signals, wakeup = os.pipe()
@@ -75,7 +76,7 @@ class Agent:
             if self.caller.read_fd in ready and not self.caller.closed:
                 self._hear()
             if self.ranks and self.ranks.done:
-                self._finish(self.ranks)
+                self._finish()
             self._check_caller()
 
     def _wait(self, signals: int) -> set[int]:
@@ -96,9 +97,10 @@ class Agent:
         return wait(readers, writers, timeout)
 
     def _check_caller(self) -> None:
-        now = time.monotonic()
+        now = self._clock.now()
         if self.engaged and self.remote and now - self._beat_at > self.terms.silence / 10:
-            self.caller.send(messages.Heartbeat())
+            if not self.caller.writing:  # they must not pile up while the caller isn't reading
+                self.caller.send(messages.Heartbeat())
             self._beat_at = now
         patience = self.terms.silence if self.engaged else self.terms.idle
         if now - self._heard_at > patience and (self.remote or not self.engaged):
@@ -128,7 +130,8 @@ class Agent:
                 self._obey(message)
             except (LaunchError, OSError) as error:
                 self.caller.send(messages.Refused(str(error)))
-        self._heard_at = time.monotonic()
+        if self.engaged:  # heartbeats must not keep an idle agent alive
+            self._heard_at = self._clock.now()
 
     def _obey(self, message: Any) -> None:
         match message:
@@ -151,6 +154,8 @@ class Agent:
                 self.ranks.close()
             case messages.Stop() if self.ranks:
                 self.ranks.stop(*message)
+            case messages.Stop() if self.engaged:  # it has refused to start them
+                self._finish()
 
     def _prepare(self, preload: tuple[str, ...] | None) -> Hello:
         stale, warning = bool(self.warm and self.warm.is_stale()), None
@@ -172,19 +177,29 @@ class Agent:
 
     def _start(self, start: messages.Start) -> None:
         kind = RankProcesses if start.torchrun is None else TorchrunProcesses
-        self.ranks = kind(start, self.caller, self.listener)
         first = start.ranks[0]
+        _check_open_files(len(start.ranks), first.world_size)
         if first.rank > 0:
             _reach(first.env["MASTER_ADDR"], int(first.env["MASTER_PORT"]))
+        self.ranks = kind(start, self.caller, self.listener)
         self.ranks.start(fork=bool(self.warm and not self.warm.spoiled_by))
 
-    def _finish(self, ranks: RankProcesses) -> None:
+    def _finish(self) -> None:
         _kill_orphans()
         cpython.stop_resource_tracker()
-        ranks.clean_up()
+        if self.ranks:
+            self.ranks.clean_up()
         self.ranks, self.listener, self.engaged = None, None, False
-        self._heard_at = time.monotonic()
+        self._heard_at = self._clock.now()
         self.caller.send(messages.Done())
+
+
+def _check_open_files(ranks: int, world_size: int) -> None:
+    """A store that runs out of descriptors drops connections, and the ranks would wait for ever."""
+    needed = max(16 + 8 * ranks, 36 + 2 * world_size)  # measured, in the agent and in rank 0
+    limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 <= limit < needed:
+        raise LaunchError(f"they need {needed} open files, but `ulimit -n` allows only {limit}")
 
 
 def _reach(address: str, port: int) -> None:

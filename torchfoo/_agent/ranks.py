@@ -18,6 +18,7 @@ from typing import Any
 import torch.multiprocessing
 
 from torchfoo._cluster import environment
+from torchfoo._cluster.clock import Clock
 from torchfoo._protocol import messages
 from torchfoo._protocol.channel import PACKETS, Channel, scratch_file, send_packet
 from torchfoo._protocol.messages import File, Outcome, Output, RankSetup, Request, Running
@@ -48,7 +49,6 @@ class RankProcess:
     pipes: dict[int, str] = field(default_factory=dict)  # each descriptor's stream
     files: list[File] = field(default_factory=list)  # both ends of those, held open
     deadline: float = math.inf
-    overstayed: bool = False
 
 
 class RankProcesses:
@@ -65,6 +65,7 @@ class RankProcesses:
         self.alive: list[RankProcess] = []
         self.reaped: list[RankProcess] = []
         self.stopping = False
+        self.clock = Clock()
         self._askers: dict[int, File] = {}  # by request number, the socket for the reply
         self._numbers = itertools.count()
 
@@ -114,7 +115,7 @@ class RankProcesses:
         return [rank.channel.write_fd for rank in self.alive if rank.channel.writing]
 
     def step(self, ready: set[int], child_ended: bool) -> None:
-        now = time.monotonic()
+        now = self.clock.now()
         for rank in list(self.alive):
             rank.channel.flush()
             for fd in ready.intersection(rank.pipes):
@@ -122,7 +123,8 @@ class RankProcesses:
             if rank.channel.read_fd in ready:
                 self._relay_messages(rank)
             if now > rank.deadline:
-                rank.overstayed, rank.deadline = rank.state is State.IDLE, math.inf
+                self.caller.send(messages.Overstayed(rank.setup.rank))
+                rank.deadline = math.inf
                 _kill(rank)
             if (code := self.exit_code(rank, child_ended)) is not None:
                 self.reap(rank, code)
@@ -191,8 +193,14 @@ class RankProcesses:
         return [rank for rank in self.alive if rank.state is State.IN_CALL]
 
     def close(self) -> None:
+        """A rank cuts its own exit short when that is idle, so here it only has to be bounded."""
         for rank in self.alive:
-            _dismiss(rank, after_failure=False)
+            self._dismiss(rank, max(rank.setup.timeout, rank.setup.grace_period + 3), False)
+
+    def _dismiss(self, rank: RankProcess, patience: float, after_failure: bool) -> None:
+        """A rank that is still in its call reads `Exit` when that ends."""
+        rank.channel.send(messages.Exit(after_failure))
+        rank.deadline = min(rank.deadline, self.clock.now() + patience)
 
     def stop(self, number: int, stacks: bool = False) -> None:
         if self.stopping and number != signal.SIGKILL:
@@ -205,8 +213,10 @@ class RankProcesses:
         for rank in self.alive:
             if number == signal.SIGKILL or rank.state is State.OPENING:
                 _kill(rank)
+            elif rank.state is State.IDLE:  # even `grace_period=0` leaves time for a plain exit
+                self._dismiss(rank, max(rank.setup.grace_period, 1) + 1, True)
             else:
-                _dismiss(rank, after_failure=True)
+                self._dismiss(rank, rank.setup.grace_period, True)
 
     def _dump_stacks(self) -> None:
         self.forward(STACK_SIGNAL)
@@ -221,9 +231,7 @@ class RankProcesses:
         while self._relay_messages(rank):
             pass
         dump = os.pread(rank.dump.fd, 1 << 20, 0).decode("unicode_escape", "replace")
-        self.caller.send(
-            messages.Exited(rank.setup.rank, code, dump, calls.__file__, rank.overstayed)
-        )
+        self.caller.send(messages.Exited(rank.setup.rank, code, dump, calls.__file__))
         self.alive.remove(rank)
         self.reaped.append(rank)
         rank.channel.close()
@@ -232,15 +240,6 @@ class RankProcesses:
 
     def clean_up(self) -> None:
         """Called last, when every rank has been reaped."""
-
-
-def _dismiss(rank: RankProcess, after_failure: bool) -> None:
-    """A rank that is still in its call reads `Exit` when that ends."""
-    rank.channel.send(messages.Exit(after_failure))
-    patience = rank.setup.grace_period
-    if rank.state is State.IDLE:  # even `grace_period=0` leaves time for an ordinary exit
-        patience = max(patience, 1)
-    rank.deadline = min(rank.deadline, time.monotonic() + patience)
 
 
 def _kill(rank: RankProcess) -> None:

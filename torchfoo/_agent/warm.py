@@ -9,6 +9,7 @@ from contextlib import suppress
 from torchfoo import _imports
 from torchfoo._cluster import devices
 from torchfoo._private import cpython, torch_runtime
+from torchfoo._rank.exiting import skip_earlier_c_handlers
 
 _ALWAYS = (torch_runtime.DYNAMO, "numpy.random")
 
@@ -30,6 +31,7 @@ class WarmImports:
                 self._load(name)
             for name in filter(importlib.util.find_spec, torch_runtime.LAZY_IMPORTS):
                 self._load(name)
+            skip_earlier_c_handlers()
             before = set(sys.modules)
             for name in preload:
                 self._load(name)

@@ -1,41 +1,28 @@
 """Choosing the root cause: a pure function of what the ranks have reported, and the time."""
 
-import re
 import signal
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
-from torchfoo._group.waits import awaits
+from torchfoo._group.process_group import START_TIME
+from torchfoo._group.stuck import Stuck, find_abandoned, find_late, is_knock_on_text
 from torchfoo._protocol.messages import (
     Exited,
     Lost,
     Outcome,
-    Progress,
     Quit,
     Raised,
+    RankSetup,
     Returned,
     Running,
 )
+from torchfoo._protocol.progress import Progress
 
 SETTLE = 1.0  # seconds for which other ranks' failures are awaited, to report them together
-_CERTAIN = 1.0  # seconds of waiting for a rank that has left, after which that is no fluke
-_START_TIME = 600.0  # ranks may arrive this far apart, however short the timeout
+_WATCH_LAG = 2.0  # seconds by which a rank's report may understate how long it has waited
 
-# What a rank raises because of another rank.
-KNOCK_ON = re.compile(
-    r"^torch\.distributed\.Dist(Network|Store)Error|ncclRemoteError"
-    r"|gloo.*(Connection (closed|reset|refused)|Broken pipe|Timed out|[Tt]imeout|pair closure)",
-    re.DOTALL,
-)
-
-
-class Stuck(NamedTuple):
-    rank: int  # the one they wait for
-    waiters: list[int]
-    left: bool  # it has returned or exited, and isn't just late
-
-
-Cause = Raised | Quit | Exited | Lost | Stuck
+Ending = Raised | Quit | Exited | Lost
+Cause = Ending | Stuck
 
 
 @dataclass
@@ -43,57 +30,69 @@ class Reports:
     """What the ranks have reported during one call, and when."""
 
     world_size: int
+    clock_from: float  # waits count from here: when all ran, or a debugger let go
     running: set[int] = field(default_factory=set)
     progress: dict[int, Progress] = field(default_factory=dict)
-    heard: dict[int, float] = field(default_factory=dict)  # when that progress came
+    last_waits: dict[int, Progress] = field(default_factory=dict)  # the last report with a wait
     outcomes: dict[int, Outcome] = field(default_factory=dict)
     exits: dict[int, Exited] = field(default_factory=dict)
-    failures: list[tuple[float, Raised | Quit | Exited | Lost]] = field(default_factory=list)
-    clock_from: float = 0.0  # waits count from here: when all ran, or a debugger let go
+    failures: list[tuple[float, Ending]] = field(default_factory=list)
 
-    def note(self, event: Any, now: float, our_doing: bool = False) -> None:
+    def note(self, event: Any, now: float, our_doing: bool) -> None:
         if isinstance(event, Running):
             self.running.add(event.rank)
             self.clock_from = now
         elif isinstance(event, Progress):
-            self.progress[event.rank], self.heard[event.rank] = event, now
+            # Two threads of a rank send these, so an older one may come later.
+            if event.taken_at >= self.progress.get(event.rank, event).taken_at:
+                self.progress[event.rank] = event
+            if event.waits:
+                self.last_waits[event.rank] = event
         elif isinstance(event, Outcome):
             self.outcomes[event.rank] = event
-            self.note(event.progress, now)
+            self.note(event.progress, now, our_doing)
         elif isinstance(event, Exited):  # torchrun's second report has only the code
             self.exits[event.rank] = self.exits.get(event.rank, event)._replace(code=event.code)
-        if isinstance(event, Raised | Quit | Exited | Lost) and not our_doing:
+        if isinstance(event, Ending) and not our_doing:
             self.failures.append((now, event))
-
-    @property
-    def all_returned(self) -> bool:
-        return self.all_reported and all(isinstance(o, Returned) for o in self.outcomes.values())
 
     @property
     def all_reported(self) -> bool:
         return len(self.outcomes) == self.world_size
 
+    @property
+    def all_ended_well(self) -> bool:
+        return self.all_reported and all(map(ended_well, self.outcomes.values()))
+
+
+def ended_well(event: object) -> bool:
+    """Whether a launcher would count it as a success."""
+    return isinstance(event, Returned) or (isinstance(event, Quit) and not event.code)
+
 
 def is_knock_on(event: object) -> bool:
-    return isinstance(event, Raised) and bool(KNOCK_ON.search(event.summary[:2000]))
+    return isinstance(event, Raised) and is_knock_on_text(event.summary)
 
 
-def diagnose(reports: Reports, now: float, timeout: float, grace_period: float) -> Cause | None:
-    """Why the attempt has failed, or `None` if it hasn't, or it is too early to say."""
-    events = [event for _, event in reports.failures]
-    if not events:
-        return _stuck(reports, now, timeout)
-    age = float("inf") if reports.all_reported else now - reports.failures[0][0]
-    real = [e for e in events if not is_knock_on(e)]
+def diagnose(reports: Reports, now: float, setup: RankSetup) -> Cause | None:
+    """Why the call has failed, or `None` if it hasn't, or it is too early to say."""
+    failures = [(at, event) for at, event in reports.failures if not ended_well(event)]
+    if not failures:
+        return _hang(reports, now, setup) or _left_behind(reports, now, setup)
+    age = float("inf") if reports.all_reported else now - failures[0][0]
+    real = [event for _, event in failures if not is_knock_on(event)]
     if not real:
-        return None if age < 2 * SETTLE else _behind_knock_on(reports, events[0])
+        first = failures[0][1]
+        return (_behind_knock_on(reports, first) or first) if age >= 2 * SETTLE else None
     # An exception says more than an exit, which may be a rank's own answer to trouble.
     cause = next((event for event in real if not isinstance(event, Quit)), real[0])
+    if isinstance(cause, Exited) and cause.code == -signal.SIGABRT:  # as by nccl's watchdog
+        return _behind_timeout(reports, reports.progress.get(cause.rank)) or cause
     if isinstance(cause, Exited | Lost):
         return cause
-    if isinstance(cause, Quit) and age < max(grace_period, SETTLE):
+    if isinstance(cause, Quit) and age < max(setup.grace_period, SETTLE):
         # The others may be on their way to the same exit, unless they wait for this one.
-        return cause if _stuck(reports, now, timeout) else None
+        return cause if _hang(reports, now, setup) else None
     return cause if age >= SETTLE else None
 
 
@@ -107,36 +106,55 @@ def after_sigterm(reports: Reports) -> Cause:
     return min(ends, key=is_knock_on)
 
 
-def _behind_knock_on(reports: Reports, first: Any) -> Cause:
-    """No rank failed of its own accord: one left the group, or a subgroup timed out."""
-    failed = {event.rank for _, event in reports.failures}
+def _hang(reports: Reports, now: float, setup: RankSetup) -> Stuck | Quit | None:
+    if len(reports.running) < reports.world_size:
+        if now - reports.clock_from < max(setup.timeout, START_TIME):
+            return None
+        late = min(set(range(reports.world_size)) - reports.running)
+        return Stuck(late, sorted(reports.running), left=False) if reports.running else None
+    ended = reports.outcomes
+    waiters = [p for p in reports.progress.values() if p.waits and p.rank not in ended]
+    if not waiters:
+        return None
+    finished = {rank: p for rank, p in reports.progress.items() if p.finished and rank in ended}
+    found = find_abandoned(waiters, finished)
+    for waiter in waiters if now - reports.clock_from >= setup.timeout else ():
+        for wait in waiter.waits:
+            # An operation with a timeout of its own is left to torch.
+            if abs(wait.timeout - setup.torch_timeout) < 0.01 and wait.seconds >= setup.timeout:
+                found = found or find_late(waiter.rank, wait, reports.progress, ended)
+    outcome = found and ended.get(found.rank)
+    return outcome if isinstance(outcome, Quit) else found
+
+
+def _left_behind(reports: Reports, now: float, setup: RankSetup) -> Cause | None:
+    """After a rank's `sys.exit(0)`, the others may go on for as long as they work."""
+    if not reports.failures:
+        return None
+    at, event = reports.failures[0]
+    others = [p for p in reports.progress.values() if p.rank not in reports.outcomes]
+    idle = len(others) + len(reports.outcomes) == reports.world_size and all(p.idle for p in others)
+    patience = setup.grace_period if idle else max(setup.grace_period, setup.timeout)
+    return event if now - at >= max(patience, SETTLE) else None
+
+
+def _behind_timeout(reports: Reports, waiter: Progress | None) -> Stuck | None:
+    """The late rank, if torch ended `waiter` for having waited too long."""
+    for wait in waiter.waits if waiter else ():
+        if waiter and wait.seconds + _WATCH_LAG >= wait.timeout:
+            return find_late(waiter.rank, wait, reports.progress, reports.outcomes)
+    return None
+
+
+def _behind_knock_on(reports: Reports, first: Ending) -> Cause | None:
+    """No rank failed of its own accord: torch's limit ran out, or a rank destroyed its group."""
+    if not (isinstance(first, Raised) and first.stage == "call"):
+        return None
+    if late := _behind_timeout(reports, reports.last_waits.get(first.rank)):
+        return late
+    failed = sorted(rank for rank, outcome in reports.outcomes.items() if not ended_well(outcome))
     others = [rank for rank in range(reports.world_size) if rank not in failed]
     left = [rank for rank in others if rank in reports.outcomes]
-    late = [r for r in others if awaits(first.progress, reports.progress.get(r, Progress(r)))]
-    if first.stage == "call" and (left or late):
-        return Stuck((late or left)[0], sorted(failed), (late or left)[0] in left)
-    return first
-
-
-def _stuck(reports: Reports, now: float, timeout: float) -> Stuck | None:
-    waiting = [p for p in reports.progress.values() if p.waited >= min(_CERTAIN, timeout)]
-    if not waiting:
-        return None
-    for rank, outcome in reports.outcomes.items():
-        # A wait from before the rank left may be over: its last act may have been to send.
-        still = (p for p in waiting if reports.heard[p.rank] - reports.heard[rank] >= _CERTAIN)
-        if waiters := [p.rank for p in still if awaits(p, outcome.progress)]:
-            return Stuck(rank, sorted(waiters), left=True)
-    limit = timeout if len(reports.running) == reports.world_size else max(timeout, _START_TIME)
-    if min(max(p.waited for p in waiting), now - reports.clock_from) < limit:
-        return None
-    everyone = [reports.progress.get(rank, Progress(rank)) for rank in range(reports.world_size)]
-
-    def suspicion(other: Progress) -> tuple[bool, ...]:
-        awaited = any(awaits(p, other) for p in waiting if p is not other)
-        busy = not other.waited and other.rank not in reports.outcomes
-        return other.rank not in reports.running, awaited and busy, busy, not other.waited, awaited
-
-    late = max(everyone, key=suspicion)
-    waiters = sorted(p.rank for p in everyone if p.waited and p is not late)
-    return Stuck(late.rank, waiters, left=late.rank in reports.outcomes)
+    if left or len(others) == 1:  # even if the watch saw nothing, nobody else can be to blame
+        return Stuck((left or others)[0], failed, left=bool(left))
+    return None

@@ -3,12 +3,13 @@
 import os
 from typing import NamedTuple
 
+from torchfoo._caller import prompts
 from torchfoo._caller.agents import Agents
 from torchfoo._caller.hosts import Host
 from torchfoo._caller.output import terminals
 from torchfoo._cluster import cpu_cores, environment, identity, network
 from torchfoo._errors import warn
-from torchfoo._group import placement, process_group
+from torchfoo._group import placement, process_group, waits
 from torchfoo._options import Options
 from torchfoo._protocol.messages import Hello, Listen, Listening, RankSetup, Start
 
@@ -58,7 +59,7 @@ def make_starts(layout: Layout, agents: Agents, restarts: int) -> list[Start]:
         torchrun = _torchrun_options(options, layout.meeting_request())
     else:
         meeting = _meeting_point(layout, agents, hellos)
-    starts = []
+    timeout, starts = options.timeout or process_group.default_timeout(plan.backend), []
     for index, (host, count) in enumerate(zip(layout.hosts, plan.workers, strict=True)):
         env = host.variables() | options.env
         env["TORCHELASTIC_RESTART_COUNT"] = str(restarts)
@@ -77,7 +78,9 @@ def make_starts(layout: Layout, agents: Agents, restarts: int) -> list[Start]:
                 world_size=world_size,
                 backend=plan.backend,
                 force=options.force,
-                timeout=options.timeout or process_group.default_timeout(plan.backend),
+                timeout=timeout,
+                torch_timeout=timeout + _backstop(plan.backend, options),
+                subgroups_too=options.timeout is not None,
                 grace_period=options.grace_period,
                 threads=threads,
                 env=env | environment.for_rank(place, on_gpus, meeting),
@@ -88,6 +91,17 @@ def make_starts(layout: Layout, agents: Agents, restarts: int) -> list[Start]:
         ]
         starts.append(Start(ranks, terminals(), torchrun))
     return starts
+
+
+def _backstop(backend: str, options: Options) -> float:
+    """How much later than `timeout` torch's own limit comes.
+
+    The caller enforces `timeout` itself, since it can name the late rank and stop the clock for a
+    debugger. But torch's clock can't be stopped, so only a debugger is worth a long backstop.
+    """
+    if prompts.someone_can_answer() and waits.sees_every_wait(backend, os.environ | options.env):
+        return 86400
+    return 10
 
 
 def _meeting_point(layout: Layout, agents: Agents, hellos: list[Hello]) -> Listening:

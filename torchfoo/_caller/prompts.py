@@ -3,6 +3,7 @@
 import math
 import sys
 import time
+from contextlib import suppress
 from typing import NamedTuple
 
 from torchfoo._protocol.messages import Prompt, Resumed
@@ -42,6 +43,18 @@ class PromptQueue:
             return None
         self._owned_until = math.inf
         return self._waiting.pop(self._owner)
+
+
+def someone_can_answer() -> bool:
+    """Whether the caller reads from a terminal or a notebook."""
+    with suppress(AttributeError, OSError, ValueError):  # no stdin, or a closed one
+        return in_notebook() or sys.stdin.isatty()
+    return False
+
+
+def in_notebook() -> bool:
+    ipython = sys.modules.get("IPython")
+    return ipython is not None and hasattr(ipython.get_ipython(), "kernel")
 
 
 def read_line(prompt: Prompt) -> str | None:

@@ -141,10 +141,15 @@ class ErrorBuilder:
                 "rank must make the same collective calls; look for one inside rank_zero_only or "
                 "an `if` on the rank, or for ranks with different numbers of batches."
             )
+        elif cause.cycle:
+            text = (
+                f"{self._who(cause.rank)} and {waiters} wait for each other. They must make their "
+                "collective calls, sends and receives in the same order."
+            )
         else:
             text = (
                 f"{self._who(cause.rank)} has kept {waiters} waiting past the timeout. If it is "
-                f"only slow, raise `timeout`, which is {timeout:g} s."
+                f"only slow, raise `timeout`, which is {timeout:g} s, or the subgroup's own."
             )
         return WorkerStuckError(*self._about(cause.rank, f"{text}\n\n{self.stacks()}"))
 

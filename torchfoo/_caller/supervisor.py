@@ -1,8 +1,8 @@
 """Supervising one set of ranks: starting them, following each call, and ending them."""
 
 import enum
+import logging
 import signal
-import time
 from contextlib import suppress
 from typing import Any
 
@@ -14,6 +14,7 @@ from torchfoo._caller.layout import Layout, make_starts
 from torchfoo._caller.output import OutputRelay
 from torchfoo._caller.report import ErrorBuilder, name_ranks
 from torchfoo._caller.signals import Interrupted, Signals
+from torchfoo._cluster.clock import Clock
 from torchfoo._errors import LaunchError, warn
 from torchfoo._group.world import Failure, Success
 from torchfoo._options import Options
@@ -53,11 +54,13 @@ class Supervisor:
         self._agents = Agents(options, signals)
         self._prompts = prompts.PromptQueue()
         self._interrupts = 0
+        self._overstayed: set[int] = set()
+        self._clock = Clock()
 
     def start(self, layout: Layout, restarts: int) -> None:
         self._agents.start(layout.hosts)
         self._starts = make_starts(layout, self._agents, restarts)
-        self._timeout = self._starts[0].ranks[0].timeout
+        self._setup = self._starts[0].ranks[0]
         self._hostnames: list[str] = []
         for index, start in enumerate(self._starts):
             self._agents.send_to(index, start)
@@ -65,7 +68,7 @@ class Supervisor:
         self.state = State.IDLE
 
     def submit(self, submit: messages.Submit) -> Success | Failure:
-        self._reports = Reports(len(self._hostnames))
+        self._reports = Reports(len(self._hostnames), self._clock.now())
         self._output.begin(len(self._hostnames))
         self._agents.send(submit)
         self.state = State.IN_CALL
@@ -82,8 +85,7 @@ class Supervisor:
         try:
             if self.state is State.IDLE:
                 self._end(messages.Close())
-                self._await_exits()
-                self._warn_of_overstays()
+                self._await_slow_exits()
         finally:
             self.state = State.CLOSED
             self._agents.close()
@@ -97,11 +99,22 @@ class Supervisor:
             self._listen()
         self._output.finish()
 
-    def _warn_of_overstays(self) -> None:
-        if late := [end.rank for end in self._reports.exits.values() if end.overstayed]:
+    def _await_slow_exits(self) -> None:
+        slow_from = self._clock.now() + self._options.grace_period + 2
+        while not self._agents.all_done and self._clock.now() < slow_from:
+            self._listen()
+        working = set(range(len(self._hostnames))) - self._reports.exits.keys() - self._overstayed
+        if working and not self._agents.all_done:
+            logging.getLogger("torchfoo").warning(
+                "Waiting up to %g s for %s, where a thread or an exit hook is still working",
+                self._setup.timeout,
+                name_ranks(working),
+            )
+        self._await_exits()
+        if self._overstayed:
             warn(
-                f"{name_ranks(late)} returned but didn't exit within grace_period, and had to be "
-                "killed; look for a non-daemon thread, or an exit hook that blocks"
+                f"{name_ranks(self._overstayed)} returned but didn't exit, and was cut short: a "
+                "non-daemon thread or an exit hook was idle for grace_period, or outlasted timeout"
             )
 
     def _listen(self) -> None:
@@ -144,6 +157,8 @@ class Supervisor:
             case Exited():
                 self._output.keep(message.rank, message.dump)
                 message = message._replace(stderr=connection.stderr)
+            case messages.Overstayed(rank):
+                self._overstayed.add(rank)
             case messages.Terminated():
                 self._on_signal(signal.SIGTERM)
             # Under torchrun, the ranks' exits come ahead of the reason for them.
@@ -154,7 +169,7 @@ class Supervisor:
                 first_rank = self._starts[host].ranks[0].rank
                 message = messages.Lost(first_rank, connection.process.returncode, message.reason)
         # Once the ranks are being ended, what befalls them is our doing.
-        self._reports.note(message, time.monotonic(), our_doing=self.state is not State.IN_CALL)
+        self._reports.note(message, self._clock.now(), our_doing=self.state is not State.IN_CALL)
 
     def _explain(self, operands: messages.Parcel) -> str | None:
         with suppress(Exception):
@@ -164,14 +179,12 @@ class Supervisor:
 
     def _decide(self) -> None:
         reports = self._reports
-        if reports.all_returned:
+        if reports.all_ended_well:
             self.state = State.IDLE
         elif self._prompts.active and not reports.failures:
             self._serve_prompt()
-            reports.clock_from = time.monotonic()
-        elif cause := diagnose(
-            reports, time.monotonic(), self._timeout, self._options.grace_period
-        ):
+            reports.clock_from = self._clock.now()
+        elif cause := diagnose(reports, self._clock.now(), self._setup):
             self.cause = cause
             self._end(Stop(signal.SIGTERM, stacks=isinstance(cause, Stuck)))
 
@@ -189,14 +202,20 @@ class Supervisor:
             return Failure(interrupt)
         if isinstance(self.cause, LaunchError):
             return Failure(self.cause)
-        if self.cause is None and self._reports.all_returned:
+        if self.cause is None and self._reports.all_ended_well:
             return self._success()
-        return Failure(errors.build(self.cause or after_sigterm(self._reports), self._timeout))
+        return Failure(
+            errors.build(self.cause or after_sigterm(self._reports), self._setup.timeout)
+        )
 
-    def _success(self) -> Success:
-        values = []
+    def _success(self) -> Success | Failure:
+        if isinstance(first := self._reports.outcomes[0], messages.Quit):
+            return Failure(SystemExit(first.code))
+        values: list[Any] = []
         for rank, outcome in sorted(self._reports.outcomes.items()):
-            assert isinstance(outcome, Returned)
+            if not isinstance(outcome, Returned):
+                values.append(None)
+                continue
             if outcome.random:
                 random_state.go_on_from(outcome.random)
             if outcome.value:

@@ -2,6 +2,7 @@
 
 import logging
 import sys
+from contextlib import suppress
 
 from torchfoo._caller.diagnosis import Stuck
 from torchfoo._caller.layout import Layout
@@ -66,7 +67,8 @@ class SupervisedWorld(World):
     def close(self) -> None:
         with self._signals:
             if self._supervisor:
-                self._supervisor.close()
+                with suppress(Interrupted):  # Ctrl-C itself is raised on the way out
+                    self._supervisor.close()
 
     def _started(self) -> Supervisor:
         if self._supervisor is None:

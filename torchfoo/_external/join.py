@@ -1,31 +1,30 @@
 """A call in a process that is a rank already: of a launcher's job, or of a live group."""
 
 import importlib
+import logging
 import os
 import socket
+import time
 import traceback
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from typing import Any
+from contextlib import ExitStack
 
 import torch
 
 from torchfoo import _imports
-from torchfoo._caller.diagnosis import KNOCK_ON
 from torchfoo._cluster import cpu_cores, devices, environment
+from torchfoo._cluster.clock import Clock
 from torchfoo._cluster.identity import LauncherRank
 from torchfoo._errors import warn
-from torchfoo._external import rendezvous
+from torchfoo._external import rendezvous, values
 from torchfoo._external.peers import Peers
-from torchfoo._group import process_group
-from torchfoo._group.collectives import all_gather, barrier, broadcast
-from torchfoo._group.helpers import get_rank
+from torchfoo._group import process_group, teardown, waits
+from torchfoo._group.activity import users_threads
+from torchfoo._group.collectives import all_gather
+from torchfoo._group.stuck import is_knock_on_text
 from torchfoo._group.world import Failure, Success, World
 from torchfoo._options import Options
-from torchfoo._packing.calls import Call, pack_result
-from torchfoo._packing.parcel import to_bytes, unpack
+from torchfoo._packing.calls import Call
 from torchfoo._private import torch_runtime
-from torchfoo._protocol.messages import Parcel
 
 
 class NestedWorld(World):
@@ -33,86 +32,93 @@ class NestedWorld(World):
 
     def submit(self, call: Call, gather: bool) -> Success | Failure:
         value = call.func(*call.args, **call.kwargs)
-        return Success(*_exchange(_freeze(value, True), True)) if gather else Success([value], [])
+        if not gather:
+            return Success([value], [])
+        pairs = all_gather((values.freeze(value), socket.gethostname()))
+        return Success([values.thaw(data) for data, _ in pairs], [host for _, host in pairs])
 
 
 class LauncherWorld(World):
-    """The ranks that a launcher started, of which this process is one."""
+    """The ranks that a launcher started, of which this process is one.
+
+    - Every process gets the same values, so the script goes on alike in all of them.
+    - After `close` the group is gone, and the environment and torch's settings are as before.
+    """
 
     def __init__(self, options: Options, me: LauncherRank) -> None:
         self._options, self._me = options, me
+        self._undo = ExitStack()
+        self._peers: Peers | None = None
+        self._failed = False
 
     def submit(self, call: Call, gather: bool) -> Success | Failure:
-        return Success(*join(call, self._options, self._me, gather))
-
-
-def _freeze(value: Any, everyone: bool) -> bytes:
-    return to_bytes(pack_result(value, [])) if everyone or get_rank() == 0 else b""
-
-
-def _exchange(data: bytes, everyone: bool) -> tuple[list[Any], list[str]]:
-    if not everyone:
-        return [unpack(Parcel(broadcast(data)), [])[0]], []
-    pairs = all_gather((data, socket.gethostname()))
-    return [unpack(Parcel(data), [])[0] for data, _ in pairs], [host for _, host in pairs]
-
-
-def join(
-    call: Call, options: Options, me: LauncherRank, everyone: bool
-) -> tuple[list[Any], list[str]]:
-    """Join the launcher's other ranks, call, and clean up."""
-    with _as_rank(options, me) as peers:
+        self._failed = True  # until the ranks have met
+        peers, rank = self._peers or self._join(), self._me.rank
+        ending, data, own_exit = "returned", None, SystemExit(0)
         try:
-            data = _freeze(call.func(*call.args, **call.kwargs), everyone)
+            value = call.func(*call.args, **call.kwargs)
+            data = values.freeze(value) if gather or rank == 0 else None
         except BaseException as error:
-            if isinstance(error, SystemExit) and not error.code:
-                peers.await_all()
+            if not isinstance(error, SystemExit) or error.code:
+                summary = "".join(traceback.format_exception_only(error)).strip()[:2000]
+                first = peers.announce(rank, f"raised {summary}")
+                if first and is_knock_on_text(summary):
+                    raise first from None
                 raise
-            summary = "".join(traceback.format_exception_only(error)).strip()[:2000]
-            first = peers.announce(me.rank, f"raised {summary}")
-            if first and KNOCK_ON.search(summary):
-                raise first from None
-            raise
-        peers.await_all()
-        if (
-            not process_group.is_distributed()
-        ):  # the function destroyed it, as code for torchrun does
-            _setup(options, me)
-        result = _exchange(data, everyone)
-        peers.stop()
-        barrier()  # until all have stopped watching, a rank's exit would look like a failure
-        return result
+            ending, own_exit = "exited", error
+        reports = peers.meet(values.report(ending, data, self._me.world_size if gather else 1))
+        results = values.collect(reports, data, rank, peers)
+        self._failed = False
+        if "exited" in (ending, reports[0].ending):
+            return Failure(own_exit)
+        return Success(results, [report.hostname for report in reports])
 
+    def close(self) -> None:
+        peers, self._peers = self._peers, None
+        with self._undo:
+            if peers and not self._failed:
+                self._await_threads(peers)
+                peers.meet(None)
+                peers.part()
 
-def _setup(options: Options, me: LauncherRank) -> process_group.GroupInfo:
-    meeting = rendezvous.find(me, options)
-    return process_group.join(
-        me.rank, me.world_size, me.local_rank, meeting, options.backend, options.timeout
-    )
-
-
-@contextmanager
-def _as_rank(options: Options, me: LauncherRank) -> Iterator[Peers]:
-    with ExitStack() as stack:
-        stack.enter_context(environment.patched(options.env))
+    def _join(self) -> Peers:
+        options, me, undo = self._options, self._me, self._undo
+        undo.enter_context(environment.patched(options.env))
         with _imports.paused_gc():  # imported later, it keeps the group's threads alive for good
             importlib.import_module(torch_runtime.DYNAMO)
-        stack.callback(process_group.cleanup_distributed)
-        group = _setup(options, me)
+        undo.callback(self._leave_group)
+        place, meeting = (me.rank, me.world_size, me.local_rank), rendezvous.find(me, options)
+        group = process_group.join(*place, meeting, options.backend, options.timeout)
         _warn_of_idle_gpus(group, me.rank)
-        stack.enter_context(environment.patched(_variables(group, me, options)))
+        undo.enter_context(environment.patched(_variables(group, me, options)))
+        undo.enter_context(waits.counting())
+        undo.enter_context(torch_runtime.default_timeout(options.timeout))
         cores = min(cpu_cores.usable_cores() * group.local_size, os.cpu_count() or 1)  # if bound
         if threads := cpu_cores.per_rank(cores, group.local_size, os.environ, own_host=True):
-            stack.callback(torch.set_num_threads, torch.get_num_threads())
+            undo.callback(torch.set_num_threads, torch.get_num_threads())
             torch.set_num_threads(threads)
-        peers = Peers(group, me.rank, options.grace_period)
-        stack.callback(peers.close)
-        try:
-            yield peers
-        except BaseException:
-            if process_group.uses_nccl():
-                torch_runtime.abort_group()
-            raise
+        self._peers = Peers(group, me.rank, options.grace_period)
+        undo.callback(self._peers.close)
+        return self._peers
+
+    def _await_threads(self, peers: Peers) -> None:
+        """A thread that the function started, as for `async_save`, may still need the group."""
+        grace_period, clock, said = self._options.grace_period, Clock(), False
+        timeout = self._options.timeout or process_group.default_timeout(self._options.backend)
+        watch = waits.Watch(self._me.rank, grace_period)
+        while users_threads(but=peers.older_threads) and clock.now() < timeout:
+            if watch.sample().idle:
+                break
+            if clock.now() > grace_period and not said:
+                text = "Waiting up to %g s for rank %d, where a thread is still working"
+                logging.getLogger("torchfoo").warning(text, timeout, self._me.rank)
+                said = True
+            time.sleep(waits.TICK / 5)
+
+    def _leave_group(self) -> None:
+        abort = self._failed and process_group.uses_nccl()  # it would wait for dead peers
+        if not teardown.leave_group(self._options.grace_period, abort) and not self._failed:
+            warn("destroying the process group took longer than grace_period, so it was aborted")
 
 
 def _variables(

@@ -3,8 +3,9 @@
 srun, for one, lets the other tasks run on when one fails.
 """
 
-import json
+import io
 import os
+import pickle
 import signal
 import socket
 import sys
@@ -12,30 +13,39 @@ import threading
 import time
 import traceback
 from contextlib import ExitStack, suppress
+from typing import Any
 
 import torch.distributed as dist
 
 from torchfoo._cluster import network
 from torchfoo._errors import LaunchError, WorkerError, WorkerStuckError
-from torchfoo._group import waits
+from torchfoo._group import stuck, waits
+from torchfoo._group.activity import OUR_THREADS, users_threads
 from torchfoo._group.process_group import GroupInfo
 from torchfoo._private import cpython
 from torchfoo._protocol.channel import wait
-from torchfoo._protocol.messages import Progress
 
-_POLL = 0.5
 _PATIENCE = 3.0  # seconds for this rank to come to an end by itself, after another has failed
 
 
 class Peers:
+    """This rank's view of the others, through the store alone.
+
+    - It makes no collective, which could time out, or meet one of the user's.
+    - The first failure that any rank announces is the one that all see.
+    - If this rank is still in its function a few seconds after a failure, a thread ends it.
+    """
+
     def __init__(self, group: GroupInfo, rank: int, grace_period: float) -> None:
-        self._seats, self._rank, self._grace_period = group.locations, rank, grace_period
+        self._locations, self._rank, self._grace_period = group.locations, rank, grace_period
         # A connection of its own: the group's may be busy.
-        self._store: dist.Store = group.store.clone()  # type: ignore[attr-defined]
+        self.store: dist.Store = group.store.clone()  # type: ignore[attr-defined]
+        self.older_threads = threading.enumerate()
+        self._meetings = 0
         self._sockets = ExitStack()
         self._lifeline = self._tie(group.addresses)
         self._done = threading.Event()
-        self._thread = threading.Thread(target=self._watch, name="torchfoo", daemon=True)
+        self._thread = threading.Thread(target=self._watch, name=OUR_THREADS, daemon=True)
         self._thread.start()
 
     def _tie(self, addresses: list[str | None]) -> list[int]:
@@ -47,75 +57,113 @@ class Peers:
         if self._rank and (address := addresses[self._rank]):  # the store shows rank 0's death
             with suppress(LaunchError):
                 port = self._sockets.enter_context(network.listen(address, 0)).getsockname()[1]
-        self._store.set(f"lifeline/{self._rank}", str(port))
+        self.store.set(f"lifeline/{self._rank}", str(port))
         if following == len(addresses) or not (address := addresses[following]):
             return []
-        port = int(self._store.get(f"lifeline/{following}"))
-        near = self._seats[self._rank].host == self._seats[following].host
+        port = int(self.store.get(f"lifeline/{following}"))
+        near = self._locations[self._rank].host == self._locations[following].host
         if port and (near or not network.is_loopback(address)):
             with suppress(OSError):  # a firewall
                 line = socket.create_connection((address, port), _PATIENCE)
                 return [self._sockets.enter_context(line).fileno()]
         return []
 
-    def stop(self) -> None:
+    def meet(self, report: object) -> list[Any]:
+        """Wait for every rank, however long, and return their small reports, or raise a failure."""
+        key, size = f"meeting/{self._meetings}", len(self._locations)
+        pause, finished = 0.0001, False
+        with suppress(dist.DistError):
+            self._append(f"{key}/reports", (self._rank, report))
+            arrived = self.store.add(key, 1)
+            while arrived < size:
+                if failure := self.failure():
+                    raise failure
+                if pause > 0.05 and not finished and not users_threads(but=self.older_threads):
+                    self._append(f"{key}/finished", waits.snapshot(self._rank, finished := True))
+                time.sleep(pause := min(pause * 1.3, waits.TICK))
+                arrived = self.store.add(key, 0)
+            reports = dict(self._read(f"{key}/reports"))
+            if self._rank == 0 and self._meetings:  # every rank is past the last meeting
+                for suffix in ("", "/reports", "/finished"):
+                    self.store.delete_key(f"meeting/{self._meetings - 1}{suffix}")
+            self._meetings += 1
+            return [reports[rank] for rank in range(size)]
+        raise self._store_is_gone()
+
+    def fresh_store(self) -> "dist.Store":
+        return dist.PrefixStore(f"after/{self._meetings}", self.store)
+
+    def _append(self, key: str, value: object) -> None:
+        self.store.append(key, pickle.dumps(value))  # type: ignore[attr-defined]
+
+    def _read(self, key: str) -> list[Any]:
+        data = io.BytesIO(self.store.get(key) if self.store.check([key]) else b"")
+        values = []
+        while data.tell() < len(data.getbuffer()):
+            values.append(pickle.load(data))
+        return values
+
+    def part(self) -> None:
+        """After the last meeting. Until all have stopped watching, an exit looks like a failure."""
+        self._stop_watching()
+        with suppress(dist.DistError):  # rank 0 takes the store with it, once it has seen all
+            parted = self.store.add("parted", 1)
+            while parted < len(self._locations) and not self.failure():
+                time.sleep(0.002)
+                parted = self.store.add("parted", 0)
+
+    def close(self) -> None:
+        self._stop_watching()
+        self._sockets.close()
+
+    def _stop_watching(self) -> None:
         self._done.set()
         self._thread.join()
 
-    def close(self) -> None:
-        self.stop()
-        self._sockets.close()
-
-    def announce(self, rank: int, text: str, stuck: bool = False) -> WorkerError | None:
+    def announce(self, rank: int, text: str, is_stuck: bool = False) -> WorkerError | None:
         """Tell the others of a failure. Returns another rank's, if that came first."""
         with suppress(dist.DistError):
-            self._store.compare_set("failure", "", json.dumps([rank, text, stuck]))
+            self._append("failures", (rank, text, is_stuck))
         failure = self.failure()
         return failure if failure and failure.rank != self._rank else None
 
     def failure(self) -> WorkerError | None:
         try:
-            if not self._store.check(["failure"]):
-                return None
-            rank, text, stuck = json.loads(self._store.get("failure"))
+            failures = self._read("failures")
         except dist.DistError:
-            rank, text, stuck = 0, "is gone, and the ranks' store with it", False
-        host = self._seats[rank].host
-        return (WorkerStuckError if stuck else WorkerError)(
-            f"rank {rank} on {host} {text}", rank, host
-        )
+            return self._store_is_gone()
+        return self.blame(*failures[0]) if failures else None
 
-    def await_all(self) -> None:
-        """Wait for every rank to finish. A collective could time out, or meet one of the user's."""
-        self._store.set("finished", json.dumps([self._rank, waits.final(self._rank).counts]))
-        pause, count = 0.001, self._store.add("count", 1)
-        while count < len(self._seats):
-            if failure := self.failure():
-                raise failure
-            time.sleep(pause := min(pause * 1.5, _POLL))
-            with suppress(dist.DistError):
-                count = self._store.add("count", 0)
+    def _store_is_gone(self) -> WorkerError:
+        return self.blame(0, "is gone, and the ranks' store with it")
+
+    def blame(self, rank: int, text: str, is_stuck: bool = False) -> WorkerError:
+        host = self._locations[rank].host
+        kind = WorkerStuckError if is_stuck else WorkerError
+        return kind(f"rank {rank} on {host} {text}", rank, host)
 
     def _watch(self) -> None:
-        watch = waits.Watch(self._rank)
+        watch = waits.Watch(self._rank, self._grace_period)
         while not (failure := self.failure()):
-            if self._done.wait(_POLL):
+            if self._done.wait(2 * waits.TICK):
                 return
             if self._lifeline and wait(self._lifeline, [], 0):
                 self.announce(self._rank + 1, "died")
             with suppress(dist.DistError):
-                if (own := watch.sample()).waited > 1 and self._store.check(["finished"]):
-                    other = Progress(*json.loads(self._store.get("finished")))
-                    if other.rank != self._rank and waits.awaits(own, other):
-                        stack = "".join(traceback.format_stack(cpython.main_frame()))
-                        text = f"has returned, and left rank {self._rank} waiting at:\n{stack}"
-                        self.announce(other.rank, text, stuck=True)
+                self._look_for_hang(watch)
         if not self._done.wait(_PATIENCE):
-            print(
-                f"torchfoo: ending rank {self._rank}, because {failure}",
-                file=sys.stderr,
-                flush=True,
-            )
+            text = f"torchfoo: ending rank {self._rank}, because {failure}"
+            print(text, file=sys.stderr, flush=True)
             os.kill(os.getpid(), signal.SIGTERM)
             if not self._done.wait(self._grace_period):
                 os._exit(1)
+
+    def _look_for_hang(self, watch: waits.Watch) -> None:
+        meeting, own = self._meetings, watch.sample()
+        if not own.blocked:
+            return
+        finished = {each.rank: each for each in self._read(f"meeting/{meeting}/finished")}
+        if self._rank not in finished and (found := stuck.find_abandoned([own], finished)):
+            stack = "".join(traceback.format_stack(cpython.main_frame()))
+            text = f"has returned, and left rank {self._rank} waiting at:\n{stack}"
+            self.announce(found.rank, text, is_stuck=True)

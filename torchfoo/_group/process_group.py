@@ -18,6 +18,8 @@ from torchfoo._errors import LaunchError, warn
 from torchfoo._group import placement
 from torchfoo._group.placement import RankLocation
 
+START_TIME = 600.0  # ranks that we start may arrive this far apart, however short the timeout
+
 
 class GroupInfo(NamedTuple):
     locations: list[RankLocation]  # by rank
@@ -94,6 +96,7 @@ def join(
     meeting: network.MeetingPoint,
     backend: str,
     timeout: float | None,
+    start_time: float = 0,
 ) -> GroupInfo:
     """`setup_distributed`, for arguments that have been checked."""
     global _group_info
@@ -102,7 +105,8 @@ def join(
     cleanup_distributed()  # the user may have destroyed the last group through torch
 
     limit = None if timeout is None else timedelta(seconds=timeout)
-    store = _open_store(meeting, rank, world_size, limit)
+    store_limit = max(limit or dist.constants.default_pg_timeout, timedelta(seconds=start_time))
+    store = _open_store(meeting, rank, world_size, store_limit)
     locations, addresses = _meet(store, rank, world_size, local_rank, meeting.address)
     gpus = placement.choose_devices(locations)
     backend = placement.choose_backend(backend, gpus is not None)
@@ -137,22 +141,27 @@ def join(
     return _group_info
 
 
+def await_all(group: GroupInfo) -> None:
+    """A barrier that has the store's timeout, and isn't one of the group's collectives."""
+    if group.store.add("ready", 1) == len(group.locations):
+        group.store.set("all ready", "")
+    group.store.wait(["all ready"])
+
+
 def cleanup_distributed() -> None:
     """Destroy the default process group. Does nothing if there is none."""
     global _group_info
-    if is_distributed():
-        dist.destroy_process_group()
-    if _group_info is not None:
-        _group_info.undo.close()
-        _group_info = None
+    info, _group_info = _group_info, None
+    with info.undo if info else ExitStack():
+        if is_distributed():
+            dist.destroy_process_group()
 
 
 def _open_store(
-    meeting: network.MeetingPoint, rank: int, world_size: int, timeout: timedelta | None
+    meeting: network.MeetingPoint, rank: int, world_size: int, timeout: timedelta
 ) -> "dist.Store":
     global _last_store
     address, port, listener = meeting
-    timeout = timeout or dist.constants.default_pg_timeout
     if _last_store is not None and _last_store[0] == (address, port):
         store = _last_store[1]
         store.set_timeout(timeout)

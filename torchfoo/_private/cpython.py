@@ -1,6 +1,8 @@
 """Private APIs of CPython and its standard library."""
 
 import atexit
+import concurrent.futures.thread
+import ctypes
 import logging
 import multiprocessing
 import multiprocessing.resource_tracker
@@ -9,7 +11,7 @@ import os
 import sys
 import threading
 import weakref
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 from types import FrameType, ModuleType
 from typing import Any
@@ -56,11 +58,21 @@ def run_finalizers() -> None:
             finalizer()
 
 
-def run_exit_hooks() -> None:
-    """What the interpreter does on its way out, and a forked child skips."""
-    threading._shutdown()  # type: ignore[attr-defined]
-    atexit._run_exitfuncs()
-    multiprocessing.util._exit_function()  # type: ignore[attr-defined]
+def exit_steps() -> list[Callable[[], object]]:
+    """What the interpreter does first on its way out, and a forked child skips."""
+    join_threads = threading._shutdown  # type: ignore[attr-defined]
+    return [join_threads, atexit._run_exitfuncs, multiprocessing.util._exit_function]  # type: ignore[attr-defined]
+
+
+def finalize(obj: object) -> None:
+    """Call `__del__` as the collector does: once, and printing what it raises."""
+    ctypes.pythonapi.PyObject_CallFinalizer(ctypes.py_object(obj))
+
+
+def is_idle_pool_worker(thread: threading.Thread) -> bool:
+    """A `ThreadPoolExecutor` keeps its threads until exit. One with a task is in a deeper frame."""
+    frame = sys._current_frames().get(thread.ident or 0)
+    return frame is not None and frame.f_code is concurrent.futures.thread._worker.__code__
 
 
 @contextmanager

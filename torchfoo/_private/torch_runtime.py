@@ -4,10 +4,15 @@ Nothing public tells how far a rank has come, or whether it waits.
 """
 
 import json
-from contextlib import suppress
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from datetime import timedelta
+from types import FrameType
 from typing import Any
 
 import torch
+import torch.distributed.distributed_c10d as c10d
 
 # The first optimizer or DDP imports this, which costs as much as torch itself.
 DYNAMO = "torch._dynamo"
@@ -15,27 +20,104 @@ DYNAMO = "torch._dynamo"
 LAZY_IMPORTS = ("torch.profiler._cupti_monitor",)
 
 
-def collective_counts() -> dict[str, int]:
-    """How many collectives this rank has entered, for each group that it is in."""
-    counts: dict[str, int] = {}
-    for group, name in list(torch.distributed.distributed_c10d._world.pg_names.items()):
-        with suppress(RuntimeError):  # a backend that doesn't count
-            counts[name] = group._get_sequence_number_for_group()  # type: ignore[attr-defined]
-    return counts
+def groups() -> dict[str, Any]:
+    """The groups that this rank is in, by name. A name is the same in every rank."""
+    return {name: group for group, name in list(c10d._world.pg_names.items())}
 
 
-def flight_records(entries: bool) -> list[dict[str, Any]]:
-    """The flight recorders' dumps. One with its entries can take 0.1 s."""
-    c10d = torch._C._distributed_c10d
-    names = [
-        name for name in ("_dump_fr_trace_json", "_dump_nccl_trace_json") if hasattr(c10d, name)
+def members(group: Any) -> list[int]:
+    return list(c10d._world.pg_group_ranks.get(group, ()))
+
+
+def backend_for(group: Any, device: torch.device) -> Any:
+    with suppress(RuntimeError):  # a group that is written in Python has none
+        return group._get_backend(device)
+    return None
+
+
+def backends(group: Any) -> list[Any]:
+    found = (backend_for(group, device) for device in group._device_types)
+    return list({backend.name(): backend for backend in found if backend}.values())
+
+
+def sequence_number(backend: Any) -> int:
+    with suppress(RuntimeError):  # a backend that doesn't count
+        return backend._get_sequence_number_for_group()
+    return 0
+
+
+def timeout_of(backend: Any) -> float:
+    return backend.options._timeout.total_seconds() if hasattr(backend, "options") else math.inf
+
+
+def _flight_records(entries: bool) -> list[dict[str, Any]]:
+    """gloo and the older nccl have a recorder each. From torch 2.15, so has every other backend."""
+    native: Any = torch._C._distributed_c10d
+    dumps = [native._dump_fr_trace_json(entries, True)]
+    if hasattr(native, "_dump_nccl_trace_json"):
+        dumps.append(native._dump_nccl_trace_json(entries, True))
+    if hasattr(native, "FlightRecorderHook"):
+        names = {backend.name() for group in groups().values() for backend in backends(group)}
+        for name in sorted(names - {"gloo"}):
+            with suppress(TypeError, RuntimeError):  # an older torch, or one without a recorder
+                dumps.append(native._dump_fr_trace_json(entries, True, backend=name))
+    return list(map(json.loads, dumps))
+
+
+def unfinished_statuses() -> list[object]:
+    """Quick, and changes whenever a collective ends. It may list a group that is in fact done."""
+    return [
+        status
+        for record in _flight_records(entries=False)
+        for status in record.get("pg_status", {}).items()
+        if status[1]["last_enqueued_collective"] != status[1]["last_completed_collective"]
     ]
-    return [json.loads(getattr(c10d, name)(entries, True)) for name in names]
+
+
+def unfinished_collectives() -> Iterator[tuple[str, str, int, float]]:
+    """Each one's group, backend, number and timeout, oldest first."""
+    for record in _flight_records(entries=True):
+        for entry in record.get("entries", ()):
+            if not (entry["retired"] or entry["is_p2p"]):  # gloo never updates `state`
+                backend = entry["profiling_name"].partition(":")[0]
+                number, timeout = entry["collective_seq_id"], entry["timeout_ms"] / 1000
+                yield entry["process_group"][0], backend, number, timeout
+
+
+def group_being_made(frame: FrameType | None) -> tuple[str, list[int], float] | None:
+    """The name, members and timeout of the subgroup that `new_group` is connecting."""
+    while frame and frame.f_globals is vars(c10d):
+        if frame.f_code.co_name == "_new_process_group_helper":
+            given = frame.f_locals
+            if ranks := given.get("global_ranks_in_group"):
+                return given["group_name"], list(ranks), given["timeout"].total_seconds()
+        frame = frame.f_back
+    return None
+
+
+@contextmanager
+def default_timeout(seconds: float | None) -> Iterator[None]:
+    """Subgroups and device meshes that set no timeout get torch's default, not their parent's."""
+    original = c10d._get_default_timeout
+    if seconds is not None:
+        c10d._get_default_timeout = lambda backend: timedelta(seconds=seconds)
+    try:
+        yield
+    finally:
+        c10d._get_default_timeout = original
+
+
+def hide_from_dynamo(func: Any) -> None:
+    """`torch.compiler.disable`, less its import of dynamo."""
+    frames: Any = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(func.__code__, frames._FrameExecStrategy(skip, skip))
+    func._torchdynamo_disable = True
 
 
 def abort_group() -> None:
     """Destroying an nccl group waits for collectives that a failed peer will never join."""
-    torch.distributed.distributed_c10d._abort_process_group()
+    c10d._abort_process_group()
 
 
 def pending_cuda_seeding() -> list[Any]:

@@ -15,6 +15,7 @@
             Forward ──────────────────▶ a signal ──────────────────▶
             ◀─────────────────────────────── Returned, Raised or Quit
     close   Close or Stop ────────────▶ Exit ──────────────────────▶ clean up
+            ◀─────────────────────────────────────────── Overstayed
             ◀─────────────────── Exited (for each rank)
             ◀───────────────────── Done
 

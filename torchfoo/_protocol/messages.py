@@ -5,8 +5,9 @@ Messages hold built-in values only. Users' objects travel packed, so an agent ne
 
 import os
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from typing import Any, NamedTuple
+
+from torchfoo._protocol.progress import Progress
 
 VERSION = "0.1.0"
 
@@ -79,7 +80,9 @@ class RankSetup(NamedTuple):
     world_size: int
     backend: str
     force: bool
-    timeout: float
+    timeout: float  # the caller enforces it
+    torch_timeout: float  # later, as a backstop
+    subgroups_too: bool  # the user chose the timeout
     grace_period: float
     threads: int | None
     env: dict[str, str]
@@ -162,7 +165,6 @@ class Exited(NamedTuple):
     code: int
     dump: str = ""  # what faulthandler wrote
     call_file: str = ""  # in the dump, frames from this file outwards are ours
-    overstayed: bool = False
     stderr: str = ""  # the agent's, where a rank writes until it has streams of its own
 
 
@@ -217,12 +219,10 @@ class Running(NamedTuple):
     rank: int
 
 
-@dataclass(frozen=True)
-class Progress:
+class Overstayed(NamedTuple):
+    """The rank's exit was idle for `grace_period`, and is being cut short."""
+
     rank: int
-    counts: dict[str, int] = field(default_factory=dict)  # collectives entered, by group
-    waited: float = 0.0  # seconds spent in the present wait for other ranks
-    peers: tuple[int, ...] = ()  # whom a send, a receive or a new group waits for
 
 
 class Record(NamedTuple):

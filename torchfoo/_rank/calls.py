@@ -10,8 +10,9 @@ from typing import Any
 
 from torchfoo._cluster import network
 from torchfoo._errors import is_ours
-from torchfoo._group import process_group, waits
+from torchfoo._group import process_group
 from torchfoo._group.helpers import current_device
+from torchfoo._group.process_group import START_TIME
 from torchfoo._packing import random_state
 from torchfoo._packing.calls import Call, CallOpener
 from torchfoo._private import pytest_hooks
@@ -29,10 +30,6 @@ from torchfoo._rank import process
 from torchfoo._rank.connection import RankConnection
 from torchfoo._rank.watch import WatchThread
 
-# The caller enforces `timeout`, since it can stop the clock for a debugger, and name the rank
-# that is late. torch's own limit, this much later, is only a backstop.
-_BACKSTOP = 86400
-
 
 class CallRunner:
     """Turns each `Submit` into exactly one `Outcome`, whatever the user's code raises."""
@@ -49,7 +46,7 @@ class CallRunner:
     def run(self, submit: Submit) -> Outcome:
         stage = "start"
         try:
-            self._watch.resume()
+            self._watch.begin()
             call = self._open(submit)
             stage = "call"
             value = self._interruptible(call.func, *call.args, **call.kwargs)
@@ -58,28 +55,29 @@ class CallRunner:
         except BaseException as error:
             return self._failed(error, stage)
         finally:
-            self._watch.pause()
             process.flush()
 
     def _open(self, submit: Submit) -> Call:
         self._opener.prepare(submit.call, imports_first=self._setup.backend not in ("gloo", "nccl"))
-        self._join_group()
-        call = self._opener.open(submit.call, current_device())
+        joined = self._join_group()
+        try:
+            call = self._opener.open(submit.call, current_device())
+        finally:
+            if joined:  # or one rank's slow imports would count against another's `timeout`
+                process_group.await_all(joined)
         pytest_hooks.set_pytest_explainer(self._explain)
         return call
 
-    def _join_group(self) -> None:
+    def _join_group(self) -> process_group.GroupInfo | None:
         setup = self._setup
         if setup.world_size == 1 and not setup.force:
-            return
-        timeout = setup.timeout
-        if waits.can_watch(setup.backend):
-            timeout += _BACKSTOP
+            return None
         address, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
         meeting = network.MeetingPoint(address, port, self._listener)
+        place = setup.rank, setup.world_size, setup.local_rank
         with process.without_chatter():
-            process_group.join(
-                setup.rank, setup.world_size, setup.local_rank, meeting, setup.backend, timeout
+            return process_group.join(
+                *place, meeting, setup.backend, setup.torch_timeout, START_TIME
             )
 
     def _interruptible(self, func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -95,10 +93,10 @@ class CallRunner:
         first = self._rank == 0
         parcel = self._opener.pack(value) if first or submit.gather else None
         random = random_state.capture() if first and submit.call.random else None
-        return Returned(self._rank, waits.final(self._rank), parcel, random)
+        return Returned(self._rank, self._watch.end(), parcel, random)
 
     def _failed(self, error: BaseException, stage: str) -> Quit | Raised:
-        progress = waits.final(self._rank)
+        progress = self._watch.end()
         if isinstance(error, SystemExit) and stage == "call":
             code = error.code if isinstance(error.code, int | None) else str(error.code)
             return Quit(self._rank, progress, code)

@@ -1,38 +1,129 @@
-"""A rank's exit."""
+"""A rank's exit: all that Python's would keep, less the half second of tearing torch down."""
 
+import ctypes
+import functools
 import gc
 import io
 import os
+import signal
+import sys
+import threading
+import time
+import types
+import warnings
+from collections.abc import Callable
 from contextlib import suppress
-from typing import NoReturn
+from typing import Any, NoReturn
 
-import torch
-
-from torchfoo._group import process_group
-from torchfoo._private import cpython
+from torchfoo._group import process_group, teardown, waits
+from torchfoo._group.activity import OUR_THREADS
+from torchfoo._packing import scripts
+from torchfoo._private import cpython, torch_runtime
+from torchfoo._protocol.messages import Overstayed, RankSetup
+from torchfoo._rank.connection import RankConnection
 from torchfoo._rank.process import flush
 
 
-def _depth(file: object) -> tuple[bool, ...]:
-    """Outermost first: text, then the likes of gzip, then what they write to."""
-    kind = type(file)
-    return kind is not io.TextIOWrapper, kind.__module__ == "_io", kind is io.FileIO
+@functools.cache
+def skip_earlier_c_handlers() -> None:
+    """End C's `exit` when it comes to the handlers that are registered by now: torch's own."""
+    libc = ctypes.CDLL(None)
+    if hasattr(libc, "on_exit"):  # glibc. Elsewhere the exit is just slower.
+        libc.on_exit(libc["_exit"], None)
+        libc["__cxa_atexit"](libc.fflush, None, None)  # handlers run last to first
 
 
-def exit_rank(after_failure: bool) -> NoReturn:
-    """Exit as the interpreter would, less the second that it takes to tear torch down."""
-    _held = torch.distributed.group.WORLD  # freeing a gloo group idles for some 15 ms
-    if not (after_failure and process_group.uses_nccl()):  # nccl would wait for dead peers
-        with suppress(Exception):
-            process_group.cleanup_distributed()
-    try:
-        cpython.run_exit_hooks()
-        flush()
-        objects = gc.get_objects()
-        kinds = {k for k in set(map(type, objects)) if io.IOBase.__base__ in k.__mro__}
-        files = sorted((obj for obj in objects if type(obj) in kinds), key=_depth)
-        for file in files:
-            with suppress(Exception):
-                file.close()
-    finally:
+class Exiting:
+    """Made before any of the user's code has run, so that it can tell their objects from ours.
+
+    Each step of `run` goes on for as long as it works, and is interrupted when it is idle.
+    """
+
+    def __init__(self, setup: RankSetup, connection: RankConnection) -> None:
+        self._setup, self._connection = setup, connection
+        self._ours = {id(obj): obj for obj in _objects_with_finalizers()}
+        self._inherited_modules = set(sys.modules)
+        skip_earlier_c_handlers()
+
+    def run(self, after_failure: bool) -> NoReturn:
+        # Freeing a gloo group takes 15 ms, or for ever if an operation is unfinished.
+        _held = torch_runtime.groups()
+        threading.Thread(target=self._guard, name=OUR_THREADS, daemon=True).start()
+        abort = after_failure and process_group.uses_nccl()  # it would wait for dead peers
+        steps: list[Callable[[], object]] = [
+            *cpython.exit_steps(),  # threads and hooks may still need the group
+            self._finalize_objects,
+            functools.partial(teardown.leave_group, self._setup.grace_period / 2, abort),
+            self._clear_modules,
+            flush,
+        ]
+        for step in steps:
+            with suppress(BaseException):
+                signal.signal(signal.SIGINT, signal.default_int_handler)
+                step()
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
+        libc = ctypes.CDLL(None)
+        libc.fflush(None)
+        libc.exit(0)
         os._exit(0)
+
+    def _guard(self) -> None:
+        """Do as a person would: press Ctrl-C at an idle step, and give up if that does nothing."""
+        while True:
+            watch = waits.Watch(self._setup.rank, self._setup.grace_period)
+            while not watch.sample().idle:
+                time.sleep(waits.TICK)
+            self._connection.send(Overstayed(self._setup.rank))
+            signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
+            time.sleep(1)
+            if watch.sample().idle:
+                os._exit(0)
+
+    def _finalize_objects(self) -> None:
+        """Run each `__del__` while all globals are intact, and a writer's before its file's."""
+        warnings.simplefilter("ignore", ResourceWarning)
+        threading.excepthook = lambda _: None  # Python would have frozen daemon threads by now
+        flush()
+        objects = [obj for obj in _objects_with_finalizers() if id(obj) not in self._ours]
+        for obj in _holders_first(objects):
+            cpython.finalize(obj)
+
+    def _clear_modules(self) -> None:
+        """Free what the user's globals hold. Many C types close their files only then."""
+        new = (sys.modules.get(name) for name in sys.modules.keys() - self._inherited_modules)
+        for module in (*scripts.stand_ins.values(), *new):
+            namespace = vars(module) if type(module) is types.ModuleType else {}
+            file = namespace.get("__file__")
+            if module in scripts.stand_ins.values() or (file and not scripts.is_installed(file)):
+                for name, value in reversed(list(namespace.items())):
+                    if not isinstance(value, _DEFINITIONS):
+                        namespace[name] = None
+
+
+_DEFINITIONS = (type, types.ModuleType, types.FunctionType, str, int, float)
+
+
+def _objects_with_finalizers() -> list[Any]:
+    """A warm process has frozen its own objects, so the collector lists none of those."""
+    objects = gc.get_objects()
+    kinds = {k for k in set(map(type, objects)) if any("__del__" in vars(c) for c in k.__mro__)}
+    kinds.discard(types.GeneratorType)  # another thread may be running it
+    return [obj for obj in objects if type(obj) in kinds]
+
+
+def _holders_first(objects: list[Any]) -> list[Any]:
+    """Each object ahead of those that it refers to, and otherwise files last."""
+    wanted, seen = set(map(id, objects)), set[int]()
+    finished = []  # depth first: an object comes after all that it refers to
+    # The stack's top is visited first, and so ends up last.
+    stack = [(obj, False) for obj in sorted(objects, key=lambda o: issubclass(type(o), io.IOBase))]
+    while stack:
+        obj, visited = stack.pop()
+        if visited:
+            finished.append(obj)
+        elif id(obj) not in seen and not issubclass(type(obj), _DEFINITIONS):
+            seen.add(id(obj))
+            if id(obj) in wanted:
+                stack.append((obj, True))
+            stack += [(part, False) for part in gc.get_referents(obj) if gc.is_tracked(part)]
+    return finished[::-1]

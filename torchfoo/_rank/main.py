@@ -10,7 +10,7 @@ from torchfoo._protocol.messages import Attach, Exit, Submit
 from torchfoo._rank import patches, process
 from torchfoo._rank.calls import CallRunner
 from torchfoo._rank.connection import RankConnection
-from torchfoo._rank.exiting import exit_rank
+from torchfoo._rank.exiting import Exiting
 from torchfoo._rank.watch import WatchThread
 
 
@@ -29,8 +29,9 @@ def _serve(line: socket.socket) -> NoReturn:
     process.redirect(attach, connection)
     process.take_environment(attach.setup)
     patches.apply(connection, attach.setup)
-    watch = WatchThread(attach.setup.rank, connection)
+    watch = WatchThread(attach.setup, connection)
     runner = CallRunner(attach, connection, watch)
+    exiting = Exiting(attach.setup, connection)
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # it is for the user's function alone
     while True:
         # A rank reports first, and keeps its group until `Exit`. If the group went first, a peer
@@ -40,4 +41,4 @@ def _serve(line: socket.socket) -> NoReturn:
                 connection.send(runner.run(submit))
                 del submit  # and with it the arguments' file
             case Exit(after_failure):
-                exit_rank(after_failure)
+                exiting.run(after_failure)

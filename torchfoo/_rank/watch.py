@@ -2,31 +2,43 @@
 
 import threading
 import time
-from contextlib import suppress
 
 from torchfoo._group import waits
-from torchfoo._protocol.messages import Progress
+from torchfoo._group.activity import OUR_THREADS, users_threads
+from torchfoo._protocol.messages import RankSetup
+from torchfoo._protocol.progress import Progress
 from torchfoo._rank.connection import RankConnection
 
 
 class WatchThread:
-    """Sends `Progress` whenever it changes, while a call runs. When paused it uses no CPU."""
+    """Sends `Progress` whenever it changes, from `begin` until the rank has finished.
 
-    def __init__(self, rank: int, connection: RankConnection) -> None:
-        self._rank, self._connection = rank, connection
-        self._active = threading.Event()
-        threading.Thread(target=self._report, name="torchfoo", daemon=True).start()
+    A rank has finished when its function has ended, and so have the threads that it started.
+    From then until the next `begin`, this thread uses no CPU.
+    """
 
-    def resume(self) -> None:
-        self._active.set()
+    def __init__(self, setup: RankSetup, connection: RankConnection) -> None:
+        self._setup, self._connection = setup, connection
+        self._in_function = False
+        self._begun = threading.Event()
+        threading.Thread(target=self._report, name=OUR_THREADS, daemon=True).start()
 
-    def pause(self) -> None:
-        self._active.clear()
+    def begin(self) -> None:
+        self._in_function = True
+        self._begun.set()
+
+    def end(self) -> Progress:
+        self._in_function = False
+        return waits.snapshot(self._setup.rank, self._is_finished())
+
+    def _is_finished(self) -> bool:
+        return not self._in_function and not users_threads()
 
     def _report(self) -> None:
-        watch, sent = waits.Watch(self._rank), Progress(self._rank)
-        while self._active.wait():
-            time.sleep(waits.TICK)
-            with suppress(Exception):  # the main thread may be changing the groups
-                if self._active.is_set() and (progress := watch.sample()) != sent:
+        while self._begun.wait():
+            watch, sent = waits.Watch(self._setup.rank, self._setup.grace_period), None
+            while not (sent and sent.finished):
+                time.sleep(waits.TICK)
+                self._begun.clear()
+                if (progress := watch.sample(self._is_finished)) != sent:
                     self._connection.send(sent := progress)

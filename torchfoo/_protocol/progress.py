@@ -1,0 +1,31 @@
+"""How far a rank has come, and what it waits for."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+MADE = "made"  # the counter that is 1 in every rank that has made a group
+
+
+class Wait(NamedTuple):
+    """What an unfinished operation needs: each of `peers` must bring a counter to `count`."""
+
+    peers: Sequence[int]
+    group: str
+    counter: str
+    count: int  # type: ignore[assignment]
+    timeout: float  # torch's limit for it
+    seconds: float = 0.0
+    pooled: bool = False  # a receive from any source: the peers must reach `count` together
+
+
+@dataclass(frozen=True)
+class Progress:
+    rank: int
+    # By group: the collectives entered (under the backend's name), sends and receives (by peer).
+    counts: dict[str, dict[str, int]] = field(default_factory=dict)
+    waits: tuple[Wait, ...] = ()
+    blocked: bool = False  # it has waits, and its main thread has stood still for a second
+    idle: bool = False  # it has done no work for `grace_period`
+    finished: bool = False  # its function has ended, and has left no thread that might communicate
+    taken_at: float = field(default=0.0, compare=False)  # by the rank's own clock
