@@ -27,13 +27,9 @@ from torchfoo._errors import LaunchError
 from torchfoo._private import cpython
 from torchfoo._protocol import messages
 from torchfoo._protocol.channel import Channel, wait
-from torchfoo._protocol.messages import (
-    GREETING,
-    VERSION,
-    File,
-    Hello,
-    Prepare,
-)
+from torchfoo._protocol.handshake import GREETING, VERSION, Hello, Listen, Listening, Prepare
+from torchfoo._protocol.messages import File
+from torchfoo._protocol.requests import Reply
 
 _BACKLOG = 1 << 20  # bytes of output beyond which the ranks wait for the caller
 _REACH_TIMEOUT = 20
@@ -138,15 +134,15 @@ class Agent:
             case Prepare():
                 self.terms, self.engaged = message, True
                 self.caller.send(self._prepare(message.preload))
-            case messages.Listen():
+            case Listen():
                 address, port, listener = network.open_meeting_point(*message)
                 self.listener = File(listener.detach()) if listener else None
-                self.caller.send(messages.Listening(address, port))
+                self.caller.send(Listening(address, port))
             case messages.Start():
                 self._start(message)
             case messages.Submit() if self.ranks:
                 self.ranks.submit(message)
-            case messages.Reply() if self.ranks:
+            case Reply() if self.ranks:
                 self.ranks.reply(message)
             case messages.Forward() if self.ranks:
                 self.ranks.forward(message.signal)

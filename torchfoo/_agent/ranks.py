@@ -21,7 +21,8 @@ from torchfoo._cluster import environment
 from torchfoo._cluster.clock import Clock
 from torchfoo._protocol import messages
 from torchfoo._protocol.channel import PACKETS, Channel, scratch_file, send_packet
-from torchfoo._protocol.messages import File, Outcome, Output, RankSetup, Request, Running
+from torchfoo._protocol.messages import File, Outcome, Output, RankSetup, Running
+from torchfoo._protocol.requests import Reply, Request
 from torchfoo._rank import calls
 from torchfoo._rank.main import main as rank_main
 from torchfoo._rank.process import STACK_SIGNAL
@@ -179,7 +180,7 @@ class RankProcesses:
             rank.state = State.OPENING
             rank.channel.send(submit)
 
-    def reply(self, reply: messages.Reply) -> None:
+    def reply(self, reply: Reply) -> None:
         if asker := self._askers.pop(reply.number, None):
             with suppress(ConnectionError), socket.socket(fileno=os.dup(asker.fd)) as line:
                 send_packet(line, reply.value)

@@ -12,7 +12,8 @@ from torchfoo._caller.signals import Interrupted, Signals
 from torchfoo._errors import LaunchError
 from torchfoo._options import Options
 from torchfoo._protocol.channel import wait
-from torchfoo._protocol.messages import Hello, Refused
+from torchfoo._protocol.handshake import Hello
+from torchfoo._protocol.messages import Refused
 
 
 class Agents:

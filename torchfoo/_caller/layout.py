@@ -11,7 +11,8 @@ from torchfoo._cluster import cpu_cores, environment, identity, network
 from torchfoo._errors import warn
 from torchfoo._group import placement, process_group, waits
 from torchfoo._options import Options
-from torchfoo._protocol.messages import Hello, Listen, Listening, RankSetup, Start
+from torchfoo._protocol.handshake import Hello, Listen, Listening
+from torchfoo._protocol.messages import RankSetup, Start
 
 
 class Layout(NamedTuple):

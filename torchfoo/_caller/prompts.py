@@ -6,7 +6,7 @@ import time
 from contextlib import suppress
 from typing import NamedTuple
 
-from torchfoo._protocol.messages import Prompt, Resumed
+from torchfoo._protocol.requests import Prompt, Resumed
 
 _STEP_TIME = 1.0  # a stepping rank keeps its turn this long; its step may need the other ranks
 

@@ -22,7 +22,8 @@ from torchfoo._packing import random_state
 from torchfoo._packing.calls import CallPacker
 from torchfoo._private import pytest_hooks
 from torchfoo._protocol import messages
-from torchfoo._protocol.messages import Compare, Exited, Prompt, Returned, Stop
+from torchfoo._protocol.messages import Exited, Returned, Stop
+from torchfoo._protocol.requests import Compare, Prompt, Reply, Request, Resumed
 
 _TICK = 0.05
 
@@ -146,11 +147,11 @@ class Supervisor:
                 return self._output.output(message)
             case messages.Record():
                 return self._output.record(message)
-            case messages.Request(Prompt() as prompt, int(number)):
+            case Request(Prompt() as prompt, int(number)):
                 self._prompts.add(prompt, host, number)
-            case messages.Request(Compare(operands), int(number)):
-                self._agents.send_to(host, messages.Reply(number, self._explain(operands)))
-            case messages.Resumed():
+            case Request(Compare(operands), int(number)):
+                self._agents.send_to(host, Reply(number, self._explain(operands)))
+            case Resumed():
                 self._prompts.resumed(message)
             case messages.Raised():
                 self._output.keep(message.rank, message.traceback + "\n")
@@ -192,7 +193,7 @@ class Supervisor:
         if turn := self._prompts.next():
             with suppress(Interrupted):
                 line = self._signals.interruptible(prompts.read_line, turn.prompt)
-                self._agents.send_to(turn.host, messages.Reply(turn.number, line))
+                self._agents.send_to(turn.host, Reply(turn.number, line))
 
     def _conclude(self) -> Success | Failure:
         errors = ErrorBuilder(self._reports, self._hostnames, self._packer, self._output.log_file)

@@ -9,11 +9,6 @@ from typing import Any, NamedTuple
 
 from torchfoo._protocol.progress import Progress
 
-VERSION = "0.1.0"
-
-# An agent prints this line, and from there on its stream carries frames.
-GREETING = b"torchfoo-agent "
-
 
 class File:
     """An open file. A channel passes on its descriptor or, between hosts, its content.
@@ -55,23 +50,6 @@ class Heartbeat(NamedTuple):
 # Caller to agent
 
 
-class Prepare(NamedTuple):
-    """Engages an agent. The answer is `Hello`."""
-
-    preload: tuple[str, ...] | None  # None: spawn the ranks
-    silence: float  # seconds without a word after which a link between hosts is dead
-    idle: float  # seconds for which a warm agent waits for the next call
-
-
-class Listen(NamedTuple):
-    """Has the first host bind the ranks' meeting point. The answer is `Listening`."""
-
-    address: str | None
-    port: int
-    one_host: bool
-    insist: bool  # False: fall back to loopback if the address is another machine's
-
-
 class RankSetup(NamedTuple):
     """What one rank needs to know before its first call."""
 
@@ -105,13 +83,6 @@ class Submit(NamedTuple):
     gather: bool  # every rank sends its value, not rank 0 alone
 
 
-class Reply(NamedTuple):
-    """Answers the `Request` with this number."""
-
-    number: int
-    value: Any
-
-
 class Close(NamedTuple):
     """Lets idle ranks exit."""
 
@@ -130,20 +101,6 @@ class Forward(NamedTuple):
 
 
 # Agent to caller
-
-
-class Hello(NamedTuple):
-    gpus: int
-    cores: int
-    torch: str
-    caller_address: str | None  # where the ssh connection came from
-    warning: str | None
-    stale: bool = False  # a preloaded module was edited: start another agent
-
-
-class Listening(NamedTuple):
-    address: str
-    port: int
 
 
 class Refused(NamedTuple):
@@ -206,13 +163,6 @@ class Exit(NamedTuple):
 # Rank to caller, by way of the agent
 
 
-class Request(NamedTuple):
-    """The only message that a rank waits on. The agent swaps its socket for a number."""
-
-    question: Any  # None: the agent itself replies, once it has passed earlier messages on
-    reply_to: File | int
-
-
 class Running(NamedTuple):
     """The function is about to be called."""
 
@@ -233,24 +183,6 @@ class Record(NamedTuple):
     fields: dict[str, Any]
     extras: dict[str, tuple[bytes, str]]  # each one's pickle and repr
     handled: list[tuple[str, str]]  # handlers of the rank's own that took it
-
-
-class Prompt(NamedTuple):
-    """Asks for a line of the caller's input, and keeps the turn until `Resumed`."""
-
-    rank: int
-    text: str
-
-
-class Resumed(NamedTuple):
-    rank: int
-    stepping: bool
-
-
-class Compare(NamedTuple):
-    """Asks the caller's pytest to explain a failed comparison."""
-
-    operands: Parcel
 
 
 class Returned(NamedTuple):

@@ -16,16 +16,8 @@ from torchfoo._group.process_group import START_TIME
 from torchfoo._packing import random_state
 from torchfoo._packing.calls import Call, CallOpener
 from torchfoo._private import pytest_hooks
-from torchfoo._protocol.messages import (
-    Attach,
-    Compare,
-    Outcome,
-    Quit,
-    Raised,
-    Returned,
-    Running,
-    Submit,
-)
+from torchfoo._protocol.messages import Attach, Outcome, Quit, Raised, Returned, Running, Submit
+from torchfoo._protocol.requests import Compare
 from torchfoo._rank import process
 from torchfoo._rank.connection import RankConnection
 from torchfoo._rank.watch import WatchThread

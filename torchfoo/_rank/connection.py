@@ -6,7 +6,8 @@ import socket
 from typing import Any, NoReturn
 
 from torchfoo._protocol.channel import PACKETS, Inbox, send_packet
-from torchfoo._protocol.messages import File, Record, Request
+from torchfoo._protocol.messages import File, Record
+from torchfoo._protocol.requests import Request
 
 
 class RankConnection:

@@ -9,7 +9,8 @@ from types import FrameType
 from typing import Any
 
 from torchfoo._private import cpython
-from torchfoo._protocol.messages import Prompt, RankSetup, Resumed
+from torchfoo._protocol.messages import RankSetup
+from torchfoo._protocol.requests import Prompt, Resumed
 from torchfoo._rank import calls
 from torchfoo._rank.connection import RankConnection
 
