@@ -94,13 +94,18 @@ class OutputRelay:
         if self._folder and not message.handled and self._last_logged.get(message.rank) != identity:
             self._last_logged[message.rank] = identity
             self.keep(message.rank, _LOG_FORMAT.format(record) + "\n")
-        if self._shows(message.rank):
-            for handler in log_records.handlers_for(message, record):
-                if getattr(handler, "stream", None) in (sys.stdout, sys.stderr):
-                    with self._screens["stdout"].cleared(), self._screens["stderr"].cleared():
-                        handler.handle(record)
-                else:
+        if not self._shows(message.rank):
+            return
+        if message.logger is None:
+            with self._screens["stdout"].cleared(), self._screens["stderr"].cleared():
+                log_records.give_to_loguru(record)
+            return
+        for handler in log_records.handlers_for(message, record):
+            if getattr(handler, "stream", None) in (sys.stdout, sys.stderr):
+                with self._screens["stdout"].cleared(), self._screens["stderr"].cleared():
                     handler.handle(record)
+            else:
+                handler.handle(record)
 
     def tick(self) -> None:
         for screen in self._screens.values():

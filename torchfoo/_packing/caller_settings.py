@@ -1,17 +1,21 @@
 """The caller's settings. The script isn't run again, so what it set has to travel."""
 
 import functools
-import importlib
 import logging
 import multiprocessing
+import operator
 import os
+import pickle
 import sys
 import warnings
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 import torch
+
+from torchfoo._packing import log_records, scripts
+from torchfoo._private import libraries
 
 
 class Setting(NamedTuple):
@@ -24,37 +28,57 @@ class Setting(NamedTuple):
 def _attribute(path: str) -> Setting:
     *parents, name = path.split(".")
 
-    def owner() -> Any:
-        return functools.reduce(getattr, parents, torch)
+    def put(value: Any) -> None:
+        setattr(functools.reduce(getattr, parents, torch), name, value)
 
-    return Setting(lambda: getattr(owner(), name), lambda value: setattr(owner(), name, value))
+    return Setting(functools.partial(operator.attrgetter(path), torch), put)
 
 
 def _enter_directory(path: str) -> None:
     os.chdir(path if os.path.isdir(path) else os.path.expanduser("~"))  # another host may lack it
 
 
-def import_modules(names: list[str]) -> None:
-    for name in names:
-        try:
-            importlib.import_module(name)
-        except ModuleNotFoundError as error:
-            if not f"{name}.".startswith(f"{error.name}."):  # if the call needs it, it will say so
-                raise
+def _set_start_method(method: str | None) -> None:
+    known = method in multiprocessing.get_all_start_methods()  # a joblib worker's is "loky"
+    multiprocessing.set_start_method(method if known else None, force=True)
 
 
-def loggers() -> dict[str, logging.Logger]:
-    known = {"": logging.root, **logging.root.manager.loggerDict}
-    return {name: logger for name, logger in known.items() if isinstance(logger, logging.Logger)}
+def _extend_path(folders: list[str]) -> None:
+    sys.path[:0] = [folder for folder in folders if folder not in sys.path]
+
+
+@functools.lru_cache(maxsize=1)
+def _own_folders(path: tuple[str, ...], directory: str) -> list[str]:
+    return scripts.search_path(whole=False)
+
+
+def _autocast(device: str) -> Setting:
+    def get() -> tuple[bool, torch.dtype]:
+        return torch.is_autocast_enabled(device), torch.get_autocast_dtype(device)
+
+    def put(state: tuple[bool, torch.dtype]) -> None:
+        torch.set_autocast_enabled(device, state[0])
+        torch.set_autocast_dtype(device, state[1])
+
+    return Setting(get, put)
+
+
+_UNTOUCHED = (logging.NOTSET, True, False)
+_levels_set: set[str] = set()  # in a rank: the loggers that earlier calls have set
 
 
 def _get_levels() -> dict[str, tuple[int, bool, bool]]:
-    levels = {name: (log.level, log.propagate, log.disabled) for name, log in loggers().items()}
-    return {name: state for name, state in levels.items() if not name or state != (0, True, False)}
+    return {
+        name: (log.level, log.propagate, log.disabled)
+        for name, log in log_records.loggers().items()
+        if log.level or log.disabled or not log.propagate or not name
+    }
 
 
 def _set_levels(levels: dict[str, tuple[int, bool, bool]]) -> None:
-    for name, (level, propagate, disabled) in levels.items():
+    _levels_set.update(levels)
+    for name in _levels_set:
+        level, propagate, disabled = levels.get(name, _UNTOUCHED)
         logger = logging.getLogger(name)
         logger.propagate, logger.disabled = propagate, disabled
         if logger.level != level:
@@ -83,30 +107,37 @@ def _set_filters(filters: list[tuple[Any, ...]]) -> None:
 
 
 _LEVELS = Setting(_get_levels, _set_levels)
+_DETERMINISM = Setting(torch.get_deterministic_debug_mode, torch.set_deterministic_debug_mode)
 
 # Applied before any of the user's modules is imported.
 BEFORE_IMPORTS = {
     "directory": Setting(os.getcwd, _enter_directory),
+    "sys.path": Setting(lambda: _own_folders(tuple(sys.path), os.getcwd()), _extend_path),
     "sys.argv": Setting(lambda: list(sys.argv), lambda argv: setattr(sys, "argv", argv)),
     "recursion limit": Setting(sys.getrecursionlimit, sys.setrecursionlimit),
     # Left alone, DataLoader workers would start the way that the rank itself did.
     "start method": Setting(
-        lambda: multiprocessing.get_start_method(allow_none=True),
-        lambda method: multiprocessing.set_start_method(method, force=True),
+        lambda: multiprocessing.get_start_method(allow_none=True), _set_start_method
     ),
     "logger levels": _LEVELS,
     "warning filters": Setting(_get_filters, _set_filters),
+    "log handlers": Setting(log_records.handler_levels, log_records.forward),
+    "determinism": _DETERMINISM,  # nccl reads it as the group is made
 }
 
 # Applied after the imports, which may set them too, and in this order.
 AFTER_IMPORTS = {
     "logger levels": _LEVELS,
     "logging.disable": Setting(lambda: logging.root.manager.disable, logging.disable),
+    "loguru": Setting(libraries.loguru_state, log_records.forward_loguru),
     "default dtype": Setting(torch.get_default_dtype, torch.set_default_dtype),
     "default device": Setting(lambda: torch.get_default_device().type, torch.set_default_device),
     "grad mode": Setting(torch.is_grad_enabled, torch.set_grad_enabled),
+    "autocast": _autocast("cpu"),
+    "autocast on GPUs": _autocast("cuda"),
+    "autocast's cache": Setting(torch.is_autocast_cache_enabled, torch.set_autocast_cache_enabled),
     "anomaly detection": Setting(torch.is_anomaly_enabled, torch.set_anomaly_enabled),
-    "determinism": Setting(torch.get_deterministic_debug_mode, torch.set_deterministic_debug_mode),
+    "determinism": _DETERMINISM,
     "sharing strategy": Setting(
         torch.multiprocessing.get_sharing_strategy, torch.multiprocessing.set_sharing_strategy
     ),
@@ -134,21 +165,69 @@ AFTER_IMPORTS = {
 }
 
 
+_ALL = BEFORE_IMPORTS | AFTER_IMPORTS
+# For these, what a rank reads isn't what `set` has done, so equal values don't make it needless.
+_ALWAYS_SET = ("log handlers", "loguru")
+
+
 def _read(table: dict[str, Setting]) -> dict[str, Any]:
     values = {}
     for name, setting in table.items():
-        # Older torch lacks `fp32_precision`; once that is set, `allow_tf32` refuses to be read.
-        with suppress(AttributeError, AssertionError, RuntimeError):
+        try:  # noqa: SIM105, since `suppress` would take longer than most settings
             values[name] = setting.get()
+        except (AttributeError, AssertionError, RuntimeError):
+            pass  # older torch lacks `fp32_precision`; once that is set, `allow_tf32` can't be read
     return values
 
 
-def capture() -> dict[str, Any]:
-    return _read(BEFORE_IMPORTS | AFTER_IMPORTS)
+_last: tuple[dict[str, Any], bytes] = ({}, b"")
 
 
-def apply(table: dict[str, Setting], values: dict[str, Any]) -> None:
+def capture() -> bytes:
+    """Pickled, so that a rank sees at a glance that nothing has changed."""
+    global _last
+    values = _read(_ALL)
+    values["inference mode"] = torch.is_inference_mode_enabled()
+    values["log files"] = log_records.files(values["log handlers"])
+    last = _last if values == _last[0] else (values, pickle.dumps(values))
+    _last = last
+    return last[1]
+
+
+class Follower:
+    """In a rank: applies the settings that the caller has changed since its last call."""
+
+    def __init__(self) -> None:
+        self.values: dict[str, Any] = {}
+        self._packed = b""
+        self._due: set[str] = set()
+        self._inference = ExitStack()
+
+    def before_imports(self, packed: bytes) -> None:
+        self._inference.close()  # or the next arguments would become inference tensors
+        if packed != self._packed:
+            values = pickle.loads(packed)
+            changed = {k for k, v in values.items() if k not in self.values or self.values[k] != v}
+            _apply(BEFORE_IMPORTS, values, changed)
+            self.values, self._packed = values, packed
+            self._due |= changed
+
+    def note_imports(self) -> None:
+        self._due.update(self.values)
+
+    def after_imports(self) -> None:
+        if self._due:
+            _apply(AFTER_IMPORTS, self.values, self._due)
+            self._due.clear()
+        torch.clear_autocast_cache()  # it may hold casts of weights that have changed
+        if self.values["inference mode"]:
+            self._inference.enter_context(torch.inference_mode())
+
+
+def _apply(table: dict[str, Setting], values: dict[str, Any], names: set[str]) -> None:
     for name, setting in table.items():
+        if name not in names or name not in values:
+            continue
         # Only what differs: setting a default can have effects of its own.
-        if name in values and _read({name: setting}) != {name: values[name]}:
+        if name in _ALWAYS_SET or _read({name: setting}) != {name: values[name]}:
             setting.set(values[name])

@@ -1,21 +1,41 @@
-"""Packing a call in the caller, and opening it in a rank."""
+"""Packing calls in the caller, and opening them in a rank.
 
+One packer and its openers serve any number of calls in a row. Each packed call is whole: it
+relies on no earlier one, so fresh ranks can open it, and one that fails spoils no other.
+"""
+
+import importlib
 import inspect
 import multiprocessing
-import sys
-from collections.abc import Callable, Iterator
-from contextlib import suppress
+import pickle
+import weakref
+from collections.abc import Callable, Container
 from types import FunctionType
 from typing import Any, NamedTuple
 
 import torch
 
-from torchfoo._packing import caller_settings, log_records, module_state, random_state, scripts
-from torchfoo._packing.parcel import pack, to_bytes, unpack
-from torchfoo._packing.pickler import can_pickle
-from torchfoo._packing.unpicklable import unpicklable
+from torchfoo._packing import (
+    bytecode,
+    caller_settings,
+    changes,
+    definitions,
+    hazards,
+    log_records,
+    module_state,
+    random_state,
+    scripts,
+    spares,
+    user_modules,
+)
+from torchfoo._packing.parcel import pack, unpack
+from torchfoo._packing.pickler import Pickler, can_pickle
+from torchfoo._packing.reducers import Deferred, Mode
+from torchfoo._packing.unpicklable import check_arguments, labelled, naming_failure
 from torchfoo._private import cpython
 from torchfoo._protocol.messages import PackedCall, Parcel, Record
+
+_CLASSES_HELD = 1000
 
 
 class Call(NamedTuple):
@@ -24,140 +44,184 @@ class Call(NamedTuple):
     kwargs: dict[str, Any]
 
 
-class _Unsent(NamedTuple):
-    """A global that can't be pickled, a lock say. The rank's own import must make its like."""
-
-    kind: str
-
-
 class CallPacker:
-    """The caller's half: it packs the calls of one set of ranks, and opens their answers.
-
-    Fresh ranks can open its first call, so a restart sends that again.
-    """
+    """The caller's half: it packs the calls of one set of ranks, and opens their answers."""
 
     def __init__(self, same_host: bool) -> None:
         self._same_host = same_host
-        self._definitions: list[Any] = []  # sent by value, and so answered by reference
+        self._main: dict[str, Any] | None = None
+        self._streams = random_state.Streams()
+        # Answers refer to definitions by token, so they must stay alive: the present call's, and
+        # the classes that ranks may keep instances of.
+        self._definitions: set[Any] = set()
+        self._classes: dict[type, None] = {}
+        self._spares: dict[str, spares.Spares] = {}
+        self._globals: dict[tuple[str, str], int] = {}  # ids of scripts' globals, as last sent
 
     def pack_call(self, call: Call) -> PackedCall:
-        parcel, self._definitions = _pack_call(call, self._same_host)
+        check_arguments(call)
+        namespaces = bytecode.read_stack()
+        self._main = main = namespaces[0]
+        imports = module_state.imports()
+        pickler = Pickler(Mode.CALL, share=self._same_host, main=main)
+        parcel = self._pack(call, pickler, namespaces)
+        self._definitions = set(pickler.definitions)
+        self._hold_classes(pickler.definitions)
+        for script, name in pickler.globals:
+            self._globals[script, name] = id(pickler.namespace(script).get(name))
+        for script in {"__main__", *self._spares, *(script for script, _ in pickler.globals)}:
+            if not (namespace := pickler.namespace(script)) or not scripts.is_script(script):
+                continue
+            if (current := spares.of(namespace, main)) is not self._spares.get(script):
+                self._spares[script] = current
+                self._hold_classes(current.definitions)
         return PackedCall(
             parcel,
+            {script: each.packed for script, each in self._spares.items()},
+            pickler.finds_globals or "__subclasses__" in bytecode.words,
+            pickle.dumps(imports),
             caller_settings.capture(),
-            scripts.side_effect_imports(),
-            log_records.handler_levels(),
-            log_records.files(),
-            random_state.capture() if random_state.is_seeded() else None,
+            *self._streams.capture(),
             bytes(multiprocessing.current_process().authkey) if self._same_host else None,
         )
 
+    def _pack(self, call: Call, pickler: Pickler, namespaces: list[dict[str, Any]]) -> Parcel:
+        """Pack everything in one go, so that an optimizer keeps its model."""
+        arguments = [*call.args, *call.kwargs.values()]
+        pickler.words = {argument for argument in arguments if type(argument) is str}
+        args = tuple(map(pickler.rejoined, call.args))
+        kwargs = {name: pickler.rejoined(value) for name, value in call.kwargs.items()}
+        first = pickler.script_of(namespaces[0]), call.func, args, kwargs, self._rebound(pickler)
+        with naming_failure(labelled(call), Mode.CALL):
+            pickler.dump(first)
+        hazards.check_graphs(pickler.packing)
+        found = module_state.changes(call.func, namespaces, pickler)
+        changed = [change._replace(value=pickler.rejoined(change.value)) for change in found]
+        pickler.dump(changed)
+        hazards.check_optimizers(pickler.packing, (first, changed), namespaces[0])
+        with naming_failure(labelled(call), Mode.CALL):
+            return pack(module_state.data(pickler.reached, arguments), pickler)
+
+    def _rebound(self, pickler: Pickler) -> list[Deferred]:
+        """Globals of earlier calls that have a new value. Objects that ranks keep may use them."""
+        found = []
+        for (script, name), sent in self._globals.items():
+            namespace = pickler.namespace(script)
+            if name in namespace and id(value := namespace[name]) != sent:
+                if can_pickle(value, Mode.CALL) and (home := pickler.script_of(namespace)):
+                    found.append(
+                        Deferred(definitions.define, home, {name: pickler.rejoined(value)})
+                    )
+                pickler.globals.add((script, name))
+        return found
+
+    def _hold_classes(self, sent: list[Any]) -> None:
+        for cls in filter(inspect.isclass, sent):
+            self._classes.pop(cls, None)
+            self._classes[cls] = None
+            if len(self._classes) > _CLASSES_HELD:
+                del self._classes[next(iter(self._classes))]
+
+    def pack(self, value: Any) -> Parcel:
+        """A value for the ranks, in mid-call."""
+        pickler = Pickler(Mode.VALUE, self._definitions, self._same_host, self._main)
+        with naming_failure([("the value", value)], Mode.VALUE):
+            parcel = pack(value, pickler)
+        self._hold_classes(pickler.definitions)
+        return parcel
+
     def unpack(self, parcel: Parcel) -> Any:
-        return unpack(parcel, self._definitions)[0]
+        return unpack(parcel, ())[0]
 
 
 class CallOpener:
     """A rank's half: it takes on the caller's state, opens each call, and packs the answers."""
 
     def __init__(self, rank: int, send: Callable[[Record], object]) -> None:
-        self._rank, self._send = rank, send
+        self._settings = caller_settings.Follower()
+        self._changes = changes.Applied()
+        self._imports, self._import_numbers = b"", dict[str, int]()
+        self._shelves: dict[str, spares.Shelf] = {}
+        self._random_number: int | None = None
+        # What the caller has too, and gets back by token: its classes, and this call's functions.
+        self._known: weakref.WeakSet[Any] = weakref.WeakSet()
         self._definitions: list[Any] = []
         scripts.enter_rank()
+        user_modules.stop_watching()
+        log_records.connect(rank, send)
+        cpython.hand_to_children("torchfoo", spares.ForChildren())
 
     def prepare(self, packed: PackedCall, imports_first: bool) -> None:
         """Do what must come before the group is made. An import may register its backend."""
         if packed.authkey:
             multiprocessing.current_process().authkey = packed.authkey
-        caller_settings.apply(caller_settings.BEFORE_IMPORTS, packed.settings)
-        log_records.forward(packed.log_levels, self._rank, self._send)
+        self._changes.undo()
+        self._settings.before_imports(packed.settings)
         if imports_first:
-            caller_settings.import_modules(packed.imports)
+            self._import(packed)
 
     def open(self, packed: PackedCall, device: torch.device) -> Call:
-        with cpython.log_files_closed(packed.log_files):
-            caller_settings.import_modules(packed.imports)
-            call, self._definitions = _open_call(packed.parcel, device)
-        caller_settings.apply(caller_settings.AFTER_IMPORTS, packed.settings)
-        random_state.start_from(packed.random)
-        return call
+        self._import(packed)
+        with cpython.log_files_closed(self._settings.values["log files"]):
+            for script, spare in packed.spares.items():
+                if script in self._shelves or packed.needs_spares:
+                    self._shelf(script, device).restock(spare, packed.needs_spares)
+            (first, changed, data), sent = unpack(packed.parcel, device=device, parts=3)
+            self._changes.apply([*changed, *data])
+        for script, spare in packed.spares.items():
+            self._shelf(script, device).restock(spare, needed=False)
+        self._known.difference_update([d for d in self._definitions if type(d) is FunctionType])
+        self._known.update(sent)
+        self._definitions = sent
+        self._settings.after_imports()
+        if packed.random_number != self._random_number:
+            random_state.start_from(packed.random)
+            self._random_number = packed.random_number
+        return Call(*first[1:4])
+
+    def _shelf(self, script: str, device: torch.device) -> spares.Shelf:
+        if script not in self._shelves:
+            self._shelves[script] = spares.Shelf(script, device, self._note_classes)
+        return self._shelves[script]
+
+    def _note_classes(self, sent: list[Any]) -> None:
+        self._known.update(filter(inspect.isclass, sent))
+
+    def _import(self, packed: PackedCall) -> None:
+        if packed.imports == self._imports:
+            return
+        importlib.invalidate_caches()
+        with cpython.log_files_closed(self._settings.values["log files"]):
+            for name, number, preceded_by in pickle.loads(packed.imports):
+                known = self._import_numbers.get(name)
+                if known != number:
+                    self._changes.apply(changes.Change(*each) for each in preceded_by)
+                    _import(name, again=known is not None)
+                    self._import_numbers[name] = number
+        self._changes.undo()  # those that still hold come with the call
+        self._settings.note_imports()
+        self._imports = packed.imports
 
     def pack(self, value: Any) -> Parcel:
-        return pack_result(value, self._definitions)
+        return pack_result(value, self._known)
+
+    def unpack(self, parcel: Parcel, device: torch.device) -> Any:
+        """A value from `CallPacker.pack`."""
+        value, sent = unpack(parcel, (), device)
+        self._note_classes(sent)
+        return value
 
 
-def _pack_call(call: Call, share: bool) -> tuple[Parcel, list[Any]]:
-    """Pack everything in one go, so that an optimizer keeps its model."""
-    plain = isinstance(call.func, FunctionType) and not hasattr(call.func, "__wrapped__")
-    if plain and (signature := _signature(call.func)):
-        try:
-            signature.bind(*call.args, **call.kwargs)
-        except TypeError as error:
-            raise TypeError(f"{call.func.__name__}() can't take these arguments: {error}") from None
-    changed = [*module_state.used_by(call.func, call.args), *module_state.assigned_by_script()]
-    carried = [
-        (owner, name, v if can_pickle(v) else _Unsent(type(v).__name__))
-        for owner, name, v in changed
-    ]
+def _import(name: str, again: bool) -> None:
     try:
-        return pack((sys.modules["__main__"], call, carried), share=share)
-    except OSError:
-        raise
-    except Exception as error:
-        raise unpicklable(_labelled(call), error) from None
+        module = importlib.import_module(name)
+        if again:
+            importlib.reload(module)
+    except ModuleNotFoundError as error:
+        if not f"{name}.".startswith(f"{error.name}."):  # if the call needs it, it will say so
+            raise
 
 
-def _signature(func: Callable[..., Any]) -> inspect.Signature | None:
-    # A built-in may have none, and since Python 3.14 an annotation may name what isn't there.
-    with suppress(TypeError, ValueError, NameError):
-        return inspect.signature(func)
-    return None
-
-
-def _labelled(call: Call) -> Iterator[tuple[str, Any]]:
-    parameters = (_signature(call.func) or inspect.Signature()).parameters.values()
-    names = [repr(p.name) for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
-    for index, value in enumerate(call.args):
-        yield f"argument {names[index] if index < len(names) else index}", value
-    for name, value in call.kwargs.items():
-        yield f"argument {name!r}", value
-    yield f"function {getattr(call.func, '__name__', call.func)}", call.func
-
-
-def _open_call(parcel: Parcel, device: torch.device) -> tuple[Call, list[Any]]:
-    (_, call, carried), definitions = unpack(parcel, device=device)
-    for owner, name, value in carried:
-        own = vars(owner).get(name)
-        if not isinstance(value, _Unsent):
-            setattr(owner, name, module_state.adopt(own, value))
-        elif type(own).__name__ != value.kind:
-            raise TypeError(f"{owner.__name__}.{name} is a {value.kind}, which can't be pickled")
-    cpython.hand_to_children("torchfoo", _Definitions())
-    return call, definitions
-
-
-class _Definitions:
-    """Gives a rank's spawned children, such as DataLoader workers, the script's definitions."""
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        definitions = [
-            (module, name, value)
-            for module in scripts.stand_ins.values()
-            for name, value in vars(module).items()
-            if isinstance(value, type | FunctionType) and can_pickle(value)
-        ]
-        return _install_definitions, (to_bytes(pack(definitions)[0]),)
-
-
-def _install_definitions(data: bytes) -> _Definitions:
-    for module, name, value in unpack(Parcel(data))[0]:
-        setattr(module, name, value)
-    return _Definitions()
-
-
-def pack_result(value: Any, known: list[Any]) -> Parcel:
-    try:
-        return pack(value, known)[0]
-    except (OSError, MemoryError):
-        raise
-    except Exception as error:
-        raise unpicklable([("the result", value)], error) from None
+def pack_result(value: Any, known: Container[Any]) -> Parcel:
+    with naming_failure([("the result", value)], Mode.VALUE):
+        return pack(value, Pickler(Mode.ANSWER, known))

@@ -1,94 +1,122 @@
-"""The state of the user's modules. A rank's own import would miss what the caller has changed."""
+"""In the caller: which changes to imported modules go with a call."""
 
-import functools
 import inspect
-import pkgutil
-import sys
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
-from types import FunctionType, ModuleType, SimpleNamespace
+from types import FunctionType, ModuleType
 from typing import Any
 
-from torchfoo._packing import scripts
+from torchfoo._errors import LaunchError, warn
+from torchfoo._packing import bytecode, patches, scripts, user_modules
+from torchfoo._packing.changes import Change, Mark, Path
+from torchfoo._packing.pickler import Pickler, can_pickle
+from torchfoo._packing.reducers import Mode
+
+_words_from: set[int] = set()  # the imports whose words `bytecode` has, by number
 
 
-def used_by(func: object, args: Iterable[object]) -> Iterator[tuple[object, str, Any]]:
-    """The globals that an importable function uses, itself or through its module's other code."""
-    pending: list[Any] = list(args)
-    while isinstance(func, functools.partial) or inspect.ismethod(func):
-        pending.append(getattr(func, "__self__", None))
-        func = func.func if isinstance(func, functools.partial) else func.__func__
-    root = inspect.unwrap(func) if isinstance(func, FunctionType) else None
-    module = scripts.home(root) if isinstance(root, FunctionType) else None
-    if module is None or scripts.is_script(module.__name__):
-        return
-    seen: set[object] = set()
-    pending.append(root)
-    while pending:
-        item = pending.pop()
-        if isinstance(item, FunctionType) and scripts.home(item := inspect.unwrap(item)) is module:
-            for name, value in scripts.used_globals(item).items():
-                if name not in seen:
-                    seen.add(name)
-                    pending.append(value)
-                    yield module, name, value
-        for cls in (item if isinstance(item, type) else type(item)).__mro__:
-            if cls.__module__ == module.__name__ and cls not in seen:
-                seen.add(cls)
-                pending += vars(cls).values()
+def imports() -> list[tuple[str, int, list[tuple[Any, ...]]]]:
+    """What a rank imports: each module, a number that a reload changes, and what to set first."""
+    user_modules.catch_up()
+    user_modules.correct_late_snapshots()
+    own = [(name, record) for name, record in list(user_modules.imports.items()) if record.snapshot]
+    for _, record in own:
+        if record.number not in _words_from:  # one of its functions may have made a patch
+            _words_from.add(record.number)
+            for func in _functions([record]):
+                bytecode.words.update(func.__code__.co_names)
+    listed = [(name, r.number, list(map(tuple, r.preceded_by))) for name, r in own]
+    return [(name, 0, []) for name in bytecode.side_effect_imports()] + listed
 
 
-def assigned_by_script() -> Iterator[tuple[object, str, Any]]:
-    """What lines like `config.LR = 1` or `Config.lr = 1` have set in the user's other modules."""
-    for first, *steps in scripts.assignments():
-        owner = vars(sys.modules["__main__"]).get(first)
-        for step in steps:
-            if not isinstance(owner, ModuleType | type) or step not in vars(owner):
-                break
-            name = owner.__name__ if isinstance(owner, ModuleType) else owner.__module__
-            value = vars(owner)[step]
-            if scripts.is_users(name) and not isinstance(value, ModuleType):
-                yield owner, step, value
-            owner = value
+def _functions(records: Iterable[user_modules.Import]) -> list[FunctionType]:
+    nodes = (node for r in records if r.snapshot for node in r.snapshot.nodes.values())
+    return [node.obj for node in nodes if type(node.obj) is FunctionType]
 
 
-def importable() -> dict[int, str]:
-    """The names of the objects in the user's modules that `adopt` can update, by their ids."""
-    return {
-        id(value): f"{module}:{name}"
-        for module in filter(scripts.is_users, list(sys.modules))
-        for name, value in vars(sys.modules[module]).items()
-        if is_updatable(value)
-    }
+def _words_reached(func: Any, pickler: Pickler) -> set[str]:
+    """The words in the call's code, and in the user's functions and classes that those name."""
+    found = [f for f in (func, *pickler.definitions) if type(f) is FunctionType]
+    words = {root for _, root in pickler.reached} | set(
+        getattr(func, "__qualname__", "").split(".")[:-1]
+    )
+    others = set(_functions(list(user_modules.imports.values())))
+    while found:
+        words.update(*(bytecode.words_in(f.__code__) for f in found))
+        found = [f for f in others if not words.isdisjoint(f.__qualname__.split("."))]
+        others.difference_update(found)
+    return words
 
 
-def is_updatable(obj: object) -> bool:
-    """Whether all of an object's state is in its items and its `__dict__`."""
-    kind: Any = type(obj)
-    if issubclass(kind, dict | list | set | SimpleNamespace):
-        return True
-    hidden = any(vars(cls).get("__slots__") or "__del__" in vars(cls) for cls in kind.__mro__)
-    return kind.__new__ is object.__new__ and not hidden
+def changes(func: Any, namespaces: list[dict[str, Any]], pickler: Pickler) -> list[Change]:
+    """Those that can be pickled. `pickler` has packed the call, and will pack these."""
+    func = inspect.unwrap(func) if type(func) is FunctionType else None
+    home = scripts.home(func) if func else None
+    patched = patches.current(namespaces)
+    own = list(_own_changes(func, home, pickler))
+    found = [*patched, *patches.library_settings(), *own]
+    for change in (*(c for c in patched if patches.is_users_code(c.value)), *own):
+        if type(change.value) is FunctionType and change.value.__name__ == change.step:
+            pickler.by_value.add(id(change.value))  # `functools.wraps` gave it the old one's name
+    if not found or can_pickle(found, Mode.CALL):
+        return found
+    words, sendable = _words_reached(func, pickler), []
+    for change in found:
+        if can_pickle(change, Mode.CALL):
+            sendable.append(change)
+        elif not scripts.is_own(change.path[0]) or _is_missed(change, words):
+            text = f"{change} is a {type(change.value).__name__}, which can't be pickled"
+            if home and change.path == (home.__name__,):
+                raise LaunchError(f"{text}. {_FIX}")
+            warn(f"{text}, so ranks have what their own imports make. {_FIX}")
+    return sendable
 
 
-def adopt(own: Any, sent: Any) -> Any:
-    """Give a rank's own object the caller's state, in place: other modules hold it too."""
-    if own is sent or type(own) is not type(sent) or not is_updatable(own):
-        return sent
-    if isinstance(own, list):
-        own[:] = sent
-    elif isinstance(own, dict | set):
-        own.clear()
-        own.update(sent)
-    with suppress(TypeError):  # it has no `__dict__`
-        state = {} if vars(sent) is sent else dict(vars(sent))
-        vars(own).update(state)
-    return own
+_FIX = "Create it inside the function, or call it through tfoo.on_caller."
 
 
-def rejoin(name: str, sent: Any) -> Any:
-    """For a script's `from config import cfg`, which must stay the module's own object."""
-    try:
-        return adopt(pkgutil.resolve_name(name), sent)
-    except (ImportError, AttributeError):  # another host may lack the module
-        return sent
+def _is_missed(change: Change, words: set[str]) -> bool:
+    """Whether the call may use it, and a rank's import doesn't make one of the same kind."""
+    *_, name = (step for step in (*change.path, change.step) if isinstance(step, str))
+    snapshot: Any = user_modules.imports[change.path[0]].snapshot
+    owner = next(node for node in snapshot.nodes.values() if node.path == change.path)
+    return name in words and type(owner.attributes.get(change.step)) is not type(change.value)
+
+
+def _own_changes(func: Any, home: ModuleType | None, pickler: Pickler) -> Iterator[Change]:
+    for name, record in list(user_modules.imports.items()):
+        if not (snapshot := record.snapshot):
+            continue
+        whole: set[str] = set()  # globals in which a change can't be told from the rest
+        if snapshot.partial and record.module is home:
+            whole = snapshot.partial & _words_reached(func, pickler)
+        copyable: dict[int, bool] = {}
+        for node, change in snapshot.changes():
+            if (
+                type(change.value) is ModuleType
+                and change.value.__name__ == f"{name}.{change.step}"
+            ):
+                continue  # a submodule's import put it there
+            if node.inside is None:
+                yield change
+            elif node.path[1] in snapshot.partial:
+                whole.add(node.path[1])
+            else:
+                # A library's object that can't be pickled, a writer say, stays the rank's own.
+                if id(node.inside) not in copyable:
+                    copyable[id(node.inside)] = can_pickle(node.inside)
+                if copyable[id(node.inside)]:
+                    yield change
+        for root in whole:
+            if can_pickle(value := vars(record.module).get(root, Mark.ABSENT)):
+                yield Change((name,), root, value)
+
+
+def data(reached: set[Path], arguments: Iterable[Any]) -> list[Change]:
+    """The data in modules' objects that the call names. An import may have drawn it at random."""
+    given = {node.path[:2] for a in arguments if (node := user_modules.nodes.get(id(a)))}
+    return [
+        change
+        for module, root in list(reached)
+        if (snapshot := user_modules.imports[module].snapshot) and root not in snapshot.partial
+        for change in snapshot.data_under(root, plain_values=(module, root) in given)
+    ]

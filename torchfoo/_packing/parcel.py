@@ -1,6 +1,7 @@
 """An object as one file, whose large tensors and arrays are mapped copy-on-write, not read.
 
-The file holds the storages and buffers, the pickle, an index, and last the index's offset.
+The file holds a zero byte, the storages and buffers, the pickle, an index, and last the index's
+offset. A small object with no large parts needs no file: its parcel is just the pickle.
 """
 
 import io
@@ -9,19 +10,23 @@ import mmap
 import os
 import pickle
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Container
 from typing import Any, BinaryIO, NamedTuple
 
 import torch
+from torch.utils.hooks import RemovableHandle
 
-from torchfoo._packing import scripts
-from torchfoo._packing.pickler import Pickler, Unpickler
+from torchfoo._packing import definitions
+from torchfoo._packing.contents import as_array
+from torchfoo._packing.pickler import Pickler, stored
+from torchfoo._packing.reducers import Mode
 from torchfoo._private import torch_tensors
 from torchfoo._protocol.channel import scratch_file
 from torchfoo._protocol.messages import File, Parcel
 
 _TRAILER = struct.Struct("!Q")
 _ALIGNMENT = 64
+_FILE_FROM = 1 << 15
 # A mapped tensor keeps the whole file alive, and a caller may keep a result for long.
 _MAP_ARGUMENTS_FROM, _MAP_RESULTS_FROM = 1 << 16, 1 << 20
 _CPU = torch.device("cpu")
@@ -34,34 +39,33 @@ class _Entry(NamedTuple):
     device: str = "cpu"
 
 
-def pack(
-    obj: object, known: Sequence[Any] | None = None, share: bool = False
-) -> tuple[Parcel, list[Any]]:
-    """Pack a call, or with `known` an answer. Also returns the definitions sent by value."""
-    body = io.BytesIO()
-    pickler = Pickler(body, known, share)
+def pack(obj: object, pickler: Pickler) -> Parcel:
+    """The parcel of an object, and of those that the pickler has dumped before it."""
     pickler.dump(obj)
-    definitions = list(pickler.definitions)
-    pickler.dump([(item, item.__qualname__) for item in definitions])
-    map_from = _MAP_ARGUMENTS_FROM if known is None else _MAP_RESULTS_FROM
+    pickler.dump((pickler.definitions, pickler.sources, RemovableHandle.next_id))
+    body, packing = pickler.file, pickler.packing
+    if not (pickler.storages or pickler.buffers or body.tell() >= _FILE_FROM):
+        return Parcel(body.getvalue())
+    map_from = _MAP_RESULTS_FROM if packing.mode is Mode.ANSWER else _MAP_ARGUMENTS_FROM
     file, shared, entries = scratch_file(), list[File](), {}
     with open(file.fd, "wb", closefd=False) as out:
+        out.write(b"\0")
         for key, storage in pickler.storages.items():
             size = storage.nbytes()
-            handle = torch_tensors.shared_handle(storage) if share else None
+            handle = torch_tensors.shared_handle(storage) if packing.share else None
             if isinstance(handle, int):
                 entries[key] = _Entry("share", len(shared), size)
                 shared.append(File(handle, owner=storage))
             elif handle:
                 entries[key] = _Entry("share", handle, size)
             else:
-                how = "map" if size >= map_from and key not in pickler.resizable else "copy"
-                offset = _append(out, _as_buffer(storage.cpu()))
+                how = "map" if size >= map_from and key not in packing.resizable else "copy"
+                offset = _append(out, as_array(storage.cpu()).data)
                 entries[key] = _Entry(how, offset, size, storage.device.type)
         buffers = [_Entry("map", _append(out, data), data.nbytes) for data in pickler.buffers]
-        index = entries, buffers, _append(out, body.getbuffer()), pickler.sources
+        index = entries, buffers, _append(out, body.getbuffer())
         out.write(_TRAILER.pack(_append(out, pickle.dumps(index))))
-    return Parcel(file, tuple(shared)), definitions
+    return Parcel(file, tuple(shared))
 
 
 def _append(out: BinaryIO, data: Any) -> int:
@@ -71,22 +75,55 @@ def _append(out: BinaryIO, data: Any) -> int:
     return offset
 
 
-def _as_buffer(storage: Any) -> Any:
-    # Through a slice, since `numpy()` forbids resizing the storage that it is called on.
-    return torch.empty(0, dtype=torch.uint8, device=_CPU).set_(storage[:]).numpy().data
+class _Unpickler(pickle.Unpickler):
+    lookup: Callable[..., torch.UntypedStorage]
+
+    def find_class(self, module: str, name: str) -> Any:
+        found = super().find_class(module, name)
+        return self.lookup if found is stored else found
 
 
 def unpack(
-    parcel: Parcel, known: Sequence[Any] | None = None, device: torch.device = _CPU
+    parcel: Parcel, known: Container[Any] | None = None, device: torch.device = _CPU, parts: int = 1
 ) -> tuple[Any, list[Any]]:
-    """The object, and the definitions that came by value. GPU tensors land on `device`."""
-    content = _as_file(parcel.content)
-    fd = content.fd
-    size = os.fstat(fd).st_size
-    # Unlike `mmap.mmap`, this mapping keeps no descriptor open while its tensors live.
-    whole: Any = torch.UntypedStorage.from_file(f"/dev/fd/{fd}", False, size)
+    """The object, and the definitions that came by value. GPU tensors land on `device`.
 
-    def load(entry: _Entry) -> torch.UntypedStorage:
+    With `known=None` it is a call, which brings this process's definitions up to date. Several
+    `parts` come as a list.
+    """
+    storages: dict[int, torch.UntypedStorage] = {}
+
+    def lookup(where: int | bytes, origin: str = "cpu") -> torch.UntypedStorage:
+        if isinstance(where, int):
+            return storages[where]
+        storage = torch.UntypedStorage(len(where), device=_CPU)
+        as_array(storage).data[:] = where
+        if origin != device.type or device == _CPU:
+            return storage
+        return torch.UntypedStorage(len(where), device=device).copy_(storage)
+
+    def load(file: Any, buffers: list[Any]) -> tuple[Any, list[Any]]:
+        unpickler = _Unpickler(file, buffers=buffers)
+        unpickler.lookup = lookup
+        before = definitions.refilling.set(known is None)
+        try:
+            *loaded, (sent, sources, hook_id) = [unpickler.load() for _ in range(parts + 1)]
+        finally:
+            definitions.refilling.reset(before)
+        for name, lines in sources.items():  # a notebook's cells, or a script on another host
+            linecache.cache[name] = (0, None, lines, name)
+        if hook_id > RemovableHandle.next_id:  # or a new hook would replace one that came along
+            RemovableHandle.next_id = hook_id
+        return loaded if parts > 1 else loaded[0], sent
+
+    if isinstance(parcel.content, bytes) and parcel.content[0]:
+        return load(io.BytesIO(parcel.content), [])
+    content = _as_file(parcel.content)
+    size = os.fstat(content.fd).st_size
+    # Unlike `mmap.mmap`, this mapping keeps no descriptor open while its tensors live.
+    whole: Any = torch.UntypedStorage.from_file(f"/dev/fd/{content.fd}", False, size)
+
+    def storage_of(entry: _Entry) -> torch.UntypedStorage:
         if entry.how == "share":
             handle = parcel.shared[entry.where].fd if isinstance(entry.where, int) else entry.where
             return torch_tensors.open_shared(handle, entry.size)
@@ -96,23 +133,12 @@ def unpack(
             return storage
         return torch.UntypedStorage(entry.size, device=target).copy_(storage)
 
-    with mmap.mmap(fd, size, access=mmap.ACCESS_READ) as file:
+    with mmap.mmap(content.fd, size, access=mmap.ACCESS_READ) as file:
         (offset,) = _TRAILER.unpack(file[-_TRAILER.size :])
-        entries, buffers, start, sources = pickle.loads(file[offset:])
-        for name, lines in sources.items():  # a notebook's cells, or a script on another host
-            linecache.cache[name] = (0, None, lines, name)
-        storages = {key: load(entry) for key, entry in entries.items()}
+        entries, buffers, start = pickle.loads(file[offset:])
+        storages.update((key, storage_of(entry)) for key, entry in entries.items())
         file.seek(start)
-        unpickler = Unpickler(file, buffers=[_as_buffer(load(entry)) for entry in buffers])
-        unpickler.lookups = {"stored": storages.__getitem__}
-        unpickler.lookups["known_definition"] = (known or ()).__getitem__
-        obj, named = unpickler.load(), unpickler.load()
-    for item, qualname in named:
-        item.__qualname__ = qualname
-        # Plain pickle, as in torch.save and DataLoader, looks definitions up by name.
-        if known is None and qualname.isidentifier() and item.__module__ in scripts.stand_ins:
-            vars(scripts.stand_ins[item.__module__]).setdefault(qualname, item)
-    return obj, [item for item, _ in named]
+        return load(file, [as_array(storage_of(entry)).data for entry in buffers])
 
 
 def _as_file(content: File | bytes) -> File:

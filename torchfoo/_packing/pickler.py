@@ -1,128 +1,213 @@
-"""The pickler: users' code, tensors' ties, and the things that plain cloudpickle gets wrong."""
+"""The pickler: what goes by name, by value or by token, and tensors' ties."""
 
-import builtins
+import copy
 import functools
+import inspect
 import io
 import linecache
 import pickle
 import pkgutil
+import re
 import sys
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Container, Iterable
 from types import FunctionType, ModuleType
-from typing import Any, cast
+from typing import Any
 
 import cloudpickle
 import numpy
 import torch
-from torch.nn.parallel import DistributedDataParallel
 
-from torchfoo._packing import module_state, reducers, scripts
-from torchfoo._packing.reducers import Deferred
-from torchfoo._private import pickling, torch_tensors
+from torchfoo._packing import (
+    bytecode,
+    changes,
+    contents,
+    definitions,
+    patches,
+    reducers,
+    scripts,
+    torch_reducers,
+    user_modules,
+)
+from torchfoo._packing.reducers import Deferred, Mode, Packing, Rule
+from torchfoo._private import torch_tensors
 
-_LRU_CACHE = type(functools.cache(len))
+_INLINE_STORAGE, _INLINE_BUFFER = 1 << 14, 1 << 16
+_HEAP_TYPE = 1 << 9  # the flag of a class that isn't built in
+_FINDS_GLOBALS = {"globals", "eval", "exec"}
 
 
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """Leaves storages and large buffers out of the pickle, and lists them.
+    """Leaves large storages and buffers out of the pickle, and lists them.
 
-    With `known=None` it packs a call: scripts' definitions go by value, and are listed in
-    `definitions`. A rank packs its answer with that list as `known`, so that they come back
-    by reference, and the caller's own classes stay untouched.
+    The `known` definitions are those that the other side has; they go as tokens. `main` is the
+    script's namespace, in the caller.
     """
 
-    def __init__(self, file: io.IOBase, known: Sequence[Any] | None, share: bool = True) -> None:
+    def __init__(
+        self,
+        mode: Mode,
+        known: Container[Any] = (),
+        share: bool = False,
+        main: dict[str, Any] | None = None,
+        file: Any = None,
+    ) -> None:
+        self.file = io.BytesIO() if file is None else file
         self.buffers = buffers = list[memoryview]()
 
         def keep_inline(buffer: pickle.PickleBuffer) -> bool:
-            if buffer.raw().nbytes < 1 << 16:
+            if buffer.raw().nbytes < _INLINE_BUFFER:
                 return True
             buffers.append(buffer.raw())
             return False
 
-        super().__init__(file, protocol=5, buffer_callback=keep_inline)
+        super().__init__(self.file, protocol=5, buffer_callback=keep_inline)
+        self.packing = Packing(mode, share, can_pickle)
         self.storages: dict[int, torch.UntypedStorage] = {}
-        self.resizable: set[int] = set()
-        self.definitions: list[Any] = []
+        self.definitions: list[Any] = []  # those sent by value
         self.sources: dict[str, list[str]] = {}
-        self._share = share  # the ranks are on this host
-        self._outward = known is None
-        self._known = {id(obj): index for index, obj in enumerate(known or ())}
-        self._namespaces: dict[str, Deferred] = {}
+        self.globals: set[tuple[str, str]] = set()  # scripts' names that the definitions use
+        self.reached: set[changes.Path] = set()  # the globals of the user's modules that it names
+        self.by_value: set[int] = set()  # ids of functions whose names a rank's import won't have
+        self.words: set[str] = set()  # strings among the arguments, which may name a global
+        self.finds_globals = False
+        self._mode, self._known, self._main = mode, known, main
+        self._stand_ins: dict[int, tuple[Any, Deferred]] = {}
 
     def reducer_override(self, obj: Any) -> Any:
-        if id(obj) in self._known:
-            return known_definition, (self._known[id(obj)],)
         kind: Any = type(obj)
-        if issubclass(kind, type):
-            return self._reduce_class(obj)
+        if kind is Deferred:
+            return obj.func, obj.args
+        if kind is FunctionType or issubclass(kind, type):
+            return self._reduce_definition(obj)
+        if issubclass(kind, ModuleType):
+            return self._reduce_module(obj)
+        if kind is torch.TypedStorage or kind is torch.UntypedStorage:
+            return self._reduce_storage(obj)
+        if kind is contents.LRU_CACHE and scripts.is_script(obj.__module__):
+            return _new_cached, (obj.__wrapped__, obj.cache_parameters())
+        if id(obj) in user_modules.nodes and (path := self.path_to(obj)):
+            return changes.find, (path,)
         rule = _rule_for(kind)
-        return NotImplemented if rule is None else rule(self, obj)
+        return NotImplemented if rule is None else rule(obj, self.packing)
 
-    def _has_name(self, obj: Any) -> bool:
-        """Whether an answer can name `obj`: under a launcher, every rank has run the script."""
-        if self._outward or scripts.in_started_rank:
+    def _once(self, obj: object, func: Callable[..., Any], *args: Any) -> Deferred:
+        """What unpickles in place of `obj`, as one object however often it is mentioned."""
+        if id(obj) not in self._stand_ins:
+            self._stand_ins[id(obj)] = obj, Deferred(func, *args)
+        return self._stand_ins[id(obj)][1]
+
+    def path_to(self, obj: Any) -> changes.Path | None:
+        """Where a rank finds its own import of an object from one of the user's modules."""
+        node = user_modules.nodes.get(id(obj))
+        if not node or len(node.path) < 2 or self._mode not in (Mode.CALL, Mode.SPARE):
+            return None
+        module, root = node.path[:2]
+        if isinstance(obj, tuple | type | FunctionType | contents.LRU_CACHE):
+            return None
+        if len(node.path) == 2 and type(obj) in (numpy.ndarray, torch.Tensor):
+            return None  # plain data, which the rank's own would only be overwritten with
+        snapshot = user_modules.imports[module].snapshot
+        if snapshot and root in snapshot.partial and can_pickle(obj):
+            return None  # it may have changed unseen
+        self.reached.add((module, root))
+        return node.path
+
+    def rejoined(self, value: Any) -> Any:
+        """Pickle asks no reducer about a dict, list or set, so a module's own is swapped here."""
+        if id(value) not in user_modules.nodes or not (path := self.path_to(value)):
+            return value
+        if self.packing.share or not can_pickle(value):
+            return Deferred(changes.find, path)
+        return Deferred(changes.find, path, copy.copy(value))  # another host may lack the module
+
+    def namespace(self, module: str) -> dict[str, Any]:
+        if module == "__main__" and self._main:
+            return self._main
+        return getattr(sys.modules.get(module), "__dict__", {})
+
+    def script_of(self, namespace: dict[str, Any]) -> Deferred | None:
+        """The namespace of a script's stand-in in a rank."""
+        name = namespace.get("__name__", "")
+        is_real = namespace is self.namespace(name)
+        if self._mode is Mode.ANSWER or not is_real or not scripts.is_script(name):
+            return None
+        return self._once(namespace, vars, Deferred(scripts.stand_in, name, _header(namespace)))
+
+    def _goes_by_name(self, obj: Any) -> bool:
+        # Under a launcher, every rank has run the script, and so an answer can name its parts.
+        other_side_lacks_scripts = self._mode is not Mode.ANSWER or scripts.in_started_rank
+        if id(obj) in self.by_value or (other_side_lacks_scripts and _is_from_script(obj)):
             return False
-        with suppress(Exception):
-            return pkgutil.resolve_name(f"{obj.__module__}:{obj.__qualname__}") is obj
-        return False
+        return scripts.find_by_name(obj) is obj
 
-    def _reduce_class(self, cls: type) -> Any:
-        if cls.__module__ == "__main__" and self._has_name(cls):
+    def _reduce_definition(self, obj: Any) -> Any:
+        if self._goes_by_name(obj):
             return NotImplemented
-        if self._outward and scripts.is_script(cls.__module__):
-            make, args, state, *tail = pickling.class_by_value(cls)
-            reduced = make, args, reducers.with_annotated_names(cls, state), *tail
-        else:
-            reduced = super().reducer_override(cls)
-        if reduced is NotImplemented or len(reduced) == 2:  # by reference
-            return reduced
-        if cls.__module__ == "builtins":  # pytest's Skipped and Failed hide their module
+        if obj in self._known:
+            return definitions.look_up, (definitions.token_of(obj),)
+        if type(obj) is not FunctionType:
+            return self._reduce_class(obj)
+        self.definitions.append(obj)
+        return self._reduce_function(obj)
+
+    def _reduce_class(self, obj: type) -> Any:
+        if not obj.__flags__ & _HEAP_TYPE:
+            return super().reducer_override(obj)
+        installed = not scripts.is_own(obj.__module__) and self._mode is not Mode.ANSWER
+        if installed and patches.is_users_code(scripts.find_by_name(obj)):
+            # The user has replaced it. A rank unpickles a call before it makes that patch.
+            return pkgutil.resolve_name, (f"{obj.__module__}:{obj.__qualname__}",)
+        if obj.__module__ == "builtins":  # pytest's Skipped and Failed hide their module
             for name, module in sys.modules.copy().items():
-                if type(module) is ModuleType and vars(module).get(cls.__name__) is cls:
-                    return pkgutil.resolve_name, (f"{name}:{cls.__name__}",)
-        self.definitions.append(cls)
-        return reduced
+                if type(module) is ModuleType and vars(module).get(obj.__name__) is obj:
+                    return pkgutil.resolve_name, (f"{name}:{obj.__name__}",)
+        self.definitions.append(obj)
+        real = self.namespace(obj.__module__)
+        if not (namespace := self.script_of(real)):
+            return definitions.reduce_class(obj, None)
+        names = [obj.__name__] if real.get(obj.__name__) is obj else []
+        if "annotations" in real:  # from __future__: `get_type_hints` looks their words up
+            text = " ".join(map(str, inspect.get_annotations(obj).values()))
+            names += re.findall(r"(?<![.'\w])\w+", text)
+        return definitions.reduce_class(obj, self._globals(real, namespace, names))
 
     def _reduce_function(self, func: FunctionType) -> Any:
-        if not self._outward:
-            return NotImplemented if self._has_name(func) else super().reducer_override(func)
-        if scripts.is_script(func.__module__):
-            reduced = pickling.function_by_value(self, func)
-        elif (reduced := super().reducer_override(func)) is NotImplemented:
-            return reduced
-        self.definitions.append(func)
+        real, code = func.__globals__, func.__code__
+        names = list(bytecode.global_names(code))
+        used = [*map(real.get, names), *definitions.closure_of(func).values()]
         module = scripts.home(func)
-        if module is None:
-            return reduced
-        script = scripts.is_script(module.__name__)
-        if script:
-            self.sources[func.__code__.co_filename] = linecache.getlines(func.__code__.co_filename)
-        namespace = self._namespaces.setdefault(module.__name__, Deferred(vars, module))
-        return pickling.with_globals(reduced, namespace, self._rejoined if script else lambda _: {})
+        copies_globals = scripts.is_own if self._mode is Mode.ANSWER else scripts.is_script
+        if namespace := self.script_of(real):
+            self.sources[code.co_filename] = linecache.getlines(code.co_filename)
+            if real.get(func.__name__) is func:
+                names.append(func.__name__)  # plain pickle, as in DataLoader, goes by name
+            if not _FINDS_GLOBALS.isdisjoint(names):
+                self.finds_globals = True
+                names += [*bytecode.words_in(code), *self.words]
+                names += [k for k, v in real.items() if type(v) in (int, float, bool)]
+        elif module and not copies_globals(module.__name__):
+            namespace, names = self._once(real, vars, module), []
+        else:
+            namespace = self._once(real, dict, _header(real))
+        cells = tuple(self._once(cell, definitions.new_cell) for cell in func.__closure__ or ())
+        needs = _submodules(used, bytecode.words_in(code)), self._globals(real, namespace, names)
+        return definitions.reduce_function(func, namespace, cells, needs)
 
-    def _rejoined(self, values: dict[str, Any]) -> dict[str, Any]:
-        return {name: self._rejoin(value) for name, value in values.items()}
-
-    def _rejoin(self, value: Any) -> Any:
-        name = self._importable.get(id(value)) if module_state.is_updatable(value) else None
-        return Deferred(module_state.rejoin, name, value) if name else value
-
-    @functools.cached_property
-    def _importable(self) -> dict[int, str]:
-        return module_state.importable()
+    def _globals(self, real: dict[str, Any], namespace: Deferred, names: list[str]) -> Any:
+        names = [name for name in names if name in real and name != "__builtins__"]
+        if self.script_of(real):
+            self.globals.update((real["__name__"], name) for name in names)
+            if self._mode is Mode.SPARE:  # they are packed one by one, if they are small
+                return None
+        return Deferred(definitions.define, namespace, {n: self.rejoined(real[n]) for n in names})
 
     def _reduce_module(self, module: ModuleType) -> Any:
         name = module.__name__
-        if self._outward and scripts.is_script(name):
-            header = {
-                key: vars(module)[key] for key in ("__file__", "__package__") if key in vars(module)
-            }
+        if self._mode is not Mode.ANSWER and scripts.is_script(name):
             if name in cloudpickle.list_registry_pickle_by_value():
                 content = {k: v for k, v in vars(module).items() if not k.startswith("__")}
-                return scripts.stand_in, (name, header), content
-            return scripts.stand_in, (name, header)
+                return scripts.stand_in, (name, _header(vars(module))), content
+            return scripts.stand_in, (name, _header(vars(module)))
         if type(module) is not ModuleType:  # like torch.backends.cudnn
             return pkgutil.resolve_name, (name,)
         return NotImplemented
@@ -130,99 +215,58 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def _reduce_storage(self, storage: Any) -> Any:
         untyped, dtype = torch_tensors.untyped(storage)
         key = torch_tensors.storage_identity(untyped)
-        self.storages[key] = untyped
-        return torch_tensors.typed, (Deferred(stored, key), dtype)
-
-    def _reduce_model(self, model: torch.nn.Module) -> Any:
-        if isinstance(model, DistributedDataParallel):
-            return _same, (model.module,)
-        # A mapped storage can't be resized, which observers and sharding do to these.
-        trained = (p for p in model.parameters(recurse=False) if p.requires_grad)
-        for tensor in (*trained, *model.buffers(recurse=False)):
-            if (
-                type(tensor) in (torch.Tensor, torch.nn.Parameter)
-                and tensor.layout == torch.strided
-            ):
-                self.resizable.add(torch_tensors.storage_identity(tensor.untyped_storage()))
-        return NotImplemented
-
-    def _reduce_exception(self, error: BaseException) -> Any:
-        # Pickle would call the class with `args`, which few classes' `__init__` expects.
-        kind = type(error)
-        base = next(cls for cls in kind.__mro__ if vars(builtins).get(cls.__name__) is cls)
-        if kind.__reduce__ is not base.__reduce__ or hasattr(error, "exceptions"):
-            return NotImplemented
-        _, args, *state = cast(tuple[Any, ...], base.__reduce__(error))
-        args = tuple(arg if can_pickle(arg) else repr(arg) for arg in args)
-        kept = {k: v for k, v in dict(*state).items() if v is error or can_pickle(v)}
-        return _new_exception, (kind, base, args), kept
-
-    def _reduce_memmap(self, array: Any) -> Any:
-        return reducers.reduce_memmap(array) if self._share else NotImplemented
-
-    def _reduce_cached(self, cached: Any) -> Any:
-        if not scripts.is_script(cached.__module__):
-            return NotImplemented
-        self.definitions.append(cached)
-        return _new_cached, (cached.__wrapped__, cached.cache_parameters())
+        stays_shared = self.packing.share and untyped.device.type == "cpu" and untyped.is_shared()
+        if untyped.nbytes() >= _INLINE_STORAGE or stays_shared:
+            self.storages[key] = untyped
+            return torch_tensors.typed, (Deferred(stored, key), dtype)
+        if key not in self._stand_ins:
+            data = contents.as_array(untyped.cpu()).tobytes()
+            self._stand_ins[key] = untyped, Deferred(stored, data, untyped.device.type)
+        return torch_tensors.typed, (self._stand_ins[key][1], dtype)
 
 
-_RULES: list[tuple[type, Callable[[Pickler, Any], Any]]] = [
-    (FunctionType, Pickler._reduce_function),
-    (ModuleType, Pickler._reduce_module),
-    (torch.UntypedStorage, Pickler._reduce_storage),
-    (torch.TypedStorage, Pickler._reduce_storage),
-    (torch.nn.Module, Pickler._reduce_model),
-    (BaseException, Pickler._reduce_exception),
-    (_LRU_CACHE, Pickler._reduce_cached),
-    (numpy.memmap, Pickler._reduce_memmap),
-]
+def _is_from_script(obj: Any) -> bool:
+    """`functools.wraps` gives a function another's `__module__`, so its globals count too."""
+    home = obj.__globals__.get("__name__", "") if type(obj) is FunctionType else obj.__module__
+    return scripts.is_script(home) or (home != obj.__module__ and scripts.is_script(obj.__module__))
+
+
+def _header(namespace: dict[str, Any]) -> dict[str, Any]:
+    names = ("__name__", "__file__", "__package__", "__path__")
+    return {name: namespace[name] for name in names if name in namespace}
+
+
+def _submodules(values: Iterable[Any], words: frozenset[str]) -> list[ModuleType]:
+    """`import a.b` binds only `a`, so code that says `a.b` needs that import too."""
+    found = [value for value in values if issubclass(type(value), ModuleType)]
+    start = len(found)
+    for module in found:  # it grows meanwhile
+        inner = (sys.modules.get(f"{module.__name__}.{word}") for word in words)
+        found += [each for each in inner if type(each) is ModuleType and each not in found]
+    return found[start:]
 
 
 @functools.lru_cache(maxsize=256)
-def _rule_for(kind: type) -> Callable[[Pickler, Any], Any] | None:
-    plain = next((rule for base, rule in reducers.RULES if issubclass(kind, base)), None)
-    if plain := reducers.refuse_sharded if reducers.is_sharded(kind) else plain:
-        return lambda _, obj: plain(obj)
-    return next((rule for base, rule in _RULES if issubclass(kind, base)), None)
-
-
-def _same(obj: Any) -> Any:
-    return obj
-
-
-def _new_exception(kind: type, base: Any, args: tuple[Any, ...]) -> BaseException:
-    error = base.__new__(kind, *args)
-    base.__init__(error, *args)
-    return error
+def _rule_for(kind: type) -> Rule | None:
+    if reducers.is_sharded(kind):
+        return torch_reducers.refuse_sharded
+    rules = reducers.RULES | torch_reducers.RULES
+    keys = (key for cls in kind.__mro__ for key in (cls, f"{cls.__module__}.{cls.__name__}"))
+    return next((rules[key] for key in keys if key in rules), None)
 
 
 def _new_cached(func: Callable[..., Any], parameters: dict[str, Any]) -> Any:
     return functools.lru_cache(**parameters)(func)
 
 
-def stored(key: int) -> torch.UntypedStorage:
-    """Names a storage in a pickle. `Unpickler` puts its own lookup in this one's place."""
+def stored(*where: Any) -> torch.UntypedStorage:
+    """Stands for a storage in a pickle. `parcel.unpack` puts its own lookup in this one's place."""
     raise pickle.UnpicklingError("only torchfoo can load this pickle")
 
 
-def known_definition(index: int) -> Any:
-    """Names one of the caller's definitions, likewise."""
-    raise pickle.UnpicklingError("only torchfoo can load this pickle")
-
-
-class Unpickler(pickle.Unpickler):
-    lookups: dict[str, Callable[[int], Any]]
-
-    def find_class(self, module: str, name: str) -> Any:
-        if module == __name__ and name in self.lookups:
-            return self.lookups[name]
-        return super().find_class(module, name)
-
-
-def can_pickle(obj: object) -> bool:
+def can_pickle(obj: object, mode: Mode = Mode.VALUE) -> bool:
     try:
-        Pickler(io.BytesIO(), None).dump(obj)
+        Pickler(mode, share=True).dump(obj)
     except Exception:
         return False
     return True

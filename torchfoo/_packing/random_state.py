@@ -15,6 +15,24 @@ _SMALL = 1 << 48
 _cuda_state: tuple[list[Any], bytes | None] = ([], None)
 
 
+class Streams:
+    """In the caller: tells one set of ranks when to take the caller's state, and drop their own."""
+
+    latest: "Streams | None" = None  # of the ranks whose state `go_on_from` will bring
+
+    def __init__(self) -> None:
+        self.expected: dict[str, Any] | None = None
+        self._number = 0
+
+    def capture(self) -> tuple[dict[str, Any] | None, int]:
+        """The state, if the caller seeded torch, and a number that changes when it is news."""
+        state = capture() if is_seeded() else None
+        if state != self.expected:
+            self.expected, self._number = state, self._number + 1
+        Streams.latest = self
+        return state, self._number
+
+
 def is_seeded() -> bool:
     return not _SMALL <= torch.initial_seed() < (1 << 64) - _SMALL
 
@@ -53,6 +71,8 @@ def go_on_from(state: dict[str, Any]) -> None:
     if state["cuda"]:
         devices.set_random_state(_to_tensor(state["cuda"]))
     _cuda_state = (devices.pending_seeding(), state["cuda"])
+    if Streams.latest:
+        Streams.latest.expected = capture()
 
 
 def _restore(state: dict[str, Any]) -> None:

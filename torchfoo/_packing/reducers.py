@@ -1,20 +1,25 @@
-"""How particular kinds of object are pickled, where that takes none of the pickler's state."""
+"""How particular kinds of object are pickled, where plain pickle fails or loses a part."""
 
+import builtins
 import dataclasses
 import functools
-import inspect
+import io
 import marshal
 import multiprocessing.connection
 import os
 import pickle
 import pkgutil
-import re
 import sys
+import weakref
 from collections.abc import Callable
+from enum import Enum
 from types import BuiltinFunctionType, CodeType, ModuleType
-from typing import Any
+from typing import Any, NoReturn, cast
 
 import numpy
+
+from torchfoo._packing.contents import set_attributes
+from torchfoo._private import libraries
 
 _SHARDED = {"DTensor", "ShardedTensor", "FSDPModule", "FullyShardedDataParallel"}
 
@@ -22,6 +27,32 @@ _SHARDED = {"DTensor", "ShardedTensor", "FSDPModule", "FullyShardedDataParallel"
 def is_sharded(kind: type) -> bool:
     """By class name, since importing these classes is slow."""
     return any(c.__name__ in _SHARDED and c.__module__.startswith("torch.") for c in kind.__mro__)
+
+
+class Mode(Enum):
+    CALL = "a call, which brings the changes to the user's modules"
+    SPARE = "the script's definitions that a call doesn't mention"
+    VALUE = "a value for the ranks, in mid-call"
+    ANSWER = "a value from a rank"
+
+
+@dataclasses.dataclass
+class Packing:
+    """What the reducers need to know of the pickle that is being made, and what they note."""
+
+    mode: Mode
+    share: bool  # the ranks are on this host
+    can_pickle: Callable[[Any], bool]
+    resizable: set[int] = dataclasses.field(default_factory=set)  # storages not to be mapped
+    in_models: set[int] = dataclasses.field(default_factory=set)  # ids of models' tensors
+    tensors: list[Any] = dataclasses.field(default_factory=list)  # that require grad
+    optimizers: list[Any] = dataclasses.field(default_factory=list)
+
+    def sendable(self, extras: dict[str, Any]) -> dict[str, Any]:
+        """A hook that can't be pickled fails a call, but mustn't cost a run its result."""
+        if self.mode is not Mode.ANSWER:
+            return extras
+        return {name: value for name, value in extras.items() if self.can_pickle(value)}
 
 
 class Deferred:
@@ -34,29 +65,13 @@ class Deferred:
         return self.func, self.args
 
 
-def with_annotated_names(cls: type, state: object) -> object:
-    """`typing.get_type_hints` looks the names in string annotations up in the class's module."""
-    module = sys.modules.get(cls.__module__)
-    if not (module and "annotations" in vars(module)):  # from __future__
-        return state
-    annotations = " ".join(map(str, inspect.get_annotations(cls).values()))
-    words = re.findall(r"(?<![.'\w])\w+", annotations)
-    names = {word: vars(module)[word] for word in words if word in vars(module)}
-    return Deferred(_define, module, names, state)
-
-
-def _define(module: ModuleType, names: dict[str, Any], state: object) -> object:
-    vars(module).update(names)
-    return state
-
-
-def reduce_memmap(array: Any) -> Any:
+def _reduce_memmap(array: Any, packing: Packing) -> Any:
     """On one host, a file that the user mapped stays mapped, however large it is."""
     whole = array
     while isinstance(whole.base, numpy.ndarray):
         whole = whole.base
     mapped = array.filename and array.mode != "c" and os.path.exists(array.filename)
-    if not (mapped and array.size):
+    if not (packing.share and mapped and array.size):
         return NotImplemented
     start = whole.offset + array.ctypes.data - whole.ctypes.data
     file = Deferred(numpy.memmap, array.filename, "u1", "r" if array.mode == "r" else "r+")
@@ -67,33 +82,129 @@ def _memmap_view(*layout: Any) -> Any:
     return numpy.ndarray.__new__(numpy.memmap, *layout)
 
 
-def reduce_builtin(func: Any) -> Any:
-    """Older torch's C++ functions, which a compiled function holds, don't pickle by themselves."""
-    if type(func.__self__).__name__ != "PyCapsule":
+def _reduce_builtin(func: Any, packing: Packing) -> Any:
+    """By name alone: the script may have patched that name, and older torch's don't pickle."""
+    if func.__module__ not in sys.modules:
         return NotImplemented
-    return pkgutil.resolve_name, (f"{func.__module__}:{func.__name__}",)
+    patched = getattr(func.__self__, func.__name__, func) is not func
+    if type(func.__self__).__name__ == "PyCapsule" or (
+        type(func.__self__) is ModuleType and patched
+    ):
+        return pkgutil.resolve_name, (f"{func.__module__}:{func.__name__}",)
+    return NotImplemented
 
 
-def refuse_sharded(obj: object) -> Any:
-    raise pickle.PicklingError(
-        f"a {type(obj).__name__} holds only this rank's shard. Gather it on every rank first, with "
-        "tensor.full_tensor() or torch.distributed.checkpoint.state_dict.get_model_state_dict("
-        "model, options=StateDictOptions(full_state_dict=True))"
-    )
+def _reduce_exception(error: BaseException, packing: Packing) -> Any:
+    # Pickle would call the class with `args`, which few classes' `__init__` expects.
+    kind = type(error)
+    base = next(cls for cls in kind.__mro__ if vars(builtins).get(cls.__name__) is cls)
+    if kind.__reduce__ is not base.__reduce__ or hasattr(error, "exceptions"):
+        return NotImplemented
+    _, args, *state = cast(tuple[Any, ...], base.__reduce__(error))
+    args = tuple(arg if packing.can_pickle(arg) else repr(arg) for arg in args)
+    kept = {k: v for k, v in dict(*state).items() if v is error or packing.can_pickle(v)}
+    return _new_exception, (kind, base, args), kept
 
 
-def refuse_connection(obj: object) -> Any:
-    raise pickle.PicklingError("a Pipe's end works only in the process that has it open")
+def _new_exception(kind: type, base: Any, args: tuple[Any, ...]) -> BaseException:
+    error = base.__new__(kind, *args)
+    base.__init__(error, *args)
+    return error
 
 
-RULES: list[tuple[type, Callable[[Any], Any]]] = [
+def _reduce_file(file: Any, packing: Packing) -> Any:
+    for name in ("stdout", "stderr"):
+        if file is getattr(sys, name) or file is getattr(sys, f"__{name}__"):
+            return getattr, (sys, name)
+    if not isinstance(
+        file,
+        io.TextIOWrapper | io.BufferedReader | io.BufferedWriter | io.BufferedRandom | io.FileIO,
+    ):
+        return NotImplemented
+    if file.closed or packing.mode is Mode.SPARE or not (file.seekable() or file.writable()):
+        refuse("it is a closed file, or a stream that only this process can read")
+    if file.writable():
+        refuse("it is open for writing, and what is written to a copy would be lost")
+    name = getattr(file, "name", "")
+    is_here = packing.share and isinstance(name, str) and os.path.exists(name)
+    if is_here and not isinstance(file, io.TextIOWrapper) and _is_same_file(file, name):
+        return _reopen, (os.path.abspath(name), file.tell())
+    # A text file's `tell` counts bytes, and fails after `next`. So count what is left.
+    left = len(file.read())
+    file.seek(0)
+    content = file.read()
+    file.seek(0)
+    file.read(len(content) - left)
+    return _file_copy, (content, len(content) - left), {"name": name}, None, None, set_attributes
+
+
+def _is_same_file(file: Any, path: str) -> bool:
+    return os.path.samestat(os.stat(path), os.fstat(file.fileno()))
+
+
+def _reopen(path: str, place: int) -> Any:
+    file = open(path, "rb")  # noqa: SIM115
+    file.seek(place)
+    return file
+
+
+def _file_copy(content: str | bytes, place: int) -> Any:
+    file = io.StringIO(content, newline="") if isinstance(content, str) else io.BytesIO(content)
+    file.seek(place)
+    return file
+
+
+def _reduce_weakref(reference: Any, packing: Packing) -> Any:
+    """A scheduler holds its optimizer by one."""
+    target = reference()
+    return NotImplemented if target is None else (weakref.ref, (target,))
+
+
+def _reduce_training_arguments(arguments: Any, packing: Packing) -> Any:
+    if packing.mode is Mode.ANSWER:
+        return NotImplemented
+    if packing.mode is Mode.SPARE:
+        refuse("unpickling it in mid-call would reset accelerate")
+    state = {k: v for k, v in vars(arguments).items() if k not in libraries.PROCESS_ATTRIBUTES}
+    return object.__new__, (type(arguments),), state, None, None, _set_up_devices
+
+
+def _set_up_devices(arguments: Any, state: dict[str, Any]) -> Any:
+    vars(arguments).update(state, distributed_state=None)
+    return arguments.device
+
+
+def _reduce_singleton(name: str, obj: object, packing: Packing) -> Any:
+    return (pkgutil.resolve_name, (name,)) if pkgutil.resolve_name(name) is obj else NotImplemented
+
+
+def refuse(reason: str, *_: object) -> NoReturn:
+    raise pickle.PicklingError(reason)
+
+
+Rule = Callable[[Any, Packing], Any]
+
+# By class, or by the full name of a class that shouldn't be imported.
+RULES: dict[type | str, Rule] = {
     # cloudpickle drops a code object's file name, and tracebacks lose their lines.
-    (CodeType, lambda code: (marshal.loads, (marshal.dumps(code),))),
-    (BuiltinFunctionType, reduce_builtin),
+    CodeType: lambda code, _: (marshal.loads, (marshal.dumps(code),)),
+    BuiltinFunctionType: _reduce_builtin,
+    BaseException: _reduce_exception,
+    io.IOBase.__base__: _reduce_file,  # type: ignore[dict-item]
+    weakref.ref: _reduce_weakref,
+    numpy.memmap: _reduce_memmap,
     # It holds a lock before Python 3.12.
-    (functools.cached_property, lambda p: (type(p), (p.func,), {"attrname": p.attrname})),
+    functools.cached_property: lambda p, _: (type(p), (p.func,), {"attrname": p.attrname}),
     # A copy of these would not be the real thing.
-    (type(os.environ), lambda _: (pkgutil.resolve_name, ("os:environ",))),
-    (type(dataclasses.MISSING), lambda _: (pkgutil.resolve_name, ("dataclasses:MISSING",))),
-    (multiprocessing.connection.Connection, refuse_connection),
-]
+    type(os.environ): functools.partial(_reduce_singleton, "os:environ"),
+    type(dataclasses.MISSING): functools.partial(_reduce_singleton, "dataclasses:MISSING"),
+    **{k: functools.partial(_reduce_singleton, name) for k, name in libraries.SINGLETONS.items()},
+    multiprocessing.connection.Connection: functools.partial(
+        refuse, "a Pipe's end works only in the process that has it open"
+    ),
+    libraries.OPTUNA_TRIAL: functools.partial(
+        refuse, "an Optuna trial's suggestions and reports would be lost on a copy"
+    ),
+    libraries.ABSL_FLAG: lambda flag, _: (object.__new__, (type(flag),), vars(flag)),
+    libraries.TRAINING_ARGUMENTS: _reduce_training_arguments,
+}

@@ -1,19 +1,22 @@
-"""Finding the part of an object that can't be pickled, to name it."""
+"""Naming what is wrong with a call: arguments that don't fit, or the part that can't be pickled."""
 
-import io
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import suppress
+import inspect
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
-from torchfoo._packing import scripts
+from torchfoo._packing import bytecode, definitions, scripts
 from torchfoo._packing.pickler import Pickler
-from torchfoo._packing.reducers import is_sharded
+from torchfoo._packing.reducers import Mode, is_sharded
 
 _SYNCHRONISERS = ("_thread", "threading", "queue", "_queue", "multiprocessing")
 _USE_A_MANAGER = (
-    "To share a queue, lock or event with the ranks, make it with multiprocessing.Manager(); "
-    "otherwise create it inside the function."
+    "To share a queue, lock or event with the ranks, make it with multiprocessing.Manager()."
+)
+_USE_ON_CALLER = (
+    "Create it inside the function; or, for a writer or another handle, leave it in the caller and "
+    "pass tfoo.on_caller(its.method)."
 )
 
 
@@ -26,29 +29,42 @@ class _Probe(Pickler):
         return 0 if id(obj) in self.holders else None
 
 
-def unpicklable(parts: Iterable[tuple[str, Any]], error: Exception) -> TypeError:
-    """The error for a failed pickle of the labelled `parts`."""
+@contextmanager
+def naming_failure(parts: Iterable[tuple[str, Any]], mode: Mode) -> Iterator[None]:
+    """Turn a failed pickle of the labelled `parts` into an error that names the one at fault."""
+    try:
+        yield
+    except (OSError, MemoryError):
+        raise
+    except Exception as error:
+        raise _explain(parts, error, mode) from None
+
+
+def _explain(parts: Iterable[tuple[str, Any]], error: Exception, mode: Mode) -> TypeError:
     holders: list[Any] = []
-    label, hint = "", ""
-    while len(holders) < 30 and (found := _first_failing(parts, holders)):
+    label, hint = "", _USE_ON_CALLER if mode is Mode.CALL else ""
+    while len(holders) < 30 and (found := _first_failing(parts, holders, mode)):
         step, obj, error = found
-        label = label + step if step[:1] in ".[" else f"{step} (used by {label})" if label else step
+        if step[:1] in ".[" or not label:
+            label += step
+        else:
+            label = f"{step} (used by {label})"
         holders.append(obj)
         if type(obj).__module__.partition(".")[0] in _SYNCHRONISERS:
-            hint = _USE_A_MANAGER
+            hint = f"{hint} {_USE_A_MANAGER}".strip()
             break
         parts = () if is_sharded(type(obj)) else _parts(obj)
     return TypeError(f"{label or 'the call'} can't be pickled: {error}. {hint}".strip())
 
 
 def _first_failing(
-    parts: Iterable[tuple[str, Any]], holders: list[Any]
+    parts: Iterable[tuple[str, Any]], holders: list[Any], mode: Mode
 ) -> tuple[str, Any, Exception] | None:
     for label, obj in parts:
-        probe = _Probe(io.BytesIO(), None)
+        probe = _Probe(mode, share=True)
         probe.holders = set(map(id, holders))
         try:
-            probe.dump(obj)
+            probe.dump(probe.rejoined(obj))
         except Exception as error:
             return label, obj, error
     return None
@@ -63,11 +79,36 @@ def _parts(obj: Any) -> Iterator[tuple[str, Any]]:
         yield from (("self", obj.__self__), (f"method {obj.__name__}", obj.__func__))
     elif isinstance(obj, FunctionType):
         if scripts.is_script(obj.__globals__.get("__name__", "__main__")):
-            yield from ((f"global {n!r}", value) for n, value in scripts.used_globals(obj).items())
-        for name, cell in zip(obj.__code__.co_freevars, obj.__closure__ or (), strict=True):
-            with suppress(ValueError):  # not assigned yet
-                yield f"variable {name!r}", cell.cell_contents
+            names = filter(obj.__globals__.__contains__, bytecode.global_names(obj.__code__))
+            yield from ((f"global {name!r}", obj.__globals__[name]) for name in names)
+        yield from ((f"variable {n!r}", value) for n, value in definitions.closure_of(obj).items())
         yield "a default argument", (obj.__defaults__, obj.__kwdefaults__)
     elif not isinstance(obj, ModuleType):
         yield from ((f".{name}", value) for name, value in getattr(obj, "__dict__", {}).items())
         yield f"class {type(obj).__name__}", type(obj)
+
+
+def check_arguments(call: Any) -> None:
+    plain = isinstance(call.func, FunctionType) and not hasattr(call.func, "__wrapped__")
+    if plain and (signature := _signature(call.func)):
+        try:
+            signature.bind(*call.args, **call.kwargs)
+        except TypeError as error:
+            raise TypeError(f"{call.func.__name__}() can't take these arguments: {error}") from None
+
+
+def _signature(func: Callable[..., Any]) -> inspect.Signature | None:
+    # A built-in may have none, and since Python 3.14 an annotation may name what isn't there.
+    with suppress(TypeError, ValueError, NameError):
+        return inspect.signature(func)
+    return None
+
+
+def labelled(call: Any) -> Iterator[tuple[str, Any]]:
+    parameters = (_signature(call.func) or inspect.Signature()).parameters.values()
+    names = [repr(p.name) for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
+    for index, value in enumerate(call.args):
+        yield f"argument {names[index] if index < len(names) else index}", value
+    for name, value in call.kwargs.items():
+        yield f"argument {name!r}", value
+    yield f"function {getattr(call.func, '__name__', call.func)}", call.func

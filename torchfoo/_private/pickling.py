@@ -1,28 +1,32 @@
-"""Private APIs of cloudpickle.
+"""Private APIs of cloudpickle and `enum`, for classes that go by value.
 
-It decides by itself what goes by value, and has only a global switch to overrule it.
+cloudpickle's public way builds a class with no slots, and runs its bases' hooks again.
 """
 
-from collections.abc import Callable
-from types import FunctionType
+from enum import Enum
 from typing import Any
 
 import cloudpickle.cloudpickle
 
-
-def function_by_value(pickler: Any, func: FunctionType) -> tuple[Any, ...]:
-    return pickler._dynamic_function_reduce(func)
+set_class_state = cloudpickle.cloudpickle._class_setstate
 
 
-def class_by_value(cls: type) -> tuple[Any, ...]:
-    return cloudpickle.cloudpickle._dynamic_class_reduce(cls)
-
-
-def with_globals(
-    reduced: tuple[Any, ...], namespace: object, send: Callable[[dict[str, Any]], dict[str, Any]]
-) -> tuple[Any, ...]:
-    """Make a function live in a module's real namespace. `send` chooses what is put there."""
-    make, (code, _, *rest), (attributes, slots), *tail = reduced
+def class_state(cls: type) -> tuple[dict[str, Any], Any]:
+    attributes, rest = cloudpickle.cloudpickle._class_getstate(cls)
     attributes.pop("pytestmark", None)  # of no use in a rank, and it would import pytest
-    slots = {**slots, "__globals__": send(slots["__globals__"])}
-    return make, (code, namespace, *rest), (attributes, slots), *tail
+    if issubclass(cls, Enum):
+        for name in list(attributes):
+            bookkeeping = name[0] == name[-1] == "_" and name[:2] != "__"
+            if name in cls.__members__ or (bookkeeping and name not in ("_missing_", "_boundary_")):
+                del attributes[name]
+    return attributes, rest
+
+
+def member_recipe(member: Any) -> tuple[type, tuple[Any, ...], Any]:
+    """What makes an enum's member without its own `__new__`: a type, its arguments, the value."""
+    mixin = member._member_type_
+    if mixin.__new__ is object.__new__:
+        return object, (), member._value_
+    if hasattr(mixin, "__getnewargs__"):
+        return mixin, mixin.__getnewargs__(member), member._value_
+    return mixin, mixin.__reduce__(member)[1], member._value_

@@ -40,3 +40,40 @@ def open_shared(handle: int | tuple[Any, ...], size: int) -> torch.UntypedStorag
     if isinstance(handle, int):
         return torch.UntypedStorage._new_shared_fd_cpu(handle, size)  # type: ignore[attr-defined]
     return torch.UntypedStorage._new_shared_filename_cpu(*handle)
+
+
+def version(tensor: torch.Tensor) -> int:
+    """Counts a tensor's in-place changes."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def hooks(tensor: torch.Tensor) -> dict[str, Any]:
+    """The attributes that hold a tensor's hooks. torch's pickling drops them."""
+    names = ("_backward_hooks", "_post_accumulate_grad_hooks")
+    return {name: getattr(tensor, name) for name in names if getattr(tensor, name)}
+
+
+def new_leaf(kind: type, data: torch.Tensor, requires_grad: bool) -> torch.Tensor:
+    """A subclass's own `__new__` may want other arguments, and `as_subclass` makes a view."""
+    return torch.Tensor._make_subclass(kind, data, requires_grad)
+
+
+def new_parametrized(kind: Any, names: list[str]) -> torch.nn.Module:
+    """An empty model with these parametrized tensors. The public way would initialize them."""
+    model = kind.__new__(kind)
+    torch.nn.utils.parametrize._inject_new_class(model)
+    for name in names:
+        torch.nn.utils.parametrize._inject_property(model, name)
+    return model
+
+
+def hooked_classes(kind: type) -> list[type]:
+    """An optimizer's class gets a `step` that runs hooks when its first instance is made."""
+    return [cls for cls in kind.__mro__ if hasattr(vars(cls).get("step"), "hooked")]
+
+
+def new_optimizer(kind: Any, hooked: list[Any]) -> torch.optim.Optimizer:
+    """An empty optimizer. Its classes must be hooked before a scheduler's wrapper finds `step`."""
+    for cls in hooked:
+        cls.__new__(cls)._patch_step_function()
+    return kind.__new__(kind)

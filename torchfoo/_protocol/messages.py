@@ -35,11 +35,12 @@ class PackedCall(NamedTuple):
     """A function with its arguments, and all of the caller's state that it may depend on."""
 
     parcel: Parcel
-    settings: dict[str, Any]
-    imports: list[str]
-    log_levels: dict[str, int]  # of the caller's handlers, by logger
-    log_files: list[str]
+    spares: dict[str, tuple[bytes, str, bytes]]  # by script: definitions that it doesn't mention
+    needs_spares: bool  # its code looks definitions up in a way that a rank can't notice
+    imports: bytes
+    settings: bytes
     random: dict[str, Any] | None  # None if the caller never seeded torch
+    random_number: int  # while it stays the same, ranks keep their own random streams
     authkey: bytes | None  # for Manager proxies, on the caller's own host
 
 
@@ -179,7 +180,7 @@ class Record(NamedTuple):
     """A log record for the handlers that the caller has on one logger."""
 
     rank: int
-    logger: str
+    logger: str | None  # None for loguru's sinks
     fields: dict[str, Any]
     extras: dict[str, tuple[bytes, str]]  # each one's pickle and repr
     handled: list[tuple[str, str]]  # handlers of the rank's own that took it

@@ -1,0 +1,199 @@
+"""In the caller: the user's own modules, each with a snapshot from the end of its import.
+
+A rank imports them itself, so only what has changed since then needs to travel.
+"""
+
+import ast
+import dataclasses
+import itertools
+import sys
+from argparse import Namespace
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import suppress
+from importlib.machinery import ModuleSpec, PathFinder
+from types import ModuleType, SimpleNamespace
+from typing import Any
+
+from torchfoo._packing import contents, scripts
+from torchfoo._packing.changes import Change
+from torchfoo._packing.snapshot import Node, Snapshot
+from torchfoo._private import cpython, importing
+
+_RECORDS = (dict, SimpleNamespace, Namespace)
+# Each import starts with a check of the other modules for changes. To keep hundreds of imports
+# quick, only the script's first few check them all, and the rest check the latest.
+_THOROUGH_IMPORTS, _LATEST_MODULES = 32, 16
+
+
+@dataclasses.dataclass
+class Import:
+    number: int  # a reload gets a new one
+    preceded_by: list[Change]  # plain values that the caller had changed, which it may have read
+    module: ModuleType | None = None
+    snapshot: Snapshot | None = None
+    late: bool = False  # the import had ended before torchfoo saw it
+
+
+imports: dict[str, Import] = {}  # in the order that they started
+nodes: dict[int, Node] = {}  # every snapshot's, by the id of the object
+_numbers, _outermost = itertools.count(), itertools.count()
+_running: set[str] = set()  # the imports that are under way
+_untouched: list[str] = []  # modules that only those imports can have changed
+_seen: set[str] = set()
+_seen_count = 0
+
+
+class _Finder:
+    """Finds what `PathFinder`, which comes next, would find. It only arranges to be told."""
+
+    @staticmethod
+    def find_spec(name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        spec: Any = PathFinder.find_spec(name, path, target)
+        if not (spec and scripts.is_users_file(spec.origin)):
+            return spec
+        if target is None:
+            importing.report_import(spec, _report)
+            return spec
+
+        def reload(module: ModuleType) -> None:
+            del spec.loader.exec_module
+            _started(name)
+            try:
+                spec.loader.exec_module(module)
+            finally:
+                _ended(name)
+
+        spec.loader.exec_module = reload
+        return spec
+
+
+def _report(name: str, running: bool) -> None:
+    if running:
+        _started(name)
+    else:
+        _ended(name)
+
+
+def _started(name: str) -> None:
+    _forget(name)
+    others = [(other, record.snapshot) for other, record in list(imports.items())]
+    if _running or next(_outermost) >= _THOROUGH_IMPORTS:
+        others = others[-_LATEST_MODULES:]
+    changed = {n: [change for _, change in s.changes()] for n, s in others if s}
+    if not _running:
+        _untouched[:] = [n for n in changed if not changed[n]]
+    _running.add(name)
+    plain = filter(_is_plain, itertools.chain(*changed.values()))
+    imports[name] = Import(next(_numbers), list(plain))
+
+
+def _ended(name: str) -> None:
+    _running.discard(name)
+    if name in imports and scripts.is_users(name, finished=True):
+        imports[name].module = sys.modules[name]
+        _take_snapshot(name)
+        if _running:
+            _untouched.append(name)
+    else:  # the import failed
+        _forget(name)
+    # What one import did to other modules, such as filling a registry, a rank's does too.
+    while _untouched and not _running:
+        record = imports.get(other := _untouched.pop())
+        if record and record.snapshot and any(record.snapshot.changes()):
+            _take_snapshot(other)
+
+
+def _take_snapshot(name: str) -> None:
+    record = imports[name]
+    _drop_nodes(record)
+    record.snapshot = Snapshot(name, record.module, nodes)
+    nodes.update(record.snapshot.nodes)
+
+
+def _is_plain(change: Change) -> bool:
+    keys = [step[0] if type(step) is tuple else step for step in (*change.path, change.step)]
+    return set(map(type, [*keys, change.value])) <= contents.ATOMS
+
+
+def _forget(name: str) -> None:
+    if record := imports.pop(name, None):
+        _drop_nodes(record)
+
+
+def _drop_nodes(record: Import) -> None:
+    for key in record.snapshot.nodes if record.snapshot else ():
+        nodes.pop(key, None)
+
+
+def catch_up() -> None:
+    """Take in the modules that were imported before torchfoo, or not through `_Finder`."""
+    global _seen_count
+    for name, record in list(imports.items()):
+        if record.module and sys.modules.get(name) is not record.module:
+            _forget(name)
+            _seen.discard(name)
+            _seen_count = 0
+    if _seen_count == len(sys.modules):
+        return
+    _seen_count = len(sys.modules)
+    new = [name for name in list(sys.modules) if name not in _seen and name not in imports]
+    _seen.update(new)
+    for name in [name for name in new if scripts.is_users(name)]:
+        imports[name] = Import(next(_numbers), [], sys.modules[name], late=True)
+        _take_snapshot(name)
+    for name in new:
+        module: Any = sys.modules.get(name)
+        if scripts.is_users(name, finished=True) and cpython.is_importing(module):
+            imports[name] = Import(next(_numbers), [])
+            _running.add(name)
+            importing.report_import(module.__spec__, _report)
+
+
+def correct_late_snapshots() -> None:
+    """A late snapshot may hold the caller's changes. Find them from the module's own literals."""
+    found: list[Change] = []
+    for name, record in list(imports.items()):
+        if record.late and record.snapshot:
+            record.late, module = False, sys.modules[name]
+            with suppress(ImportError, OSError, SyntaxError):  # the file is gone, or edited
+                tree = ast.parse(module.__spec__.loader.get_source(name) or "")  # type: ignore[union-attr]
+                for owner, key, original in _literals(tree, module):
+                    found += filter(_is_plain, record.snapshot.correct(owner, key, original))
+        elif found:
+            record.preceded_by += found
+
+
+def _literals(scope: Any, owner: Any) -> Iterator[tuple[Any, str, Any]]:
+    """What lines like `LR = 0.1` and `cfg = Config(lr=0.1)` make, where nothing else assigns."""
+    lines = [line for line in scope.body if not isinstance(line, ast.FunctionDef | ast.ClassDef)]
+    parts = [part for line in lines for part in ast.walk(line) if isinstance(part, ast.Name)]
+    stores = Counter(part.id for part in parts if isinstance(part.ctx, ast.Store))
+    for line in scope.body:
+        if isinstance(line, ast.ClassDef) and isinstance(vars(owner).get(line.name), type):
+            yield from _literals(line, vars(owner)[line.name])
+        elif isinstance(line, ast.Assign | ast.AnnAssign) and line.value:
+            target = line.targets[0] if isinstance(line, ast.Assign) else line.target
+            if isinstance(target, ast.Name) and stores[target.id] == 1:
+                with suppress(ValueError, TypeError):  # it is worked out, perhaps from the rank
+                    yield owner, target.id, _evaluate(line.value, vars(owner).get(target.id))
+
+
+def _evaluate(expression: ast.expr, now: object) -> Any:
+    kind = type(now)
+    is_record = dataclasses.is_dataclass(kind) and not hasattr(kind, "__post_init__")
+    if not (isinstance(expression, ast.Call) and (is_record or kind in _RECORDS)):
+        return ast.literal_eval(expression)
+    if ast.unparse(expression.func).rpartition(".")[2] != kind.__name__:
+        raise ValueError("another function made it")
+    named: Any = {word.arg: ast.literal_eval(word.value) for word in expression.keywords}
+    return kind(*map(ast.literal_eval, expression.args), **named)
+
+
+def stop_watching() -> None:
+    if _Finder in sys.meta_path:
+        sys.meta_path.remove(_Finder)
+
+
+sys.meta_path.insert(sys.meta_path.index(PathFinder), _Finder)
+catch_up()

@@ -1,0 +1,126 @@
+"""Where libraries keep what a script configures. Few have a public way to read it back."""
+
+import contextvars
+import functools
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+_HYDRA_SINGLETONS = ("HydraConfig", "JobRuntime", "VersionBase")
+_Entries = Iterator[tuple[tuple[Any, ...], Any, Any]]
+
+
+def _items(path: tuple[Any, ...], table: dict[Any, Any], keep: Any = None) -> _Entries:
+    return ((path, (key,), value) for key, value in table.items() if not keep or keep(key))
+
+
+def _hydra(module: Any) -> _Entries:
+    path, instances = ("Singleton", "_instances"), module.Singleton._instances
+    return _items(path, instances, lambda cls: cls.__name__ in _HYDRA_SINGLETONS)
+
+
+def _omegaconf(module: Any) -> _Entries:
+    path, resolvers = ("BaseContainer", "_resolvers"), module.BaseContainer._resolvers
+    return _items(path, resolvers, lambda name: not name.startswith("oc."))
+
+
+def _absl(module: Any) -> _Entries:
+    flags = module.FLAGS
+    installed = {
+        flag.name
+        for name, defined in flags.flags_by_module_dict().items()
+        if "-packages" in getattr(sys.modules.get(name), "__file__", "")
+        for flag in defined
+    }
+    for name in flags:
+        if flags[name].name not in installed or not flags[name].using_default_value:
+            yield ("FLAGS", "__flags"), (name,), flags[name]
+    if flags.is_parsed():
+        yield ("FLAGS",), "__flags_parsed", True
+
+
+def _gin(module: Any) -> _Entries:
+    yield from _items(("_CONFIG",), module._CONFIG)
+    for name in ("_REGISTRY", "_CONSTANTS"):
+        table = getattr(module, name)
+        yield from _items((name, "_selector_map"), table._selector_map, lambda k: k[:4] != "gin.")
+        yield (name,), "_selector_tree", table._selector_tree
+
+
+def _structlog(module: Any) -> _Entries:
+    return ((("_CONFIG",), name, value) for name, value in vars(module._CONFIG).items())
+
+
+def _safe_globals(module: Any) -> _Entries:
+    """Not those that torch's own modules add as they load, which a rank would have to import."""
+    for entry in module._marked_safe_globals_set:
+        named = entry[0] if isinstance(entry, tuple) else entry
+        if not str(named.__module__).startswith(
+            ("torch.distributed.", "torch.nested.", "torch._dynamo.")
+        ):
+            yield ("_marked_safe_globals_set",), (entry,), True
+
+
+def _global_hooks(module: Any) -> _Entries:
+    for name in filter(lambda name: name.startswith("_global_"), vars(module)):
+        if isinstance(table := getattr(module, name), dict):
+            yield from _items((name,), table)
+        elif table is not None:
+            yield (), name, table
+
+
+@functools.cache
+def _context_variables(module: Any) -> dict[Any, str]:
+    overrides = {name: entry.user_override for name, entry in module._config.items()}
+    return {v: name for name, v in overrides.items() if isinstance(v, contextvars.ContextVar)}
+
+
+def _torch_config(module: Any) -> _Entries:
+    unset = sys.modules["torch.utils._config_module"]._UNSET_SENTINEL
+    if names := _context_variables(module):  # newer releases keep their overrides in these
+        values = [
+            (names[v], value) for v, value in contextvars.copy_context().items() if v in names
+        ]
+    else:
+        values = [(name, entry.user_override) for name, entry in module._config.items()]
+    for name, value in values:
+        if value is not unset and value != module._config[name].default:
+            yield (), name, value
+
+
+# By module, used only if the caller imported it. Each entry is a path from that module to an
+# object, one of its attributes or a `(key,)`, and the value.
+STATE: dict[str, Callable[[Any], _Entries]] = {
+    "hydra.core.singleton": _hydra,
+    "omegaconf.basecontainer": _omegaconf,
+    "absl.flags": _absl,
+    "gin.config": _gin,
+    "structlog._config": _structlog,
+    "torch._weights_only_unpickler": _safe_globals,
+    "torch.nn.modules.module": _global_hooks,
+    "torch.optim.optimizer": _global_hooks,
+    "torch.compiler.config": _torch_config,
+    "torch._dynamo.config": _torch_config,
+    "torch._inductor.config": _torch_config,
+    "torch._functorch.config": _torch_config,
+}
+
+# Classes, by name so that none is imported.
+SINGLETONS = {
+    "absl.flags._flagvalues.FlagValues": "absl.flags:FLAGS",
+    "loguru._logger.Core": "loguru:logger._core",
+}
+ABSL_FLAG = "absl.flags._flag.Flag"
+OPTUNA_TRIAL = "optuna.trial._trial.Trial"
+TRAINING_ARGUMENTS = "transformers.training_args.TrainingArguments"
+# What `TrainingArguments.device` works out for its own process, and then keeps.
+PROCESS_ATTRIBUTES = ("_setup_devices", "__cached__setup_devices", "distributed_state")
+
+
+def loguru_state() -> tuple[float, dict[str, int], list[tuple[str, bool]]] | None:
+    """The least level that a sink takes, the levels' numbers, and what is enabled or disabled."""
+    if "loguru" not in sys.modules:
+        return None
+    core = sys.modules["loguru"].logger._core
+    levels = {name: level.no for name, level in core.levels.items()}
+    return core.min_level, levels, [(name[:-1], on) for name, on in core.activation_list[::-1]]
