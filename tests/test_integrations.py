@@ -2,6 +2,7 @@
 
 import sys
 
+import parity
 import pytest
 import torch
 from support import ROOT, run, script, write
@@ -119,3 +120,77 @@ def test_a_hydra_app(order, tmp_path):
 
 def test_the_trainer_example():
     assert run(sys.executable, ROOT / "examples/trainer.py").stdout.endswith("comes 13\n")
+
+
+@pytest.mark.parametrize("program", parity.programs("packing/library_programs.txt"))
+def test_a_library_that_the_script_configured(program):
+    parity.check(program)
+
+
+def test_hydras_paths_and_resolvers_outside_the_decorated_function():
+    write("out: ${hydra:runtime.output_dir}", "conf/config.yaml", prelude="")
+    source = """
+        import hydra
+        from hydra.core.hydra_config import HydraConfig
+
+        def look(cfg):
+            return hydra.utils.to_absolute_path("data"), cfg.out, HydraConfig.get().job.name
+
+        @hydra.main("conf", "config", version_base="1.3")
+        def main(cfg):
+            print(tfoo.launch(look, (cfg,), world_size=2)[1])
+            print(look(cfg))
+
+        main()
+    """
+    there, here = script(source, "hydra.job.chdir=true").stdout.splitlines()
+    assert there == here
+
+
+def test_logurus_sinks_levels_and_bound_values():
+    from loguru import logger
+
+    def work():
+        bound.debug("too quiet")
+        bound.log("EPOCH", "loss {}", 0.5)
+        try:
+            raise KeyError("inner")
+        except KeyError:
+            logger.exception("failed")
+
+    lines, bound = [], logger.bind(run="a")
+    logger.level("EPOCH", 25)
+    sink = logger.add(lines.append, level="INFO", format="{level} {function} {extra} {message}")
+    tfoo.launch(work, world_size=2)
+    logger.remove(sink)
+    expected = [f"EPOCH work {{'rank': {rank}, 'run': 'a'}} loss 0.5\n" for rank in (0, 1)]
+    assert sorted(lines)[:2] == expected
+    assert ["KeyError: 'inner'" in line for line in sorted(lines)[2:]] == [True, True]
+
+
+def test_training_arguments_made_in_the_caller():
+    from transformers import TrainingArguments
+
+    args = TrainingArguments("out", use_cpu=True, report_to=[])
+    places = tfoo.launch(lambda: (args.process_index, args.world_size), world_size=2)
+    assert list(places) == [(0, 2), (1, 2)]
+
+
+def test_a_call_from_a_joblib_worker():
+    source = """
+        import joblib
+
+        @tfoo.parallelize(2)
+        def trial(x):
+            return tfoo.all_reduce(x, "sum")
+
+        print(joblib.Parallel(n_jobs=2)([joblib.delayed(trial)(3)]))
+    """
+    assert script(source, env={"TORCHFOO_START_METHOD": "spawn"}).stdout == "[6]\n"
+
+
+def test_an_optuna_trial_is_refused():
+    import optuna
+
+    with pytest.raises(TypeError, match=r"argument 'trial'.*Optuna trial.*tfoo\.on_caller"):
+        tfoo.parallelize(2)(lambda trial: None)(optuna.create_study().ask())
