@@ -2,6 +2,7 @@
 
 import dis
 import functools
+import inspect
 import re
 import sys
 import weakref
@@ -70,7 +71,7 @@ def read_stack() -> list[dict[str, Any]]:
     global _cells_read
     main, namespaces = None, {}
     frame: FrameType | None
-    for frame in (sys._getframe(), cpython.main_frame()):
+    for frame in (inspect.currentframe(), cpython.main_frame()):
         while frame:
             code, namespace, frame = frame.f_code, frame.f_globals, frame.f_back
             if scripts.is_installed(code.co_filename) or code.co_filename.startswith("<frozen"):

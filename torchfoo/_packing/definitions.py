@@ -121,7 +121,7 @@ def reduce_class(cls: Any, needs: Any) -> Any:
 def _new_class(meta: type, name: str, bases: Any, header: Any, recipes: Any) -> type:
     body = dict(header)
     if recipes:
-        body.update(__new__=_new_member, __init__=lambda *_: None, **recipes)
+        body.update(__new__=pickling.new_member, __init__=lambda *_: None, **recipes)
 
     def fill(namespace: dict[str, Any]) -> None:
         for key, value in body.items():  # one by one, since an enum's namespace takes note
@@ -132,14 +132,6 @@ def _new_class(meta: type, name: str, bases: Any, header: Any, recipes: Any) -> 
     if recipes:
         delattr(cls, "__init__")
     return cls
-
-
-def _new_member(cls: Any, *recipe: Any) -> Any:
-    # An enum of tuples gets its arguments in one more tuple.
-    mixin, args, value = recipe if len(recipe) == 3 else recipe[0]
-    member = mixin.__new__(cls, *args)
-    member._value_ = value
-    return member
 
 
 @contextmanager

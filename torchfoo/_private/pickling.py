@@ -30,3 +30,11 @@ def member_recipe(member: Any) -> tuple[type, tuple[Any, ...], Any]:
     if hasattr(mixin, "__getnewargs__"):
         return mixin, mixin.__getnewargs__(member), member._value_
     return mixin, mixin.__reduce__(member)[1], member._value_
+
+
+def new_member(cls: Any, *recipe: Any) -> Any:
+    # An enum of tuples gets its arguments in one more tuple.
+    mixin, args, value = recipe if len(recipe) == 3 else recipe[0]
+    member = mixin.__new__(cls, *args)
+    member._value_ = value
+    return member
