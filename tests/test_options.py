@@ -139,9 +139,11 @@ def test_generators_coroutines_and_other_objects_are_refused():
     async def stream():
         yield
 
-    for func in (generator, coroutine, stream):
-        with pytest.raises(TypeError, match=f"{func.__name__} is a generator or async"):
+    for func in (coroutine, stream):
+        with pytest.raises(TypeError, match=f"{func.__name__} is an async function"):
             tfoo.parallelize(2)(func)
+    with pytest.raises(TypeError, match="generator is a generator function"):
+        tfoo.launch(generator)
     with pytest.raises(TypeError, match="func must be a function"):
         tfoo.launch("train")
     with pytest.raises(TypeError, match="args must be a tuple"):

@@ -108,7 +108,7 @@ def test_private_apis_and_cuda_are_used_in_one_place():
         for node in ast.walk(ast.parse(path.read_text()))
         if isinstance(node, ast.Attribute) and ast.unparse(node.value) == "self"
     }
-    own |= {"_replace", "_asdict"}  # public, despite their names
+    own |= {"_replace", "_asdict", "_exit"}  # public, despite their names
     found = []
     for path in (path for path in SOURCES if path.parent.name != "_private"):
         for node in ast.walk(ast.parse(path.read_text())):

@@ -7,8 +7,13 @@ with _imports.paused_gc():
     from torchfoo._api import Results, launch
     from torchfoo._caller.pool import shutdown
     from torchfoo._errors import LaunchError, WorkerDiedError, WorkerError, WorkerStuckError
+    from torchfoo._group.callbacks import on_caller
+    from torchfoo._group.invocation import Kept
+    from torchfoo._protocol.handshake import VERSION as _VERSION
+    from torchfoo._ranks import Ranks
     from torchfoo.dist import *  # noqa: F403
 
+__version__ = _VERSION
 __all__ = ["LaunchError", "Results", "WorkerDiedError", "WorkerError", "WorkerStuckError"]
-__all__ += ["dist", "launch", "shutdown"]
+__all__ += ["Kept", "Ranks", "dist", "launch", "on_caller", "shutdown"]
 __all__ += dist.__all__

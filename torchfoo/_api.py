@@ -3,19 +3,24 @@
 import functools
 import inspect
 import os
+import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import closing
 from datetime import timedelta
 from typing import Any, Generic, ParamSpec, TypeVar, overload
 
 from torchfoo import _checks
 from torchfoo._cluster import identity
 from torchfoo._dispatch import choose_world
-from torchfoo._group.world import Failure
+from torchfoo._group.invocation import is_generator_function, new_number
+from torchfoo._group.world import Failure, Success, stream
 from torchfoo._options import Options
 from torchfoo._packing.calls import Call
+from torchfoo._protocol.messages import CallMode
 
 P = ParamSpec("P")
 R = TypeVar("R")
+_DEFAULTS = Options()
 
 
 class Results(Sequence[R], Generic[R]):
@@ -83,6 +88,7 @@ def parallelize(  # type: ignore[misc]
     ssh_command: str | Sequence[str] | None = None,
     python: str | os.PathLike[str] | None = None,
     rank_env: Mapping[str, str] | None = None,
+    in_place: bool = False,
 ) -> Any:
     """Make a function run on every rank of a process group, by default one per GPU.
 
@@ -90,23 +96,33 @@ def parallelize(  # type: ignore[misc]
     """
     given = dict(locals())
     bare = given.pop("world_size") if callable(world_size) else None
-    options = _checked(Options(), given)
+    options = checked_options(Options(), given)
 
     def decorate(func: Callable[P, R]) -> Callable[P, R]:
         _check_function(func)
 
-        @functools.wraps(func)
-        def parallel(*args: P.args, **kwargs: P.kwargs) -> R:
+        def parallel(*args: Any, **kwargs: Any) -> Any:
             __tracebackhide__ = True  # for pytest
             with choose_world(options) as world:
-                outcome = world.submit(Call(func, args, kwargs), gather=False)
-            if isinstance(outcome, Failure):
-                raise outcome.error
-            return outcome.values[0]
+                step = world.submit(Call(func, args, kwargs), CallMode(in_place=options.in_place))
+            if isinstance(step, Failure):
+                raise step.error
+            assert isinstance(step, Success)
+            return step.values[0]
 
+        def parallel_generator(*args: Any, **kwargs: Any) -> Any:
+            __tracebackhide__ = True
+            mode = CallMode(new_number(), streams=True, in_place=options.in_place)
+            with closing(choose_world(options)) as world:  # a `with world` would hold the signals
+                values = stream(world, Call(func, args, kwargs), mode)
+                at_the_end(world, _close_unless_running, weakref.ref(values), weakref.ref(world))
+                return (yield from values)
+
+        wrapper = parallel_generator if is_generator_function(func) else parallel
+        functools.update_wrapper(wrapper, func)
         # It names its owner, since `functools.wraps` copies it on to outer decorators.
-        vars(parallel)["_torchfoo"] = parallel, func, options
-        return parallel
+        vars(wrapper)["_torchfoo"] = wrapper, func, options
+        return wrapper
 
     return decorate if bare is None else decorate(bare)
 
@@ -122,29 +138,53 @@ def launch(
     It takes the options of `parallelize`. Given a decorated function, it starts from its options.
     """
     __tracebackhide__ = True
-    _check_function(func)
     if not isinstance(args, tuple | list):
         raise TypeError(f"args must be a tuple, like (value,), not {type(args).__name__}")
     if not isinstance(kwargs, Mapping | None):
         raise TypeError(f"kwargs must be a dict, not {type(kwargs).__name__}")
-    owner, inner, base = getattr(func, "_torchfoo", (None, func, Options()))
-    if func is owner:
-        func = inner
-    elif inspect.ismethod(func) and func.__func__ is owner:
-        args = (func.__self__, *args)
-        func = inner
-    else:
-        base = Options()
+    call, base = undecorated(Call(func, tuple(args), dict(kwargs or {})))
+    if is_generator_function(call.func):
+        raise TypeError(
+            f"{getattr(func, '__name__', func)} is a generator function, which launch can't run; "
+            "decorate it with parallelize"
+        )
     _checks.flag("force", options.get("force", True))
-    checked = _checked(base, {**options, "force": True})
+    checked = checked_options(base, {**options, "force": True})
     with choose_world(checked) as world:
-        outcome = world.submit(Call(func, tuple(args), dict(kwargs or {})), gather=True)
-    if isinstance(outcome, Failure):
-        raise outcome.error
-    return Results(*outcome)
+        step = world.submit(call, CallMode(gather=True, in_place=checked.in_place))
+    if isinstance(step, Failure):
+        raise step.error
+    assert isinstance(step, Success)
+    return Results(*step)
 
 
-def _checked(base: Options, given: Mapping[str, Any]) -> Options:
+def undecorated(call: Call) -> tuple[Call, Options]:
+    """The call without the function's own `parallelize`, and that decorator's options."""
+    func, args, kwargs = call
+    _check_function(func)
+    owner, inner, options = getattr(func, "_torchfoo", (None, func, _DEFAULTS))
+    if func is owner:
+        return Call(inner, args, kwargs), options
+    if inspect.ismethod(func) and func.__func__ is owner:
+        return Call(inner, (func.__self__, *args), kwargs), options
+    return call, _DEFAULTS
+
+
+def at_the_end(owner: object, action: Callable[..., object], *args: Any) -> Callable[[], object]:
+    """Act when `owner` is collected, or the caller exits. A fork of the caller does neither."""
+    pid = os.getpid()
+    return weakref.finalize(owner, lambda: action(*args) if os.getpid() == pid else None)
+
+
+def _close_unless_running(values: Callable[[], Any], world: Callable[[], Any]) -> None:
+    """For a generator that is still paused at exit. Later, too little of Python would be left."""
+    generator = values()
+    if generator and not generator.gi_running:
+        with closing(world()):
+            generator.close()
+
+
+def checked_options(base: Options, given: Mapping[str, Any]) -> Options:
     options = base.updated(given)
     if options.rank_env:
         identity.register(options.rank_env)
@@ -154,9 +194,9 @@ def _checked(base: Options, given: Mapping[str, Any]) -> Options:
 def _check_function(func: object) -> None:
     if not callable(func):
         raise TypeError(f"func must be a function, not {func!r}")
-    kinds = (inspect.isgeneratorfunction, inspect.iscoroutinefunction, inspect.isasyncgenfunction)
-    if any(is_kind(candidate) for candidate in (func, type(func).__call__) for is_kind in kinds):
-        raise TypeError(
-            f"{getattr(func, '__name__', func)} is a generator or async function, which ranks "
-            "can't run; wrap it in a plain function that returns its result"
-        )
+    for candidate in (func, type(func).__call__):
+        if inspect.iscoroutinefunction(candidate) or inspect.isasyncgenfunction(candidate):
+            raise TypeError(
+                f"{getattr(func, '__name__', func)} is an async function, which ranks can't run; "
+                "wrap it in a plain function that returns its result"
+            )

@@ -15,7 +15,7 @@ from torchfoo._group.world import LocalWorld, World
 from torchfoo._options import Options
 
 
-def choose_world(options: Options) -> World:
+def choose_world(options: Options, reusable: bool = False) -> World:
     """The first case that fits. `docs/clusters.md` lists them in the same order."""
     options = options.resolved()
     if process_group.is_distributed():
@@ -25,7 +25,7 @@ def choose_world(options: Options) -> World:
     if me and options.launcher != "local":
         _check_agrees(options, me.world_size, f"the job that {me.launcher} started")
         if me.world_size > 1 or options.force:
-            return LauncherWorld(options, me)
+            return LauncherWorld(options, me, reusable)
         return LocalWorld(options.env)
 
     world_size = options.world_size
@@ -44,7 +44,7 @@ def choose_world(options: Options) -> World:
             # The variables of a launcher that started the caller would describe another world.
             own = environment.for_rank(environment.Place(), on_gpu, None) if me else {}
             return LocalWorld(options.env | own)
-    return SupervisedWorld(Layout(options, hosts, world_size, workers))
+    return SupervisedWorld(Layout(options, hosts, world_size, workers), reusable)
 
 
 def _is_only_this_machine(hosts: list[Host]) -> bool:

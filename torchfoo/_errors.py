@@ -5,6 +5,7 @@ import inspect
 import os
 import signal
 import warnings
+from collections.abc import Iterable
 from types import FrameType
 from typing import Any
 
@@ -52,6 +53,12 @@ def describe_exit(code: int) -> str:
     with contextlib.suppress(ValueError):
         return f"killed by {signal.Signals(-code).name}"
     return f"exit code {code}"
+
+
+def name_ranks(ranks: Iterable[int]) -> str:
+    numbers = sorted(ranks)
+    noun = "rank" if len(numbers) == 1 else "ranks"
+    return f"{noun} {', '.join(map(str, numbers))}"
 
 
 def is_ours(frame: FrameType) -> bool:

@@ -41,6 +41,7 @@ class Options:
     ssh_command: tuple[str, ...] = ("ssh",)
     python: str | None = None
     rank_env: dict[str, str] | None = None
+    in_place: bool = False
 
     def updated(self, given: Mapping[str, Any]) -> "Options":
         """These options with the given ones, checked. `None` and `""` stand for the default."""
@@ -213,4 +214,5 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "ssh_command": _command,
     "python": _path,
     "rank_env": _rank_env,
+    "in_place": _checks.flag,
 }

@@ -18,7 +18,8 @@ def test_the_public_names_are_the_contract():
     assert public == set(tfoo.__all__)
     assert {name for name in vars(tfoo.dist) if not name.startswith("_")} == set(tfoo.dist.__all__)
     errors = {"LaunchError", "WorkerError", "WorkerDiedError", "WorkerStuckError"}
-    assert public - set(tfoo.dist.__all__) == {"launch", "Results", "shutdown", "dist"} | errors
+    running = {"launch", "Results", "Ranks", "Kept", "on_caller", "shutdown"}
+    assert public - set(tfoo.dist.__all__) == {"dist"} | running | errors
 
 
 def test_with_no_group_the_helpers_are_a_world_of_one():

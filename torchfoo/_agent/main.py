@@ -140,8 +140,14 @@ class Agent:
                 self.caller.send(Listening(address, port))
             case messages.Start():
                 self._start(message)
-            case messages.Submit() if self.ranks:
+            case messages.Submit() | messages.Resume() if self.ranks:
                 self.ranks.submit(message)
+            case messages.Drop() | messages.Surroundings() | messages.ResetGroup() if self.ranks:
+                self.ranks.send(message)
+            case messages.Interrupt() if self.ranks:
+                self.ranks.interrupt(message.stacks)
+            case messages.Abort() if self.ranks:
+                self.ranks.abort()
             case Reply() if self.ranks:
                 self.ranks.reply(message)
             case messages.Forward() if self.ranks:
@@ -192,7 +198,7 @@ class Agent:
 
 def _check_open_files(ranks: int, world_size: int) -> None:
     """A store that runs out of descriptors drops connections, and the ranks would wait for ever."""
-    needed = max(16 + 8 * ranks, 36 + 2 * world_size)  # measured, in the agent and in rank 0
+    needed = max(16 + 9 * ranks, 36 + 2 * world_size)  # measured, in the agent and in rank 0
     limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
     if 0 <= limit < needed:
         raise LaunchError(f"they need {needed} open files, but `ulimit -n` allows only {limit}")

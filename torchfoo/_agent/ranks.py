@@ -1,55 +1,28 @@
 """Starting, watching, stopping and reaping the ranks of one host."""
 
-import enum
-import fcntl
 import itertools
 import math
 import os
 import signal
 import socket
-import struct
-import termios
 import time
-import tty
 from contextlib import suppress
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch.multiprocessing
 
+from torchfoo._agent.rank_process import RankProcess, State
 from torchfoo._cluster import environment
 from torchfoo._cluster.clock import Clock
 from torchfoo._protocol import messages
-from torchfoo._protocol.channel import PACKETS, Channel, scratch_file, send_packet
-from torchfoo._protocol.messages import File, Outcome, Output, RankSetup, Running
+from torchfoo._protocol.channel import PACKETS, Channel, send_packet
+from torchfoo._protocol.messages import File, Running
+from torchfoo._protocol.outcomes import Outcome
 from torchfoo._protocol.requests import Reply, Request
-from torchfoo._rank import calls
 from torchfoo._rank.main import main as rank_main
 from torchfoo._rank.process import STACK_SIGNAL
 
-_CHUNK = 1 << 16
 _BATCH = 256  # packets that are read from one rank before the others get their turn
-
-
-class State(enum.Enum):
-    OPENING = enum.auto()  # starting, or unpacking a call: it can't take a signal well
-    IN_CALL = enum.auto()
-    IDLE = enum.auto()
-
-
-@dataclass
-class RankProcess:
-    """The agent's hold on one rank."""
-
-    setup: RankSetup
-    pid: int
-    channel: Channel
-    process: Any = None  # multiprocessing's, unless torchrun is the parent
-    state: State = State.OPENING
-    dump: File = field(default_factory=scratch_file)
-    pipes: dict[int, str] = field(default_factory=dict)  # each descriptor's stream
-    files: list[File] = field(default_factory=list)  # both ends of those, held open
-    deadline: float = math.inf
 
 
 class RankProcesses:
@@ -65,7 +38,7 @@ class RankProcesses:
         self.start_message, self.caller, self._listener = start, caller, listener
         self.alive: list[RankProcess] = []
         self.reaped: list[RankProcess] = []
-        self.stopping = False
+        self.stopping = self._interrupting = False
         self.clock = Clock()
         self._askers: dict[int, File] = {}  # by request number, the socket for the reply
         self._numbers = itertools.count()
@@ -97,16 +70,7 @@ class RankProcesses:
             self.attach(rank)
 
     def attach(self, rank: RankProcess) -> None:
-        first, outputs = rank.setup.rank == 0, []
-        for stream, size in self.start_message.terminals.items():
-            ours, theirs = map(File, _terminal(size) if size and first else os.pipe())
-            os.set_blocking(ours.fd, False)
-            rank.pipes[ours.fd] = stream
-            rank.files += [ours, theirs]
-            outputs.append(theirs)
-        stdout, stderr = outputs[0], outputs[-1]  # one, if the caller's are one
-        listener = self._listener if first else None
-        rank.channel.send(messages.Attach(rank.setup, stdout, stderr, rank.dump, listener))
+        rank.attach(self.start_message.terminals, self._listener)
 
     def readers(self) -> list[int]:
         channels = [rank.channel.read_fd for rank in self.alive if not rank.channel.closed]
@@ -119,33 +83,19 @@ class RankProcesses:
         now = self.clock.now()
         for rank in list(self.alive):
             rank.channel.flush()
-            for fd in ready.intersection(rank.pipes):
-                self._relay_output(rank, fd)
             if rank.channel.read_fd in ready:
                 self._relay_messages(rank)
+            elif not ready.isdisjoint(rank.pipes):
+                self.caller.send(*rank.read_output(limit=1))
             if now > rank.deadline:
                 self.caller.send(messages.Overstayed(rank.setup.rank))
                 rank.deadline = math.inf
-                _kill(rank)
+                rank.kill()
             if (code := self.exit_code(rank, child_ended)) is not None:
                 self.reap(rank, code)
 
     def exit_code(self, rank: RankProcess, child_ended: bool) -> int | None:
         return rank.process.exitcode if child_ended else None
-
-    def _relay_output(self, rank: RankProcess, fd: int) -> bool:
-        try:
-            data = os.read(fd, _CHUNK)
-        except BlockingIOError:
-            return False
-        self.caller.send(Output(rank.setup.rank, rank.pipes[fd], data))
-        return True
-
-    def _drain_output(self, rank: RankProcess) -> None:
-        for fd in rank.pipes:
-            for _ in range(32):  # bounded, as the rank's children may write on and on
-                if not self._relay_output(rank, fd):
-                    break
 
     def _relay_messages(self, rank: RankProcess) -> bool:
         """Returns whether there may be more."""
@@ -157,11 +107,12 @@ class RankProcesses:
                 received += more
         except EOFError:
             rank.channel.close()
-        self._drain_output(rank)
-        onward = []
+        onward: list[object] = [*rank.read_output()]
         for message in received:
             if isinstance(message, Running):
                 rank.state = State.IN_CALL
+                if self._interrupting:
+                    rank.signal(signal.SIGINT)
             elif isinstance(message, Outcome):
                 rank.state = State.IDLE
             elif isinstance(message, Request):
@@ -175,10 +126,15 @@ class RankProcesses:
             self.caller.send(*onward)
         return len(received) >= _BATCH
 
-    def submit(self, submit: messages.Submit) -> None:
+    def submit(self, command: messages.Submit | messages.Resume) -> None:
+        self._interrupting = False
         for rank in self.alive:
             rank.state = State.OPENING
-            rank.channel.send(submit)
+        self.send(command)
+
+    def send(self, command: object) -> None:
+        for rank in self.alive:
+            rank.channel.send(command)
 
     def reply(self, reply: Reply) -> None:
         if asker := self._askers.pop(reply.number, None):
@@ -187,8 +143,19 @@ class RankProcesses:
 
     def forward(self, number: int) -> None:
         for rank in self._in_call():
-            with suppress(ProcessLookupError):
-                os.kill(rank.pid, number)
+            rank.signal(number)
+
+    def interrupt(self, stacks: bool) -> None:
+        """A rank that is still opening the call gets its signal when it starts to run."""
+        if stacks:
+            self._dump_stacks()
+        self._interrupting = True
+        self.forward(signal.SIGINT)
+        self._askers.clear()
+
+    def abort(self) -> None:
+        for rank in self._in_call():
+            rank.abort_operations()
 
     def _in_call(self) -> list[RankProcess]:
         return [rank for rank in self.alive if rank.state is State.IN_CALL]
@@ -203,7 +170,7 @@ class RankProcesses:
         rank.channel.send(messages.Exit(after_failure))
         rank.deadline = min(rank.deadline, self.clock.now() + patience)
 
-    def stop(self, number: int, stacks: bool = False) -> None:
+    def stop(self, number: int, stacks: bool = False, spare_idle: bool = False) -> None:
         if self.stopping and number != signal.SIGKILL:
             return
         self.stopping = True
@@ -212,8 +179,9 @@ class RankProcesses:
         self.forward(number)
         self._askers.clear()
         for rank in self.alive:
-            if number == signal.SIGKILL or rank.state is State.OPENING:
-                _kill(rank)
+            spared = spare_idle and rank.state is State.IDLE
+            if (number == signal.SIGKILL and not spared) or rank.state is State.OPENING:
+                rank.kill()
             elif rank.state is State.IDLE:  # even `grace_period=0` leaves time for a plain exit
                 self._dismiss(rank, max(rank.setup.grace_period, 1) + 1, True)
             else:
@@ -222,17 +190,19 @@ class RankProcesses:
     def _dump_stacks(self) -> None:
         self.forward(STACK_SIGNAL)
         for _ in range(25):
-            begun = all(os.fstat(rank.dump.fd).st_size for rank in self._in_call())
+            begun = all(rank.has_stack for rank in self._in_call())
             time.sleep(0.02)  # also lets a dump that has begun finish
             if begun:
                 break
+        self.caller.send(*(rank.take_stack() for rank in self.alive if rank.has_stack))
 
     def reap(self, rank: RankProcess, code: int) -> None:
-        _kill(rank)  # its children
+        rank.kill()  # its children
         while self._relay_messages(rank):
             pass
-        dump = os.pread(rank.dump.fd, 1 << 20, 0).decode("unicode_escape", "replace")
-        self.caller.send(messages.Exited(rank.setup.rank, code, dump, calls.__file__))
+        if rank.has_stack:
+            self.caller.send(rank.take_stack())
+        self.caller.send(messages.Exited(rank.setup.rank, code))
         self.alive.remove(rank)
         self.reaped.append(rank)
         rank.channel.close()
@@ -241,18 +211,3 @@ class RankProcesses:
 
     def clean_up(self) -> None:
         """Called last, when every rank has been reaped."""
-
-
-def _kill(rank: RankProcess) -> None:
-    with suppress(ProcessLookupError, PermissionError):
-        os.killpg(rank.pid, signal.SIGKILL)
-    if rank.process:  # it may not lead a group yet
-        rank.process.kill()
-
-
-def _terminal(size: tuple[int, int]) -> tuple[int, int]:
-    """A terminal like the caller's, so that progress bars draw as they would there."""
-    ours, theirs = os.openpty()
-    tty.setraw(theirs)
-    fcntl.ioctl(theirs, termios.TIOCSWINSZ, struct.pack("4H", *size, 0, 0))
-    return ours, theirs

@@ -12,9 +12,10 @@ import sys
 import tempfile
 import time
 
-from torchfoo._agent.ranks import RankProcess, RankProcesses, State
+from torchfoo._agent.rank_process import RankProcess, State
+from torchfoo._agent.ranks import RankProcesses
 from torchfoo._protocol.channel import PACKETS, Channel
-from torchfoo._protocol.messages import Exited, Refused, Submit
+from torchfoo._protocol.messages import Exited, Refused, Resume, Submit
 from torchfoo._rank.main import main as rank_main
 
 _SOCKET = "agent"  # relative, since the length of a socket's path is limited
@@ -44,7 +45,7 @@ class TorchrunProcesses(RankProcesses):
         with open("output", "wb") as output:
             self._torchrun = subprocess.Popen(command, env=env, stdout=output, stderr=output)
         self._deadline = math.inf
-        self._first_call: Submit | None = None  # for ranks that have yet to arrive
+        self._first_call: Submit | Resume | None = None  # for ranks that have yet to arrive
 
     @property
     def done(self) -> bool:
@@ -62,7 +63,7 @@ class TorchrunProcesses(RankProcesses):
     def _one_died(self) -> bool:
         return any(rank.state is not State.IDLE for rank in self.reaped)
 
-    def submit(self, submit: Submit) -> None:
+    def submit(self, submit: Submit | Resume) -> None:
         self._first_call = None if self._all_arrived else submit
         super().submit(submit)
 

@@ -5,17 +5,15 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from torchfoo._group.process_group import START_TIME
-from torchfoo._group.stuck import Stuck, find_abandoned, find_late, is_knock_on_text
-from torchfoo._protocol.messages import (
-    Exited,
-    Lost,
-    Outcome,
-    Quit,
-    Raised,
-    RankSetup,
-    Returned,
-    Running,
+from torchfoo._group.stuck import (
+    Stuck,
+    find_abandoned,
+    find_late,
+    find_uneven_yield,
+    is_knock_on_text,
 )
+from torchfoo._protocol.messages import Exited, Lost, RankSetup, Running, Stack
+from torchfoo._protocol.outcomes import Outcome, Quit, Raised, Returned
 from torchfoo._protocol.progress import Progress
 
 SETTLE = 1.0  # seconds for which other ranks' failures are awaited, to report them together
@@ -36,6 +34,8 @@ class Reports:
     last_waits: dict[int, Progress] = field(default_factory=dict)  # the last report with a wait
     outcomes: dict[int, Outcome] = field(default_factory=dict)
     exits: dict[int, Exited] = field(default_factory=dict)
+    stacks: dict[int, Stack] = field(default_factory=dict)
+    has_death: bool = False
     failures: list[tuple[float, Ending]] = field(default_factory=list)
 
     def note(self, event: Any, now: float, our_doing: bool) -> None:
@@ -51,8 +51,11 @@ class Reports:
         elif isinstance(event, Outcome):
             self.outcomes[event.rank] = event
             self.note(event.progress, now, our_doing)
+        elif isinstance(event, Stack):
+            self.stacks[event.rank] = event
         elif isinstance(event, Exited):  # torchrun's second report has only the code
             self.exits[event.rank] = self.exits.get(event.rank, event)._replace(code=event.code)
+        self.has_death |= isinstance(event, Exited | Lost)
         if isinstance(event, Ending) and not our_doing:
             self.failures.append((now, event))
 
@@ -61,8 +64,30 @@ class Reports:
         return len(self.outcomes) == self.world_size
 
     @property
-    def all_ended_well(self) -> bool:
-        return self.all_reported and all(map(ended_well, self.outcomes.values()))
+    def yielded(self) -> list[int]:
+        return [
+            r for r, each in self.outcomes.items() if isinstance(each, Returned) and each.yielded
+        ]
+
+    @property
+    def all_went_well(self) -> bool:
+        if not (self.all_reported and all(map(ended_well, self.outcomes.values()))):
+            return False
+        return len(self.yielded) in (0, self.world_size)
+
+    @property
+    def all_blocked(self) -> bool:
+        """Whether every rank that is still in the call waits for another."""
+        blocked = {rank for rank, progress in self.progress.items() if progress.blocked}
+        return len(blocked | self.outcomes.keys()) == self.world_size
+
+    @property
+    def saw_sigint(self) -> bool:
+        return any(outcome.effects.saw_sigint for outcome in self.outcomes.values())
+
+    @property
+    def has_knock_on(self) -> bool:
+        return any(map(is_knock_on, self.outcomes.values()))
 
 
 def ended_well(event: object) -> bool:
@@ -77,6 +102,8 @@ def is_knock_on(event: object) -> bool:
 def diagnose(reports: Reports, now: float, setup: RankSetup) -> Cause | None:
     """Why the call has failed, or `None` if it hasn't, or it is too early to say."""
     failures = [(at, event) for at, event in reports.failures if not ended_well(event)]
+    if not failures and reports.all_reported:
+        return find_uneven_yield(reports.yielded, reports.world_size)
     if not failures:
         return _hang(reports, now, setup) or _left_behind(reports, now, setup)
     age = float("inf") if reports.all_reported else now - failures[0][0]
@@ -103,7 +130,7 @@ def after_sigterm(reports: Reports) -> Cause:
         end = reports.outcomes.get(rank) or reports.exits.get(rank)
         if not isinstance(end, Returned):
             ends.append(end or Lost(rank, -signal.SIGTERM, "it got SIGTERM"))
-    return min(ends, key=is_knock_on)
+    return min(ends, key=is_knock_on, default=Lost(0, -signal.SIGTERM, "it got SIGTERM"))
 
 
 def _hang(reports: Reports, now: float, setup: RankSetup) -> Stuck | Quit | None:
@@ -111,7 +138,7 @@ def _hang(reports: Reports, now: float, setup: RankSetup) -> Stuck | Quit | None
         if now - reports.clock_from < max(setup.timeout, START_TIME):
             return None
         late = min(set(range(reports.world_size)) - reports.running)
-        return Stuck(late, sorted(reports.running), left=False) if reports.running else None
+        return Stuck(late, sorted(reports.running), "late") if reports.running else None
     ended = reports.outcomes
     waiters = [p for p in reports.progress.values() if p.waits and p.rank not in ended]
     if not waiters:
@@ -156,5 +183,5 @@ def _behind_knock_on(reports: Reports, first: Ending) -> Cause | None:
     others = [rank for rank in range(reports.world_size) if rank not in failed]
     left = [rank for rank in others if rank in reports.outcomes]
     if left or len(others) == 1:  # even if the watch saw nothing, nobody else can be to blame
-        return Stuck((left or others)[0], failed, left=bool(left))
+        return Stuck((left or others)[0], failed, "left" if left else "late")
     return None

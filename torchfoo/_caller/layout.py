@@ -1,7 +1,10 @@
 """From the options and the hosts' answers to the `Start` message of each host."""
 
 import os
+import sys
 from typing import NamedTuple
+
+import torch
 
 from torchfoo._caller import prompts
 from torchfoo._caller.agents import Agents
@@ -11,8 +14,9 @@ from torchfoo._cluster import cpu_cores, environment, identity, network
 from torchfoo._errors import warn
 from torchfoo._group import placement, process_group, waits
 from torchfoo._options import Options
+from torchfoo._private import cpython
 from torchfoo._protocol.handshake import Hello, Listen, Listening
-from torchfoo._protocol.messages import RankSetup, Start
+from torchfoo._protocol.messages import RankSetup, Start, Surroundings
 
 
 class Layout(NamedTuple):
@@ -27,6 +31,9 @@ class Layout(NamedTuple):
     def all_here(self) -> bool:
         return all(host.via == "local" for host in self.hosts)
 
+    def surroundings(self) -> "CallersSurroundings":
+        return CallersSurroundings(self)
+
     def meeting_request(self) -> Listen:
         # If a launcher started the caller, the variables name that launcher's store.
         env = {} if identity.detect(os.environ) else dict(os.environ)
@@ -38,6 +45,31 @@ class Layout(NamedTuple):
         if not one_host and not options.master_addr and network.is_loopback(address or ""):
             address = None  # left over from running on one machine
         return Listen(address, port or 0, one_host, insist=options.master_addr is not None)
+
+
+class CallersSurroundings:
+    """What ranks take from the caller as they start, so that later calls can send what differs."""
+
+    def __init__(self, layout: Layout) -> None:
+        self._raw = self._read()
+        self._hosts = [(h.variables() | layout.options.env, h.search_path()) for h in layout.hosts]
+
+    @staticmethod
+    def _read() -> tuple[object, list[str], int]:
+        return cpython.raw_environment(), list(sys.path), torch.get_num_threads()
+
+    def is_current(self) -> bool:
+        return self._read() == self._raw
+
+    def changes_from(self, before: "CallersSurroundings") -> list[Surroundings]:
+        """One message for each host."""
+        threads = self._raw[2] if self._raw[2] != before._raw[2] else None
+        ours = environment.for_rank(environment.Place(), False, ("", 0)).keys()
+        changes = []
+        for (env, path), (old, _) in zip(self._hosts, before._hosts, strict=True):
+            names = {name for name, _ in env.items() ^ old.items()} - ours
+            changes.append(Surroundings({name: env.get(name) for name in names}, path, threads))
+        return changes
 
 
 def make_starts(layout: Layout, agents: Agents, restarts: int) -> list[Start]:
@@ -78,7 +110,7 @@ def make_starts(layout: Layout, agents: Agents, restarts: int) -> list[Start]:
                 local_rank=place.local_rank,
                 world_size=world_size,
                 backend=plan.backend,
-                force=options.force,
+                joins=world_size > 1 or options.force,
                 timeout=timeout,
                 torch_timeout=timeout + _backstop(plan.backend, options),
                 subgroups_too=options.timeout is not None,
@@ -87,6 +119,7 @@ def make_starts(layout: Layout, agents: Agents, restarts: int) -> list[Start]:
                 env=env | environment.for_rank(place, on_gpus, meeting),
                 own_host=host.via == "local",
                 path=path,
+                in_notebook=prompts.in_notebook(),
             )
             for place in places
         ]

@@ -32,6 +32,10 @@ class PromptQueue:
     def add(self, prompt: Prompt, host: int, number: int) -> None:
         self._waiting[prompt.rank] = Turn(prompt, host, number)
 
+    def clear(self) -> None:
+        self._waiting.clear()
+        self._owned_until = 0.0
+
     def resumed(self, message: Resumed) -> None:
         if message.rank == self._owner:
             self._owned_until = time.monotonic() + (_STEP_TIME if message.stepping else 0)

@@ -5,7 +5,7 @@ import re
 import signal
 import textwrap
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import suppress
 
 from torchfoo._caller.diagnosis import Cause, Reports, Stuck, is_knock_on
@@ -15,9 +15,12 @@ from torchfoo._errors import (
     WorkerError,
     WorkerStuckError,
     describe_exit,
+    name_ranks,
 )
+from torchfoo._group.stuck import explain
 from torchfoo._packing.calls import CallPacker
-from torchfoo._protocol.messages import Exited, Lost, Quit, Raised, Returned
+from torchfoo._protocol.messages import Exited, Lost, Stack
+from torchfoo._protocol.outcomes import Quit, Raised, Returned
 
 _FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
 _OUT_OF_MEMORY = (
@@ -26,19 +29,15 @@ _OUT_OF_MEMORY = (
 )
 
 
-def name_ranks(ranks: Iterable[int]) -> str:
-    numbers = sorted(ranks)
-    noun = "rank" if len(numbers) == 1 else "ranks"
-    return f"{noun} {', '.join(map(str, numbers))}"
-
-
-def format_stack(end: Exited) -> str:
+def format_stack(stack: Stack | None) -> str:
     """faulthandler's dump as a traceback of the user's frames, with their source lines."""
-    threads = re.split(r"^(?=Current thread|Thread 0x|Stack \()", end.dump, flags=re.MULTILINE)
+    if stack is None:
+        return ""
+    threads = re.split(r"^(?=Current thread|Thread 0x|Stack \()", stack.dump, flags=re.MULTILINE)
     thread = next((text for text in threads if text.startswith("Current")), threads[-1])
     entries = []
     for file, line, function in _FRAME.findall(thread):  # innermost first
-        if file == end.call_file:
+        if file == stack.call_file:
             break
         entry = f'  File "{file}", line {line}, in {function}'
         if source := linecache.getline(file, int(line)).strip():
@@ -127,43 +126,43 @@ class ErrorBuilder:
         text += "." if cause.rank in self._reports.running else " while starting."
         if cause.code == -signal.SIGKILL:
             text += f" {_OUT_OF_MEMORY}"
-        if stack := format_stack(cause):
+        if stack := format_stack(self._reports.stacks.get(cause.rank)):
             text += f" It was at:\n\n{stack}"
         elif cause.stderr and cause.rank not in self._reports.running:
             text += f" Its stderr:\n{cause.stderr}"
         return WorkerDiedError(*self._about(cause.rank, text), cause.code)
 
     def _stuck(self, cause: Stuck, timeout: float) -> WorkerStuckError:
-        waiters = name_ranks(cause.waiters) if cause.waiters else "a collective"
-        if cause.left:
-            text = (
-                f"{self._who(cause.rank)} has returned, and left {waiters} waiting for it. Every "
-                "rank must make the same collective calls; look for one inside rank_zero_only or "
-                "an `if` on the rank, or for ranks with different numbers of batches."
-            )
-        elif cause.cycle:
-            text = (
-                f"{self._who(cause.rank)} and {waiters} wait for each other. They must make their "
-                "collective calls, sends and receives in the same order."
-            )
-        else:
-            text = (
-                f"{self._who(cause.rank)} has kept {waiters} waiting past the timeout. If it is "
-                f"only slow, raise `timeout`, which is {timeout:g} s, or the subgroup's own."
-            )
+        text = f"{self._who(cause.rank)} {explain(cause, cause.rank in self._reports.yielded)}"
+        if cause.why == "late":
+            text += f" If it is only slow, raise `timeout`, which is {timeout:g} s, or its group's."
         return WorkerStuckError(*self._about(cause.rank, f"{text}\n\n{self.stacks()}"))
 
     def stacks(self) -> str:
         """Where every rank was when it was stopped, with identical stacks grouped."""
         groups = defaultdict(list)
         for rank in range(self._reports.world_size):
-            outcome, end = self._reports.outcomes.get(rank), self._reports.exits.get(rank)
-            if not (where := format_stack(end) if end else ""):
-                if isinstance(outcome, Raised):
-                    where = textwrap.indent(outcome.traceback, "  ")
-                elif outcome:
-                    where = "  had returned" if isinstance(outcome, Returned) else "  had exited"
-                else:
-                    where = "  gave no stack" if rank in self._reports.running else "  was starting"
-            groups[where].append(rank)
+            groups[self._where(rank)].append(rank)
         return "\n\n".join(f"{name_ranks(ranks)}:\n{where}" for where, ranks in groups.items())
+
+    def _where(self, rank: int) -> str:
+        if stack := format_stack(self._reports.stacks.get(rank)):
+            return stack
+        match self._reports.outcomes.get(rank):
+            case Raised(traceback=text):
+                return textwrap.indent(text, "  ")
+            case Returned(yielded=yielded):
+                return "  had yielded" if yielded else "  had returned"
+            case Quit():
+                return "  had exited"
+        return "  gave no stack" if rank in self._reports.running else "  was starting"
+
+    def why_ended(self, error: BaseException) -> str:
+        """For later uses of ranks that this error has ended."""
+        headline = str(error.__cause__ or error).partition("\n")[0]
+        if isinstance(error, WorkerDiedError | LaunchError):
+            return headline
+        busy = set(range(self._reports.world_size)) - self._reports.outcomes.keys()
+        if busy:
+            return f"after {type(error).__name__}, {name_ranks(busy)} didn't come back to idle"
+        return f"a rank died after {type(error).__name__}"

@@ -1,18 +1,27 @@
-"""The ranks that torchfoo starts, across restarts."""
+"""The ranks that torchfoo starts: from a call to its value or error, across restarts."""
 
 import logging
 import sys
+from collections.abc import Callable
 from contextlib import suppress
+from typing import Any
 
-from torchfoo._caller.diagnosis import Stuck
+from torchfoo._caller.diagnosis import Reports, after_sigterm
 from torchfoo._caller.layout import Layout
 from torchfoo._caller.output import OutputRelay
+from torchfoo._caller.report import ErrorBuilder
 from torchfoo._caller.signals import Interrupted, Signals
-from torchfoo._caller.supervisor import Supervisor
+from torchfoo._caller.supervisor import State, Supervisor
 from torchfoo._errors import LaunchError
-from torchfoo._group.world import Failure, Success, World
+from torchfoo._group import callbacks
+from torchfoo._group.invocation import stateful_arguments
+from torchfoo._group.stuck import Stuck
+from torchfoo._group.world import REMADE, Failure, Paused, Step, Success, World, add_note
+from torchfoo._packing import random_state
 from torchfoo._packing.calls import Call, CallPacker
-from torchfoo._protocol.messages import Exited, Lost, Raised, Submit
+from torchfoo._protocol import messages
+from torchfoo._protocol.messages import Exited, Lost, CallMode, Resume, Submit
+from torchfoo._protocol.outcomes import Quit, Raised, Returned
 
 _log = logging.getLogger("torchfoo")
 
@@ -22,20 +31,25 @@ class SupervisedWorld(World):
 
     - A call is packed before any process starts, so bad input costs nothing.
     - The caller's signals are caught while a method runs, or for the whole of a `with` block.
+    - A failure ends the ranks, unless they are `reusable` and have all come back to idle.
     """
 
-    def __init__(self, layout: Layout) -> None:
+    def __init__(self, layout: Layout, reusable: bool) -> None:
         if sys.platform == "win32":
             raise LaunchError(
                 "on Windows torchfoo runs only a world of one, in this process; use WSL"
             )
         layout.meeting_request()  # refuses a bad MASTER_PORT
-        self._layout, self._options = layout, layout.options
+        self._layout, self._options, self._reusable = layout, layout.options, reusable
         self._packer = CallPacker(layout.all_here)
         self._signals = Signals()
         self._output = OutputRelay(self._options.show_ranks)
         self._supervisor: Supervisor | None = None
         self._restarts = 0
+        self._first: Submit | None = None  # what a restart sends
+        self._stateful: dict[int, list[Any]] = {}  # by call, the arguments for `in_place`
+        self._held_by_ranks: list[object] = []  # `on_caller` wrappers, which must outlive the call
+        self._surroundings = layout.surroundings()
 
     def __enter__(self) -> World:
         self._signals.__enter__()
@@ -47,40 +61,135 @@ class SupervisedWorld(World):
         finally:
             self._signals.__exit__()
 
-    def submit(self, call: Call, gather: bool) -> Success | Failure:
-        with self._signals:
-            try:
-                submit = Submit(self._signals.interruptible(self._packer.pack_call, call), gather)
-                if self._options.log_dir:
-                    self._output.log_to(
-                        self._options.log_dir, getattr(call.func, "__name__", "call")
-                    )
-                outcome = self._started().submit(submit)
-                while isinstance(outcome, Failure) and self._may_restart(outcome.error):
-                    self._restart(outcome.error)
-                    outcome = self._started().submit(submit)
-            except Interrupted:
-                outcome = Failure(LaunchError("SIGTERM came before the ranks had started"))
-            interrupt = self._signals.take_interrupt()
-            return Failure(interrupt) if interrupt else outcome
+    def submit(self, call: Call, mode: CallMode) -> Step:
+        def pack() -> Submit:
+            submit = Submit(self._packer.pack_call(call), mode)
+            if self._options.log_dir and mode.logged:
+                self._output.log_to(self._options.log_dir, getattr(call.func, "__name__", "call"))
+            if self._options.max_restarts:
+                self._first = submit
+            if mode.in_place:
+                self._stateful[mode.number] = list(stateful_arguments(call))
+            return submit
+
+        self._send_surroundings()
+        return self._step(pack, mode)
+
+    def resume(self, mode: CallMode, how: str, value: Any) -> Step:
+        if how != "send":  # the caller has asked for whatever follows
+            self._first = None
+        return self._step(lambda: Resume(mode, how, self._packer.pack(value)), mode)
+
+    def drop(self, number: int) -> None:
+        if self._supervisor and not self.ended:
+            self._supervisor.agents.send(messages.Drop(number))
 
     def close(self) -> None:
-        with self._signals:
+        self.ended, self._first = self.ended or "they were closed", None
+        with self._signals, suppress(Interrupted):  # Ctrl-C itself is raised on the way out
             if self._supervisor:
-                with suppress(Interrupted):  # Ctrl-C itself is raised on the way out
-                    self._supervisor.close()
+                self._supervisor.close()
 
-    def _started(self) -> Supervisor:
+    def _send_surroundings(self) -> None:
+        if self._supervisor and not self._surroundings.is_current():
+            before, self._surroundings = self._surroundings, self._layout.surroundings()
+            for host, change in enumerate(self._surroundings.changes_from(before)):
+                self._supervisor.agents.send_to(host, change)
+
+    def _step(self, pack: Callable[[], Submit | Resume], mode: CallMode) -> Step:
+        with self._signals:
+            try:
+                step = self._run(self._signals.interruptible(pack), mode)
+                while self._first and isinstance(step, Failure) and self._may_restart(step.error):
+                    self._restart(step.error)
+                    step = self._run(self._first, mode)
+            except Interrupted:
+                step = Failure(LaunchError("SIGTERM came before the ranks had started"))
+            finally:
+                if self._supervisor and self._supervisor.state is not State.IDLE:
+                    self.ended = self.ended or "a call was cut short"
+                    self._supervisor.close()
+            if interrupt := self._signals.take_interrupt():
+                step = Failure(interrupt)
+            if not isinstance(step, Paused):
+                self._stateful.pop(mode.number, None)
+                if self._supervisor:
+                    self._supervisor.cause = None  # it may hold a file
+            return step
+
+    def _run(self, command: Submit | Resume, mode: CallMode) -> Step:
         if self._supervisor is None:
             self._supervisor = Supervisor(self._options, self._packer, self._output, self._signals)
             self._supervisor.start(self._layout, self._restarts)
-        return self._supervisor
+        supervisor = self._supervisor
+        self._output.begin(len(supervisor.hostnames))
+        reports = supervisor.run(command, recall=self._reusable or mode.in_place)
+        try:
+            self._take_in(reports, mode)
+            return self._conclude(supervisor, reports)
+        finally:
+            reports.outcomes.clear()  # their files would live as long as the user's traceback
+            reports.failures.clear()
+
+    def _conclude(self, supervisor: Supervisor, reports: Reports) -> Step:
+        errors = ErrorBuilder(reports, supervisor.hostnames, self._packer, self._output.log_file)
+        if (error := self._error(supervisor, reports, errors)) is None:
+            return self._value(reports, supervisor.hostnames)
+        if self._reusable and supervisor.state is State.IDLE:
+            if supervisor.reset_group_if_broken():
+                add_note(error, REMADE)
+        else:
+            supervisor.close(after_failure=True)
+            self.ended = errors.why_ended(error)
+        return Failure(error)
+
+    def _take_in(self, reports: Reports, mode: CallMode) -> None:
+        """What the ranks leave behind in the caller, however the call has ended."""
+        tokens = {token for each in reports.outcomes.values() for token in each.effects.callbacks}
+        self._held_by_ranks = [callbacks.by_token.get(token) for token in tokens]
+        if first := reports.outcomes.get(0):
+            if first.effects.random:
+                random_state.go_on_from(first.effects.random)
+            if first.effects.states:
+                states = self._packer.unpack(first.effects.states)
+                for target, state in zip(self._stateful.get(mode.number, ()), states, strict=False):
+                    target.load_state_dict(state)
+
+    def _error(
+        self, supervisor: Supervisor, reports: Reports, errors: ErrorBuilder
+    ) -> BaseException | None:
+        interrupt, cause = self._signals.interrupt, supervisor.cause
+        if isinstance(interrupt, KeyboardInterrupt):
+            if cause is None and reports.all_went_well and reports.saw_sigint:
+                self._signals.take_interrupt()  # the function has dealt with it
+                return None
+            interrupt.args = (f"the ranks were here:\n\n{errors.stacks()}",)
+        if interrupt:
+            return interrupt
+        if isinstance(cause, LaunchError):
+            return cause
+        if cause is None and reports.all_went_well:
+            return None
+        return errors.build(cause or after_sigterm(reports), supervisor.setup.timeout)
+
+    def _value(self, reports: Reports, hostnames: list[str]) -> Step:
+        if isinstance(first := reports.outcomes[0], Quit):
+            return Failure(SystemExit(first.code))
+        values = []
+        for rank, outcome in sorted(reports.outcomes.items()):
+            parcel = outcome.value if isinstance(outcome, Returned) else None
+            try:
+                values.append(parcel and self._packer.unpack(parcel))
+            except Exception as error:
+                text = f"rank {rank}'s result can't be unpickled here: {error!r}"
+                raise TypeError(text) from error
+        paused = isinstance(first, Returned) and first.yielded
+        return Paused(values[0]) if paused else Success(values, hostnames)
 
     def _may_restart(self, error: BaseException) -> bool:
         """Only a mishap is worth another try, and not what somebody asked for."""
         assert self._supervisor
-        asked_to_end = self._signals.interrupt or self._signals.terminated
-        if asked_to_end or self._supervisor.terminated:
+        if self._signals.interrupt or self._signals.terminated or self._supervisor.terminated:
             return False
         if self._restarts == self._options.max_restarts:
             return False
@@ -92,8 +201,7 @@ class SupervisedWorld(World):
         return False
 
     def _restart(self, error: BaseException) -> None:
-        self.close()
-        self._supervisor = None
+        self._supervisor, self.ended = None, None
         self._restarts += 1
         limit, cause = self._options.max_restarts, error.__cause__ or error
         _log.warning("Restarting all ranks (%d of %d), because %s", self._restarts, limit, cause)

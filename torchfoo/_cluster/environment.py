@@ -95,12 +95,17 @@ def for_rank(place: Place, on_gpus: bool, meeting: tuple[str, int] | None) -> di
 @contextmanager
 def patched(variables: Mapping[str, str]) -> Iterator[None]:
     before = {name: os.environ.get(name) for name in variables}
-    os.environ.update(variables)
+    update(variables)
     try:
         yield
     finally:
-        for name, value in before.items():
-            if value is None:
-                os.environ.pop(name, None)
-            else:
-                os.environ[name] = value
+        update(before)
+
+
+def update(variables: Mapping[str, str | None]) -> None:
+    """`None` unsets a variable."""
+    for name, value in variables.items():
+        if value is None:
+            os.environ.pop(name, None)
+        elif os.environ.get(name) != value:
+            os.environ[name] = value

@@ -6,7 +6,8 @@ import os
 import socket
 import time
 import traceback
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext, suppress
+from typing import Any
 
 import torch
 
@@ -17,24 +18,39 @@ from torchfoo._cluster.identity import LauncherRank
 from torchfoo._errors import warn
 from torchfoo._external import rendezvous, values
 from torchfoo._external.peers import Peers
+from torchfoo._external.values import Report
 from torchfoo._group import process_group, teardown, waits
 from torchfoo._group.activity import users_threads
 from torchfoo._group.collectives import all_gather
-from torchfoo._group.stuck import is_knock_on_text
-from torchfoo._group.world import Failure, Success, World
+from torchfoo._group.invocation import Invocation, take_paused
+from torchfoo._group.stuck import are_in_step, explain, find_uneven_yield, is_knock_on_text
+from torchfoo._group.world import (
+    REMADE,
+    Failure,
+    LocalWorld,
+    Paused,
+    Step,
+    Success,
+    World,
+    add_note,
+)
 from torchfoo._options import Options
 from torchfoo._packing.calls import Call
 from torchfoo._private import torch_runtime
+from torchfoo._protocol.messages import CallMode
 
 
-class NestedWorld(World):
+class NestedWorld(LocalWorld):
     """The group that is up already. A call is a plain call."""
 
-    def submit(self, call: Call, gather: bool) -> Success | Failure:
-        value = call.func(*call.args, **call.kwargs)
-        if not gather:
-            return Success([value], [])
-        pairs = all_gather((values.freeze(value), socket.gethostname()))
+    def __init__(self) -> None:
+        super().__init__({})
+
+    def submit(self, call: Call, mode: CallMode) -> Step:
+        step = super().submit(call, mode)
+        if not (mode.gather and isinstance(step, Success)):
+            return step
+        pairs = all_gather((values.freeze(step.values[0]), socket.gethostname()))
         return Success([values.thaw(data) for data, _ in pairs], [host for _, host in pairs])
 
 
@@ -42,53 +58,126 @@ class LauncherWorld(World):
     """The ranks that a launcher started, of which this process is one.
 
     - Every process gets the same values, so the script goes on alike in all of them.
+    - An exception ends the job, unless the world is `reusable`. Then every process raises it.
     - After `close` the group is gone, and the environment and torch's settings are as before.
     """
 
-    def __init__(self, options: Options, me: LauncherRank) -> None:
-        self._options, self._me = options, me
+    def __init__(self, options: Options, me: LauncherRank, reusable: bool) -> None:
+        self._options, self._me, self._reusable = options, me, reusable
         self._undo = ExitStack()
         self._peers: Peers | None = None
         self._failed = False
 
-    def submit(self, call: Call, gather: bool) -> Success | Failure:
-        self._failed = True  # until the ranks have met
-        peers, rank = self._peers or self._join(), self._me.rank
-        ending, data, own_exit = "returned", None, SystemExit(0)
+    def submit(self, call: Call, mode: CallMode) -> Step:
+        if self._peers is None:
+            self._start()
+        elif not process_group.is_distributed():
+            self._join()
+        return self._step(Invocation(call, mode), "send", None)
+
+    def resume(self, mode: CallMode, how: str, value: Any) -> Step:
+        return self._step(take_paused(mode), how, value)
+
+    def _step(self, running: Invocation, how: str, sent: Any) -> Step:
+        peers, rank = self._peers, self._me.rank
+        assert peers
+        self._failed, self.ended = True, "a call failed, and some rank didn't come back to idle"
+        ending, data, error = self._run(peers, running, how, sent)
+        senders = self._me.world_size if running.mode.gather or error else 1
+        broken = peers.recall.aborted or bool(error and is_knock_on_text(_summary(error)))
+        progress = waits.snapshot(rank, False) if self._reusable else None
+        value = values.fit_for_store(data, senders)
+        reports = peers.meet(Report(ending, socket.gethostname(), value, progress, broken))
+        endings = [report.ending for report in reports]
+        if "closed" in endings:
+            text = "has left these ranks. Every process must make the same calls on them."
+            peers.announce(endings.index("closed"), text, is_stuck=True)
+            return Failure(peers.blame(endings.index("closed"), text, is_stuck=True))
+        pickles = values.collect(reports, data, rank, peers)
+        self._failed, self.ended = False, None
+        if "raised" in endings or "interrupted" in endings:
+            return Failure(self._recover(peers, reports, pickles, error))
+        yielded = [index for index, each in enumerate(endings) if each == "yielded"]
+        if uneven := find_uneven_yield(yielded, len(reports)):
+            return Failure(peers.blame(uneven.rank, explain(uneven), is_stuck=True))
+        if "exited" in (ending, endings[0]):
+            return Failure(error or SystemExit(0))
+        results: list[Any] = [values.thaw(each) if each else (None, []) for each in pickles]
+        if rank > 0:
+            for target, state in zip(running.stateful, results[0][1], strict=False):
+                target.load_state_dict(state)
+        if yielded:
+            return Paused(results[0][0])
+        return Success([value for value, _ in results], [report.hostname for report in reports])
+
+    def _run(
+        self, peers: Peers, running: Invocation, how: str, sent: Any
+    ) -> tuple[str, bytes | None, BaseException | None]:
+        """How the step has ended, the pickle that the others need, and its exception."""
+        rank = self._me.rank
         try:
-            value = call.func(*call.args, **call.kwargs)
-            data = values.freeze(value) if gather or rank == 0 else None
+            with peers.recall.allowed() if self._reusable else nullcontext():
+                yielded, value = running.step(how, sent)
+            states = running.states() if rank == 0 and not yielded else []
+            data = values.freeze((value, states)) if rank == 0 or running.mode.gather else None
+            return "yielded" if yielded else "returned", data, None
         except BaseException as error:
-            if not isinstance(error, SystemExit) or error.code:
-                summary = "".join(traceback.format_exception_only(error)).strip()[:2000]
+            if isinstance(error, SystemExit) and not error.code:
+                return "exited", None, error
+            summary = _summary(error)
+            if not self._reusable:
                 first = peers.announce(rank, f"raised {summary}")
                 if first and is_knock_on_text(summary):
                     raise first from None
                 raise
-            ending, own_exit = "exited", error
-        reports = peers.meet(values.report(ending, data, self._me.world_size if gather else 1))
-        results = values.collect(reports, data, rank, peers)
-        self._failed = False
-        if "exited" in (ending, reports[0].ending):
-            return Failure(own_exit)
-        return Success(results, [report.hostname for report in reports])
+            if peers.recall.interrupted:
+                return "interrupted", None, error
+            peers.announce_trouble(rank, f"raised {summary}")
+            with suppress(Exception):
+                return "raised", values.freeze(error), error
+            return "raised", None, error
+
+    def _recover(
+        self, peers: Peers, reports: list[Report], pickles: list[Any], own: BaseException | None
+    ) -> BaseException:
+        """The exception that came first, which every process raises."""
+        trouble = peers.last_trouble()
+        assert trouble
+        error: BaseException = trouble
+        if reports[trouble.rank].ending == "raised":
+            if own and trouble.rank == self._me.rank:
+                error = own
+            elif pickles[trouble.rank]:
+                error = values.thaw(pickles[trouble.rank])
+                error.__cause__ = trouble
+        progress = [report.progress for report in reports if report.progress]
+        if any(report.group_is_broken for report in reports) or not are_in_step(progress):
+            teardown.leave_group(self._options.grace_period, abort=True)
+            self._join()
+            add_note(error, REMADE)
+        return error
 
     def close(self) -> None:
         peers, self._peers = self._peers, None
+        self.ended = self.ended or "they were closed"
         with self._undo:
             if peers and not self._failed:
                 self._await_threads(peers)
-                peers.meet(None)
+                peers.meet(Report("closed", "", None, None, False))
                 peers.part()
 
-    def _join(self) -> Peers:
+    def _join(self) -> process_group.GroupInfo:
+        options, me = self._options, self._me
+        place, meeting = (me.rank, me.world_size, me.local_rank), rendezvous.find(me, options)
+        return process_group.join(*place, meeting, options.backend, options.timeout)
+
+    def _start(self) -> None:
         options, me, undo = self._options, self._me, self._undo
         undo.enter_context(environment.patched(options.env))
         with _imports.paused_gc():  # imported later, it keeps the group's threads alive for good
             importlib.import_module(torch_runtime.DYNAMO)
         undo.callback(self._leave_group)
-        place, meeting = (me.rank, me.world_size, me.local_rank), rendezvous.find(me, options)
-        group = process_group.join(*place, meeting, options.backend, options.timeout)
+        group = self._join()
         _warn_of_idle_gpus(group, me.rank)
         undo.enter_context(environment.patched(_variables(group, me, options)))
         undo.enter_context(waits.counting())
@@ -97,9 +186,8 @@ class LauncherWorld(World):
         if threads := cpu_cores.per_rank(cores, group.local_size, os.environ, own_host=True):
             undo.callback(torch.set_num_threads, torch.get_num_threads())
             torch.set_num_threads(threads)
-        self._peers = Peers(group, me.rank, options.grace_period)
+        self._peers = Peers(group, me.rank, options.grace_period, self._reusable)
         undo.callback(self._peers.close)
-        return self._peers
 
     def _await_threads(self, peers: Peers) -> None:
         """A thread that the function started, as for `async_save`, may still need the group."""
@@ -119,6 +207,10 @@ class LauncherWorld(World):
         abort = self._failed and process_group.uses_nccl()  # it would wait for dead peers
         if not teardown.leave_group(self._options.grace_period, abort) and not self._failed:
             warn("destroying the process group took longer than grace_period, so it was aborted")
+
+
+def _summary(error: BaseException) -> str:
+    return "".join(traceback.format_exception_only(error)).strip()[:2000]
 
 
 def _variables(

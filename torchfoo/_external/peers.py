@@ -18,12 +18,15 @@ from typing import Any
 import torch.distributed as dist
 
 from torchfoo._cluster import network
+from torchfoo._cluster.clock import Clock
 from torchfoo._errors import LaunchError, WorkerError, WorkerStuckError
+from torchfoo._external.recovery import Recall
 from torchfoo._group import stuck, waits
 from torchfoo._group.activity import OUR_THREADS, users_threads
 from torchfoo._group.process_group import GroupInfo
 from torchfoo._private import cpython
 from torchfoo._protocol.channel import wait
+from torchfoo._protocol.progress import Progress
 
 _PATIENCE = 3.0  # seconds for this rank to come to an end by itself, after another has failed
 
@@ -34,13 +37,17 @@ class Peers:
     - It makes no collective, which could time out, or meet one of the user's.
     - The first failure that any rank announces is the one that all see.
     - If this rank is still in its function a few seconds after a failure, a thread ends it.
+    - With `recalls`, an exception or a hang is only `trouble`: that thread interrupts the function,
+      and it becomes a failure if the function outlasts `grace_period`.
     """
 
-    def __init__(self, group: GroupInfo, rank: int, grace_period: float) -> None:
+    def __init__(self, group: GroupInfo, rank: int, grace_period: float, recalls: bool) -> None:
+        self._recalls = recalls
         self._locations, self._rank, self._grace_period = group.locations, rank, grace_period
         # A connection of its own: the group's may be busy.
         self.store: dist.Store = group.store.clone()  # type: ignore[attr-defined]
         self.older_threads = threading.enumerate()
+        self.recall = Recall()
         self._meetings = 0
         self._sockets = ExitStack()
         self._lifeline = self._tie(group.addresses)
@@ -84,7 +91,7 @@ class Peers:
                 arrived = self.store.add(key, 0)
             reports = dict(self._read(f"{key}/reports"))
             if self._rank == 0 and self._meetings:  # every rank is past the last meeting
-                for suffix in ("", "/reports", "/finished"):
+                for suffix in ("", "/reports", "/finished", "/trouble"):
                     self.store.delete_key(f"meeting/{self._meetings - 1}{suffix}")
             self._meetings += 1
             return [reports[rank] for rank in range(size)]
@@ -127,6 +134,14 @@ class Peers:
         failure = self.failure()
         return failure if failure and failure.rank != self._rank else None
 
+    def announce_trouble(self, rank: int, text: str, is_stuck: bool = False) -> None:
+        self._append(f"meeting/{self._meetings}/trouble", (rank, text, is_stuck))
+
+    def last_trouble(self) -> WorkerError | None:
+        """The first that was announced before the last meeting."""
+        trouble = self._read(f"meeting/{self._meetings - 1}/trouble")
+        return self.blame(*trouble[0]) if trouble else None
+
     def failure(self) -> WorkerError | None:
         try:
             failures = self._read("failures")
@@ -144,13 +159,22 @@ class Peers:
 
     def _watch(self) -> None:
         watch = waits.Watch(self._rank, self._grace_period)
+        clock, calm_at = Clock(), 0.0
         while not (failure := self.failure()):
             if self._done.wait(2 * waits.TICK):
                 return
             if self._lifeline and wait(self._lifeline, [], 0):
                 self.announce(self._rank + 1, "died")
+            meeting, own = self._meetings, watch.sample()
             with suppress(dist.DistError):
-                self._look_for_hang(watch)
+                self._look_for_hang(meeting, own)
+                trouble = self._recalls and self._read(f"meeting/{meeting}/trouble")
+                if not (trouble and self.recall.in_function and meeting == self._meetings):
+                    calm_at = clock.now()
+                elif clock.now() - calm_at > self._grace_period + 1:
+                    self.announce(*trouble[0])
+                elif clock.now() - calm_at > 0.75:  # it may be about to fail in the same way
+                    self.recall.press(own.blocked)
         if not self._done.wait(_PATIENCE):
             text = f"torchfoo: ending rank {self._rank}, because {failure}"
             print(text, file=sys.stderr, flush=True)
@@ -158,12 +182,12 @@ class Peers:
             if not self._done.wait(self._grace_period):
                 os._exit(1)
 
-    def _look_for_hang(self, watch: waits.Watch) -> None:
-        meeting, own = self._meetings, watch.sample()
+    def _look_for_hang(self, meeting: int, own: Progress) -> None:
         if not own.blocked:
             return
         finished = {each.rank: each for each in self._read(f"meeting/{meeting}/finished")}
         if self._rank not in finished and (found := stuck.find_abandoned([own], finished)):
             stack = "".join(traceback.format_stack(cpython.main_frame()))
             text = f"has returned, and left rank {self._rank} waiting at:\n{stack}"
-            self.announce(found.rank, text, is_stuck=True)
+            announce = self.announce_trouble if self._recalls else self.announce
+            announce(found.rank, text, is_stuck=True)

@@ -8,6 +8,7 @@ import re
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
+from torchfoo._errors import name_ranks
 from torchfoo._protocol.progress import MADE, Progress, Wait
 
 # What a rank raises because of another rank.
@@ -25,8 +26,9 @@ def is_knock_on_text(summary: str) -> bool:
 class Stuck(NamedTuple):
     rank: int  # the one they wait for
     waiters: list[int]
-    left: bool  # its function has ended, and it isn't just late
-    cycle: bool = False  # it waits too, for one of them
+    # It has "left" (returned or yielded), is "late", waits for one of them in a "cycle", or has
+    # "yielded more" or "yielded less" often.
+    why: str
 
 
 def missing(wait: Wait, ranks: Mapping[int, Progress]) -> list[int]:
@@ -58,7 +60,7 @@ def find_abandoned(waiters: Collection[Progress], finished: Mapping[int, Progres
     if not left_waiting:
         return None
     rank = max(left_waiting, key=lambda rank: len(left_waiting[rank]))
-    return Stuck(rank, sorted(left_waiting[rank]), left=True)
+    return Stuck(rank, sorted(left_waiting[rank]), "left")
 
 
 def find_late(
@@ -72,13 +74,59 @@ def find_late(
         if roots := [rank for rank in new if not onward[rank]]:
             late = min(roots, key=lambda rank: rank in ended)
             others = {rank for rank in ranks if late in _needs(ranks[rank], ranks)}
-            return Stuck(late, sorted({*chain, *others}), left=late in ended)
+            return Stuck(late, sorted({*chain, *others}), "left" if late in ended else "late")
         chain.append(new[0])
         needed = onward[new[0]]
     if len(chain) == 1:
         return None
-    return Stuck(chain[1], sorted(set(chain) - {chain[1]}), left=False, cycle=True)
+    return Stuck(chain[1], sorted(set(chain) - {chain[1]}), "cycle")
 
 
 def _needs(progress: Progress, ranks: Mapping[int, Progress]) -> list[int]:
     return [rank for wait in progress.waits for rank in missing(wait, ranks)]
+
+
+def find_uneven_yield(yielded: Collection[int], world_size: int) -> Stuck | None:
+    """When every rank has yielded or returned: the odd one out."""
+    returned = [rank for rank in range(world_size) if rank not in yielded]
+    if not (yielded and returned):
+        return None
+    if len(yielded) < len(returned):
+        return Stuck(min(yielded), returned, "yielded more")
+    return Stuck(returned[0], sorted(yielded), "yielded less")
+
+
+def are_in_step(ranks: Collection[Progress]) -> bool:
+    """Whether idle ranks have matched all of each other's operations, so that the group is fit."""
+    if len({bool(rank.counts) for rank in ranks}) > 1:
+        return False
+    collectives: dict[tuple[str, str], set[int]] = {}
+    unmatched = 0
+    for rank in ranks:
+        for group, counts in rank.counts.items():
+            for counter, count in counts.items():
+                way, _, peer = counter.partition(" ")
+                if peer:
+                    unmatched += {"to": count, "from": -count}.get(way, 0)
+                else:
+                    collectives.setdefault((group, counter), set()).add(count)
+    return not unmatched and all(len(counts) == 1 for counts in collectives.values())
+
+
+def explain(stuck: Stuck, yielded: bool = False) -> str:
+    """What follows the name of the rank, in an error."""
+    waiters = name_ranks(stuck.waiters) if stuck.waiters else "a collective"
+    if stuck.why == "left":
+        return (
+            f"has {'yielded' if yielded else 'returned'}, and left {waiters} waiting for it. Every "
+            "rank must make the same collective calls; look for one inside rank_zero_only or an "
+            "`if` on the rank, or for ranks with different numbers of batches."
+        )
+    if stuck.why == "late":
+        return f"has kept {waiters} waiting past the timeout."
+    if stuck.why == "cycle":
+        return (
+            f"and {waiters} wait for each other. They must make their collective calls, sends and "
+            "receives in the same order."
+        )
+    return f"has {stuck.why} often than {waiters}. Every rank must yield equally often."

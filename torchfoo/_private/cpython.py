@@ -21,6 +21,11 @@ def is_importing(module: ModuleType) -> bool:
     return getattr(module.__spec__, "_initializing", False)
 
 
+def raw_environment() -> dict[Any, Any]:
+    """A copy to compare. Decoding it, as `os.environ.copy` does, takes fifty times as long."""
+    return os.environ._data.copy()  # type: ignore[attr-defined]
+
+
 def calling_frame() -> FrameType:
     """The frame that called the function that calls this."""
     return sys._getframe(2)

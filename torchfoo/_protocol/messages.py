@@ -7,8 +7,6 @@ import os
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from torchfoo._protocol.progress import Progress
-
 
 class File:
     """An open file. A channel passes on its descriptor or, between hosts, its content.
@@ -58,7 +56,7 @@ class RankSetup(NamedTuple):
     local_rank: int
     world_size: int
     backend: str
-    force: bool
+    joins: bool  # False in a world of one without `force`
     timeout: float  # the caller enforces it
     torch_timeout: float  # later, as a backstop
     subgroups_too: bool  # the user chose the timeout
@@ -67,6 +65,7 @@ class RankSetup(NamedTuple):
     env: dict[str, str]
     own_host: bool  # the caller's machine: `env` is the whole environment
     path: list[str]
+    in_notebook: bool
 
 
 class Start(NamedTuple):
@@ -77,11 +76,58 @@ class Start(NamedTuple):
     torchrun: list[str] | None  # options for the torchrun that starts the ranks, if one does
 
 
+class CallMode(NamedTuple):
+    """How a call is to be run."""
+
+    number: int = 0  # names a generator while it is paused, or the objects that are kept
+    gather: bool = False  # every rank sends its value, not rank 0 alone
+    streams: bool = False  # the function is a generator function
+    keep: bool = False
+    in_place: bool = False
+    logged: bool = True  # False for our own calls, which get no folder in `log_dir`
+
+
 class Submit(NamedTuple):
-    """Has every rank run a call. Each answers with one `Outcome`."""
+    """Has every rank run a call, to its end or its first `yield`. Each sends one `Outcome`."""
 
     call: PackedCall
-    gather: bool  # every rank sends its value, not rank 0 alone
+    mode: CallMode
+
+
+class Resume(NamedTuple):
+    """Goes on with a paused generator. Each rank sends one `Outcome`."""
+
+    mode: CallMode
+    how: str  # "send", "throw" or "close"
+    value: Parcel
+
+
+class Drop(NamedTuple):
+    """Frees the objects that a call has kept."""
+
+    number: int
+
+
+class Surroundings(NamedTuple):
+    """What has changed in the caller since the ranks' last call."""
+
+    env: dict[str, str | None]
+    path: list[str]
+    threads: int | None
+
+
+class Interrupt(NamedTuple):
+    """Ends the call with SIGINT, but not the ranks."""
+
+    stacks: bool
+
+
+class Abort(NamedTuple):
+    """Makes the operations that interrupted ranks are blocked in fail."""
+
+
+class ResetGroup(NamedTuple):
+    """Has idle ranks give up their group."""
 
 
 class Close(NamedTuple):
@@ -93,6 +139,7 @@ class Stop(NamedTuple):
 
     signal: int
     stacks: bool = False
+    spare_idle: bool = False  # from SIGKILL
 
 
 class Forward(NamedTuple):
@@ -116,13 +163,17 @@ class Output(NamedTuple):
     data: bytes
 
 
+class Stack(NamedTuple):
+    rank: int
+    dump: str  # what faulthandler wrote, on request or at a crash
+    call_file: str  # frames from this file outwards are ours
+
+
 class Exited(NamedTuple):
     """A rank's process is gone. Under torchrun a second one brings the exit code."""
 
     rank: int
     code: int
-    dump: str = ""  # what faulthandler wrote
-    call_file: str = ""  # in the dump, frames from this file outwards are ours
     stderr: str = ""  # the agent's, where a rank writes until it has streams of its own
 
 
@@ -152,6 +203,7 @@ class Attach(NamedTuple):
     stdout: File
     stderr: File
     dump: File  # for faulthandler
+    aborts: File  # a pipe that carries a byte for each `Abort`
     listener: File | None  # for rank 0: the socket on which the ranks meet
 
 
@@ -184,30 +236,3 @@ class Record(NamedTuple):
     fields: dict[str, Any]
     extras: dict[str, tuple[bytes, str]]  # each one's pickle and repr
     handled: list[tuple[str, str]]  # handlers of the rank's own that took it
-
-
-class Returned(NamedTuple):
-    rank: int
-    progress: Progress
-    value: Parcel | None
-    random: dict[str, Any] | None
-
-
-class Quit(NamedTuple):
-    """The function called `sys.exit`."""
-
-    rank: int
-    progress: Progress
-    code: int | str | None
-
-
-class Raised(NamedTuple):
-    rank: int
-    progress: Progress
-    stage: str  # "start", "call" or "result"
-    summary: str
-    traceback: str
-    error: Parcel | None
-
-
-Outcome = Returned | Quit | Raised

@@ -35,3 +35,18 @@ class Compare(NamedTuple):
     """Asks the caller's pytest to explain a failed comparison."""
 
     operands: Parcel
+
+
+class Callback(NamedTuple):
+    """Asks the caller to run an `on_caller` function."""
+
+    token: tuple[str, int]
+    arguments: Parcel
+
+
+class Display(NamedTuple):
+    """Asks the caller's notebook to call a function of `IPython.display`."""
+
+    function: str
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]

@@ -1,55 +1,65 @@
-"""Running a call in a rank. This is the one file from which the user's function is called."""
+"""Running a call in a rank that torchfoo started, and describing how it went."""
 
 import os
 import signal
 import socket
 import traceback
-from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
 from torchfoo._cluster import network
 from torchfoo._errors import is_ours
-from torchfoo._group import process_group
+from torchfoo._group import callbacks, process_group
 from torchfoo._group.helpers import current_device
+from torchfoo._group.invocation import Invocation, take_paused
 from torchfoo._group.process_group import START_TIME
 from torchfoo._packing import random_state
-from torchfoo._packing.calls import Call, CallOpener
-from torchfoo._private import pytest_hooks
-from torchfoo._protocol.messages import Attach, Outcome, Quit, Raised, Returned, Running, Submit
-from torchfoo._protocol.requests import Compare
-from torchfoo._rank import process
-from torchfoo._rank.connection import RankConnection
+from torchfoo._protocol.messages import Attach, Resume, Running, Submit
+from torchfoo._protocol.outcomes import Effects, Outcome, Quit, Raised, Returned
+from torchfoo._rank import patches, process
+from torchfoo._rank.connection import Rank
 from torchfoo._rank.watch import WatchThread
 
 
 class CallRunner:
-    """Turns each `Submit` into exactly one `Outcome`, whatever the user's code raises."""
+    """Turns each `Submit` or `Resume` into exactly one `Outcome`, whatever the user's code raises.
 
-    def __init__(self, attach: Attach, connection: RankConnection, watch: WatchThread) -> None:
-        self._setup, self._connection, self._watch = attach.setup, connection, watch
-        self._rank = attach.setup.rank
-        self._opener = CallOpener(self._rank, connection.send_record)
+    SIGINT reaches the user's code alone: the agent sends it only after `Running`, and one that
+    comes too late is ignored.
+    """
+
+    def __init__(self, rank: Rank, attach: Attach, watch: WatchThread) -> None:
+        self._rank, self._watch = rank, watch
+        self._setup, self._connection, self._opener = rank
         self._listener = None
         if attach.listener:
             self._listener = socket.socket(fileno=os.dup(attach.listener.fd))
-        self._on_sigint: Any = signal.default_int_handler
+        self._on_sigint: Any = self._raise_interrupt
+        self._seeded = self._saw_sigint = False
 
-    def run(self, submit: Submit) -> Outcome:
-        stage = "start"
+    def run(self, command: Submit | Resume) -> Outcome:
+        rank, stage, running = self._setup.rank, "start", None
+        self._saw_sigint = False
         try:
             self._watch.begin()
-            call = self._open(submit)
+            if isinstance(command, Submit):
+                running, how, sent = self._open(command), "send", None
+            else:
+                stage, running, how = "call", take_paused(command.mode), command.how
+                sent = self._opener.unpack(command.value, current_device())
             stage = "call"
-            value = self._interruptible(call.func, *call.args, **call.kwargs)
+            yielded, value = self._step(running, how, sent)
             stage = "result"
-            return self._returned(value, submit)
+            parcel = self._opener.pack(value) if rank == 0 or command.mode.gather else None
+            effects = self._effects(None if yielded else running, finished=not yielded)
+            return Returned(rank, self._watch.end(), effects, parcel, yielded)
         except BaseException as error:
-            return self._failed(error, stage)
+            return self._failed(error, stage, running)
         finally:
             process.flush()
 
-    def _open(self, submit: Submit) -> Call:
+    def _open(self, submit: Submit) -> Invocation:
+        self._seeded = submit.call.random is not None
         self._opener.prepare(submit.call, imports_first=self._setup.backend not in ("gloo", "nccl"))
         joined = self._join_group()
         try:
@@ -57,14 +67,14 @@ class CallRunner:
         finally:
             if joined:  # or one rank's slow imports would count against another's `timeout`
                 process_group.await_all(joined)
-        pytest_hooks.set_pytest_explainer(self._explain)
-        return call
+        patches.apply(patches.BEFORE_EACH_CALL, self._rank)
+        return Invocation(call, submit.mode)
 
     def _join_group(self) -> process_group.GroupInfo | None:
         setup = self._setup
-        if setup.world_size == 1 and not setup.force:
+        if process_group.is_distributed() or not setup.joins:
             return None
-        address, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+        address, port = setup.env["MASTER_ADDR"], int(setup.env["MASTER_PORT"])
         meeting = network.MeetingPoint(address, port, self._listener)
         place = setup.rank, setup.world_size, setup.local_rank
         with process.without_chatter():
@@ -72,37 +82,39 @@ class CallRunner:
                 *place, meeting, setup.backend, setup.torch_timeout, START_TIME
             )
 
-    def _interruptible(self, func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """The agent sends SIGINT only after `Running`, and a late one is ignored."""
+    def _step(self, running: Invocation, how: str, value: Any) -> tuple[bool, Any]:
         try:
             signal.signal(signal.SIGINT, self._on_sigint)
-            self._connection.send(Running(self._rank))
-            return func(*args, **kwargs)
+            self._connection.send(Running(self._setup.rank))
+            return running.step(how, value)
         finally:
             self._on_sigint = signal.signal(signal.SIGINT, signal.SIG_IGN) or signal.SIG_DFL
 
-    def _returned(self, value: Any, submit: Submit) -> Returned:
-        first = self._rank == 0
-        parcel = self._opener.pack(value) if first or submit.gather else None
-        random = random_state.capture() if first and submit.call.random else None
-        return Returned(self._rank, self._watch.end(), parcel, random)
+    def _raise_interrupt(self, *_: object) -> None:
+        self._saw_sigint = True
+        raise KeyboardInterrupt
 
-    def _failed(self, error: BaseException, stage: str) -> Quit | Raised:
-        progress = self._watch.end()
+    def _effects(self, ended: Invocation | None, finished: bool) -> Effects:
+        first = self._setup.rank == 0
+        return Effects(
+            random_state.capture() if first and finished and self._seeded else None,
+            self._opener.pack(ended.states()) if first and ended and ended.stateful else None,
+            tuple(callbacks.by_token),
+            self._saw_sigint or self._on_sigint != self._raise_interrupt,  # the user's own handler
+        )
+
+    def _failed(self, error: BaseException, stage: str, running: Invocation | None) -> Outcome:
+        rank, effects, parcel = self._setup.rank, Effects(), None
+        with suppress(Exception):  # as after an error that has left the GPU unusable
+            effects = self._effects(running, finished=stage != "start")
         if isinstance(error, SystemExit) and stage == "call":
             code = error.code if isinstance(error.code, int | None) else str(error.code)
-            return Quit(self._rank, progress, code)
+            return Quit(rank, self._watch.end(), effects, code)
         frames = error.__traceback__
         while frames and is_ours(frames.tb_frame):
             frames = frames.tb_next
-        text = "".join(traceback.format_exception(type(error), error, frames))
+        text = "".join(traceback.format_exception(type(error), error, frames)).rstrip()
         summary = "".join(traceback.format_exception_only(error)).strip()
-        parcel = None
         with suppress(Exception):  # the caller then makes do with the text
             parcel = self._opener.pack(error)
-        return Raised(self._rank, progress, stage, summary, text.rstrip(), parcel)
-
-    def _explain(self, *operands: Any) -> str | None:
-        with suppress(Exception):
-            return self._connection.ask(Compare(self._opener.pack(operands)))
-        return None
+        return Raised(rank, self._watch.end(), effects, stage, summary, text, parcel)

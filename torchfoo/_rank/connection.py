@@ -3,10 +3,11 @@
 import os
 import signal
 import socket
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
+from torchfoo._packing.calls import CallOpener
 from torchfoo._protocol.channel import PACKETS, Inbox, send_packet
-from torchfoo._protocol.messages import File, Record
+from torchfoo._protocol.messages import File, RankSetup, Record
 from torchfoo._protocol.requests import Request
 
 
@@ -59,6 +60,14 @@ class RankConnection:
         if self._records_in_flight:
             self._records_in_flight = False
             self.ask(None)
+
+
+class Rank(NamedTuple):
+    """What the parts of a rank share."""
+
+    setup: RankSetup
+    connection: RankConnection
+    opener: CallOpener
 
 
 def _die() -> NoReturn:

@@ -8,11 +8,10 @@ import sys
 from types import FrameType
 from typing import Any
 
+from torchfoo._group import invocation
 from torchfoo._private import cpython
-from torchfoo._protocol.messages import RankSetup
 from torchfoo._protocol.requests import Prompt, Resumed
-from torchfoo._rank import calls
-from torchfoo._rank.connection import RankConnection
+from torchfoo._rank.connection import Rank, RankConnection
 
 
 class _Console(io.StringIO):
@@ -48,7 +47,7 @@ class _Debugger(pdb.Pdb):
         self.prompt = f"(Pdb rank {rank}) "
 
     def stop_here(self, frame: FrameType) -> bool:
-        if frame.f_globals is vars(calls):  # it has stepped out of the user's function
+        if frame.f_globals is vars(invocation):  # it has stepped out of the user's function
             self.set_continue()
         return super().stop_here(frame)
 
@@ -61,10 +60,10 @@ class _Debugger(pdb.Pdb):
             self.console.connection.send(Resumed(self.console.rank, stepping))
 
 
-def forward_breakpoints(connection: RankConnection, setup: RankSetup) -> None:
+def forward_breakpoints(rank: Rank) -> None:
     def set_trace(*, header: str | None = None, **_: Any) -> None:
         if os.environ.get("PYTHONBREAKPOINT") != "0":
-            debugger = _Debugger(connection, setup.rank)
+            debugger = _Debugger(rank.connection, rank.setup.rank)
             if header:
                 debugger.message(header)
             debugger.set_trace(cpython.calling_frame())
@@ -72,11 +71,11 @@ def forward_breakpoints(connection: RankConnection, setup: RankSetup) -> None:
     sys.breakpointhook = pdb.set_trace = set_trace
 
 
-def forward_input(connection: RankConnection, setup: RankSetup) -> None:
+def forward_input(rank: Rank) -> None:
     def remote_input(prompt: object = "") -> str:
         sys.stdout.flush()
-        line = connection.ask(Prompt(setup.rank, str(prompt)))
-        connection.send(Resumed(setup.rank, stepping=False))
+        line = rank.connection.ask(Prompt(rank.setup.rank, str(prompt)))
+        rank.connection.send(Resumed(rank.setup.rank, stepping=False))
         if not line:
             raise EOFError("the caller has no input to read")
         return line.removesuffix("\n")

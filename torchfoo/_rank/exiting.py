@@ -15,7 +15,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NoReturn
 
-from torchfoo._group import process_group, teardown, waits
+from torchfoo._group import invocation, process_group, teardown, waits
 from torchfoo._group.activity import OUR_THREADS
 from torchfoo._packing import scripts
 from torchfoo._private import cpython, torch_runtime
@@ -51,9 +51,11 @@ class Exiting:
         threading.Thread(target=self._guard, name=OUR_THREADS, daemon=True).start()
         abort = after_failure and process_group.uses_nccl()  # it would wait for dead peers
         steps: list[Callable[[], object]] = [
+            invocation.close_paused,
             *cpython.exit_steps(),  # threads and hooks may still need the group
             self._finalize_objects,
             functools.partial(teardown.leave_group, self._setup.grace_period / 2, abort),
+            invocation.forget,
             self._clear_modules,
             flush,
         ]

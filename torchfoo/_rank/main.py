@@ -1,15 +1,18 @@
 """One rank's life: settle in, run each call that comes, and exit when told to."""
 
+import gc
 import os
 import signal
 import socket
 import traceback
 from typing import NoReturn
 
-from torchfoo._protocol.messages import Attach, Exit, Submit
+from torchfoo._group import invocation, teardown
+from torchfoo._packing.calls import CallOpener
+from torchfoo._protocol import messages
 from torchfoo._rank import patches, process
 from torchfoo._rank.calls import CallRunner
-from torchfoo._rank.connection import RankConnection
+from torchfoo._rank.connection import Rank, RankConnection
 from torchfoo._rank.exiting import Exiting
 from torchfoo._rank.watch import WatchThread
 
@@ -25,20 +28,28 @@ def main(_: int, line: socket.socket) -> NoReturn:
 def _serve(line: socket.socket) -> NoReturn:
     process.tie_to_parent()
     connection = RankConnection(line)
-    attach: Attach = connection.next_command()
+    attach: messages.Attach = connection.next_command()
     process.redirect(attach, connection)
-    process.take_environment(attach.setup)
-    patches.apply(connection, attach.setup)
-    watch = WatchThread(attach.setup, connection)
-    runner = CallRunner(attach, connection, watch)
-    exiting = Exiting(attach.setup, connection)
+    setup = attach.setup
+    process.take_environment(setup)
+    rank = Rank(setup, connection, CallOpener(setup.rank, connection.send_record))
+    patches.apply(patches.AT_START, rank)
+    runner = CallRunner(rank, attach, WatchThread(rank, attach.aborts))
+    exiting = Exiting(setup, connection)
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # it is for the user's function alone
     while True:
         # A rank reports first, and keeps its group until `Exit`. If the group went first, a peer
         # would fail with "connection closed" ahead of the real cause.
-        match connection.next_command():
-            case Submit() as submit:
-                connection.send(runner.run(submit))
-                del submit  # and with it the arguments' file
-            case Exit(after_failure):
-                exiting.run(after_failure)
+        match command := connection.next_command():
+            case messages.Submit() | messages.Resume():
+                connection.send(runner.run(command))
+            case messages.Drop():
+                invocation.forget(command.number)
+                gc.collect()  # models and optimizers are often in cycles
+            case messages.Surroundings():
+                process.take_surroundings(command)
+            case messages.ResetGroup():
+                teardown.leave_group(setup.grace_period, abort=True)
+            case messages.Exit():
+                exiting.run(command.after_failure)
+        del command  # and with it the arguments' file

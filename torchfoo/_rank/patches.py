@@ -1,53 +1,80 @@
 """Every patch that a rank applies to Python or to a library.
 
 The caller's own settings, patches and log handlers are not these: they travel with each call, in
-`_packing`. pytest's hook for comparisons is set with each call too, by `CallRunner`.
+`_packing`.
 """
 
 import sys
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
+from typing import Any
 
 from torchfoo import _imports
-from torchfoo._group import waits
-from torchfoo._private import torch_runtime
-from torchfoo._protocol.messages import RankSetup
-from torchfoo._rank import debugger
-from torchfoo._rank.connection import RankConnection
+from torchfoo._group import callbacks, waits
+from torchfoo._group.helpers import current_device
+from torchfoo._private import pytest_hooks, torch_runtime
+from torchfoo._protocol.requests import Callback, Compare
+from torchfoo._rank import debugger, notebook
+from torchfoo._rank.connection import Rank
 
-Patch = Callable[[RankConnection, RankSetup], None]
+Patch = Callable[[Rank], None]
 _for_good = ExitStack()  # never closed
 
 
-def _import_dynamo_quickly(connection: RankConnection, setup: RankSetup) -> None:
-    _imports.around_import(torch_runtime.DYNAMO, _imports.paused_gc)
-
-
-def _correct_lightnings_rank(connection: RankConnection, setup: RankSetup) -> None:
-    """It reads the rank at import, so a preloaded copy believes that it is rank 0."""
-    if lightning := sys.modules.get("lightning_utilities.core.rank_zero"):
-        lightning.rank_zero_only.rank = setup.rank
-
-
-def _count_sends_and_receives(connection: RankConnection, setup: RankSetup) -> None:
+def _count_sends_and_receives(rank: Rank) -> None:
     _for_good.enter_context(waits.counting())
 
 
-def _give_subgroups_the_timeout(connection: RankConnection, setup: RankSetup) -> None:
-    if setup.subgroups_too:
-        _for_good.enter_context(torch_runtime.default_timeout(setup.torch_timeout))
+def _give_subgroups_the_timeout(rank: Rank) -> None:
+    if rank.setup.subgroups_too:
+        _for_good.enter_context(torch_runtime.default_timeout(rank.setup.torch_timeout))
 
 
-_PATCHES: list[Patch] = [
+def _import_dynamo_quickly(rank: Rank) -> None:
+    _imports.around_import(torch_runtime.DYNAMO, _imports.paused_gc)
+
+
+def _correct_lightnings_rank(rank: Rank) -> None:
+    """It reads the rank at import, so a preloaded copy believes that it is rank 0."""
+    if lightning := sys.modules.get("lightning_utilities.core.rank_zero"):
+        lightning.rank_zero_only.rank = rank.setup.rank
+
+
+def _forward_on_caller(rank: Rank) -> None:
+    def call_in_caller(token: callbacks.Token, args: Any, kwargs: Any) -> Any:
+        reply = rank.connection.ask(Callback(token, rank.opener.pack((args, kwargs))))
+        if reply is None:
+            raise RuntimeError("the caller didn't answer, as the call is being stopped")
+        returned, value = reply[0], rank.opener.unpack(reply[1], current_device())
+        if not returned:
+            raise value
+        return value
+
+    callbacks.forward = call_in_caller
+
+
+def _forward_pytests_comparisons(rank: Rank) -> None:
+    def explain(*operands: Any) -> str | None:
+        with suppress(Exception):
+            return rank.connection.ask(Compare(rank.opener.pack(operands)))
+        return None
+
+    pytest_hooks.set_pytest_explainer(explain)
+
+
+AT_START: list[Patch] = [
     _count_sends_and_receives,
     _give_subgroups_the_timeout,
     _import_dynamo_quickly,
     _correct_lightnings_rank,
+    _forward_on_caller,
     debugger.forward_breakpoints,
     debugger.forward_input,
+    notebook.forward_display,
 ]
+BEFORE_EACH_CALL: list[Patch] = [_forward_pytests_comparisons]  # opening it may import pytest
 
 
-def apply(connection: RankConnection, setup: RankSetup) -> None:
-    for patch in _PATCHES:
-        patch(connection, setup)
+def apply(patches: list[Patch], rank: Rank) -> None:
+    for patch in patches:
+        patch(rank)

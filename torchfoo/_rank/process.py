@@ -16,9 +16,10 @@ from typing import Any
 
 import torch
 
+from torchfoo._cluster import environment
 from torchfoo._packing import scripts
 from torchfoo._protocol.channel import scratch_file
-from torchfoo._protocol.messages import Attach, RankSetup
+from torchfoo._protocol.messages import Attach, RankSetup, Surroundings
 from torchfoo._rank.connection import RankConnection
 
 STACK_SIGNAL = signal.SIGURG  # harmless to a rank that has no handler yet
@@ -68,17 +69,19 @@ def redirect(attach: Attach, connection: RankConnection) -> None:
 
 
 def take_environment(setup: RankSetup) -> None:
-    if setup.own_host:
-        for name in os.environ.keys() - setup.env.keys():
-            del os.environ[name]
-    os.environ.update(setup.env)
+    unset = dict.fromkeys(os.environ) if setup.own_host else {}
+    take_surroundings(Surroundings({**unset, **setup.env}, setup.path, setup.threads))
+
+
+def take_surroundings(surroundings: Surroundings) -> None:
+    environment.update(surroundings.env)
     installed = [entry for entry in sys.path if scripts.is_installed(entry)]
-    sys.path[:] = dict.fromkeys(setup.path + installed)
+    sys.path[:] = dict.fromkeys(surroundings.path + installed)
     for entry in set(sys.path) - set(installed):  # a warm agent may have found it missing
         sys.path_importer_cache.pop(entry, None)
     tempfile.tempdir = None
-    if setup.threads:
-        torch.set_num_threads(setup.threads)
+    if surroundings.threads:
+        torch.set_num_threads(surroundings.threads)
 
 
 @contextmanager

@@ -1,0 +1,152 @@
+"""Calling the user's function, in whichever process is the rank. No other file does.
+
+So a traceback or a debugger that reaches this file has left the user's code.
+"""
+
+import inspect
+import threading
+import uuid
+import weakref
+from collections.abc import Callable, Generator, Iterator
+from typing import Any
+
+from torchfoo._packing.calls import Call
+from torchfoo._protocol.messages import CallMode
+
+# What this process holds as a rank, by the number of the call that made it.
+_kept: dict[int, Any] = {}
+_paused: dict[int, "Invocation"] = {}
+_running = threading.local()
+
+_NOTES = {
+    "initialize the default process group twice": (
+        'torchfoo has made the group already. Delete this call, or pass backend="none".'
+    ),
+    "process group has not been initialized": (
+        'In a world of one, and with backend="none", torchfoo makes no group. Pass force=True to '
+        "get one, or use torchfoo's helpers, which need none."
+    ),
+}
+
+
+def new_number() -> int:
+    return uuid.uuid4().int
+
+
+def is_generator_function(func: object) -> bool:
+    return inspect.isgeneratorfunction(func) or inspect.isgeneratorfunction(type(func).__call__)
+
+
+class Invocation:
+    """One call. `step` runs it to its end, or to its next `yield`."""
+
+    def __init__(self, call: Call, mode: CallMode) -> None:
+        self.mode, self._call = mode, call
+        self.stateful = list(stateful_arguments(call)) if mode.in_place else []
+        self._generator: Generator[Any, Any, Any] | None = None
+
+    def step(self, how: str = "send", value: Any = None) -> tuple[bool, Any]:
+        """Whether it has yielded, and its value. `how` is "send", "throw" or "close"."""
+        outer, _running.active = getattr(_running, "active", False), True
+        try:
+            if self._generator is None:
+                func, args, kwargs = self._call
+                args = tuple(map(_own_object, args))
+                result = func(*args, **{name: _own_object(v) for name, v in kwargs.items()})
+                if self.mode.keep:
+                    _kept[self.mode.number] = result
+                    return False, None
+                if not self.mode.streams:
+                    return False, result
+                self._generator = result
+            if how == "close":
+                self._generator.close()
+                return False, None
+            try:
+                result = getattr(self._generator, how)(value)
+            except StopIteration as stop:
+                return False, stop.value
+            _paused[self.mode.number] = self
+            return True, result
+        except (ValueError, RuntimeError) as error:
+            _explain(error)
+            raise
+        finally:
+            _running.active = outer
+
+    def states(self) -> list[Any]:
+        return [each.state_dict() for each in self.stateful]
+
+
+def take_paused(mode: CallMode) -> Invocation:
+    """A rank whose generator has already failed gets one that does nothing."""
+    return _paused.pop(mode.number, None) or Invocation(Call(_nothing, (), {}), mode)
+
+
+def _nothing() -> Iterator[None]:
+    yield from ()
+
+
+def close_paused() -> None:
+    while _paused:
+        _paused.popitem()[1].step("close")
+
+
+def forget(number: int | None = None) -> None:
+    """Free one kept object, or all."""
+    for key in list(_kept) if number is None else [number]:
+        _kept.pop(key, None)
+
+
+def stateful_arguments(call: Call) -> Iterator[Any]:
+    """The models, optimizers and the like among the arguments, and in their lists and dicts."""
+    pending, seen = [*call.args, *call.kwargs.values()], set()
+    while pending:
+        item = pending.pop()
+        kind = type(item)
+        if hasattr(kind, "state_dict") and hasattr(kind, "load_state_dict"):
+            yield item
+        elif isinstance(item, list | tuple | dict) and id(item) not in seen:
+            seen.add(id(item))
+            pending += item.values() if isinstance(item, dict) else item
+
+
+def _explain(error: Exception) -> None:
+    for words, note in _NOTES.items():
+        text = error.args[0] if error.args else None
+        if isinstance(text, str) and words in text and note not in text:
+            error.args = (f"{text}\n{note}", *error.args[1:])
+
+
+class Kept:
+    """Stands for an object that each rank holds. Dropping it frees them."""
+
+    __module__ = "torchfoo"
+
+    def __init__(self, number: int, fetch: Callable[["Kept"], Any] | None = None) -> None:
+        self._number, self._fetch = number, fetch
+        _handles[number] = self
+
+    def get(self) -> Any:
+        """In a rank, its own object. In the caller, a copy of rank 0's."""
+        if self._fetch and not getattr(_running, "active", False):
+            return self._fetch(self)
+        return _own_object(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _handle, (self._number,)
+
+
+_handles: "weakref.WeakValueDictionary[int, Kept]" = weakref.WeakValueDictionary()
+
+
+def _handle(number: int) -> Kept:
+    return _handles.get(number) or Kept(number)
+
+
+def _own_object(argument: Any) -> Any:
+    if type(argument) is not Kept:
+        return argument
+    if argument._number not in _kept:
+        raise RuntimeError("this Kept was dropped, or belongs to other ranks; pass its .get()")
+    return _kept[argument._number]
