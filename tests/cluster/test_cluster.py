@@ -16,6 +16,7 @@ import pytest
 import torch
 from support import ROOT, files, is_alive, run, start, until, write
 from test_docs import blocks, follow_tutorial
+from test_ranks import EVERYWHERE, EVERYWHERE_PRINTS
 
 import torchfoo as tfoo
 from torchfoo._caller import connection
@@ -477,3 +478,17 @@ PAUSED = """
 )
 def test_a_pause_is_not_a_death(how, allocation):
     assert "done 0\n" in run(*allocation, PYTHON, write(PAUSED), how).stderr
+
+
+@pytest.mark.parametrize(
+    ("prefix", "options", "processes"),
+    [
+        ([], '{"hostnames": ["node2", "node1"]}', 1),
+        (["salloc", "-N2"], "{}", 1),
+        (["srun", "-N2", "-n2"], "{}", 2),
+    ],
+    ids=["over ssh", "over srun", "under srun"],
+)
+def test_ranks_generators_on_caller_and_in_place(prefix, options, processes):
+    done = run(*prefix, PYTHON, write(EVERYWHERE), options)
+    assert done.stdout == EVERYWHERE_PRINTS * processes

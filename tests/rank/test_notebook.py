@@ -23,6 +23,7 @@ def cell(monkeypatch, tmp_path):
 
     def run(source, answers=(), interrupt_on=None):
         shown, answers = SimpleNamespace(stdout="", stderr="", error="", prompts=[]), list(answers)
+        shown.displays = []
 
         def on_output(message):
             content = message["content"]
@@ -30,6 +31,8 @@ def cell(monkeypatch, tmp_path):
                 vars(shown)[content["name"]] += content["text"]
                 if interrupt_on and shown.stdout.count(interrupt_on) == 2 and not answers:
                     answers.append(kernel.interrupt_kernel())
+            elif message["msg_type"] == "display_data":
+                shown.displays.append(content["data"])
             elif message["msg_type"] == "error":
                 shown.error = re.sub(r"\x1b\[[\d;]*m", "", "\n".join(content["traceback"]))
 
@@ -103,6 +106,49 @@ def test_bars_interrupts_and_the_debugger(cell):
     shown = cell("print(stop())", answers=["p secret * 2", "c"])
     assert shown.prompts == ["(Pdb rank 1) "] * 2
     assert shown.stdout.endswith("84\n[41, 42]\n")
+
+
+def test_a_kept_model_outlives_interrupts_typos_and_edits(cell):
+    cell("""
+        import time, torch, torchfoo as tfoo
+        class Net(torch.nn.Linear):
+            pass
+        def build():
+            torch.nn.init.zeros_((model := Net(1, 1)).bias)
+            return model, torch.optim.SGD(model.parameters(), lr=1)
+        def step(model, optimizer):
+            optimizer.zero_grad()
+            tfoo.make_ddp(model)(torch.ones(1)).backward()
+            optimizer.step()
+        def train(state):
+            step(*state)
+            print("waiting"); time.sleep(3600)
+        ranks = tfoo.Ranks(2)
+        state = ranks.keep(build)
+    """)
+    assert "KeyboardInterrupt" in cell("ranks.run(train, state)", interrupt_on="waiting").error
+    assert "NameError" in cell("ranks.run(lambda state: stpe(*state), state)").error
+    cell("""
+        def train(state):
+            for _ in range(2):
+                step(*state)
+                yield isinstance(state[0], Net), state[0].bias.item()
+    """)
+    shown = cell("print(*ranks.run(train, state), type(state.get()[0]) is Net)")
+    assert shown.stdout == "(True, -2.0) (True, -3.0) True\n"
+
+    cell("""
+        def draw():
+            import matplotlib.pyplot as plt
+            from IPython.display import HTML
+            if tfoo.get_rank() == 0:
+                plt.plot([1, 2])
+                plt.show()
+                display(HTML("<b>done</b>"))
+    """)
+    plot, text = cell("ranks.run(draw); ranks.close()").displays
+    assert plot["image/png"].startswith("iVBOR")
+    assert text["text/html"] == "<b>done</b>"
 
 
 def test_the_example_notebook(cell):

@@ -29,6 +29,7 @@ class Reports:
 
     world_size: int
     clock_from: float  # waits count from here: when all ran, or a debugger let go
+    first: bool  # these ranks have run nothing before
     running: set[int] = field(default_factory=set)
     progress: dict[int, Progress] = field(default_factory=dict)
     last_waits: dict[int, Progress] = field(default_factory=dict)  # the last report with a wait

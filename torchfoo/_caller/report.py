@@ -123,12 +123,13 @@ class ErrorBuilder:
 
     def _died(self, cause: Exited) -> WorkerDiedError:
         text = f"{self._who(cause.rank)} died ({describe_exit(cause.code)})"
-        text += "." if cause.rank in self._reports.running else " while starting."
+        starting = self._reports.first and cause.rank not in self._reports.running
+        text += " while starting." if starting else "."
         if cause.code == -signal.SIGKILL:
             text += f" {_OUT_OF_MEMORY}"
         if stack := format_stack(self._reports.stacks.get(cause.rank)):
             text += f" It was at:\n\n{stack}"
-        elif cause.stderr and cause.rank not in self._reports.running:
+        elif cause.stderr and starting:
             text += f" Its stderr:\n{cause.stderr}"
         return WorkerDiedError(*self._about(cause.rank, text), cause.code)
 

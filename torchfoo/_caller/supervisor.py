@@ -53,7 +53,7 @@ class Supervisor:
         self._options, self._output, self._signals = options, output, signals
         self._services = Services(packer, signals, self.agents.send_to)
         self._overstayed: set[int] = set()
-        self._clock = Clock()
+        self._clock, self._steps = Clock(), 0
 
     def start(self, layout: Layout, restarts: int) -> None:
         self.agents.start(layout.hosts)
@@ -62,12 +62,12 @@ class Supervisor:
         for index, start in enumerate(self._starts):
             self.agents.send_to(index, start)
             self.hostnames += [layout.hosts[index].name] * len(start.ranks)
-        self._all_started = False
         self.state = State.IDLE
 
     def run(self, command: messages.Submit | messages.Resume, recall: bool) -> Reports:
         """Follow one step of a call. With `recall`, a failure needn't end the ranks."""
-        self._reports = reports = Reports(len(self.hostnames), self._clock.now())
+        self._reports = reports = Reports(len(self.hostnames), self._clock.now(), self._steps == 0)
+        self._steps += 1
         self.cause, self._interrupts, self._aborted = None, 0, False
         self.agents.send(command)
         self.state = State.IN_CALL
@@ -77,7 +77,6 @@ class Supervisor:
                 self._decide(recall)
             if self.state is State.RECALLING:
                 self._follow_recall()
-        self._all_started = True
         if self.state is State.ENDING:
             self._await_exits()
         self._output.finish()
@@ -181,7 +180,7 @@ class Supervisor:
 
     def _on_ctrl_c(self) -> None:
         self._interrupts += 1
-        started = self._all_started or len(self._reports.running) == len(self.hostnames)
+        started = not self._reports.first or len(self._reports.running) == len(self.hostnames)
         if self._interrupts > 2:  # not even a kill was answered
             raise Interrupted
         if self._interrupts == 2:

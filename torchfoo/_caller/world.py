@@ -20,7 +20,7 @@ from torchfoo._group.world import REMADE, Failure, Paused, Step, Success, World,
 from torchfoo._packing import random_state
 from torchfoo._packing.calls import Call, CallPacker
 from torchfoo._protocol import messages
-from torchfoo._protocol.messages import Exited, Lost, CallMode, Resume, Submit
+from torchfoo._protocol.messages import CallMode, Exited, Lost, Resume, Submit
 from torchfoo._protocol.outcomes import Quit, Raised, Returned
 
 _log = logging.getLogger("torchfoo")

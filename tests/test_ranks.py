@@ -1,0 +1,332 @@
+"""`Ranks` and `Kept`."""
+
+import gc
+import importlib
+import os
+import signal
+import sys
+import threading
+import time
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+from support import is_alive, leftovers, run, start, torchrun, until, write
+
+import torchfoo as tfoo
+
+HOUR = 3600
+CALLER = os.getpid()
+sizes = pytest.mark.parametrize("size", [1, 2])
+
+
+class Counter:
+    def __init__(self):
+        self.lock, self.count = threading.Lock(), tfoo.get_rank()
+
+    def add(self, amount):
+        self.count += amount
+        return tfoo.all_gather(self.count)
+
+
+def fail(error):
+    raise error
+
+
+def test_calls_share_the_ranks_and_their_group(start_method):
+    with tfoo.Ranks(2) as ranks:
+        pids = ranks.run(lambda: tfoo.all_gather(os.getpid()))
+        counter = ranks.keep(Counter)
+        assert ranks.run(Counter.add, counter, 10) == [10, 11]
+        assert ranks.run(lambda func: func.add(10), func=counter) == [20, 21]
+        assert ranks.run(lambda: (isinstance(counter.get(), Counter), os.getpid())) == (
+            True,
+            pids[0],
+        )
+        assert not ranks.closed
+    assert (ranks.closed, leftovers()) == (True, [])
+    for use in (lambda: ranks.run(int), lambda: ranks.keep(int), counter.get):
+        with pytest.raises(RuntimeError, match="they were closed"):
+            use()
+
+
+def test_a_world_of_one_stays_here():
+    with tfoo.Ranks() as ranks:
+        counter = ranks.keep(Counter)
+        assert ranks.run(lambda c: (c.add(1), os.getpid()), counter) == ([1], CALLER)
+        held = weakref.ref(counter.get())
+    assert held() is None
+
+
+def test_get_gives_a_copy_of_rank_zeros_object():
+    with tfoo.Ranks(2) as ranks:
+        model = ranks.keep(lambda: tfoo.make_ddp(torch.nn.Linear(1, 1)))
+        copy = model.get()
+        assert type(copy) is torch.nn.Linear
+        copy.bias.data += 1
+        assert model.get().bias != copy.bias
+        with pytest.raises(TypeError, match="can't be pickled"):
+            ranks.keep(Counter).get()
+
+
+@sizes
+def test_dropping_a_kept_frees_its_objects(size):
+    def make():
+        weakref.finalize(counter := Counter(), Path(f"freed-{tfoo.get_rank()}").touch)
+        return counter
+
+    with tfoo.Ranks(size) as ranks:
+        kept = ranks.keep(make)
+        ranks.run(Counter.add, kept, 1)
+        assert not os.listdir()
+        del kept
+        until(lambda: len(os.listdir()) == size, 20)
+
+
+def test_bad_input():
+    with pytest.raises(ValueError, match="no max_restarts"):
+        tfoo.Ranks(2, max_restarts=1)
+    with pytest.raises(TypeError, match="did you mean 'timeout'"):
+        tfoo.Ranks(2, timout=1)
+    with tfoo.Ranks() as other, tfoo.Ranks(2) as ranks:
+        with pytest.raises(ValueError, match="belongs to other ranks"):
+            ranks.run(print, other.keep(int))
+        with pytest.raises(TypeError, match="can't be pickled"):
+            ranks.run(print, threading.Lock())
+        with pytest.raises(RuntimeError, match="busy with the call"):
+            ranks.run(tfoo.on_caller(lambda: ranks.run(int)))
+        assert ranks.run(int) == 0
+
+
+@sizes
+def test_other_calls_may_come_between_a_generators_steps(size):
+    def train(counter):
+        for _ in range(3):
+            yield counter.add(1)[0]
+
+    with tfoo.Ranks(size) as ranks:
+        counter = ranks.keep(Counter)
+        seen = [(n, ranks.run(Counter.add, counter, 10)[0]) for n in ranks.run(train, counter)]
+        assert seen == [(1, 11), (12, 22), (23, 33)]
+
+
+def test_calls_from_several_threads_take_turns():
+    with tfoo.Ranks(2) as ranks, ThreadPoolExecutor(4) as pool:
+        totals = pool.map(lambda n: ranks.run(tfoo.all_reduce, n, "sum"), range(40))
+        assert list(totals) == list(range(0, 80, 2))
+
+
+def test_each_call_sees_the_caller_as_it_is_then(module, monkeypatch, capsys):
+    module("edited", "def value(): return 1")
+    import edited
+
+    def look():
+        return os.environ.get("COLOUR"), os.getcwd(), torch.is_grad_enabled(), edited.value()
+
+    with tfoo.Ranks(2, log_dir=Path("logs").absolute()) as ranks:
+        assert ranks.run(look) == look()
+        monkeypatch.setenv("COLOUR", "red")
+        module("edited", "def value(): return 22")
+        importlib.reload(edited)
+        monkeypatch.chdir("logs")
+        with torch.no_grad():
+            assert ranks.run(look) == look() == ("red", os.getcwd(), False, 22)
+        monkeypatch.delenv("COLOUR")
+        assert ranks.run(look) == look()
+    assert len(os.listdir()) == 3
+
+
+def test_a_kept_object_may_hold_an_on_caller():
+    seen = []
+    with tfoo.Ranks(2) as ranks:
+        holder = ranks.keep(dict)
+        ranks.run(dict.update, holder, log=tfoo.on_caller(seen.append))
+        gc.collect()
+        ranks.run(lambda holder: holder["log"](1), holder)
+    assert seen == [1, 1]
+
+
+def test_an_error_on_every_rank_costs_nothing():
+    with tfoo.Ranks(2) as ranks:
+        ddp = ranks.keep(lambda: tfoo.make_ddp(torch.nn.Linear(1, 1)))
+        with pytest.raises(NameError) as caught:
+            ranks.run(lambda: typo)  # noqa: F821
+        assert not hasattr(caught.value, "__notes__")
+        with pytest.raises(SystemExit):
+            ranks.run(sys.exit, 3)
+        ranks.run(lambda ddp: ddp(torch.ones(1)).backward(), ddp)
+
+
+def raise_beside_a_collective():
+    return fail(KeyError()) if tfoo.get_rank() == 1 else tfoo.barrier()
+
+
+def interrupt_a_deadlock():
+    tfoo.rank_zero_only(threading.Timer(0.3, os.kill, [CALLER, signal.SIGINT]).start)()
+    torch.distributed.recv(torch.ones(1), (tfoo.get_rank() + 1) % 3)
+
+
+@pytest.mark.parametrize(
+    ("work", "kind"),
+    [
+        (raise_beside_a_collective, KeyError),
+        (interrupt_a_deadlock, KeyboardInterrupt),
+        (lambda: tfoo.get_rank() or tfoo.barrier(), tfoo.WorkerStuckError),
+    ],
+    ids=["exception", "Ctrl-C", "hang"],
+)
+def test_a_group_that_was_left_in_a_collective_is_made_afresh(work, kind):
+    with tfoo.Ranks(3) as ranks:
+        counter = ranks.keep(Counter)
+        with pytest.raises(kind) as caught:
+            ranks.run(work)
+        assert "such as DDP's, must be made again" in caught.value.__notes__[0]
+        assert ranks.run(Counter.add, counter, 1) == [1, 2, 3]
+
+
+def ignore_ctrl_c():
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    tfoo.barrier()
+    return time.sleep(HOUR) if tfoo.get_rank() else fail(KeyError())
+
+
+@pytest.mark.parametrize(
+    ("work", "kind", "why"),
+    [
+        (lambda: tfoo.get_rank() and os.abort(), tfoo.WorkerDiedError, "rank 1 on .* died"),
+        (ignore_ctrl_c, KeyError, "after KeyError, rank 1 didn't come back to idle"),
+    ],
+    ids=["dead", "stubborn"],
+)
+def test_a_rank_that_cannot_be_brought_back_ends_them_all(work, kind, why):
+    ranks = tfoo.Ranks(2, grace_period=1)
+    with pytest.raises(kind):
+        ranks.run(work)
+    assert (ranks.closed, leftovers()) == (True, [])
+    with pytest.raises(RuntimeError, match=why):
+        ranks.run(int)
+
+
+def test_a_rank_that_dies_while_idle_is_named():
+    with tfoo.Ranks(2) as ranks:
+        pid = ranks.run(lambda: tfoo.all_gather(os.getpid()))[1]
+        os.kill(pid, signal.SIGKILL)
+        until(lambda: not is_alive(pid))
+        with pytest.raises(tfoo.WorkerDiedError, match=r"rank 1 on .* \(killed by SIGKILL\)\."):
+            ranks.run(tfoo.barrier)
+
+
+def test_idle_ranks_meet_no_timeout_and_our_threads_sleep():
+    def wakeups():
+        return [Path(f"/proc/{t}/schedstat").read_text() for t in threads]
+
+    with tfoo.Ranks(2, timeout=1, grace_period=0) as ranks:
+        threads = ranks.run(lambda: [os.getppid(), *(t.native_id for t in threading.enumerate())])
+        time.sleep(1)
+        before = wakeups()
+        time.sleep(1.5)
+        assert wakeups() == before
+        assert ranks.run(tfoo.all_reduce, 1, "sum") == 2
+
+
+def test_many_calls_and_yields_hold_no_descriptors():
+    def held():
+        return [
+            process.num_fds() for process in (psutil.Process(), *psutil.Process().children(True))
+        ]
+
+    def echo(tensor):
+        for _ in range(3):
+            tensor = yield tensor
+
+    def use(ranks):
+        big = torch.ones(300_000)
+        next(values := ranks.run(echo, ranks.keep(torch.clone, big)))
+        values.send(ranks.run(tfoo.on_caller(torch.clone), big))
+        del values
+        ranks.run(int)
+
+    with tfoo.Ranks(2) as ranks:
+        use(ranks)
+        before = held()
+        for _ in range(20):
+            use(ranks)
+        until(lambda: all(now <= then for now, then in zip(held(), before, strict=True)), 5)
+
+
+def test_an_fsdp2_model_stays_sharded():
+    def build():
+        from torch.distributed.fsdp import fully_shard
+
+        model = fully_shard(torch.nn.Linear(4, 4))
+        return model, torch.optim.SGD(model.parameters(), lr=0.1)
+
+    def step(state):
+        model, optimizer = state
+        model(torch.ones(4)).sum().backward()
+        optimizer.step()
+        return tuple(model.weight.to_local().shape), model.weight.full_tensor()
+
+    with tfoo.Ranks(2) as ranks:
+        state = ranks.keep(build)
+        (shape, first), (same, second) = ranks.run(step, state), ranks.run(step, state)
+    assert shape == same == (2, 4)
+    torch.testing.assert_close(second, first - 0.2)
+
+
+def test_a_forgotten_ranks_leaves_no_process():
+    kept = tfoo.Ranks(2).keep(int, "7")
+    assert kept.get() == 7
+    del kept
+    assert leftovers() == []
+
+
+def test_a_killed_caller_leaves_no_idle_rank():
+    caller = start(sys.executable, write("ranks = tfoo.Ranks(2); os.kill(os.getpid(), 9)"))
+    assert caller.communicate()[0] == ""
+    until(lambda: not leftovers(), 20)
+
+
+EVERYWHERE = """
+    import json
+
+    def build():
+        return torch.nn.Linear(1, 1, bias=False).requires_grad_(False)
+
+    def train(model, log):
+        torch.nn.init.zeros_(model.weight)
+        for _ in range(9):
+            model.weight += tfoo.all_reduce(tfoo.get_rank() + 1, "sum")
+            log(model.weight.item())
+            yield model.weight.item()
+
+    def lopsided():
+        return 1 / 0 if tfoo.get_rank() else tfoo.barrier()
+
+    options, logged, seen = json.loads(sys.argv[1]), [], []
+    with tfoo.Ranks(**options) as ranks:
+        model = ranks.keep(build)
+        for weight in ranks.run(train, model, tfoo.on_caller(logged.append)):
+            seen.append(weight)
+            if weight > 3:
+                break
+        try:
+            ranks.run(lopsided)
+        except ZeroDivisionError as error:
+            seen.append("made afresh" in error.__notes__[0])
+        seen += model.get().weight.item(), ranks.run(tfoo.all_reduce, 1, "sum")
+    seen += tfoo.parallelize(**options)(train)(build(), tfoo.on_caller(id)).send(None), max(logged)
+    fill = lambda model: model.weight.fill_(5 + tfoo.get_rank())
+    tfoo.parallelize(in_place=True, **options)(fill)(model := build())
+    sys.stdout.write(f"{[*seen, model.weight.item()]}\\n")
+"""
+EVERYWHERE_PRINTS = "[3.0, 6.0, True, 6.0, 2, 3.0, 6.0, 5.0]\n"
+
+
+@pytest.mark.leaves_files
+def test_the_same_script_runs_under_torchrun():
+    done = run(*torchrun("--nproc-per-node=2"), write(EVERYWHERE), "{}")
+    assert done.stdout == EVERYWHERE_PRINTS * 2
