@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import logging
 import os
 import socket
 import sys
@@ -423,3 +424,48 @@ def test_the_default_path_needs_none_of_the_calls_that_macos_lacks(monkeypatch, 
         print(*work(torch.ones(100_000)))
     """)
     assert done.stdout == "False 200000.0\n"
+
+
+def torchruns_main():
+    assert not tfoo.is_distributed()
+    torch.distributed.init_process_group("gloo")
+    total = tfoo.all_reduce(int(os.environ["LOCAL_RANK"]) + 1, "sum")
+    torch.distributed.destroy_process_group()
+    return total
+
+
+@pytest.mark.parametrize(("size", "total"), [(None, 1), (2, 3)])
+def test_with_backend_none_the_function_makes_its_own_group(size, total):
+    assert tfoo.parallelize(size, backend="none")(torchruns_main)() == total
+    with tfoo.Ranks(size, backend="None") as ranks:
+        assert [ranks.run(torchruns_main) for _ in range(3)] == [total] * 3
+    with pytest.raises(ValueError, match="backend must be one of"):
+        tfoo.setup_distributed(0, 1, backend="none")
+
+
+def test_torchs_errors_about_the_group_name_the_option():
+    with pytest.raises(ValueError, match=r'(?s)twice.*backend="none"'):
+        tfoo.launch(torch.distributed.init_process_group, ("gloo",))
+    with pytest.raises(ValueError, match=r"(?s)has not been initialized.*force=True"):
+        tfoo.parallelize()(torch.distributed.barrier)()
+
+
+def test_in_a_world_of_one_show_ranks_holds(capfd, caplog):
+    def speak(items):
+        print("hidden")
+        os.write(2, b"hidden")
+        logging.warning("hidden")
+        tfoo.on_caller(print)("the caller's own")
+        return items
+
+    items = []
+    assert tfoo.parallelize(show_ranks=[])(speak)(items) is items
+    logging.warning("after")
+    assert (capfd.readouterr(), caplog.messages) == (("the caller's own\n", ""), ["after"])
+
+
+def test_in_a_world_of_one_log_dir_leaves_nested_calls_alone():
+    def outer():
+        return tfoo.parallelize(2)(place)(), tfoo.parallelize()(place)()
+
+    assert tfoo.parallelize(log_dir="logs")(outer)() == outer() == ((0, 2, True), (0, 1, False))

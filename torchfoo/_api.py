@@ -13,7 +13,7 @@ from torchfoo import _checks
 from torchfoo._cluster import identity
 from torchfoo._dispatch import choose_world
 from torchfoo._group.invocation import is_generator_function, new_number
-from torchfoo._group.world import Failure, Success, stream
+from torchfoo._group.world import Failure, Success, World, stream
 from torchfoo._options import Options
 from torchfoo._packing.calls import Call
 from torchfoo._protocol.messages import CallMode
@@ -115,8 +115,11 @@ def parallelize(  # type: ignore[misc]
             mode = CallMode(new_number(), streams=True, in_place=options.in_place)
             with closing(choose_world(options)) as world:  # a `with world` would hold the signals
                 values = stream(world, Call(func, args, kwargs), mode)
-                at_the_end(world, _close_unless_running, weakref.ref(values), weakref.ref(world))
-                return (yield from values)
+                at_exit = at_the_end(world, _close_if_paused, values, world)
+                try:
+                    return (yield from values)
+                finally:
+                    at_exit.detach()
 
         wrapper = parallel_generator if is_generator_function(func) else parallel
         functools.update_wrapper(wrapper, func)
@@ -170,18 +173,19 @@ def undecorated(call: Call) -> tuple[Call, Options]:
     return call, _DEFAULTS
 
 
-def at_the_end(owner: object, action: Callable[..., object], *args: Any) -> Callable[[], object]:
+def at_the_end(
+    owner: object, action: Callable[..., object], *args: Any
+) -> "weakref.finalize[Any, Any]":
     """Act when `owner` is collected, or the caller exits. A fork of the caller does neither."""
     pid = os.getpid()
     return weakref.finalize(owner, lambda: action(*args) if os.getpid() == pid else None)
 
 
-def _close_unless_running(values: Callable[[], Any], world: Callable[[], Any]) -> None:
-    """For a generator that is still paused at exit. Later, too little of Python would be left."""
-    generator = values()
-    if generator and not generator.gi_running:
-        with closing(world()):
-            generator.close()
+def _close_if_paused(values: Any, world: World) -> None:
+    """At exit. By the time that Python collects the generator, too little of Python is left."""
+    if not values.gi_running:
+        with closing(world):
+            values.close()
 
 
 def checked_options(base: Options, given: Mapping[str, Any]) -> Options:

@@ -75,11 +75,11 @@ def port(name: str, value: Any) -> int:
     return integer(name, value, 0, 65535)
 
 
-def backend(name: str, value: Any) -> str:
-    """One name, or torch's `cpu:gloo,cuda:nccl` form."""
+def backend(name: str, value: Any, ours: tuple[str, ...] = ("auto",)) -> str:
+    """One of `ours`, one of torch's names, or torch's `cpu:gloo,cuda:nccl` form."""
     chosen = text(name, value).replace(" ", "").lower()
-    if chosen != "auto":
+    if chosen not in ours:
         known = tuple(b for b in torch.distributed.Backend.backend_list if b != "undefined")
         for part in chosen.split(","):
-            choice(name, part.rpartition(":")[2], ("auto", *known) if part == chosen else known)
+            choice(name, part.rpartition(":")[2], (*ours, *known) if part == chosen else known)
     return chosen

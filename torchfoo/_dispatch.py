@@ -13,6 +13,7 @@ from torchfoo._external.join import LauncherWorld, NestedWorld
 from torchfoo._group import placement, process_group
 from torchfoo._group.world import LocalWorld, World
 from torchfoo._options import Options
+from torchfoo._packing import scripts
 
 
 def choose_world(options: Options, reusable: bool = False) -> World:
@@ -22,9 +23,11 @@ def choose_world(options: Options, reusable: bool = False) -> World:
         _check_agrees(options, torch.distributed.get_world_size(), "the live group")
         return NestedWorld()
     me = identity.detect(os.environ)
-    if me and options.launcher != "local":
+    # A world of one that we gave a process is no launcher's job, though it has the variables.
+    alone_in_ours = scripts.in_started_rank and me and me.world_size == 1
+    if me and options.launcher != "local" and not alone_in_ours:
         _check_agrees(options, me.world_size, f"the job that {me.launcher} started")
-        if me.world_size > 1 or options.force:
+        if me.world_size > 1 or options.force or options.backend == "none":
             return LauncherWorld(options, me, reusable)
         return LocalWorld(options.env)
 
@@ -43,7 +46,9 @@ def choose_world(options: Options, reusable: bool = False) -> World:
             placement.choose_backend(options.backend, on_gpu)  # refuses one that can't work
             # The variables of a launcher that started the caller would describe another world.
             own = environment.for_rank(environment.Place(), on_gpu, None) if me else {}
-            return LocalWorld(options.env | own)
+            return LocalWorld(
+                options.env | own, shown=options.show_ranks is None or 0 in options.show_ranks
+            )
     return SupervisedWorld(Layout(options, hosts, world_size, workers), reusable)
 
 
@@ -54,7 +59,7 @@ def _is_only_this_machine(hosts: list[Host]) -> bool:
 def _needs_process(options: Options) -> bool:
     """Whether these options take more than a plain call, even in a world of one."""
     wishes = options.force, options.max_restarts, options.log_dir, options.python
-    return any(wishes) or options.launcher == "torchrun"
+    return any(wishes) or options.launcher == "torchrun" or options.backend == "none"
 
 
 def _check_agrees(options: Options, actual: int, source: str) -> None:

@@ -198,7 +198,7 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "world_size": functools.partial(_checks.integer, least=1),
     "master_addr": _checks.address,
     "master_port": _checks.port,
-    "backend": _checks.backend,
+    "backend": functools.partial(_checks.backend, ours=("auto", "none")),
     "force": _checks.flag,
     "timeout": _checks.seconds,
     "grace_period": functools.partial(_checks.seconds, allow_zero=True),

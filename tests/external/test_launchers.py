@@ -80,6 +80,11 @@ def test_a_script_under_torchrun():
             assert (type(model), first) == (Net, (0, 2, 0))
         assert list(tfoo.launch(lambda: (place(), os.getpid())))[before[0]] == (before, os.getpid())
         assert tfoo.parallelize()(lambda: torch.distributed.destroy_process_group() or 5)() == 5
+        def main():
+            torch.distributed.init_process_group("gloo")
+            return tfoo.all_gather(place()[0])
+        for _ in range(2):
+            assert tfoo.parallelize(backend="none")(main)() == [0, 1]
         assert (place(), tfoo.is_distributed()) == (before, False)
         assert environment.items() <= os.environ.items()
         sys.stdout.write("fine\\n")

@@ -110,7 +110,7 @@ def make_starts(layout: Layout, agents: Agents, restarts: int) -> list[Start]:
                 local_rank=place.local_rank,
                 world_size=world_size,
                 backend=plan.backend,
-                joins=world_size > 1 or options.force,
+                joins=world_size > 1 or options.force or options.backend == "none",
                 timeout=timeout,
                 torch_timeout=timeout + _backstop(plan.backend, options),
                 subgroups_too=options.timeout is not None,

@@ -222,7 +222,7 @@ def _variables(
     place = environment.Place(
         me.rank, me.world_size, group.local_rank, group.local_size, host, len(hosts)
     )
-    meeting = rendezvous.find(me, options)[:2] if me.world_size > 1 else None
+    meeting = rendezvous.find(me, options)[:2]
     variables = environment.for_rank(place, group.device != devices.CPU, meeting)
     if me.launcher == "torchrun":
         for name in (variables.keys() & os.environ.keys()) - {"MASTER_ADDR", "MASTER_PORT"}:

@@ -21,7 +21,7 @@ _found: MeetingPoint | None = None  # the store lives on, and PMI can be asked o
 def find(me: LauncherRank, options: Options) -> MeetingPoint:
     global _found
     if me.world_size == 1:
-        return MeetingPoint(network.LOOPBACK, 0)
+        return _found or (_found := network.open_meeting_point(None, 0, True, False))
     address, port = network.requested(options.master_addr, options.master_port, os.environ)
     if address and port:
         return MeetingPoint(address, port)

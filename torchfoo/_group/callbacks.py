@@ -6,6 +6,7 @@ from collections.abc import Callable
 from types import MethodType
 from typing import Any, ParamSpec, TypeVar
 
+from torchfoo._group import silence
 from torchfoo._group.invocation import new_number
 
 P = ParamSpec("P")
@@ -31,7 +32,8 @@ class OnCaller:
             return forward(self.token, args, kwargs)
         if self.func is None:
             raise RuntimeError(f"{self.__name__} runs in the caller, which only a rank can reach")
-        return self.func(*args, **kwargs)
+        with silence.lifted():
+            return self.func(*args, **kwargs)
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else MethodType(self, instance)

@@ -17,6 +17,7 @@ from torchfoo._cluster import devices, environment, network
 from torchfoo._errors import LaunchError, warn
 from torchfoo._group import placement
 from torchfoo._group.placement import RankLocation
+from torchfoo._private import torch_runtime
 
 START_TIME = 600.0  # ranks that we start may arrive this far apart, however short the timeout
 
@@ -29,6 +30,7 @@ class GroupInfo(NamedTuple):
     device: torch.device
     store: "dist.Store"
     undo: ExitStack
+    backend: str
 
 
 _group_info: GroupInfo | None = None
@@ -43,8 +45,10 @@ def is_distributed() -> bool:
 
 
 def group_info() -> GroupInfo | None:
-    """This rank's place, if `setup_distributed` made the live group."""
-    return _group_info if is_distributed() else None
+    """This rank's place, if `setup_distributed` made the live group, or the user is to."""
+    return (
+        _group_info if _group_info and (is_distributed() or _group_info.backend == "none") else None
+    )
 
 
 def uses_nccl() -> bool:
@@ -98,7 +102,10 @@ def join(
     timeout: float | None,
     start_time: float = 0,
 ) -> GroupInfo:
-    """`setup_distributed`, for arguments that have been checked."""
+    """`setup_distributed`, for arguments that have been checked.
+
+    The backend "none" does all but make the group, and leaves the store for torch to find.
+    """
     global _group_info
     if sys.platform == "win32":
         raise LaunchError("torchfoo makes no process groups on Windows; use WSL")
@@ -106,7 +113,7 @@ def join(
 
     limit = None if timeout is None else timedelta(seconds=timeout)
     store_limit = max(limit or dist.constants.default_pg_timeout, timedelta(seconds=start_time))
-    store = _open_store(meeting, rank, world_size, store_limit)
+    store, earlier_joins = _open_store(meeting, rank, world_size, store_limit)
     locations, addresses = _meet(store, rank, world_size, local_rank, meeting.address)
     gpus = placement.choose_devices(locations)
     backend = placement.choose_backend(backend, gpus is not None)
@@ -120,14 +127,19 @@ def join(
             wanted["TORCH_FR_BUFFER_SIZE"] = "2000"  # hangs show in the recorder, which 2.8 has off
         unset = {name: value for name, value in wanted.items() if not os.environ.get(name)}
         undo.enter_context(environment.patched(unset))
-        dist.init_process_group(
-            backend,
-            store=dist.PrefixStore("group", store),
-            rank=rank,
-            world_size=world_size,
-            timeout=limit,
-            device_id=device if gpus is not None and devices.uses_nccl(backend) else None,
-        )
+        if backend == "none":
+            # As under torchrun: torch's own rank 0 then shares our store, and opens no port.
+            undo.enter_context(environment.patched({"TORCHELASTIC_USE_AGENT_STORE": "True"}))
+            torch_runtime.avoid_earlier_group_names(earlier_joins)
+        else:
+            dist.init_process_group(
+                backend,
+                store=dist.PrefixStore("group", store),
+                rank=rank,
+                world_size=world_size,
+                timeout=limit,
+                device_id=device if gpus is not None and devices.uses_nccl(backend) else None,
+            )
         local_size = sum(location.host == locations[rank].host for location in locations)
         _group_info = GroupInfo(
             locations,
@@ -137,6 +149,7 @@ def join(
             device,
             store,
             undo.pop_all(),
+            backend,
         )
     return _group_info
 
@@ -159,7 +172,7 @@ def cleanup_distributed() -> None:
 
 def _open_store(
     meeting: network.MeetingPoint, rank: int, world_size: int, timeout: timedelta
-) -> "dist.Store":
+) -> "tuple[dist.Store, int]":
     global _last_store
     address, port, listener = meeting
     if _last_store is not None and _last_store[0] == (address, port):
@@ -184,10 +197,11 @@ def _open_store(
             multi_tenant=True,
             master_listen_fd=fd,
         )
-        _last_store = ((address, port), store) if world_size > 1 else None
+        _last_store = ((address, port), store) if world_size > 1 or meeting.listener else None
     # A store that lives on still has the keys of earlier groups.
     prefix = f"torchfoo/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}/{world_size}"
-    return dist.PrefixStore(f"{prefix}/{store.add(f'{prefix}/joins/{rank}', 1)}", store)
+    joins = store.add(f"{prefix}/joins/{rank}", 1)
+    return dist.PrefixStore(f"{prefix}/{joins}", store), joins - 1
 
 
 def _meet(

@@ -2,10 +2,11 @@
 
 import socket
 from collections.abc import Generator
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 from torchfoo._cluster import environment
-from torchfoo._group import invocation
+from torchfoo._group import invocation, silence
 from torchfoo._packing.calls import Call
 from torchfoo._protocol.messages import CallMode
 
@@ -95,8 +96,8 @@ def add_note(error: BaseException, note: str) -> None:
 class LocalWorld(World):
     """A world of one, in the caller's own process. Nothing is copied."""
 
-    def __init__(self, env: dict[str, str]) -> None:
-        self._env = env
+    def __init__(self, env: dict[str, str], shown: bool = True) -> None:
+        self._env, self._shown = env, shown
 
     def submit(self, call: Call, mode: CallMode) -> Step:
         return self._step(invocation.Invocation(call, mode._replace(in_place=False)), "send", None)
@@ -105,6 +106,6 @@ class LocalWorld(World):
         return self._step(invocation.take_paused(mode), how, value)
 
     def _step(self, running: invocation.Invocation, how: str, value: Any) -> Step:
-        with environment.patched(self._env):
+        with environment.patched(self._env), nullcontext() if self._shown else silence.hidden():
             yielded, value = running.step(how, value)
         return Paused(value) if yielded else Success([value], [socket.gethostname()])

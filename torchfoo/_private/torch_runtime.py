@@ -107,6 +107,11 @@ def default_timeout(seconds: float | None) -> Iterator[None]:
         c10d._get_default_timeout = original
 
 
+def avoid_earlier_group_names(earlier_runs: int) -> None:
+    """Groups are named by a count, and one would find the keys of its namesake in a store."""
+    c10d._world.group_count = 10000 * earlier_runs
+
+
 def hide_from_dynamo(func: Any) -> None:
     """`torch.compiler.disable`, less its import of dynamo."""
     frames: Any = torch._C._dynamo.eval_frame
