@@ -14,8 +14,10 @@ from torchfoo._group.helpers import (
     rank_zero_only,
 )
 from torchfoo._group.process_group import cleanup_distributed, is_distributed, setup_distributed
+from torchfoo._group.shares import all_concat, shard
 
 __all__ = [
+    "all_concat",
     "all_gather",
     "all_reduce",
     "barrier",
@@ -35,4 +37,5 @@ __all__ = [
     "rank_zero_only",
     "save_checkpoint",
     "setup_distributed",
+    "shard",
 ]

@@ -1,19 +1,23 @@
 """`save_checkpoint` and `load_checkpoint`."""
 
 import argparse
+import collections
+import dataclasses
 import os
 import resource
 import signal
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy
 import pytest
 import torch
-from support import ROOT, run
+from support import ROOT, run, until
 from torch import nn
 
 import torchfoo as tfoo
+from torchfoo._group import checkpoint_file
 
 
 def net():
@@ -75,12 +79,50 @@ def test_a_real_child_named_module_keeps_its_name():
     same(model, original)
 
 
-@pytest.mark.parametrize("value", [argparse.Namespace(lr=1), numpy.float64(1), lambda: 1])
+@pytest.mark.parametrize("value", [object(), numpy.datetime64(1, "s"), nn.Linear, lambda: 1])
 def test_a_value_that_could_not_be_loaded_is_refused_by_name(value):
     tfoo.save_checkpoint("state.pt", {"epoch": 1})
     with pytest.raises(TypeError, match=r"state\['config'\]\['deep'\]\[0\] can't go in"):
         tfoo.save_checkpoint("state.pt", {"config": {"deep": [value]}})
     assert tfoo.load_checkpoint("state.pt") == {"epoch": 1}
+
+
+@pytest.mark.parametrize(
+    ("value", "stored"),
+    [
+        (numpy.float64(0.1), 0.1),
+        ({numpy.int64(1): [numpy.True_, numpy.str_("a")]}, {1: [True, "a"]}),
+        (numpy.arange(3, dtype=">i4")[::-1], torch.tensor([2, 1, 0], dtype=torch.int32)),
+        (numpy.array(["a", "bc"]), ["a", "bc"]),
+        (argparse.Namespace(out=Path("a/b")), {"out": "a/b"}),
+        (dataclasses.make_dataclass("Config", ["lr"])(1), {"lr": 1}),
+        (torch.__version__, "".join(torch.__version__)),
+        (collections.defaultdict(list, a=collections.deque([1], 5)), {"a": [1]}),
+        (collections.namedtuple("Pair", "a b")(signal.SIGINT, {Path("a")}), (2, {"a"})),
+        (collections.Counter([1, 1]), collections.Counter({1: 2})),
+        (torch.Size([2]), torch.Size([2])),
+    ],
+)
+def test_everyday_values_are_stored_as_their_plain_equals(value, stored):
+    tfoo.save_checkpoint("state.pt", {"x": value})
+    assert repr(tfoo.load_checkpoint("state.pt")["x"]) == repr(stored)
+
+
+def test_a_type_that_the_user_has_allowed_stays_what_it_is():
+    with torch.serialization.safe_globals([argparse.Namespace]):
+        tfoo.save_checkpoint("state.pt", {"args": argparse.Namespace(lr=1)})
+        assert tfoo.load_checkpoint("state.pt")["args"].lr == 1
+
+
+def test_models_inside_lists_and_dicts_are_restored():
+    originals, models = ([net() for _ in range(3)] for _ in range(2))
+    for nets, act in (originals, tfoo.save_checkpoint), (models, tfoo.load_checkpoint):
+        in_namespace = argparse.Namespace(net=nets[2])
+        act("state.pt", {"nets": [nets[0], {"a": (nets[1],)}], "more": in_namespace})
+    for original, model in zip(originals, models, strict=True):
+        same(model, original)
+    with pytest.raises(RuntimeError, match=r"lacks state\['nets'\]\[2\]"):
+        tfoo.load_checkpoint("state.pt", {"nets": [0, 0, net()]})
 
 
 def test_loading_runs_no_pickled_code():
@@ -94,15 +136,33 @@ def test_loading_runs_no_pickled_code():
     assert not Path("sprung").exists()
 
 
-def test_sharded_state_is_refused():
-    @tfoo.parallelize(2)
-    def save():
-        from torch.distributed.fsdp import fully_shard
+def test_a_save_leaves_the_unfinished_file_of_another_run_alone():
+    class Slow(str):
+        def __reduce__(self):
+            Path("writing").touch()
+            until(Path("go on").exists)
+            return str, ()
 
-        tfoo.save_checkpoint("state.pt", {"model": fully_shard(nn.Linear(2, 2))})
+    with ThreadPoolExecutor() as pool:
+        first = pool.submit(checkpoint_file.write, Path("state.pt"), {"run": 1, "x": Slow()}, [])
+        until(Path("writing").exists)
+        (unfinished,) = Path().glob(".*.partial")
+        for content in (b"", b"begun"):
+            unfinished.write_bytes(content)
+            tfoo.save_checkpoint("state.pt", {"run": 2})
+            assert unfinished.exists()
+        Path("go on").touch()
+        first.result()
+    assert torch.load("state.pt", weights_only=False)["run"] == 1
 
-    with pytest.raises(TypeError, match=r"\['model'\] is sharded.*torch.distributed.checkpoint"):
-        save()
+
+def test_another_hosts_unfinished_file_goes_only_when_it_is_old():
+    (scrap := Path(f".state.pt.other-{'0' * 32}.partial")).write_text("begun")
+    tfoo.save_checkpoint("state.pt", {})
+    assert scrap.exists()
+    os.utime(scrap, (0, 0))
+    tfoo.save_checkpoint("state.pt", {})
+    assert not scrap.exists()
 
 
 @pytest.mark.parametrize("action", [signal.SIG_DFL, signal.SIG_IGN], ids=["killed", "disk full"])

@@ -84,7 +84,7 @@ def test_make_ddp_wraps_once_and_passes_options_on():
     ("call", "kind", "words"),
     [
         (lambda: tfoo.all_reduce(1, "median"), ValueError, "op must be one of"),
-        (lambda: tfoo.all_reduce([1]), TypeError, "a number or a tensor"),
+        (lambda: tfoo.all_reduce(["1"]), TypeError, "a number or a tensor"),
         (lambda: tfoo.broadcast(1, src=1), ValueError, "src"),
         (lambda: tfoo.make_ddp(torch.nn.Linear), TypeError, "takes a torch.nn.Module"),
         (lambda: tfoo.setup_distributed(0, 2), ValueError, "master_port or set MASTER_PORT"),

@@ -1,47 +1,29 @@
 """Collectives on plain values, which take CPU or GPU data under any backend."""
 
-import io
 import numbers
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar, overload
 
+import numpy
 import torch
 import torch.distributed as dist
 
 from torchfoo import _checks
-from torchfoo._group.helpers import current_device, get_rank
+from torchfoo._group import nested, objects, transfer
+from torchfoo._group.helpers import get_rank
 from torchfoo._group.process_group import is_distributed
+from torchfoo._group.transfer import carrier, rank_and_size
 
 T = TypeVar("T")
 
+_NUMBER = numbers.Number | numpy.bool_
 _ON_NUMBERS: dict[str, Callable[[list[Any]], Any]] = {
     "sum": sum,
     "mean": lambda values: sum(values) / len(values),
     "min": min,
     "max": max,
 }
-
-
-def carrier(device: torch.device) -> torch.device:
-    """Where the group's backend needs a tensor that is now on `device`."""
-    config = dist.get_backend_config()
-    if device.type != "cpu" and device == current_device() and f"{device.type}:" in config:
-        return device
-    return torch.device("cpu") if "cpu:" in config else current_device()
-
-
-def _dumps(obj: object) -> bytes:
-    torch.save(obj, buffer := io.BytesIO(), pickle_protocol=5)
-    return buffer.getvalue()
-
-
-def _loads(data: bytes) -> Any:
-    def place(storage: Any, location: str) -> Any:
-        # Left alone, a tensor would land on the sender's GPU.
-        return storage if location == "cpu" else storage.to(device=current_device())
-
-    return torch.load(io.BytesIO(data), map_location=place, weights_only=False)
 
 
 def barrier() -> None:
@@ -53,36 +35,76 @@ def barrier() -> None:
 
 def broadcast(obj: T, src: int = 0) -> T:
     """Give every rank the `obj` of rank `src`."""
-    src = _checks.integer("src", src, 0, dist.get_world_size() - 1 if is_distributed() else 0)
+    rank, size = rank_and_size()
+    src = _checks.integer("src", src, 0, size - 1)
     if not is_distributed():
         return obj
-    box = [_dumps(obj) if get_rank() == src else b""]
-    dist.broadcast_object_list(box, src)
-    return obj if get_rank() == src else _loads(box[0])
-
-
-def _gather(obj: object) -> list[Any]:
-    gathered = [None] * dist.get_world_size()
-    dist.all_gather_object(gathered, obj)
-    return gathered
+    # A leaf's copy is a leaf like the one that `src` gets back, so it loses no gradient.
+    pieces, layout = objects.to_pieces(obj, watch_leaves=False) if rank == src else ([], [])
+    layout = transfer.gather_small(layout)[src]
+    pieces = pieces or objects.allocate(layout)
+    transfer.broadcast_into(pieces, src)
+    return obj if rank == src else objects.from_pieces(pieces)
 
 
 def all_gather(obj: T) -> list[T]:
     """Give every rank the list of all ranks' `obj`, by rank."""
-    return list(map(_loads, _gather(_dumps(obj)))) if is_distributed() else [obj]
+    if not is_distributed():
+        return [obj]
+    own, layout = objects.to_pieces(obj, watch_leaves=True)
+    by_rank = list(map(objects.allocate, transfer.gather_small(layout)))
+    transfer.gather_into(by_rank, own)
+    del own
+    return list(map(objects.from_pieces, by_rank))
 
 
-@overload
-def all_reduce(value: torch.Tensor, op: str = "mean") -> torch.Tensor: ...
 @overload
 def all_reduce(value: float, op: str = "mean") -> float: ...
+@overload
+def all_reduce(value: T, op: str = "mean") -> T: ...
 def all_reduce(value: Any, op: str = "mean") -> Any:
-    """The `"sum"`, `"mean"`, `"min"` or `"max"` of all ranks' number or tensor, as a new one."""
+    """The `"sum"`, `"mean"`, `"min"` or `"max"` of all ranks' value, as a new one.
+
+    Takes a number, a tensor or an array, or a dict, list or tuple of what it takes.
+    """
     op = _checks.choice("op", op, tuple(_ON_NUMBERS))
-    if isinstance(value, numbers.Number):  # as objects: one rank's 0 may meet another's 0.5
-        return _ON_NUMBERS[op](_gather(value) if is_distributed() else [value])
-    if not isinstance(value, torch.Tensor):
-        raise TypeError(f"all_reduce takes a number or a tensor, not {type(value).__name__}")
+    if isinstance(value, torch.Tensor):  # with no check, which would wait for the GPU
+        return _reduce_tensor(value, op)
+    own = nested.leaves(value)
+    by_rank = transfer.gather_small({path: _describe(path, leaf) for path, leaf in own.items()})
+    nested.require_same_paths("all_reduce", by_rank)
+    results = {}
+    for path in by_rank[0]:
+        found = [described[path] for described in by_rank]
+        if str not in map(type, found):  # numbers come as objects: a 0 may meet another's 0.5
+            results[path] = _ON_NUMBERS[op](found)
+            continue
+        nested.require_same("all_reduce", nested.label("value", path), dict(enumerate(found)))
+        reduce: Any = _reduce_tensor if isinstance(own[path], torch.Tensor) else _reduce_array
+        results[path] = reduce(own[path], op)
+    return nested.replaced(value, results)
+
+
+def _describe(path: nested.Path, leaf: Any) -> Any:
+    """A number stands for itself. Of the rest, say what must be alike on all ranks."""
+    if isinstance(leaf, _NUMBER):
+        return leaf
+    if torch.is_tensor(leaf) or (isinstance(leaf, numpy.ndarray) and leaf.dtype.kind in "biufc"):
+        return f"{leaf.dtype} of shape {tuple(leaf.shape)}"
+    raise TypeError(
+        "all_reduce takes a number or a tensor, an array of numbers, or a dict, list or tuple of "
+        f"these, but {nested.label('value', path)} is a {type(leaf).__name__}"
+    )
+
+
+def _reduce_array(value: Any, op: str) -> Any:
+    if op == "mean" and value.dtype.kind in "biu":
+        value = value.astype(float)  # as numpy's own mean does
+    native = numpy.array(value, value.dtype.newbyteorder("="))
+    return _reduce_tensor(torch.from_numpy(native), op).numpy()
+
+
+def _reduce_tensor(value: torch.Tensor, op: str) -> torch.Tensor:
     exact = not (value.is_floating_point() or value.is_complex())
     # Add up in a wide type: half precision overflows, and booleans saturate.
     wide = torch.int64 if exact else torch.promote_types(value.dtype, torch.float32)
@@ -91,7 +113,7 @@ def all_reduce(value: Any, op: str = "mean") -> Any:
     if is_distributed():
         dist.all_reduce(total, getattr(dist.ReduceOp, "SUM" if op == "mean" else op.upper()))
     if op == "mean":
-        total = total / (dist.get_world_size() if is_distributed() else 1)
+        total = total / rank_and_size()[1]
     return total.to(value.device, total.dtype if exact and op in ("sum", "mean") else value.dtype)
 
 

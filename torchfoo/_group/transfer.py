@@ -1,0 +1,138 @@
+"""Moving bytes between ranks a chunk at a time, since under nccl they pass through the GPU."""
+
+import pickle
+from collections.abc import Iterator, Sequence
+from itertools import zip_longest
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from torchfoo._cluster.devices import CPU
+from torchfoo._group.helpers import current_device
+from torchfoo._group.process_group import is_distributed
+
+Piece = torch.Tensor | memoryview  # of bytes, in one dimension
+
+_CHUNK = 8 << 20
+_WORTH_A_COLLECTIVE = 1 << 17  # bytes; shorter parts travel faster padded, all in one
+_SLOT = 256  # bytes for each rank in `gather_small`'s one collective; the first 8 hold the length
+
+
+def rank_and_size() -> tuple[int, int]:
+    """With no group, collectives see a world of one, whatever a launcher's variables say."""
+    return (dist.get_rank(), dist.get_world_size()) if is_distributed() else (0, 1)
+
+
+def carrier(device: torch.device) -> torch.device:
+    """Where the group's backend needs a tensor that is now on `device`."""
+    config = dist.get_backend_config()
+    if device.type != "cpu" and device == current_device() and f"{device.type}:" in config:
+        return device
+    return CPU if "cpu:" in config else current_device()
+
+
+def broadcast_bytes(data: Any, src: int, group: Any = None) -> memoryview:
+    """Give every rank the bytes of rank `src`. `group` may be a bare gloo group."""
+    size = memoryview(bytearray(len(data).to_bytes(8, "big")))
+    broadcast_into([size], src, group)
+    sends = src == (rank_and_size()[0] if group is None else group.rank())
+    buffer = memoryview(data if sends else bytearray(int.from_bytes(size, "big")))
+    broadcast_into([buffer], src, group)
+    return buffer
+
+
+def broadcast_into(pieces: Sequence[Piece], src: int, group: Any = None) -> None:
+    """Fill every rank's `pieces` with those of rank `src`."""
+    if group is None and not is_distributed():
+        return
+    rank, device = (dist.get_rank(), carrier(CPU)) if group is None else (group.rank(), CPU)
+    stage = torch.empty(min(sum(map(len, pieces)), _CHUNK), dtype=torch.uint8, device=device)
+    for chunk in _chunks(pieces, len(stage)):
+        if rank == src:
+            _pack(chunk, stage)
+        if group is None:
+            dist.broadcast(stage, src)
+        else:
+            group.broadcast(stage, src).wait()
+        if rank != src:
+            _unpack(stage, chunk)
+
+
+def gather_into(
+    by_rank: Sequence[Sequence[Piece]], own: Sequence[Piece], device: torch.device = CPU
+) -> None:
+    """Fill `by_rank[r]` with rank r's `own`. All ranks must name the same type of device."""
+    longest = max(sum(map(len, pieces)) for pieces in by_rank)
+    width = min(longest, _CHUNK // len(by_rank))
+    sent, *rows = torch.empty(1 + len(by_rank), width, dtype=torch.uint8, device=carrier(device))
+    for mine, *chunks in zip_longest(*(_chunks(p, width) for p in (own, *by_rank)), fillvalue=()):
+        _pack(mine, sent)
+        dist.all_gather(rows, sent)
+        for row, chunk in zip(rows, chunks, strict=True):
+            _unpack(row, chunk)
+
+
+def gather_in_place(parts: list[torch.Tensor]) -> None:
+    """Fill `parts[r]` with that of rank r. All are on the CPU, or all on the rank's device."""
+    own, sizes = parts[dist.get_rank()], list(map(len, parts))
+    if max(sizes) < _WORTH_A_COLLECTIVE or carrier(own.device) != own.device:
+        gather_into([[part] for part in parts], [own], own.device)
+    elif not own.is_cpu and len(set(sizes)) == 1:
+        dist.all_gather(parts, own)
+    else:  # these need no padding and no copy
+        filled = [(src, part) for src, part in enumerate(parts) if len(part)]
+        works: list[Any] = [dist.broadcast(part, src, async_op=True) for src, part in filled]
+        for work in works:
+            work.wait()
+
+
+def gather_small(value: Any) -> list[Any]:
+    """Every rank's `value`, which holds no tensor. If all are short, this takes one collective."""
+    if not is_distributed():
+        return [value]
+    data, device, ranks = pickle.dumps(value), carrier(CPU), dist.get_world_size()
+    slot = bytearray((len(data).to_bytes(8, "big") + data)[:_SLOT].ljust(_SLOT))
+    table = memoryview(bytearray(_SLOT * ranks))
+    slots = [table[start : start + _SLOT] for start in range(0, len(table), _SLOT)]
+    if device == CPU:  # gloo does this in one step, and all_gather in several
+        dist.all_to_all_single(_as_tensor(table), _as_tensor(memoryview(slot * ranks)))
+    else:
+        gather_into([[row] for row in slots], [memoryview(slot)])
+    sizes = [int.from_bytes(row[:8], "big") for row in slots]
+    if max(sizes) <= _SLOT - 8:
+        return [pickle.loads(row[8:]) for row in slots]
+    buffers = [[memoryview(bytearray(size))] for size in sizes]
+    gather_into(buffers, [memoryview(data)])
+    return [pickle.loads(buffer) for (buffer,) in buffers]
+
+
+def _chunks(pieces: Sequence[Piece], width: int) -> Iterator[list[tuple[int, Piece]]]:
+    """Lay `pieces` end to end, and cut them every `width` bytes. Parts come with their offsets."""
+    chunk, offset = [], 0
+    for piece in pieces:
+        while len(piece):
+            part, piece = piece[: width - offset], piece[width - offset :]
+            chunk.append((offset, part))
+            offset += len(part)
+            if offset == width:
+                yield chunk
+                chunk, offset = [], 0
+    if chunk:
+        yield chunk
+
+
+def _as_tensor(piece: Piece) -> torch.Tensor:
+    if isinstance(piece, torch.Tensor):
+        return piece
+    return torch.frombuffer(bytearray(piece) if piece.readonly else piece, dtype=torch.uint8)
+
+
+def _pack(chunk: Sequence[tuple[int, Piece]], stage: torch.Tensor) -> None:
+    for offset, part in chunk:
+        stage[offset : offset + len(part)].copy_(_as_tensor(part))
+
+
+def _unpack(stage: torch.Tensor, chunk: Sequence[tuple[int, Piece]]) -> None:
+    for offset, part in chunk:
+        _as_tensor(part).copy_(stage[offset : offset + len(part)])
