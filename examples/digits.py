@@ -18,8 +18,19 @@ def save(model, path):
     torch.save(model.state_dict(), path)
 
 
+@torch.no_grad()
+def accuracy(model, data):
+    """Each rank scores its own share. Shares may differ in size, so this leaves DDP out."""
+    model.eval()
+    right = []
+    for images, labels in DataLoader(tfoo.shard(data), batch_size=256):
+        right += (model(images.to(tfoo.current_device())).argmax(1).cpu() == labels).tolist()
+    right = tfoo.all_concat(right)
+    return sum(right) / len(right)
+
+
 @tfoo.parallelize(world_size=torch.cuda.device_count() or 2)
-def train(model, data, epochs):
+def train(model, data, held_out, epochs):
     device, ddp = tfoo.current_device(), tfoo.make_ddp(model)
     optimizer = torch.optim.AdamW(ddp.parameters(), lr=3e-3)
     sampler = DistributedSampler(data, tfoo.get_world_size(), tfoo.get_rank())
@@ -34,16 +45,15 @@ def train(model, data, epochs):
         if epoch % 5 == 0:
             log(f"epoch {epoch:2}  loss {tfoo.all_reduce(loss):.3f}")
             save(model, "digits.pt")
-    return model
+    return model, accuracy(model, held_out)
 
 
 torch.manual_seed(0)
 pixels, digits = load_digits(return_X_y=True)
 images, labels = torch.tensor(pixels / 16, dtype=torch.float32), torch.tensor(digits)
-held_out, used = torch.randperm(len(images)).tensor_split([360])
+parts = torch.randperm(len(images)).tensor_split([360])
+held_out, used = (TensorDataset(images[part], labels[part]) for part in parts)
 
 model = nn.Sequential(nn.Linear(64, 256), nn.ReLU(), nn.Linear(256, 10))
-model = train(model, TensorDataset(images[used], labels[used]), epochs=30).cpu()
-
-accuracy = (model(images[held_out]).argmax(1) == labels[held_out]).float().mean()
-print(f"held-out accuracy: {accuracy:.1%}")
+model, score = train(model, used, held_out, epochs=30)
+print(f"held-out accuracy: {score:.1%}")

@@ -55,7 +55,13 @@ def test_the_tutorial_on_one_machine():
         assert (len(lines), lines[-1][: len(start)]) == (10, start)
         assert float(lines[-1].split()[-1]) < 0.05
     assert torch.load("model.pt")["model"].keys() == torch.load("snapshot.pt")["model"].keys()
-    assert run(sys.executable, TUTORIAL[3], 11, 1).stdout.startswith("epoch 10 on 1 ranks")
+    # The last script goes on from the third's snapshot, and ends where an unbroken run does.
+    options = {"env": {"TORCHFOO_WORLD_SIZE": "2"}}
+    resumed = run(sys.executable, TUTORIAL[3], 11, 1, "--batch-size=128", **options)
+    assert resumed.stdout.startswith("epoch 10 on 2 ranks")
+    run(sys.executable, TUTORIAL[2], 11, 11, "--batch-size=128", "--snapshot=whole.pt", **options)
+    weights = (torch.load(path)["model"] for path in ("snapshot.pt", "whole.pt"))
+    torch.testing.assert_close(*weights, rtol=0, atol=0)
 
 
 def changes(old, new):

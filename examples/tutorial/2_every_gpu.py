@@ -17,7 +17,7 @@ args = parser.parse_args()
 @tfoo.parallelize()
 def train(data, args):
     torch.manual_seed(0)
-    model = nn.Sequential(nn.Linear(20, 64), nn.Tanh(), nn.Linear(64, 1))
+    model = nn.Sequential(nn.Linear(20, 64), nn.Tanh(), nn.Dropout(0.05), nn.Linear(64, 1))
     device, ranks = tfoo.current_device(), tfoo.get_world_size()
     model = tfoo.make_ddp(model)
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)

@@ -17,14 +17,14 @@ args = parser.parse_args()
 @tfoo.parallelize(max_restarts=3)
 def train(data, args):
     torch.manual_seed(0)
-    model = nn.Sequential(nn.Linear(20, 64), nn.Tanh(), nn.Linear(64, 1))
+    model = nn.Sequential(nn.Linear(20, 64), nn.Tanh(), nn.Dropout(0.05), nn.Linear(64, 1))
     device, ranks = tfoo.current_device(), tfoo.get_world_size()
-    model = tfoo.make_ddp(model)
+    model = tfoo.make_ddp(model, find_unused_parameters=ranks > 2)  # for exact resuming
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
     sampler = DistributedSampler(data, ranks, tfoo.get_rank())
     loader = DataLoader(data, args.batch_size, sampler=sampler)
     state = {"model": model, "optimizer": optimizer}
-    saved = tfoo.load_checkpoint(args.snapshot, state)
+    saved = tfoo.load_checkpoint(args.snapshot, state, per_rank={})
     for epoch in range(saved["epoch"] + 1 if saved else 0, args.epochs):
         sampler.set_epoch(epoch)
         for inputs, targets in loader:
@@ -34,7 +34,7 @@ def train(data, args):
             optimizer.step()
         tfoo.rank_zero_only(print)(f"epoch {epoch} on {ranks} ranks: {tfoo.all_reduce(loss):.4f}")
         if (epoch + 1) % args.save_every == 0:
-            tfoo.save_checkpoint(args.snapshot, {**state, "epoch": epoch})
+            tfoo.save_checkpoint(args.snapshot, {**state, "epoch": epoch}, per_rank={})
 
 
 inputs = torch.randn(2048, 20, generator=torch.Generator().manual_seed(0))
