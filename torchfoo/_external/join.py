@@ -7,7 +7,7 @@ import socket
 import time
 import traceback
 from contextlib import ExitStack, nullcontext, suppress
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -102,13 +102,14 @@ class LauncherWorld(World):
             return Failure(peers.blame(uneven.rank, explain(uneven), is_stuck=True))
         if "exited" in (ending, endings[0]):
             return Failure(error or SystemExit(0))
-        results: list[Any] = [values.thaw(each) if each else (None, []) for each in pickles]
-        if rank > 0:
-            for target, state in zip(running.stateful, results[0][1], strict=False):
+        results = [values.thaw(each) if each else None for each in pickles]
+        if running.mode.in_place:  # each value has come with its rank's states
+            results, states = [each and each[0] for each in results], cast(Any, results)[0][1]
+            for target, state in zip(running.stateful, states if rank else (), strict=False):
                 target.load_state_dict(state)
         if yielded:
-            return Paused(results[0][0])
-        return Success([value for value, _ in results], [report.hostname for report in reports])
+            return Paused(results[0])
+        return Success(results, [report.hostname for report in reports])
 
     def _run(
         self, peers: Peers, running: Invocation, how: str, sent: Any
@@ -118,8 +119,9 @@ class LauncherWorld(World):
         try:
             with peers.recall.allowed() if self._reusable else nullcontext():
                 yielded, value = running.step(how, sent)
-            states = running.states() if rank == 0 and not yielded else []
-            data = values.freeze((value, states)) if rank == 0 or running.mode.gather else None
+            if running.mode.in_place:
+                value = value, running.states() if rank == 0 and not yielded else []
+            data = values.freeze(value) if rank == 0 or running.mode.gather else None
             return "yielded" if yielded else "returned", data, None
         except BaseException as error:
             if isinstance(error, SystemExit) and not error.code:

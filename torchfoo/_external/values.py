@@ -2,10 +2,10 @@
 
 from typing import Any, NamedTuple
 
-import torch
 import torch.distributed as dist
 
 from torchfoo._external.peers import Peers
+from torchfoo._group import transfer
 from torchfoo._packing.calls import pack_result
 from torchfoo._packing.parcel import to_bytes, unpack
 from torchfoo._protocol.messages import Parcel
@@ -29,7 +29,7 @@ def freeze(value: Any) -> bytes:
     return to_bytes(pack_result(value, []))
 
 
-def thaw(data: bytes) -> Any:
+def thaw(data: Any) -> Any:
     return unpack(Parcel(data), [])[0]
 
 
@@ -42,13 +42,11 @@ def collect(reports: list[Report], own: bytes | None, rank: int, peers: Peers) -
     values: list[Any] = []
     group: Any = None
     for sender, report in enumerate(reports):
-        data = report.value
+        data: Any = report.value
         if isinstance(data, int):
             group = group or dist.ProcessGroupGloo(
                 peers.fresh_store(), rank, len(reports), dist.constants.default_pg_timeout
             )
-            buffer = bytearray(own or b"") if sender == rank else bytearray(data)
-            group.broadcast(torch.frombuffer(buffer, dtype=torch.uint8), sender).wait()
-            data = bytes(buffer)
+            data = transfer.broadcast_bytes(own if own and sender == rank else b"", sender, group)
         values.append(data)
     return values
