@@ -3,6 +3,7 @@
 import atexit
 import builtins
 import gzip
+import importlib
 import os
 import random
 import signal
@@ -168,3 +169,38 @@ def test_a_preloaded_module_that_starts_the_cuda_driver_means_spawning(module):
     with pytest.warns(RuntimeWarning, match="'eager_cuda' initialised the CUDA driver"):
         results = tfoo.launch(lambda: "eager_cuda" in sys.modules, preload="eager_cuda")
     assert list(results) == [False]
+
+
+INSTALLED = {
+    "plain": "COLOUR = os.environ.get('COLOUR'); os.environ['SET_BY_PLAIN'] = '1'",
+    "ranked": "RANK = os.getenv('RANK')",
+    "needs_ranked": "import ranked",
+    "threaded": "import _thread; _thread.start_new_thread(time.sleep, (99,))",
+    "copies": "ALL = dict(os.environ)",
+    "tuned": "LEVEL = os.environ.get('SET_BY_THE_FUNCTION')",
+    "last": "",
+}
+
+
+def test_the_warm_process_takes_on_the_last_calls_harmless_imports(monkeypatch, module):
+    for name, source in INSTALLED.items():
+        write(f"{source}\nPID = os.getpid()", f"site-packages/{name}.py")
+    module("own", "PID = os.getpid()")
+    monkeypatch.syspath_prepend("site-packages")
+    tfoo.shutdown()
+
+    def look():
+        os.environ["SET_BY_THE_FUNCTION"] = "high"
+        modules = {name: importlib.import_module(name) for name in (*INSTALLED, "own")}
+        seen = modules["plain"].COLOUR, modules["ranked"].RANK, modules["tuned"].LEVEL
+        shared = [name for name, module in modules.items() if os.getpid() != module.PID]
+        return (*seen, os.environ["SET_BY_PLAIN"]), shared
+
+    def call():
+        return tfoo.launch(look, world_size=2)[1]
+
+    assert call() == ((None, "1", "high", "1"), [])
+    assert call() == call() == ((None, "1", "high", "1"), ["plain", "last"])
+    monkeypatch.setenv("COLOUR", "red")
+    assert call()[0] == ("red", "1", "high", "1")
+    tfoo.shutdown()

@@ -47,10 +47,11 @@ class Agent:
 
     def __init__(self, caller: Channel, remote: bool) -> None:
         self.caller, self.remote = caller, remote
-        self.terms = Prepare(None, silence=60, idle=60)
+        self.terms = Prepare(None, {}, silence=60, idle=60)
         self.engaged = False  # from `Prepare` to `Done`
         self.gpus = devices.count_in_fork()
         self.warm: warm.WarmImports | None = None
+        self._last_imports: messages.Imported | None = None
         self.listener: File | None = None
         self.ranks: RankProcesses | None = None
         self._clock = Clock()
@@ -92,12 +93,16 @@ class Agent:
                 timeout = None
         return wait(readers, writers, timeout)
 
-    def _check_caller(self) -> None:
+    def _beat(self) -> None:
         now = self._clock.now()
         if self.engaged and self.remote and now - self._beat_at > self.terms.silence / 10:
             if not self.caller.writing:  # they must not pile up while the caller isn't reading
                 self.caller.send(messages.Heartbeat())
             self._beat_at = now
+
+    def _check_caller(self) -> None:
+        self._beat()
+        now = self._clock.now()
         patience = self.terms.silence if self.engaged else self.terms.idle
         if now - self._heard_at > patience and (self.remote or not self.engaged):
             self._hang_up()
@@ -160,7 +165,11 @@ class Agent:
                 self._finish()
 
     def _prepare(self, preload: tuple[str, ...] | None) -> Hello:
-        stale, warning = bool(self.warm and self.warm.is_stale()), None
+        env = self._next_environment()
+        stale, warning = bool(self.warm and self.warm.is_stale(env)), None
+        if self.warm and self._last_imports and not (stale or self.warm.spoiled_by):
+            self.warm.learn(self._last_imports, env, self._beat)
+        self._last_imports = None
         if preload is not None and not self.warm:
             try:
                 self.warm = warm.WarmImports(preload)
@@ -177,12 +186,21 @@ class Agent:
         cores = cpu_cores.usable_cores()
         return Hello(self.gpus, cores, str(torch.__version__), client, warning, stale)
 
+    def _next_environment(self) -> dict[str, str | None]:
+        """How the next ranks' variables differ from ours, but for those that we set ourselves."""
+        unset = {} if self.remote else dict.fromkeys(os.environ)
+        ours = "OMP_NUM_THREADS", "PYTHONOPTIMIZE", "PYTHONPATH", "PYTHONUNBUFFERED"
+        return {n: v for n, v in {**unset, **self.terms.env}.items() if n not in ours}
+
     def _start(self, start: messages.Start) -> None:
         kind = RankProcesses if start.torchrun is None else TorchrunProcesses
         first = start.ranks[0]
         _check_open_files(len(start.ranks), first.world_size)
         if first.rank > 0:
             _reach(first.env["MASTER_ADDR"], int(first.env["MASTER_PORT"]))
+        if self.warm:
+            for setup in start.ranks:
+                setup.env.update(self.warm.written)
         self.ranks = kind(start, self.caller, self.listener)
         self.ranks.start(fork=bool(self.warm and not self.warm.spoiled_by))
 
@@ -191,6 +209,7 @@ class Agent:
         cpython.stop_resource_tracker()
         if self.ranks:
             self.ranks.clean_up()
+            self._last_imports = self.ranks.imported
         self.ranks, self.listener, self.engaged = None, None, False
         self._heard_at = self._clock.now()
         self.caller.send(messages.Done())

@@ -39,6 +39,7 @@ class RankProcesses:
         self.alive: list[RankProcess] = []
         self.reaped: list[RankProcess] = []
         self.stopping = self._interrupting = False
+        self.imported: messages.Imported | None = None
         self.clock = Clock()
         self._askers: dict[int, File] = {}  # by request number, the socket for the reply
         self._numbers = itertools.count()
@@ -115,6 +116,9 @@ class RankProcesses:
                     rank.signal(signal.SIGINT)
             elif isinstance(message, Outcome):
                 rank.state = State.IDLE
+            elif isinstance(message, messages.Imported):
+                self.imported = message
+                continue
             elif isinstance(message, Request):
                 if message.question is None or self.stopping:
                     continue  # dropping the asker's socket answers it with None

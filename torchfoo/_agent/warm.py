@@ -4,46 +4,99 @@ import gc
 import importlib.util
 import os
 import sys
-from contextlib import suppress
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 
 from torchfoo import _imports
-from torchfoo._cluster import devices
+from torchfoo._agent import trial
+from torchfoo._cluster import devices, environment
 from torchfoo._private import cpython, torch_runtime
+from torchfoo._protocol.messages import Imported
 from torchfoo._rank.exiting import skip_earlier_c_handlers
 
 _ALWAYS = (torch_runtime.DYNAMO, "numpy.random")
-
-
-def _stamp(path: str) -> tuple[int, int] | None:
-    with suppress(OSError):
-        status = os.stat(path)
-        return status.st_mtime_ns, status.st_size
-    return None
+_LEARNING_TIME = 60  # seconds, after which the remaining modules are left to the ranks
 
 
 class WarmImports:
-    """Imports what every rank would, and knows when that no longer holds."""
+    """Imports what every rank would, and knows when that no longer holds.
+
+    - `preload` is the user's choice. If it starts the CUDA driver, `spoiled_by` names the module.
+    - Other modules are learnt from the last call, and only if a trial shows them to be harmless.
+    - It is stale once a module's file has changed, or a variable that a learnt one has read.
+    """
 
     def __init__(self, preload: tuple[str, ...]) -> None:
         self.spoiled_by: str | None = None
-        with _imports.paused_gc():
-            for name in _ALWAYS:
-                self._load(name)
-            for name in filter(importlib.util.find_spec, torch_runtime.LAZY_IMPORTS):
+        self.written: dict[str, str] = {}  # variables that learnt modules set as they loaded
+        self._read: dict[str, str | None] = {}
+        self._stamps: dict[str, tuple[int, int] | None] = {}
+        self._refused: set[str] = set()
+        with _importing():
+            for name in (*_ALWAYS, *filter(importlib.util.find_spec, torch_runtime.LAZY_IMPORTS)):
                 self._load(name)
             skip_earlier_c_handlers()
             before = set(sys.modules)
             for name in preload:
                 self._load(name)
-            gc.freeze()  # or a fork's collector would touch, and so copy, every page
-        new = (getattr(sys.modules[name], "__dict__", {}) for name in sys.modules.keys() - before)
-        self._stamps = {path: _stamp(path) for module in new if (path := module.get("__file__"))}
-        cpython.prepare_exit_hooks_for_forks()
+        self._stamp(sys.modules.keys() - before)
 
     def _load(self, name: str) -> None:
         importlib.import_module(name)
         if not self.spoiled_by and devices.driver_started():
             self.spoiled_by = name
 
-    def is_stale(self) -> bool:
-        return any(_stamp(path) != stamp for path, stamp in self._stamps.items())
+    def _stamp(self, names: Iterable[str]) -> None:
+        for name in names:
+            if path := getattr(sys.modules.get(name), "__dict__", {}).get("__file__"):
+                self._stamps[path] = _stamp_of(path)
+
+    def is_stale(self, env: dict[str, str | None]) -> bool:
+        """`env` has the variables that the next call's ranks will have, where they differ."""
+        for name, value in self._read.items():
+            now = env.get(name, os.environ.get(name))
+            if now not in (value, self.written.get(name, value)):
+                return True
+        return any(_stamp_of(path) != stamp for path, stamp in self._stamps.items())
+
+    def learn(self, last: Imported, env: dict[str, str | None], tick: Callable[[], None]) -> None:
+        """Take on the installed modules that the last call's first rank imported."""
+        in_rank = {**last.variables, **dict.fromkeys(environment.PER_RANK)}
+        names, end = _parents_first(last.modules), time.monotonic() + _LEARNING_TIME
+        with environment.patched({**env, **self.written}), _importing():
+            before = dict(os.environ)
+            while (names := [n for n in names if self._may_try(n)]) and time.monotonic() < end:
+                fit = trial.count_fit(names, self._refused, in_rank, tick)
+                with trial.reading_environment(lambda n: self._read.setdefault(n, before.get(n))):
+                    for name in names[:fit]:
+                        with suppress(Exception):  # then the rank's own import will say why
+                            self._load(name)
+                        tick()
+                self._stamp({name.partition(".")[0] for name in names[:fit]})
+                self._refused.update(names[fit : fit + 1])
+                names = names[fit + 1 :]
+            self.written |= {n: v for n, v in os.environ.items() if before.get(n) != v}
+
+    def _may_try(self, name: str) -> bool:
+        return name not in sys.modules and self._refused.isdisjoint(_parents_first([name]))
+
+
+@contextmanager
+def _importing() -> Iterator[None]:
+    with _imports.paused_gc():
+        yield
+        gc.freeze()  # or a fork's collector would touch, and so copy, every page
+    cpython.prepare_exit_hooks_for_forks()
+
+
+def _parents_first(names: Iterable[str]) -> list[str]:
+    paths = (name.split(".") for name in names)
+    return list(dict.fromkeys(".".join(p[: n + 1]) for p in paths for n in range(len(p))))
+
+
+def _stamp_of(path: str) -> tuple[int, int] | None:
+    with suppress(OSError):
+        status = os.stat(path)
+        return status.st_mtime_ns, status.st_size
+    return None

@@ -98,8 +98,8 @@ class AgentConnection:
     def readers(self) -> list[int]:
         return [] if self.state is State.GONE else [self.channel.read_fd, *self._stderr_fds]
 
-    def prepare(self, preload: tuple[str, ...] | None) -> None:
-        self._request, self._heard = Prepare(preload, SILENCE, IDLE), self._clock.now()
+    def prepare(self, preload: tuple[str, ...] | None, env: dict[str, str]) -> None:
+        self._request, self._heard = Prepare(preload, env, SILENCE, IDLE), self._clock.now()
         if self.state is State.DONE:
             self.state, self.reused = State.PREPARING, True
             self.channel.send(self._request)

@@ -64,10 +64,9 @@ class CallersSurroundings:
     def changes_from(self, before: "CallersSurroundings") -> list[Surroundings]:
         """One message for each host."""
         threads = self._raw[2] if self._raw[2] != before._raw[2] else None
-        ours = environment.for_rank(environment.Place(), False, ("", 0)).keys()
         changes = []
         for (env, path), (old, _) in zip(self._hosts, before._hosts, strict=True):
-            names = {name for name, _ in env.items() ^ old.items()} - ours
+            names = {name for name, _ in env.items() ^ old.items()} - set(environment.PER_RANK)
             changes.append(Surroundings({name: env.get(name) for name in names}, path, threads))
         return changes
 

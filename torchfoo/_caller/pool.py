@@ -36,7 +36,7 @@ def acquire(host: Host, options: Options, fresh: bool = False) -> AgentConnectio
     connection = _take(key) if key and not fresh else None
     if connection is None:
         connection = AgentConnection(host, _agent_environment(host, variables), key)
-    connection.prepare(options.preload if warm else None)
+    connection.prepare(options.preload if warm else None, variables)
     return connection
 
 

@@ -92,8 +92,12 @@ def for_rank(place: Place, on_gpus: bool, meeting: tuple[str, int] | None) -> di
     return {name: str(value) for name, value in variables.items()}
 
 
+# A module that reads one of these as it loads can't be imported once for all ranks.
+PER_RANK = (*for_rank(Place(), False, ("", 0)), "TORCHELASTIC_RESTART_COUNT")
+
+
 @contextmanager
-def patched(variables: Mapping[str, str]) -> Iterator[None]:
+def patched(variables: Mapping[str, str | None]) -> Iterator[None]:
     before = {name: os.environ.get(name) for name in variables}
     update(variables)
     try:

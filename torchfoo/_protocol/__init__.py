@@ -18,6 +18,7 @@
             ◀───────────────────────── Returned, Raised or Quit
     idle    Drop, Surroundings, ResetGroup ───────────────────▶
     close   Close or Stop ────────▶ Exit ─────────────────────▶ clean up
+                                    ◀───────────────── Imported
             ◀─────────────────────────────────────── Overstayed
             ◀─────────────── Exited (for each rank)
             ◀───────────────── Done

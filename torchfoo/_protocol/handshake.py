@@ -12,6 +12,7 @@ class Prepare(NamedTuple):
     """Engages an agent. The answer is `Hello`."""
 
     preload: tuple[str, ...] | None  # None: spawn the ranks
+    env: dict[str, str]  # the caller's variables for this host
     silence: float  # seconds without a word after which a link between hosts is dead
     idle: float  # seconds for which a warm agent waits for the next call
 

@@ -222,6 +222,13 @@ class Running(NamedTuple):
     rank: int
 
 
+class Imported(NamedTuple):
+    """For a warm agent: the installed modules that the rank loaded, and variables that it set."""
+
+    modules: list[str]
+    variables: dict[str, str | None]
+
+
 class Overstayed(NamedTuple):
     """The rank's exit was idle for `grace_period`, and is being cut short."""
 

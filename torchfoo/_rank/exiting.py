@@ -19,7 +19,7 @@ from torchfoo._group import invocation, process_group, teardown, waits
 from torchfoo._group.activity import OUR_THREADS
 from torchfoo._packing import scripts
 from torchfoo._private import cpython, torch_runtime
-from torchfoo._protocol.messages import Overstayed, RankSetup
+from torchfoo._protocol.messages import Imported, Overstayed, RankSetup
 from torchfoo._rank.connection import RankConnection
 from torchfoo._rank.process import flush
 
@@ -43,6 +43,7 @@ class Exiting:
         self._setup, self._connection = setup, connection
         self._ours = {id(obj): obj for obj in _objects_with_finalizers()}
         self._inherited_modules = set(sys.modules)
+        self._variables = dict(os.environ)
         skip_earlier_c_handlers()
 
     def run(self, after_failure: bool) -> NoReturn:
@@ -52,6 +53,7 @@ class Exiting:
         abort = after_failure and process_group.uses_nccl()  # it would wait for dead peers
         steps: list[Callable[[], object]] = [
             invocation.close_paused,
+            self._report_imports,
             *cpython.exit_steps(),  # threads and hooks may still need the group
             self._finalize_objects,
             functools.partial(teardown.leave_group, self._setup.grace_period / 2, abort),
@@ -68,6 +70,15 @@ class Exiting:
         libc.fflush(None)
         libc.exit(0)
         os._exit(0)
+
+    def _new_modules(self) -> list[str]:
+        return [name for name in sys.modules.copy() if name not in self._inherited_modules]
+
+    def _report_imports(self) -> None:
+        if self._setup.local_rank == 0:
+            names = [name for name in self._new_modules() if _file_of(name) and not is_users(name)]
+            changed = {name for name, _ in self._variables.items() ^ dict(os.environ).items()}
+            self._connection.send(Imported(names, {name: os.environ.get(name) for name in changed}))
 
     def _guard(self) -> None:
         """Do as a person would: press Ctrl-C at an idle step, and give up if that does nothing."""
@@ -92,14 +103,22 @@ class Exiting:
 
     def _clear_modules(self) -> None:
         """Free what the user's globals hold. Many C types close their files only then."""
-        new = (sys.modules.get(name) for name in sys.modules.keys() - self._inherited_modules)
-        for module in (*scripts.stand_ins.values(), *new):
-            namespace = vars(module) if type(module) is types.ModuleType else {}
-            file = namespace.get("__file__")
-            if module in scripts.stand_ins.values() or (file and not scripts.is_installed(file)):
-                for name, value in reversed(list(namespace.items())):
-                    if not isinstance(value, _DEFINITIONS):
-                        namespace[name] = None
+        for name in {*scripts.stand_ins, *filter(is_users, self._new_modules())}:
+            namespace = vars(sys.modules[name])
+            for key, value in reversed(list(namespace.items())):
+                if not issubclass(type(value), _DEFINITIONS):
+                    namespace[key] = None
+
+
+def _file_of(name: str) -> str | None:
+    module = sys.modules.get(name)
+    return vars(module).get("__file__") if isinstance(module, types.ModuleType) else None
+
+
+def is_users(name: str) -> bool:
+    """Whether this module is the user's own, and not an installed one."""
+    file = _file_of(name)
+    return name in scripts.stand_ins or (file is not None and not scripts.is_installed(file))
 
 
 _DEFINITIONS = (type, types.ModuleType, types.FunctionType, str, int, float)
