@@ -19,7 +19,7 @@ _CHUNK = 1 << 16
 
 
 class State(enum.Enum):
-    OPENING = enum.auto()  # starting, or unpacking a call: it can't take a signal well
+    STARTING = enum.auto()  # until its first function is about to be called
     IN_CALL = enum.auto()
     IDLE = enum.auto()
 
@@ -30,7 +30,7 @@ class RankProcess:
     def __init__(self, setup: RankSetup, pid: int, channel: Channel, process: Any = None) -> None:
         self.setup, self.pid, self.channel = setup, pid, channel
         self.process = process  # multiprocessing's, unless torchrun is the parent
-        self.state = State.OPENING
+        self.state = State.STARTING
         self.deadline = math.inf
         self.pipes: dict[int, str] = {}  # each descriptor's stream
         self._dump = scratch_file()

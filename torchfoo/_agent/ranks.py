@@ -15,7 +15,7 @@ from torchfoo._agent.rank_process import RankProcess, State
 from torchfoo._cluster import environment
 from torchfoo._cluster.clock import Clock
 from torchfoo._protocol import messages
-from torchfoo._protocol.channel import PACKETS, Channel, send_packet
+from torchfoo._protocol.channel import PACKETS, Channel, send_packet, send_to_all
 from torchfoo._protocol.messages import File, Running
 from torchfoo._protocol.outcomes import Outcome
 from torchfoo._protocol.requests import Reply, Request
@@ -38,7 +38,7 @@ class RankProcesses:
         self.start_message, self.caller, self._listener = start, caller, listener
         self.alive: list[RankProcess] = []
         self.reaped: list[RankProcess] = []
-        self.stopping = self._interrupting = False
+        self.stopping = False
         self.imported: messages.Imported | None = None
         self.clock = Clock()
         self._askers: dict[int, File] = {}  # by request number, the socket for the reply
@@ -83,7 +83,8 @@ class RankProcesses:
     def step(self, ready: set[int], child_ended: bool) -> None:
         now = self.clock.now()
         for rank in list(self.alive):
-            rank.channel.flush()
+            if rank.channel.writing:
+                rank.channel.flush()
             if rank.channel.read_fd in ready:
                 self._relay_messages(rank)
             elif not ready.isdisjoint(rank.pipes):
@@ -112,8 +113,6 @@ class RankProcesses:
         for message in received:
             if isinstance(message, Running):
                 rank.state = State.IN_CALL
-                if self._interrupting:
-                    rank.signal(signal.SIGINT)
             elif isinstance(message, Outcome):
                 rank.state = State.IDLE
             elif isinstance(message, messages.Imported):
@@ -131,14 +130,13 @@ class RankProcesses:
         return len(received) >= _BATCH
 
     def submit(self, command: messages.Submit | messages.Resume) -> None:
-        self._interrupting = False
         for rank in self.alive:
-            rank.state = State.OPENING
+            if rank.state is State.IDLE:
+                rank.state = State.IN_CALL
         self.send(command)
 
     def send(self, command: object) -> None:
-        for rank in self.alive:
-            rank.channel.send(command)
+        send_to_all((rank.channel for rank in self.alive), command)
 
     def reply(self, reply: Reply) -> None:
         if asker := self._askers.pop(reply.number, None):
@@ -150,10 +148,9 @@ class RankProcesses:
             rank.signal(number)
 
     def interrupt(self, stacks: bool) -> None:
-        """A rank that is still opening the call gets its signal when it starts to run."""
         if stacks:
             self._dump_stacks()
-        self._interrupting = True
+        self.send(messages.Interrupt(stacks))
         self.forward(signal.SIGINT)
         self._askers.clear()
 
@@ -184,7 +181,7 @@ class RankProcesses:
         self._askers.clear()
         for rank in self.alive:
             spared = spare_idle and rank.state is State.IDLE
-            if (number == signal.SIGKILL and not spared) or rank.state is State.OPENING:
+            if (number == signal.SIGKILL and not spared) or rank.state is State.STARTING:
                 rank.kill()
             elif rank.state is State.IDLE:  # even `grace_period=0` leaves time for a plain exit
                 self._dismiss(rank, max(rank.setup.grace_period, 1) + 1, True)

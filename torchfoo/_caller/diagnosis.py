@@ -61,6 +61,10 @@ class Reports:
             self.failures.append((now, event))
 
     @property
+    def starting(self) -> set[int]:
+        return set(range(self.world_size)) - self.running if self.first else set()
+
+    @property
     def all_reported(self) -> bool:
         return len(self.outcomes) == self.world_size
 
@@ -135,10 +139,10 @@ def after_sigterm(reports: Reports) -> Cause:
 
 
 def _hang(reports: Reports, now: float, setup: RankSetup) -> Stuck | Quit | None:
-    if len(reports.running) < reports.world_size:
+    if reports.starting:
         if now - reports.clock_from < max(setup.timeout, START_TIME):
             return None
-        late = min(set(range(reports.world_size)) - reports.running)
+        late = min(reports.starting)
         return Stuck(late, sorted(reports.running), "late") if reports.running else None
     ended = reports.outcomes
     waiters = [p for p in reports.progress.values() if p.waits and p.rank not in ended]

@@ -123,7 +123,7 @@ class ErrorBuilder:
 
     def _died(self, cause: Exited) -> WorkerDiedError:
         text = f"{self._who(cause.rank)} died ({describe_exit(cause.code)})"
-        starting = self._reports.first and cause.rank not in self._reports.running
+        starting = cause.rank in self._reports.starting
         text += " while starting." if starting else "."
         if cause.code == -signal.SIGKILL:
             text += f" {_OUT_OF_MEMORY}"
@@ -156,7 +156,7 @@ class ErrorBuilder:
                 return "  had yielded" if yielded else "  had returned"
             case Quit():
                 return "  had exited"
-        return "  gave no stack" if rank in self._reports.running else "  was starting"
+        return "  was starting" if rank in self._reports.starting else "  gave no stack"
 
     def why_ended(self, error: BaseException) -> str:
         """For later uses of ranks that this error has ended."""

@@ -6,6 +6,8 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any, TypeVar
 
+from torchfoo._private import cpython
+
 T = TypeVar("T")
 
 
@@ -33,10 +35,10 @@ class Signals:
     def __enter__(self) -> None:
         if self._depth == 0 and threading.current_thread() is threading.main_thread():
             for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
-                previous = signal.getsignal(number)
-                if previous not in (None, signal.SIG_IGN):
+                previous = cpython.get_signal_handler(number)
+                if previous not in (None, cpython.IGNORE):
                     self._previous[number] = previous
-                    signal.signal(number, self._handle)
+                    cpython.set_signal_handler(number, self._handle)
         self._depth += 1
 
     def __exit__(self, *_: object) -> None:
@@ -44,7 +46,7 @@ class Signals:
         if self._depth > 0:
             return
         for number, handler in reversed(self._previous.items()):  # SIGINT last, as it may raise
-            signal.signal(number, handler)
+            cpython.set_signal_handler(number, handler)
         self._previous.clear()
         self.pending.clear()
         terminated, self.terminated = self.terminated, False

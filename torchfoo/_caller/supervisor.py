@@ -180,12 +180,11 @@ class Supervisor:
 
     def _on_ctrl_c(self) -> None:
         self._interrupts += 1
-        started = not self._reports.first or len(self._reports.running) == len(self.hostnames)
         if self._interrupts > 2:  # not even a kill was answered
             raise Interrupted
         if self._interrupts == 2:
             self._end(Stop(signal.SIGKILL))
-        elif self.state is State.IN_CALL and started:
+        elif self.state is State.IN_CALL and not self._reports.starting:
             self._recall(stacks=True)
         elif self.state is not State.RECALLING:
             self._end(Stop(signal.SIGINT, stacks=True))

@@ -1,5 +1,6 @@
 """Private APIs of CPython and its standard library."""
 
+import _signal  # type: ignore[import-not-found]
 import atexit
 import concurrent.futures.thread
 import ctypes
@@ -19,6 +20,11 @@ from typing import Any
 
 def is_importing(module: ModuleType) -> bool:
     return getattr(module.__spec__, "_initializing", False)
+
+
+# `signal.signal` and `getsignal` take ten times as long, trying to make an enum of each handler.
+set_signal_handler, get_signal_handler = _signal.signal, _signal.getsignal
+IGNORE, DEFAULT = _signal.SIG_IGN, _signal.SIG_DFL
 
 
 def raw_environment() -> dict[Any, Any]:

@@ -15,7 +15,7 @@ import sys
 import tempfile
 import weakref
 from collections import deque
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 from torchfoo._protocol.messages import File
@@ -67,9 +67,8 @@ class _Pickler(pickle.Pickler):
         if type(obj) is File:
             self.files.append(obj)
             return File, ()  # `_Unpickler` takes the next file that it has received
-        for base in (int, str):  # an exit code or a log level may be of the user's own enum
-            if isinstance(obj, base):
-                return base, base.__getnewargs__(obj)  # type: ignore[arg-type]
+        if isinstance(obj, (int, str)):  # an exit code may be of the user's own enum
+            return (int if isinstance(obj, int) else str), obj.__getnewargs__()
         return NotImplemented
 
 
@@ -134,13 +133,13 @@ class Inbox:
         self._source = source
         self._incoming = bytearray()
         self._files: deque[File] = deque()  # received ahead of their message
-        self._messages: deque[Any] = deque()
+        self.waiting: deque[Any] = deque()
 
     def next(self) -> Any:
         """Wait for one message."""
-        while not self._messages:
-            self._messages += self.read()
-        return self._messages.popleft()
+        while not self.waiting:
+            self.waiting += self.read()
+        return self.waiting.popleft()
 
     def read(self) -> list[Any]:
         """Read once, and return the messages that are now whole. `EOFError` at the end."""
@@ -221,7 +220,9 @@ class Channel:
         return bool(self._outgoing)
 
     def send(self, *messages: object) -> None:
-        body, files = _dumps(messages)
+        self._queue(*_dumps(messages))
+
+    def _queue(self, body: bytes, files: list[File]) -> None:
         if self._socket:
             frames = _local_frames(body, files, self._packets)
         else:
@@ -274,6 +275,12 @@ class Channel:
             self._socket.detach()
         for fd in {self.read_fd, self.write_fd}:
             os.close(fd)
+
+
+def send_to_all(channels: Iterable[Channel], message: object) -> None:
+    body, files = _dumps([message])
+    for channel in channels:
+        channel._queue(body, files)
 
 
 def _close_in_child() -> None:

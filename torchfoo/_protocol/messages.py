@@ -217,7 +217,7 @@ class Exit(NamedTuple):
 
 
 class Running(NamedTuple):
-    """The function is about to be called."""
+    """The rank's first function is about to be called."""
 
     rank: int
 

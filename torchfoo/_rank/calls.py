@@ -14,6 +14,7 @@ from torchfoo._group.helpers import current_device
 from torchfoo._group.invocation import Invocation, take_paused
 from torchfoo._group.process_group import START_TIME
 from torchfoo._packing import random_state
+from torchfoo._private import cpython
 from torchfoo._protocol.messages import Attach, Resume, Running, Submit
 from torchfoo._protocol.outcomes import Effects, Outcome, Quit, Raised, Returned
 from torchfoo._rank import patches, process
@@ -24,8 +25,8 @@ from torchfoo._rank.watch import WatchThread
 class CallRunner:
     """Turns each `Submit` or `Resume` into exactly one `Outcome`, whatever the user's code raises.
 
-    SIGINT reaches the user's code alone: the agent sends it only after `Running`, and one that
-    comes too late is ignored.
+    SIGINT reaches the user's code alone, and is ignored outside it. One that comes too early isn't
+    lost: the agent sends `Interrupt` ahead of it, and `_step` looks for that.
     """
 
     def __init__(self, rank: Rank, attach: Attach, watch: WatchThread) -> None:
@@ -35,7 +36,7 @@ class CallRunner:
         if attach.listener:
             self._listener = socket.socket(fileno=os.dup(attach.listener.fd))
         self._on_sigint: Any = self._raise_interrupt
-        self._seeded = self._saw_sigint = False
+        self._is_first, self._seeded, self._saw_sigint = True, False, False
 
     def run(self, command: Submit | Resume) -> Outcome:
         rank, stage, running = self._setup.rank, "start", None
@@ -84,11 +85,17 @@ class CallRunner:
 
     def _step(self, running: Invocation, how: str, value: Any) -> tuple[bool, Any]:
         try:
-            signal.signal(signal.SIGINT, self._on_sigint)
-            self._connection.send(Running(self._setup.rank))
+            cpython.set_signal_handler(signal.SIGINT, self._on_sigint)
+            if self._is_first:
+                self._is_first = False
+                self._connection.send(Running(self._setup.rank))
+            if self._connection.is_interrupted():
+                raise KeyboardInterrupt
             return running.step(how, value)
         finally:
-            self._on_sigint = signal.signal(signal.SIGINT, signal.SIG_IGN) or signal.SIG_DFL
+            self._on_sigint = (
+                cpython.set_signal_handler(signal.SIGINT, cpython.IGNORE) or cpython.DEFAULT
+            )
 
     def _raise_interrupt(self, *_: object) -> None:
         self._saw_sigint = True

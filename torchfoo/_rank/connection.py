@@ -6,7 +6,7 @@ import socket
 from typing import Any, NamedTuple, NoReturn
 
 from torchfoo._packing.calls import CallOpener
-from torchfoo._protocol.channel import PACKETS, Inbox, send_packet
+from torchfoo._protocol.channel import PACKETS, Inbox, send_packet, wait
 from torchfoo._protocol.messages import File, RankSetup, Record
 from torchfoo._protocol.requests import Request
 
@@ -33,6 +33,10 @@ class RankConnection:
             return self._commands.next()
         except EOFError:
             _die()
+
+    def is_interrupted(self) -> bool:
+        """Only `Interrupt` or `Exit` can follow a call that has no outcome yet."""
+        return bool(self._commands.waiting or wait([self._socket.fileno()], [], 0))
 
     def send(self, message: object) -> None:
         try:
