@@ -141,6 +141,48 @@ def one_call(rng):
     return fault, right
 
 
+def count_up():
+    number = 0
+    while True:
+        yield (number := number + 1)
+
+
+def growth(repeats=100_000):
+    """What many calls and yields add to the caller, the agent and the ranks."""
+
+    def held():
+        family = [psutil.Process(), *psutil.Process().children(recursive=True)]
+        return sum(p.memory_info().rss for p in family) / 2**20, sum(p.num_fds() for p in family)
+
+    def use(times):
+        for number in range(times):
+            next(values)
+            ranks.run(lambda note, number=number: note(number), tfoo.on_caller(str))
+
+    with tfoo.Ranks(2, start_method="forkserver") as ranks:
+        values = ranks.run(count_up)
+        use(repeats // 20)
+        before = held()
+        use(repeats)
+        memory, fds = (after - then for after, then in zip(held(), before, strict=True))
+    print(f"{repeats} calls and as many yields add {memory:.1f} MiB and {fds} descriptors")
+    return memory > 5 or fds > 0
+
+
+def abandon(rng):
+    """Leave a generator or a `Ranks` to the collector, or kill their caller."""
+    how = rng.choices(["generator", "Ranks", "killed caller"], [10, 10, 1])[0]
+    if how == "generator":
+        next(tfoo.parallelize(rng.randint(2, 4), start_method="forkserver")(count_up)())
+    elif how == "Ranks":
+        next(tfoo.Ranks(rng.randint(2, 4), start_method="forkserver").run(count_up))
+    else:
+        code = "import os, torchfoo; ranks = torchfoo.Ranks(2); os.kill(os.getpid(), 9)"
+        support.run(sys.executable, "-c", code, check=False)
+        support.until(lambda: not support.leftovers(), 20)
+    return f"abandoned: {how}", True
+
+
 def main(calls=500, seed=0):
     def held():
         """All that a call could leak. The caller has two descriptors for each warm agent."""
@@ -158,7 +200,7 @@ def main(calls=500, seed=0):
         for _ in range(calls):
             faulthandler.dump_traceback_later(HANG, exit=True)
             start = time.monotonic()
-            fault, right = one_call(rng)
+            fault, right = abandon(rng) if rng.random() < 0.1 else one_call(rng)
             slowest = max(slowest, time.monotonic() - start)
             planted[fault] += 1
             wrong += not right
@@ -168,7 +210,8 @@ def main(calls=500, seed=0):
     print(", ".join(f"{fault}: {count}" for fault, count in planted.most_common()))
     print(f"{calls} calls, seed {seed}: no hang, {wrong} wrong, {leaks} leaks;", end=" ")
     print(f"the slowest took {slowest:.1f} s")
-    return bool(wrong or leaks)
+    faulthandler.cancel_dump_traceback_later()
+    return growth(200 * calls) or bool(wrong or leaks)
 
 
 if __name__ == "__main__":
