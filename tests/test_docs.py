@@ -34,11 +34,13 @@ def test_the_first_example(monkeypatch):
     assert "0.weight" in torch.load("digits.pt")
 
 
+@pytest.mark.integration
 def test_the_sweep():
     output = run(sys.executable, ROOT / "examples/sweep.py").stdout
     losses = {lr: float(loss) for lr, loss in re.findall(r"lr (\S+) +loss +(\S+)", output)}
-    assert len(losses) == 6
+    assert len(losses) == 10
     assert losses[output.split()[-1]] == min(losses.values()) < 0.5
+    assert "pruned at step 10" in output
 
 
 def follow_tutorial(step, *more):

@@ -155,4 +155,5 @@ def test_the_example_notebook(cell):
     cells = json.loads((ROOT / "examples/notebook.ipynb").read_text())["cells"]
     shown = [cell("".join(c["source"])) for c in cells if c["cell_type"] == "code"]
     assert [each.error for each in shown if each.error] == []
+    assert sum(len(each.displays) for each in shown) == 5
     assert float(re.search(r"accuracy: ([\d.]+)%", shown[-1].stdout)[1]) > 90
