@@ -85,6 +85,9 @@ def main():
     transfer, sharing = measure("costs.py", "transfer"), measure("costs.py", "sharing")
     growth, repetition = measure("costs.py", "growth"), measure("costs.py", "repetition")
     speeds = steps_per_second()
+    alive = {ranks: measure("alive.py", "calls", ranks) for ranks in RANKS}
+    records, real = measure("alive.py", "records"), measure("alive.py", "real_script")
+    others = {script: measure(script) for script in ("packing.py", "collectives.py")}
     draw(later)
 
     def ratios(top, one, bottom, other, digits):
@@ -119,6 +122,13 @@ def main():
         "200 calls add": ", ".join(f"{amount:.3g} {what}" for what, amount in repetition.items()),
     }
     table(["", "measured"], results.items())
+    table(
+        ["milliseconds", *(f"{n} ranks" for n in RANKS)],
+        [[name, *(f"{alive[n][name] * 1000:.3g}" for n in RANKS)] for name in alive[RANKS[0]]],
+    )
+    table(["a log record", "microseconds"], [[k, f"{v * 1e6:.3g}"] for k, v in records.items()])
+    table(["with transformers", "seconds"], [[k, f"{v:.3g}"] for k, v in real.items()])
+    print(json.dumps(others, indent=2))
 
 
 if __name__ == "__main__":
