@@ -11,11 +11,12 @@ nox.options.reuse_existing_virtualenvs = True
 nox.options.error_on_missing_interpreters = True
 
 TORCH = "torch==2.13.0"
+SIDE_BY_SIDE = ["--numprocesses=4"]  # the tests spend much of their time waiting
 PROJECT = nox.project.load_toml("pyproject.toml")
 
 
-def install(session, *groups, torch=TORCH):
-    session.install(torch, "-e", ".", *nox.project.dependency_groups(PROJECT, *groups))
+def install(session, *groups, torch=TORCH, options=()):
+    session.install(*options, torch, "-e", ".", *nox.project.dependency_groups(PROJECT, *groups))
 
 
 @nox.session
@@ -29,7 +30,7 @@ def lint(session):
 @nox.session
 def types(session):
     """Check the package's types."""
-    install(session, "types")
+    install(session, "types", options=["--no-compile"])  # mypy reads the sources alone
     session.run("mypy")
 
 
@@ -37,14 +38,14 @@ def types(session):
 def tests(session):
     """Run the tests for one machine. Those that need a GPU skip without one."""
     install(session, "test")
-    session.run("pytest", *session.posargs)
+    session.run("pytest", *SIDE_BY_SIDE, *session.posargs)
 
 
 @nox.session
 def integrations(session):
     """Test with transformers, accelerate, Lightning Fabric, FSDP2 and Hydra."""
     install(session, "test", "integrations")
-    session.run("pytest", "-m", "integration", *session.posargs)
+    session.run("pytest", "-m", "integration", "--numprocesses=2", *session.posargs)
 
 
 @nox.session
@@ -68,7 +69,7 @@ def oldest(session):
     """Run the tests on the oldest Python, torch and cloudpickle that torchfoo supports."""
     install(session, "test", torch="torch==2.8.0")
     session.install("cloudpickle==3.0.0")
-    session.run("pytest", *session.posargs)
+    session.run("pytest", *SIDE_BY_SIDE, *session.posargs)
 
 
 @nox.session(python="3.15")
@@ -76,7 +77,7 @@ def newest(session):
     """Run the tests on the newest torch, and the newest Python that it is built for."""
     install(session, "test", torch="torch")
     session.install("--upgrade", "torch")
-    session.run("pytest", *session.posargs)
+    session.run("pytest", *SIDE_BY_SIDE, *session.posargs)
 
 
 @nox.session
