@@ -12,6 +12,14 @@ import programs
 import support
 
 
+def healthy_by_us(seed):
+    try:
+        return programs.run_healthy(seed)
+    except Exception as error:
+        print(f"FALSE ALARM, seed {seed}: {error}", flush=True)
+        return False
+
+
 def under_torchrun(size, *arguments):
     command = support.torchrun(f"--nproc-per-node={size}")
     return support.run(*command, programs.__file__, *arguments, check=False)
@@ -39,7 +47,7 @@ def main(count=300, first=0):
         sized = [seed for seed in seeds if programs.healthy(seed).size == size]
         batches += [sized[start : start + 25] for start in range(0, len(sized), 25)]
     with ThreadPoolExecutor(6) as pool:  # the programs mostly sleep
-        ours = sum(pool.map(programs.run_healthy, seeds))
+        ours = sum(pool.map(healthy_by_us, seeds))
         verdicts = dict(zip(seeds, pool.map(programs.run_broken, seeds), strict=True))
     wrong = {seed: text for seed, text in verdicts.items() if text not in ("alone", "in a cycle")}
     print(f"healthy, by us: {ours} of {count}")

@@ -40,6 +40,15 @@ def collect_from_any(rank):
         assert {dist.recv(one()), dist.recv(one())} == {1, 2}
 
 
+def collect_late_from_any(rank):
+    if rank == 0:
+        time.sleep(SLOW)
+        assert {dist.recv(one()), dist.recv(one())} == {1, 2}
+    else:
+        dist.send(one(), 0)
+        time.sleep(0.5)
+
+
 def local_future(rank):
     future = torch.futures.Future()
     if rank == 0:
@@ -54,7 +63,13 @@ def receive_that_nobody_waits_for(rank):
         assert not stop.is_completed()
 
 
-HEALTHY = [pipeline, collect_from_any, local_future, receive_that_nobody_waits_for]
+HEALTHY = [
+    pipeline,
+    collect_from_any,
+    collect_late_from_any,
+    local_future,
+    receive_that_nobody_waits_for,
+]
 
 
 @pytest.mark.parametrize("program", HEALTHY)

@@ -38,7 +38,7 @@ def missing(wait: Wait, ranks: Mapping[int, Progress]) -> list[int]:
         return [peer for peer in peers if wait.group not in ranks[peer].counts]
     # Nothing is known of a peer that has destroyed the group.
     counts = {
-        peer: ranks[peer].counts[wait.group].get(wait.counter, 0)
+        peer: _reached(ranks[peer].counts[wait.group], wait.counter)
         for peer in peers
         if wait.group in ranks[peer].counts
     }
@@ -47,6 +47,12 @@ def missing(wait: Wait, ranks: Mapping[int, Progress]) -> list[int]:
         could_send = [peer for peer in peers if not ranks[peer].finished]
         return (could_send or peers) if short else []
     return [peer for peer, count in counts.items() if count < wait.count]
+
+
+def _reached(counts: Mapping[str, int], counter: str) -> int:
+    """An unfinished receive from any source may be the one that a send needs."""
+    spare = counts.get("from any", 0) if counter.startswith("from ") else 0
+    return counts.get(counter, 0) + spare
 
 
 def find_abandoned(waiters: Collection[Progress], finished: Mapping[int, Progress]) -> Stuck | None:

@@ -26,6 +26,7 @@ _NEWEST_SHOWN = (2, 16)  # the tests have shown the watch to see gloo's waits up
 
 _messages: "weakref.WeakKeyDictionary[Any, Counter[str]]" = weakref.WeakKeyDictionary()  # by group
 _needs: "weakref.WeakKeyDictionary[Any, list[Wait]]" = weakref.WeakKeyDictionary()  # by `Work`
+_from_any: "weakref.WeakKeyDictionary[Any, Any]" = weakref.WeakKeyDictionary()  # `Work` to group
 _in_wait: dict[int, list[Wait]] = {}  # by thread
 
 
@@ -59,9 +60,13 @@ def counting() -> Iterator[None]:
             needs = [need._replace(timeout=seconds) for need in needs]
         try:
             _in_wait[threading.get_ident()] = needs
-            return original_wait(self, *args, **kwargs)
+            result = original_wait(self, *args, **kwargs)
         finally:
             _in_wait.pop(threading.get_ident(), None)
+        if group := _from_any.pop(self, None):  # its source is known now
+            source = torch_runtime.members(group)[torch_runtime.source_of(self)]
+            _messages[group].update({f"from {source}": 1, "from any": -1})
+        return result
 
     with ExitStack() as undo:
         for method in (send, recv, recv_anysource, wait):
@@ -98,6 +103,8 @@ def _post(group: Any, post: Callable[..., Any], args: Any, kwargs: Any, way: str
         needs.append(Wait(others, name, f"to {me}", total, limit, pooled=True))
     if work is not None:  # nccl gives none inside a batch
         _needs[work] = needs
+        if way == "from any" and backend.name() == "gloo":
+            _from_any[work] = group
     return work
 
 

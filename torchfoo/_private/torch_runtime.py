@@ -46,6 +46,10 @@ def sequence_number(backend: Any) -> int:
     return 0
 
 
+def source_of(work: Any) -> int:
+    return work._source_rank()
+
+
 def timeout_of(backend: Any) -> float:
     return backend.options._timeout.total_seconds() if hasattr(backend, "options") else math.inf
 
