@@ -281,6 +281,18 @@ def test_in_place_with_a_generator_that_is_left_early():
     assert model.bias.item() == last
 
 
+@pytest.mark.parametrize("alive", [False, True], ids=["decorated", "Ranks"])
+def test_in_place_with_a_generator_that_fails_on_another_rank(alive):
+    def grow(model):
+        model.bias.data.fill_(7)
+        yield 1 / (1 - tfoo.get_rank())
+
+    model = torch.nn.Linear(1, 1)
+    with pytest.raises(ZeroDivisionError), tfoo.Ranks(1 + alive, in_place=True) as ranks:
+        list(ranks.run(grow, model) if alive else tfoo.parallelize(2, in_place=True)(grow)(model))
+    assert model.bias.item() == 7
+
+
 def test_if_every_rank_catches_ctrl_c_the_call_returns():
     @tfoo.parallelize(2)
     def train():

@@ -1,5 +1,7 @@
 """`Ranks` and `Kept`."""
 
+import contextlib
+import ctypes
 import gc
 import importlib
 import os
@@ -185,6 +187,52 @@ def test_a_group_that_was_left_in_a_collective_is_made_afresh(work, kind):
             ranks.run(work)
         assert "such as DDP's, must be made again" in caught.value.__notes__[0]
         assert ranks.run(Counter.add, counter, 1) == [1, 2, 3]
+
+
+def test_a_paused_generator_goes_on_in_the_new_group():
+    def totals():
+        while True:
+            yield tfoo.all_reduce(1, "sum")
+
+    def catch_ctrl_c():
+        with contextlib.suppress(KeyboardInterrupt):
+            interrupt_a_deadlock()
+
+    with tfoo.Ranks(3) as ranks:
+        values = ranks.run(totals)
+        assert next(values) == 3
+        with pytest.warns(RuntimeWarning, match="made afresh"):
+            ranks.run(catch_ctrl_c)
+        assert next(values) == 3
+
+
+@sizes
+def test_close_closes_paused_generators(size):
+    def pause():
+        try:
+            yield
+        finally:
+            Path(f"left-{tfoo.get_rank()}").touch()
+
+    with tfoo.Ranks(size) as ranks:
+        next(first := ranks.run(pause))
+        next(second := ranks.run(pause))
+        ranks.run(tfoo.rank_zero_only(tfoo.on_caller(first.close if size > 1 else int)))
+    assert len(os.listdir()) == size
+    with pytest.raises(RuntimeError, match="they were closed"):
+        next(second)
+
+
+def test_a_kept_can_be_reached_from_a_ranks_other_threads():
+    with tfoo.Ranks() as ranks, ThreadPoolExecutor() as pool:
+        kept = ranks.keep(int, "7")
+        assert ranks.run(lambda: pool.submit(kept.get).result(20)) == 7
+
+
+def test_timeout_names_a_rank_that_holds_the_gil_from_the_start():
+    ranks = tfoo.Ranks(2, timeout=1, grace_period=1)
+    with ranks, pytest.raises(tfoo.WorkerStuckError, match=r"rank 1 on .* past the timeout"):
+        ranks.run(lambda: ctypes.PyDLL(None).pause() if tfoo.get_rank() else tfoo.barrier())
 
 
 def ignore_ctrl_c():

@@ -3,7 +3,7 @@
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from typing import Any, ParamSpec, TypeVar
 
 from torchfoo._api import at_the_end, checked_options, undecorated
@@ -32,6 +32,9 @@ class _SharedWorld(World):
         self._holder: int | None = None
         self._chores: deque[Callable[[], None]] = deque()
         self._closed = False
+        self._paused: list[
+            CallMode
+        ] = []  # in order, which is the same in every process of a launcher
         self.kept: set[int] = set()
 
     @property
@@ -55,9 +58,11 @@ class _SharedWorld(World):
     def _do_chores(self) -> None:
         while self._chores and self._lock.acquire(blocking=False):
             try:
+                self._holder = threading.get_ident()
                 if self._chores:
                     self._chores.popleft()()
             finally:
+                self._holder = None
                 self._lock.release()
 
     def check_open(self) -> None:
@@ -67,12 +72,32 @@ class _SharedWorld(World):
     def submit(self, call: Call, mode: CallMode) -> Step:
         with self._turn():
             self.check_open()
-            return self._world.submit(call, mode)
+            if mode.streams:
+                self._paused.append(mode)
+            return self._noted(mode, self._world.submit(call, mode))
 
     def resume(self, mode: CallMode, how: str, value: Any) -> Step:
+        if how == "close" and self._holder == threading.get_ident():  # the collector closes it
+            self._chores.append(lambda: self._close_generator(mode))
+            return Success([None], [])
         with self._turn():
             self.check_open()
-            return self._world.resume(mode, how, value)
+            if how == "close":
+                self._forget(mode)
+            return self._noted(mode, self._world.resume(mode, how, value))
+
+    def _noted(self, mode: CallMode, step: Step) -> Step:
+        if isinstance(step, Success):
+            self._forget(mode)
+        return step
+
+    def _forget(self, mode: CallMode) -> None:
+        self._paused = [each for each in self._paused if each != mode]
+
+    def _close_generator(self, mode: CallMode) -> None:
+        self._forget(mode)
+        if not self._world.ended:
+            self._world.resume(mode, "close", None)
 
     def drop(self, number: int) -> None:
         self.kept.discard(number)
@@ -89,7 +114,9 @@ class _SharedWorld(World):
 
     def _close(self) -> None:
         self._closed = True
-        self._world.close()
+        with closing(self._world):
+            for mode in list(self._paused):
+                self._close_generator(mode)
         while self.kept:
             self._world.drop(self.kept.pop())
 

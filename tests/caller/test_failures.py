@@ -222,7 +222,8 @@ def test_the_result_is_kept_if_the_agent_is_killed_after_all_returned():
         atexit.register(os.kill, os.getppid(), signal.SIGKILL)
         return "kept"
 
-    assert tfoo.launch(work)[0] == "kept"
+    with pytest.warns(RuntimeWarning, match="rank 0 returned, but died"):
+        assert tfoo.launch(work)[0] == "kept"
 
 
 def test_a_collective_inside_rank_zero_only(start_method):

@@ -47,7 +47,7 @@ class Agent:
 
     def __init__(self, caller: Channel, remote: bool) -> None:
         self.caller, self.remote = caller, remote
-        self.terms = Prepare(None, {}, silence=60, idle=60)
+        self.last_prepare = Prepare(None, {}, silence=60, idle=60)
         self.engaged = False  # from `Prepare` to `Done`
         self.gpus = devices.count_in_fork()
         self.warm: warm.WarmImports | None = None
@@ -82,7 +82,7 @@ class Agent:
             readers.append(self.caller.read_fd)
         if self.caller.writing:
             writers.append(self.caller.write_fd)
-        timeout: float | None = min(1, self.terms.silence / 10)
+        timeout: float | None = min(1, self.last_prepare.silence / 10)
         if self.ranks:
             if self.caller.backlog < _BACKLOG:
                 readers += self.ranks.readers()
@@ -95,7 +95,7 @@ class Agent:
 
     def _beat(self) -> None:
         now = self._clock.now()
-        if self.engaged and self.remote and now - self._beat_at > self.terms.silence / 10:
+        if self.engaged and self.remote and now - self._beat_at > self.last_prepare.silence / 10:
             if not self.caller.writing:  # they must not pile up while the caller isn't reading
                 self.caller.send(messages.Heartbeat())
             self._beat_at = now
@@ -103,7 +103,7 @@ class Agent:
     def _check_caller(self) -> None:
         self._beat()
         now = self._clock.now()
-        patience = self.terms.silence if self.engaged else self.terms.idle
+        patience = self.last_prepare.silence if self.engaged else self.last_prepare.idle
         if now - self._heard_at > patience and (self.remote or not self.engaged):
             self._hang_up()
 
@@ -137,7 +137,7 @@ class Agent:
     def _obey(self, message: Any) -> None:
         match message:
             case Prepare():
-                self.terms, self.engaged = message, True
+                self.last_prepare, self.engaged = message, True
                 self.caller.send(self._prepare(message.preload))
             case Listen():
                 address, port, listener = network.open_meeting_point(*message)
@@ -190,7 +190,7 @@ class Agent:
         """How the next ranks' variables differ from ours, but for those that we set ourselves."""
         unset = {} if self.remote else dict.fromkeys(os.environ)
         ours = "OMP_NUM_THREADS", "PYTHONOPTIMIZE", "PYTHONPATH", "PYTHONUNBUFFERED"
-        return {n: v for n, v in {**unset, **self.terms.env}.items() if n not in ours}
+        return {n: v for n, v in {**unset, **self.last_prepare.env}.items() if n not in ours}
 
     def _start(self, start: messages.Start) -> None:
         kind = RankProcesses if start.torchrun is None else TorchrunProcesses

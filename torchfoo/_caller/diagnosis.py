@@ -43,6 +43,7 @@ class Reports:
         if isinstance(event, Running):
             self.running.add(event.rank)
             self.clock_from = now
+            self.note(event.progress, now, our_doing)
         elif isinstance(event, Progress):
             # Two threads of a rank send these, so an older one may come later.
             if event.taken_at >= self.progress.get(event.rank, event).taken_at:
@@ -150,13 +151,22 @@ def _hang(reports: Reports, now: float, setup: RankSetup) -> Stuck | Quit | None
         return None
     finished = {rank: p for rank, p in reports.progress.items() if p.finished and rank in ended}
     found = find_abandoned(waiters, finished)
-    for waiter in waiters if now - reports.clock_from >= setup.timeout else ():
+    if not found and now - reports.clock_from >= setup.timeout:
+        found = _overdue(reports, waiters, setup)
+    if found and isinstance(outcome := ended.get(found.rank), Quit):
+        return outcome
+    return found
+
+
+def _overdue(reports: Reports, waiters: list[Progress], setup: RankSetup) -> Stuck | None:
+    for waiter in waiters:
         for wait in waiter.waits:
-            # An operation with a timeout of its own is left to torch.
-            if abs(wait.timeout - setup.torch_timeout) < 0.01 and wait.seconds >= setup.timeout:
-                found = found or find_late(waiter.rank, wait, reports.progress, ended)
-    outcome = found and ended.get(found.rank)
-    return outcome if isinstance(outcome, Quit) else found
+            has_own_timeout = abs(wait.timeout - setup.torch_timeout) > 0.01  # that is torch's job
+            if wait.seconds < setup.timeout or has_own_timeout:
+                continue
+            if late := find_late(waiter.rank, wait, reports.progress, reports.outcomes):
+                return late
+    return None
 
 
 def _left_behind(reports: Reports, now: float, setup: RankSetup) -> Cause | None:
@@ -172,8 +182,10 @@ def _left_behind(reports: Reports, now: float, setup: RankSetup) -> Cause | None
 
 def _behind_timeout(reports: Reports, waiter: Progress | None) -> Stuck | None:
     """The late rank, if torch ended `waiter` for having waited too long."""
-    for wait in waiter.waits if waiter else ():
-        if waiter and wait.seconds + _WATCH_LAG >= wait.timeout:
+    if waiter is None:
+        return None
+    for wait in waiter.waits:
+        if wait.seconds + _WATCH_LAG >= wait.timeout:
             return find_late(waiter.rank, wait, reports.progress, reports.outcomes)
     return None
 

@@ -20,6 +20,7 @@ from torchfoo._packing.calls import CallPacker
 from torchfoo._protocol import messages
 from torchfoo._protocol.messages import Exited, Lost, Stop
 from torchfoo._protocol.outcomes import Raised
+from torchfoo._protocol.progress import Progress
 from torchfoo._protocol.requests import Request, Resumed
 
 _TICK = 0.05
@@ -37,7 +38,7 @@ class State(enum.Enum):
 class Supervisor:
     """Runs in the thread that made the call, and only while one of its methods does.
 
-    - `run` returns with the ranks either all idle, or all gone.
+    - `run` returns with the ranks either all idle, or all gone. A third Ctrl-C raises instead.
     - All that a rank printed during a call has been shown by then.
     - After `close` no process is left but warm agents, in whatever state it was called.
     """
@@ -53,7 +54,9 @@ class Supervisor:
         self._options, self._output, self._signals = options, output, signals
         self._services = Services(packer, signals, self.agents.send_to)
         self._overstayed: set[int] = set()
-        self._clock, self._steps = Clock(), 0
+        self._clock, self._steps, self._interrupts = Clock(), 0, 0
+        self._recalled_at: float | None = None
+        self._last_progress: dict[int, Progress] = {}
 
     def start(self, layout: Layout, restarts: int) -> None:
         self.agents.start(layout.hosts)
@@ -68,7 +71,8 @@ class Supervisor:
         """Follow one step of a call. With `recall`, a failure needn't end the ranks."""
         self._reports = reports = Reports(len(self.hostnames), self._clock.now(), self._steps == 0)
         self._steps += 1
-        self.cause, self._interrupts, self._aborted = None, 0, False
+        reports.progress = self._last_progress
+        self.cause, self._recalled_at, self._aborted = None, None, False
         self.agents.send(command)
         self.state = State.IN_CALL
         while self.state in (State.IN_CALL, State.RECALLING):
@@ -80,10 +84,15 @@ class Supervisor:
         if self.state is State.ENDING:
             self._await_exits()
         self._output.finish()
+        self._interrupts = 0
+        # A rank reports only what changes, and nothing at all while it holds the GIL.
+        self._last_progress = {r: Progress(r, p.counts) for r, p in reports.progress.items()}
         return reports
 
     def reset_group_if_broken(self) -> bool:
-        """After a failed call whose ranks are idle. The next call then makes a new group."""
+        """For idle ranks. Only a recall can have broken it, and their next step makes a new one."""
+        if self._recalled_at is None:
+            return False
         broken = self._aborted or self._reports.has_knock_on
         if broken or not are_in_step(self._reports.progress.values()):
             self.agents.send(messages.ResetGroup())
@@ -124,7 +133,7 @@ class Supervisor:
 
     def _follow_recall(self) -> None:
         reports, grace_period = self._reports, self._options.grace_period
-        waited = self._clock.now() - self._recalled_at
+        waited = self._clock.now() - (self._recalled_at or 0)
         if reports.has_death:
             self._end(Stop(signal.SIGTERM))
         elif reports.all_reported:
@@ -156,6 +165,14 @@ class Supervisor:
                 name_ranks(working),
             )
         self._await_exits()
+        exits = self._reports.exits
+        ranks = set(range(len(self.hostnames))) - self._overstayed
+        died = [rank for rank in ranks if rank not in exits or exits[rank].code]
+        if died and not (self._signals.interrupt or self.terminated):
+            warn(
+                f"{name_ranks(died)} returned, but died before finishing its exit; what its "
+                "threads and exit hooks were writing may be incomplete"
+            )
         if self._overstayed:
             warn(
                 f"{name_ranks(self._overstayed)} returned but didn't exit, and was cut short: a "

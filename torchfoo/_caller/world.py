@@ -12,7 +12,7 @@ from torchfoo._caller.output import OutputRelay
 from torchfoo._caller.report import ErrorBuilder
 from torchfoo._caller.signals import Interrupted, Signals
 from torchfoo._caller.supervisor import State, Supervisor
-from torchfoo._errors import LaunchError
+from torchfoo._errors import LaunchError, warn
 from torchfoo._group import callbacks
 from torchfoo._group.invocation import stateful_arguments
 from torchfoo._group.stuck import Stuck
@@ -46,7 +46,7 @@ class SupervisedWorld(World):
         self._output = OutputRelay(self._options.show_ranks)
         self._supervisor: Supervisor | None = None
         self._restarts = 0
-        self._first: Submit | None = None  # what a restart sends
+        self._restart_command: Submit | None = None
         self._stateful: dict[int, list[Any]] = {}  # by call, the arguments for `in_place`
         self._held_by_ranks: list[object] = []  # `on_caller` wrappers, which must outlive the call
         self._surroundings = layout.surroundings()
@@ -67,7 +67,7 @@ class SupervisedWorld(World):
             if self._options.log_dir and mode.logged:
                 self._output.log_to(self._options.log_dir, getattr(call.func, "__name__", "call"))
             if self._options.max_restarts:
-                self._first = submit
+                self._restart_command = submit
             if mode.in_place:
                 self._stateful[mode.number] = list(stateful_arguments(call))
             return submit
@@ -76,16 +76,19 @@ class SupervisedWorld(World):
         return self._step(pack, mode)
 
     def resume(self, mode: CallMode, how: str, value: Any) -> Step:
-        if how != "send":  # the caller has asked for whatever follows
-            self._first = None
-        return self._step(lambda: Resume(mode, how, self._packer.pack(value)), mode)
+        if how != "send":  # no restart after `throw` or `close`
+            self._restart_command = None
+        step = self._step(lambda: Resume(mode, how, self._packer.pack(value)), mode)
+        if how == "close":
+            self._stateful.pop(mode.number, None)
+        return step
 
     def drop(self, number: int) -> None:
         if self._supervisor and not self.ended:
             self._supervisor.agents.send(messages.Drop(number))
 
     def close(self) -> None:
-        self.ended, self._first = self.ended or "they were closed", None
+        self.ended, self._restart_command = self.ended or "they were closed", None
         with self._signals, suppress(Interrupted):  # Ctrl-C itself is raised on the way out
             if self._supervisor:
                 self._supervisor.close()
@@ -100,9 +103,13 @@ class SupervisedWorld(World):
         with self._signals:
             try:
                 step = self._run(self._signals.interruptible(pack), mode)
-                while self._first and isinstance(step, Failure) and self._may_restart(step.error):
+                while (
+                    self._restart_command
+                    and isinstance(step, Failure)
+                    and self._may_restart(step.error)
+                ):
                     self._restart(step.error)
-                    step = self._run(self._first, mode)
+                    step = self._run(self._restart_command, mode)
             except Interrupted:
                 step = Failure(LaunchError("SIGTERM came before the ranks had started"))
             finally:
@@ -111,10 +118,12 @@ class SupervisedWorld(World):
                     self._supervisor.close()
             if interrupt := self._signals.take_interrupt():
                 step = Failure(interrupt)
-            if not isinstance(step, Paused):
+            if (
+                isinstance(step, Success) or not mode.streams
+            ):  # a failed generator is yet to be closed
                 self._stateful.pop(mode.number, None)
-                if self._supervisor:
-                    self._supervisor.cause = None  # it may hold a file
+            if self._supervisor:
+                self._supervisor.cause = None  # it may hold a file
             return step
 
     def _run(self, command: Submit | Resume, mode: CallMode) -> Step:
@@ -125,25 +134,31 @@ class SupervisedWorld(World):
         self._output.begin(len(supervisor.hostnames))
         reports = supervisor.run(command, recall=self._reusable or mode.in_place)
         try:
-            self._take_in(reports, mode)
-            return self._conclude(supervisor, reports)
+            self._apply_effects(reports, mode)
+            return self._conclude(supervisor, reports, mode)
         finally:
             reports.outcomes.clear()  # their files would live as long as the user's traceback
             reports.failures.clear()
 
-    def _conclude(self, supervisor: Supervisor, reports: Reports) -> Step:
+    def _conclude(self, supervisor: Supervisor, reports: Reports, mode: CallMode) -> Step:
         errors = ErrorBuilder(reports, supervisor.hostnames, self._packer, self._output.log_file)
-        if (error := self._error(supervisor, reports, errors)) is None:
-            return self._value(reports, supervisor.hostnames)
-        if self._reusable and supervisor.state is State.IDLE:
-            if supervisor.reset_group_if_broken():
+        error = self._error(supervisor, reports, errors)
+        # A generator that is paused in rank 0 gives its `in_place` state only as it is closed.
+        wanted = self._reusable or (mode.streams and (mode.in_place or error is None))
+        goes_on = wanted and supervisor.state is State.IDLE
+        if goes_on and supervisor.reset_group_if_broken():
+            if error is None:
+                warn(REMADE)
+            elif self._reusable:
                 add_note(error, REMADE)
-        else:
+        if error is None:
+            return self._value(reports, supervisor.hostnames)
+        if not goes_on:
             supervisor.close(after_failure=True)
             self.ended = errors.why_ended(error)
         return Failure(error)
 
-    def _take_in(self, reports: Reports, mode: CallMode) -> None:
+    def _apply_effects(self, reports: Reports, mode: CallMode) -> None:
         """What the ranks leave behind in the caller, however the call has ended."""
         tokens = {token for each in reports.outcomes.values() for token in each.effects.callbacks}
         self._held_by_ranks = [callbacks.by_token.get(token) for token in tokens]
@@ -201,6 +216,8 @@ class SupervisedWorld(World):
         return False
 
     def _restart(self, error: BaseException) -> None:
+        assert self._supervisor
+        self._supervisor.close(after_failure=True)
         self._supervisor, self.ended = None, None
         self._restarts += 1
         limit, cause = self._options.max_restarts, error.__cause__ or error

@@ -4,7 +4,6 @@ So a traceback or a debugger that reaches this file has left the user's code.
 """
 
 import inspect
-import threading
 import uuid
 import weakref
 from collections.abc import Callable, Generator, Iterator
@@ -16,7 +15,7 @@ from torchfoo._protocol.messages import CallMode
 # What this process holds as a rank, by the number of the call that made it.
 _kept: dict[int, Any] = {}
 _paused: dict[int, "Invocation"] = {}
-_running = threading.local()
+_running: list["Invocation"] = []
 
 _NOTES = {
     "initialize the default process group twice": (
@@ -33,6 +32,11 @@ def new_number() -> int:
     return uuid.uuid4().int
 
 
+def is_running() -> bool:
+    """Whether this process is inside the function of some call."""
+    return bool(_running)
+
+
 def is_generator_function(func: object) -> bool:
     return inspect.isgeneratorfunction(func) or inspect.isgeneratorfunction(type(func).__call__)
 
@@ -47,7 +51,7 @@ class Invocation:
 
     def step(self, how: str = "send", value: Any = None) -> tuple[bool, Any]:
         """Whether it has yielded, and its value. `how` is "send", "throw" or "close"."""
-        outer, _running.active = getattr(_running, "active", False), True
+        _running.append(self)
         try:
             if self._generator is None:
                 func, args, kwargs = self._call
@@ -72,7 +76,7 @@ class Invocation:
             _explain(error)
             raise
         finally:
-            _running.active = outer
+            _running.remove(self)
 
     def states(self) -> list[Any]:
         return [each.state_dict() for each in self.stateful]
@@ -129,7 +133,7 @@ class Kept:
 
     def get(self) -> Any:
         """In a rank, its own object. In the caller, a copy of rank 0's."""
-        if self._fetch and not getattr(_running, "active", False):
+        if self._fetch and not (_running and self._number in _kept):
             return self._fetch(self)
         return _own_object(self)
 

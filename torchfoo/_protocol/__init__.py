@@ -12,7 +12,8 @@
             ◀──────────────────────── Record, Progress, Resumed
             ◀────── Request: Prompt, Compare, Callback, Display
             Reply ────────────────────────────────────────────▶
-            Forward, Interrupt ───▶ a signal ─────────────────▶
+            Forward ──────────────▶ a signal ─────────────────▶
+            Interrupt ────────────▶ Interrupt, then SIGINT ───▶
             ◀──────────────── Stack
             Abort ────────────────▶ a byte ───────────────────▶ make collectives fail
             ◀───────────────────────── Returned, Raised or Quit

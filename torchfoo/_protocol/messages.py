@@ -7,6 +7,8 @@ import os
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from torchfoo._protocol.progress import Progress
+
 
 class File:
     """An open file. A channel passes on its descriptor or, between hosts, its content.
@@ -220,6 +222,7 @@ class Running(NamedTuple):
     """The rank's first function is about to be called."""
 
     rank: int
+    progress: Progress
 
 
 class Imported(NamedTuple):

@@ -9,7 +9,7 @@ from typing import Any
 
 from torchfoo._cluster import network
 from torchfoo._errors import is_ours
-from torchfoo._group import callbacks, process_group
+from torchfoo._group import callbacks, process_group, teardown, waits
 from torchfoo._group.helpers import current_device
 from torchfoo._group.invocation import Invocation, take_paused
 from torchfoo._group.process_group import START_TIME
@@ -36,6 +36,7 @@ class CallRunner:
         if attach.listener:
             self._listener = socket.socket(fileno=os.dup(attach.listener.fd))
         self._on_sigint: Any = self._raise_interrupt
+        self._group_was_reset = False
         self._is_first, self._seeded, self._saw_sigint = True, False, False
 
     def run(self, command: Submit | Resume) -> Outcome:
@@ -46,6 +47,8 @@ class CallRunner:
             if isinstance(command, Submit):
                 running, how, sent = self._open(command), "send", None
             else:
+                if self._group_was_reset:
+                    self._join_group()
                 stage, running, how = "call", take_paused(command.mode), command.how
                 sent = self._opener.unpack(command.value, current_device())
             stage = "call"
@@ -58,6 +61,10 @@ class CallRunner:
             return self._failed(error, stage, running)
         finally:
             process.flush()
+
+    def reset_group(self) -> None:
+        teardown.leave_group(self._setup.grace_period, abort=True)
+        self._group_was_reset = True
 
     def _open(self, submit: Submit) -> Invocation:
         self._seeded = submit.call.random is not None
@@ -72,7 +79,7 @@ class CallRunner:
         return Invocation(call, submit.mode)
 
     def _join_group(self) -> process_group.GroupInfo | None:
-        setup = self._setup
+        setup, self._group_was_reset = self._setup, False
         if process_group.is_distributed() or not setup.joins:
             return None
         address, port = setup.env["MASTER_ADDR"], int(setup.env["MASTER_PORT"])
@@ -88,7 +95,9 @@ class CallRunner:
             cpython.set_signal_handler(signal.SIGINT, self._on_sigint)
             if self._is_first:
                 self._is_first = False
-                self._connection.send(Running(self._setup.rank))
+                self._connection.send(
+                    Running(self._setup.rank, waits.snapshot(self._setup.rank, False))
+                )
             if self._connection.is_interrupted():
                 raise KeyboardInterrupt
             return running.step(how, value)

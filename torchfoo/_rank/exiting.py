@@ -4,6 +4,7 @@ import ctypes
 import functools
 import gc
 import io
+import math
 import os
 import signal
 import sys
@@ -22,6 +23,8 @@ from torchfoo._private import cpython, torch_runtime
 from torchfoo._protocol.messages import Imported, Overstayed, RankSetup
 from torchfoo._rank.connection import RankConnection
 from torchfoo._rank.process import flush
+
+_C_HANDLERS_TIME = 60
 
 
 @functools.cache
@@ -66,7 +69,11 @@ class Exiting:
                 signal.signal(signal.SIGINT, signal.default_int_handler)
                 step()
         signal.signal(signal.SIGINT, signal.SIG_IGN)
-        libc = ctypes.CDLL(None)
+        # With the GIL held: some C++ destructors need it, and it stops daemon threads. It also stops
+        # `_guard`, so an alarm takes over.
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
+        signal.alarm(math.ceil(max(self._setup.grace_period, _C_HANDLERS_TIME)))
+        libc = ctypes.PyDLL(None)
         libc.fflush(None)
         libc.exit(0)
         os._exit(0)

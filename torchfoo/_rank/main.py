@@ -7,7 +7,7 @@ import socket
 import traceback
 from typing import NoReturn
 
-from torchfoo._group import invocation, teardown
+from torchfoo._group import invocation
 from torchfoo._packing.calls import CallOpener
 from torchfoo._protocol import messages
 from torchfoo._rank import patches, process
@@ -49,7 +49,9 @@ def _serve(line: socket.socket) -> NoReturn:
             case messages.Surroundings():
                 process.take_surroundings(command)
             case messages.ResetGroup():
-                teardown.leave_group(setup.grace_period, abort=True)
+                runner.reset_group()
+            case messages.Interrupt():
+                pass  # its call is over; only `is_interrupted` looks for it
             case messages.Exit():
                 exiting.run(command.after_failure)
         del command  # and with it the arguments' file
