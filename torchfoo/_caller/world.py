@@ -17,7 +17,6 @@ from torchfoo._group import callbacks
 from torchfoo._group.invocation import stateful_arguments
 from torchfoo._group.stuck import Stuck
 from torchfoo._group.world import REMADE, Failure, Paused, Step, Success, World, add_note
-from torchfoo._packing import random_state
 from torchfoo._packing.calls import Call, CallPacker
 from torchfoo._protocol import messages
 from torchfoo._protocol.messages import CallMode, Exited, Lost, Resume, Submit
@@ -164,7 +163,7 @@ class SupervisedWorld(World):
         self._held_by_ranks = [callbacks.by_token.get(token) for token in tokens]
         if first := reports.outcomes.get(0):
             if first.effects.random:
-                random_state.go_on_from(first.effects.random)
+                self._packer.streams.go_on_from(first.effects.random)
             if first.effects.states:
                 states = self._packer.unpack(first.effects.states)
                 for target, state in zip(self._stateful.get(mode.number, ()), states, strict=False):

@@ -50,7 +50,7 @@ class CallPacker:
     def __init__(self, same_host: bool) -> None:
         self._same_host = same_host
         self._main: dict[str, Any] | None = None
-        self._streams = random_state.Streams()
+        self.streams = random_state.Streams()
         # Answers refer to definitions by token, so they must stay alive: the present call's, and
         # the classes that ranks may keep instances of.
         self._definitions: set[Any] = set()
@@ -81,7 +81,7 @@ class CallPacker:
             pickler.finds_globals or "__subclasses__" in bytecode.words,
             pickle.dumps(imports),
             caller_settings.capture(),
-            *self._streams.capture(),
+            *self.streams.capture(),
             bytes(multiprocessing.current_process().authkey) if self._same_host else None,
         )
 

@@ -50,7 +50,7 @@ def _words_reached(func: Any, pickler: Pickler) -> set[str]:
 def changes(func: Any, namespaces: list[dict[str, Any]], pickler: Pickler) -> list[Change]:
     """Those that can be pickled. `pickler` has packed the call, and will pack these."""
     func = inspect.unwrap(func) if type(func) is FunctionType else None
-    home = scripts.home(func) if func else None
+    home = scripts.home(func) if type(func) is FunctionType else None
     patched = patches.current(namespaces)
     own = list(_own_changes(func, home, pickler))
     found = [*patched, *patches.library_settings(), *own]

@@ -18,19 +18,21 @@ _cuda_state: tuple[list[Any], bytes | None] = ([], None)
 class Streams:
     """In the caller: tells one set of ranks when to take the caller's state, and drop their own."""
 
-    latest: "Streams | None" = None  # of the ranks whose state `go_on_from` will bring
-
     def __init__(self) -> None:
-        self.expected: dict[str, Any] | None = None
+        self._expected: dict[str, Any] | None = None
         self._number = 0
 
     def capture(self) -> tuple[dict[str, Any] | None, int]:
         """The state, if the caller seeded torch, and a number that changes when it is news."""
         state = capture() if is_seeded() else None
-        if state != self.expected:
-            self.expected, self._number = state, self._number + 1
-        Streams.latest = self
+        if state != self._expected:
+            self._expected, self._number = state, self._number + 1
         return state, self._number
+
+    def go_on_from(self, state: dict[str, Any]) -> None:
+        """Take over where rank 0 stopped. That is no news to these ranks."""
+        _take_over(state)
+        self._expected = capture()
 
 
 def is_seeded() -> bool:
@@ -64,15 +66,12 @@ def start_from(state: dict[str, Any] | None) -> None:
         devices.set_random_state(_to_tensor(state["cuda"]))
 
 
-def go_on_from(state: dict[str, Any]) -> None:
-    """In the caller: take over where rank 0 stopped."""
+def _take_over(state: dict[str, Any]) -> None:
     global _cuda_state
     _restore(state)
     if state["cuda"]:
         devices.set_random_state(_to_tensor(state["cuda"]))
     _cuda_state = (devices.pending_seeding(), state["cuda"])
-    if Streams.latest:
-        Streams.latest.expected = capture()
 
 
 def _restore(state: dict[str, Any]) -> None:

@@ -69,8 +69,8 @@ class Exiting:
                 signal.signal(signal.SIGINT, signal.default_int_handler)
                 step()
         signal.signal(signal.SIGINT, signal.SIG_IGN)
-        # With the GIL held: some C++ destructors need it, and it stops daemon threads. It also stops
-        # `_guard`, so an alarm takes over.
+        # With the GIL held: some C++ destructors need it, and it stops daemon threads. It also
+        # stops `_guard`, so an alarm takes over.
         signal.signal(signal.SIGALRM, signal.SIG_DFL)
         signal.alarm(math.ceil(max(self._setup.grace_period, _C_HANDLERS_TIME)))
         libc = ctypes.PyDLL(None)
