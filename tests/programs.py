@@ -108,8 +108,11 @@ def run_healthy(seed):
     )
 
 
+RIGHT = "alone", "first in a cycle", "in a cycle"
+
+
 def run_broken(seed):
-    """Whether the error names the right rank: "alone", "in a cycle", or else the error's text."""
+    """How the error names the right rank, as one of `RIGHT`, or else the error's text."""
     program, victim = broken(seed)
     try:
         tfoo.launch(execute, (program,), world_size=program.size, timeout=3)
@@ -117,6 +120,8 @@ def run_broken(seed):
         headline = str(error).partition("\n")[0]
         if "wait for each other" in headline:  # then each waits for the next, and none is first
             named = re.findall(r"\d+", re.sub(r" on \S+", "", headline))
+            if error.rank == victim:
+                return "first in a cycle"
             return "in a cycle" if str(victim) in named else headline
         return "alone" if error.rank == victim else headline
     except Exception as error:

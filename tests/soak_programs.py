@@ -49,7 +49,7 @@ def main(count=300, first=0):
     with ThreadPoolExecutor(6) as pool:  # the programs mostly sleep
         ours = sum(pool.map(healthy_by_us, seeds))
         verdicts = dict(zip(seeds, pool.map(programs.run_broken, seeds), strict=True))
-    wrong = {seed: text for seed, text in verdicts.items() if text not in ("alone", "in a cycle")}
+    wrong = {seed: text for seed, text in verdicts.items() if text not in programs.RIGHT}
     print(f"healthy, by us: {ours} of {count}")
     print(
         f"broken, by us: {dict(Counter(verdicts.values()))}; wrong seeds: {list(wrong)}", flush=True

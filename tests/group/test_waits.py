@@ -210,7 +210,7 @@ def test_only_a_debugger_and_a_proven_watch_push_torchs_limit_back(monkeypatch):
 @pytest.mark.parametrize("seed", range(3))
 def test_random_programs(seed):
     assert programs.run_healthy(seed)
-    assert programs.run_broken(seed) in ("alone", "in a cycle")
+    assert programs.run_broken(seed) in programs.RIGHT
 
 
 @pytest.mark.leaves_files

@@ -5,11 +5,12 @@ which count that rank must reach, and the rank has not reached it.
 """
 
 import re
+from collections import Counter
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 from torchfoo._errors import name_ranks
-from torchfoo._protocol.progress import MADE, Progress, Wait
+from torchfoo._protocol.progress import MADE, Progress, Wait, message_counter
 
 # What a rank raises because of another rank.
 _KNOCK_ON = re.compile(
@@ -51,7 +52,8 @@ def missing(wait: Wait, ranks: Mapping[int, Progress]) -> list[int]:
 
 def _reached(counts: Mapping[str, int], counter: str) -> int:
     """An unfinished receive from any source may be the one that a send needs."""
-    spare = counts.get("from any", 0) if counter.startswith("from ") else 0
+    words = counter.split()
+    spare = counts.get(message_counter("from", "any", words[-1]), 0) if words[0] == "from" else 0
     return counts.get(counter, 0) + spare
 
 
@@ -85,7 +87,10 @@ def find_late(
         needed = onward[new[0]]
     if len(chain) == 1:
         return None
-    return Stuck(chain[1], sorted(set(chain) - {chain[1]}), "cycle")
+    # In a cycle none is first. The likeliest to be at fault is the one that most others need.
+    needed_by = Counter(rank for each in ranks.values() for rank in set(_needs(each, ranks)))
+    likeliest = max(chain, key=lambda rank: needed_by[rank])
+    return Stuck(likeliest, sorted({*chain, *needed_by} - {likeliest}), "cycle")
 
 
 def _needs(progress: Progress, ranks: Mapping[int, Progress]) -> list[int]:

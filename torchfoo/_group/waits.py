@@ -19,14 +19,17 @@ import torch.distributed as dist
 from torchfoo._cluster.clock import Clock
 from torchfoo._group.activity import Activity
 from torchfoo._private import cpython, torch_runtime
-from torchfoo._protocol.progress import MADE, Progress, Wait
+from torchfoo._protocol.progress import MADE, Progress, Wait, message_counter
 
 TICK = 0.25
+_TAG_CLASSES = 64  # tags share counters, since a program may use a new one in every step
 _NEWEST_SHOWN = (2, 16)  # the tests have shown the watch to see gloo's waits up to this torch
 
 _messages: "weakref.WeakKeyDictionary[Any, Counter[str]]" = weakref.WeakKeyDictionary()  # by group
 _needs: "weakref.WeakKeyDictionary[Any, list[Wait]]" = weakref.WeakKeyDictionary()  # by `Work`
-_from_any: "weakref.WeakKeyDictionary[Any, Any]" = weakref.WeakKeyDictionary()  # `Work` to group
+_from_any: "weakref.WeakKeyDictionary[Any, Any]" = (
+    weakref.WeakKeyDictionary()
+)  # their groups and tags
 _in_wait: dict[int, list[Wait]] = {}  # by thread
 
 
@@ -50,7 +53,7 @@ def counting() -> Iterator[None]:
         return _post(self, post_recv, args, kwargs, "from")
 
     def recv_anysource(self: Any, *args: Any, **kwargs: Any) -> Any:
-        return _post(self, post_recv_any, args, kwargs, "from any")
+        return _post(self, post_recv_any, args, kwargs, "from")
 
     def wait(self: Any, *args: Any, **kwargs: Any) -> Any:
         if not (needs := _needs.pop(self, None)):
@@ -63,9 +66,11 @@ def counting() -> Iterator[None]:
             result = original_wait(self, *args, **kwargs)
         finally:
             _in_wait.pop(threading.get_ident(), None)
-        if group := _from_any.pop(self, None):  # its source is known now
+        if self in _from_any:  # its source is known now
+            group, tag = _from_any.pop(self)
             source = torch_runtime.members(group)[torch_runtime.source_of(self)]
-            _messages[group].update({f"from {source}": 1, "from any": -1})
+            _messages[group][message_counter("from", source, tag)] += 1
+            _messages[group][message_counter("from", "any", tag)] -= 1
         return result
 
     with ExitStack() as undo:
@@ -79,32 +84,31 @@ def counting() -> Iterator[None]:
 
 def _post(group: Any, post: Callable[..., Any], args: Any, kwargs: Any, way: str) -> Any:
     """Post a send or a receive, and work out what it needs of whom."""
-    backend = torch_runtime.backend_for(group, args[0][0].device) if len(args) > 1 else None
-    if backend is None:
+    if kwargs or not (backend := torch_runtime.backend_for(group, args[0][0].device)):
         return post(group, *args, **kwargs)
     before = torch_runtime.sequence_number(backend)
-    work = post(group, *args, **kwargs)
+    work = post(group, *args)
     counts = _messages.setdefault(group, Counter())
     if torch_runtime.sequence_number(backend) > before:  # as gloo's does
         counts[f"not {backend.name()}"] += 1
+    is_gloo = backend.name() == "gloo"
+    tag = args[-1] % _TAG_CLASSES if is_gloo else 0  # nccl ignores tags
     me, members = dist.get_rank(), torch_runtime.members(group)
     name, limit = group.group_name, torch_runtime.timeout_of(backend)
+    peer = "any" if len(args) == 2 else members[args[1]]
+    counts[counter := message_counter(way, peer, tag)] += 1
     needs = []
-    if way == "from any":
-        counts[way] += 1
-    else:
-        peer = members[args[1]]
-        counts[f"{way} {peer}"] += 1
-        theirs = f"from {me}" if way == "to" else f"to {me}"
-        needs.append(Wait((peer,), name, theirs, counts[f"{way} {peer}"], limit))
-    if way != "to" and counts["from any"]:
-        total = sum(count for key, count in counts.items() if key.startswith("from "))
+    if isinstance(peer, int):
+        theirs = message_counter("from" if way == "to" else "to", me, tag)
+        needs.append(Wait((peer,), name, theirs, counts[counter], limit))
+    if way == "from" and (unfinished := counts[message_counter("from", "any", tag)]):
         others = [rank for rank in members if rank != me]
-        needs.append(Wait(others, name, f"to {me}", total, limit, pooled=True))
+        total = unfinished + sum(counts[message_counter("from", rank, tag)] for rank in others)
+        needs.append(Wait(others, name, message_counter("to", me, tag), total, limit, pooled=True))
     if work is not None:  # nccl gives none inside a batch
         _needs[work] = needs
-        if way == "from any" and backend.name() == "gloo":
-            _from_any[work] = group
+        if peer == "any" and is_gloo:
+            _from_any[work] = group, tag
     return work
 
 

@@ -7,6 +7,11 @@ from typing import NamedTuple
 MADE = "made"  # the counter that is 1 in every rank that has made a group
 
 
+def message_counter(way: str, peer: int | str, tag: int | str) -> str:
+    """The name under which a rank counts its sends "to", or its receives "from", a peer."""
+    return f"{way} {peer} {tag}"
+
+
 class Wait(NamedTuple):
     """What an unfinished operation needs: each of `peers` must bring a counter to `count`."""
 
