@@ -34,7 +34,7 @@ def choose_world(options: Options, reusable: bool = False) -> World:
     world_size = options.world_size
     if not (world_size or options.workers_per_host):
         world_size = _options.from_environment("world_size")
-    hosts = choose_hosts(options, sized=world_size is not None)
+    hosts = choose_hosts(options, world_size)
     workers = options.workers_on(len(hosts))
     if world_size:
         _options.check_size(world_size, len(hosts))

@@ -1,5 +1,6 @@
 """Which hosts a call uses. A host is no more than the command that starts its agent."""
 
+import itertools
 import os
 import re
 import shlex
@@ -26,7 +27,7 @@ _BOOTSTRAP = (
 _SRUN = "srun -N1 -n1 --overlap --whole --cpu-bind=none --mpi=none --export=ALL --unbuffered -Q"
 # srun would take these as options for its own step.
 _STEP_OPTIONS = re.compile(
-    r"S(LURM|RUN)_(NTASKS|NPROCS|CPUS_PER|GPUS_PER_TASK|GPUS$|GPU_BIND|TRES_|CPU_BIND|LABELIO"
+    r"S(LURM|RUN)_(NTASKS|NPROCS|CPUS_PER|GPUS_PER|GPUS$|GPU_BIND|GRES$|TRES_|CPU_BIND|LABELIO"
     r"|DISTRIBUTION|HOSTFILE|STD(IN|OUT|ERR)MODE|EXACT|EXCLUSIVE|ARBITRARY)"
 )
 
@@ -58,8 +59,7 @@ class Host(NamedTuple):
         return scripts.search_path(whole=self.via == "local" and self.same_python)
 
 
-def choose_hosts(options: Options, sized: bool) -> list[Host]:
-    """`sized`: a world size was given, so an allocation isn't taken unasked."""
+def choose_hosts(options: Options, world_size: int | None) -> list[Host]:
     nodes = slurm.allocation(os.environ)
     if options.launcher == "slurm" and not nodes:
         raise ValueError("launcher='slurm' needs an allocation; run this inside sbatch or salloc")
@@ -71,17 +71,40 @@ def choose_hosts(options: Options, sized: bool) -> list[Host]:
             raise ValueError(f"hostnames has {min(outside)!r}, which is not in the allocation")
         return [_host(name, options.launcher, options) for name in names]
     if options.launcher == "auto" and options.hostnames:
-        return [
-            _host(
-                name,
-                "local" if network.is_this_machine(name) else "slurm" if name in nodes else "ssh",
-                options,
-            )
-            for name in options.hostnames
-        ]
-    if options.launcher == "auto" and len(nodes) > 1 and not sized:
-        return [_host(name, "slurm", options) for name in nodes]
+        return [_host(name, _way_to(name, nodes), options) for name in options.hostnames]
+    if options.launcher == "auto" and nodes:
+        names = _choose_nodes(nodes, options, world_size)
+        if len(names) > 1 or not _is_own_node(names[0]):
+            return [_host(name, "slurm", options) for name in names]
     return [_host(socket.gethostname(), "local", options)]
+
+
+def _way_to(name: str, nodes: list[str]) -> str:
+    if name in nodes:
+        return "local" if _is_own_node(name) else "slurm"
+    return "local" if network.is_this_machine(name) else "ssh"
+
+
+def _gpus_on(node: str) -> int:
+    return slurm.gpus_by_node(os.environ["SLURM_JOB_ID"]).get(node, 0)
+
+
+def _is_own_node(node: str) -> bool:
+    """salloc's shell is on the submitting host. Even if that is a node, it has no GPUs there."""
+    if os.environ.get("SLURMD_NODENAME") == node:
+        return True
+    return network.is_this_machine(node) and not _gpus_on(node)
+
+
+def _choose_nodes(nodes: list[str], options: Options, world_size: int | None) -> list[str]:
+    """For a world size, as few as have GPUs enough, or else one. The caller's own comes first."""
+    if len(nodes) == 1 or (world_size is None and options.workers_per_host not in (None, "gpu")):
+        return nodes
+    if world_size is None:
+        return [node for node in nodes if _gpus_on(node)] or nodes
+    nodes = sorted(nodes, key=lambda node: not _is_own_node(node))
+    totals = itertools.accumulate(map(_gpus_on, nodes))
+    return nodes[: next((n for n, total in enumerate(totals, 1) if total >= world_size), 1)]
 
 
 def _host(name: str, via: str, options: Options) -> Host:
@@ -90,6 +113,7 @@ def _host(name: str, via: str, options: Options) -> Host:
     command = [python, "-c", _BOOTSTRAP, "local" if via == "local" else "remote"]
     if via == "ssh":  # ssh gives its command to a shell
         command = [*options.ssh_command, name, f"exec {shlex.join(command)}"]
-    elif via == "slurm":
-        command = [*_SRUN.split(), f"--nodelist={name}", "--", *command]
+    elif via == "slurm":  # `--whole` leaves out GPUs, and the job's own request may not fit a node
+        gpus = [f"--gpus={_gpus_on(name)}"] if _gpus_on(name) else []
+        command = [*_SRUN.split(), *gpus, f"--nodelist={name}", "--", *command]
     return Host(name, tuple(command), via, python == sys.executable)

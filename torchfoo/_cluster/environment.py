@@ -16,7 +16,8 @@ _HOST_SPECIFIC = re.compile(
     r"(CUDA|HIP|ROCR|NVIDIA)_VISIBLE_DEVICES$|CUDA_(HOME|PATH)$|PYTHONHOME$|HOST(NAME)?$|TMPDIR$"
     r"|DISPLAY$|SSH_|XDG_RUNTIME_DIR$|TORCHELASTIC_"
 )
-_SECRET = re.compile(r"TOKEN(?!IZER)|SECRET|PASSW|CREDENTIAL|KEY$|_KEY_", re.IGNORECASE)
+# NCCL_IB_PKEY is no secret: it names an InfiniBand partition.
+_SECRET = re.compile(r"TOKEN(?!IZER)|SECRET|PASSW|CREDENTIAL|(?<!IB_P)KEY$|_KEY_", re.IGNORECASE)
 # What the dynamic loader, the interpreter, torch and numpy read once, as they start.
 _READ_AT_START = re.compile(
     r"(DY)?LD_|PYTHON|_?(PY)?TORCH|CUDA|HIP_|ROCR_|[GK]?O?MP_|MKL_|OPENBLAS_|NPY_|ATEN_|DNNL_"

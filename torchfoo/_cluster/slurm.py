@@ -1,10 +1,14 @@
 """What Slurm's environment variables say about the job."""
 
+import functools
 import itertools
+import os
 import re
 import subprocess
 from collections.abc import Mapping
 from contextlib import suppress
+
+from torchfoo._errors import LaunchError
 
 _FIRST_SPECIAL_STEP = 0xFFFFFFF0  # batch, extern and interactive steps have ids from here up
 
@@ -32,6 +36,33 @@ def allocation(env: Mapping[str, str]) -> list[str]:
     return expand(env.get("SLURM_JOB_NODELIST", "")) if env.get("SLURM_JOB_ID") else []
 
 
+@functools.cache
+def gpus_by_node(job: str) -> dict[str, int]:
+    """The variables only echo the request, in one of many forms. Containers may lack `scontrol`."""
+    try:
+        done = subprocess.run(["scontrol", "-d", "show", "job", job], capture_output=True)
+    except FileNotFoundError:
+        return {}
+    if done.returncode:
+        raise LaunchError(f"scontrol can't show job {job}: {os.fsdecode(done.stderr).strip()}")
+    return parse_gpus(os.fsdecode(done.stdout), job)
+
+
+def parse_gpus(details: str, job: str) -> dict[str, int]:
+    """From lines like `Nodes=a[1-2] CPU_IDs=0-3 Mem=0 GRES=gpu:h100:4(IDX:0-3)`."""
+    records = re.split(
+        r"^(?=JobId=)", details, flags=re.MULTILINE
+    )  # an array's id shows all its jobs
+    own = "".join(record for record in records if record.startswith(f"JobId={job} "))
+    return {
+        node: sum(map(int, re.findall(r"\bgpu:(?:[^:,(]+:)?(\d+)\(", resources)))
+        for nodes, resources in re.findall(
+            r"^ +Nodes=(\S+) CPU_IDs=.* GRES=(.*)", own, re.MULTILINE
+        )
+        for node in expand(nodes)
+    }
+
+
 def is_suspended(env: Mapping[str, str]) -> bool:
     """Whether Slurm has suspended the job that this process is in."""
     if not (job := env.get("SLURM_JOB_ID")):
@@ -45,6 +76,17 @@ def is_suspended(env: Mapping[str, str]) -> bool:
 def is_task(env: Mapping[str, str]) -> bool:
     """Whether srun started this process as one of several. A job's own shell only looks so."""
     step, tasks = env.get("SLURM_STEP_ID", ""), env.get("SLURM_STEP_NUM_TASKS", "")
-    if not (step.isdigit() and tasks.isdigit()) or env.get("SLURM_PTY_PORT"):
+    if not (step.isdigit() and tasks.isdigit()) or _is_pty_step(env):
         return False
     return int(step) < _FIRST_SPECIAL_STEP and int(tasks) > 1
+
+
+def _is_pty_step(env: Mapping[str, str]) -> bool:
+    """An srun inside `srun --pty bash` inherits the variable, but its tasks get pipes or files."""
+    if not env.get("SLURM_PTY_PORT"):
+        return False
+    try:
+        streams = [os.readlink(f"/proc/{env.get('SLURM_TASK_PID')}/fd/{fd}") for fd in (0, 2)]
+    except OSError:
+        return True
+    return all(stream.startswith("/dev/") for stream in streams)  # the terminal, or /dev/null
