@@ -61,7 +61,7 @@ class Agent:
         signals, wakeup = os.pipe()
         os.set_blocking(wakeup, False)
         signal.set_wakeup_fd(wakeup, warn_on_full_buffer=False)
-        for number in (*_ENDING, signal.SIGCHLD, signal.SIGUSR1):
+        for number in (*_ENDING, signal.SIGCHLD, *messages.USER_SIGNALS):
             signal.signal(number, lambda *_: None)
         while self.ranks or not self.caller.closed:
             ready = self._wait(signals)
@@ -108,8 +108,9 @@ class Agent:
             self._hang_up()
 
     def _on_signals(self, caught: set[int]) -> None:
-        if self.ranks and signal.SIGUSR1 in caught:
-            self.ranks.forward(signal.SIGUSR1)
+        for number in messages.USER_SIGNALS:
+            if self.ranks and number in caught:
+                self.ranks.forward(number)
         if self.ranks and caught & _ENDING:
             self.caller.send(messages.Terminated())
             self.ranks.stop(signal.SIGTERM)

@@ -7,6 +7,7 @@ from types import FrameType
 from typing import Any, TypeVar
 
 from torchfoo._private import cpython
+from torchfoo._protocol.messages import USER_SIGNALS
 
 T = TypeVar("T")
 
@@ -19,7 +20,7 @@ class Signals:
     """A context manager, which may be nested. In a thread other than the main one it does nothing.
 
     - Inside it a signal raises nothing, except in `interruptible`. It is listed in `pending`.
-    - The caller's own SIGINT and SIGUSR1 handlers still run. What they raise is `interrupt`.
+    - The caller's own handlers still run, but for SIGTERM's. What they raise is `interrupt`.
     - No signal is lost. On the way out a SIGTERM takes its course, and an interrupt that nobody
       has taken is raised.
     """
@@ -34,7 +35,7 @@ class Signals:
 
     def __enter__(self) -> None:
         if self._depth == 0 and threading.current_thread() is threading.main_thread():
-            for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
+            for number in (signal.SIGINT, signal.SIGTERM, *USER_SIGNALS):
                 previous = cpython.get_signal_handler(number)
                 if previous not in (None, cpython.IGNORE):
                     self._previous[number] = previous
@@ -76,12 +77,14 @@ class Signals:
             try:
                 previous(number, frame)
             except BaseException as error:
+                if number in USER_SIGNALS:  # the ranks get it ahead of the interrupt
+                    self.pending.append(number)
                 self.interrupt, number = error.with_traceback(None), signal.SIGINT
         elif number == signal.SIGINT:
             self.interrupt = KeyboardInterrupt()
         if number == signal.SIGINT and not self.interrupt:  # the caller's own handler dealt with it
             return
         self.pending.append(number)
-        if self._may_raise and number != signal.SIGUSR1:
+        if self._may_raise and number not in USER_SIGNALS:
             self._may_raise = False
             raise Interrupted

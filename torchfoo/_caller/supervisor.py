@@ -187,7 +187,7 @@ class Supervisor:
         self._output.tick()
 
     def _on_signal(self, number: int) -> None:
-        if number == signal.SIGUSR1:
+        if number in messages.USER_SIGNALS:
             self.agents.send(messages.Forward(number))
         elif number == signal.SIGTERM:
             self.terminated = True

@@ -4,10 +4,14 @@ Messages hold built-in values only. Users' objects travel packed, so an agent ne
 """
 
 import os
+import signal
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from torchfoo._protocol.progress import Progress
+
+# Schedulers warn with these, so they are passed on to the ranks. Windows has neither.
+USER_SIGNALS = [number for number in signal.Signals if number.name in ("SIGUSR1", "SIGUSR2")]
 
 
 class File:

@@ -19,7 +19,7 @@ import torch
 from torchfoo._cluster import environment
 from torchfoo._packing import scripts
 from torchfoo._protocol.channel import scratch_file
-from torchfoo._protocol.messages import Attach, RankSetup, Surroundings
+from torchfoo._protocol.messages import USER_SIGNALS, Attach, RankSetup, Surroundings
 from torchfoo._rank.connection import RankConnection
 
 STACK_SIGNAL = signal.SIGURG  # harmless to a rank that has no handler yet
@@ -33,7 +33,8 @@ def tie_to_parent() -> None:
     for number in (signal.SIGCHLD, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.SIG_DFL)
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    signal.signal(signal.SIGUSR1, lambda *_: None)
+    for number in USER_SIGNALS:
+        signal.signal(number, lambda *_: None)
     parent = multiprocessing.parent_process()
     if hasattr(fcntl, "F_SETSIG") and parent:  # Linux
         # The kernel sends the signal when the parent's end of this pipe closes. Unlike the
