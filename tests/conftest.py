@@ -1,4 +1,5 @@
 import os
+import runpy
 import sys
 import tempfile
 import time
@@ -9,6 +10,7 @@ import support
 import torch
 
 import torchfoo
+from torchfoo._cluster import devices
 
 support.adopt_orphans()
 
@@ -56,6 +58,18 @@ def start_method(request, monkeypatch):
     """Runs a test under both start methods."""
     monkeypatch.setenv("TORCHFOO_START_METHOD", request.param)
     return request.param
+
+
+@pytest.fixture
+def eight_gpus(monkeypatch):
+    """Make-believe ones, named a to h, in this process and in those that it starts."""
+    folder = support.ROOT / "tests/make_believe"
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "a,b,c,d,e,f,g,h")
+    monkeypatch.setenv("PYTHONPATH", str(folder), prepend=os.pathsep)
+    monkeypatch.syspath_prepend(folder)
+    replacements = runpy.run_path(str(folder / "sitecustomize.py"))["replacements"]
+    for name, value in replacements(torch).items():
+        monkeypatch.setattr(devices, name, value)
 
 
 @pytest.fixture

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy
 import pytest
+import torch
 
 import torchfoo as tfoo
 from torchfoo._caller import pool
@@ -29,6 +30,15 @@ def nothing_starts(monkeypatch):
         ({"world_size": 1025}, ValueError, "limit of 1,024 ranks per host"),
         ({"world_size": 10**12}, ValueError, "limit of 1,024 ranks per host"),
         ({"workers_per_host": 1025}, ValueError, "workers_per_host must be from 1 to 1024"),
+        ({"workers_per_host": "cpu"}, ValueError, "workers_per_host must be an integer"),
+        *(
+            ({"devices": bad}, ValueError, "devices must be 'cpu' or GPU indices")
+            for bad in ([], -1, True, 1.5, "cuda", "mps", [0, "cpu"], "0,,1")
+        ),
+        ({"devices": [0, 1], "world_size": 3}, ValueError, "world_size is 3, but devices has 2"),
+        ({"devices": [0], "hostnames": "a,b"}, ValueError, "one machine's GPUs"),
+        ({"devices": [0], "workers_per_host": 1}, ValueError, "one machine's GPUs"),
+        ({"devices": "cpu", "backend": "nccl"}, ValueError, "doesn't go with backend='nccl'"),
         ({"master_port": 70000}, ValueError, "master_port"),
         ({"master_addr": "node1:29500"}, ValueError, "master_addr"),
         ({"backend": "nvidia"}, ValueError, "backend must be one of"),
@@ -70,6 +80,13 @@ def test_a_bad_option_fails_when_decorating(options, kind, words):
     [
         ("world_size", " 2", 2),
         ("world_size", numpy.int64(2), 2),
+        ("workers_per_host", " GPU", "gpu"),
+        ("devices", 0, (0,)),
+        ("devices", "2, 3", (2, 3)),
+        ("devices", "CUDA:2", (2,)),
+        ("devices", [torch.device("cuda", 1), numpy.int64(0)], (1, 0)),
+        ("devices", range(2), (0, 1)),
+        ("devices", torch.device("cpu"), ()),
         ("master_port", "29500", 29500),
         ("master_port", "", None),
         ("master_addr", "[::1]", "::1"),
@@ -123,6 +140,7 @@ def test_what_only_the_call_can_show_fails_before_any_start():
         ({"launcher": "slurm"}, "needs an allocation"),
         ({"launcher": "ssh"}, "needs hostnames"),
         ({"world_size": 2, "log_dir": "file"}, "log_dir can't be used"),
+        ({"devices": [0]}, "devices has GPU 0, but those on"),
         ({"backend": "nccl"}, "needs a GPU for every rank"),
     ]:
         with pytest.raises(ValueError, match=words):

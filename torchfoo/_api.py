@@ -9,6 +9,8 @@ from contextlib import closing
 from datetime import timedelta
 from typing import Any, Generic, ParamSpec, TypeVar, overload
 
+import torch
+
 from torchfoo import _checks
 from torchfoo._cluster import identity
 from torchfoo._dispatch import choose_world
@@ -84,11 +86,12 @@ def parallelize(  # type: ignore[misc]
     preload: str | Iterable[str] | None = None,
     launcher: str | None = None,
     hostnames: str | Iterable[str] | None = None,
-    workers_per_host: int | Sequence[int] | None = None,
+    workers_per_host: int | str | Sequence[int] | None = None,
     ssh_command: str | Sequence[str] | None = None,
     python: str | os.PathLike[str] | None = None,
     rank_env: Mapping[str, str] | None = None,
     in_place: bool = False,
+    devices: int | str | torch.device | Iterable[int | str | torch.device] | None = None,
 ) -> Any:
     """Make a function run on every rank of a process group, by default one per GPU.
 

@@ -1,16 +1,21 @@
 """Who starts the ranks: nobody, a launcher, or we do."""
 
+import dataclasses
 import os
-
-import torch
+import socket
 
 from torchfoo import _options
+from torchfoo._caller.fan_out import FanOutWorld
 from torchfoo._caller.hosts import Host, choose_hosts
 from torchfoo._caller.layout import Layout
 from torchfoo._caller.world import SupervisedWorld
 from torchfoo._cluster import devices, environment, identity
-from torchfoo._external.join import LauncherWorld, NestedWorld
-from torchfoo._group import placement, process_group
+from torchfoo._cluster.identity import LauncherRank
+from torchfoo._errors import warn
+from torchfoo._external.hosts import meet
+from torchfoo._external.join import LauncherWorld
+from torchfoo._external.nested import NestedWorld
+from torchfoo._group import helpers, placement, process_group
 from torchfoo._group.world import LocalWorld, World
 from torchfoo._options import Options
 from torchfoo._packing import scripts
@@ -20,36 +25,73 @@ def choose_world(options: Options, reusable: bool = False) -> World:
     """The first case that fits. `docs/clusters.md` lists them in the same order."""
     options = options.resolved()
     if process_group.is_distributed():
-        _check_agrees(options, torch.distributed.get_world_size(), "the live group")
+        _check_live_group(options)
         return NestedWorld()
     me = identity.detect(os.environ)
     # A world of one that we gave a process is no launcher's job, though it has the variables.
     alone_in_ours = scripts.in_started_rank and me and me.world_size == 1
     if me and options.launcher != "local" and not alone_in_ours:
-        _check_agrees(options, me.world_size, f"the job that {me.launcher} started")
-        if me.world_size > 1 or options.force or options.backend == "none":
-            return LauncherWorld(options, me, reusable)
-        return LocalWorld(options.env)
+        return _under_launcher(options, me, reusable)
+    return _started_by_us(options, me, reusable)
 
-    world_size = options.world_size
-    if not (world_size or options.workers_per_host):
+
+def _check_live_group(options: Options) -> None:
+    options.check_world_size(helpers.get_world_size(), "the live group has")
+    workers, actual = options.workers_per_host, helpers.get_local_world_size()
+    allowed = workers if isinstance(workers, tuple) else [workers]
+    if workers not in (None, "gpu") and actual not in allowed:
+        raise ValueError(
+            f"workers_per_host is {workers}, but the live group has {actual} on this host"
+        )
+
+
+def _under_launcher(options: Options, me: LauncherRank, reusable: bool) -> World:
+    if text := identity.contradiction(os.environ):
+        warn(text)
+    local = dataclasses.replace(options, launcher="local", hostnames=())
+    if me.world_size == 1 and options.workers_per_host not in (None, 1):
+        return _started_by_us(local, me, reusable)
+    if me.world_size > 1 and options.workers_per_host and (others := meet(options, me)):
+        layout = Layout(local, choose_hosts(local, None), None, others.workers, others)
+        return FanOutWorld(layout, reusable)
+    options.check_world_size(me.world_size, f"{identity.describe(os.environ)} has")
+    if me.world_size == 1 and _needs_other_gpus(options):
+        return _started_by_us(dataclasses.replace(local, world_size=1), me, reusable)
+    if me.world_size > 1 or options.force or options.backend == "none":
+        return LauncherWorld(options, me, reusable)
+    if devices.count() > 1 and not (options.world_size or options.workers_per_host):
+        warn(placement.idle_gpus(socket.gethostname(), devices.count(), 1))
+    return LocalWorld(options.env)
+
+
+def _started_by_us(options: Options, me: LauncherRank | None, reusable: bool) -> World:
+    world_size = len(options.devices) if options.devices else options.world_size
+    if options.workers_per_host == "gpu":
+        world_size = None  # it is checked once the hosts have counted their GPUs
+    elif not (world_size or options.workers_per_host):
         world_size = _options.from_environment("world_size")
     hosts = choose_hosts(options, world_size)
     workers = options.workers_on(len(hosts))
     if world_size:
         _options.check_size(world_size, len(hosts))
     if _is_only_this_machine(hosts):
-        if not (world_size or workers or "CUDA_VISIBLE_DEVICES" in options.env):
-            world_size = max(devices.count(), 1)
-        if (workers[0] if workers else world_size) == 1 and not _needs_process(options):
-            on_gpu = devices.count() > 0
-            placement.choose_backend(options.backend, on_gpu)  # refuses one that can't work
-            # The variables of a launcher that started the caller would describe another world.
-            own = environment.for_rank(environment.Place(), on_gpu, None) if me else {}
-            return LocalWorld(
-                options.env | own, shown=options.show_ranks is None or 0 in options.show_ranks
-            )
+        if options.devices and devices.VISIBLE not in options.env:
+            placement.check_devices(options.devices, devices.count(), hosts[0].name)
+        if not (_needs_process(options) or _needs_other_gpus(options)):
+            size = workers[0] if workers else world_size or max(devices.count(), 1)
+            if size == 1:
+                return _in_this_process(options, me)
     return SupervisedWorld(Layout(options, hosts, world_size, workers), reusable)
+
+
+def _in_this_process(options: Options, me: LauncherRank | None) -> World:
+    gpus = devices.count()
+    options.check_world_size(1, "one rank for each GPU makes")
+    placement.choose_backend(options.backend, gpus > 0)  # refuses one that can't work
+    # The variables of a launcher that started the caller would describe another world.
+    own = environment.for_rank(environment.Place(), gpus > 0, None) if me else {}
+    shown = options.show_ranks is None or 0 in options.show_ranks
+    return LocalWorld(options.env | own, shown, gpus)
 
 
 def _is_only_this_machine(hosts: list[Host]) -> bool:
@@ -62,6 +104,10 @@ def _needs_process(options: Options) -> bool:
     return any(wishes) or options.launcher == "torchrun" or options.backend == "none"
 
 
-def _check_agrees(options: Options, actual: int, source: str) -> None:
-    if options.world_size not in (None, actual):
-        raise ValueError(f"world_size is {options.world_size}, but {source} has {actual} ranks")
+def _needs_other_gpus(options: Options) -> bool:
+    """Whether ranks are to see other GPUs than this process, which can't change its view."""
+    visible = options.env.get(devices.VISIBLE)
+    hides_nothing = visible in ("", "-1") and devices.count() == 0
+    if visible not in (None, os.environ.get(devices.VISIBLE)) and not hides_nothing:
+        return True
+    return options.devices is not None and options.devices != tuple(range(devices.count()))

@@ -7,7 +7,7 @@ import os
 import re
 import shlex
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import Any, Literal
 
 from torchfoo import _checks
 from torchfoo._cluster.identity import RANK_ENV_KEYS, detect
@@ -37,11 +37,12 @@ class Options:
     preload: tuple[str, ...] = ()
     launcher: str | None = None
     hostnames: tuple[str, ...] = ()
-    workers_per_host: int | tuple[int, ...] | None = None
+    workers_per_host: int | tuple[int, ...] | Literal["gpu"] | None = None
     ssh_command: tuple[str, ...] = ("ssh",)
     python: str | None = None
     rank_env: dict[str, str] | None = None
     in_place: bool = False
+    devices: tuple[int, ...] | None = None  # empty for the CPU
 
     def updated(self, given: Mapping[str, Any]) -> "Options":
         """These options with the given ones, checked. `None` and `""` stand for the default."""
@@ -56,6 +57,7 @@ class Options:
             changes[name] = getattr(Options(), name) if unset else _CHECKS[name](name, value)
         options = dataclasses.replace(self, **changes)
         options.check_launcher()
+        options.check_devices()
         if options.hostnames:
             options.workers_on(len(options.hostnames))
         elif options.world_size and not options.workers_per_host and not options.may_be_launched():
@@ -83,17 +85,42 @@ class Options:
                 f"launcher='torchrun' runs on this machine alone, but hostnames has {others[0]!r}"
             )
 
+    def check_devices(self) -> None:
+        if self.devices == () and (self.backend == "nccl" or self.workers_per_host == "gpu"):
+            other = "backend='nccl'" if self.backend == "nccl" else "workers_per_host='gpu'"
+            raise ValueError(f"devices='cpu' doesn't go with {other}")
+        if not self.devices:
+            return
+        if self.world_size not in (None, len(self.devices)):
+            raise ValueError(
+                f"world_size is {self.world_size}, but devices has {len(self.devices)}"
+            )
+        if self.workers_per_host or len(self.hostnames) > 1:
+            raise ValueError(
+                "devices lists one machine's GPUs, so it doesn't go with workers_per_host or with "
+                "several hostnames"
+            )
+
+    def check_world_size(self, actual: int, source: str) -> None:
+        if self.world_size not in (None, actual):
+            raise ValueError(f"world_size is {self.world_size}, but {source} {actual} ranks")
+        if self.devices and len(self.devices) != actual:
+            raise ValueError(f"devices has {len(self.devices)} GPUs, but {source} {actual} ranks")
+
     def workers_on(self, hosts: int) -> list[int] | None:
-        """`workers_per_host` as one count for each host, if it was given."""
+        """`workers_per_host` as one count for each host, if it was given in numbers."""
         if hosts > MAX_HOSTS:
             raise ValueError(
                 f"torchfoo starts ranks on at most {MAX_HOSTS} hosts, not {hosts}; "
                 "start the script with srun, mpirun or torchrun instead"
             )
+        if self.world_size:
+            check_size(self.world_size, hosts)
+        return self.worker_counts(hosts)
+
+    def worker_counts(self, hosts: int) -> list[int] | None:
         workers = self.workers_per_host
-        if workers is None:
-            if self.world_size:
-                check_size(self.world_size, hosts)
+        if workers is None or workers == "gpu":
             return None
         counts = [workers] * hosts if isinstance(workers, int) else list(workers)
         if len(counts) != hosts:
@@ -136,7 +163,21 @@ def _hostnames(name: str, value: Any) -> tuple[str, ...]:
     return hosts
 
 
-def _workers(name: str, value: Any) -> int | tuple[int, ...]:
+def _devices(name: str, value: Any) -> tuple[int, ...]:
+    words = [str(item).strip().lower() for item in _items(value)]  # a torch.device too
+    if words == ["cpu"]:
+        return ()
+    indices = [word.removeprefix("cuda:") for word in words]
+    if not (0 < len(indices) <= MAX_RANKS_PER_HOST and all(map(str.isdecimal, indices))):
+        raise ValueError(
+            f"{name} must be 'cpu' or GPU indices, like [2, 3], '2,3' or 'cuda:2', not {value!r}"
+        )
+    return tuple(map(int, indices))
+
+
+def _workers(name: str, value: Any) -> int | tuple[int, ...] | str:
+    if isinstance(value, str) and value.strip().lower() == "gpu":
+        return "gpu"
     counts = tuple(_checks.integer(name, count, 1, MAX_RANKS_PER_HOST) for count in _items(value))
     return counts[0] if len(counts) == 1 and not isinstance(value, list | tuple) else counts
 
@@ -215,4 +256,5 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "python": _path,
     "rank_env": _rank_env,
     "in_place": _checks.flag,
+    "devices": _devices,
 }

@@ -12,7 +12,7 @@ import torch
 from support import run, start, torchrun, write
 
 import torchfoo as tfoo
-from torchfoo._cluster import identity
+from torchfoo._cluster import environment, identity, slurm
 from torchfoo._external import join
 from torchfoo._group.placement import RankLocation
 
@@ -36,6 +36,8 @@ OPEN_MPI = "OMPI_COMM_WORLD_RANK=1 OMPI_COMM_WORLD_SIZE=2 OMPI_COMM_WORLD_LOCAL_
         ("FLUX_TASK_RANK=1 FLUX_JOB_SIZE=2 FLUX_TASK_LOCAL_ID=1", ("Flux", 1, 2, 1, None)),
         ("SLURM_PROCID=0 SLURM_NTASKS=2 SLURM_LOCALID=0", None),  # an sbatch shell
         (SRUN.replace("STEP_ID=0", "STEP_ID=4294967290"), None),  # salloc's shell
+        ('SM_CURRENT_HOST=b SM_HOSTS=["a","b"]', ("SageMaker", 1, 2, None, None)),
+        ('SM_CURRENT_HOST=a SM_HOSTS=["a"]', None),
         ("RANK=3", None),
         ("RANK=gold WORLD_SIZE=big", None),
         ("RANK= WORLD_SIZE= LOCAL_RANK=", None),
@@ -44,6 +46,20 @@ OPEN_MPI = "OMPI_COMM_WORLD_RANK=1 OMPI_COMM_WORLD_SIZE=2 OMPI_COMM_WORLD_LOCAL_
 )
 def test_the_table(variables, expected):
     assert identity.detect(dict(pair.split("=") for pair in variables.split())) == expected
+
+
+def test_left_over_variables_get_a_warning_that_names_both(monkeypatch):
+    for pair in f"{SRUN} RANK=0 WORLD_SIZE=1 MASTER_ADDR=localhost".split():
+        monkeypatch.setenv(*pair.split("="))
+    both = "RANK=0 and WORLD_SIZE=1 contradict srun's SLURM_PROCID=3 and SLURM_STEP_NUM_TASKS=4"
+    with pytest.warns(RuntimeWarning, match=both):
+        tfoo.parallelize()(int)()
+    for nested in ("RANK=3 WORLD_SIZE=4", "RANK=6 WORLD_SIZE=8", "TORCHELASTIC_RUN_ID=none"):
+        variables = dict(pair.split("=") for pair in nested.split())
+        assert identity.contradiction(os.environ | variables) is None
+    monkeypatch.delenv("SLURM_PROCID")
+    with pytest.raises(ValueError, match="but the job with RANK=0 and WORLD_SIZE=1 has 1 ranks"):
+        tfoo.parallelize(2)(int)()
 
 
 def test_a_stray_rank_changes_nothing(monkeypatch):
@@ -168,3 +184,20 @@ def test_launcher_torchrun_brings_failures_back(monkeypatch):
     with pytest.raises(tfoo.WorkerDiedError) as caught:
         tfoo.parallelize(2)(lambda: os._exit(7) if tfoo.get_rank() else tfoo.barrier())()
     assert (caught.value.rank, caught.value.exitcode) == (1, 7)
+
+
+def test_a_jobs_gpus_are_read_from_scontrol():
+    details = """JobId=8 ArrayJobId=7
+     Nodes=z CPU_IDs=0 Mem=0 GRES=gpu:1(IDX:0)
+JobId=7 ArrayJobId=7
+   NumNodes=4 NumCPUs=4
+     Nodes=a[1-2] CPU_IDs=0-3 Mem=0 GRES=gpu:4(IDX:0-3)
+     Nodes=b CPU_IDs=0,2 Mem=9 GRES=gpu:h100:2(IDX:0,3),gpu:1g.5gb:1(IDX:4),nic:2(CNT:2)
+     Nodes=c CPU_IDs=0 Mem=0 GRES=
+"""
+    assert slurm.parse_gpus(details, "7") == {"a1": 4, "a2": 4, "b": 3, "c": 0}
+
+
+def test_an_infiniband_partition_key_is_no_secret():
+    env = {"NCCL_IB_PKEY": "1", "WANDB_API_KEY": "2", "HF_APIKEY": "3"}
+    assert environment.for_other_hosts(env) == {"NCCL_IB_PKEY": "1"}

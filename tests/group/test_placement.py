@@ -1,10 +1,11 @@
 """The choice of world size, backend and device."""
 
+import itertools
 import random
 
 import pytest
 
-from torchfoo._group.placement import Plan, RankLocation, choose_devices, plan
+from torchfoo._group.placement import Plan, RankLocation, choose_devices, plan, plan_on
 
 
 @pytest.mark.parametrize(
@@ -49,3 +50,24 @@ def test_ranks_get_gpus_whenever_there_are_enough():
         assert sum(chosen.workers) == size
         assert min(chosen.workers) >= 1
         assert (chosen.backend == "nccl") == (size <= sum(gpus))
+
+
+def test_ranks_that_see_overlapping_gpus_each_get_a_free_one():
+    closest = [RankLocation("a", n, "abcd" if n % 2 else "efgh") for n in range(8)]
+    assert sorted(
+        each.gpus[i] for each, i in zip(closest, choose_devices(closest), strict=True)
+    ) == [*"abcdefgh"]
+    rng = random.Random(0)
+    for _ in range(300):
+        views = [rng.sample("abcde", rng.randint(0, 3)) for _ in range(rng.randint(1, 5))]
+        chosen = choose_devices([RankLocation("a", n, view) for n, view in enumerate(views)])
+        possible = any(len(set(gpus)) == len(views) for gpus in itertools.product(*views))
+        assert (chosen is not None) == possible
+        if chosen:
+            assert len({view[i] for view, i in zip(views, chosen, strict=True)}) == len(views)
+
+
+def test_a_shared_gpu_means_gloo_unless_nccl_is_asked_for():
+    assert plan_on([2, 3], 4, "a", "auto") == Plan([2], [2, 3], "nccl")
+    assert plan_on([0, 0], 1, "a", "auto") == Plan([2], [0, 0], "gloo")
+    assert plan_on([0, 0], 1, "a", "nccl") == Plan([2], [0, 0], "nccl")

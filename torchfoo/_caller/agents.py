@@ -9,6 +9,7 @@ from torchfoo._caller import pool
 from torchfoo._caller.connection import AgentConnection, Gone, State
 from torchfoo._caller.hosts import Host
 from torchfoo._caller.signals import Interrupted, Signals
+from torchfoo._cluster import gpu_claims
 from torchfoo._errors import LaunchError
 from torchfoo._options import Options
 from torchfoo._protocol.channel import wait
@@ -34,6 +35,7 @@ class Agents:
 
     def close(self) -> None:
         connections, self.connections = self.connections, []
+        gpu_claims.release(self)
         pool.release(connections, self._options.grace_period)
 
     @property

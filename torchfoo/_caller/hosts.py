@@ -66,7 +66,7 @@ def choose_hosts(options: Options, world_size: int | None) -> list[Host]:
     if options.launcher == "ssh" and not (options.hostnames or nodes):
         raise ValueError("launcher='ssh' needs hostnames")
     if options.launcher in ("ssh", "slurm"):
-        names = options.hostnames or nodes
+        names = options.hostnames or (nodes[:1] if options.devices else nodes)
         if options.launcher == "slurm" and (outside := set(names) - set(nodes)):
             raise ValueError(f"hostnames has {min(outside)!r}, which is not in the allocation")
         return [_host(name, options.launcher, options) for name in names]
@@ -97,13 +97,21 @@ def _is_own_node(node: str) -> bool:
 
 
 def _choose_nodes(nodes: list[str], options: Options, world_size: int | None) -> list[str]:
-    """For a world size, as few as have GPUs enough, or else one. The caller's own comes first."""
-    if len(nodes) == 1 or (world_size is None and options.workers_per_host not in (None, "gpu")):
+    """All of them, or for a world size as few as it takes, with the caller's own first."""
+    workers = options.workers_per_host
+    if len(nodes) == 1:
         return nodes
     if world_size is None:
-        return [node for node in nodes if _gpus_on(node)] or nodes
+        with_gpus = [node for node in nodes if _gpus_on(node)]
+        return with_gpus if with_gpus and workers in (None, "gpu") else nodes
     nodes = sorted(nodes, key=lambda node: not _is_own_node(node))
-    totals = itertools.accumulate(map(_gpus_on, nodes))
+    if options.devices is not None:
+        return nodes[:1]
+    if isinstance(workers, tuple):
+        return nodes[: len(workers)]
+    totals = itertools.accumulate(
+        workers if isinstance(workers, int) else _gpus_on(n) for n in nodes
+    )
     return nodes[: next((n for n, total in enumerate(totals, 1) if total >= world_size), 1)]
 
 

@@ -10,8 +10,9 @@ from torchfoo._caller import prompts
 from torchfoo._caller.agents import Agents
 from torchfoo._caller.hosts import Host
 from torchfoo._caller.output import terminals
-from torchfoo._cluster import cpu_cores, environment, identity, network
+from torchfoo._cluster import cpu_cores, environment, gpu_claims, identity, network
 from torchfoo._errors import warn
+from torchfoo._external.hosts import OtherHosts
 from torchfoo._group import placement, process_group, waits
 from torchfoo._options import Options
 from torchfoo._private import cpython
@@ -26,6 +27,7 @@ class Layout(NamedTuple):
     hosts: list[Host]
     world_size: int | None
     workers: list[int] | None  # by host
+    others: OtherHosts | None = None  # a launcher's processes, which start the other hosts' ranks
 
     @property
     def all_here(self) -> bool:
@@ -35,6 +37,9 @@ class Layout(NamedTuple):
         return CallersSurroundings(self)
 
     def meeting_request(self) -> Listen:
+        if self.others:  # the port that the user chose is taken by the launcher's processes
+            one_host = all(network.is_loopback(p.address or "") for p in self.others.processes)
+            return Listen(self.others.address, 0, one_host, insist=False)
         # If a launcher started the caller, the variables name that launcher's store.
         env = {} if identity.detect(os.environ) else dict(os.environ)
         options = self.options
@@ -73,9 +78,16 @@ class CallersSurroundings:
 
 def make_starts(layout: Layout, agents: Agents, restarts: int) -> list[Start]:
     options, hellos = layout.options, agents.greet()
-    gpus = [hello.gpus for hello in hellos]
-    plan = placement.plan(gpus, layout.world_size, layout.workers, options.backend)
+    gpus = [0 if options.devices == () else hello.gpus for hello in hellos]
+    offset = layout.others.index if layout.others else 0  # of these hosts, among all
+    if layout.others:
+        gpus = [process.gpus for process in layout.others.processes]
+    if options.devices:
+        plan = placement.plan_on(options.devices, gpus[0], layout.hosts[0].name, options.backend)
+    else:
+        plan = placement.plan(gpus, layout.world_size, layout.workers, options.backend)
     world_size, on_gpus = sum(plan.workers), plan.devices is not None
+    options.check_world_size(world_size, "one rank for each GPU makes")
     if options.show_ranks and max(options.show_ranks) >= world_size > 1:
         raise ValueError(
             f"show_ranks has {max(options.show_ranks)}, but there are {world_size} ranks"
@@ -92,15 +104,18 @@ def make_starts(layout: Layout, agents: Agents, restarts: int) -> list[Start]:
     else:
         meeting = _meeting_point(layout, agents, hellos)
     timeout, starts = options.timeout or process_group.default_timeout(plan.backend), []
-    for index, (host, count) in enumerate(zip(layout.hosts, plan.workers, strict=True)):
+    for index, (host, hello) in enumerate(zip(layout.hosts, hellos, strict=True), offset):
+        count = plan.workers[index]
         env = host.variables() | options.env
         env["TORCHELASTIC_RESTART_COUNT"] = str(restarts)
         env["TORCHELASTIC_MAX_RESTARTS"] = str(options.max_restarts)
-        if threads := cpu_cores.per_rank(hellos[index].cores, count, env, host.via == "local"):
+        visible = _claim_gpus(agents, host, gpus[index] if on_gpus else 0, count, options)
+        shares = max(count, gpus[index])  # other calls may come for the other GPUs
+        if threads := cpu_cores.per_rank(hello.cores, shares, env, host.via == "local"):
             env["OMP_NUM_THREADS"] = str(threads)
         first, path = sum(plan.workers[:index]), host.search_path()
         places = [
-            environment.Place(first + n, world_size, n, count, index, len(hellos))
+            environment.Place(first + n, world_size, n, count, index, len(gpus))
             for n in range(count)
         ]
         ranks = [
@@ -119,11 +134,31 @@ def make_starts(layout: Layout, agents: Agents, restarts: int) -> list[Start]:
                 own_host=host.via == "local",
                 path=path,
                 in_notebook=prompts.in_notebook(),
+                visible=visible,
+                chosen=_own_gpu(options, place.local_rank),
             )
             for place in places
         ]
         starts.append(Start(ranks, terminals(), torchrun))
     return starts
+
+
+def _claim_gpus(
+    agents: Agents, host: Host, gpus: int, ranks: int, options: Options
+) -> list[int] | None:
+    """What a host's ranks are to see. Theirs come first, since libraries use `cuda:LOCAL_RANK`."""
+    if options.devices is not None:
+        gpu_claims.take(agents, host.name, options.devices, ranks)
+        return list(dict.fromkeys(options.devices))
+    taken = gpu_claims.take(agents, host.name, range(gpus), ranks)
+    order = list(dict.fromkeys([*taken, *range(gpus)]))
+    return None if order == sorted(order) else order
+
+
+def _own_gpu(options: Options, local_rank: int) -> list[int] | None:
+    if not options.devices:
+        return None
+    return [list(dict.fromkeys(options.devices)).index(options.devices[local_rank])]
 
 
 def _backstop(backend: str, options: Options) -> float:
@@ -139,6 +174,9 @@ def _backstop(backend: str, options: Options) -> float:
 
 def _meeting_point(layout: Layout, agents: Agents, hellos: list[Hello]) -> Listening:
     request = layout.meeting_request()
+    if others := layout.others:
+        own = agents.ask_first(request, Listening) if others.index == 0 else None
+        return Listening(others.address, others.gather(own)[0].port)
     if not (request.address or request.one_host) and layout.hosts[0].via == "local":
         # The other hosts know where the caller's ssh came from.
         for host, hello in zip(layout.hosts, hellos, strict=True):

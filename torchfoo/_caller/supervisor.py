@@ -53,6 +53,7 @@ class Supervisor:
         self.agents = Agents(options, signals)
         self._options, self._output, self._signals = options, output, signals
         self._services = Services(packer, signals, self.agents.send_to)
+        self._packer = packer
         self._overstayed: set[int] = set()
         self._clock, self._steps, self._interrupts = Clock(), 0, 0
         self._recalled_at: float | None = None
@@ -119,11 +120,14 @@ class Supervisor:
             self._services.serve_prompt()
             reports.clock_from = self._clock.now()
         elif cause := diagnose(reports, self._clock.now(), self.setup):
-            self.cause, stacks = cause, isinstance(cause, Stuck)
-            if recall and not reports.has_death:
-                self._recall(stacks)
-            else:
-                self._end(Stop(signal.SIGTERM, stacks))
+            self._fail(cause, recall)
+
+    def _fail(self, cause: Cause, recall: bool) -> None:
+        self.cause, stacks = cause, isinstance(cause, Stuck)
+        if recall and not self._reports.has_death:
+            self._recall(stacks)
+        else:
+            self._end(Stop(signal.SIGTERM, stacks))
 
     def _recall(self, stacks: bool) -> None:
         self.state, self._recalled_at = State.RECALLING, self._clock.now()
@@ -234,6 +238,9 @@ class Supervisor:
             case Gone():
                 first_rank = self._starts[host].ranks[0].rank
                 message = Lost(first_rank, connection.process.returncode, message.reason)
+        self._note(message)
+
+    def _note(self, message: Any) -> None:
         # Once the ranks have been interrupted, what befalls them is our doing.
         self._reports.note(message, self._clock.now(), our_doing=self.state is not State.IN_CALL)
 

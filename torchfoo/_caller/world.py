@@ -127,7 +127,7 @@ class SupervisedWorld(World):
 
     def _run(self, command: Submit | Resume, mode: CallMode) -> Step:
         if self._supervisor is None:
-            self._supervisor = Supervisor(self._options, self._packer, self._output, self._signals)
+            self._supervisor = self._new_supervisor()
             self._supervisor.start(self._layout, self._restarts)
         supervisor = self._supervisor
         self._output.begin(len(supervisor.hostnames))
@@ -138,6 +138,9 @@ class SupervisedWorld(World):
         finally:
             reports.outcomes.clear()  # their files would live as long as the user's traceback
             reports.failures.clear()
+
+    def _new_supervisor(self) -> Supervisor:
+        return Supervisor(self._options, self._packer, self._output, self._signals)
 
     def _conclude(self, supervisor: Supervisor, reports: Reports, mode: CallMode) -> Step:
         errors = ErrorBuilder(reports, supervisor.hostnames, self._packer, self._output.log_file)

@@ -2,12 +2,15 @@
 
 import ctypes
 import os
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 
 import torch
 
 from torchfoo._private import torch_runtime
 
 CPU = torch.device("cpu")
+VISIBLE = "CUDA_VISIBLE_DEVICES"
 
 
 def uses_nccl(backend: str) -> bool:
@@ -22,6 +25,17 @@ def gpu(index: int) -> torch.device:
 def select(device: torch.device) -> None:
     if device != CPU:
         torch.cuda.set_device(device)
+
+
+def selecting(index: int) -> AbstractContextManager[object]:
+    """For this thread alone."""
+    return torch.cuda.device(index)
+
+
+def show_only(indices: Sequence[int]) -> None:
+    """Make these of the visible GPUs the only ones, in this order. CUDA must not have started."""
+    names = os.environ.get(VISIBLE, "").split(",")
+    os.environ[VISIBLE] = ",".join(names[i].strip() if names[0] else str(i) for i in indices)
 
 
 def count() -> int:
@@ -43,6 +57,16 @@ def count_in_fork() -> int:
 def usable_count() -> int:
     """NVML also counts GPUs that CUDA can't start."""
     return count() if count() and torch.cuda.is_available() else 0
+
+
+def why_unusable() -> str | None:
+    """torch's own explanation, if there are GPUs that CUDA can't start, as with an old driver."""
+    if count() and not usable_count():
+        try:
+            torch.cuda.init()
+        except RuntimeError as error:
+            return str(error)
+    return None
 
 
 def unique_names() -> list[str]:

@@ -1,6 +1,7 @@
 """Which rank am I? Launchers' environment variables, as one table."""
 
-from collections.abc import Callable, Mapping
+import json
+from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
 from torchfoo._cluster import slurm
@@ -43,6 +44,8 @@ LAUNCHERS = [
     Launcher("srun", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID", "SLURM_GTIDS",
              slurm.is_task),
     Launcher("PMI", "PMI_RANK", "PMI_SIZE", confirm=lambda env: not env.get("SLURM_STEP_ID")),
+    Launcher("SageMaker", "SM_CURRENT_HOST", "SM_HOSTS",
+             confirm=lambda env: "," in env["SM_HOSTS"]),
 ]
 # fmt: on
 
@@ -59,6 +62,43 @@ def register(rank_env: Mapping[str, str]) -> None:
 
 def detect(env: Env) -> LauncherRank | None:
     """This process's place in a launcher's job, or `None` if no launcher started it."""
+    return next((found for _, found in _matches(env)), None)
+
+
+def describe(env: Env) -> str:
+    """The job, for messages. Many a tool besides torchrun sets RANK and WORLD_SIZE."""
+    row, _ = next(_matches(env))
+    if _is_anonymous(row, env):
+        return f"the job with {_quote(row, env)}"
+    return f"the job that {row.name} started"
+
+
+def contradiction(env: Env) -> str | None:
+    """A nested launcher makes a larger world. Variables that don't may be left over."""
+    matches = _matches(env)
+    row, inner = next(matches)
+    for other, outer in matches if _is_anonymous(row, env) else ():
+        if inner.world_size <= outer.world_size and inner[1:3] != outer[1:3]:
+            return (
+                f"{_quote(row, env)} contradict {other.name}'s {_quote(other, env)}. torchfoo goes "
+                f"by the first two; if they are left over, unset {row.rank} and {row.world_size}"
+            )
+    return None
+
+
+def _is_anonymous(row: Launcher, env: Env) -> bool:
+    return row.name == "rank_env" or (row.name == "torchrun" and "TORCHELASTIC_RUN_ID" not in env)
+
+
+def _quote(row: Launcher, env: Env) -> str:
+    return f"{row.rank}={env[row.rank]} and {row.world_size}={env[row.world_size]}"
+
+
+def sagemaker_hosts(env: Env) -> list[str]:
+    return json.loads(env["SM_HOSTS"])
+
+
+def _matches(env: Env) -> Iterator[tuple[Launcher, LauncherRank]]:
     for row in LAUNCHERS:
         if not (env.get(row.rank) and env.get(row.world_size) and row.confirm(env)):
             continue
@@ -68,8 +108,7 @@ def detect(env: Env) -> LauncherRank | None:
         if rank >= size:
             raise ValueError(f"{row.rank}={rank} is outside a world of {row.world_size}={size}")
         local_rank, local_size = _number(env, row.local_rank), _number(env, row.local_size)
-        return LauncherRank(row.name, rank, size, local_rank, local_size)
-    return None
+        yield row, LauncherRank(row.name, rank, size, local_rank, local_size)
 
 
 def _number(env: Env, name: str) -> int | None:
@@ -78,6 +117,10 @@ def _number(env: Env, name: str) -> int | None:
         return None
     if name == "SLURM_GTIDS":  # the ranks on this host
         return len(text.split(","))
+    if name == "SM_HOSTS":
+        return len(sagemaker_hosts(env))
+    if name == "SM_CURRENT_HOST":
+        return sagemaker_hosts(env).index(text)
     try:
         return int(text)
     except ValueError:

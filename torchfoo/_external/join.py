@@ -1,4 +1,4 @@
-"""A call in a process that is a rank already: of a launcher's job, or of a live group."""
+"""A call in a process that is one rank of a launcher's job."""
 
 import importlib
 import logging
@@ -19,15 +19,13 @@ from torchfoo._errors import warn
 from torchfoo._external import rendezvous, values
 from torchfoo._external.peers import Peers
 from torchfoo._external.values import Report
-from torchfoo._group import process_group, teardown, waits
+from torchfoo._group import placement, process_group, teardown, waits
 from torchfoo._group.activity import users_threads
-from torchfoo._group.collectives import all_gather
 from torchfoo._group.invocation import Invocation, take_paused
 from torchfoo._group.stuck import are_in_step, explain, find_uneven_yield, is_knock_on_text
 from torchfoo._group.world import (
     REMADE,
     Failure,
-    LocalWorld,
     Paused,
     Step,
     Success,
@@ -38,20 +36,6 @@ from torchfoo._options import Options
 from torchfoo._packing.calls import Call
 from torchfoo._private import torch_runtime
 from torchfoo._protocol.messages import CallMode
-
-
-class NestedWorld(LocalWorld):
-    """The group that is up already. A call is a plain call."""
-
-    def __init__(self) -> None:
-        super().__init__({})
-
-    def submit(self, call: Call, mode: CallMode) -> Step:
-        step = super().submit(call, mode)
-        if not (mode.gather and isinstance(step, Success)):
-            return step
-        pairs = all_gather((values.freeze(step.values[0]), socket.gethostname()))
-        return Success([values.thaw(data) for data, _ in pairs], [host for _, host in pairs])
 
 
 class LauncherWorld(World):
@@ -171,7 +155,10 @@ class LauncherWorld(World):
     def _join(self) -> process_group.GroupInfo:
         options, me = self._options, self._me
         place, meeting = (me.rank, me.world_size, me.local_rank), rendezvous.find(me, options)
-        return process_group.join(*place, meeting, options.backend, options.timeout)
+        chosen = options.devices and options.devices[me.rank : me.rank + 1]
+        if chosen:
+            placement.check_devices(chosen, devices.count(), socket.gethostname())
+        return process_group.join(*place, meeting, options.backend, options.timeout, 0, chosen)
 
     def _start(self) -> None:
         options, me, undo = self._options, self._me, self._undo
@@ -188,7 +175,10 @@ class LauncherWorld(World):
         if threads := cpu_cores.per_rank(cores, group.local_size, os.environ, own_host=True):
             undo.callback(torch.set_num_threads, torch.get_num_threads())
             torch.set_num_threads(threads)
-        self._peers = Peers(group, me.rank, options.grace_period, self._reusable)
+        hosts = [location.host for location in group.locations]
+        self._peers = Peers(
+            group.store, hosts, group.addresses, me.rank, options.grace_period, self._reusable
+        )
         undo.callback(self._peers.close)
 
     def _await_threads(self, peers: Peers) -> None:
@@ -236,7 +226,4 @@ def _warn_of_idle_gpus(group: process_group.GroupInfo, rank: int) -> None:
     host = group.locations[rank].host
     gpus = {gpu for location in group.locations if location.host == host for gpu in location.gpus}
     if group.local_rank == 0 and len(gpus) > group.local_size:
-        warn(
-            f"{host} has {len(gpus)} GPUs, but the launcher started only {group.local_size} "
-            "ranks there; start one rank per GPU"
-        )
+        warn(placement.idle_gpus(host, len(gpus), group.local_size))

@@ -23,7 +23,6 @@ from torchfoo._errors import LaunchError, WorkerError, WorkerStuckError
 from torchfoo._external.recovery import Recall
 from torchfoo._group import stuck, waits
 from torchfoo._group.activity import OUR_THREADS, users_threads
-from torchfoo._group.process_group import GroupInfo
 from torchfoo._private import cpython
 from torchfoo._protocol.channel import wait
 from torchfoo._protocol.progress import Progress
@@ -41,16 +40,25 @@ class Peers:
       and it becomes a failure if the function outlasts `grace_period`.
     """
 
-    def __init__(self, group: GroupInfo, rank: int, grace_period: float, recalls: bool) -> None:
-        self._recalls = recalls
-        self._locations, self._rank, self._grace_period = group.locations, rank, grace_period
+    def __init__(
+        self,
+        store: "dist.Store",
+        hosts: list[str],
+        addresses: list[str | None],
+        rank: int,
+        grace_period: float,
+        recalls: bool,
+        noun: str = "rank",
+    ) -> None:
+        self._recalls, self._noun = recalls, noun
+        self._hosts, self._rank, self._grace_period = hosts, rank, grace_period
         # A connection of its own: the group's may be busy.
-        self.store: dist.Store = group.store.clone()  # type: ignore[attr-defined]
+        self.store: dist.Store = store.clone()  # type: ignore[attr-defined]
         self.older_threads = threading.enumerate()
         self.recall = Recall()
         self._meetings = 0
         self._sockets = ExitStack()
-        self._lifeline = self._tie(group.addresses)
+        self._lifeline = self._tie(addresses)
         self._done = threading.Event()
         self._thread = threading.Thread(target=self._watch, name=OUR_THREADS, daemon=True)
         self._thread.start()
@@ -68,7 +76,7 @@ class Peers:
         if following == len(addresses) or not (address := addresses[following]):
             return []
         port = int(self.store.get(f"lifeline/{following}"))
-        near = self._locations[self._rank].host == self._locations[following].host
+        near = self._hosts[self._rank] == self._hosts[following]
         if port and (near or not network.is_loopback(address)):
             with suppress(OSError):  # a firewall
                 line = socket.create_connection((address, port), _PATIENCE)
@@ -77,7 +85,7 @@ class Peers:
 
     def meet(self, report: object) -> list[Any]:
         """Wait for every rank, however long, and return their small reports, or raise a failure."""
-        key, size = f"meeting/{self._meetings}", len(self._locations)
+        key, size = f"meeting/{self._meetings}", len(self._hosts)
         pause, finished = 0.0001, False
         with suppress(dist.DistError):
             self._append(f"{key}/reports", (self._rank, report))
@@ -115,7 +123,7 @@ class Peers:
         self._stop_watching()
         with suppress(dist.DistError):  # rank 0 takes the store with it, once it has seen all
             parted = self.store.add("parted", 1)
-            while parted < len(self._locations) and not self.failure():
+            while parted < len(self._hosts) and not self.failure():
                 time.sleep(0.002)
                 parted = self.store.add("parted", 0)
 
@@ -153,9 +161,9 @@ class Peers:
         return self.blame(0, "is gone, and the ranks' store with it")
 
     def blame(self, rank: int, text: str, is_stuck: bool = False) -> WorkerError:
-        host = self._locations[rank].host
+        host = self._hosts[rank]
         kind = WorkerStuckError if is_stuck else WorkerError
-        return kind(f"rank {rank} on {host} {text}", rank, host)
+        return kind(f"{self._noun} {rank} on {host} {text}", rank, host)
 
     def _watch(self) -> None:
         watch = waits.Watch(self._rank, self._grace_period)
@@ -176,7 +184,7 @@ class Peers:
                 elif clock.now() - calm_at > 0.75:  # it may be about to fail in the same way
                     self.recall.press(own.blocked)
         if not self._done.wait(_PATIENCE):
-            text = f"torchfoo: ending rank {self._rank}, because {failure}"
+            text = f"torchfoo: ending {self._noun} {self._rank}, because {failure}"
             print(text, file=sys.stderr, flush=True)
             os.kill(os.getpid(), signal.SIGTERM)
             if not self._done.wait(self._grace_period):

@@ -7,7 +7,7 @@ import sys
 import zlib
 from collections.abc import Callable
 
-from torchfoo._cluster import network, slurm
+from torchfoo._cluster import identity, network, slurm
 from torchfoo._cluster.identity import LauncherRank
 from torchfoo._cluster.network import MeetingPoint
 from torchfoo._errors import LaunchError
@@ -43,13 +43,15 @@ def _agree(me: LauncherRank, address: str | None, port: int | None) -> MeetingPo
         address = address or next(
             iter(slurm.expand(os.environ.get("SLURM_STEP_NODELIST", ""))), None
         )
+    elif me.launcher == "SageMaker":  # a job has its hosts to itself
+        address, port = address or identity.sagemaker_hosts(os.environ)[0], port or _FIRST_PORT
     port = port or _port_of_job(me)
     if not (address and port):
         needs = {"MASTER_ADDR (rank 0's host)": address, "MASTER_PORT (a free port)": port}
         missing = " and ".join(name for name, value in needs.items() if not value)
         other = ", or install mpi4py" if me.launcher == "Open MPI" else ""
         raise LaunchError(
-            f"this process is rank {me.rank} of {me.world_size} ({me.launcher}), but can't find "
+            f"this process is rank {me.rank} of {identity.describe(os.environ)}, but can't find "
             f"rank 0: set {missing} for every rank{other}"
         )
     return MeetingPoint(address, port)
@@ -68,7 +70,7 @@ def _port_of_job(me: LauncherRank) -> int | None:
 
 def _messenger(me: LauncherRank) -> Callable[[str], str] | None:
     """A way to get a text from rank 0 to all ranks, through the launcher."""
-    if me.launcher in ("torchrun", "rank_env"):
+    if me.launcher in ("torchrun", "rank_env", "SageMaker"):
         return None
     if "mpi4py.MPI" in sys.modules or (
         me.launcher == "Open MPI" and importlib.util.find_spec("mpi4py")

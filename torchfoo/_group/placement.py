@@ -21,21 +21,31 @@ class Plan(NamedTuple):
 
 
 def choose_devices(locations: Sequence[RankLocation]) -> list[int] | None:
-    """Each rank's GPU index, or `None` unless every rank gets a GPU of its own."""
-    if not all(location.gpus for location in locations):
-        return None
-    # The modulo serves per-task binding, where each rank sees only its own GPU, as index 0.
-    devices = [location.local_rank % len(location.gpus) for location in locations]
-    taken = {
-        (location.host, location.gpus[index])
-        for location, index in zip(locations, devices, strict=True)
-    }
-    return devices if len(taken) == len(locations) else None
+    """Each rank's GPU index, or `None` unless every rank can have a GPU of its own.
+
+    Ranks may see different GPUs, or overlapping ones. Each prefers the index of its local rank.
+    """
+    owners: dict[tuple[str, str], int] = {}  # by host and GPU
+    devices = [0] * len(locations)
+
+    def seat(rank: int, asked: set[int]) -> bool:
+        """Take a free GPU, or else one whose owner can move to another."""
+        host, local_rank, gpus = locations[rank]
+        asked.add(rank)
+        indices = [(local_rank + n) % len(gpus) for n in range(len(gpus))]
+        for index in sorted(indices, key=lambda index: (host, gpus[index]) in owners):
+            owner = owners.get((host, gpus[index]))
+            if owner is None or (owner not in asked and seat(owner, asked)):
+                owners[host, gpus[index]], devices[rank] = rank, index
+                return True
+        return False
+
+    return devices if all(seat(rank, set()) for rank in range(len(locations))) else None
 
 
-def choose_backend(backend: str, on_gpus: bool) -> str:
+def choose_backend(backend: str, on_gpus: bool, sharing: bool = False) -> str:
     if backend == "auto":
-        return "nccl" if on_gpus else "gloo"
+        return "nccl" if on_gpus and not sharing else "gloo"
     if backend == "nccl" and not on_gpus:
         raise ValueError(
             "backend='nccl' needs a GPU for every rank, and there are too few; "
@@ -64,8 +74,29 @@ def plan(
     return Plan(list(workers), devices, choose_backend(backend, devices is not None))
 
 
+def plan_on(devices: Sequence[int], gpus: int, host: str, backend: str) -> Plan:
+    """One host's ranks, on the GPUs that the user has listed."""
+    check_devices(devices, gpus, host)
+    sharing = len(set(devices)) < len(devices)
+    return Plan([len(devices)], list(devices), choose_backend(backend, True, sharing))
+
+
+def check_devices(devices: Sequence[int], gpus: int, host: str) -> None:
+    if max(devices) >= gpus:
+        raise ValueError(
+            f"devices has GPU {max(devices)}, but those on {host} are {[*range(gpus)]}"
+        )
+
+
 def too_few_gpus(world_size: int) -> str:
     return (
         f"there are too few GPUs for each of {world_size} ranks to have its own, so all run on "
         "the CPU; use fewer ranks to run on the GPUs"
+    )
+
+
+def idle_gpus(host: str, gpus: int, ranks: int) -> str:
+    return (
+        f"{host} has {gpus} GPUs, but the launcher started only {ranks} of their ranks; have it "
+        "start one process per GPU, or start one per host and pass workers_per_host='gpu'"
     )

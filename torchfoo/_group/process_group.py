@@ -5,6 +5,7 @@ import os
 import socket
 import sys
 from collections import Counter
+from collections.abc import Sequence
 from contextlib import ExitStack
 from datetime import timedelta
 from typing import NamedTuple
@@ -101,10 +102,12 @@ def join(
     backend: str,
     timeout: float | None,
     start_time: float = 0,
+    chosen: Sequence[int] | None = None,
 ) -> GroupInfo:
     """`setup_distributed`, for arguments that have been checked.
 
-    The backend "none" does all but make the group, and leaves the store for torch to find.
+    The backend "none" does all but make the group, and leaves the store for torch to find. `chosen`
+    is this rank's part of the `devices` option: one index, or none for the CPU.
     """
     global _group_info
     if sys.platform == "win32":
@@ -113,13 +116,19 @@ def join(
 
     limit = None if timeout is None else timedelta(seconds=timeout)
     store_limit = max(limit or dist.constants.default_pg_timeout, timedelta(seconds=start_time))
-    store, earlier_joins = _open_store(meeting, rank, world_size, store_limit)
-    locations, addresses = _meet(store, rank, world_size, local_rank, meeting.address)
+    store, earlier_joins = open_store(meeting, rank, world_size, store_limit)
+    locations, addresses, fault = _meet(store, rank, world_size, local_rank, meeting, chosen)
+    if fault and (chosen or backend == "nccl"):
+        raise LaunchError(fault)
     gpus = placement.choose_devices(locations)
-    backend = placement.choose_backend(backend, gpus is not None)
-    device = devices.CPU if gpus is None else devices.gpu(gpus[rank])
+    sharing = bool(chosen) and gpus is None
+    index = chosen[0] if chosen else gpus[rank] if gpus else None
+    backend = placement.choose_backend(backend, index is not None, sharing)
+    device = devices.CPU if index is None else devices.gpu(index)
     devices.select(device)
-    if gpus is None and rank == 0 and any(location.gpus for location in locations):
+    if fault and rank == 0:
+        warn(f"all ranks run on the CPU, because {fault}")
+    elif index is None and rank == 0 and any(location.gpus for location in locations):
         warn(placement.too_few_gpus(world_size))
     with ExitStack() as undo:  # subgroups need these variables too, so they stay until cleanup
         wanted = _interfaces(locations, addresses, rank)
@@ -127,6 +136,8 @@ def join(
             wanted["TORCH_FR_BUFFER_SIZE"] = "2000"  # hangs show in the recorder, which 2.8 has off
         unset = {name: value for name, value in wanted.items() if not os.environ.get(name)}
         undo.enter_context(environment.patched(unset))
+        if sharing:  # NCCL refuses two ranks on one GPU, unless it takes them for two hosts
+            undo.enter_context(environment.patched({"NCCL_HOSTID": f"torchfoo-rank-{rank}"}))
         if backend == "none":
             # As under torchrun: torch's own rank 0 then shares our store, and opens no port.
             undo.enter_context(environment.patched({"TORCHELASTIC_USE_AGENT_STORE": "True"}))
@@ -138,7 +149,7 @@ def join(
                 rank=rank,
                 world_size=world_size,
                 timeout=limit,
-                device_id=device if gpus is not None and devices.uses_nccl(backend) else None,
+                device_id=device if index is not None and devices.uses_nccl(backend) else None,
             )
         local_size = sum(location.host == locations[rank].host for location in locations)
         _group_info = GroupInfo(
@@ -170,7 +181,7 @@ def cleanup_distributed() -> None:
             dist.destroy_process_group()
 
 
-def _open_store(
+def open_store(
     meeting: network.MeetingPoint, rank: int, world_size: int, timeout: timedelta
 ) -> "tuple[dist.Store, int]":
     global _last_store
@@ -205,20 +216,36 @@ def _open_store(
 
 
 def _meet(
-    store: "dist.Store", rank: int, world_size: int, local_rank: int | None, master: str
-) -> tuple[list[RankLocation], list[str | None]]:
-    """Learn where every rank runs, so that all choose the same backend."""
-    own = socket.gethostname(), local_rank, devices.unique_names(), network.source_address(master)
-    store.set(f"location/{rank}", json.dumps(own))
+    store: "dist.Store",
+    rank: int,
+    world_size: int,
+    local_rank: int | None,
+    meeting: network.MeetingPoint,
+    chosen: Sequence[int] | None,
+) -> tuple[list[RankLocation], list[str | None], str | None]:
+    """Learn where every rank runs, and of any fault with its GPUs, so that all choose alike."""
+    own = socket.gethostname(), local_rank, network.source_address(meeting.address)
+    store.set(f"location/{rank}", json.dumps([*own, *_own_gpus(chosen)]))
     if rank == 0:
         rows = [json.loads(store.get(f"location/{peer}")) for peer in range(world_size)]
         store.set("locations", json.dumps(rows))
-    rows = json.loads(store.get("locations"))
-    locations, counts = [], Counter[str]()
-    for host, given, gpus, _ in rows:
+    locations, addresses, first_fault, counts = [], [], None, Counter[str]()
+    for host, given, address, gpus, fault in json.loads(store.get("locations")):
         locations.append(RankLocation(host, counts[host] if given is None else given, gpus))
+        addresses.append(address)
+        first_fault = first_fault or fault
         counts[host] += 1
-    return locations, [row[3] for row in rows]
+    return locations, addresses, first_fault
+
+
+def _own_gpus(chosen: Sequence[int] | None) -> tuple[list[str], str | None]:
+    """The GPUs that this rank may use, by unique name, and what is wrong with them."""
+    if chosen is not None and not chosen:
+        return [], None
+    if reason := devices.why_unusable():
+        return [], f"CUDA can't start on {socket.gethostname()}: {reason}"
+    names = devices.unique_names()
+    return [names[index] for index in chosen] if chosen else names, None
 
 
 def _interfaces(

@@ -5,7 +5,7 @@ from collections.abc import Generator
 from contextlib import nullcontext
 from typing import Any, NamedTuple
 
-from torchfoo._cluster import environment
+from torchfoo._cluster import devices, environment, gpu_claims
 from torchfoo._group import invocation, silence
 from torchfoo._packing.calls import Call
 from torchfoo._protocol.messages import CallMode
@@ -96,8 +96,16 @@ def add_note(error: BaseException, note: str) -> None:
 class LocalWorld(World):
     """A world of one, in the caller's own process. Nothing is copied."""
 
-    def __init__(self, env: dict[str, str], shown: bool = True) -> None:
+    def __init__(self, env: dict[str, str], shown: bool = True, gpus: int = 0) -> None:
         self._env, self._shown = env, shown
+        self._other_gpu: int | None = None  # if other calls use the one that is selected
+        if gpus > 1:
+            own = devices.selected_index()
+            (gpu,) = gpu_claims.take(self, socket.gethostname(), [own, *range(gpus)], 1, here=True)
+            self._other_gpu = None if gpu == own else gpu
+
+    def close(self) -> None:
+        gpu_claims.release(self)
 
     def submit(self, call: Call, mode: CallMode) -> Step:
         return self._step(invocation.Invocation(call, mode._replace(in_place=False)), "send", None)
@@ -106,6 +114,8 @@ class LocalWorld(World):
         return self._step(invocation.take_paused(mode), how, value)
 
     def _step(self, running: invocation.Invocation, how: str, value: Any) -> Step:
-        with environment.patched(self._env), nullcontext() if self._shown else silence.hidden():
+        output = nullcontext() if self._shown else silence.hidden()
+        gpu = nullcontext() if self._other_gpu is None else devices.selecting(self._other_gpu)
+        with environment.patched(self._env), output, gpu:
             yielded, value = running.step(how, value)
         return Paused(value) if yielded else Success([value], [socket.gethostname()])

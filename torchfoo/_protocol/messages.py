@@ -5,7 +5,7 @@ Messages hold built-in values only. Users' objects travel packed, so an agent ne
 
 import os
 import signal
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from torchfoo._protocol.progress import Progress
@@ -72,6 +72,8 @@ class RankSetup(NamedTuple):
     own_host: bool  # the caller's machine: `env` is the whole environment
     path: list[str]
     in_notebook: bool
+    visible: Sequence[int] | None = None  # which of the host's GPUs it sees, in this order
+    chosen: Sequence[int] | None = None  # its own among those, if the user has listed them
 
 
 class Start(NamedTuple):

@@ -87,7 +87,7 @@ class CallRunner:
         place = setup.rank, setup.world_size, setup.local_rank
         with process.without_chatter():
             return process_group.join(
-                *place, meeting, setup.backend, setup.torch_timeout, START_TIME
+                *place, meeting, setup.backend, setup.torch_timeout, START_TIME, setup.chosen
             )
 
     def _step(self, running: Invocation, how: str, value: Any) -> tuple[bool, Any]:

@@ -16,7 +16,7 @@ from typing import Any
 
 import torch
 
-from torchfoo._cluster import environment
+from torchfoo._cluster import devices, environment
 from torchfoo._packing import scripts
 from torchfoo._protocol.channel import scratch_file
 from torchfoo._protocol.messages import USER_SIGNALS, Attach, RankSetup, Surroundings
@@ -72,6 +72,8 @@ def redirect(attach: Attach, connection: RankConnection) -> None:
 def take_environment(setup: RankSetup) -> None:
     unset = dict.fromkeys(os.environ) if setup.own_host else {}
     take_surroundings(Surroundings({**unset, **setup.env}, setup.path, setup.threads))
+    if setup.visible is not None:
+        devices.show_only(setup.visible)
 
 
 def take_surroundings(surroundings: Surroundings) -> None:
@@ -95,6 +97,7 @@ def without_chatter() -> Iterator[None]:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # the caller has given those about placement
+            warnings.filterwarnings("always", ".*CUDA can't start")  # only a rank learns of this
             yield
     finally:
         for fd, original, scratch in held:

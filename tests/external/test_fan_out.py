@@ -1,0 +1,78 @@
+"""`workers_per_host` under a launcher that starts one process per host, as Kubeflow does."""
+
+import socket
+import sys
+
+import pytest
+from support import start, write
+
+import torchfoo as tfoo
+
+PODS = """
+    class Net(torch.nn.Linear):
+        pass
+
+    def outcome(func, **options):
+        try:
+            return tfoo.parallelize(**{"workers_per_host": [1, 2], **options})(func)()
+        except Exception as error:
+            return f"{type(error).__name__}: {error.__cause__ or error}"
+
+    def place():
+        return pod, tfoo.get_rank(), tfoo.get_local_rank(), tfoo.all_reduce(1, "sum")
+
+    def in_last(fault):
+        return lambda: fault() if tfoo.get_rank() == 2 else tfoo.barrier()
+
+    def flaky():
+        assert tfoo.get_restart_count() or tfoo.get_rank() != 2
+        return tfoo.all_reduce(1, "sum"), Net(1, 1), torch.ones(3_000_000)
+
+    def count(model, log):
+        for n in range(9):
+            log(tfoo.get_rank())
+            model.bias.data.fill_(tfoo.get_rank() + 5)
+            yield n
+
+    pod = os.environ["RANK"]
+    assert "world_size is 2, but workers_per_host" in outcome(int, world_size=2)
+    places = tfoo.launch(place, workers_per_host=[1, 2])
+    assert list(places) == [("0", 0, 0, 3), ("1", 1, 0, 3), ("1", 2, 1, 3)]
+    total, net, big = outcome(flaky, max_restarts=1)
+    assert (total, type(net), big.sum()) == (3, Net, 3_000_000)
+    assert outcome(in_last(int)).startswith("WorkerStuckError: rank 2")
+    assert outcome(in_last(os.abort)).startswith("WorkerDiedError: rank 2")
+    with tfoo.Ranks(workers_per_host=[1, 2], in_place=True) as ranks:
+        try:
+            sys.exit(ranks.run(in_last(lambda: 1 / 0)) or 1)
+        except ZeroDivisionError as error:
+            assert error.__cause__.rank == 2
+        logged = []
+        for n in ranks.run(count, net, tfoo.on_caller(logged.append)):
+            if n == 1:
+                break
+        assert (net.bias.item(), sorted(logged)) == (5, {"0": [0, 0], "1": [1, 1, 2, 2]}[pod])
+        assert ranks.run(place) == places[0]
+    kill_pod = tfoo.on_caller(lambda: os.kill(os.getpid(), 9))
+    print(outcome(lambda: kill_pod() if tfoo.get_rank() else time.sleep(3600)))
+"""
+
+
+def test_two_pods():
+    path = write(PODS)
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        job = ["WORLD_SIZE=2", "MASTER_ADDR=localhost", f"MASTER_PORT={probe.getsockname()[1]}"]
+    pods = [start("env", f"RANK={n}", *job, sys.executable, path) for n in (0, 1)]
+    outputs = [pod.communicate()[0] for pod in pods]
+    assert [pod.returncode for pod in pods] == [0, -9], "\n".join(outputs)
+    assert "WorkerDiedError" in outputs[0]
+    assert "the launcher's process there has died" in outputs[0]
+
+
+def test_a_live_group_cannot_fan_out():
+    def nested(workers):
+        return tfoo.parallelize(workers_per_host=workers)(tfoo.get_world_size)()
+
+    assert tfoo.parallelize(2)(nested)(2) == 2
+    with pytest.raises(ValueError, match="workers_per_host is 3, but the live group has 2"):
+        tfoo.parallelize(2)(nested)(3)

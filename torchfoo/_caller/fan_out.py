@@ -1,0 +1,136 @@
+"""`workers_per_host` under a launcher: each of its processes is the caller of one host's ranks.
+
+They tell each other what their ranks report. So each follows the whole call as a lone caller
+would, and comes to the same value, error or restart.
+"""
+
+import time
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from torchfoo._caller.diagnosis import Cause, Reports
+from torchfoo._caller.layout import Layout
+from torchfoo._caller.signals import Interrupted
+from torchfoo._caller.supervisor import State, Supervisor
+from torchfoo._caller.world import SupervisedWorld
+from torchfoo._errors import LaunchError
+from torchfoo._external import values
+from torchfoo._external.hosts import OtherHosts
+from torchfoo._protocol import messages
+from torchfoo._protocol.messages import Exited, Lost, Parcel, Running, Stack
+from torchfoo._protocol.outcomes import Outcome, Raised, Returned
+from torchfoo._protocol.progress import Progress
+
+_PROGRESS_EVERY = 0.5  # seconds
+
+
+class _Diagnosed(NamedTuple):
+    """Comes ahead of all that stopping a host's ranks makes them report."""
+
+    cause: Cause
+
+
+class FanOutWorld(SupervisedWorld):
+    def __init__(self, layout: Layout, reusable: bool) -> None:
+        super().__init__(layout, reusable)
+        self._others = layout.others
+
+    def _new_supervisor(self) -> Supervisor:
+        return _FanOutSupervisor(self._options, self._packer, self._output, self._signals)
+
+    def close(self) -> None:
+        others, self._others = self._others, None
+        with self._signals, suppress(Interrupted):
+            try:
+                super().close()
+            finally:
+                if others:
+                    self._signals.interruptible(others.leave)
+
+
+class _FanOutSupervisor(Supervisor):
+    """Hosts may be a step apart, so events travel with their restart's and their step's number."""
+
+    def start(self, layout: Layout, restarts: int) -> None:
+        assert layout.others
+        self._others: OtherHosts = layout.others
+        self._restarts = restarts
+        self._outbox: list[Any] = []
+        self._progress: dict[int, Progress] = {}  # the latest, until it is sent
+        self._sent_at = 0.0
+        super().start(layout, restarts)
+        hosts = zip(self._others.processes, self._others.workers, strict=True)
+        self.hostnames = [process.host for process, count in hosts for _ in range(count)]
+
+    def run(self, command: messages.Submit | messages.Resume, recall: bool) -> Reports:
+        self._may_recall = recall
+        self._lost: set[int] = set()
+        return super().run(command, recall)
+
+    def reset_group_if_broken(self) -> bool:
+        own = super().reset_group_if_broken()
+        with suppress(LaunchError):  # a host is gone, as the next call will say
+            if any(self._others.gather(own)) and not own:
+                self.agents.send(messages.ResetGroup())
+                return True
+        return own
+
+    def _note(self, message: Any) -> None:
+        super()._note(message)
+        if isinstance(message, Progress):
+            self._progress[message.rank] = message
+        elif isinstance(message, Outcome):
+            self._outbox.append(self._for_other_hosts(message))
+        elif isinstance(message, Running | Stack | Exited | Lost):
+            self._outbox.append(message)
+
+    def _fail(self, cause: Cause, recall: bool) -> None:
+        self._outbox.append(
+            _Diagnosed(self._for_other_hosts(cause) if isinstance(cause, Outcome) else cause)
+        )
+        self._send()
+        super()._fail(cause, recall)
+
+    def _for_other_hosts(self, outcome: Any) -> Any:
+        """A rank's parcels refer to its own caller's classes and functions, so pack them anew."""
+
+        def repacked(parcel: Parcel | None) -> Parcel | None:
+            return parcel and Parcel(values.freeze(self._packer.unpack(parcel)))
+
+        effects = outcome.effects._replace(states=repacked(outcome.effects.states))
+        if isinstance(outcome, Returned):
+            return outcome._replace(effects=effects, value=repacked(outcome.value))
+        if isinstance(outcome, Raised):
+            with suppress(Exception):
+                return outcome._replace(effects=effects, error=repacked(outcome.error))
+            return outcome._replace(effects=effects, error=None)
+        return outcome._replace(effects=effects)
+
+    def _listen(self) -> None:
+        super()._listen()
+        if self._outbox or (self._progress and time.monotonic() - self._sent_at > _PROGRESS_EVERY):
+            self._send()
+        self._receive()
+
+    def _send(self) -> None:
+        self._others.write((self._restarts, self._steps, [*self._progress.values(), *self._outbox]))
+        self._progress, self._outbox, self._sent_at = {}, [], time.monotonic()
+
+    def _receive(self) -> None:
+        others, now = self._others, (self._restarts, self._steps)
+        others.read()
+        due = [entry for entry in others.inbox if entry[:2] <= now]
+        others.inbox = [entry for entry in others.inbox if entry[:2] > now]
+        for restarts, step, events in due:
+            for event in events:
+                if (restarts, step) == now and isinstance(event, _Diagnosed):
+                    if self.state is State.IN_CALL:
+                        super()._fail(event.cause, self._may_recall)
+                elif (restarts, step) == now:
+                    super()._note(event)
+                elif restarts == self._restarts and isinstance(event, Exited | Lost):
+                    super()._note(event)  # a death lasts beyond its step
+        # A host that has left after a later step has done its part in this one.
+        for index in () if others.inbox else others.gone.keys() - self._lost:
+            self._lost.add(index)
+            super()._note(Lost(sum(others.workers[:index]), 1, others.gone[index]))
