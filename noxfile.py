@@ -49,6 +49,14 @@ def integrations(session):
 
 
 @nox.session
+def gpu(session):
+    """Run the tests that need a GPU, nccl between two ranks among them. One GPU is enough."""
+    install(session, "test")
+    session.run("python", "-c", "import torch; assert torch.cuda.is_available(), 'no usable GPU'")
+    session.run("pytest", "-m", "gpu", *session.posargs)
+
+
+@nox.session
 def cluster(session):
     """Test on two hosts with ssh, Slurm, Open MPI and MPICH. Needs root, on Debian."""
     install(session, "test", "cluster")

@@ -32,6 +32,18 @@ def test_by_default_each_gpu_gets_a_rank():
     assert [device.index for device in devices] == list(range(torch.cuda.device_count()))
 
 
+def test_a_world_of_one_honours_its_gpus_after_the_caller_has_used_cuda():
+    def seen():
+        return [
+            str(torch.cuda.get_device_properties(i).uuid) for i in range(torch.cuda.device_count())
+        ]
+
+    everything = seen()
+    assert tfoo.parallelize(devices=len(everything) - 1)(seen)() == everything[-1:]
+    assert tfoo.parallelize(devices="cpu")(seen)() == []
+    assert tfoo.parallelize(1, env={"CUDA_VISIBLE_DEVICES": ""})(seen)() == []
+
+
 def test_cuda_arguments_land_on_the_device_and_results_on_the_cpu(start_method):
     @one_gpu
     def change(base, view, on_cpu):
