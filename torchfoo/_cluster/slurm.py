@@ -8,7 +8,7 @@ import subprocess
 from collections.abc import Mapping
 from contextlib import suppress
 
-from torchfoo._errors import LaunchError
+from torchfoo._errors import warn
 
 _FIRST_SPECIAL_STEP = 0xFFFFFFF0  # batch, extern and interactive steps have ids from here up
 
@@ -44,7 +44,8 @@ def gpus_by_node(job: str) -> dict[str, int]:
     except FileNotFoundError:
         return {}
     if done.returncode:
-        raise LaunchError(f"scontrol can't show job {job}: {os.fsdecode(done.stderr).strip()}")
+        reason = os.fsdecode(done.stderr).strip()
+        warn(f"scontrol can't show job {job} ({reason}), so some of its GPUs may go unused")
     return parse_gpus(os.fsdecode(done.stdout), job)
 
 
