@@ -40,8 +40,6 @@ def test_devices_chooses_the_gpus_and_the_world_size():
     assert tfoo.parallelize(devices="cpu")(view)() == ("cpu", "")
     with pytest.raises(ValueError, match=r"devices has GPU 8, but those on \S+ are \[0, 1, .*7\]"):
         tfoo.launch(Path("started").touch, devices=[0, 8])
-    with pytest.raises(ValueError, match="world_size is 3, but one rank for each GPU makes 8"):
-        tfoo.launch(Path("started").touch, world_size=3, workers_per_host="gpu")
     assert not os.listdir()
 
 
@@ -89,18 +87,19 @@ def test_worlds_of_one_in_threads_take_separate_gpus_and_stay_in_this_process():
     assert alone(own_gpu)() == "a"
 
 
+def test_a_job_of_one_pod(monkeypatch):
+    for name, value in {"RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "localhost"}.items():
+        monkeypatch.setenv(name, value)
+    with pytest.warns(RuntimeWarning, match="has 8 GPUs.*workers_per_host='gpu'"):
+        assert tfoo.parallelize()(tfoo.get_world_size)() == 1
+    assert list(tfoo.launch(own_gpu, workers_per_host="gpu", backend="gloo")) == [*"abcdefgh"]
+    with pytest.raises(ValueError, match="world_size is 3, but one rank for each GPU makes 8"):
+        tfoo.launch(print, world_size=3, workers_per_host="gpu")
+
+
 def test_a_world_of_one_honours_the_gpus_in_env_and_a_broken_driver_is_explained():
     env = {"CUDA_VISIBLE_DEVICES": "g"}
     gpu, pid = tfoo.parallelize(1, env=env)(lambda: (own_gpu(), os.getpid()))()
     assert (gpu, pid == os.getpid()) == ("g", False)
     with pytest.raises(tfoo.LaunchError, match=r"CUDA can't start on \S+: the driver is too old"):
         tfoo.launch(print, env=env | {"BROKEN_DRIVER": "the driver is too old"})
-
-
-def test_a_job_of_one_pod(monkeypatch):
-    for name, value in {"RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "localhost"}.items():
-        monkeypatch.setenv(name, value)
-    with pytest.warns(RuntimeWarning, match="has 8 GPUs.*workers_per_host='gpu'"):
-        assert tfoo.parallelize()(tfoo.get_world_size)() == 1
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "g,h")
-    assert list(tfoo.launch(own_gpu, workers_per_host="gpu", backend="gloo")) == ["g", "h"]

@@ -96,7 +96,8 @@ def too_few_gpus(world_size: int) -> str:
 
 
 def idle_gpus(host: str, gpus: int, ranks: int) -> str:
+    started = "1 rank" if ranks == 1 else f"{ranks} ranks"
     return (
-        f"{host} has {gpus} GPUs, but the launcher started only {ranks} of their ranks; have it "
+        f"{host} has {gpus} GPUs, but the launcher started only {started} there; have it "
         "start one process per GPU, or start one per host and pass workers_per_host='gpu'"
     )
