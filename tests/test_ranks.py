@@ -355,10 +355,12 @@ EVERYWHERE = """
         return 1 / 0 if tfoo.get_rank() else tfoo.barrier()
 
     options, logged, seen = json.loads(sys.argv[1]), [], []
-    with tfoo.Ranks(**options) as ranks:
+    ranks = tfoo.Ranks(**options)
+    ranks = tfoo.Ranks(**options)  # as when a cell runs twice
+    with ranks:
         model = ranks.keep(build)
         for weight in ranks.run(train, model, tfoo.on_caller(logged.append)):
-            seen.append(weight)
+            seen.append(weight + tfoo.parallelize(**options)(tfoo.get_rank)())
             if weight > 3:
                 break
         try:

@@ -14,7 +14,7 @@ from torchfoo._cluster.identity import LauncherRank
 from torchfoo._errors import warn
 from torchfoo._external.hosts import meet
 from torchfoo._external.join import LauncherWorld
-from torchfoo._external.nested import NestedWorld
+from torchfoo._external.nested import NestedWorld, SharedLauncherWorld
 from torchfoo._group import helpers, placement, process_group
 from torchfoo._group.world import LocalWorld, World
 from torchfoo._options import Options
@@ -26,7 +26,7 @@ def choose_world(options: Options, reusable: bool = False) -> World:
     options = options.resolved()
     if process_group.is_distributed():
         _check_live_group(options)
-        return NestedWorld()
+        return SharedLauncherWorld.another() or NestedWorld()
     me = identity.detect(os.environ)
     # A world of one that we gave a process is no launcher's job, though it has the variables.
     alone_in_ours = scripts.in_started_rank and me and me.world_size == 1
@@ -58,7 +58,7 @@ def _under_launcher(options: Options, me: LauncherRank, reusable: bool) -> World
     if me.world_size == 1 and _needs_other_gpus(options):
         return _started_by_us(dataclasses.replace(local, world_size=1), me, reusable)
     if me.world_size > 1 or options.force or options.backend == "none":
-        return LauncherWorld(options, me, reusable)
+        return SharedLauncherWorld(LauncherWorld(options, me, reusable))
     if devices.count() > 1 and not (options.world_size or options.workers_per_host):
         warn(placement.idle_gpus(socket.gethostname(), devices.count(), 1))
     return LocalWorld(options.env)

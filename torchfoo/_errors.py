@@ -4,6 +4,7 @@ import contextlib
 import inspect
 import os
 import signal
+import traceback
 import warnings
 from collections.abc import Iterable
 from types import FrameType
@@ -59,6 +60,10 @@ def name_ranks(ranks: Iterable[int]) -> str:
     numbers = sorted(ranks)
     noun = "rank" if len(numbers) == 1 else "ranks"
     return f"{noun} {', '.join(map(str, numbers))}"
+
+
+def summarize(error: BaseException) -> str:
+    return "".join(traceback.format_exception_only(error)).strip()
 
 
 def is_ours(frame: FrameType) -> bool:

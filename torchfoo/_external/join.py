@@ -5,9 +5,8 @@ import logging
 import os
 import socket
 import time
-import traceback
 from contextlib import ExitStack, nullcontext, suppress
-from typing import Any, cast
+from typing import Any
 
 import torch
 
@@ -15,7 +14,7 @@ from torchfoo import _imports
 from torchfoo._cluster import cpu_cores, devices, environment
 from torchfoo._cluster.clock import Clock
 from torchfoo._cluster.identity import LauncherRank
-from torchfoo._errors import warn
+from torchfoo._errors import summarize, warn
 from torchfoo._external import rendezvous, values
 from torchfoo._external.peers import Peers
 from torchfoo._external.values import Report
@@ -68,7 +67,7 @@ class LauncherWorld(World):
         self._failed, self.ended = True, "a call failed, and some rank didn't come back to idle"
         ending, data, error = self._run(peers, running, how, sent)
         senders = self._me.world_size if running.mode.gather or error else 1
-        broken = peers.recall.aborted or bool(error and is_knock_on_text(_summary(error)))
+        broken = peers.recall.aborted or bool(error and is_knock_on_text(summarize(error)))
         progress = waits.snapshot(rank, False) if self._reusable else None
         value = values.fit_for_store(data, senders)
         reports = peers.meet(Report(ending, socket.gethostname(), value, progress, broken))
@@ -86,11 +85,12 @@ class LauncherWorld(World):
             return Failure(peers.blame(uneven.rank, explain(uneven), is_stuck=True))
         if "exited" in (ending, endings[0]):
             return Failure(error or SystemExit(0))
-        results = [values.thaw(each) if each else None for each in pickles]
+        results: list[Any] = [values.thaw(each) if each else None for each in pickles]
         if running.mode.in_place:  # each value has come with its rank's states
-            results, states = [each and each[0] for each in results], cast(Any, results)[0][1]
-            for target, state in zip(running.stateful, states if rank else (), strict=False):
-                target.load_state_dict(state)
+            if rank > 0:
+                for target, state in zip(running.stateful, results[0][1], strict=False):
+                    target.load_state_dict(state)
+            results = [pair[0] if pair else None for pair in results]
         if yielded:
             return Paused(results[0])
         return Success(results, [report.hostname for report in reports])
@@ -110,7 +110,7 @@ class LauncherWorld(World):
         except BaseException as error:
             if isinstance(error, SystemExit) and not error.code:
                 return "exited", None, error
-            summary = _summary(error)
+            summary = summarize(error)[:2000]
             if not self._reusable:
                 first = peers.announce(rank, f"raised {summary}")
                 if first and is_knock_on_text(summary):
@@ -171,7 +171,8 @@ class LauncherWorld(World):
         undo.enter_context(environment.patched(_variables(group, me, options)))
         undo.enter_context(waits.counting())
         undo.enter_context(torch_runtime.default_timeout(options.timeout))
-        cores = min(cpu_cores.usable_cores() * group.local_size, os.cpu_count() or 1)  # if bound
+        # A launcher may have pinned this rank to its share of the cores.
+        cores = min(cpu_cores.usable_cores() * group.local_size, os.cpu_count() or 1)
         if threads := cpu_cores.per_rank(cores, group.local_size, os.environ, own_host=True):
             undo.callback(torch.set_num_threads, torch.get_num_threads())
             torch.set_num_threads(threads)
@@ -199,10 +200,6 @@ class LauncherWorld(World):
         abort = self._failed and process_group.uses_nccl()  # it would wait for dead peers
         if not teardown.leave_group(self._options.grace_period, abort) and not self._failed:
             warn("destroying the process group took longer than grace_period, so it was aborted")
-
-
-def _summary(error: BaseException) -> str:
-    return "".join(traceback.format_exception_only(error)).strip()[:2000]
 
 
 def _variables(

@@ -1,10 +1,12 @@
-"""A call in a process whose group is up already."""
+"""Calls in a process whose group is up already."""
 
 import socket
+from typing import Any
 
 from torchfoo._external import values
+from torchfoo._group import invocation
 from torchfoo._group.collectives import all_gather
-from torchfoo._group.world import LocalWorld, Step, Success
+from torchfoo._group.world import LocalWorld, Step, Success, World
 from torchfoo._packing.calls import Call
 from torchfoo._protocol.messages import CallMode
 
@@ -21,3 +23,40 @@ class NestedWorld(LocalWorld):
             return step
         pairs = all_gather((values.freeze(step.values[0]), socket.gethostname()))
         return Success([values.thaw(data) for data, _ in pairs], [host for _, host in pairs])
+
+
+class SharedLauncherWorld(World):
+    """One user's hold on the launcher's ranks, which stay joined until the last has let go.
+
+    A process has only one default group. So a call that the script makes while a `Ranks` is open,
+    or a generator is paused, uses theirs, and still gives every process rank 0's value.
+    """
+
+    _holds: "list[SharedLauncherWorld]" = []  # noqa: RUF012
+
+    def __init__(self, world: World) -> None:
+        self._world = world
+        self._holds.append(self)
+
+    @classmethod
+    def another(cls) -> World | None:
+        """A new hold on the open world, unless this call comes from inside one of its functions."""
+        return cls(cls._holds[0]._world) if cls._holds and not invocation.is_running() else None
+
+    @property
+    def ended(self) -> str | None:  # type: ignore[override]
+        return self._world.ended or (None if self in self._holds else "they were closed")
+
+    def submit(self, call: Call, mode: CallMode) -> Step:
+        return self._world.submit(call, mode)
+
+    def resume(self, mode: CallMode, how: str, value: Any) -> Step:
+        return self._world.resume(mode, how, value)
+
+    def close(self) -> None:
+        if self in self._holds:
+            self._holds.remove(self)
+            if self._world.ended:  # by a failure, which ends it for all
+                self._holds.clear()
+            if not self._holds:
+                self._world.close()

@@ -94,7 +94,8 @@ class Peers:
                 if failure := self.failure():
                     raise failure
                 if pause > 0.05 and not finished and not users_threads(but=self.older_threads):
-                    self._append(f"{key}/finished", waits.snapshot(self._rank, finished := True))
+                    finished = True
+                    self._append(f"{key}/finished", waits.snapshot(self._rank, finished))
                 time.sleep(pause := min(pause * 1.3, waits.TICK))
                 arrived = self.store.add(key, 0)
             reports = dict(self._read(f"{key}/reports"))

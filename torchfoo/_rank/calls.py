@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import Any
 
 from torchfoo._cluster import network
-from torchfoo._errors import is_ours
+from torchfoo._errors import is_ours, summarize
 from torchfoo._group import callbacks, process_group, teardown, waits
 from torchfoo._group.helpers import current_device
 from torchfoo._group.invocation import Invocation, take_paused
@@ -130,7 +130,6 @@ class CallRunner:
         while frames and is_ours(frames.tb_frame):
             frames = frames.tb_next
         text = "".join(traceback.format_exception(type(error), error, frames)).rstrip()
-        summary = "".join(traceback.format_exception_only(error)).strip()
         with suppress(Exception):  # the caller then makes do with the text
             parcel = self._opener.pack(error)
-        return Raised(rank, self._watch.end(), effects, stage, summary, text, parcel)
+        return Raised(rank, self._watch.end(), effects, stage, summarize(error), text, parcel)
