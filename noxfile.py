@@ -17,6 +17,7 @@ PROJECT = nox.project.load_toml("pyproject.toml")
 
 def install(session, *groups, torch=TORCH, options=()):
     session.install(*options, torch, "-e", ".", *nox.project.dependency_groups(PROJECT, *groups))
+    session.run("python", "-m", "compileall", "-q", "torchfoo")  # even where Python writes no cache
 
 
 @nox.session
