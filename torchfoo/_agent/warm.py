@@ -64,6 +64,8 @@ class WarmImports:
         """Take on the installed modules that the last call's first rank imported."""
         in_rank = {**last.variables, **dict.fromkeys(environment.PER_RANK)}
         names, end = _parents_first(last.modules), time.monotonic() + _LEARNING_TIME
+        if not any(map(self._may_try, names)):
+            return
         with environment.patched({**env, **self.written}), _importing():
             before = dict(os.environ)
             while (names := [n for n in names if self._may_try(n)]) and time.monotonic() < end:

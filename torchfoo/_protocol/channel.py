@@ -5,9 +5,11 @@ Between hosts their content goes ahead of the message, in frames of its own.
 """
 
 import ctypes
+import functools
 import io
 import os
 import pickle
+import pkgutil
 import select
 import socket
 import struct
@@ -76,7 +78,12 @@ class _Unpickler(pickle.Unpickler):
     inbox: "Inbox"
 
     def find_class(self, module: str, name: str) -> Any:
-        return self.inbox.take_file if name == "File" else super().find_class(module, name)
+        return self.inbox.take_file if name == "File" else _find_class(module, name)
+
+
+@functools.cache
+def _find_class(module: str, name: str) -> Any:
+    return pkgutil.resolve_name(f"{module}:{name}")
 
 
 def _dumps(messages: Sequence[object]) -> _Frame:

@@ -14,6 +14,7 @@ import types
 import warnings
 from collections.abc import Callable
 from contextlib import suppress
+from itertools import takewhile
 from typing import Any, NoReturn
 
 from torchfoo._group import invocation, process_group, teardown, waits
@@ -45,7 +46,7 @@ class Exiting:
     def __init__(self, setup: RankSetup, connection: RankConnection) -> None:
         self._setup, self._connection = setup, connection
         self._ours = {id(obj): obj for obj in _objects_with_finalizers()}
-        self._inherited_modules = set(sys.modules)
+        self._last_inherited = next(reversed(sys.modules))
         self._variables = dict(os.environ)
         skip_earlier_c_handlers()
 
@@ -79,7 +80,10 @@ class Exiting:
         os._exit(0)
 
     def _new_modules(self) -> list[str]:
-        return [name for name in sys.modules.copy() if name not in self._inherited_modules]
+        """Going through them all would make a fork copy the pages that they are on."""
+        with suppress(RuntimeError):  # another thread is importing
+            return list(takewhile(self._last_inherited.__ne__, reversed(sys.modules)))[::-1]
+        return list(sys.modules)
 
     def _report_imports(self) -> None:
         if self._setup.local_rank == 0:
