@@ -12,6 +12,7 @@ nox.options.error_on_missing_interpreters = True
 
 TORCH = "torch==2.13.0"
 SIDE_BY_SIDE = ["--numprocesses=4"]  # the tests spend much of their time waiting
+ONE_MACHINE = ["-m", "not cluster and not integration"]
 PROJECT = nox.project.load_toml("pyproject.toml")
 
 
@@ -40,6 +41,14 @@ def tests(session):
     """Run the tests for one machine. Those that need a GPU skip without one."""
     install(session, "test")
     session.run("pytest", *SIDE_BY_SIDE, *session.posargs)
+
+
+@nox.session
+def slow(session):
+    """Run the one-machine tests that start many fresh interpreters."""
+    install(session, "test")
+    selection = "slow and not cluster and not integration"
+    session.run("pytest", *SIDE_BY_SIDE, "-m", selection, *session.posargs)
 
 
 @nox.session
@@ -78,7 +87,7 @@ def oldest(session):
     """Run the tests on the oldest Python, torch and cloudpickle that torchfoo supports."""
     install(session, "test", torch="torch==2.8.0")
     session.install("cloudpickle==3.0.0")
-    session.run("pytest", *SIDE_BY_SIDE, *session.posargs)
+    session.run("pytest", *SIDE_BY_SIDE, *ONE_MACHINE, *session.posargs)
 
 
 @nox.session(python="3.15")
@@ -86,7 +95,7 @@ def newest(session):
     """Run the tests on the newest torch, and the newest Python that it is built for."""
     install(session, "test", torch="torch")
     session.install("--upgrade", "torch")
-    session.run("pytest", *SIDE_BY_SIDE, *session.posargs)
+    session.run("pytest", *SIDE_BY_SIDE, *ONE_MACHINE, *session.posargs)
 
 
 @nox.session

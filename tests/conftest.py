@@ -53,7 +53,7 @@ def clean_room(request, monkeypatch, tmp_path, tmp_path_factory):
         assert set(os.listdir(temporary)) - torchs <= before, "the test left temporary files"
 
 
-@pytest.fixture(params=["forkserver", "spawn"])
+@pytest.fixture(params=["forkserver", pytest.param("spawn", marks=pytest.mark.slow)])
 def start_method(request, monkeypatch):
     """Runs a test under both start methods."""
     monkeypatch.setenv("TORCHFOO_START_METHOD", request.param)

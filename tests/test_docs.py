@@ -51,6 +51,7 @@ def follow_tutorial(step, *more):
     return run("env", *shlex.split(command), *more).stdout.splitlines()
 
 
+@pytest.mark.slow
 def test_the_tutorial_on_one_machine():
     for step, start in enumerate(["epoch 9: ", "epoch 9 on 2 ranks", "epoch 9 on 2 ranks"], 1):
         lines = follow_tutorial(step, "--batch-size", "128")
@@ -81,6 +82,7 @@ def test_the_tutorial_shows_what_changes_from_script_to_script():
     [page for page in PAGES if blocks(page, "python") and page.name not in ON_THE_TEST_BED],
     ids=lambda page: page.name,
 )
+@pytest.mark.slow
 def test_a_pages_code_runs_and_prints_what_it_says(page):
     """A page's blocks are one script. A comment after a `print` is a line of its output."""
     source = "\n".join(blocks(page, "python"))

@@ -77,6 +77,7 @@ def test_a_type_checker_sees_the_decorated_functions_signature():
 
 
 @pytest.mark.parametrize("way", ["path", "wheel", "git"])
+@pytest.mark.slow
 def test_it_installs_and_runs_outside_the_checkout(way):
     pytest.importorskip("hatchling")
     source = Path("source").absolute()

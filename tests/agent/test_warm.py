@@ -48,6 +48,7 @@ def test_the_warm_process_ends_when_idle(monkeypatch):
 
 
 @pytest.mark.parametrize("end", ["pass", "os.kill(os.getpid(), 9)"])
+@pytest.mark.slow
 def test_the_warm_process_ends_with_the_caller(end):
     done = script(f"print(tfoo.parallelize(2)(os.getppid)(), flush=True); {end}", check=False)
     until(lambda: not is_alive(int(done.stdout)), 20)

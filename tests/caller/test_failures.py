@@ -50,6 +50,7 @@ def fail(error):
     raise error
 
 
+@pytest.mark.slow
 def test_the_rank_that_raised_is_blamed_twenty_times_out_of_twenty():
     for turn in range(20):
         with pytest.raises(KeyError, match="the cause") as caught:
@@ -329,6 +330,7 @@ def test_the_port_is_taken():
             tfoo.launch(print, world_size=2, master_port=port)
 
 
+@pytest.mark.slow
 def test_a_dozen_calls_at_once():
     total = tfoo.parallelize(2)(lambda n: tfoo.all_reduce(n, "sum"))
     with ThreadPoolExecutor(12) as pool:

@@ -97,6 +97,7 @@ def test_a_killed_run_ends_with_the_same_weights_bit_for_bit(world_size):
 
 
 @pytest.mark.leaves_files
+@pytest.mark.slow
 def test_resuming_under_torchruns_restarts():
     path = write(f"""
         sys.path += {[str(ROOT / "tests"), str(ROOT / "tests/caller")]!r}

@@ -72,6 +72,7 @@ def test_a_second_ctrl_c_kills_at_once():
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.slow
 def test_a_killed_caller_leaves_no_stubborn_rank(start_method, number):
     caller = start(sys.executable, write(STUBBORN), 1)
     ranks = pids(4)
@@ -120,6 +121,7 @@ def test_ctrl_c_breaks_into_packing_and_leaves_no_descriptor():
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.slow
 def test_a_signal_while_the_agent_starts(number):
     caller = start(sys.executable, write("tfoo.launch(time.sleep, (1000,), world_size=2)"))
     until(lambda: len(leftovers()) > 1)

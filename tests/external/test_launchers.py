@@ -126,6 +126,7 @@ UNKNOWN = """
 """
 
 
+@pytest.mark.slow
 def test_an_unknown_launcher():
     ends = ranks_by_hand(UNKNOWN.format("tfoo.all_gather(os.environ['RANK'])"))
     for rank, (output, code) in enumerate(ends):
@@ -142,6 +143,7 @@ def test_an_unknown_launcher():
     ],
     ids=["busy", "in a collective", "died", "stuck"],
 )
+@pytest.mark.slow
 def test_one_failing_rank_ends_them_all(body, words):
     (first, first_code), (_, second_code) = ranks_by_hand(UNKNOWN.format(body))
     assert re.search(words, first), first
@@ -162,6 +164,7 @@ def parents():
     return " ".join(word for parent in psutil.Process().parents()[:2] for word in parent.cmdline())
 
 
+@pytest.mark.slow
 def test_launcher_torchrun_starts_the_ranks(start_method, capsys):
     def work(data):
         print("hello")
@@ -176,6 +179,7 @@ def test_launcher_torchrun_starts_the_ranks(start_method, capsys):
     assert [log.read_text() for log in Path("logs").glob("*/*")] == ["hello\n"] * 2
 
 
+@pytest.mark.slow
 def test_launcher_torchrun_brings_failures_back(monkeypatch):
     monkeypatch.setenv("TORCHFOO_LAUNCHER", "torchrun")
     monkeypatch.setenv("TORCHFOO_START_METHOD", "spawn")

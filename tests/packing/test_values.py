@@ -127,6 +127,7 @@ def test_many_kinds_of_value_make_the_round_trip():
 
 
 @pytest.mark.parametrize("strategy", ["file_descriptor", "file_system"])
+@pytest.mark.slow
 def test_a_shared_tensor_stays_shared(strategy):
     done = script(f"""
         torch.multiprocessing.set_sharing_strategy({strategy!r})
@@ -170,6 +171,7 @@ def test_manager_proxies_stay_shared(start_method):
         assert {queue.get(), queue.get()} == {0, 1}
 
 
+@pytest.mark.slow
 def test_script_classes_work_with_save_collectives_and_loaders(start_method):
     methods = ["fork", "spawn", "forkserver"] if start_method == "forkserver" else [None]
     done = script(f"""

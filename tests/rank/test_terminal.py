@@ -45,6 +45,7 @@ BARS = {
 
 
 @pytest.mark.parametrize("library", BARS)
+@pytest.mark.slow
 def test_rank_zeros_bar_looks_as_it_does_without_us(library):
     source = f"""
         import rich.progress, tqdm
@@ -112,6 +113,7 @@ def test_ranks_that_stop_together_take_turns():
     assert child.wait() == 0
 
 
+@pytest.mark.slow
 def test_stepping_out_of_the_function_lets_the_call_end():
     child = terminal(DEBUGGED, "[0]")
     seen = ""
@@ -124,6 +126,7 @@ def test_stepping_out_of_the_function_lets_the_call_end():
 
 
 @pytest.mark.parametrize("keys", ["quit\n", "\x04", "\x03"], ids=["quit", "Ctrl-D", "Ctrl-C"])
+@pytest.mark.slow
 def test_quitting_ends_the_call(keys):
     child = terminal(DEBUGGED, "[0, 1]")
     child.expect(PROMPT)
