@@ -51,22 +51,23 @@ def test_a_repeated_index_shares_a_gpu_as_if_between_hosts():
     assert (gpus, set(backends), len(set(hosts))) == (("b", "b", "a"), {"gloo"}, 3)
 
 
+@pytest.mark.slow
 def test_calls_from_threads_take_separate_gpus_and_keep_their_warm_processes():
     def work(turn):
         Path(f"{turn}-{os.getpid()}").touch()
-        files(f"{turn}-*", 4)
+        files(f"{turn}-*", 8)
         return own_gpu(), torch.get_num_threads(), os.getppid()
 
     def both(turn):
-        with ThreadPoolExecutor() as pool:
+        with ThreadPoolExecutor(4) as pool:
             calls = [
-                pool.submit(tfoo.launch, work, [turn], world_size=2, backend="gloo") for _ in "12"
+                pool.submit(tfoo.launch, work, [turn], world_size=2, backend="gloo") for _ in "1234"
             ]
         return [list(zip(*call.result(), strict=True)) for call in calls]
 
     first, second = both("first"), both("second")
     for calls in (first, second):
-        assert sorted(gpus for gpus, _, _ in calls) == [("a", "b"), ("c", "d")]
+        assert sorted(gpus for gpus, _, _ in calls) == [tuple(p) for p in ("ab", "cd", "ef", "gh")]
         assert max(max(threads) for _, threads, _ in calls) <= max(cpu_cores.usable_cores() // 8, 1)
         assert {agents[0] for _, _, agents in calls} == set(warm_agents())
 

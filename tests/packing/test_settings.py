@@ -124,3 +124,20 @@ def test_an_argparse_app():
 def test_python_flags_travel():
     path = write("print(tfoo.launch(lambda: sys.flags.optimize)[0])")
     assert run(sys.executable, "-O", path).stdout == "1\n"
+
+
+@pytest.mark.slow
+def test_deterministic_mode_is_on_before_the_group_is_made(module):
+    source = """
+        original, SEEN = torch.distributed.init_process_group, []
+        def init_process_group(*args, **kwargs):
+            SEEN.append(torch.are_deterministic_algorithms_enabled())
+            original(*args, **kwargs)
+        torch.distributed.init_process_group = init_process_group
+    """
+    module("spy", source)
+    torch.use_deterministic_algorithms(True)
+    try:
+        assert tfoo.launch(lambda: sys.modules["spy"].SEEN, preload="spy")[0] == [True]
+    finally:
+        torch.use_deterministic_algorithms(False)
