@@ -209,3 +209,29 @@ def test_a_log_file_that_a_module_opens_is_not_emptied(module):
 def test_warnings_are_shown(capsys):
     tfoo.launch(lambda: warnings.warn("careful", stacklevel=1))
     assert "UserWarning: careful" in capsys.readouterr().err
+
+
+def test_no_record_is_lost_at_a_crash(caplog):
+    def work():
+        for number in range(3000):
+            logging.warning("%d", number)
+        os.kill(os.getpid(), 9)
+
+    with pytest.raises(tfoo.WorkerDiedError):
+        tfoo.launch(work)
+    assert caplog.messages == list(map(str, range(3000)))
+
+
+def test_prints_and_records_keep_their_order(capsys):
+    def work():
+        for number in range(0, 400, 2):
+            logging.getLogger("ordered").warning("%d", number)
+            print(number + 1)
+
+    logger, handler = logging.getLogger("ordered"), logging.StreamHandler(sys.stdout)
+    logger.addHandler(handler)
+    try:
+        tfoo.launch(work)
+    finally:
+        logger.removeHandler(handler)
+    assert capsys.readouterr().out.split() == list(map(str, range(400)))

@@ -51,9 +51,8 @@ def gpus_by_node(job: str) -> dict[str, int]:
 
 def parse_gpus(details: str, job: str) -> dict[str, int]:
     """From lines like `Nodes=a[1-2] CPU_IDs=0-3 Mem=0 GRES=gpu:h100:4(IDX:0-3)`."""
-    records = re.split(
-        r"^(?=JobId=)", details, flags=re.MULTILINE
-    )  # an array's id shows all its jobs
+    # An array's id shows all its jobs.
+    records = re.split(r"^(?=JobId=)", details, flags=re.MULTILINE)
     own = "".join(record for record in records if record.startswith(f"JobId={job} "))
     return {
         node: sum(map(int, re.findall(r"\bgpu:(?:[^:,(]+:)?(\d+)\(", resources)))
