@@ -73,6 +73,7 @@ def test_a_changed_module_variable_and_directory_are_seen(module, monkeypatch, t
 
 
 def test_a_variable_that_is_read_at_start_takes_effect(monkeypatch):
+    tfoo.shutdown()  # earlier tests may have left one for another host name
     hashed = tfoo.parallelize(2)(lambda: hash("text"))
     hashed()
     monkeypatch.setenv("PYTHONHASHSEED", "7")

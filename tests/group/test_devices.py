@@ -65,6 +65,7 @@ def test_calls_from_threads_take_separate_gpus_and_keep_their_warm_processes():
             ]
         return [list(zip(*call.result(), strict=True)) for call in calls]
 
+    tfoo.shutdown()
     first, second = both("first"), both("second")
     for calls in (first, second):
         assert sorted(gpus for gpus, _, _ in calls) == [tuple(p) for p in ("ab", "cd", "ef", "gh")]
