@@ -6,6 +6,7 @@ import gzip
 import importlib
 import os
 import random
+import shutil
 import signal
 import sys
 import threading
@@ -205,4 +206,14 @@ def test_the_warm_process_takes_on_the_last_calls_harmless_imports(monkeypatch, 
     assert call() == call() == ((None, "1", "high", "1"), ["plain", "last"])
     monkeypatch.setenv("COLOUR", "red")
     assert call()[0] == ("red", "1", "high", "1")
+    tfoo.shutdown()
+
+
+def test_the_warm_process_outlives_its_temporary_folder(monkeypatch, tmp_path):
+    tfoo.shutdown()
+    (folder := tmp_path / "gone").mkdir()
+    monkeypatch.setenv("TMPDIR", str(folder))
+    first = agent()
+    shutil.rmtree(folder)
+    assert agent() == first
     tfoo.shutdown()

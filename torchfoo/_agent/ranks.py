@@ -5,6 +5,7 @@ import math
 import os
 import signal
 import socket
+import tempfile
 import time
 from contextlib import suppress
 from typing import Any
@@ -53,6 +54,7 @@ class RankProcesses:
         return any(rank.deadline < math.inf for rank in self.alive)
 
     def start(self, fork: bool) -> None:
+        tempfile.tempdir = None  # torch names a file there, and the last call's folder may be gone
         for setup in self.start_message.ranks:
             ours, theirs = socket.socketpair(type=PACKETS)
             channel = Channel(fd := ours.detach(), fd, local=True)
