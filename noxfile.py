@@ -100,7 +100,7 @@ def newest(session):
 
 @nox.session
 def bench(session):
-    """Measure calls beside other launchers. Takes about a quarter of an hour."""
+    """Measure calls beside other launchers. Takes about twenty minutes."""
     install(session, "bench")
     session.run("python", "benchmarks/run.py", *session.posargs)
 

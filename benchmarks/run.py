@@ -1,4 +1,4 @@
-"""Runs every measurement, prints the tables of `docs/performance.md`, and draws its chart."""
+"""Prints the tables of `docs/performance.md`, and draws its chart: `run.py [ROUNDS]`."""
 
 import compileall
 import json
@@ -16,7 +16,7 @@ import matplotlib.pyplot as plt
 from launchers import LAUNCHERS, TORCHRUN
 
 HERE = Path(__file__).resolve().parent
-ROUNDS, RANKS = 3, (2, 8)
+ROUNDS, RANKS = int(sys.argv[1]) if sys.argv[1:] else 3, (2, 8)
 WARM, C10D, STATIC = "torchfoo, warm", "elastic_launch, c10d", "elastic_launch, static"
 STAYS_WARM = (WARM, C10D, STATIC, "accelerate")
 
