@@ -1,6 +1,7 @@
 """What `broadcast`, `all_gather` and `all_reduce` carry, and at what cost in memory."""
 
 import collections
+import ctypes
 import fractions
 import re
 import sys
@@ -46,6 +47,9 @@ def test_bytes_travel_over_a_group_that_torch_does_not_know():
             assert transfer.broadcast_bytes(data if tfoo.get_rank() else b"", 1, over) == data
 
 
+M_MMAP_THRESHOLD = -3
+
+
 def added_bytes(func, *args):
     def status(name):
         return 1024 * int(re.search(rf"{name}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
@@ -59,6 +63,8 @@ def added_bytes(func, *args):
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 @tfoo.parallelize(2)
 def test_large_values_take_little_more_memory_than_the_result():
+    # Or the peak would also count freed chunks that malloc keeps, which varies from run to run.
+    ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 1 << 17)
     big = torch.ones(25_000_000)
     tfoo.save_checkpoint("big.pt", {"big": big}, per_rank={})
     assert added_bytes(tfoo.load_checkpoint, "big.pt") < 1.3 * big.nbytes
