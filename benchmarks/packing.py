@@ -12,7 +12,8 @@ from pathlib import Path
 
 import torch
 
-from torchfoo._packing.calls import Call, CallOpener, CallPacker
+from torchfoo._packing.calls import CallOpener, CallPacker
+from torchfoo._world.invocation import Call
 
 CPU = torch.device("cpu")
 MODULE = """

@@ -14,11 +14,10 @@ import torch
 from torchfoo import _checks
 from torchfoo._cluster import identity
 from torchfoo._dispatch import choose_world
-from torchfoo._group.invocation import is_generator_function, new_number
-from torchfoo._group.world import Failure, Success, World, stream
 from torchfoo._options import Options
-from torchfoo._packing.calls import Call
 from torchfoo._protocol.messages import CallMode
+from torchfoo._world.interface import Failure, Success, World, stream
+from torchfoo._world.invocation import Call, is_generator_function, new_number
 
 P = ParamSpec("P")
 R = TypeVar("R")

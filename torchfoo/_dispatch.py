@@ -16,9 +16,10 @@ from torchfoo._external.hosts import meet
 from torchfoo._external.join import LauncherWorld
 from torchfoo._external.nested import NestedWorld, SharedLauncherWorld
 from torchfoo._group import helpers, placement, process_group
-from torchfoo._group.world import LocalWorld, World
 from torchfoo._options import Options
 from torchfoo._packing import scripts
+from torchfoo._world.interface import World
+from torchfoo._world.local import LocalWorld
 
 
 def choose_world(options: Options, reusable: bool = False) -> World:

@@ -66,6 +66,11 @@ def summarize(error: BaseException) -> str:
     return "".join(traceback.format_exception_only(error)).strip()
 
 
+def add_note(error: BaseException, note: str) -> None:
+    """`BaseException.add_note`, which Python 3.10 lacks."""
+    vars(error).setdefault("__notes__", []).append(note)
+
+
 def is_ours(frame: FrameType) -> bool:
     return frame.f_code.co_filename.startswith(os.path.dirname(__file__) + os.sep)
 

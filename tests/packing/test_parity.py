@@ -11,8 +11,9 @@ from support import run, write
 from torch import nn
 
 import torchfoo as tfoo
-from torchfoo._packing.calls import Call, CallPacker
+from torchfoo._packing.calls import CallPacker
 from torchfoo._packing.parcel import to_bytes
+from torchfoo._world.invocation import Call
 
 
 @pytest.mark.parametrize("program", parity.programs("packing/programs.txt"))

@@ -11,9 +11,9 @@ import tty
 from contextlib import suppress
 from typing import Any
 
-from torchfoo._group import invocation
 from torchfoo._protocol.channel import Channel, scratch_file
 from torchfoo._protocol.messages import Attach, File, Output, RankSetup, Stack
+from torchfoo._world import invocation
 
 _CHUNK = 1 << 16
 

@@ -7,11 +7,11 @@ from typing import Any
 
 from torchfoo._caller import prompts
 from torchfoo._caller.signals import Interrupted, Signals
-from torchfoo._group import callbacks
 from torchfoo._packing.calls import CallPacker
 from torchfoo._private import pytest_hooks
 from torchfoo._protocol.messages import Parcel
 from torchfoo._protocol.requests import Callback, Compare, Display, Prompt, Reply, Request
+from torchfoo._world import callbacks
 
 
 class Services:

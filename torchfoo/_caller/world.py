@@ -12,15 +12,15 @@ from torchfoo._caller.output import OutputRelay
 from torchfoo._caller.report import ErrorBuilder
 from torchfoo._caller.signals import Interrupted, Signals
 from torchfoo._caller.supervisor import State, Supervisor
-from torchfoo._errors import LaunchError, warn
-from torchfoo._group import callbacks
-from torchfoo._group.invocation import stateful_arguments
+from torchfoo._errors import LaunchError, add_note, warn
 from torchfoo._group.stuck import Stuck
-from torchfoo._group.world import REMADE, Failure, Paused, Step, Success, World, add_note
-from torchfoo._packing.calls import Call, CallPacker
+from torchfoo._packing.calls import CallPacker
 from torchfoo._protocol import messages
 from torchfoo._protocol.messages import CallMode, Exited, Lost, Resume, Submit
 from torchfoo._protocol.outcomes import Quit, Raised, Returned
+from torchfoo._world import callbacks
+from torchfoo._world.interface import REMADE, Failure, Paused, Step, Success, World
+from torchfoo._world.invocation import Call, stateful_arguments
 
 _log = logging.getLogger("torchfoo")
 

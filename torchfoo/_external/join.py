@@ -14,27 +14,18 @@ from torchfoo import _imports
 from torchfoo._cluster import cpu_cores, devices, environment
 from torchfoo._cluster.clock import Clock
 from torchfoo._cluster.identity import LauncherRank
-from torchfoo._errors import summarize, warn
+from torchfoo._errors import add_note, summarize, warn
 from torchfoo._external import rendezvous, values
 from torchfoo._external.peers import Peers
 from torchfoo._external.values import Report
 from torchfoo._group import placement, process_group, teardown, waits
 from torchfoo._group.activity import users_threads
-from torchfoo._group.invocation import Invocation, take_paused
 from torchfoo._group.stuck import are_in_step, explain, find_uneven_yield, is_knock_on_text
-from torchfoo._group.world import (
-    REMADE,
-    Failure,
-    Paused,
-    Step,
-    Success,
-    World,
-    add_note,
-)
 from torchfoo._options import Options
-from torchfoo._packing.calls import Call
 from torchfoo._private import torch_runtime
 from torchfoo._protocol.messages import CallMode
+from torchfoo._world.interface import REMADE, Failure, Paused, Step, Success, World
+from torchfoo._world.invocation import Call, Invocation, take_paused
 
 
 class LauncherWorld(World):

@@ -4,11 +4,12 @@ import socket
 from typing import Any
 
 from torchfoo._external import values
-from torchfoo._group import invocation
 from torchfoo._group.collectives import all_gather
-from torchfoo._group.world import LocalWorld, Step, Success, World
-from torchfoo._packing.calls import Call
 from torchfoo._protocol.messages import CallMode
+from torchfoo._world import invocation
+from torchfoo._world.interface import Step, Success, World
+from torchfoo._world.invocation import Call
+from torchfoo._world.local import LocalWorld
 
 
 class NestedWorld(LocalWorld):

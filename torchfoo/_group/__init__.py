@@ -1,5 +1,5 @@
 """The process group and all that uses it: placement, helpers, collectives, checkpoints and waits.
 
 Runs in: any rank, whoever started it.
-May import: _packing, _cluster, _protocol, and the basics.
+May import: _cluster, _protocol, and the basics.
 """

@@ -4,5 +4,5 @@ Start at calls.py. `pickler` and `parcel` make the bytes; `user_modules`, `snaps
 find what the caller has changed; `definitions` and `spares` carry the script's own code.
 
 Runs in: the caller and the ranks. An agent never unpacks anything.
-May import: _cluster, _protocol, and the basics.
+May import: _world, _cluster, _protocol, and the basics.
 """

@@ -11,7 +11,7 @@ import pickle
 import weakref
 from collections.abc import Callable, Container
 from types import FunctionType
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -34,14 +34,9 @@ from torchfoo._packing.reducers import Deferred, Mode
 from torchfoo._packing.unpicklable import check_arguments, labelled, naming_failure
 from torchfoo._private import cpython
 from torchfoo._protocol.messages import PackedCall, Parcel, Record
+from torchfoo._world.invocation import Call
 
 _CLASSES_HELD = 1000
-
-
-class Call(NamedTuple):
-    func: Callable[..., Any]
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
 
 
 class CallPacker:

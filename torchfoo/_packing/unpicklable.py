@@ -9,6 +9,7 @@ from typing import Any
 from torchfoo._packing import bytecode, definitions, scripts
 from torchfoo._packing.pickler import Pickler
 from torchfoo._packing.reducers import Mode, is_sharded
+from torchfoo._world.invocation import Call
 
 _SYNCHRONISERS = ("_thread", "threading", "queue", "_queue", "multiprocessing")
 _USE_A_MANAGER = (
@@ -88,7 +89,7 @@ def _parts(obj: Any) -> Iterator[tuple[str, Any]]:
         yield f"class {type(obj).__name__}", type(obj)
 
 
-def check_arguments(call: Any) -> None:
+def check_arguments(call: Call) -> None:
     plain = isinstance(call.func, FunctionType) and not hasattr(call.func, "__wrapped__")
     if plain and (signature := _signature(call.func)):
         try:
@@ -104,7 +105,7 @@ def _signature(func: Callable[..., Any]) -> inspect.Signature | None:
     return None
 
 
-def labelled(call: Any) -> Iterator[tuple[str, Any]]:
+def labelled(call: Call) -> Iterator[tuple[str, Any]]:
     parameters = (_signature(call.func) or inspect.Signature()).parameters.values()
     names = [repr(p.name) for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
     for index, value in enumerate(call.args):

@@ -9,9 +9,8 @@ from typing import Any
 
 from torchfoo._cluster import network
 from torchfoo._errors import is_ours, summarize
-from torchfoo._group import callbacks, process_group, teardown, waits
+from torchfoo._group import process_group, teardown, waits
 from torchfoo._group.helpers import current_device
-from torchfoo._group.invocation import Invocation, take_paused
 from torchfoo._group.process_group import START_TIME
 from torchfoo._packing import random_state
 from torchfoo._private import cpython
@@ -20,6 +19,8 @@ from torchfoo._protocol.outcomes import Effects, Outcome, Quit, Raised, Returned
 from torchfoo._rank import patches, process
 from torchfoo._rank.connection import Rank
 from torchfoo._rank.watch import WatchThread
+from torchfoo._world import callbacks
+from torchfoo._world.invocation import Invocation, take_paused
 
 
 class CallRunner:

@@ -8,10 +8,10 @@ import sys
 from types import FrameType
 from typing import Any
 
-from torchfoo._group import invocation
 from torchfoo._private import cpython
 from torchfoo._protocol.requests import Prompt, Resumed
 from torchfoo._rank.connection import Rank, RankConnection
+from torchfoo._world import invocation
 
 
 class _Console(io.StringIO):

@@ -17,13 +17,14 @@ from contextlib import suppress
 from itertools import takewhile
 from typing import Any, NoReturn
 
-from torchfoo._group import invocation, process_group, teardown, waits
+from torchfoo._group import process_group, teardown, waits
 from torchfoo._group.activity import OUR_THREADS
 from torchfoo._packing import scripts
 from torchfoo._private import cpython, torch_runtime
 from torchfoo._protocol.messages import Imported, Overstayed, RankSetup
 from torchfoo._rank.connection import RankConnection
 from torchfoo._rank.process import flush
+from torchfoo._world import invocation
 
 _C_HANDLERS_TIME = 60
 

@@ -7,7 +7,6 @@ import socket
 import traceback
 from typing import NoReturn
 
-from torchfoo._group import invocation
 from torchfoo._packing.calls import CallOpener
 from torchfoo._protocol import messages
 from torchfoo._rank import patches, process
@@ -15,6 +14,7 @@ from torchfoo._rank.calls import CallRunner
 from torchfoo._rank.connection import Rank, RankConnection
 from torchfoo._rank.exiting import Exiting
 from torchfoo._rank.watch import WatchThread
+from torchfoo._world import invocation
 
 
 def main(_: int, line: socket.socket) -> NoReturn:

@@ -10,12 +10,13 @@ from contextlib import ExitStack, suppress
 from typing import Any
 
 from torchfoo import _imports
-from torchfoo._group import callbacks, waits
+from torchfoo._group import waits
 from torchfoo._group.helpers import current_device
 from torchfoo._private import pytest_hooks, torch_runtime
 from torchfoo._protocol.requests import Callback, Compare
 from torchfoo._rank import debugger, notebook
 from torchfoo._rank.connection import Rank
+from torchfoo._world import callbacks
 
 Patch = Callable[[Rank], None]
 _for_good = ExitStack()  # never closed

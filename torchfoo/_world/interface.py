@@ -1,14 +1,11 @@
 """The seam between the public functions and whoever runs the ranks: start, submit, close."""
 
-import socket
 from collections.abc import Generator
-from contextlib import nullcontext
 from typing import Any, NamedTuple
 
-from torchfoo._cluster import devices, environment, gpu_claims
-from torchfoo._group import invocation, silence
-from torchfoo._packing.calls import Call
 from torchfoo._protocol.messages import CallMode
+from torchfoo._world import invocation
+from torchfoo._world.invocation import Call
 
 REMADE = (
     "The process group was left in the middle of a collective, and has been made afresh. Wrappers "
@@ -37,8 +34,7 @@ Step = Success | Paused | Failure
 class World:
     """A set of ranks. They start with the first `submit`, and end with `close` or a `with` block.
 
-    Its kinds are `LocalWorld` below, `SupervisedWorld`, `LauncherWorld` and `NestedWorld`. One
-    thread uses it at a time.
+    `_dispatch.choose_world` picks the kind. One thread uses a world at a time.
     """
 
     ended: str | None = None  # why it can take no more calls
@@ -86,36 +82,3 @@ def stream(world: World, call: Call, mode: CallMode) -> Generator[Any, Any, Any]
     if isinstance(step, Failure):
         raise step.error
     return step.values[0]
-
-
-def add_note(error: BaseException, note: str) -> None:
-    """`BaseException.add_note`, which Python 3.10 lacks."""
-    vars(error).setdefault("__notes__", []).append(note)
-
-
-class LocalWorld(World):
-    """A world of one, in the caller's own process. Nothing is copied."""
-
-    def __init__(self, env: dict[str, str], shown: bool = True, gpus: int = 0) -> None:
-        self._env, self._shown = env, shown
-        self._other_gpu: int | None = None  # if other calls use the one that is selected
-        if gpus > 1:
-            own = devices.selected_index()
-            (gpu,) = gpu_claims.take(self, socket.gethostname(), [own, *range(gpus)], 1, here=True)
-            self._other_gpu = None if gpu == own else gpu
-
-    def close(self) -> None:
-        gpu_claims.release(self)
-
-    def submit(self, call: Call, mode: CallMode) -> Step:
-        return self._step(invocation.Invocation(call, mode._replace(in_place=False)), "send", None)
-
-    def resume(self, mode: CallMode, how: str, value: Any) -> Step:
-        return self._step(invocation.take_paused(mode), how, value)
-
-    def _step(self, running: invocation.Invocation, how: str, value: Any) -> Step:
-        output = nullcontext() if self._shown else silence.hidden()
-        gpu = nullcontext() if self._other_gpu is None else devices.selecting(self._other_gpu)
-        with environment.patched(self._env), output, gpu:
-            yielded, value = running.step(how, value)
-        return Paused(value) if yielded else Success([value], [socket.gethostname()])

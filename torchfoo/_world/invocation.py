@@ -7,9 +7,8 @@ import inspect
 import uuid
 import weakref
 from collections.abc import Callable, Generator, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
-from torchfoo._packing.calls import Call
 from torchfoo._protocol.messages import CallMode
 
 # What this process holds as a rank, by the number of the call that made it.
@@ -26,6 +25,12 @@ _NOTES = {
         "get one, or use torchfoo's helpers, which need none."
     ),
 }
+
+
+class Call(NamedTuple):
+    func: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
 
 
 def new_number() -> int:

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from types import MethodType
 from typing import Any, ParamSpec, TypeVar
 
-from torchfoo._group import silence
-from torchfoo._group.invocation import new_number
+from torchfoo._world import silence
+from torchfoo._world.invocation import new_number
 
 P = ParamSpec("P")
 R = TypeVar("R")

@@ -1,0 +1,39 @@
+"""A world of one, in the caller's own process."""
+
+import socket
+from contextlib import nullcontext
+from typing import Any
+
+from torchfoo._cluster import devices, environment, gpu_claims
+from torchfoo._protocol.messages import CallMode
+from torchfoo._world import invocation, silence
+from torchfoo._world.interface import Paused, Step, Success, World
+from torchfoo._world.invocation import Call
+
+
+class LocalWorld(World):
+    """Calls the function in the thread that submits it. Nothing is copied."""
+
+    def __init__(self, env: dict[str, str], shown: bool = True, gpus: int = 0) -> None:
+        self._env, self._shown = env, shown
+        self._other_gpu: int | None = None  # if other calls use the one that is selected
+        if gpus > 1:
+            own = devices.selected_index()
+            (gpu,) = gpu_claims.take(self, socket.gethostname(), [own, *range(gpus)], 1, here=True)
+            self._other_gpu = None if gpu == own else gpu
+
+    def close(self) -> None:
+        gpu_claims.release(self)
+
+    def submit(self, call: Call, mode: CallMode) -> Step:
+        return self._step(invocation.Invocation(call, mode._replace(in_place=False)), "send", None)
+
+    def resume(self, mode: CallMode, how: str, value: Any) -> Step:
+        return self._step(invocation.take_paused(mode), how, value)
+
+    def _step(self, running: invocation.Invocation, how: str, value: Any) -> Step:
+        output = nullcontext() if self._shown else silence.hidden()
+        gpu = nullcontext() if self._other_gpu is None else devices.selecting(self._other_gpu)
+        with environment.patched(self._env), output, gpu:
+            yielded, value = running.step(how, value)
+        return Paused(value) if yielded else Success([value], [socket.gethostname()])
