@@ -12,9 +12,9 @@ from torchfoo._caller.world import SupervisedWorld
 from torchfoo._cluster import devices, environment, identity
 from torchfoo._cluster.identity import LauncherRank
 from torchfoo._errors import warn
-from torchfoo._external.hosts import meet
 from torchfoo._external.join import LauncherWorld
 from torchfoo._external.nested import NestedWorld, SharedLauncherWorld
+from torchfoo._external.other_hosts import meet
 from torchfoo._group import helpers, placement, process_group
 from torchfoo._options import Options
 from torchfoo._packing import scripts

@@ -15,7 +15,7 @@ from torchfoo._caller.supervisor import State, Supervisor
 from torchfoo._caller.world import SupervisedWorld
 from torchfoo._errors import LaunchError
 from torchfoo._external import values
-from torchfoo._external.hosts import OtherHosts
+from torchfoo._external.other_hosts import OtherHosts
 from torchfoo._protocol import messages
 from torchfoo._protocol.messages import Exited, Lost, Parcel, Running, Stack
 from torchfoo._protocol.outcomes import Outcome, Raised, Returned

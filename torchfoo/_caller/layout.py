@@ -12,7 +12,7 @@ from torchfoo._caller.hosts import Host
 from torchfoo._caller.output import terminals
 from torchfoo._cluster import cpu_cores, environment, gpu_claims, identity, network
 from torchfoo._errors import warn
-from torchfoo._external.hosts import OtherHosts
+from torchfoo._external.other_hosts import OtherHosts
 from torchfoo._group import placement, process_group, waits
 from torchfoo._options import Options
 from torchfoo._private import cpython

@@ -20,7 +20,7 @@ import torch.distributed as dist
 from torchfoo._cluster import network
 from torchfoo._cluster.clock import Clock
 from torchfoo._errors import LaunchError, WorkerError, WorkerStuckError
-from torchfoo._external.recovery import Recall
+from torchfoo._external.recall import Recall
 from torchfoo._group import stuck, waits
 from torchfoo._group.activity import OUR_THREADS, users_threads
 from torchfoo._private import cpython

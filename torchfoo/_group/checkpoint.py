@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from torchfoo import _checks
-from torchfoo._group import checkpoint_file, checkpoint_random, nested, sharded, transfer
+from torchfoo._group import checkpoint_file, checkpoint_random, containers, sharded, transfer
 from torchfoo._group import checkpoint_values as values
 from torchfoo._group.collectives import broadcast
 from torchfoo._group.helpers import get_local_rank, get_rank
@@ -129,8 +129,8 @@ def _unsharded(name: str, state: State) -> dict[str, Any]:
     content = values.plain(dict(state), name)
     for path in values.dtensors(content):
         raise TypeError(
-            f"{nested.label(name, path)} is sharded, but the other ranks don't know to gather it. "
-            "Put its model, its optimizer or its state_dict() in state"
+            f"{containers.label(name, path)} is sharded, but the other ranks don't know to gather "
+            "it. Put its model, its optimizer or its state_dict() in state"
         )
     return content
 
@@ -158,5 +158,5 @@ def _record(state: State, per_rank: State) -> bytes:
 def _loaders(per_rank: State) -> checkpoint_random.Loaders:
     targets = values.targets(per_rank).items()
     return {
-        nested.label("", p): v for p, v in targets if isinstance(v, torch.utils.data.DataLoader)
+        containers.label("", p): v for p, v in targets if isinstance(v, torch.utils.data.DataLoader)
     }

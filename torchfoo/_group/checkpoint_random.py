@@ -9,7 +9,7 @@ import numpy
 import torch
 
 from torchfoo._cluster import devices
-from torchfoo._group import nested
+from torchfoo._group import containers
 from torchfoo._private import torch_state
 
 Loaders = dict[str, Any]  # by their labels
@@ -17,11 +17,13 @@ Loaders = dict[str, Any]  # by their labels
 
 def capture(loaders: Loaders) -> dict[str, Any]:
     state = numpy.random.get_state(legacy=False)
-    arrays = {p: v.tolist() for p, v in nested.leaves(state).items() if type(v) is numpy.ndarray}
+    arrays = {
+        p: v.tolist() for p, v in containers.leaves(state).items() if type(v) is numpy.ndarray
+    }
     return {
         "torch": torch.get_rng_state(),
         "gpu": devices.random_state(),
-        "numpy": nested.replaced(state, arrays),
+        "numpy": containers.replaced(state, arrays),
         "python": random.getstate(),
         "loaders": {k: v.generator.get_state() for k, v in loaders.items() if v.generator},
     }

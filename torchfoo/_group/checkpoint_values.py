@@ -16,7 +16,7 @@ import numpy
 import torch
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 
-from torchfoo._group import nested, sharded
+from torchfoo._group import containers, sharded
 from torchfoo._private import torch_state
 
 
@@ -99,8 +99,10 @@ def _loads(value: object) -> bool:
     return True
 
 
-def dtensors(content: Any) -> dict[nested.Path, Any]:
-    return {path: leaf for path, leaf in nested.leaves(content).items() if sharded.is_dtensor(leaf)}
+def dtensors(content: Any) -> dict[containers.Path, Any]:
+    return {
+        path: leaf for path, leaf in containers.leaves(content).items() if sharded.is_dtensor(leaf)
+    }
 
 
 @torch.no_grad()
@@ -108,7 +110,7 @@ def on_cpu(content: Any, keep: bool = True) -> Any:
     """`content` with whole tensors on the CPU. Each DTensor is a collective, kept or not."""
     copies: dict[object, torch.Tensor] = {}
     moved = {}
-    for path, leaf in nested.leaves(content).items():
+    for path, leaf in containers.leaves(content).items():
         if sharded.is_dtensor(leaf):
             whole, local = leaf.full_tensor(), leaf.to_local()
         elif _is_bare_tensor(leaf) and not leaf.is_cpu:
@@ -122,7 +124,7 @@ def on_cpu(content: Any, keep: bool = True) -> Any:
             copies[view] = whole.to("cpu", copy=True)
         moved[path] = copies.get(view)
         del whole  # before the next is gathered
-    return nested.replaced(content, moved)
+    return containers.replaced(content, moved)
 
 
 def restore(name: str, state: Mapping[str, Any], saved: dict[str, Any]) -> None:
@@ -136,7 +138,7 @@ def restore(name: str, state: Mapping[str, Any], saved: dict[str, Any]) -> None:
         target.load_state_dict(value)
 
 
-def holders(value: Any, method: str, path: nested.Path = ()) -> dict[nested.Path, Any]:
+def holders(value: Any, method: str, path: containers.Path = ()) -> dict[containers.Path, Any]:
     """The DTensors, and what has `method`, in all the containers that `plain` would enter."""
     if path and (is_stateful(value, method) or sharded.is_dtensor(value)):
         return {path: value}
@@ -147,17 +149,17 @@ def holders(value: Any, method: str, path: nested.Path = ()) -> dict[nested.Path
     return {p: v for key, item in items for p, v in holders(item, method, (*path, key)).items()}
 
 
-def targets(state: Mapping[str, Any]) -> dict[nested.Path, Any]:
+def targets(state: Mapping[str, Any]) -> dict[containers.Path, Any]:
     found = holders(state, "load_state_dict").items()
     return {path: value for path, value in found if not sharded.is_dtensor(value)}
 
 
-def _look_up(name: str, saved: Any, path: nested.Path) -> Any:
+def _look_up(name: str, saved: Any, path: containers.Path) -> Any:
     for key in path:
         keys = range(len(saved)) if isinstance(saved, list | tuple) else saved
         if not isinstance(keys, dict | range) or plain(key, name) not in keys:
             has = list(keys)[:20] if isinstance(keys, dict | range) else type(saved).__name__
-            raise ValueError(f"it lacks {nested.label(name, path)}; there it has {has}")
+            raise ValueError(f"it lacks {containers.label(name, path)}; there it has {has}")
         saved = saved[plain(key, name)]
     return saved
 

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 from torchfoo import _checks
-from torchfoo._group import nested, objects, transfer
+from torchfoo._group import containers, objects, transfer
 from torchfoo._group.helpers import get_rank
 from torchfoo._group.process_group import is_distributed
 from torchfoo._group.transfer import carrier, rank_and_size
@@ -70,22 +70,24 @@ def all_reduce(value: Any, op: str = "mean") -> Any:
     op = _checks.choice("op", op, tuple(_ON_NUMBERS))
     if isinstance(value, torch.Tensor):  # with no check, which would wait for the GPU
         return _reduce_tensor(value, op)
-    own = nested.leaves(value)
+    own = containers.leaves(value)
     by_rank = transfer.gather_small({path: _describe(path, leaf) for path, leaf in own.items()})
-    nested.require_same_paths("all_reduce", by_rank)
+    containers.require_same_paths("all_reduce", by_rank)
     results = {}
     for path in by_rank[0]:
         found = [described[path] for described in by_rank]
         if str not in map(type, found):  # numbers come as objects: a 0 may meet another's 0.5
             results[path] = _ON_NUMBERS[op](found)
             continue
-        nested.require_same("all_reduce", nested.label("value", path), dict(enumerate(found)))
+        containers.require_same(
+            "all_reduce", containers.label("value", path), dict(enumerate(found))
+        )
         reduce: Any = _reduce_tensor if isinstance(own[path], torch.Tensor) else _reduce_array
         results[path] = reduce(own[path], op)
-    return nested.replaced(value, results)
+    return containers.replaced(value, results)
 
 
-def _describe(path: nested.Path, leaf: Any) -> Any:
+def _describe(path: containers.Path, leaf: Any) -> Any:
     """A number stands for itself. Of the rest, say what must be alike on all ranks."""
     if isinstance(leaf, _NUMBER):
         return leaf
@@ -93,7 +95,7 @@ def _describe(path: nested.Path, leaf: Any) -> Any:
         return f"{leaf.dtype} of shape {tuple(leaf.shape)}"
     raise TypeError(
         "all_reduce takes a number or a tensor, an array of numbers, or a dict, list or tuple of "
-        f"these, but {nested.label('value', path)} is a {type(leaf).__name__}"
+        f"these, but {containers.label('value', path)} is a {type(leaf).__name__}"
     )
 
 

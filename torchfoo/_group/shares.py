@@ -9,7 +9,7 @@ import torch
 from torch.utils.data import IterableDataset, Subset
 
 from torchfoo._cluster.devices import CPU
-from torchfoo._group import nested, sharded, transfer
+from torchfoo._group import containers, sharded, transfer
 from torchfoo._group.collectives import all_gather, all_reduce
 from torchfoo._group.helpers import current_device, get_rank, get_world_size
 
@@ -52,14 +52,16 @@ def all_concat(value: T) -> T:
 
     Sizes may differ. Gradients flow back to each rank's tensor, in a collective.
     """
-    own = nested.leaves(value, is_leaf=lambda item: not isinstance(item, Mapping))
+    own = containers.leaves(value, is_leaf=lambda item: not isinstance(item, Mapping))
     by_rank = transfer.gather_small({path: tuple(_describe(leaf)) for path, leaf in own.items()})
-    nested.require_same_paths("all_concat", by_rank)
+    containers.require_same_paths("all_concat", by_rank)
     results = {
-        path: _join(nested.label("value", path), own[path], [_Share(*of[path]) for of in by_rank])
+        path: _join(
+            containers.label("value", path), own[path], [_Share(*of[path]) for of in by_rank]
+        )
         for path in by_rank[0]
     }
-    return nested.replaced(value, results)
+    return containers.replaced(value, results)
 
 
 def _describe(leaf: Any) -> _Share:
@@ -90,7 +92,7 @@ def _join(label: str, own: Any, shares: list[_Share]) -> Any:
     filled = {rank: share for rank, share in enumerate(shares) if share.length} or {0: shares[0]}
     for what, field in ("type", "kind"), ("dtype", "dtype"), ("items' shape", "item_shape"):
         found = {rank: getattr(share, field) for rank, share in filled.items()}
-        nested.require_same("all_concat", f"the {what} of {label}", found)
+        containers.require_same("all_concat", f"the {what} of {label}", found)
     model = next(iter(filled.values()))
     if model.kind == "tensor":
         return _join_tensors(own, model, shares)

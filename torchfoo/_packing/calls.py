@@ -30,7 +30,7 @@ from torchfoo._packing import (
 )
 from torchfoo._packing.parcel import pack, unpack
 from torchfoo._packing.pickler import Pickler, can_pickle
-from torchfoo._packing.reducers import Deferred, Mode
+from torchfoo._packing.reducers import Deferred, Purpose
 from torchfoo._packing.unpicklable import check_arguments, labelled, naming_failure
 from torchfoo._private import cpython
 from torchfoo._protocol.messages import PackedCall, Parcel, Record
@@ -58,7 +58,7 @@ class CallPacker:
         namespaces = bytecode.read_stack()
         self._main = main = namespaces[0]
         imports = module_state.imports()
-        pickler = Pickler(Mode.CALL, share=self._same_host, main=main)
+        pickler = Pickler(Purpose.CALL, share=self._same_host, main=main)
         parcel = self._pack(call, pickler, namespaces)
         self._definitions = set(pickler.definitions)
         self._hold_classes(pickler.definitions)
@@ -87,14 +87,14 @@ class CallPacker:
         args = tuple(map(pickler.rejoined, call.args))
         kwargs = {name: pickler.rejoined(value) for name, value in call.kwargs.items()}
         first = pickler.script_of(namespaces[0]), call.func, args, kwargs, self._rebound(pickler)
-        with naming_failure(labelled(call), Mode.CALL):
+        with naming_failure(labelled(call), Purpose.CALL):
             pickler.dump(first)
         hazards.check_graphs(pickler.packing)
         found = module_state.changes(call.func, namespaces, pickler)
         changed = [change._replace(value=pickler.rejoined(change.value)) for change in found]
         pickler.dump(changed)
         hazards.check_optimizers(pickler.packing, (first, changed), namespaces[0])
-        with naming_failure(labelled(call), Mode.CALL):
+        with naming_failure(labelled(call), Purpose.CALL):
             return pack(module_state.data(pickler.reached, arguments), pickler)
 
     def _rebound(self, pickler: Pickler) -> list[Deferred]:
@@ -103,7 +103,7 @@ class CallPacker:
         for (script, name), sent in self._globals.items():
             namespace = pickler.namespace(script)
             if name in namespace and id(value := namespace[name]) != sent:
-                if can_pickle(value, Mode.CALL) and (home := pickler.script_of(namespace)):
+                if can_pickle(value, Purpose.CALL) and (home := pickler.script_of(namespace)):
                     found.append(
                         Deferred(definitions.define, home, {name: pickler.rejoined(value)})
                     )
@@ -119,8 +119,8 @@ class CallPacker:
 
     def pack(self, value: Any) -> Parcel:
         """A value for the ranks, in mid-call."""
-        pickler = Pickler(Mode.VALUE, self._definitions, self._same_host, self._main)
-        with naming_failure([("the value", value)], Mode.VALUE):
+        pickler = Pickler(Purpose.VALUE, self._definitions, self._same_host, self._main)
+        with naming_failure([("the value", value)], Purpose.VALUE):
             parcel = pack(value, pickler)
         self._hold_classes(pickler.definitions)
         return parcel
@@ -218,5 +218,5 @@ def _import(name: str, again: bool) -> None:
 
 
 def pack_result(value: Any, known: Container[Any]) -> Parcel:
-    with naming_failure([("the result", value)], Mode.VALUE):
-        return pack(value, Pickler(Mode.ANSWER, known))
+    with naming_failure([("the result", value)], Purpose.VALUE):
+        return pack(value, Pickler(Purpose.ANSWER, known))

@@ -7,7 +7,7 @@ import torch
 from torchfoo._errors import warn
 from torchfoo._packing import user_modules
 from torchfoo._packing.pickler import Pickler
-from torchfoo._packing.reducers import Mode, Packing
+from torchfoo._packing.reducers import Packing, Purpose
 
 
 class _WithoutOptimizers(Pickler):
@@ -32,7 +32,7 @@ def check_optimizers(packing: Packing, everything: object, main: dict[str, Any])
         ids = {id(p) for group in vars(optimizer).get("param_groups", ()) for p in group["params"]}
         if not ids or ids & packing.in_models or ids & user_modules.nodes.keys():
             continue
-        rest = _WithoutOptimizers(Mode.CALL, share=True, main=main)
+        rest = _WithoutOptimizers(Purpose.CALL, share=True, main=main)
         rest.dump(everything)
         if ids.isdisjoint(map(id, rest.packing.tensors)):
             warn(

@@ -6,10 +6,10 @@ from types import FunctionType, ModuleType
 from typing import Any
 
 from torchfoo._errors import LaunchError, warn
-from torchfoo._packing import bytecode, patches, scripts, user_modules
+from torchfoo._packing import bytecode, installed_modules, scripts, user_modules
 from torchfoo._packing.changes import Change, Mark, Path
 from torchfoo._packing.pickler import Pickler, can_pickle
-from torchfoo._packing.reducers import Mode
+from torchfoo._packing.reducers import Purpose
 
 _words_from: set[int] = set()  # the imports whose words `bytecode` has, by number
 
@@ -51,17 +51,17 @@ def changes(func: Any, namespaces: list[dict[str, Any]], pickler: Pickler) -> li
     """Those that can be pickled. `pickler` has packed the call, and will pack these."""
     func = inspect.unwrap(func) if type(func) is FunctionType else None
     home = scripts.home(func) if type(func) is FunctionType else None
-    patched = patches.current(namespaces)
+    patched = installed_modules.patches(namespaces)
     own = list(_own_changes(func, home, pickler))
-    found = [*patched, *patches.library_settings(), *own]
-    for change in (*(c for c in patched if patches.is_users_code(c.value)), *own):
+    found = [*patched, *installed_modules.library_settings(), *own]
+    for change in (*(c for c in patched if installed_modules.is_users_code(c.value)), *own):
         if type(change.value) is FunctionType and change.value.__name__ == change.step:
             pickler.by_value.add(id(change.value))  # `functools.wraps` gave it the old one's name
-    if not found or can_pickle(found, Mode.CALL):
+    if not found or can_pickle(found, Purpose.CALL):
         return found
     words, sendable = _words_reached(func, pickler), []
     for change in found:
-        if can_pickle(change, Mode.CALL):
+        if can_pickle(change, Purpose.CALL):
             sendable.append(change)
         elif not scripts.is_own(change.path[0]) or _is_missed(change, words):
             text = f"{change} is a {type(change.value).__name__}, which can't be pickled"

@@ -19,7 +19,7 @@ from torch.utils.hooks import RemovableHandle
 from torchfoo._packing import definitions
 from torchfoo._packing.contents import as_array
 from torchfoo._packing.pickler import Pickler, stored
-from torchfoo._packing.reducers import Mode
+from torchfoo._packing.reducers import Purpose
 from torchfoo._private import torch_tensors
 from torchfoo._protocol.channel import scratch_file
 from torchfoo._protocol.messages import File, Parcel
@@ -46,7 +46,7 @@ def pack(obj: object, pickler: Pickler) -> Parcel:
     body, packing = pickler.file, pickler.packing
     if not (pickler.storages or pickler.buffers or body.tell() >= _FILE_FROM):
         return Parcel(body.getvalue())
-    map_from = _MAP_RESULTS_FROM if packing.mode is Mode.ANSWER else _MAP_ARGUMENTS_FROM
+    map_from = _MAP_RESULTS_FROM if packing.purpose is Purpose.ANSWER else _MAP_ARGUMENTS_FROM
     file, shared, entries = scratch_file(), list[File](), {}
     with open(file.fd, "wb", closefd=False) as out:
         out.write(b"\0")

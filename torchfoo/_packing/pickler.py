@@ -22,13 +22,13 @@ from torchfoo._packing import (
     changes,
     contents,
     definitions,
-    patches,
+    installed_modules,
     reducers,
     scripts,
     torch_reducers,
     user_modules,
 )
-from torchfoo._packing.reducers import Deferred, Mode, Packing, Rule
+from torchfoo._packing.reducers import Deferred, Packing, Purpose, Rule
 from torchfoo._private import torch_tensors
 
 _INLINE_STORAGE, _INLINE_BUFFER = 1 << 14, 1 << 16
@@ -45,7 +45,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def __init__(
         self,
-        mode: Mode,
+        purpose: Purpose,
         known: Container[Any] = (),
         share: bool = False,
         main: dict[str, Any] | None = None,
@@ -61,7 +61,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return False
 
         super().__init__(self.file, protocol=5, buffer_callback=keep_inline)
-        self.packing = Packing(mode, share, can_pickle)
+        self.packing = Packing(purpose, share, can_pickle)
         self.storages: dict[int, torch.UntypedStorage] = {}
         self.definitions: list[Any] = []  # those sent by value
         self.sources: dict[str, list[str]] = {}
@@ -70,7 +70,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self.by_value: set[int] = set()  # ids of functions whose names a rank's import won't have
         self.words: set[str] = set()  # strings among the arguments, which may name a global
         self.finds_globals = False
-        self._mode, self._known, self._main = mode, known, main
+        self._purpose, self._known, self._main = purpose, known, main
         self._stand_ins: dict[int, tuple[Any, Deferred]] = {}
 
     def reducer_override(self, obj: Any) -> Any:
@@ -99,7 +99,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def path_to(self, obj: Any) -> changes.Path | None:
         """Where a rank finds its own import of an object from one of the user's modules."""
         node = user_modules.nodes.get(id(obj))
-        if not node or len(node.path) < 2 or self._mode not in (Mode.CALL, Mode.SPARE):
+        if not node or len(node.path) < 2 or self._purpose not in (Purpose.CALL, Purpose.SPARE):
             return None
         module, root = node.path[:2]
         if isinstance(obj, tuple | type | FunctionType | contents.LRU_CACHE):
@@ -129,13 +129,13 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         """The namespace of a script's stand-in in a rank."""
         name = namespace.get("__name__", "")
         is_real = namespace is self.namespace(name)
-        if self._mode is Mode.ANSWER or not is_real or not scripts.is_script(name):
+        if self._purpose is Purpose.ANSWER or not is_real or not scripts.is_script(name):
             return None
         return self._once(namespace, vars, Deferred(scripts.stand_in, name, _header(namespace)))
 
     def _goes_by_name(self, obj: Any) -> bool:
         # Under a launcher, every rank has run the script, and so an answer can name its parts.
-        other_side_lacks_scripts = self._mode is not Mode.ANSWER or scripts.in_started_rank
+        other_side_lacks_scripts = self._purpose is not Purpose.ANSWER or scripts.in_started_rank
         if id(obj) in self.by_value or (other_side_lacks_scripts and _is_from_script(obj)):
             return False
         return scripts.find_by_name(obj) is obj
@@ -153,8 +153,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def _reduce_class(self, obj: type) -> Any:
         if not obj.__flags__ & _HEAP_TYPE:
             return super().reducer_override(obj)
-        installed = not scripts.is_own(obj.__module__) and self._mode is not Mode.ANSWER
-        if installed and patches.is_users_code(scripts.find_by_name(obj)):
+        installed = not scripts.is_own(obj.__module__) and self._purpose is not Purpose.ANSWER
+        if installed and installed_modules.is_users_code(scripts.find_by_name(obj)):
             # The user has replaced it. A rank unpickles a call before it makes that patch.
             return pkgutil.resolve_name, (f"{obj.__module__}:{obj.__qualname__}",)
         if obj.__module__ == "builtins":  # pytest's Skipped and Failed hide their module
@@ -176,7 +176,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         names = list(bytecode.global_names(code))
         used = [*map(real.get, names), *definitions.closure_of(func).values()]
         module = scripts.home(func)
-        copies_globals = scripts.is_own if self._mode is Mode.ANSWER else scripts.is_script
+        copies_globals = scripts.is_own if self._purpose is Purpose.ANSWER else scripts.is_script
         if namespace := self.script_of(real):
             self.sources[code.co_filename] = linecache.getlines(code.co_filename)
             if real.get(func.__name__) is func:
@@ -197,13 +197,13 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         names = [name for name in names if name in real and name != "__builtins__"]
         if self.script_of(real):
             self.globals.update((real["__name__"], name) for name in names)
-            if self._mode is Mode.SPARE:  # they are packed one by one, if they are small
+            if self._purpose is Purpose.SPARE:  # they are packed one by one, if they are small
                 return None
         return Deferred(definitions.define, namespace, {n: self.rejoined(real[n]) for n in names})
 
     def _reduce_module(self, module: ModuleType) -> Any:
         name = module.__name__
-        if self._mode is not Mode.ANSWER and scripts.is_script(name):
+        if self._purpose is not Purpose.ANSWER and scripts.is_script(name):
             if name in cloudpickle.list_registry_pickle_by_value():
                 content = {k: v for k, v in vars(module).items() if not k.startswith("__")}
                 return scripts.stand_in, (name, _header(vars(module))), content
@@ -264,9 +264,9 @@ def stored(*where: Any) -> torch.UntypedStorage:
     raise pickle.UnpicklingError("only torchfoo can load this pickle")
 
 
-def can_pickle(obj: object, mode: Mode = Mode.VALUE) -> bool:
+def can_pickle(obj: object, purpose: Purpose = Purpose.VALUE) -> bool:
     try:
-        Pickler(mode, share=True).dump(obj)
+        Pickler(purpose, share=True).dump(obj)
     except Exception:
         return False
     return True

@@ -29,7 +29,9 @@ def is_sharded(kind: type) -> bool:
     return any(c.__name__ in _SHARDED and c.__module__.startswith("torch.") for c in kind.__mro__)
 
 
-class Mode(Enum):
+class Purpose(Enum):
+    """What a pickle is made for."""
+
     CALL = "a call, which brings the changes to the user's modules"
     SPARE = "the script's definitions that a call doesn't mention"
     VALUE = "a value for the ranks, in mid-call"
@@ -40,7 +42,7 @@ class Mode(Enum):
 class Packing:
     """What the reducers need to know of the pickle that is being made, and what they note."""
 
-    mode: Mode
+    purpose: Purpose
     share: bool  # the ranks are on this host
     can_pickle: Callable[[Any], bool]
     resizable: set[int] = dataclasses.field(default_factory=set)  # storages not to be mapped
@@ -50,7 +52,7 @@ class Packing:
 
     def sendable(self, extras: dict[str, Any]) -> dict[str, Any]:
         """A hook that can't be pickled fails a call, but mustn't cost a run its result."""
-        if self.mode is not Mode.ANSWER:
+        if self.purpose is not Purpose.ANSWER:
             return extras
         return {name: value for name, value in extras.items() if self.can_pickle(value)}
 
@@ -121,7 +123,7 @@ def _reduce_file(file: Any, packing: Packing) -> Any:
         io.TextIOWrapper | io.BufferedReader | io.BufferedWriter | io.BufferedRandom | io.FileIO,
     ):
         return NotImplemented
-    if file.closed or packing.mode is Mode.SPARE or not (file.seekable() or file.writable()):
+    if file.closed or packing.purpose is Purpose.SPARE or not (file.seekable() or file.writable()):
         refuse("it is a closed file, or a stream that only this process can read")
     if file.writable():
         refuse("it is open for writing, and what is written to a copy would be lost")
@@ -161,9 +163,9 @@ def _reduce_weakref(reference: Any, packing: Packing) -> Any:
 
 
 def _reduce_training_arguments(arguments: Any, packing: Packing) -> Any:
-    if packing.mode is Mode.ANSWER:
+    if packing.purpose is Purpose.ANSWER:
         return NotImplemented
-    if packing.mode is Mode.SPARE:
+    if packing.purpose is Purpose.SPARE:
         refuse("unpickling it in mid-call would reset accelerate")
     state = {k: v for k, v in vars(arguments).items() if k not in libraries.PROCESS_ATTRIBUTES}
     return object.__new__, (type(arguments),), state, None, None, _set_up_devices

@@ -15,7 +15,7 @@ import torch
 
 from torchfoo._packing import contents, definitions, parcel, scripts, user_modules
 from torchfoo._packing.pickler import Pickler, can_pickle
-from torchfoo._packing.reducers import Deferred, Mode
+from torchfoo._packing.reducers import Deferred, Purpose
 from torchfoo._packing.snapshot import Snapshot
 from torchfoo._protocol.messages import Parcel
 
@@ -40,7 +40,7 @@ class Spares:
         self._names, small = dict.fromkeys(self._defined), {}
         pending = list(self._defined)
         for name in pending:  # it grows meanwhile
-            probe = Pickler(Mode.SPARE, main=main, share=True, file=_SmallFile())
+            probe = Pickler(Purpose.SPARE, main=main, share=True, file=_SmallFile())
             with suppress(Exception):
                 probe.dump(probe.rejoined(namespace[name]))
                 if not (probe.storages or probe.buffers):
@@ -50,7 +50,7 @@ class Spares:
                     pending += new
         self._ids = self._list_ids()
         self._snapshot = Snapshot(script, SimpleNamespace(**small), user_modules.nodes)
-        pickler = Pickler(Mode.SPARE, main=main, share=True)
+        pickler = Pickler(Purpose.SPARE, main=main, share=True)
         home = pickler.script_of(namespace)
         steps = [
             Deferred(definitions.define, home, {k: pickler.rejoined(v)}) for k, v in small.items()
@@ -121,7 +121,7 @@ class ForChildren:
             for name, value in list(vars(module).items())
             if issubclass(type(value), _DEFINITIONS) and can_pickle(value)
         ]
-        return _install, (parcel.to_bytes(parcel.pack(found, Pickler(Mode.VALUE))),)
+        return _install, (parcel.to_bytes(parcel.pack(found, Pickler(Purpose.VALUE))),)
 
 
 def _install(data: bytes) -> ForChildren:

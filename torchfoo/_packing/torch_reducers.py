@@ -7,7 +7,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.nn.utils import parametrize
 
 from torchfoo._packing.contents import set_attributes
-from torchfoo._packing.reducers import Mode, Packing, Rule, refuse
+from torchfoo._packing.reducers import Packing, Purpose, Rule, refuse
 from torchfoo._private import torch_tensors
 
 
@@ -16,7 +16,7 @@ def _reduce_tensor(tensor: torch.Tensor, packing: Packing) -> Any:
     extras = packing.sendable(torch_tensors.hooks(tensor))
     if tensor.requires_grad:
         packing.tensors.append(tensor)
-        if packing.mode is not Mode.ANSWER and tensor.is_leaf and tensor.grad is not None:
+        if packing.purpose is not Purpose.ANSWER and tensor.is_leaf and tensor.grad is not None:
             extras["grad"] = tensor.grad
     plain = kind is torch.Tensor or kind.__reduce_ex__ is torch.nn.Parameter.__reduce_ex__
     if not plain or (kind in (torch.Tensor, torch.nn.Parameter) and not extras):

@@ -8,7 +8,7 @@ from typing import Any
 
 from torchfoo._packing import bytecode, definitions, scripts
 from torchfoo._packing.pickler import Pickler
-from torchfoo._packing.reducers import Mode, is_sharded
+from torchfoo._packing.reducers import Purpose, is_sharded
 from torchfoo._world.invocation import Call
 
 _SYNCHRONISERS = ("_thread", "threading", "queue", "_queue", "multiprocessing")
@@ -31,20 +31,20 @@ class _Probe(Pickler):
 
 
 @contextmanager
-def naming_failure(parts: Iterable[tuple[str, Any]], mode: Mode) -> Iterator[None]:
+def naming_failure(parts: Iterable[tuple[str, Any]], purpose: Purpose) -> Iterator[None]:
     """Turn a failed pickle of the labelled `parts` into an error that names the one at fault."""
     try:
         yield
     except (OSError, MemoryError):
         raise
     except Exception as error:
-        raise _explain(parts, error, mode) from None
+        raise _explain(parts, error, purpose) from None
 
 
-def _explain(parts: Iterable[tuple[str, Any]], error: Exception, mode: Mode) -> TypeError:
+def _explain(parts: Iterable[tuple[str, Any]], error: Exception, purpose: Purpose) -> TypeError:
     holders: list[Any] = []
-    label, hint = "", _USE_ON_CALLER if mode is Mode.CALL else ""
-    while len(holders) < 30 and (found := _first_failing(parts, holders, mode)):
+    label, hint = "", _USE_ON_CALLER if purpose is Purpose.CALL else ""
+    while len(holders) < 30 and (found := _first_failing(parts, holders, purpose)):
         step, obj, error = found
         if step[:1] in ".[" or not label:
             label += step
@@ -59,10 +59,10 @@ def _explain(parts: Iterable[tuple[str, Any]], error: Exception, mode: Mode) -> 
 
 
 def _first_failing(
-    parts: Iterable[tuple[str, Any]], holders: list[Any], mode: Mode
+    parts: Iterable[tuple[str, Any]], holders: list[Any], purpose: Purpose
 ) -> tuple[str, Any, Exception] | None:
     for label, obj in parts:
-        probe = _Probe(mode, share=True)
+        probe = _Probe(purpose, share=True)
         probe.holders = set(map(id, holders))
         try:
             probe.dump(probe.rejoined(obj))

@@ -94,7 +94,7 @@ class Patches:
 _last: Patches | None = None
 
 
-def current(namespaces: list[dict[str, Any]]) -> list[Change]:
+def patches(namespaces: list[dict[str, Any]]) -> list[Change]:
     global _last
     if not (_last and _last.holds()):
         _last = Patches(namespaces)
