@@ -7,8 +7,8 @@ import socket
 import pytest
 
 from torchfoo._caller.screen import Lines
-from torchfoo._protocol.channel import Channel, scratch_file
-from torchfoo._protocol.messages import File
+from torchfoo._protocol.channel import Channel
+from torchfoo._protocol.files import File, scratch_file
 
 
 @pytest.mark.parametrize("local", [True, False])

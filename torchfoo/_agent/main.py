@@ -27,8 +27,8 @@ from torchfoo._errors import LaunchError
 from torchfoo._private import cpython
 from torchfoo._protocol import messages
 from torchfoo._protocol.channel import Channel, wait
+from torchfoo._protocol.files import File
 from torchfoo._protocol.handshake import GREETING, VERSION, Hello, Listen, Listening, Prepare
-from torchfoo._protocol.messages import File
 from torchfoo._protocol.requests import Reply
 
 _BACKLOG = 1 << 20  # bytes of output beyond which the ranks wait for the caller

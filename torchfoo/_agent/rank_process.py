@@ -11,8 +11,9 @@ import tty
 from contextlib import suppress
 from typing import Any
 
-from torchfoo._protocol.channel import Channel, scratch_file
-from torchfoo._protocol.messages import Attach, File, Output, RankSetup, Stack
+from torchfoo._protocol.channel import Channel
+from torchfoo._protocol.files import File, scratch_file
+from torchfoo._protocol.messages import Attach, Output, RankSetup, Stack
 from torchfoo._world import invocation
 
 _CHUNK = 1 << 16
@@ -60,10 +61,10 @@ class RankProcess:
 
     @property
     def has_stack(self) -> bool:
-        return os.fstat(self._dump.fd).st_size > 0
+        return self._dump.size() > 0
 
     def take_stack(self) -> Stack:
-        dump = os.pread(self._dump.fd, 1 << 20, 0).decode("unicode_escape", "replace")
+        dump = self._dump.read().decode("unicode_escape", "replace")
         os.ftruncate(self._dump.fd, 0)
         os.lseek(self._dump.fd, 0, os.SEEK_SET)
         return Stack(self.setup.rank, dump, invocation.__file__)

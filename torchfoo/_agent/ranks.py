@@ -17,7 +17,8 @@ from torchfoo._cluster import environment
 from torchfoo._cluster.clock import Clock
 from torchfoo._protocol import messages
 from torchfoo._protocol.channel import PACKETS, Channel, send_packet, send_to_all
-from torchfoo._protocol.messages import File, Running
+from torchfoo._protocol.files import File
+from torchfoo._protocol.messages import Running
 from torchfoo._protocol.outcomes import Outcome
 from torchfoo._protocol.requests import Reply, Request
 from torchfoo._rank.main import main as rank_main

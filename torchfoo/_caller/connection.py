@@ -17,7 +17,8 @@ from torchfoo._caller.hosts import PYTHON_MARK, Host
 from torchfoo._cluster import slurm
 from torchfoo._cluster.clock import Clock
 from torchfoo._errors import LaunchError, describe_exit
-from torchfoo._protocol.channel import HEADER, Channel, frame_of, wait
+from torchfoo._protocol.channel import Channel, wait
+from torchfoo._protocol.frames import HEADER, frame_of
 from torchfoo._protocol.handshake import GREETING, VERSION, Hello, Prepare
 from torchfoo._protocol.messages import Done, Heartbeat
 

@@ -7,7 +7,6 @@ offset. A small object with no large parts needs no file: its parcel is just the
 import io
 import linecache
 import mmap
-import os
 import pickle
 import struct
 from collections.abc import Callable, Container
@@ -21,9 +20,10 @@ from torchfoo._packing.contents import as_array
 from torchfoo._packing.pickler import Pickler, stored
 from torchfoo._packing.reducers import Purpose
 from torchfoo._private import torch_tensors
-from torchfoo._protocol.channel import scratch_file
-from torchfoo._protocol.messages import File, Parcel
+from torchfoo._protocol.files import File, scratch_file
+from torchfoo._protocol.messages import Parcel
 
+_FILE_MARK = b"\0"  # no pickle starts with it
 _TRAILER = struct.Struct("!Q")
 _ALIGNMENT = 64
 _FILE_FROM = 1 << 15
@@ -49,7 +49,7 @@ def pack(obj: object, pickler: Pickler) -> Parcel:
     map_from = _MAP_RESULTS_FROM if packing.purpose is Purpose.ANSWER else _MAP_ARGUMENTS_FROM
     file, shared, entries = scratch_file(), list[File](), {}
     with open(file.fd, "wb", closefd=False) as out:
-        out.write(b"\0")
+        out.write(_FILE_MARK)
         for key, storage in pickler.storages.items():
             size = storage.nbytes()
             handle = torch_tensors.shared_handle(storage) if packing.share else None
@@ -116,10 +116,14 @@ def unpack(
             RemovableHandle.next_id = hook_id
         return loaded if parts > 1 else loaded[0], sent
 
-    if isinstance(parcel.content, bytes) and parcel.content[0]:
+    if isinstance(parcel.content, File):
+        content = parcel.content
+    elif parcel.content.startswith(_FILE_MARK):  # it came from `to_bytes`
+        content = scratch_file()
+        content.append(parcel.content)
+    else:
         return load(io.BytesIO(parcel.content), [])
-    content = _as_file(parcel.content)
-    size = os.fstat(content.fd).st_size
+    size = content.size()
     # Unlike `mmap.mmap`, this mapping keeps no descriptor open while its tensors live.
     whole: Any = torch.UntypedStorage.from_file(f"/dev/fd/{content.fd}", False, size)
 
@@ -141,19 +145,6 @@ def unpack(
         return load(file, [as_array(storage_of(entry)).data for entry in buffers])
 
 
-def _as_file(content: File | bytes) -> File:
-    if isinstance(content, File):
-        return content
-    file = scratch_file()
-    with open(file.fd, "wb", closefd=False) as out:
-        out.write(content)
-    return file
-
-
 def to_bytes(parcel: Parcel) -> bytes:
     """A parcel's content, for where no descriptor can go."""
-    if isinstance(parcel.content, bytes):
-        return parcel.content
-    with open(parcel.content.fd, "rb", closefd=False) as file:
-        file.seek(0)
-        return file.read()
+    return parcel.content if isinstance(parcel.content, bytes) else parcel.content.read()

@@ -1,52 +1,21 @@
-"""Framing: messages, and the files in them, over a socket or a byte stream.
+"""Sending and receiving messages, without blocking."""
 
-A frame is a kind, a size and a body. On a Unix socket a message's files ride along as descriptors.
-Between hosts their content goes ahead of the message, in frames of its own.
-"""
-
-import ctypes
-import functools
-import io
 import os
-import pickle
-import pkgutil
 import select
 import socket
-import struct
 import sys
-import tempfile
 import weakref
 from collections import deque
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
-from torchfoo._protocol.messages import File
-
-HEADER = struct.Struct("!cQ")
-_MESSAGES = b"M"
-_MESSAGES_IN_FILE = b"L"  # too large for one packet, so the first file holds them
-_DESCRIPTORS, _NEW_FILE, _DATA = b"F", b"N", b"D"
-_CHUNK = 1 << 16
-_PACKET = 1 << 15
-_FILES_PER_FRAME = 128  # Linux takes 253 descriptors at a time
-
-# From the C library, since conda's builds of Python lack `os.memfd_create`.
-_memfd_create = sys.platform == "linux" and getattr(ctypes.CDLL(None), "memfd_create", None)
-_MFD_CLOEXEC = 1
+from torchfoo._protocol.files import File
+from torchfoo._protocol.frames import Frame, Inbox, dumps, local_frames, remote_frames
 
 # For a rank's socket, which its threads and forks share: the kernel keeps each packet whole.
 PACKETS = socket.SOCK_SEQPACKET if sys.platform == "linux" else socket.SOCK_STREAM
 
-_Frame = tuple[bytes, list[File]]
 _channels: "weakref.WeakSet[Channel]" = weakref.WeakSet()
-
-
-def scratch_file() -> File:
-    """A nameless file. On Linux it is memory that the size of /dev/shm doesn't limit."""
-    if _memfd_create and (fd := _memfd_create(b"torchfoo", _MFD_CLOEXEC)) >= 0:
-        return File(fd)
-    with tempfile.TemporaryFile() as file:
-        return File(os.dup(file.fileno()))
 
 
 def wait(readers: Collection[int], writers: Collection[int], timeout: float | None) -> set[int]:
@@ -62,140 +31,14 @@ def wait(readers: Collection[int], writers: Collection[int], timeout: float | No
     return {fd for fd, events in ready if events != select.POLLOUT}
 
 
-class _Pickler(pickle.Pickler):
-    files: list[File]
-
-    def reducer_override(self, obj: Any) -> Any:
-        if type(obj) is File:
-            self.files.append(obj)
-            return File, ()  # `_Unpickler` takes the next file that it has received
-        if isinstance(obj, (int, str)):  # an exit code may be of the user's own enum
-            return (int if isinstance(obj, int) else str), obj.__getnewargs__()
-        return NotImplemented
-
-
-class _Unpickler(pickle.Unpickler):
-    inbox: "Inbox"
-
-    def find_class(self, module: str, name: str) -> Any:
-        return self.inbox.take_file if name == "File" else _find_class(module, name)
-
-
-@functools.cache
-def _find_class(module: str, name: str) -> Any:
-    return pkgutil.resolve_name(f"{module}:{name}")
-
-
-def _dumps(messages: Sequence[object]) -> _Frame:
-    body = io.BytesIO()
-    pickler = _Pickler(body, 5)
-    pickler.files = []
-    pickler.dump(messages)
-    return body.getvalue(), pickler.files
-
-
-def _append(file: File, data: bytes | bytearray) -> None:
-    with open(file.fd, "ab", closefd=False) as out:
-        out.write(data)
-
-
-def _local_frames(body: bytes, files: list[File], packets: bool) -> Iterator[_Frame]:
-    kind = _MESSAGES
-    if packets and len(body) > _PACKET:
-        _append(overflow := scratch_file(), body)
-        kind, body, files = _MESSAGES_IN_FILE, b"", [overflow, *files]
-    while len(files) > _FILES_PER_FRAME:
-        yield HEADER.pack(_DESCRIPTORS, 0), files[:_FILES_PER_FRAME]
-        files = files[_FILES_PER_FRAME:]
-    yield HEADER.pack(kind, len(body)) + body, files
-
-
-def _remote_frames(body: bytes, files: list[File]) -> Iterator[_Frame]:
-    for file in files:
-        yield HEADER.pack(_NEW_FILE, 0), []
-        for offset in range(0, os.fstat(file.fd).st_size, _CHUNK):
-            data = os.pread(file.fd, _CHUNK, offset)
-            yield HEADER.pack(_DATA, len(data)) + data, []
-    yield HEADER.pack(_MESSAGES, len(body)) + body, []
-
-
-def frame_of(message: object) -> bytes:
-    return b"".join(data for data, _ in _remote_frames(*_dumps([message])))
-
-
 def _write(to: socket.socket, data: bytes | memoryview, files: list[File]) -> int:
     return socket.send_fds(to, [data], [file.fd for file in files]) if files else to.send(data)
 
 
 def send_packet(to: socket.socket, message: object) -> None:
     """Send a message in one write. This needs no lock, and a signal can't cut it in two."""
-    for data, files in _local_frames(*_dumps([message]), packets=True):
+    for data, files in local_frames(*dumps([message]), packets=True):
         _write(to, data, files)
-
-
-class Inbox:
-    """Puts the frames that come from a Unix socket, or a descriptor, together into messages."""
-
-    def __init__(self, source: socket.socket | int) -> None:
-        self._source = source
-        self._incoming = bytearray()
-        self._files: deque[File] = deque()  # received ahead of their message
-        self.waiting: deque[Any] = deque()
-
-    def next(self) -> Any:
-        """Wait for one message."""
-        while not self.waiting:
-            self.waiting += self.read()
-        return self.waiting.popleft()
-
-    def read(self) -> list[Any]:
-        """Read once, and return the messages that are now whole. `EOFError` at the end."""
-        self._incoming += self._read_bytes()
-        messages: list[Any] = []
-        while len(self._incoming) >= HEADER.size:
-            kind, size = HEADER.unpack_from(self._incoming)
-            if kind not in (_MESSAGES, _MESSAGES_IN_FILE, _DESCRIPTORS, _NEW_FILE, _DATA):
-                raise EOFError(f"stray output on the stream: {bytes(self._incoming[:80])!r}")
-            end = HEADER.size + size
-            if len(self._incoming) < end:
-                break
-            body = self._incoming[HEADER.size : end]
-            del self._incoming[:end]
-            if kind == _NEW_FILE:
-                self._files.append(scratch_file())
-            elif kind == _DATA:
-                _append(self._files[-1], body)
-            elif kind == _MESSAGES:
-                messages += self._loads(body)
-            elif kind == _MESSAGES_IN_FILE:
-                file = self.take_file()
-                messages += self._loads(os.pread(file.fd, os.fstat(file.fd).st_size, 0))
-        return messages
-
-    def _read_bytes(self) -> bytes:
-        try:
-            if isinstance(self._source, int):
-                data = os.read(self._source, _CHUNK)
-            else:
-                data, fds, _, _ = socket.recv_fds(self._source, _CHUNK, _FILES_PER_FRAME)
-                for fd in fds:
-                    os.set_inheritable(fd, False)
-                    self._files.append(File(fd))
-        except ConnectionError:
-            raise EOFError from None
-        if not data:
-            raise EOFError
-        return data
-
-    def _loads(self, body: bytes | bytearray) -> Sequence[Any]:
-        unpickler = _Unpickler(io.BytesIO(body))
-        unpickler.inbox = self
-        return unpickler.load()
-
-    def take_file(self) -> File:
-        if not self._files:  # the kernel dropped it
-            raise OSError("too many open files to receive another; raise `ulimit -n`")
-        return self._files.popleft()
 
 
 class Channel:
@@ -218,7 +61,7 @@ class Channel:
         for fd in (read_fd, write_fd):
             os.set_blocking(fd, False)
         self._inbox = Inbox(self._socket or read_fd)
-        self._outgoing: deque[tuple[Iterator[_Frame], int]] = deque()
+        self._outgoing: deque[tuple[Iterator[Frame], int]] = deque()
         self._unwritten, self._attached = memoryview(b""), list[File]()
         _channels.add(self)
 
@@ -227,13 +70,13 @@ class Channel:
         return bool(self._outgoing)
 
     def send(self, *messages: object) -> None:
-        self._queue(*_dumps(messages))
+        self._queue(*dumps(messages))
 
     def _queue(self, body: bytes, files: list[File]) -> None:
         if self._socket:
-            frames = _local_frames(body, files, self._packets)
+            frames = local_frames(body, files, self._packets)
         else:
-            frames = _remote_frames(body, files)
+            frames = remote_frames(body, files)
         if not self.closed:
             self.backlog += len(body)
             self._outgoing.append((frames, len(body)))
@@ -285,7 +128,7 @@ class Channel:
 
 
 def send_to_all(channels: Iterable[Channel], message: object) -> None:
-    body, files = _dumps([message])
+    body, files = dumps([message])
     for channel in channels:
         channel._queue(body, files)
 

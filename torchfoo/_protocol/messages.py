@@ -3,29 +3,15 @@
 Messages hold built-in values only. Users' objects travel packed, so an agent never loads one.
 """
 
-import os
 import signal
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from torchfoo._protocol.files import File
 from torchfoo._protocol.progress import Progress
 
 # Schedulers warn with these, so they are passed on to the ranks. Windows has neither.
 USER_SIGNALS = [number for number in signal.Signals if number.name in ("SIGUSR1", "SIGUSR2")]
-
-
-class File:
-    """An open file. A channel passes on its descriptor or, between hosts, its content.
-
-    It is closed with its last reference, unless it is borrowed from an `owner`.
-    """
-
-    def __init__(self, fd: int, owner: object = None) -> None:
-        self.fd, self._owner = fd, owner
-
-    def __del__(self, close: Callable[[int], None] = os.close) -> None:  # `os` may be gone at exit
-        if self._owner is None:
-            close(self.fd)
 
 
 class Parcel(NamedTuple):

@@ -2,7 +2,8 @@
 
 from typing import Any, NamedTuple
 
-from torchfoo._protocol.messages import File, Parcel
+from torchfoo._protocol.files import File
+from torchfoo._protocol.messages import Parcel
 
 
 class Request(NamedTuple):

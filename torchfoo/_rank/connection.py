@@ -6,8 +6,10 @@ import socket
 from typing import Any, NamedTuple, NoReturn
 
 from torchfoo._packing.calls import CallOpener
-from torchfoo._protocol.channel import PACKETS, Inbox, send_packet, wait
-from torchfoo._protocol.messages import File, RankSetup, Record
+from torchfoo._protocol.channel import PACKETS, send_packet, wait
+from torchfoo._protocol.files import File
+from torchfoo._protocol.frames import Inbox
+from torchfoo._protocol.messages import RankSetup, Record
 from torchfoo._protocol.requests import Request
 
 

@@ -18,7 +18,7 @@ import torch
 
 from torchfoo._cluster import devices, environment
 from torchfoo._packing import scripts
-from torchfoo._protocol.channel import scratch_file
+from torchfoo._protocol.files import scratch_file
 from torchfoo._protocol.messages import USER_SIGNALS, Attach, RankSetup, Surroundings
 from torchfoo._rank.connection import RankConnection
 
@@ -102,7 +102,7 @@ def without_chatter() -> Iterator[None]:
     finally:
         for fd, original, scratch in held:
             os.dup2(original, fd)
-            os.write(fd, _CHATTER.sub(b"", os.pread(scratch.fd, 1 << 20, 0)))
+            os.write(fd, _CHATTER.sub(b"", scratch.read()))
             os.close(original)
 
 

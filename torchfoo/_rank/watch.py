@@ -7,7 +7,7 @@ from contextlib import suppress
 from torchfoo._group import teardown, waits
 from torchfoo._group.activity import OUR_THREADS, users_threads
 from torchfoo._protocol.channel import wait
-from torchfoo._protocol.messages import File
+from torchfoo._protocol.files import File
 from torchfoo._protocol.progress import Progress
 from torchfoo._rank.connection import Rank
 

@@ -1,0 +1,49 @@
+"""Open files, which messages can carry."""
+
+import ctypes
+import os
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+
+# From the C library, since conda's builds of Python lack `os.memfd_create`.
+_memfd_create = sys.platform == "linux" and getattr(ctypes.CDLL(None), "memfd_create", None)
+_MFD_CLOEXEC = 1
+
+
+class File:
+    """An open file. A channel passes on its descriptor or, between hosts, its content.
+
+    It is closed with its last reference, unless it is borrowed from an `owner`.
+    """
+
+    def __init__(self, fd: int, owner: object = None) -> None:
+        self.fd, self._owner = fd, owner
+
+    def __del__(self, close: Callable[[int], None] = os.close) -> None:  # `os` may be gone at exit
+        if self._owner is None:
+            close(self.fd)
+
+    def size(self) -> int:
+        return os.fstat(self.fd).st_size
+
+    def append(self, data: bytes | bytearray) -> None:
+        with open(self.fd, "ab", closefd=False) as out:
+            out.write(data)
+
+    def chunks(self, longest: int) -> Iterator[bytes]:
+        """The whole content. The file's position, which other processes share, doesn't move."""
+        size = self.size()
+        for offset in range(0, size, longest):
+            yield os.pread(self.fd, min(longest, size - offset), offset)
+
+    def read(self) -> bytes:
+        return b"".join(self.chunks(1 << 30))  # Linux reads under 2 GiB at a time
+
+
+def scratch_file() -> File:
+    """A nameless file. On Linux it is memory that the size of /dev/shm doesn't limit."""
+    if _memfd_create and (fd := _memfd_create(b"torchfoo", _MFD_CLOEXEC)) >= 0:
+        return File(fd)
+    with tempfile.TemporaryFile() as file:
+        return File(os.dup(file.fileno()))
