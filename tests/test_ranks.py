@@ -141,6 +141,19 @@ def test_each_call_sees_the_caller_as_it_is_then(module, monkeypatch, capsys):
     assert len(os.listdir()) == 3
 
 
+def test_each_call_imports_from_where_the_caller_would(monkeypatch):
+    def origin(name):
+        return importlib.import_module(name).__file__
+
+    added, relative = write("", "added/first.py"), write("", "entered/lib/second.py")
+    with tfoo.Ranks(2) as ranks:
+        monkeypatch.syspath_prepend(added.parent)
+        monkeypatch.syspath_prepend("lib")
+        assert ranks.run(origin, "first") == str(added)
+        monkeypatch.chdir("entered")
+        assert ranks.run(origin, "second") == str(relative)
+
+
 def test_a_kept_object_may_hold_an_on_caller():
     seen = []
     with tfoo.Ranks(2) as ranks:

@@ -1,10 +1,7 @@
 """From the options and the hosts' answers to the `Start` message of each host."""
 
 import os
-import sys
 from typing import NamedTuple
-
-import torch
 
 from torchfoo._caller import prompts
 from torchfoo._caller.agents import Agents
@@ -15,9 +12,8 @@ from torchfoo._errors import warn
 from torchfoo._external.other_hosts import OtherHosts
 from torchfoo._group import placement, process_group, waits
 from torchfoo._options import Options
-from torchfoo._private import cpython
 from torchfoo._protocol.handshake import Hello, Listen, Listening
-from torchfoo._protocol.messages import RankSetup, Start, Surroundings
+from torchfoo._protocol.messages import RankSetup, Start
 
 
 class Layout(NamedTuple):
@@ -33,9 +29,6 @@ class Layout(NamedTuple):
     def all_here(self) -> bool:
         return all(host.via == "local" for host in self.hosts)
 
-    def surroundings(self) -> "CallersSurroundings":
-        return CallersSurroundings(self)
-
     def meeting_request(self) -> Listen:
         if self.others:  # the port that the user chose is taken by the launcher's processes
             one_host = all(network.is_loopback(p.address or "") for p in self.others.processes)
@@ -50,30 +43,6 @@ class Layout(NamedTuple):
         if not one_host and not options.master_addr and network.is_loopback(address or ""):
             address = None  # left over from running on one machine
         return Listen(address, port or 0, one_host, insist=options.master_addr is not None)
-
-
-class CallersSurroundings:
-    """What ranks take from the caller as they start, so that later calls can send what differs."""
-
-    def __init__(self, layout: Layout) -> None:
-        self._raw = self._read()
-        self._hosts = [(h.variables() | layout.options.env, h.search_path()) for h in layout.hosts]
-
-    @staticmethod
-    def _read() -> tuple[object, list[str], int]:
-        return cpython.raw_environment(), list(sys.path), torch.get_num_threads()
-
-    def is_current(self) -> bool:
-        return self._read() == self._raw
-
-    def changes_from(self, before: "CallersSurroundings") -> list[Surroundings]:
-        """One message for each host."""
-        threads = self._raw[2] if self._raw[2] != before._raw[2] else None
-        changes = []
-        for (env, path), (old, _) in zip(self._hosts, before._hosts, strict=True):
-            names = {name for name, _ in env.items() ^ old.items()} - set(environment.PER_RANK)
-            changes.append(Surroundings({name: env.get(name) for name in names}, path, threads))
-        return changes
 
 
 def make_starts(layout: Layout, agents: Agents, restarts: int) -> list[Start]:

@@ -12,6 +12,7 @@ from torchfoo._caller.output import OutputRelay
 from torchfoo._caller.report import ErrorBuilder
 from torchfoo._caller.signals import Interrupted, Signals
 from torchfoo._caller.supervisor import State, Supervisor
+from torchfoo._caller.surroundings import SurroundingsTracker
 from torchfoo._errors import LaunchError, add_note, warn
 from torchfoo._group.stuck import Stuck
 from torchfoo._packing.calls import CallPacker
@@ -48,7 +49,7 @@ class SupervisedWorld(World):
         self._restart_command: Submit | None = None
         self._stateful: dict[int, list[Any]] = {}  # by call, the arguments for `in_place`
         self._held_by_ranks: list[object] = []  # `on_caller` wrappers, which must outlive the call
-        self._surroundings = layout.surroundings()
+        self._surroundings = SurroundingsTracker(layout)
 
     def __enter__(self) -> World:
         self._signals.__enter__()
@@ -93,9 +94,8 @@ class SupervisedWorld(World):
                 self._supervisor.close()
 
     def _send_surroundings(self) -> None:
-        if self._supervisor and not self._surroundings.is_current():
-            before, self._surroundings = self._surroundings, self._layout.surroundings()
-            for host, change in enumerate(self._surroundings.changes_from(before)):
+        if self._supervisor:
+            for host, change in enumerate(self._surroundings.changes()):
                 self._supervisor.agents.send_to(host, change)
 
     def _step(self, pack: Callable[[], Submit | Resume], mode: CallMode) -> Step:

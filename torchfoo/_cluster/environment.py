@@ -107,6 +107,11 @@ def patched(variables: Mapping[str, str | None]) -> Iterator[None]:
         update(before)
 
 
+def differences(old: Mapping[str, str], new: Mapping[str, str]) -> dict[str, str | None]:
+    """What `update` takes to turn `old` into `new`."""
+    return {name: new.get(name) for name, _ in old.items() ^ new.items()}
+
+
 def update(variables: Mapping[str, str | None]) -> None:
     """`None` unsets a variable."""
     for name, value in variables.items():

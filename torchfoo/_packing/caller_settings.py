@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from torchfoo._packing import log_records, scripts
+from torchfoo._packing import log_records
 from torchfoo._private import libraries
 
 
@@ -41,15 +41,6 @@ def _enter_directory(path: str) -> None:
 def _set_start_method(method: str | None) -> None:
     known = method in multiprocessing.get_all_start_methods()  # a joblib worker's is "loky"
     multiprocessing.set_start_method(method if known else None, force=True)
-
-
-def _extend_path(folders: list[str]) -> None:
-    sys.path[:0] = [folder for folder in folders if folder not in sys.path]
-
-
-@functools.lru_cache(maxsize=1)
-def _own_folders(path: tuple[str, ...], directory: str) -> list[str]:
-    return scripts.search_path(whole=False)
 
 
 def _autocast(device: str) -> Setting:
@@ -112,7 +103,6 @@ _DETERMINISM = Setting(torch.get_deterministic_debug_mode, torch.set_determinist
 # Applied before any of the user's modules is imported.
 BEFORE_IMPORTS = {
     "directory": Setting(os.getcwd, _enter_directory),
-    "sys.path": Setting(lambda: _own_folders(tuple(sys.path), os.getcwd()), _extend_path),
     "sys.argv": Setting(lambda: list(sys.argv), lambda argv: setattr(sys, "argv", argv)),
     "recursion limit": Setting(sys.getrecursionlimit, sys.setrecursionlimit),
     # Left alone, DataLoader workers would start the way that the rank itself did.

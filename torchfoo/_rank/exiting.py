@@ -17,6 +17,7 @@ from contextlib import suppress
 from itertools import takewhile
 from typing import Any, NoReturn
 
+from torchfoo._cluster import environment
 from torchfoo._group import process_group, teardown, waits
 from torchfoo._group.activity import OUR_THREADS
 from torchfoo._packing import scripts
@@ -89,8 +90,8 @@ class Exiting:
     def _report_imports(self) -> None:
         if self._setup.local_rank == 0:
             names = [name for name in self._new_modules() if _file_of(name) and not is_users(name)]
-            changed = {name for name, _ in self._variables.items() ^ dict(os.environ).items()}
-            self._connection.send(Imported(names, {name: os.environ.get(name) for name in changed}))
+            changed = environment.differences(self._variables, dict(os.environ))
+            self._connection.send(Imported(names, changed))
 
     def _guard(self) -> None:
         """Do as a person would: press Ctrl-C at an idle step, and give up if that does nothing."""
