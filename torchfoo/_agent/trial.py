@@ -10,8 +10,8 @@ from contextlib import contextmanager, suppress
 from typing import Any, NoReturn
 
 from torchfoo._cluster import devices
+from torchfoo._packing import scripts
 from torchfoo._protocol.channel import wait
-from torchfoo._rank.exiting import is_users
 
 _PATIENCE = 60  # seconds for one import
 
@@ -94,7 +94,7 @@ def _try(
                     any(os.environ.get(variable) != in_rank[variable] for variable in read)
                     or _thread_count() != threads
                     or devices.driver_started()
-                    or any(map(is_users, sys.modules.keys() - before))
+                    or "user" in map(scripts.origin, sys.modules.keys() - before)
                 ):
                     break
             os.write(marks, b".")

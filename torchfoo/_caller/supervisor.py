@@ -1,7 +1,6 @@
 """Supervising one set of ranks: starting them, following each call, and ending them."""
 
 import enum
-import logging
 import signal
 from typing import Any
 
@@ -14,6 +13,7 @@ from torchfoo._caller.services import Services
 from torchfoo._caller.signals import Interrupted, Signals
 from torchfoo._cluster.clock import Clock
 from torchfoo._errors import LaunchError, name_ranks, warn
+from torchfoo._group.activity import log_slow_exit
 from torchfoo._group.stuck import Stuck, are_in_step
 from torchfoo._options import Options
 from torchfoo._packing.calls import CallPacker
@@ -163,11 +163,7 @@ class Supervisor:
             self._listen()
         working = set(range(len(self.hostnames))) - self._reports.exits.keys() - self._overstayed
         if working and not self.agents.all_done:
-            logging.getLogger("torchfoo").warning(
-                "Waiting up to %g s for %s, where a thread or an exit hook is still working",
-                self.setup.timeout,
-                name_ranks(working),
-            )
+            log_slow_exit(working, self.setup.timeout)
         self._await_exits()
         exits = self._reports.exits
         ranks = set(range(len(self.hostnames))) - self._overstayed

@@ -1,7 +1,6 @@
 """A call in a process that is one rank of a launcher's job."""
 
 import importlib
-import logging
 import os
 import socket
 import time
@@ -19,7 +18,7 @@ from torchfoo._external import rendezvous, values
 from torchfoo._external.peers import Peers
 from torchfoo._external.values import Report
 from torchfoo._group import placement, process_group, teardown, waits
-from torchfoo._group.activity import users_threads
+from torchfoo._group.activity import log_slow_exit, users_threads
 from torchfoo._group.stuck import are_in_step, explain, find_uneven_yield, is_knock_on_text
 from torchfoo._options import Options
 from torchfoo._private import torch_runtime
@@ -182,8 +181,7 @@ class LauncherWorld(World):
             if watch.sample().idle:
                 break
             if clock.now() > grace_period and not said:
-                text = "Waiting up to %g s for rank %d, where a thread is still working"
-                logging.getLogger("torchfoo").warning(text, timeout, self._me.rank)
+                log_slow_exit([self._me.rank], timeout)
                 said = True
             time.sleep(waits.TICK / 5)
 

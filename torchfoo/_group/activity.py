@@ -1,13 +1,15 @@
 """Is this process still at work, or only waiting for something that may never come?"""
 
+import logging
 import os
 import threading
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 from pathlib import Path
 
 from torchfoo._cluster.clock import Clock
+from torchfoo._errors import name_ranks
 from torchfoo._private import cpython
 
 OUR_THREADS = "torchfoo"  # their name
@@ -21,6 +23,14 @@ def users_threads(but: Collection[threading.Thread] = ()) -> list[threading.Thre
         if not (thread.daemon or thread is threading.main_thread() or thread in but)
         and not cpython.is_idle_pool_worker(thread)
     ]
+
+
+def log_slow_exit(ranks: Iterable[int], timeout: float) -> None:
+    logging.getLogger("torchfoo").warning(
+        "Waiting up to %g s for %s, where a thread or an exit hook is still working",
+        timeout,
+        name_ranks(ranks),
+    )
 
 
 class Activity:

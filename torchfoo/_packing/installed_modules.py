@@ -26,14 +26,14 @@ def library_settings() -> Iterator[Change]:
                 yield Change((name, *steps), step, value)
 
 
-def is_users_code(value: Any) -> bool:
+def is_own_code(value: Any) -> bool:
     kind = type(value)
     if kind in (staticmethod, classmethod, MethodType):
-        return is_users_code(value.__func__)
+        return is_own_code(value.__func__)
     if kind in (functools.partial, functools.partialmethod):
-        return is_users_code(value.func)
+        return is_own_code(value.func)
     if kind is property:
-        return is_users_code(value.fget)
+        return is_own_code(value.fget)
     if kind is FunctionType and scripts.is_own(value.__globals__.get("__name__")):
         return True
     named = value if issubclass(kind, type | FunctionType) else kind
@@ -77,7 +77,7 @@ class Patches:
                 pending.append((name, value))
                 at_top_level = bytecode.assigned.get((word, name))
                 assigned = at_top_level or (at_top_level is not None and callable(value))
-                if assigned or is_users_code(value):
+                if assigned or is_own_code(value):
                     self.found[path, name] = Change(path, name, value)
         self._sizes, self._values = self._measure(), self._look()
 

@@ -54,7 +54,7 @@ def changes(func: Any, namespaces: list[dict[str, Any]], pickler: Pickler) -> li
     patched = installed_modules.patches(namespaces)
     own = list(_own_changes(func, home, pickler))
     found = [*patched, *installed_modules.library_settings(), *own]
-    for change in (*(c for c in patched if installed_modules.is_users_code(c.value)), *own):
+    for change in (*(c for c in patched if installed_modules.is_own_code(c.value)), *own):
         if type(change.value) is FunctionType and change.value.__name__ == change.step:
             pickler.by_value.add(id(change.value))  # `functools.wraps` gave it the old one's name
     if not found or can_pickle(found, Purpose.CALL):

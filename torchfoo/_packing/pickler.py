@@ -154,7 +154,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if not obj.__flags__ & _HEAP_TYPE:
             return super().reducer_override(obj)
         installed = not scripts.is_own(obj.__module__) and self._purpose is not Purpose.ANSWER
-        if installed and installed_modules.is_users_code(scripts.find_by_name(obj)):
+        if installed and installed_modules.is_own_code(scripts.find_by_name(obj)):
             # The user has replaced it. A rank unpickles a call before it makes that patch.
             return pkgutil.resolve_name, (f"{obj.__module__}:{obj.__qualname__}",)
         if obj.__module__ == "builtins":  # pytest's Skipped and Failed hide their module

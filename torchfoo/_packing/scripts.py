@@ -1,4 +1,7 @@
-"""The user's code: what a rank can import, and what has to be sent to it."""
+"""The user's own code, as opposed to what is installed. It is of two kinds.
+
+A rank imports an *own module* itself. A *script* has to be sent, and lives on in a *stand-in*.
+"""
 
 import functools
 import os
@@ -7,7 +10,7 @@ import sys
 import sysconfig
 from importlib.machinery import ModuleSpec
 from types import FunctionType, ModuleType
-from typing import Any
+from typing import Any, Literal
 
 import cloudpickle
 
@@ -37,6 +40,16 @@ def is_installed(path: str) -> bool:
     """Whether a file or folder is part of the Python installation, rather than the user's."""
     path = os.path.join(path, "")
     return path.startswith(_INSTALLED) or f"{os.sep}site-packages{os.sep}" in path
+
+
+def origin(name: str) -> Literal["user", "installed"] | None:
+    """Whose file a loaded module came from, be it Python or compiled. `None` if it has no file."""
+    if name in stand_ins:
+        return "user"
+    module = sys.modules.get(name)
+    if not (isinstance(module, ModuleType) and (file := vars(module).get("__file__"))):
+        return None
+    return "installed" if is_installed(file) else "user"
 
 
 def is_script(name: str, finished: bool = False) -> bool:
@@ -89,22 +102,22 @@ def find_by_name(obj: Any) -> Any:
     return found
 
 
-def is_users_file(path: object) -> bool:
+def is_own_file(path: object) -> bool:
     return isinstance(path, str) and path.endswith((".py", ".pyc")) and not is_installed(path)
 
 
-def is_users(name: str, finished: bool = False) -> bool:
+def is_own_module(name: str, finished: bool = False) -> bool:
     """Whether this is a module of the user's own that a rank imports, or would once `finished`."""
     module = sys.modules.get(name)
     spec = vars(module).get("__spec__") if type(module) is ModuleType else None
-    if not (spec and spec.name == name and is_users_file(spec.origin)):
+    if not (spec and spec.name == name and is_own_file(spec.origin)):
         return False
     return not is_script(name, finished)
 
 
 def is_own(name: Any) -> bool:
     """Whether a module's code is the user's, as a script or otherwise."""
-    return isinstance(name, str) and (is_script(name) or is_users(name))
+    return isinstance(name, str) and (is_script(name) or is_own_module(name))
 
 
 def search_path(whole: bool) -> list[str]:

@@ -50,7 +50,7 @@ class _Finder:
     @staticmethod
     def find_spec(name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
         spec: Any = PathFinder.find_spec(name, path, target)
-        if not (spec and scripts.is_users_file(spec.origin)):
+        if not (spec and scripts.is_own_file(spec.origin)):
             return spec
         if target is None:
             importing.report_import(spec, _report)
@@ -90,7 +90,7 @@ def _started(name: str) -> None:
 
 def _ended(name: str) -> None:
     _running.discard(name)
-    if name in imports and scripts.is_users(name, finished=True):
+    if name in imports and scripts.is_own_module(name, finished=True):
         imports[name].module = sys.modules[name]
         _take_snapshot(name)
         if _running:
@@ -139,12 +139,12 @@ def catch_up() -> None:
     _seen_count = len(sys.modules)
     new = [name for name in list(sys.modules) if name not in _seen and name not in imports]
     _seen.update(new)
-    for name in [name for name in new if scripts.is_users(name)]:
+    for name in [name for name in new if scripts.is_own_module(name)]:
         imports[name] = Import(next(_numbers), [], sys.modules[name], late=True)
         _take_snapshot(name)
     for name in new:
         module: Any = sys.modules.get(name)
-        if scripts.is_users(name, finished=True) and cpython.is_importing(module):
+        if scripts.is_own_module(name, finished=True) and cpython.is_importing(module):
             imports[name] = Import(next(_numbers), [])
             _running.add(name)
             importing.report_import(module.__spec__, _report)

@@ -28,6 +28,7 @@ from torchfoo._rank.process import flush
 from torchfoo._world import invocation
 
 _C_HANDLERS_TIME = 60
+_DEFINITIONS = (type, types.ModuleType, types.FunctionType, str, int, float)
 
 
 @functools.cache
@@ -89,7 +90,7 @@ class Exiting:
 
     def _report_imports(self) -> None:
         if self._setup.local_rank == 0:
-            names = [name for name in self._new_modules() if _file_of(name) and not is_users(name)]
+            names = [name for name in self._new_modules() if scripts.origin(name) == "installed"]
             changed = environment.differences(self._variables, dict(os.environ))
             self._connection.send(Imported(names, changed))
 
@@ -116,25 +117,12 @@ class Exiting:
 
     def _clear_modules(self) -> None:
         """Free what the user's globals hold. Many C types close their files only then."""
-        for name in {*scripts.stand_ins, *filter(is_users, self._new_modules())}:
+        own = [name for name in self._new_modules() if scripts.origin(name) == "user"]
+        for name in {*scripts.stand_ins, *own}:
             namespace = vars(sys.modules[name])
             for key, value in reversed(list(namespace.items())):
                 if not issubclass(type(value), _DEFINITIONS):
                     namespace[key] = None
-
-
-def _file_of(name: str) -> str | None:
-    module = sys.modules.get(name)
-    return vars(module).get("__file__") if isinstance(module, types.ModuleType) else None
-
-
-def is_users(name: str) -> bool:
-    """Whether this module is the user's own, and not an installed one."""
-    file = _file_of(name)
-    return name in scripts.stand_ins or (file is not None and not scripts.is_installed(file))
-
-
-_DEFINITIONS = (type, types.ModuleType, types.FunctionType, str, int, float)
 
 
 def _objects_with_finalizers() -> list[Any]:
