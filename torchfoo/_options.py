@@ -44,6 +44,10 @@ class Options:
     in_place: bool = False
     devices: tuple[int, ...] | None = None  # empty for the CPU
 
+    @property
+    def on_cpu(self) -> bool:
+        return self.devices == ()
+
     def updated(self, given: Mapping[str, Any]) -> "Options":
         """These options with the given ones, checked. `None` and `""` stand for the default."""
         changes = {}
@@ -86,7 +90,7 @@ class Options:
             )
 
     def check_devices(self) -> None:
-        if self.devices == () and (self.backend == "nccl" or self.workers_per_host == "gpu"):
+        if self.on_cpu and (self.backend == "nccl" or self.workers_per_host == "gpu"):
             other = "backend='nccl'" if self.backend == "nccl" else "workers_per_host='gpu'"
             raise ValueError(f"devices='cpu' doesn't go with {other}")
         if not self.devices:

@@ -47,7 +47,7 @@ class Layout(NamedTuple):
 
 def make_starts(layout: Layout, agents: Agents, restarts: int) -> list[Start]:
     options, hellos = layout.options, agents.greet()
-    gpus = [0 if options.devices == () else hello.gpus for hello in hellos]
+    gpus = [0 if options.on_cpu else hello.gpus for hello in hellos]
     offset = layout.others.index if layout.others else 0  # of these hosts, among all
     if layout.others:
         gpus = [process.gpus for process in layout.others.processes]
@@ -104,7 +104,7 @@ def make_starts(layout: Layout, agents: Agents, restarts: int) -> list[Start]:
                 path=path,
                 in_notebook=prompts.in_notebook(),
                 visible=visible,
-                chosen=_own_gpu(options, place.local_rank),
+                gpu=_own_gpu(options, place.local_rank),
             )
             for place in places
         ]
@@ -124,10 +124,11 @@ def _claim_gpus(
     return None if order == sorted(order) else order
 
 
-def _own_gpu(options: Options, local_rank: int) -> list[int] | None:
+def _own_gpu(options: Options, local_rank: int) -> int | None:
+    """Its index among those that the ranks see."""
     if not options.devices:
         return None
-    return [list(dict.fromkeys(options.devices)).index(options.devices[local_rank])]
+    return list(dict.fromkeys(options.devices)).index(options.devices[local_rank])
 
 
 def _backstop(backend: str, options: Options) -> float:

@@ -145,10 +145,14 @@ class LauncherWorld(World):
     def _join(self) -> process_group.GroupInfo:
         options, me = self._options, self._me
         place, meeting = (me.rank, me.world_size, me.local_rank), rendezvous.find(me, options)
-        chosen = options.devices and options.devices[me.rank : me.rank + 1]
-        if chosen:
-            placement.check_devices(chosen, devices.count(), socket.gethostname())
-        return process_group.join(*place, meeting, options.backend, options.timeout, 0, chosen)
+        device = None
+        if options.devices:
+            gpu = options.devices[me.rank]
+            placement.check_devices([gpu], devices.count(), socket.gethostname())
+            device = devices.gpu(gpu)
+        elif options.on_cpu:
+            device = devices.CPU
+        return process_group.join(*place, meeting, options.backend, options.timeout, device=device)
 
     def _start(self) -> None:
         options, me, undo = self._options, self._me, self._undo
@@ -166,9 +170,10 @@ class LauncherWorld(World):
         if threads := cpu_cores.per_rank(cores, group.local_size, os.environ, own_host=True):
             undo.callback(torch.set_num_threads, torch.get_num_threads())
             torch.set_num_threads(threads)
-        hosts = [location.host for location in group.locations]
+        locations, addresses, _ = group.roster
+        hosts = [location.host for location in locations]
         self._peers = Peers(
-            group.store, hosts, group.addresses, me.rank, options.grace_period, self._reusable
+            group.store, hosts, addresses, me.rank, options.grace_period, self._reusable
         )
         undo.callback(self._peers.close)
 
@@ -195,8 +200,8 @@ def _variables(
     group: process_group.GroupInfo, me: LauncherRank, options: Options
 ) -> dict[str, str]:
     """torchrun's variables. Where it has set one itself, that stays."""
-    hosts = list(dict.fromkeys(location.host for location in group.locations))
-    host = hosts.index(group.locations[me.rank].host)
+    hosts = list(dict.fromkeys(location.host for location in group.roster.locations))
+    host = hosts.index(group.roster.locations[me.rank].host)
     place = environment.Place(
         me.rank, me.world_size, group.local_rank, group.local_size, host, len(hosts)
     )
@@ -209,7 +214,7 @@ def _variables(
 
 
 def _warn_of_idle_gpus(group: process_group.GroupInfo, rank: int) -> None:
-    host = group.locations[rank].host
-    gpus = {gpu for location in group.locations if location.host == host for gpu in location.gpus}
+    host, locations = group.roster.locations[rank].host, group.roster.locations
+    gpus = {gpu for location in locations if location.host == host for gpu in location.gpus}
     if group.local_rank == 0 and len(gpus) > group.local_size:
         warn(placement.idle_gpus(host, len(gpus), group.local_size))

@@ -18,6 +18,7 @@ from torchfoo._errors import LaunchError, WorkerError
 from torchfoo._external import rendezvous
 from torchfoo._external.peers import Peers
 from torchfoo._group import process_group
+from torchfoo._group.meeting import open_store
 from torchfoo._options import Options
 
 _CHUNK = 1 << 22  # the store takes values of up to 8 MiB
@@ -42,9 +43,9 @@ def meet(options: Options, me: LauncherRank) -> "OtherHosts | None":
     """Agree on what `workers_per_host` asks for. `None`: the launcher has started just that."""
     meeting = rendezvous.find(me, options)
     limit = timedelta(seconds=max(options.timeout or 1800, process_group.START_TIME))
-    store, _ = process_group.open_store(meeting, me.rank, me.world_size, limit)
+    store, _ = open_store(meeting, me.rank, me.world_size, limit)
     with environment.patched(options.env):
-        gpus = 0 if options.devices == () else devices.count()
+        gpus = 0 if options.on_cpu else devices.count()
     alone = not me.local_rank and me.local_size in (None, 1)
     own = Process(socket.gethostname(), network.source_address(meeting.address), alone, gpus)
     store.set(f"process/{me.rank}", json.dumps(own))

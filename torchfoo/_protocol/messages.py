@@ -58,8 +58,8 @@ class RankSetup(NamedTuple):
     own_host: bool  # the caller's machine: `env` is the whole environment
     path: list[str]
     in_notebook: bool
-    visible: Sequence[int] | None = None  # which of the host's GPUs it sees, in this order
-    chosen: Sequence[int] | None = None  # its own among those, if the user has listed them
+    visible: Sequence[int] | None  # which of the host's GPUs it sees, in this order
+    gpu: int | None  # its own among those, if the user has listed them
 
 
 class Start(NamedTuple):

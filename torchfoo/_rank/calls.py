@@ -7,7 +7,7 @@ import traceback
 from contextlib import suppress
 from typing import Any
 
-from torchfoo._cluster import network
+from torchfoo._cluster import devices, network
 from torchfoo._errors import is_ours, summarize
 from torchfoo._group import process_group, teardown, waits
 from torchfoo._group.helpers import current_device
@@ -86,9 +86,15 @@ class CallRunner:
         address, port = setup.env["MASTER_ADDR"], int(setup.env["MASTER_PORT"])
         meeting = network.MeetingPoint(address, port, self._listener)
         place = setup.rank, setup.world_size, setup.local_rank
+        device = None if setup.gpu is None else devices.gpu(setup.gpu)
         with process.without_chatter():
             return process_group.join(
-                *place, meeting, setup.backend, setup.torch_timeout, START_TIME, setup.chosen
+                *place,
+                meeting,
+                setup.backend,
+                setup.torch_timeout,
+                start_time=START_TIME,
+                device=device,
             )
 
     def _step(self, running: Invocation, how: str, value: Any) -> tuple[bool, Any]:

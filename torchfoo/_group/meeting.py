@@ -1,0 +1,107 @@
+"""What ranks do before there is a group: open rank 0's store, and learn where the others run."""
+
+import json
+import os
+import socket
+from collections import Counter
+from datetime import timedelta
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from torchfoo._cluster import devices, network
+from torchfoo._group.placement import RankLocation
+
+# The last store lives on. If rank 0 closed it, a quicker rank's next setup could find the old
+# server just as it goes.
+_last_store: "tuple[tuple[str, int], dist.Store] | None" = None
+
+
+class Roster(NamedTuple):
+    """What the ranks have told each other. All get the same one, and so choose alike."""
+
+    locations: list[RankLocation]  # by rank
+    addresses: list[str | None]  # from which each rank reaches rank 0
+    fault: str | None  # why some rank can't use its GPUs
+
+
+def open_store(
+    point: network.MeetingPoint, rank: int, world_size: int, timeout: timedelta
+) -> "tuple[dist.Store, int]":
+    """A store with no keys yet, and how often this rank has used the same server before."""
+    global _last_store
+    address, port, listener = point
+    if _last_store is not None and _last_store[0] == (address, port):
+        store = _last_store[1]
+        store.set_timeout(timeout)
+    else:
+        torchrun_serves = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+        fd = None
+        if rank == 0 and not (torchrun_serves and str(port) == os.environ.get("MASTER_PORT")):
+            if world_size == 1 and not listener:
+                address = network.LOOPBACK
+            listener = listener or network.listen(network.store_interface(address), port)
+            port, fd = listener.getsockname()[1], os.dup(listener.fileno())
+            if not point.listener:
+                listener.close()
+        store = dist.TCPStore(
+            address,
+            port,
+            is_master=fd is not None,
+            timeout=timeout,
+            wait_for_workers=False,
+            multi_tenant=True,
+            master_listen_fd=fd,
+        )
+        _last_store = ((address, port), store) if world_size > 1 or point.listener else None
+    # A store that lives on still has the keys of earlier groups.
+    prefix = f"torchfoo/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}/{world_size}"
+    joins = store.add(f"{prefix}/joins/{rank}", 1)
+    return dist.PrefixStore(f"{prefix}/{joins}", store), joins - 1
+
+
+def introduce(
+    store: "dist.Store",
+    rank: int,
+    world_size: int,
+    local_rank: int | None,
+    master_addr: str,
+    device: torch.device | None,
+) -> Roster:
+    own = socket.gethostname(), local_rank, network.source_address(master_addr)
+    store.set(f"location/{rank}", json.dumps([*own, *_own_gpus(device)]))
+    if rank == 0:
+        rows = [json.loads(store.get(f"location/{peer}")) for peer in range(world_size)]
+        store.set("locations", json.dumps(rows))
+    locations, addresses, first_fault, counts = [], [], None, Counter[str]()
+    for host, given, address, gpus, fault in json.loads(store.get("locations")):
+        locations.append(RankLocation(host, counts[host] if given is None else given, gpus))
+        addresses.append(address)
+        first_fault = first_fault or fault
+        counts[host] += 1
+    return Roster(locations, addresses, first_fault)
+
+
+def _own_gpus(device: torch.device | None) -> tuple[list[str], str | None]:
+    """The GPUs that this rank may use, by unique name, and what is wrong with them."""
+    if device == devices.CPU:
+        return [], None
+    if reason := devices.why_unusable():
+        return [], f"CUDA can't start on {socket.gethostname()}: {reason}"
+    names = devices.unique_names()
+    return (names if device is None else [names[device.index]]), None
+
+
+def interface_variables(roster: Roster, rank: int) -> dict[str, str]:
+    """gloo listens on whatever the host's name resolves to, be that 127.0.1.1 or nothing."""
+    locations, addresses, _ = roster
+    outer = [address for address in addresses if address and not network.is_loopback(address)]
+    if len({location.host for location in locations}) == 1 and len(set(addresses)) == 1:
+        chosen = dict.fromkeys(("GLOO", "NCCL"), network.LOOPBACK_INTERFACE)
+    elif outer:
+        own = addresses[rank] if addresses[rank] in outer else network.source_address(outer[0])
+        chosen = {"GLOO": network.interface_with(own or "") or ""}
+    else:
+        chosen = {}
+    return {f"{library}_SOCKET_IFNAME": name for library, name in chosen.items() if name}
