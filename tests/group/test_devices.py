@@ -73,6 +73,17 @@ def test_calls_from_threads_take_separate_gpus_and_keep_their_warm_processes():
         assert {agents[0] for _, _, agents in calls} == set(warm_agents())
 
 
+def test_a_gpu_counts_as_used_however_another_call_has_named_it():
+    def default():
+        return list(tfoo.launch(own_gpu, world_size=2, backend="gloo"))
+
+    with tfoo.Ranks(env={"CUDA_VISIBLE_DEVICES": "c,d"}, backend="gloo"):
+        assert default() == ["a", "b"]
+        with tfoo.Ranks(2, hostnames="localhost", backend="gloo"):
+            assert default() == ["e", "f"]
+            assert tfoo.parallelize(1)(own_gpu)() == "e"
+
+
 def test_worlds_of_one_in_threads_take_separate_gpus_and_stay_in_this_process():
     barrier, alone = threading.Barrier(3, timeout=60), tfoo.parallelize(1)
 

@@ -116,10 +116,11 @@ def _claim_gpus(
     agents: Agents, host: Host, gpus: int, ranks: int, options: Options
 ) -> list[int] | None:
     """What a host's ranks are to see. Theirs come first, since libraries use `cuda:LOCAL_RANK`."""
+    env, name = host.variables() | options.env, None if host.via == "local" else host.name
     if options.devices is not None:
-        gpu_claims.take(agents, host.name, options.devices, ranks)
+        gpu_claims.take(agents, options.devices, ranks, env, name)
         return list(dict.fromkeys(options.devices))
-    taken = gpu_claims.take(agents, host.name, range(gpus), ranks)
+    taken = gpu_claims.take(agents, range(gpus), ranks, env, name)
     order = list(dict.fromkeys([*taken, *range(gpus)]))
     return None if order == sorted(order) else order
 

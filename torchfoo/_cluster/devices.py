@@ -2,7 +2,7 @@
 
 import ctypes
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 
 import torch
@@ -32,10 +32,14 @@ def selecting(index: int) -> AbstractContextManager[object]:
     return torch.cuda.device(index)
 
 
+def visible_name(index: int, env: Mapping[str, str]) -> str:
+    """What CUDA_VISIBLE_DEVICES calls the GPU that has this index in a process with `env`."""
+    return env[VISIBLE].split(",")[index].strip() if env.get(VISIBLE) else str(index)
+
+
 def show_only(indices: Sequence[int]) -> None:
     """Make these of the visible GPUs the only ones, in this order. CUDA must not have started."""
-    names = os.environ.get(VISIBLE, "").split(",")
-    os.environ[VISIBLE] = ",".join(names[i].strip() if names[0] else str(i) for i in indices)
+    os.environ[VISIBLE] = ",".join(visible_name(index, os.environ) for index in indices)
 
 
 def count() -> int:

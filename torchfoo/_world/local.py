@@ -1,5 +1,6 @@
 """A world of one, in the caller's own process."""
 
+import os
 import socket
 from contextlib import nullcontext
 from typing import Any
@@ -19,7 +20,7 @@ class LocalWorld(World):
         self._other_gpu: int | None = None  # if other calls use the one that is selected
         if gpus > 1:
             own = devices.selected_index()
-            (gpu,) = gpu_claims.take(self, socket.gethostname(), [own, *range(gpus)], 1, here=True)
+            (gpu,) = gpu_claims.take(self, [own, *range(gpus)], 1, os.environ, in_this_thread=True)
             self._other_gpu = None if gpu == own else gpu
 
     def close(self) -> None:
