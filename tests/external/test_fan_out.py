@@ -9,6 +9,8 @@ from support import start, write
 import torchfoo as tfoo
 
 PODS = """
+    import atexit, warnings
+
     class Net(torch.nn.Linear):
         pass
 
@@ -35,6 +37,8 @@ PODS = """
             yield n
 
     pod = os.environ["RANK"]
+    warnings.filterwarnings("error", module="__main__")
+    tfoo.launch(lambda: atexit.register(time.sleep, tfoo.get_rank()), workers_per_host=[1, 2])
     assert "world_size is 2, but workers_per_host" in outcome(int, world_size=2)
     places = tfoo.launch(place, workers_per_host=[1, 2])
     assert list(places) == [("0", 0, 0, 3), ("1", 1, 0, 3), ("1", 2, 1, 3)]

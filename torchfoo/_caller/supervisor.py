@@ -161,13 +161,14 @@ class Supervisor:
         slow_from = self._clock.now() + self._options.grace_period + 2
         while not self.agents.all_done and self._clock.now() < slow_from:
             self._listen()
-        working = set(range(len(self.hostnames))) - self._reports.exits.keys() - self._overstayed
+        # Under fan-out, other hosts' ranks have a supervisor of their own.
+        own = {setup.rank for start in self._starts for setup in start.ranks}
+        working = own - self._reports.exits.keys() - self._overstayed
         if working and not self.agents.all_done:
             log_slow_exit(working, self.setup.timeout)
         self._await_exits()
         exits = self._reports.exits
-        ranks = set(range(len(self.hostnames))) - self._overstayed
-        died = [rank for rank in ranks if rank not in exits or exits[rank].code]
+        died = [rank for rank in own - self._overstayed if rank not in exits or exits[rank].code]
         if died and not (self._signals.interrupt or self.terminated):
             warn(
                 f"{name_ranks(died)} returned, but died before finishing its exit; what its "
