@@ -45,6 +45,8 @@ PODS = """
     total, net, big = outcome(flaky, max_restarts=1)
     assert (total, type(net), big.sum()) == (3, Net, 3_000_000)
     assert outcome(in_last(int)).startswith("WorkerStuckError: rank 2")
+    late = outcome(in_last(lambda: time.sleep(3600)), timeout=2)
+    assert "in barrier" in late and "time.sleep(3600)" in late, late
     assert outcome(in_last(os.abort)).startswith("WorkerDiedError: rank 2")
     with tfoo.Ranks(workers_per_host=[1, 2], in_place=True) as ranks:
         try:

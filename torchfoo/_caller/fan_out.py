@@ -11,17 +11,20 @@ from typing import Any, NamedTuple
 from torchfoo._caller.diagnosis import Cause, Reports
 from torchfoo._caller.layout import Layout
 from torchfoo._caller.signals import Interrupted
-from torchfoo._caller.supervisor import State, Supervisor
+from torchfoo._caller.supervisor import TICK, State, Supervisor
 from torchfoo._caller.world import SupervisedWorld
 from torchfoo._errors import LaunchError
 from torchfoo._external import values
 from torchfoo._external.other_hosts import OtherHosts
+from torchfoo._group.stuck import Stuck
 from torchfoo._protocol import messages
 from torchfoo._protocol.messages import Exited, Lost, Parcel, Running, Stack
 from torchfoo._protocol.outcomes import Outcome, Raised, Returned
 from torchfoo._protocol.progress import Progress
 
 _PROGRESS_EVERY = 0.5  # seconds
+_FIRST_PAUSE = 0.0005  # seconds before asking the store for the other hosts' outcomes
+_STACKS_TIME = 2.0  # seconds for which the other hosts' stacks are awaited
 
 
 class _Diagnosed(NamedTuple):
@@ -58,6 +61,7 @@ class _FanOutSupervisor(Supervisor):
         self._outbox: list[Any] = []
         self._progress: dict[int, Progress] = {}  # the latest, until it is sent
         self._sent_at = 0.0
+        self._pause = TICK
         super().start(layout, restarts)
         hosts = zip(self._others.processes, self._others.workers, strict=True)
         self.hostnames = [process.host for process, count in hosts for _ in range(count)]
@@ -65,9 +69,23 @@ class _FanOutSupervisor(Supervisor):
     def run(self, command: messages.Submit | messages.Resume, recall: bool) -> Reports:
         self._may_recall = recall
         self._lost: set[int] = set()
-        return super().run(command, recall)
+        reports = super().run(command, recall)
+        if isinstance(self.cause, Stuck):
+            self._await_stacks(reports)
+        return reports
+
+    def _await_stacks(self, reports: Reports) -> None:
+        """The error shows them all, and this host's ranks may have been quicker to stop."""
+        end = time.monotonic() + _STACKS_TIME
+        while len({*reports.stacks, *reports.outcomes, *reports.exits}) < reports.world_size:
+            if time.monotonic() > end:
+                return
+            self._listen()
 
     def reset_group_if_broken(self) -> bool:
+        """All hosts must agree. They have the same outcomes, and so all vote or none does."""
+        if self._reports.all_went_well and not self._reports.saw_sigint:
+            return False
         own = super().reset_group_if_broken()
         with suppress(LaunchError):  # a host is gone, as the next call will say
             if any(self._others.gather(own)) and not own:
@@ -81,6 +99,7 @@ class _FanOutSupervisor(Supervisor):
             self._progress[message.rank] = message
         elif isinstance(message, Outcome):
             self._outbox.append(self._for_other_hosts(message))
+            self._pause = _FIRST_PAUSE
         elif isinstance(message, Running | Stack | Exited | Lost):
             self._outbox.append(message)
 
@@ -106,8 +125,10 @@ class _FanOutSupervisor(Supervisor):
             return outcome._replace(effects=effects, error=None)
         return outcome._replace(effects=effects)
 
-    def _listen(self) -> None:
-        super()._listen()
+    def _listen(self, timeout: float = TICK) -> None:
+        """The store can't be waited on. Ask it often once an outcome is in, and then ever less."""
+        self._pause = min(self._pause * 1.3, timeout)
+        super()._listen(self._pause)
         if self._outbox or (self._progress and time.monotonic() - self._sent_at > _PROGRESS_EVERY):
             self._send()
         self._receive()

@@ -23,7 +23,7 @@ from torchfoo._protocol.outcomes import Raised
 from torchfoo._protocol.progress import Progress
 from torchfoo._protocol.requests import Request, Resumed
 
-_TICK = 0.05
+TICK = 0.05
 
 
 class State(enum.Enum):
@@ -180,10 +180,10 @@ class Supervisor:
                 "non-daemon thread or an exit hook was idle for grace_period, or outlasted timeout"
             )
 
-    def _listen(self) -> None:
+    def _listen(self, timeout: float = TICK) -> None:
         while self._signals.pending:
             self._on_signal(self._signals.pending.pop(0))
-        for host, message in self.agents.poll(_TICK):
+        for host, message in self.agents.poll(timeout):
             self._on_message(host, message)
         self._output.tick()
 
