@@ -57,6 +57,8 @@ def test_left_over_variables_get_a_warning_that_names_both(monkeypatch):
     for nested in ("RANK=3 WORLD_SIZE=4", "RANK=6 WORLD_SIZE=8", "TORCHELASTIC_RUN_ID=none"):
         variables = dict(pair.split("=") for pair in nested.split())
         assert identity.contradiction(os.environ | variables) is None
+    outvoted = identity.contradiction({**os.environ, "MASTER_ADDR": ""})
+    assert outvoted.startswith(f"{both}. torchfoo goes by the last two")
     monkeypatch.delenv("SLURM_PROCID")
     with pytest.raises(ValueError, match="but the job with RANK=0 and WORLD_SIZE=1 has 1 ranks"):
         tfoo.parallelize(2)(int)()
@@ -149,6 +151,20 @@ def test_one_failing_rank_ends_them_all(body, words):
     assert re.search(words, first), first
     assert first_code
     assert second_code
+
+
+@pytest.mark.slow
+def test_a_launchers_ranks_that_see_overlapping_gpus_each_get_a_free_one(eight_gpus):
+    """By its local rank alone, each would take b."""
+    ends = ranks_by_hand("""
+        os.environ["CUDA_VISIBLE_DEVICES"] = ["b,a", "a,b"][int(os.environ["ME"])]
+
+        def own_gpu():
+            return os.environ["CUDA_VISIBLE_DEVICES"].split(",")[tfoo.current_device().index]
+
+        print(*tfoo.launch(own_gpu, rank_env={"RANK": "ME", "WORLD_SIZE": "US"}, backend="gloo"))
+    """)
+    assert [(output.splitlines()[-1], code) for output, code in ends] == [("b a", 0)] * 2
 
 
 def test_a_launcher_that_leaves_gpus_unused_gets_a_warning():

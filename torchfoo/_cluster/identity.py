@@ -75,15 +75,26 @@ def describe(env: Env) -> str:
 
 def contradiction(env: Env) -> str | None:
     """A nested launcher makes a larger world. Variables that don't may be left over."""
-    matches = _matches(env)
-    row, inner = next(matches)
-    for other, outer in matches if _is_anonymous(row, env) else ():
-        if inner.world_size <= outer.world_size and inner[1:3] != outer[1:3]:
-            return (
-                f"{_quote(row, env)} contradict {other.name}'s {_quote(other, env)}. torchfoo goes "
-                f"by the first two; if they are left over, unset {row.rank} and {row.world_size}"
-            )
+    (row, used), *others = _matches(env)
+    if not _is_anonymous(row, env):
+        # RANK and WORLD_SIZE alone make no launcher, but libraries go by them.
+        bare = LAUNCHERS[0]
+        given = env.get(bare.rank), env.get(bare.world_size)
+        if all(given) and given != (str(used.rank), str(used.world_size)):
+            return _contradiction(bare, row, "last", env)
+        return None
+    for other, outer in others:
+        differs = (used.rank, used.world_size) != (outer.rank, outer.world_size)
+        if differs and used.world_size <= outer.world_size:
+            return _contradiction(row, other, "first", env)
     return None
+
+
+def _contradiction(anonymous: Launcher, named: Launcher, winner: str, env: Env) -> str:
+    return (
+        f"{_quote(anonymous, env)} contradict {named.name}'s {_quote(named, env)}. torchfoo goes "
+        f"by the {winner} two. Unset {anonymous.rank} and {anonymous.world_size} if they are stale"
+    )
 
 
 def _is_anonymous(row: Launcher, env: Env) -> bool:
