@@ -29,7 +29,7 @@ def freeze(value: Any) -> bytes:
     return to_bytes(pack_result(value, []))
 
 
-def thaw(data: Any) -> Any:
+def thaw(data: bytes | memoryview) -> Any:
     return unpack(Parcel(data), [])[0]
 
 

@@ -118,7 +118,7 @@ def unpack(
 
     if isinstance(parcel.content, File):
         content = parcel.content
-    elif parcel.content.startswith(_FILE_MARK):  # it came from `to_bytes`
+    elif parcel.content[:1] == _FILE_MARK:  # it came from `to_bytes`
         content = scratch_file()
         content.append(parcel.content)
     else:
@@ -147,4 +147,4 @@ def unpack(
 
 def to_bytes(parcel: Parcel) -> bytes:
     """A parcel's content, for where no descriptor can go."""
-    return parcel.content if isinstance(parcel.content, bytes) else parcel.content.read()
+    return parcel.content.read() if isinstance(parcel.content, File) else bytes(parcel.content)

@@ -27,7 +27,7 @@ class File:
     def size(self) -> int:
         return os.fstat(self.fd).st_size
 
-    def append(self, data: bytes | bytearray) -> None:
+    def append(self, data: bytes | bytearray | memoryview) -> None:
         with open(self.fd, "ab", closefd=False) as out:
             out.write(data)
 

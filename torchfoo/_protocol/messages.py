@@ -17,7 +17,7 @@ USER_SIGNALS = [number for number in signal.Signals if number.name in ("SIGUSR1"
 class Parcel(NamedTuple):
     """A packed object, and the shared memory that it refers to. A small one needs no file."""
 
-    content: File | bytes
+    content: File | bytes | memoryview
     shared: tuple[File, ...] = ()
 
 
