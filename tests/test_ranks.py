@@ -5,6 +5,7 @@ import ctypes
 import gc
 import importlib
 import os
+import re
 import signal
 import sys
 import threading
@@ -392,4 +393,5 @@ EVERYWHERE_PRINTS = "[3.0, 6.0, True, 6.0, 2, 3.0, 6.0, 5.0]\n"
 @pytest.mark.leaves_files
 def test_the_same_script_runs_under_torchrun():
     done = run(*torchrun("--nproc-per-node=2"), write(EVERYWHERE), "{}")
-    assert done.stdout == EVERYWHERE_PRINTS * 2
+    printed = re.sub(r"\[Gloo\].*\n", "", done.stdout)  # torch 2.8's own, for each group
+    assert printed == EVERYWHERE_PRINTS * 2
