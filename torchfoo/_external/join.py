@@ -17,7 +17,7 @@ from torchfoo._errors import add_note, summarize, warn
 from torchfoo._external import rendezvous, values
 from torchfoo._external.peers import Peers
 from torchfoo._external.values import Report
-from torchfoo._group import placement, process_group, teardown, waits
+from torchfoo._group import placement, process_group, sends, teardown, waits
 from torchfoo._group.activity import log_slow_exit, users_threads
 from torchfoo._group.stuck import are_in_step, explain, find_uneven_yield, is_knock_on_text
 from torchfoo._options import Options
@@ -52,8 +52,10 @@ class LauncherWorld(World):
         return self._step(take_paused(mode), how, value)
 
     def _step(self, running: Invocation, how: str, sent: Any) -> Step:
+        """Run this rank's part, learn how every rank's has ended, and conclude as they all do."""
         peers, rank = self._peers, self._me.rank
         assert peers
+        # These hold unless all ranks come to the meeting below.
         self._failed, self.ended = True, "a call failed, and some rank didn't come back to idle"
         ending, data, error = self._run(peers, running, how, sent)
         senders = self._me.world_size if running.mode.gather or error else 1
@@ -163,7 +165,7 @@ class LauncherWorld(World):
         group = self._join()
         _warn_of_idle_gpus(group, me.rank)
         undo.enter_context(environment.patched(_variables(group, me, options)))
-        undo.enter_context(waits.counting())
+        undo.enter_context(sends.counting())
         undo.enter_context(torch_runtime.default_timeout(options.timeout))
         # A launcher may have pinned this rank to its share of the cores.
         cores = min(cpu_cores.usable_cores() * group.local_size, os.cpu_count() or 1)

@@ -10,7 +10,7 @@ from contextlib import ExitStack, suppress
 from typing import Any
 
 from torchfoo import _imports
-from torchfoo._group import waits
+from torchfoo._group import sends
 from torchfoo._group.helpers import current_device
 from torchfoo._private import pytest_hooks, torch_runtime
 from torchfoo._protocol.requests import Callback, Compare
@@ -23,7 +23,7 @@ _for_good = ExitStack()  # never closed
 
 
 def _count_sends_and_receives(rank: Rank) -> None:
-    _for_good.enter_context(waits.counting())
+    _for_good.enter_context(sends.counting())
 
 
 def _give_subgroups_the_timeout(rank: Rank) -> None:
