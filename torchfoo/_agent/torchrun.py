@@ -33,12 +33,8 @@ class TorchrunProcesses(RankProcesses):
         self._door = socket.socket(socket.AF_UNIX, PACKETS)
         self._door.bind(_SOCKET)
         self._door.listen(len(ranks))
-        command = [
-            sys.executable,
-            "-m",
-            "torch.distributed.run",
-            *(self.start_message.torchrun or ()),
-        ]
+        options = self.start_message.torchrun or []
+        command = [sys.executable, "-m", "torch.distributed.run", *options]
         command += [f"--nproc-per-node={len(ranks)}", "--log-dir=logs", "--run-path", __file__]
         env = {**os.environ, **ranks[0].env, "PYTHONPATH": os.environ["PYTHONPATH"]}
         env |= {"PYTHONUNBUFFERED": "1", "TMPDIR": self._folder}

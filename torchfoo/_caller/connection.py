@@ -133,6 +133,7 @@ class AgentConnection:
         return received
 
     def _check_silence(self) -> list[Gone]:
+        """Give up on another host that has said nothing for too long."""
         if self.host.via == "local" or self.state is State.DONE:
             return []
         importing = self.state is not State.ENGAGED and PYTHON_MARK in self._banner

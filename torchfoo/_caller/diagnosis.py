@@ -140,6 +140,7 @@ def after_sigterm(reports: Reports) -> Cause:
 
 
 def _hang(reports: Reports, now: float, setup: RankSetup) -> Stuck | Quit | None:
+    """The rank that others wait for in vain: as a `Quit`, if it has called `sys.exit`."""
     if reports.starting:
         if now - reports.clock_from < max(setup.timeout, START_TIME):
             return None

@@ -27,6 +27,11 @@ _FIRST_PAUSE = 0.0005  # seconds before asking the store for the other hosts' ou
 _STACKS_TIME = 2.0  # seconds for which the other hosts' stacks are awaited
 
 
+class _Batch(NamedTuple):
+    step: tuple[int, int]  # the restart's number, and the step's within it
+    events: list[Any]
+
+
 class _Diagnosed(NamedTuple):
     """Comes ahead of all that stopping a host's ranks makes them report."""
 
@@ -104,9 +109,8 @@ class _FanOutSupervisor(Supervisor):
             self._outbox.append(message)
 
     def _fail(self, cause: Cause, recall: bool) -> None:
-        self._outbox.append(
-            _Diagnosed(self._for_other_hosts(cause) if isinstance(cause, Outcome) else cause)
-        )
+        shared = self._for_other_hosts(cause) if isinstance(cause, Outcome) else cause
+        self._outbox.append(_Diagnosed(shared))
         self._send()
         super()._fail(cause, recall)
 
@@ -114,7 +118,7 @@ class _FanOutSupervisor(Supervisor):
         """A rank's parcels refer to its own caller's classes and functions, so pack them anew."""
 
         def repacked(parcel: Parcel | None) -> Parcel | None:
-            return parcel and Parcel(values.freeze(self._packer.unpack(parcel)))
+            return Parcel(values.freeze(self._packer.unpack(parcel))) if parcel else None
 
         effects = outcome.effects._replace(states=repacked(outcome.effects.states))
         if isinstance(outcome, Returned):
@@ -134,24 +138,24 @@ class _FanOutSupervisor(Supervisor):
         self._receive()
 
     def _send(self) -> None:
-        self._others.write((self._restarts, self._steps, [*self._progress.values(), *self._outbox]))
+        events = [*self._progress.values(), *self._outbox]
+        self._others.write(_Batch((self._restarts, self._steps), events))
         self._progress, self._outbox, self._sent_at = {}, [], time.monotonic()
 
     def _receive(self) -> None:
         others, now = self._others, (self._restarts, self._steps)
         others.read()
-        due = [entry for entry in others.inbox if entry[:2] <= now]
-        others.inbox = [entry for entry in others.inbox if entry[:2] > now]
-        for restarts, step, events in due:
+        due = [batch for batch in others.inbox if batch.step <= now]
+        others.inbox = [batch for batch in others.inbox if batch.step > now]
+        for step, events in due:
             for event in events:
-                if (restarts, step) == now and isinstance(event, _Diagnosed):
+                is_death = isinstance(event, Exited | Lost)  # which lasts beyond its step
+                if step == now and isinstance(event, _Diagnosed):
                     if self.state is State.IN_CALL:
                         super()._fail(event.cause, self._may_recall)
-                elif (restarts, step) == now:
+                elif step == now or (is_death and step[0] == self._restarts):
                     super()._note(event)
-                elif restarts == self._restarts and isinstance(event, Exited | Lost):
-                    super()._note(event)  # a death lasts beyond its step
-        # A host that has left after a later step has done its part in this one.
-        for index in () if others.inbox else others.gone.keys() - self._lost:
-            self._lost.add(index)
-            super()._note(Lost(sum(others.workers[:index]), 1, others.gone[index]))
+        if not others.inbox:  # a host that has left after a later step has done its part in this
+            for index in others.gone.keys() - self._lost:
+                self._lost.add(index)
+                super()._note(Lost(sum(others.workers[:index]), 1, others.gone[index]))

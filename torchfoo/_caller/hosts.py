@@ -1,6 +1,5 @@
 """Which hosts a call uses. A host is no more than the command that starts its agent."""
 
-import itertools
 import os
 import re
 import shlex
@@ -109,10 +108,12 @@ def _choose_nodes(nodes: list[str], options: Options, world_size: int | None) ->
         return nodes[:1]
     if isinstance(workers, tuple):
         return nodes[: len(workers)]
-    totals = itertools.accumulate(
-        workers if isinstance(workers, int) else _gpus_on(n) for n in nodes
-    )
-    return nodes[: next((n for n, total in enumerate(totals, 1) if total >= world_size), 1)]
+    ranks = 0
+    for count, node in enumerate(nodes, 1):
+        ranks += workers if isinstance(workers, int) else _gpus_on(node)
+        if ranks >= world_size:
+            return nodes[:count]
+    return nodes[:1]  # too few GPUs, so the ranks will run on the CPU
 
 
 def _host(name: str, via: str, options: Options) -> Host:

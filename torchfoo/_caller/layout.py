@@ -51,16 +51,8 @@ def make_starts(layout: Layout, agents: Agents, restarts: int) -> list[Start]:
     offset = layout.others.index if layout.others else 0  # of these hosts, among all
     if layout.others:
         gpus = [process.gpus for process in layout.others.processes]
-    if options.devices:
-        plan = placement.plan_on(options.devices, gpus[0], layout.hosts[0].name, options.backend)
-    else:
-        plan = placement.plan(gpus, layout.world_size, layout.workers, options.backend)
+    plan = _plan(layout, gpus)
     world_size, on_gpus = sum(plan.workers), plan.devices is not None
-    options.check_world_size(world_size, "one rank for each GPU makes")
-    if options.show_ranks and max(options.show_ranks) >= world_size > 1:
-        raise ValueError(
-            f"show_ranks has {max(options.show_ranks)}, but there are {world_size} ranks"
-        )
     if restarts == 0:
         for text in {hello.warning for hello in hellos if hello.warning}:
             warn(text)
@@ -110,6 +102,19 @@ def make_starts(layout: Layout, agents: Agents, restarts: int) -> list[Start]:
         ]
         starts.append(Start(ranks, terminals(), torchrun))
     return starts
+
+
+def _plan(layout: Layout, gpus: list[int]) -> placement.Plan:
+    options = layout.options
+    if options.devices:
+        plan = placement.plan_on(options.devices, gpus[0], layout.hosts[0].name, options.backend)
+    else:
+        plan = placement.plan(gpus, layout.world_size, layout.workers, options.backend)
+    size = sum(plan.workers)
+    options.check_world_size(size, "one rank for each GPU makes")
+    if size > 1 and options.show_ranks and max(options.show_ranks) >= size:
+        raise ValueError(f"show_ranks has {max(options.show_ranks)}, but there are {size} ranks")
+    return plan
 
 
 def _claim_gpus(

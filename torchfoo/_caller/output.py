@@ -6,12 +6,14 @@ import os
 import sys
 import tempfile
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, suppress
 
 from torchfoo._caller.screen import Lines, Screen
 from torchfoo._packing import log_records
 from torchfoo._protocol.messages import Output, Record
 
+_Decoder = codecs.getincrementaldecoder("utf-8")
 _LOG_FORMAT = logging.Formatter("%(asctime)s %(levelname)s %(name)s: %(message)s")
 
 
@@ -22,9 +24,8 @@ def terminals() -> dict[str, tuple[int, int] | None]:
     """
     found: dict[str, tuple[int, int] | None] = {"stdout": None, "stderr": None}
     with suppress(AttributeError, OSError, ValueError):
-        if (sys.stdout, sys.stderr) == (sys.__stdout__, sys.__stderr__) and os.path.sameopenfile(
-            1, 2
-        ):
+        unredirected = (sys.stdout, sys.stderr) == (sys.__stdout__, sys.__stderr__)
+        if unredirected and os.path.sameopenfile(1, 2):
             del found["stderr"]
     for name in found:
         with suppress(AttributeError, OSError, ValueError):
@@ -59,7 +60,7 @@ class OutputRelay:
             self.keep(rank, b"")
 
     def log_file(self, rank: int) -> str | None:
-        return self._folder and os.path.join(self._folder, f"rank{rank}.log")
+        return os.path.join(self._folder, f"rank{rank}.log") if self._folder else None
 
     def keep(self, rank: int, data: bytes | str) -> None:
         if path := self.log_file(rank):
@@ -76,10 +77,7 @@ class OutputRelay:
 
     def _show(self, rank: int, stream: str, data: bytes, last: bool = False) -> None:
         if (rank, stream) not in self._sources:
-            self._sources[rank, stream] = (
-                codecs.getincrementaldecoder("utf-8")("replace"),
-                Lines(rank),
-            )
+            self._sources[rank, stream] = _Decoder("replace"), Lines(rank)
         decoder, lines = self._sources[rank, stream]
         text = decoder.decode(data, last)
         if rank == 0:
@@ -97,15 +95,18 @@ class OutputRelay:
         if not self._shows(message.rank):
             return
         if message.logger is None:
-            with self._screens["stdout"].cleared(), self._screens["stderr"].cleared():
+            with self._bars_cleared():
                 log_records.give_to_loguru(record)
             return
         for handler in log_records.handlers_for(message, record):
-            if getattr(handler, "stream", None) in (sys.stdout, sys.stderr):
-                with self._screens["stdout"].cleared(), self._screens["stderr"].cleared():
-                    handler.handle(record)
-            else:
+            on_screen = getattr(handler, "stream", None) in (sys.stdout, sys.stderr)
+            with self._bars_cleared() if on_screen else nullcontext():
                 handler.handle(record)
+
+    @contextmanager
+    def _bars_cleared(self) -> Iterator[None]:
+        with self._screens["stdout"].cleared(), self._screens["stderr"].cleared():
+            yield
 
     def tick(self) -> None:
         for screen in self._screens.values():

@@ -33,6 +33,7 @@ class Screen:
         return text
 
     def write_first(self, text: str) -> None:
+        """Rank 0's text. Held lines go after its last newline, or where rich erases a frame."""
         erased = _ERASE_ROWS.search(text) if self._held else None
         gap = erased.end() if erased else text.rfind("\n") + 1
         self._write(text[:gap] + (self._take_held() if gap else "") + text[gap:])
@@ -41,6 +42,7 @@ class Screen:
         self._open = line[max(frame, 0) :][-4096:] if _MOVES.sub("", line) else ""
 
     def write_other(self, lines: str) -> None:
+        """Other ranks' whole lines. They are held while rank 0 is in the middle of one."""
         if not self._open or self._is_bar():
             self._write(self._lift() + self._take_held() + lines + self._restore())
             return

@@ -99,16 +99,12 @@ class SupervisedWorld(World):
                 self._supervisor.agents.send_to(host, change)
 
     def _step(self, pack: Callable[[], Submit | Resume], mode: CallMode) -> Step:
+        """Run one step, with its restarts. Afterwards the ranks are either idle or gone."""
         with self._signals:
             try:
                 step = self._run(self._signals.interruptible(pack), mode)
-                while (
-                    self._restart_command
-                    and isinstance(step, Failure)
-                    and self._may_restart(step.error)
-                ):
-                    self._restart(step.error)
-                    step = self._run(self._restart_command, mode)
+                while isinstance(step, Failure) and self._may_restart(step.error):
+                    step = self._run(self._restart(step.error), mode)
             except Interrupted:
                 step = Failure(LaunchError("SIGTERM came before the ranks had started"))
             finally:
@@ -117,9 +113,8 @@ class SupervisedWorld(World):
                     self._supervisor.close()
             if interrupt := self._signals.take_interrupt():
                 step = Failure(interrupt)
-            if (
-                isinstance(step, Success) or not mode.streams
-            ):  # a failed generator is yet to be closed
+            # A generator that has failed is yet to be closed, which brings its state.
+            if isinstance(step, Success) or not mode.streams:
                 self._stateful.pop(mode.number, None)
             if self._supervisor:
                 self._supervisor.cause = None  # it may hold a file
@@ -175,6 +170,7 @@ class SupervisedWorld(World):
     def _error(
         self, supervisor: Supervisor, reports: Reports, errors: ErrorBuilder
     ) -> BaseException | None:
+        """What the step raises in the caller, if anything."""
         interrupt, cause = self._signals.interrupt, supervisor.cause
         if isinstance(interrupt, KeyboardInterrupt):
             if cause is None and reports.all_went_well and reports.saw_sigint:
@@ -196,7 +192,7 @@ class SupervisedWorld(World):
         for rank, outcome in sorted(reports.outcomes.items()):
             parcel = outcome.value if isinstance(outcome, Returned) else None
             try:
-                values.append(parcel and self._packer.unpack(parcel))
+                values.append(self._packer.unpack(parcel) if parcel else None)
             except Exception as error:
                 text = f"rank {rank}'s result can't be unpickled here: {error!r}"
                 raise TypeError(text) from error
@@ -208,7 +204,7 @@ class SupervisedWorld(World):
         assert self._supervisor
         if self._signals.interrupt or self._signals.terminated or self._supervisor.terminated:
             return False
-        if self._restarts == self._options.max_restarts:
+        if not self._restart_command or self._restarts == self._options.max_restarts:
             return False
         match self._supervisor.cause:
             case Raised(stage="call"):
@@ -217,10 +213,12 @@ class SupervisedWorld(World):
                 return True
         return False
 
-    def _restart(self, error: BaseException) -> None:
-        assert self._supervisor
+    def _restart(self, error: BaseException) -> Submit:
+        """End these ranks. Returns the command for the next."""
+        assert self._supervisor and self._restart_command
         self._supervisor.close(after_failure=True)
         self._supervisor, self.ended = None, None
         self._restarts += 1
         limit, cause = self._options.max_restarts, error.__cause__ or error
         _log.warning("Restarting all ranks (%d of %d), because %s", self._restarts, limit, cause)
+        return self._restart_command

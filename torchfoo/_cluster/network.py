@@ -35,9 +35,8 @@ def requested(address: Any, port: Any, env: Mapping[str, str]) -> tuple[str | No
         text = env.get(option.upper(), "").strip()
         return check(option.upper(), text) if text else None
 
-    return choose("master_addr", address, _checks.address), choose(
-        "master_port", port, _checks.port
-    )
+    address = choose("master_addr", address, _checks.address)
+    return address, choose("master_port", port, _checks.port)
 
 
 def open_meeting_point(

@@ -54,13 +54,11 @@ def parse_gpus(details: str, job: str) -> dict[str, int]:
     # An array's id shows all its jobs.
     records = re.split(r"^(?=JobId=)", details, flags=re.MULTILINE)
     own = "".join(record for record in records if record.startswith(f"JobId={job} "))
-    return {
-        node: sum(map(int, re.findall(r"\bgpu:(?:[^:,(]+:)?(\d+)\(", resources)))
-        for nodes, resources in re.findall(
-            r"^ +Nodes=(\S+) CPU_IDs=.* GRES=(.*)", own, re.MULTILINE
-        )
-        for node in expand(nodes)
-    }
+    counts = {}
+    for nodes, resources in re.findall(r"^ +Nodes=(\S+) CPU_IDs=.* GRES=(.*)", own, re.MULTILINE):
+        gpus = sum(map(int, re.findall(r"\bgpu:(?:[^:,(]+:)?(\d+)\(", resources)))
+        counts.update(dict.fromkeys(expand(nodes), gpus))
+    return counts
 
 
 def is_suspended(env: Mapping[str, str]) -> bool:

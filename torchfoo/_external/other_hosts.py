@@ -94,7 +94,7 @@ class OtherHosts:
         self._store, self._next = store, 1
         self._votes: list[list[Any]] = [[] for _ in processes]
         hosts, addresses = [each.host for each in processes], [each.address for each in processes]
-        self._peers = Peers(store, hosts, addresses, index, options.grace_period, False, "process")
+        self._peers = Peers(store, hosts, addresses, index, options.grace_period, noun="process")
 
     def write(self, message: object) -> None:
         data = pickle.dumps(message)

@@ -47,7 +47,7 @@ class Peers:
         addresses: list[str | None],
         rank: int,
         grace_period: float,
-        recalls: bool,
+        recalls: bool = False,
         noun: str = "rank",
     ) -> None:
         self._recalls, self._noun = recalls, noun
@@ -167,6 +167,7 @@ class Peers:
         return kind(f"{self._noun} {rank} on {host} {text}", rank, host)
 
     def _watch(self) -> None:
+        """The thread: look for a failure twice a second, and then see to it that this rank ends."""
         watch = waits.Watch(self._rank, self._grace_period)
         clock, calm_at = Clock(), 0.0
         while not (failure := self.failure()):

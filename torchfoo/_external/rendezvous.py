@@ -21,7 +21,8 @@ _found: MeetingPoint | None = None  # the store lives on, and PMI can be asked o
 def find(me: LauncherRank, options: Options) -> MeetingPoint:
     global _found
     if me.world_size == 1:
-        return _found or (_found := network.open_meeting_point(None, 0, True, False))
+        _found = _found or network.open_meeting_point(None, 0, one_host=True, insist=False)
+        return _found
     address, port = network.requested(options.master_addr, options.master_port, os.environ)
     if address and port:
         return MeetingPoint(address, port)
@@ -40,9 +41,8 @@ def _agree(me: LauncherRank, address: str | None, port: int | None) -> MeetingPo
         address, _, number = share(text).partition("/")
         return MeetingPoint(address, int(number), listener)
     if me.launcher == "srun":
-        address = address or next(
-            iter(slurm.expand(os.environ.get("SLURM_STEP_NODELIST", ""))), None
-        )
+        nodes = slurm.expand(os.environ.get("SLURM_STEP_NODELIST", ""))
+        address = address or (nodes[0] if nodes else None)
     elif me.launcher == "SageMaker":  # a job has its hosts to itself
         address, port = address or identity.sagemaker_hosts(os.environ)[0], port or _FIRST_PORT
     port = port or _port_of_job(me)

@@ -75,6 +75,7 @@ def _written(pid: int) -> list[str]:
 
 
 def _children(pid: int, threads: list[int]) -> list[object]:
+    """The CPU time and the bytes written of every process that descends from these threads."""
     found: list[object] = []
     for thread in threads:
         for child in map(int, _read(f"/proc/{pid}/task/{thread}/children").split()):

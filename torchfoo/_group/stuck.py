@@ -111,8 +111,8 @@ def are_in_step(ranks: Collection[Progress]) -> bool:
     """Whether idle ranks have matched all of each other's operations, so that the group is fit."""
     if len({bool(rank.counts) for rank in ranks}) > 1:
         return False
-    collectives: dict[tuple[str, str], set[int]] = {}
-    unmatched = 0
+    collectives: dict[tuple[str, str], set[int]] = {}  # by group and backend: the ranks' counts
+    unmatched = 0  # all sends, less all receives
     for rank in ranks:
         for group, counts in rank.counts.items():
             for counter, count in counts.items():

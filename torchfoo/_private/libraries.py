@@ -55,9 +55,8 @@ def _safe_globals(module: Any) -> _Entries:
     """Not those that torch's own modules add as they load, which a rank would have to import."""
     for entry in module._marked_safe_globals_set:
         named = entry[0] if isinstance(entry, tuple) else entry
-        if not str(named.__module__).startswith(
-            ("torch.distributed.", "torch.nested.", "torch._dynamo.")
-        ):
+        torchs = ("torch.distributed.", "torch.nested.", "torch._dynamo.")
+        if not str(named.__module__).startswith(torchs):
             yield ("_marked_safe_globals_set",), (entry,), True
 
 

@@ -102,16 +102,15 @@ class CallRunner:
             cpython.set_signal_handler(signal.SIGINT, self._on_sigint)
             if self._is_first:
                 self._is_first = False
-                self._connection.send(
-                    Running(self._setup.rank, waits.snapshot(self._setup.rank, False))
-                )
+                rank = self._setup.rank
+                self._connection.send(Running(rank, waits.snapshot(rank, finished=False)))
             if self._connection.is_interrupted():
                 raise KeyboardInterrupt
             return running.step(how, value)
         finally:
-            self._on_sigint = (
-                cpython.set_signal_handler(signal.SIGINT, cpython.IGNORE) or cpython.DEFAULT
-            )
+            # The function may have set its own handler, which its next step gets back.
+            handler = cpython.set_signal_handler(signal.SIGINT, cpython.IGNORE)
+            self._on_sigint = handler or cpython.DEFAULT
 
     def _raise_interrupt(self, *_: object) -> None:
         self._saw_sigint = True
