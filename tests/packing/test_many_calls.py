@@ -1,5 +1,6 @@
 """One packer and one opener serve many calls. The opener has a process of its own."""
 
+import os
 import pickle
 import subprocess
 import sys
@@ -39,7 +40,9 @@ while source.peek(1):
 class Rank:
     def __init__(self):
         self.packer = CallPacker(same_host=True)
-        self.process = subprocess.Popen([sys.executable, "-c", SERVER], stdin=-1, stdout=-1)
+        env = os.environ | {"PYTHONPATH": os.pathsep.join([os.getcwd(), *sys.path])}  # as a rank's
+        command = [sys.executable, "-c", SERVER]
+        self.process = subprocess.Popen(command, stdin=-1, stdout=-1, env=env)
 
     def run(self, func, *args, send=None):
         packed = self.packer.pack_call(Call(func, args, {}))
