@@ -45,9 +45,11 @@ def words_in(code: CodeType) -> frozenset[str]:
 
 
 def _read_code(code: CodeType, is_main: bool) -> None:
+    """Add its words, assignments to attributes and imports to the tables above."""
     words.update(words_in(code))
     for part in _nested(code):
-        last, module, member = "", "", ""
+        last = ""  # the name that was loaded last, which owns an attribute that is stored
+        module = member = ""  # of the import statement that this is in
         for step in dis.get_instructions(part):
             name, word = step.opname, step.argval
             if name == "STORE_ATTR":

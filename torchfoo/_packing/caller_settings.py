@@ -179,9 +179,11 @@ def capture() -> bytes:
     values = _read(_ALL)
     values["inference mode"] = torch.is_inference_mode_enabled()
     values["log files"] = log_records.files(values["log handlers"])
-    last = _last if values == _last[0] else (values, pickle.dumps(values))
-    _last = last
-    return last[1]
+    last_values, packed = _last  # in one read, since other threads make calls too
+    if values != last_values:
+        packed = pickle.dumps(values)
+        _last = values, packed
+    return packed
 
 
 class Follower:
@@ -203,6 +205,7 @@ class Follower:
             self._due |= changed
 
     def note_imports(self) -> None:
+        """A new import may have changed any setting."""
         self._due.update(self.values)
 
     def after_imports(self) -> None:

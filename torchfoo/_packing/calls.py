@@ -64,12 +64,7 @@ class CallPacker:
         self._hold_classes(pickler.definitions)
         for script, name in pickler.globals:
             self._globals[script, name] = id(pickler.namespace(script).get(name))
-        for script in {"__main__", *self._spares, *(script for script, _ in pickler.globals)}:
-            if not (namespace := pickler.namespace(script)) or not scripts.is_script(script):
-                continue
-            if (current := spares.of(namespace, main)) is not self._spares.get(script):
-                self._spares[script] = current
-                self._hold_classes(current.definitions)
+        self._update_spares(pickler, main)
         return PackedCall(
             parcel,
             {script: each.packed for script, each in self._spares.items()},
@@ -81,11 +76,15 @@ class CallPacker:
         )
 
     def _pack(self, call: Call, pickler: Pickler, namespaces: list[dict[str, Any]]) -> Parcel:
-        """Pack everything in one go, so that an optimizer keeps its model."""
+        """Three parts: the call, the changes to modules, and the modules' data that those name.
+
+        One pickler makes them all, so that an optimizer keeps its model.
+        """
         arguments = [*call.args, *call.kwargs.values()]
         pickler.words = {argument for argument in arguments if type(argument) is str}
         args = tuple(map(pickler.rejoined, call.args))
         kwargs = {name: pickler.rejoined(value) for name, value in call.kwargs.items()}
+        # The script and the rebound globals are there for what unpickling them does.
         first = pickler.script_of(namespaces[0]), call.func, args, kwargs, self._rebound(pickler)
         with naming_failure(labelled(call), Purpose.CALL):
             pickler.dump(first)
@@ -97,6 +96,15 @@ class CallPacker:
         with naming_failure(labelled(call), Purpose.CALL):
             return pack(module_state.data(pickler.reached, arguments), pickler)
 
+    def _update_spares(self, pickler: Pickler, main: dict[str, Any]) -> None:
+        for script in {"__main__", *self._spares, *(script for script, _ in pickler.globals)}:
+            namespace = pickler.namespace(script)
+            if not (namespace and scripts.is_script(script)):
+                continue
+            if (current := spares.of(namespace, main)) is not self._spares.get(script):
+                self._spares[script] = current
+                self._hold_classes(current.definitions)
+
     def _rebound(self, pickler: Pickler) -> list[Deferred]:
         """Globals of earlier calls that have a new value. Objects that ranks keep may use them."""
         found = []
@@ -104,9 +112,8 @@ class CallPacker:
             namespace = pickler.namespace(script)
             if name in namespace and id(value := namespace[name]) != sent:
                 if can_pickle(value, Purpose.CALL) and (home := pickler.script_of(namespace)):
-                    found.append(
-                        Deferred(definitions.define, home, {name: pickler.rejoined(value)})
-                    )
+                    values = {name: pickler.rejoined(value)}
+                    found.append(Deferred(definitions.define, home, values))
                 pickler.globals.add((script, name))
         return found
 
@@ -172,7 +179,8 @@ class CallOpener:
         if packed.random_number != self._random_number:
             random_state.start_from(packed.random)
             self._random_number = packed.random_number
-        return Call(*first[1:4])
+        _, func, args, kwargs, _ = first
+        return Call(func, args, kwargs)
 
     def _shelf(self, script: str, device: torch.device) -> spares.Shelf:
         if script not in self._shelves:

@@ -60,8 +60,8 @@ class Patches:
 
     def __init__(self, namespaces: list[dict[str, Any]]) -> None:
         self.found: dict[tuple[Path, str], Change] = {}
-        self._tables: list[Mapping[str, Any]] = []
-        self._slots: list[tuple[Mapping[str, Any], str]] = []
+        self._tables: list[Mapping[str, Any]] = []  # the namespaces that were searched
+        self._slots: list[tuple[Mapping[str, Any], str]] = []  # and the names found in them
         pending = [item for namespace in namespaces for item in namespace.items()]
         pending += [(name, sys.modules[name]) for name in bytecode.words & sys.modules.keys()]
         seen = set()
@@ -75,6 +75,7 @@ class Patches:
                 value = table[name]
                 self._slots.append((table, name))
                 pending.append((name, value))
+                # An assignment in a function may never have run, so there only callables count.
                 at_top_level = bytecode.assigned.get((word, name))
                 assigned = at_top_level or (at_top_level is not None and callable(value))
                 if assigned or is_own_code(value):

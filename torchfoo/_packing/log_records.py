@@ -17,6 +17,7 @@ from torchfoo._packing.contents import ATOMS
 from torchfoo._protocol.messages import Record
 
 _NEVER = logging.CRITICAL + 1000
+_LOGURU_FIELDS = ("file", "function", "line", "module", "process", "thread", "time")
 
 _loggers: tuple[list[Any], dict[str, logging.Logger]] = ([], {"": logging.root})
 _forwarders: dict[str, logging.Handler] = {}
@@ -24,6 +25,7 @@ _connection: tuple[int, Callable[[Record], object]]  # in a rank: its number, an
 
 
 def loggers() -> dict[str, logging.Logger]:
+    """By name. Sorting out the placeholders for every call would be slow, so it is cached."""
     global _loggers
     known = logging.root.manager.loggerDict
     if (values := list(known.values())) != _loggers[0]:
@@ -89,6 +91,7 @@ def connect(rank: int, send: Callable[[Record], object]) -> None:
 
 
 def forward(levels: dict[str, int]) -> None:
+    """In a rank: have a `Forwarder` on each logger that `handler_levels` has listed."""
     for name in _forwarders.keys() - levels.keys():
         logging.getLogger(name).removeHandler(_forwarders.pop(name))
     for name, level in levels.items():
@@ -118,9 +121,6 @@ def forward_loguru(state: tuple[float, dict[str, int], list[tuple[str, bool]]] |
     logger.configure(activation=[("", True), *activation])
     if least < math.inf:
         logger.add(sink, level=least, format="{message}", backtrace=False, diagnose=False)
-
-
-_LOGURU_FIELDS = ("file", "function", "line", "module", "process", "thread", "time")
 
 
 def give_to_loguru(record: Any) -> None:

@@ -6,10 +6,12 @@ from types import FunctionType, ModuleType
 from typing import Any
 
 from torchfoo._errors import LaunchError, warn
-from torchfoo._packing import bytecode, installed_modules, scripts, user_modules
+from torchfoo._packing import bytecode, early_changes, installed_modules, scripts, user_modules
 from torchfoo._packing.changes import Change, Mark, Path
 from torchfoo._packing.pickler import Pickler, can_pickle
 from torchfoo._packing.reducers import Purpose
+
+_FIX = "Create it inside the function, or call it through tfoo.on_caller."
 
 _words_from: set[int] = set()  # the imports whose words `bytecode` has, by number
 
@@ -17,7 +19,7 @@ _words_from: set[int] = set()  # the imports whose words `bytecode` has, by numb
 def imports() -> list[tuple[str, int, list[tuple[Any, ...]]]]:
     """What a rank imports: each module, a number that a reload changes, and what to set first."""
     user_modules.catch_up()
-    user_modules.correct_late_snapshots()
+    early_changes.correct_late_snapshots()
     own = [(name, record) for name, record in list(user_modules.imports.items()) if record.snapshot]
     for _, record in own:
         if record.number not in _words_from:  # one of its functions may have made a patch
@@ -36,9 +38,8 @@ def _functions(records: Iterable[user_modules.Import]) -> list[FunctionType]:
 def _words_reached(func: Any, pickler: Pickler) -> set[str]:
     """The words in the call's code, and in the user's functions and classes that those name."""
     found = [f for f in (func, *pickler.definitions) if type(f) is FunctionType]
-    words = {root for _, root in pickler.reached} | set(
-        getattr(func, "__qualname__", "").split(".")[:-1]
-    )
+    words = {root for _, root in pickler.reached}
+    words.update(getattr(func, "__qualname__", "").split(".")[:-1])  # a method's class
     others = set(_functions(list(user_modules.imports.values())))
     while found:
         words.update(*(bytecode.words_in(f.__code__) for f in found))
@@ -71,9 +72,6 @@ def changes(func: Any, namespaces: list[dict[str, Any]], pickler: Pickler) -> li
     return sendable
 
 
-_FIX = "Create it inside the function, or call it through tfoo.on_caller."
-
-
 def _is_missed(change: Change, words: set[str]) -> bool:
     """Whether the call may use it, and a rank's import doesn't make one of the same kind."""
     *_, name = (step for step in (*change.path, change.step) if isinstance(step, str))
@@ -83,6 +81,7 @@ def _is_missed(change: Change, words: set[str]) -> bool:
 
 
 def _own_changes(func: Any, home: ModuleType | None, pickler: Pickler) -> Iterator[Change]:
+    """How the user's modules differ from their snapshots. `home` is the called function's."""
     for name, record in list(user_modules.imports.items()):
         if not (snapshot := record.snapshot):
             continue
@@ -91,10 +90,8 @@ def _own_changes(func: Any, home: ModuleType | None, pickler: Pickler) -> Iterat
             whole = snapshot.partial & _words_reached(func, pickler)
         copyable: dict[int, bool] = {}
         for node, change in snapshot.changes():
-            if (
-                type(change.value) is ModuleType
-                and change.value.__name__ == f"{name}.{change.step}"
-            ):
+            is_module = type(change.value) is ModuleType
+            if is_module and change.value.__name__ == f"{name}.{change.step}":
                 continue  # a submodule's import put it there
             if node.inside is None:
                 yield change

@@ -94,6 +94,7 @@ def unpack(
     storages: dict[int, torch.UntypedStorage] = {}
 
     def lookup(where: int | bytes, origin: str = "cpu") -> torch.UntypedStorage:
+        """A large storage by its key, or a small one from its bytes."""
         if isinstance(where, int):
             return storages[where]
         storage = torch.UntypedStorage(len(where), device=_CPU)

@@ -71,7 +71,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self.words: set[str] = set()  # strings among the arguments, which may name a global
         self.finds_globals = False
         self._purpose, self._known, self._main = purpose, known, main
-        self._stand_ins: dict[int, tuple[Any, Deferred]] = {}
+        self._replacements: dict[int, tuple[Any, Deferred]] = {}
 
     def reducer_override(self, obj: Any) -> Any:
         kind: Any = type(obj)
@@ -92,9 +92,9 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def _once(self, obj: object, func: Callable[..., Any], *args: Any) -> Deferred:
         """What unpickles in place of `obj`, as one object however often it is mentioned."""
-        if id(obj) not in self._stand_ins:
-            self._stand_ins[id(obj)] = obj, Deferred(func, *args)
-        return self._stand_ins[id(obj)][1]
+        if id(obj) not in self._replacements:
+            self._replacements[id(obj)] = obj, Deferred(func, *args)
+        return self._replacements[id(obj)][1]
 
     def path_to(self, obj: Any) -> changes.Path | None:
         """Where a rank finds its own import of an object from one of the user's modules."""
@@ -172,6 +172,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return definitions.reduce_class(obj, self._globals(real, namespace, names))
 
     def _reduce_function(self, func: FunctionType) -> Any:
+        """By value. Its globals will be a script's stand-in, an imported module's, or a copy."""
         real, code = func.__globals__, func.__code__
         names = list(bytecode.global_names(code))
         used = [*map(real.get, names), *definitions.closure_of(func).values()]
@@ -182,7 +183,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             if real.get(func.__name__) is func:
                 names.append(func.__name__)  # plain pickle, as in DataLoader, goes by name
             if not _FINDS_GLOBALS.isdisjoint(names):
-                self.finds_globals = True
+                self.finds_globals = True  # so send any global that it might spell out
                 names += [*bytecode.words_in(code), *self.words]
                 names += [k for k, v in real.items() if type(v) in (int, float, bool)]
         elif module and not copies_globals(module.__name__):
@@ -194,6 +195,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return definitions.reduce_function(func, namespace, cells, needs)
 
     def _globals(self, real: dict[str, Any], namespace: Deferred, names: list[str]) -> Any:
+        """What, as it is unpickled, puts these of the `real` globals in `namespace`."""
         names = [name for name in names if name in real and name != "__builtins__"]
         if self.script_of(real):
             self.globals.update((real["__name__"], name) for name in names)
@@ -219,10 +221,10 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if untyped.nbytes() >= _INLINE_STORAGE or stays_shared:
             self.storages[key] = untyped
             return torch_tensors.typed, (Deferred(stored, key), dtype)
-        if key not in self._stand_ins:
+        if key not in self._replacements:
             data = contents.as_array(untyped.cpu()).tobytes()
-            self._stand_ins[key] = untyped, Deferred(stored, data, untyped.device.type)
-        return torch_tensors.typed, (self._stand_ins[key][1], dtype)
+            self._replacements[key] = untyped, Deferred(stored, data, untyped.device.type)
+        return torch_tensors.typed, (self._replacements[key][1], dtype)
 
 
 def _is_from_script(obj: Any) -> bool:

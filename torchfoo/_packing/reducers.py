@@ -21,6 +21,7 @@ import numpy
 from torchfoo._packing.contents import set_attributes
 from torchfoo._private import libraries
 
+_REAL_FILES = io.TextIOWrapper, io.BufferedReader, io.BufferedWriter, io.BufferedRandom, io.FileIO
 _SHARDED = {"DTensor", "ShardedTensor", "FSDPModule", "FullyShardedDataParallel"}
 
 
@@ -89,9 +90,8 @@ def _reduce_builtin(func: Any, packing: Packing) -> Any:
     if func.__module__ not in sys.modules:
         return NotImplemented
     patched = getattr(func.__self__, func.__name__, func) is not func
-    if type(func.__self__).__name__ == "PyCapsule" or (
-        type(func.__self__) is ModuleType and patched
-    ):
+    owner = type(func.__self__)
+    if owner.__name__ == "PyCapsule" or (owner is ModuleType and patched):
         return pkgutil.resolve_name, (f"{func.__module__}:{func.__name__}",)
     return NotImplemented
 
@@ -118,10 +118,7 @@ def _reduce_file(file: Any, packing: Packing) -> Any:
     for name in ("stdout", "stderr"):
         if file is getattr(sys, name) or file is getattr(sys, f"__{name}__"):
             return getattr, (sys, name)
-    if not isinstance(
-        file,
-        io.TextIOWrapper | io.BufferedReader | io.BufferedWriter | io.BufferedRandom | io.FileIO,
-    ):
+    if not isinstance(file, _REAL_FILES):
         return NotImplemented
     if file.closed or packing.purpose is Purpose.SPARE or not (file.seekable() or file.writable()):
         refuse("it is a closed file, or a stream that only this process can read")

@@ -23,12 +23,15 @@ from torchfoo._packing import contents, scripts
 from torchfoo._packing.changes import Change, Mark, Path
 
 _MOST_OBJECTS = 20_000  # under one global name
-_PLAIN = (dict, *contents.COLLECTIONS, SimpleNamespace, Namespace, CellType, FunctionType, type)
+_CONTAINERS = (dict, tuple, *contents.COLLECTIONS)
+_PLAIN = (*_CONTAINERS, SimpleNamespace, Namespace, CellType, FunctionType, type)
 _FUNCTION = ("__code__", "__defaults__", "__kwdefaults__", "__closure__")
 _NOTHING: dict[Any, Any] = {}
 
 
 class Node(NamedTuple):
+    """One object, and what it held when it was recorded."""
+
     obj: Any
     path: Path
     inside: Any  # the outermost instance of a library's class that it is part of, or None
@@ -68,6 +71,14 @@ def _record(obj: Any, path: Path, inside: Any) -> Node:
     return Node(obj, path, inside, attributes, items, members)
 
 
+def _children(node: Node) -> Iterator[tuple[Any, Any]]:
+    """Each with the step that leads to it. A container of numbers and strings alone has none."""
+    yield from node.attributes.items()
+    if not contents.ATOMS.issuperset(map(type, [*node.items.values(), *node.members])):
+        indexed = () if issubclass(type(node.obj), set) else enumerate(node.members)
+        yield from (((key,), value) for key, value in itertools.chain(node.items.items(), indexed))
+
+
 @functools.cache
 def _globals_of(package: str) -> dict[int, Any]:
     modules = (sys, os, sys.modules.get(package, sys))
@@ -100,7 +111,7 @@ def _is_transparent(kind: Any) -> bool:
     in_python = (
         isinstance(c.__new__, FunctionType) or c.__new__ is object.__new__ for c in kind.__mro__
     )
-    return issubclass(kind, (*_PLAIN, tuple)) or all(in_python)
+    return issubclass(kind, _PLAIN) or all(in_python)
 
 
 def same(old: list[Any], new: list[Any]) -> bool:
@@ -116,6 +127,7 @@ class Snapshot:
         for root, value in self.nodes[id(top)].attributes.items():
             if type(value) not in contents.ATOMS:
                 self._walk(value, (name, root), taken)
+        # For the quick check: everything that holds references, and what it holds now.
         objects = [n.obj for key, n in self.nodes.items() if key not in self._digests]
         objects = [obj for obj in objects if _is_transparent(type(obj)) or obj is top]
         self._dicts = [d for d in map(_own_dict, objects) if d is not _NOTHING]
@@ -125,6 +137,7 @@ class Snapshot:
         self._held, self._sizes = self._references(), list(map(len, self._sized))
 
     def _walk(self, root: Any, root_path: Path, taken: Container[int]) -> None:
+        """Record all that one global leads to, each object under its shortest path."""
         pending, limit = deque([(root, root_path, None)]), len(self.nodes) + _MOST_OBJECTS
         while pending:
             obj, path, inside = pending.popleft()
@@ -135,26 +148,14 @@ class Snapshot:
                 self.nodes[id(obj)] = Node(obj, path, inside, _NOTHING, _NOTHING, [])
                 try:
                     self._digests[id(obj)] = contents.digest(obj)
-                except (
-                    KeyError,
-                    RuntimeError,
-                ):  # an unknown kind, or a tensor that isn't plain data
+                except (KeyError, RuntimeError):  # an unknown kind, or a tensor in a graph
                     self.partial.add(path[1])
                 continue
-            if not (
-                inside is not None or issubclass(kind, _PLAIN) or scripts.is_own(kind.__module__)
-            ):
-                inside = None if issubclass(kind, tuple) else obj
+            is_librarys = not (issubclass(kind, _PLAIN) or scripts.is_own(kind.__module__))
+            if inside is None and is_librarys:
+                inside = obj
             node = self.nodes[id(obj)] = _record(obj, path, inside)
-            children: Any = node.attributes.items()
-            if (
-                not set(map(type, itertools.chain(node.items.values(), node.members)))
-                <= contents.ATOMS
-            ):
-                indexed = () if issubclass(kind, set) else enumerate(node.members)
-                keyed = (((k,), v) for k, v in itertools.chain(node.items.items(), indexed))
-                children = itertools.chain(children, keyed)
-            for step, child in children:
+            for step, child in _children(node):
                 if len(self.nodes) + len(pending) > limit:
                     self.partial.add(path[1])
                     break
@@ -165,6 +166,7 @@ class Snapshot:
         return [*gc.get_referents(*self._holders), *itertools.chain.from_iterable(self._dicts)]
 
     def changes(self) -> Iterator[tuple[Node, Change]]:
+        """What differs now, each change with the record of the object that it is in."""
         for key, before in self._digests.items():
             if contents.digest(self.nodes[key].obj) != before:
                 yield self.nodes[key], _contents_of(self.nodes[key])
@@ -230,9 +232,7 @@ def _differences(
         yield from ((key, Mark.ABSENT) for key in old)
         old = {}
     yield from ((key, Mark.ABSENT) for key in old if key not in new)
-    yield from (
-        (key, value) for key, value in new.items() if old.get(key, Mark.ABSENT) is not value
-    )
+    yield from ((k, value) for k, value in new.items() if old.get(k, Mark.ABSENT) is not value)
 
 
 def _alike(literal: Any, value: Any) -> bool:

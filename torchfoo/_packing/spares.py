@@ -37,17 +37,8 @@ class Spares:
     def __init__(self, namespace: dict[str, Any], main: dict[str, Any]) -> None:
         self._namespace, script = namespace, namespace["__name__"]
         self._defined = self._list_definitions()
-        self._names, small = dict.fromkeys(self._defined), {}
-        pending = list(self._defined)
-        for name in pending:  # it grows meanwhile
-            probe = Pickler(Purpose.SPARE, main=main, share=True, file=_SmallFile())
-            with suppress(Exception):
-                probe.dump(probe.rejoined(namespace[name]))
-                if not (probe.storages or probe.buffers):
-                    small[name] = namespace[name]
-                    new = [n for s, n in probe.globals if s == script and n not in self._names]
-                    self._names.update(dict.fromkeys(new))
-                    pending += new
+        self._names = dict.fromkeys(self._defined)  # and the globals that they use
+        small = self._gather_small(main)
         self._ids = self._list_ids()
         self._snapshot = Snapshot(script, SimpleNamespace(**small), user_modules.nodes)
         pickler = Pickler(Purpose.SPARE, main=main, share=True)
@@ -58,6 +49,20 @@ class Spares:
         data = parcel.to_bytes(parcel.pack(steps, pickler))
         self.packed: Packed = os.urandom(8), " ".join(small), data
         self.definitions = pickler.definitions
+
+    def _gather_small(self, main: dict[str, Any]) -> dict[str, Any]:
+        """The definitions and, in turn, the globals that they use, less what is large or fails."""
+        small, pending, script = {}, list(self._defined), self._namespace["__name__"]
+        for name in pending:  # it grows meanwhile
+            probe = Pickler(Purpose.SPARE, main=main, share=True, file=_SmallFile())
+            with suppress(Exception):
+                probe.dump(probe.rejoined(self._namespace[name]))
+                if not (probe.storages or probe.buffers):
+                    small[name] = self._namespace[name]
+                    new = [n for s, n in probe.globals if s == script and n not in self._names]
+                    self._names.update(dict.fromkeys(new))
+                    pending += new
+        return small
 
     def _list_definitions(self) -> list[str]:
         items = list(self._namespace.items())
@@ -91,7 +96,9 @@ class Shelf:
         vars(self._module)["__getattr__"] = self
 
     def restock(self, packed: Packed, needed: bool) -> None:
-        if packed[0] != self._version:
+        """Unpack now if they are `needed`, or if they replace others that may be in use."""
+        version, _, _ = packed
+        if version != self._version:
             needed = needed or bool(self._version)
             self._version, self._names, self._data = packed
         if needed:

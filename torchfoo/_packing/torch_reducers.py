@@ -57,11 +57,8 @@ def _reduce_optimizer(optimizer: torch.optim.Optimizer, packing: Packing) -> Any
         return NotImplemented
     state = optimizer.__getstate__()
     extras = packing.sendable({k: v for k, v in vars(optimizer).items() if k not in state})
-    return (
-        torch_tensors.new_optimizer,
-        (kind, torch_tensors.hooked_classes(kind)),
-        {**state, **extras},
-    )
+    args = kind, torch_tensors.hooked_classes(kind)
+    return torch_tensors.new_optimizer, args, {**state, **extras}
 
 
 def refuse_sharded(obj: object, packing: Packing) -> Any:

@@ -3,16 +3,11 @@
 A rank imports them itself, so only what has changed since then needs to travel.
 """
 
-import ast
 import dataclasses
 import itertools
 import sys
-from argparse import Namespace
-from collections import Counter
-from collections.abc import Iterator
-from contextlib import suppress
 from importlib.machinery import ModuleSpec, PathFinder
-from types import ModuleType, SimpleNamespace
+from types import ModuleType
 from typing import Any
 
 from torchfoo._packing import contents, scripts
@@ -20,7 +15,6 @@ from torchfoo._packing.changes import Change
 from torchfoo._packing.snapshot import Node, Snapshot
 from torchfoo._private import cpython, importing
 
-_RECORDS = (dict, SimpleNamespace, Namespace)
 # Each import starts with a check of the other modules for changes. To keep hundreds of imports
 # quick, only the script's first few check them all, and the rest check the latest.
 _THOROUGH_IMPORTS, _LATEST_MODULES = 32, 16
@@ -40,8 +34,8 @@ nodes: dict[int, Node] = {}  # every snapshot's, by the id of the object
 _numbers, _outermost = itertools.count(), itertools.count()
 _running: set[str] = set()  # the imports that are under way
 _untouched: list[str] = []  # modules that only those imports can have changed
-_seen: set[str] = set()
-_seen_count = 0
+_seen: set[str] = set()  # the modules that `catch_up` has looked at
+_seen_count = 0  # the size of `sys.modules` then
 
 
 class _Finder:
@@ -76,6 +70,7 @@ def _report(name: str, running: bool) -> None:
 
 
 def _started(name: str) -> None:
+    """Note what the caller has changed so far, since this import may read it."""
     _forget(name)
     others = [(other, record.snapshot) for other, record in list(imports.items())]
     if _running or next(_outermost) >= _THOROUGH_IMPORTS:
@@ -84,7 +79,7 @@ def _started(name: str) -> None:
     if not _running:
         _untouched[:] = [n for n in changed if not changed[n]]
     _running.add(name)
-    plain = filter(_is_plain, itertools.chain(*changed.values()))
+    plain = filter(is_plain, itertools.chain(*changed.values()))
     imports[name] = Import(next(_numbers), list(plain))
 
 
@@ -111,7 +106,8 @@ def _take_snapshot(name: str) -> None:
     nodes.update(record.snapshot.nodes)
 
 
-def _is_plain(change: Change) -> bool:
+def is_plain(change: Change) -> bool:
+    """Whether it needs no import to be unpickled, and so can be made ahead of one."""
     keys = [step[0] if type(step) is tuple else step for step in (*change.path, change.step)]
     return set(map(type, [*keys, change.value])) <= contents.ATOMS
 
@@ -148,46 +144,6 @@ def catch_up() -> None:
             imports[name] = Import(next(_numbers), [])
             _running.add(name)
             importing.report_import(module.__spec__, _report)
-
-
-def correct_late_snapshots() -> None:
-    """A late snapshot may hold the caller's changes. Find them from the module's own literals."""
-    found: list[Change] = []
-    for name, record in list(imports.items()):
-        if record.late and record.snapshot:
-            record.late, module = False, sys.modules[name]
-            with suppress(ImportError, OSError, SyntaxError):  # the file is gone, or edited
-                tree = ast.parse(module.__spec__.loader.get_source(name) or "")  # type: ignore[union-attr]
-                for owner, key, original in _literals(tree, module):
-                    found += filter(_is_plain, record.snapshot.correct(owner, key, original))
-        elif found:
-            record.preceded_by += found
-
-
-def _literals(scope: Any, owner: Any) -> Iterator[tuple[Any, str, Any]]:
-    """What lines like `LR = 0.1` and `cfg = Config(lr=0.1)` make, where nothing else assigns."""
-    lines = [line for line in scope.body if not isinstance(line, ast.FunctionDef | ast.ClassDef)]
-    parts = [part for line in lines for part in ast.walk(line) if isinstance(part, ast.Name)]
-    stores = Counter(part.id for part in parts if isinstance(part.ctx, ast.Store))
-    for line in scope.body:
-        if isinstance(line, ast.ClassDef) and isinstance(vars(owner).get(line.name), type):
-            yield from _literals(line, vars(owner)[line.name])
-        elif isinstance(line, ast.Assign | ast.AnnAssign) and line.value:
-            target = line.targets[0] if isinstance(line, ast.Assign) else line.target
-            if isinstance(target, ast.Name) and stores[target.id] == 1:
-                with suppress(ValueError, TypeError):  # it is worked out, perhaps from the rank
-                    yield owner, target.id, _evaluate(line.value, vars(owner).get(target.id))
-
-
-def _evaluate(expression: ast.expr, now: object) -> Any:
-    kind = type(now)
-    is_record = dataclasses.is_dataclass(kind) and not hasattr(kind, "__post_init__")
-    if not (isinstance(expression, ast.Call) and (is_record or kind in _RECORDS)):
-        return ast.literal_eval(expression)
-    if ast.unparse(expression.func).rpartition(".")[2] != kind.__name__:
-        raise ValueError("another function made it")
-    named: Any = {word.arg: ast.literal_eval(word.value) for word in expression.keywords}
-    return kind(*map(ast.literal_eval, expression.args), **named)
 
 
 def stop_watching() -> None:
