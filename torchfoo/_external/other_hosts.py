@@ -29,6 +29,7 @@ class Process(NamedTuple):
     address: str | None  # from which it reaches the first
     alone: bool  # on its host, as far as the launcher says
     gpus: int
+    workers: int | list[int] | str  # its own `workers_per_host`
 
 
 class _Vote(NamedTuple):
@@ -47,7 +48,8 @@ def meet(options: Options, me: LauncherRank) -> "OtherHosts | None":
     with environment.patched(options.env):
         gpus = 0 if options.on_cpu else devices.count()
     alone = not me.local_rank and me.local_size in (None, 1)
-    own = Process(socket.gethostname(), network.source_address(meeting.address), alone, gpus)
+    address = network.source_address(meeting.address)
+    own = socket.gethostname(), address, alone, gpus, options.workers_per_host
     store.set(f"process/{me.rank}", json.dumps(own))
     processes = [Process(*json.loads(store.get(f"process/{n}"))) for n in range(me.world_size)]
     store.set(f"has read/{me.rank}", "")
@@ -56,7 +58,7 @@ def meet(options: Options, me: LauncherRank) -> "OtherHosts | None":
 
     job = identity.describe(os.environ)
     if all(each.alone for each in processes):
-        workers = options.worker_counts(len(processes)) or [max(p.gpus, 1) for p in processes]
+        workers = [_own_count(each, index, len(processes)) for index, each in enumerate(processes)]
         options.check_world_size(sum(workers), f"workers_per_host gives {job}")
         if max(workers) > 1:
             return OtherHosts(store, processes, workers, me.rank, meeting.address, options)
@@ -68,6 +70,17 @@ def meet(options: Options, me: LauncherRank) -> "OtherHosts | None":
             "on its hosts; start one process per host, or leave workers_per_host out"
         )
     return None
+
+
+def _own_count(process: Process, index: int, hosts: int) -> int:
+    """Each process speaks for its own host, as with `workers_per_host=device_count()`."""
+    if isinstance(process.workers, str):  # "gpu"
+        return max(process.gpus, 1)
+    if isinstance(process.workers, int):
+        return process.workers
+    if len(process.workers) != hosts:
+        raise ValueError(f"workers_per_host has {len(process.workers)} counts for {hosts} hosts")
+    return process.workers[index]
 
 
 class OtherHosts:
