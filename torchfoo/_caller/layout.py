@@ -84,6 +84,7 @@ def make_starts(layout: Layout, agents: Agents, restarts: int) -> list[Start]:
                 rank=place.rank,
                 local_rank=place.local_rank,
                 world_size=world_size,
+                local_size=count,
                 backend=plan.backend,
                 joins=world_size > 1 or options.force or options.backend == "none",
                 timeout=timeout,

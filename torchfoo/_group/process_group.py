@@ -94,13 +94,15 @@ def join(
     backend: str,
     timeout: float | None,
     *,
+    local_size: int | None = None,
     start_time: float = 0,
     device: torch.device | None = None,
 ) -> GroupInfo:
     """`setup_distributed`, for arguments that have been checked.
 
     The backend "none" does all but make the group, and leaves the store for torch to find. `device`
-    is this rank's, if the `devices` option names it.
+    is this rank's, if the `devices` option names it. Without `local_size`, it is the number of
+    ranks that have this one's host name.
     """
     global _group_info
     if sys.platform == "win32":
@@ -127,7 +129,7 @@ def join(
                 device_id=device if device != devices.CPU and devices.uses_nccl(backend) else None,
             )
         own = roster.locations[rank]
-        local_size = sum(location.host == own.host for location in roster.locations)
+        local_size = local_size or sum(location.host == own.host for location in roster.locations)
         _group_info = GroupInfo(
             roster, own.local_rank, local_size, device, store, undo.pop_all(), backend
         )

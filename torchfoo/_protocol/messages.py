@@ -47,6 +47,7 @@ class RankSetup(NamedTuple):
     rank: int
     local_rank: int
     world_size: int
+    local_size: int
     backend: str
     joins: bool  # False in a world of one without `force`
     timeout: float  # the caller enforces it

@@ -93,6 +93,7 @@ class CallRunner:
                 meeting,
                 setup.backend,
                 setup.torch_timeout,
+                local_size=setup.local_size,
                 start_time=START_TIME,
                 device=device,
             )
