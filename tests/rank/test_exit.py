@@ -19,7 +19,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import run, script, write
+from support import run, script, until, write
 
 import torchfoo as tfoo
 
@@ -196,3 +196,18 @@ def test_with_few_descriptors_a_call_works_or_says_why():
     """
     done = script(source, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_NOFILE, (43, 43)))
     assert done.stdout.split() == ["1.0", "1.0", "True", "True", "1.0"]
+
+
+def test_our_threads_have_no_file_object_for_the_exit_to_close_under_them():
+    def work():
+        opened = []
+
+        def note(event, args):
+            if event == "open" and threading.current_thread().name == "torchfoo":
+                opened.append(args[1])  # the mode, which `os.open` lacks
+
+        sys.addaudithook(note)
+        until(lambda: opened)
+        return set(opened)
+
+    assert tfoo.parallelize(2)(work)() == {None}

@@ -6,7 +6,6 @@ import threading
 import time
 from collections.abc import Collection, Iterable
 from contextlib import suppress
-from pathlib import Path
 
 from torchfoo._cluster.clock import Clock
 from torchfoo._errors import name_ranks
@@ -65,8 +64,13 @@ def _cpu_time(thread_id: int) -> int | None:
 
 
 def _read(path: str) -> str:
+    """With no file object: an exiting rank closes those, and a half-made one would crash it."""
     with suppress(OSError):
-        return Path(path).read_text(errors="replace")
+        fd = os.open(path, os.O_RDONLY)
+        try:
+            return os.read(fd, 1 << 16).decode(errors="replace")
+        finally:
+            os.close(fd)
     return ""
 
 
