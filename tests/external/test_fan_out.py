@@ -9,7 +9,7 @@ from support import start, write
 import torchfoo as tfoo
 
 PODS = """
-    import atexit, warnings
+    import atexit, threading, warnings
 
     class Net(torch.nn.Linear):
         pass
@@ -55,6 +55,10 @@ PODS = """
             sys.exit(ranks.run(in_last(lambda: 1 / 0)) or 1)
         except ZeroDivisionError as error:
             assert error.__cause__.rank == 2
+        try:
+            sys.exit(ranks.run(id, threading.Lock() if pod == "1" else None))
+        except (tfoo.LaunchError, TypeError) as error:
+            assert {"0": "couldn't send this call", "1": "can't be pickled"}[pod] in str(error)
         logged = []
         for n in ranks.run(count, net, tfoo.on_caller(logged.append)):
             if n == 1:

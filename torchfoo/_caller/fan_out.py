@@ -21,6 +21,7 @@ from torchfoo._protocol import messages
 from torchfoo._protocol.messages import Exited, Lost, Parcel, Running, Stack
 from torchfoo._protocol.outcomes import Outcome, Raised, Returned
 from torchfoo._protocol.progress import Progress
+from torchfoo._world.invocation import Call
 
 _PROGRESS_EVERY = 0.5  # seconds
 _FIRST_PAUSE = 0.0005  # seconds before asking the store for the other hosts' outcomes
@@ -42,6 +43,28 @@ class FanOutWorld(SupervisedWorld):
     def __init__(self, layout: Layout, reusable: bool) -> None:
         super().__init__(layout, reusable)
         self._others = layout.others
+
+    def _pack_call(self, call: Call) -> messages.PackedCall:
+        """No host starts a call unless all can, or their ranks would be in different calls."""
+        try:
+            packed = super()._pack_call(call)
+        except Exception:
+            with suppress(LaunchError):
+                self._hosts_that_failed(own_failure=True)
+            raise
+        if failed := self._hosts_that_failed(own_failure=False):
+            raise LaunchError(f"can't go on without {failed[0]}, which couldn't send this call")
+        return packed
+
+    def _hosts_that_failed(self, own_failure: bool) -> list[str]:
+        assert self._others
+        try:
+            failures = self._others.gather(own_failure)
+        except Interrupted:  # the others may have this vote, and go ahead
+            self.ended = "a call was cut short"
+            raise
+        hosts = zip(self._others.processes, failures, strict=True)
+        return [process.host for process, failed in hosts if failed]
 
     def _new_supervisor(self) -> Supervisor:
         return _FanOutSupervisor(self._options, self._packer, self._output, self._signals)

@@ -63,7 +63,7 @@ class SupervisedWorld(World):
 
     def submit(self, call: Call, mode: CallMode) -> Step:
         def pack() -> Submit:
-            submit = Submit(self._packer.pack_call(call), mode)
+            submit = Submit(self._pack_call(call), mode)
             if self._options.log_dir and mode.logged:
                 self._output.log_to(self._options.log_dir, getattr(call.func, "__name__", "call"))
             if self._options.max_restarts:
@@ -133,6 +133,9 @@ class SupervisedWorld(World):
         finally:
             reports.outcomes.clear()  # their files would live as long as the user's traceback
             reports.failures.clear()
+
+    def _pack_call(self, call: Call) -> messages.PackedCall:
+        return self._packer.pack_call(call)
 
     def _new_supervisor(self) -> Supervisor:
         return Supervisor(self._options, self._packer, self._output, self._signals)

@@ -146,11 +146,12 @@ class OtherHosts:
         """Every process's value."""
         self.write(_Vote(value))
         self._votes[self.index].append(value)
+        pause = 0.0002
         while not all(self._votes):
             for index, why in self.gone.items():
                 if not self._votes[index]:
                     raise LaunchError(f"can't go on without {self.processes[index].host}: {why}")
-            time.sleep(0.005)
+            time.sleep(pause := min(pause * 1.3, 0.05))
             self.read()
         return [votes.pop(0) for votes in self._votes]
 
