@@ -66,7 +66,13 @@ PODS = """
         assert (net.bias.item(), sorted(logged)) == (5, {"0": [0, 0], "1": [1, 1, 2, 2]}[pod])
         assert ranks.run(place) == places[0]
     kill_pod = tfoo.on_caller(lambda: os.kill(os.getpid(), 9))
-    print(outcome(lambda: kill_pod() if tfoo.get_rank() else time.sleep(3600)))
+
+    def slow_to_stop():
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        tfoo.barrier()
+        return kill_pod() if tfoo.get_rank() else time.sleep(3600)
+
+    print(outcome(slow_to_stop, grace_period=5))
 """
 
 

@@ -107,7 +107,9 @@ class OtherHosts:
         self._store, self._next = store, 1
         self._votes: list[list[Any]] = [[] for _ in processes]
         hosts, addresses = [each.host for each in processes], [each.address for each in processes]
-        self._peers = Peers(store, hosts, addresses, index, options.grace_period, noun="process")
+        self._peers = Peers(
+            store, hosts, addresses, index, options.grace_period, ends_process=False
+        )
 
     def write(self, message: object) -> None:
         data = pickle.dumps(message)

@@ -36,6 +36,7 @@ class Peers:
     - It makes no collective, which could time out, or meet one of the user's.
     - The first failure that any rank announces is the one that all see.
     - If this rank is still in its function a few seconds after a failure, a thread ends it.
+      That is left out, by `ends_process`, where a supervisor in this process ends the call.
     - With `recalls`, an exception or a hang is only `trouble`: that thread interrupts the function,
       and it becomes a failure if the function outlasts `grace_period`.
     """
@@ -48,9 +49,9 @@ class Peers:
         rank: int,
         grace_period: float,
         recalls: bool = False,
-        noun: str = "rank",
+        ends_process: bool = True,
     ) -> None:
-        self._recalls, self._noun = recalls, noun
+        self._recalls, self._ends_process = recalls, ends_process
         self._hosts, self._rank, self._grace_period = hosts, rank, grace_period
         # A connection of its own: the group's may be busy.
         self.store: dist.Store = store.clone()  # type: ignore[attr-defined]
@@ -164,7 +165,7 @@ class Peers:
     def blame(self, rank: int, text: str, is_stuck: bool = False) -> WorkerError:
         host = self._hosts[rank]
         kind = WorkerStuckError if is_stuck else WorkerError
-        return kind(f"{self._noun} {rank} on {host} {text}", rank, host)
+        return kind(f"rank {rank} on {host} {text}", rank, host)
 
     def _watch(self) -> None:
         """The thread: look for a failure twice a second, and then see to it that this rank ends."""
@@ -185,8 +186,8 @@ class Peers:
                     self.announce(*trouble[0])
                 elif clock.now() - calm_at > 0.75:  # it may be about to fail in the same way
                     self.recall.press(own.blocked)
-        if not self._done.wait(_PATIENCE):
-            text = f"torchfoo: ending {self._noun} {self._rank}, because {failure}"
+        if self._ends_process and not self._done.wait(_PATIENCE):
+            text = f"torchfoo: ending rank {self._rank}, because {failure}"
             print(text, file=sys.stderr, flush=True)
             os.kill(os.getpid(), signal.SIGTERM)
             if not self._done.wait(self._grace_period):
