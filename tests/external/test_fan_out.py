@@ -14,6 +14,10 @@ PODS = """
     class Net(torch.nn.Linear):
         pass
 
+    class Unloadable:
+        def __reduce__(self):
+            return int, ("no number",)
+
     def outcome(func, **options):
         try:
             return tfoo.parallelize(**{"workers_per_host": [1, 2], **options})(func)()
@@ -47,6 +51,7 @@ PODS = """
     total, net, big = outcome(flaky, max_restarts=1)
     assert (total, type(net), big.sum()) == (3, Net, 3_000_000)
     assert outcome(in_last(int)).startswith("WorkerStuckError: rank 2")
+    assert "result can't be unpickled" in outcome(Unloadable)
     late = outcome(in_last(lambda: time.sleep(3600)), timeout=2)
     assert "in barrier" in late and "time.sleep(3600)" in late, late
     assert outcome(in_last(os.abort)).startswith("WorkerDiedError: rank 2")

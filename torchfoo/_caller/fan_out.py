@@ -19,7 +19,7 @@ from torchfoo._external.other_hosts import OtherHosts
 from torchfoo._group.stuck import Stuck
 from torchfoo._protocol import messages
 from torchfoo._protocol.messages import Exited, Lost, Parcel, Running, Stack
-from torchfoo._protocol.outcomes import Outcome, Raised, Returned
+from torchfoo._protocol.outcomes import Effects, Outcome, Raised, Returned
 from torchfoo._protocol.progress import Progress
 from torchfoo._world.invocation import Call
 
@@ -122,12 +122,19 @@ class _FanOutSupervisor(Supervisor):
         return own
 
     def _note(self, message: Any) -> None:
+        if isinstance(message, Outcome):
+            try:
+                self._outbox.append(self._for_other_hosts(message))
+            except Exception as error:  # so that every host fails alike
+                text = f"TypeError: its result can't be unpickled in the caller: {error!r}"
+                message = Raised(
+                    message.rank, message.progress, Effects(), "result", text, text, None
+                )
+                self._outbox.append(message)
+            self._pause = _FIRST_PAUSE
         super()._note(message)
         if isinstance(message, Progress):
             self._progress[message.rank] = message
-        elif isinstance(message, Outcome):
-            self._outbox.append(self._for_other_hosts(message))
-            self._pause = _FIRST_PAUSE
         elif isinstance(message, Running | Stack | Exited | Lost):
             self._outbox.append(message)
 
