@@ -12,9 +12,11 @@ import torch
 from support import run, start, torchrun, write
 
 import torchfoo as tfoo
+from torchfoo._caller.hosts import choose_hosts
 from torchfoo._cluster import environment, identity, slurm
 from torchfoo._external import join
 from torchfoo._group.placement import RankLocation
+from torchfoo._options import Options
 
 SRUN = "SLURM_PROCID=3 SLURM_STEP_ID=0 SLURM_STEP_NUM_TASKS=4 SLURM_LOCALID=1 SLURM_GTIDS=2,3"
 OPEN_MPI = "OMPI_COMM_WORLD_RANK=1 OMPI_COMM_WORLD_SIZE=2 OMPI_COMM_WORLD_LOCAL_RANK=0"
@@ -223,3 +225,23 @@ JobId=7 ArrayJobId=7
 def test_an_infiniband_partition_key_is_no_secret():
     env = {"NCCL_IB_PKEY": "1", "WANDB_API_KEY": "2", "HF_APIKEY": "3"}
     assert environment.for_other_hosts(env) == {"NCCL_IB_PKEY": "1"}
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({}, "bc"),
+        ({"world_size": 2}, "b"),
+        ({"world_size": 5}, "bc"),
+        ({"devices": [1], "world_size": 1}, "b"),
+        ({"devices": "cpu"}, "abc"),
+        ({"devices": "cpu", "world_size": 4}, "a"),
+        ({"devices": "cpu", "world_size": 4, "workers_per_host": 2}, "ab"),
+    ],
+)
+def test_the_nodes_that_a_call_takes_when_the_callers_has_no_gpu(monkeypatch, options, expected):
+    for pair in ("SLURM_JOB_ID=1", "SLURM_JOB_NODELIST=a,b,c", "SLURMD_NODENAME=a"):
+        monkeypatch.setenv(*pair.split("="))
+    monkeypatch.setattr(slurm, "gpus_by_node", lambda job: {"a": 0, "b": 4, "c": 1})
+    checked = Options().updated({"launcher": "auto", **options})
+    assert "".join(host.name for host in choose_hosts(checked, checked.world_size)) == expected

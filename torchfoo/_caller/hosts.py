@@ -100,11 +100,12 @@ def _choose_nodes(nodes: list[str], options: Options, world_size: int | None) ->
     workers = options.workers_per_host
     if len(nodes) == 1:
         return nodes
+    if workers in (None, "gpu") and not options.on_cpu:  # one rank on a CPU would put all there
+        nodes = [node for node in nodes if _gpus_on(node)] or nodes
     if world_size is None:
-        with_gpus = [node for node in nodes if _gpus_on(node)]
-        return with_gpus if with_gpus and workers in (None, "gpu") else nodes
+        return nodes
     nodes = sorted(nodes, key=lambda node: not _is_own_node(node))
-    if options.devices is not None:
+    if options.devices or (options.on_cpu and not workers):
         return nodes[:1]
     if isinstance(workers, tuple):
         return nodes[: len(workers)]
