@@ -192,3 +192,9 @@ def test_the_first_example():
     output = run(sys.executable, ROOT / "examples/digits.py").stdout
     assert "(cuda)" in output
     assert float(output.split()[-1].rstrip("%")) > 95
+
+
+def test_a_seeded_world_of_one_with_a_process_but_no_group_draws_new_numbers_in_each_call():
+    draw = tfoo.parallelize(1, max_restarts=1)(lambda: torch.rand(1, device="cuda").item())
+    torch.manual_seed(1)
+    assert draw() != draw()

@@ -96,8 +96,10 @@ def random_state() -> torch.Tensor | None:
     return torch.cuda.get_rng_state() if torch.cuda.is_initialized() else None
 
 
-def set_random_state(state: torch.Tensor) -> None:
-    if torch.cuda.is_initialized():
+def set_random_state(state: torch.Tensor, may_start: bool = True) -> None:
+    """Left to wait for CUDA's start, torch would set it, and then apply any seed on top."""
+    if torch.cuda.is_initialized() or (may_start and usable_count()):
+        torch.cuda.init()
         torch.cuda.set_rng_state(state)
 
 

@@ -70,7 +70,7 @@ def _take_over(state: dict[str, Any]) -> None:
     global _cuda_state
     _restore(state)
     if state["cuda"]:
-        devices.set_random_state(_to_tensor(state["cuda"]))
+        devices.set_random_state(_to_tensor(state["cuda"]), may_start=False)
     _cuda_state = (devices.pending_seeding(), state["cuda"])
 
 
