@@ -244,4 +244,5 @@ def test_the_nodes_that_a_call_takes_when_the_callers_has_no_gpu(monkeypatch, op
         monkeypatch.setenv(*pair.split("="))
     monkeypatch.setattr(slurm, "gpus_by_node", lambda job: {"a": 0, "b": 4, "c": 1})
     checked = Options().updated({"launcher": "auto", **options})
-    assert "".join(host.name for host in choose_hosts(checked, checked.world_size)) == expected
+    hosts = choose_hosts(checked, checked.world_size)
+    assert "".join("a" if host.via == "local" else host.name for host in hosts) == expected
