@@ -4,12 +4,14 @@ import copy
 import os
 import signal
 import time
+from pathlib import Path
 
 import pytest
 import torch
 from torch import nn
 
 import torchfoo as tfoo
+from torchfoo._group import process_group
 
 
 @pytest.fixture(params=["gloo", pytest.param("nccl", marks=pytest.mark.gpu)])
@@ -128,3 +130,27 @@ def test_ranks_recover_from_an_exception_in_mid_collective(two):
         with pytest.raises(ZeroDivisionError):
             ranks.run(only_rank_one, lambda: 1 / 0)
         assert ranks.run(lambda value: value.item() + total(), kept) == 3
+
+
+def test_a_helper_fails_after_an_abort_and_does_not_act_as_a_world_of_one(two):
+    def work():
+        total()
+        if tfoo.get_rank():
+            raise ZeroDivisionError
+        process_group.uses_nccl = lambda: True  # so that gloo's group is aborted as nccl's is
+        try:
+            total()
+        finally:
+            try:
+                time.sleep(0.1)
+            except KeyboardInterrupt:  # it was held up by the collective
+                time.sleep(0.1)
+            with pytest.raises(RuntimeError, match="was aborted"):
+                tfoo.all_gather(0)
+            Path("refused").touch()
+
+    with tfoo.Ranks(**two) as ranks:
+        with pytest.raises(ZeroDivisionError):
+            ranks.run(work)
+        assert Path("refused").exists()
+        assert ranks.run(tfoo.all_gather, 1) == [1, 1]

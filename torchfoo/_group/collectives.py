@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torchfoo import _checks
 from torchfoo._group import containers, objects, transfer
 from torchfoo._group.helpers import get_rank
-from torchfoo._group.process_group import is_distributed
+from torchfoo._group.process_group import can_communicate
 from torchfoo._group.transfer import carrier, rank_and_size
 
 T = TypeVar("T")
@@ -28,7 +28,7 @@ _ON_NUMBERS: dict[str, Callable[[list[Any]], Any]] = {
 
 def barrier() -> None:
     """Wait until every rank has got here."""
-    if is_distributed():
+    if can_communicate():
         device = carrier(torch.device("cpu"))
         dist.barrier(device_ids=None if device.type == "cpu" else [device.index])
 
@@ -37,7 +37,7 @@ def broadcast(obj: T, src: int = 0) -> T:
     """Give every rank the `obj` of rank `src`."""
     rank, size = rank_and_size()
     src = _checks.integer("src", src, 0, size - 1)
-    if not is_distributed():
+    if not can_communicate():
         return obj
     # A leaf's copy is a leaf like the one that `src` gets back, so it loses no gradient.
     pieces, layout = objects.to_pieces(obj, watch_leaves=False) if rank == src else ([], [])
@@ -49,7 +49,7 @@ def broadcast(obj: T, src: int = 0) -> T:
 
 def all_gather(obj: T) -> list[T]:
     """Give every rank the list of all ranks' `obj`, by rank."""
-    if not is_distributed():
+    if not can_communicate():
         return [obj]
     own, layout = objects.to_pieces(obj, watch_leaves=True)
     by_rank = list(map(objects.allocate, transfer.gather_small(layout)))
@@ -110,9 +110,9 @@ def _reduce_tensor(value: torch.Tensor, op: str) -> torch.Tensor:
     exact = not (value.is_floating_point() or value.is_complex())
     # Add up in a wide type: half precision overflows, and booleans saturate.
     wide = torch.int64 if exact else torch.promote_types(value.dtype, torch.float32)
-    device = carrier(value.device) if is_distributed() else value.device
+    device = carrier(value.device) if can_communicate() else value.device
     total = value.detach().to(device, wide, copy=True, memory_format=torch.contiguous_format)
-    if is_distributed():
+    if can_communicate():
         dist.all_reduce(total, getattr(dist.ReduceOp, "SUM" if op == "mean" else op.upper()))
     if op == "mean":
         total = total / rank_and_size()[1]

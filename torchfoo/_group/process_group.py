@@ -30,11 +30,26 @@ class GroupInfo(NamedTuple):
 
 
 _group_info: GroupInfo | None = None
+_aborted = False
 
 
 def is_distributed() -> bool:
     """Whether a process group is up."""
     return dist.is_available() and dist.is_initialized()
+
+
+def can_communicate() -> bool:
+    """`is_distributed`, for collectives. After an abort they mustn't act as a world of one."""
+    if _aborted:
+        raise RuntimeError("the process group was aborted, because this call is being ended")
+    return is_distributed()
+
+
+def abort_nccl() -> None:
+    """torch then forgets the group, though the user's function may still be running."""
+    global _aborted
+    _aborted = True
+    torch_runtime.abort_group()
 
 
 def group_info() -> GroupInfo | None:
@@ -119,7 +134,7 @@ def join(
         undo.enter_context(environment.patched(_variables(roster, rank, backend, sharing)))
         if backend == "none":
             torch_runtime.avoid_earlier_group_names(earlier_joins)
-        else:
+        else:  # with `device_id`, nccl connects now, and so its first collective can be watched
             dist.init_process_group(
                 backend,
                 store=dist.PrefixStore("group", store),
@@ -177,8 +192,8 @@ def await_all(group: GroupInfo) -> None:
 
 def cleanup_distributed() -> None:
     """Destroy the default process group. Does nothing if there is none."""
-    global _group_info
-    info, _group_info = _group_info, None
+    global _group_info, _aborted
+    info, _group_info, _aborted = _group_info, None, False
     with info.undo if info else ExitStack():
         if is_distributed():
             dist.destroy_process_group()

@@ -19,7 +19,7 @@ def abort_operations() -> None:
     """Make every unfinished operation fail, in this rank and in those that wait for it."""
     groups = torch_runtime.groups()
     if process_group.uses_nccl():
-        torch_runtime.abort_group()
+        process_group.abort_nccl()
     for group in groups.values():
         for backend in torch_runtime.backends(group):
             if backend.name() == "gloo":

@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 from torchfoo._cluster.devices import CPU
 from torchfoo._group.helpers import current_device
-from torchfoo._group.process_group import is_distributed
+from torchfoo._group.process_group import can_communicate
 
 Piece = torch.Tensor | memoryview  # of bytes, in one dimension
 
@@ -21,7 +21,7 @@ _SLOT = 256  # bytes for each rank in `gather_small`'s one collective; the first
 
 def rank_and_size() -> tuple[int, int]:
     """With no group, collectives see a world of one, whatever a launcher's variables say."""
-    return (dist.get_rank(), dist.get_world_size()) if is_distributed() else (0, 1)
+    return (dist.get_rank(), dist.get_world_size()) if can_communicate() else (0, 1)
 
 
 def carrier(device: torch.device) -> torch.device:
@@ -44,7 +44,7 @@ def broadcast_bytes(data: Any, src: int, group: Any = None) -> memoryview:
 
 def broadcast_into(pieces: Sequence[Piece], src: int, group: Any = None) -> None:
     """Fill every rank's `pieces` with those of rank `src`."""
-    if group is None and not is_distributed():
+    if group is None and not can_communicate():
         return
     rank, device = (dist.get_rank(), carrier(CPU)) if group is None else (group.rank(), CPU)
     stage = torch.empty(min(sum(map(len, pieces)), _CHUNK), dtype=torch.uint8, device=device)
@@ -89,7 +89,7 @@ def gather_in_place(parts: list[torch.Tensor]) -> None:
 
 def gather_small(value: Any) -> list[Any]:
     """Every rank's `value`, which holds no tensor. If all are short, this takes one collective."""
-    if not is_distributed():
+    if not can_communicate():
         return [value]
     data, device, ranks = pickle.dumps(value), carrier(CPU), dist.get_world_size()
     slot = bytearray((len(data).to_bytes(8, "big") + data)[:_SLOT].ljust(_SLOT))
