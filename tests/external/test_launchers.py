@@ -112,6 +112,35 @@ def test_a_script_under_torchrun():
     assert run(*torchrun("--nproc-per-node=2"), path).stdout.count("fine\n") == 2
 
 
+@pytest.mark.slow
+@pytest.mark.leaves_files
+def test_two_torchruns_restart_though_only_one_counts_it():
+    path = write("""
+        rank = tfoo.get_rank()
+        open(f"starts-{rank}", "a").write("x")
+        attempt = os.path.getsize(f"starts-{rank}")
+        if (rank, attempt) == (1, 1):  # before the meeting, where rank 0 waits
+            time.sleep(5)
+            os._exit(1)
+
+        @tfoo.parallelize(timeout=60)
+        def work():
+            tfoo.barrier()
+            if attempt == 2:
+                os._exit(1) if rank else time.sleep(3600)
+            return tfoo.all_gather(attempt)
+
+        print(work())
+    """)
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        endpoint = f"--rdzv-endpoint=127.0.0.1:{probe.getsockname()[1]}"
+    job = [word for word in torchrun(endpoint, "--rdzv-backend=c10d") if word != "--standalone"]
+    job += ["--nnodes=2", "--max-restarts=2", "--rdzv-id=job"]
+    hosts = [start(*job, f"--rdzv-conf=is_host={n}", path) for n in (1, 0)]
+    outputs = [host.communicate()[0] for host in hosts]
+    assert all("[3, 3]\n" in output for output in outputs), "\n".join(outputs)
+
+
 def ranks_by_hand(source):
     """Start two ranks as a launcher would that leaves the others running when one fails."""
     path = write(source)

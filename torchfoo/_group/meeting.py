@@ -29,7 +29,7 @@ class Roster(NamedTuple):
 def open_store(
     point: network.MeetingPoint, rank: int, world_size: int, timeout: timedelta
 ) -> "tuple[dist.Store, int]":
-    """A store with no keys yet, and how often this rank has used the same server before."""
+    """Wait for all ranks. Returns a store with no keys yet, and how many came before it."""
     global _last_store
     address, port, listener = point
     if _last_store is not None and _last_store[0] == (address, port):
@@ -56,9 +56,36 @@ def open_store(
         )
         _last_store = ((address, port), store) if world_size > 1 or point.listener else None
     # A store that lives on still has the keys of earlier groups.
-    prefix = f"torchfoo/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}/{world_size}"
-    joins = store.add(f"{prefix}/joins/{rank}", 1)
-    return dist.PrefixStore(f"{prefix}/{joins}", store), joins - 1
+    store = dist.PrefixStore(f"torchfoo/{world_size}", store)
+    number = _agree_on_round(store, rank, world_size)
+    return dist.PrefixStore(str(number), store), number - 1
+
+
+def _agree_on_round(store: "dist.Store", rank: int, world_size: int) -> int:
+    """A number that this meeting's ranks share, and no earlier meeting had.
+
+    No rank can count for itself: one may have died before a meeting, and torchrun's count of
+    restarts differs from host to host. So:
+
+    1. Rank 0 opens a new round, and gives up the last one if that never began.
+    2. Each other rank enters the latest open round. If it has been there before, even in an earlier
+       process, or if that round is given up, it enters the next.
+    3. When all have entered, rank 0 lets the round begin.
+    """
+    if rank == 0:
+        number = store.add("rounds", 1)
+        store.compare_set(f"{number - 1}/verdict", "", "given up")
+        store.set(f"{number}/open", "")
+        store.wait([f"{number}/entered/{peer}" for peer in range(1, world_size)])
+        store.set(f"{number}/verdict", "begun")
+        return number
+    number = max(store.add("rounds", 0), 1)
+    while True:
+        store.wait([f"{number}/open"])
+        is_new_here = store.add(f"{number}/entered/{rank}", 1) == 1
+        if is_new_here and store.get(f"{number}/verdict") == b"begun":
+            return number
+        number += 1
 
 
 def introduce(
