@@ -48,6 +48,9 @@ PODS = """
     assert list(places) == [("0", 0, 0, 3), ("1", 1, 0, 3), ("1", 2, 1, 3)]
     assert list(tfoo.launch(place, workers_per_host=1 + int(pod), world_size=3)) == list(places)
     assert list(tfoo.launch(tfoo.get_local_world_size, workers_per_host=[1, 2])) == [1, 2, 2]
+    os.environ["TORCHELASTIC_RESTART_COUNT"] = pod
+    assert list(tfoo.launch(tfoo.get_restart_count, workers_per_host=[1, 2])) == [0, 1, 1]
+    del os.environ["TORCHELASTIC_RESTART_COUNT"]
     total, net, big = outcome(flaky, max_restarts=1)
     assert (total, type(net), big.sum()) == (3, Net, 3_000_000)
     assert outcome(in_last(int)).startswith("WorkerStuckError: rank 2")

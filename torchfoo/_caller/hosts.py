@@ -47,12 +47,13 @@ class Host(NamedTuple):
             and (name.startswith("SLURM_") or not environment.stays_home(name))
         }
 
-    def variables(self) -> dict[str, str]:
-        """The caller's variables that ranks on this host get."""
+    def variables(self, options: Options) -> dict[str, str]:
+        """What ranks on this host get: the caller's variables as they are now, and `env`."""
         if self.via != "local":
-            return environment.for_other_hosts(os.environ)
+            return environment.for_other_hosts(os.environ) | options.env
         # If a launcher started the caller, its store isn't these ranks'.
-        return {k: v for k, v in os.environ.items() if not k.startswith("TORCHELASTIC_")}
+        own = {k: v for k, v in os.environ.items() if not k.startswith("TORCHELASTIC_")}
+        return own | options.env
 
     def search_path(self) -> list[str]:
         return scripts.search_path(whole=self.via == "local" and self.same_python)

@@ -10,7 +10,7 @@ from torchfoo._caller.output import terminals
 from torchfoo._cluster import cpu_cores, environment, gpu_claims, identity, network
 from torchfoo._errors import warn
 from torchfoo._external.other_hosts import OtherHosts
-from torchfoo._group import placement, process_group, waits
+from torchfoo._group import helpers, placement, process_group, waits
 from torchfoo._options import Options
 from torchfoo._protocol.handshake import Hello, Listen, Listening
 from torchfoo._protocol.messages import RankSetup, Start
@@ -59,6 +59,7 @@ def make_starts(layout: Layout, agents: Agents, restarts: int) -> list[Start]:
         if any(gpus) and not on_gpus:
             warn(placement.too_few_gpus(world_size))
 
+    launchers_restarts = helpers.get_restart_count() if layout.others else 0
     torchrun, meeting = None, None
     if options.launcher == "torchrun":
         torchrun = _torchrun_options(options, layout.meeting_request())
@@ -67,8 +68,8 @@ def make_starts(layout: Layout, agents: Agents, restarts: int) -> list[Start]:
     timeout, starts = options.timeout or process_group.default_timeout(plan.backend), []
     for index, (host, hello) in enumerate(zip(layout.hosts, hellos, strict=True), offset):
         count = plan.workers[index]
-        env = host.variables() | options.env
-        env["TORCHELASTIC_RESTART_COUNT"] = str(restarts)
+        env = host.variables(options)
+        env["TORCHELASTIC_RESTART_COUNT"] = str(restarts + launchers_restarts)
         env["TORCHELASTIC_MAX_RESTARTS"] = str(options.max_restarts)
         visible = _claim_gpus(agents, host, gpus[index] if on_gpus else 0, count, options)
         shares = max(count, gpus[index])  # other calls may come for the other GPUs
@@ -122,7 +123,7 @@ def _claim_gpus(
     agents: Agents, host: Host, gpus: int, ranks: int, options: Options
 ) -> list[int] | None:
     """What a host's ranks are to see. Theirs come first, since libraries use `cuda:LOCAL_RANK`."""
-    env, name = host.variables() | options.env, None if host.via == "local" else host.name
+    env, name = host.variables(options), None if host.via == "local" else host.name
     if options.devices is not None:
         gpu_claims.take(agents, options.devices, ranks, env, name)
         return list(dict.fromkeys(options.devices))

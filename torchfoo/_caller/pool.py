@@ -30,7 +30,7 @@ _lock = threading.Lock()
 
 def acquire(host: Host, options: Options, fresh: bool = False) -> AgentConnection:
     """A warm agent that was started just as this one would be, or else a new one."""
-    variables = host.variables() | options.env
+    variables = host.variables(options)
     warm = options.start_method == "forkserver" and options.launcher != "torchrun"
     key = _key(host, options.preload, variables) if warm else None
     connection = _take(key) if key and not fresh else None

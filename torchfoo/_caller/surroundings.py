@@ -17,7 +17,7 @@ class SurroundingsTracker:
     def __init__(self, layout: Layout) -> None:
         self._layout = layout
         self._summary, self._threads = _summary(), torch.get_num_threads()
-        self._variables = [host.variables() | layout.options.env for host in layout.hosts]
+        self._variables = [host.variables(layout.options) for host in layout.hosts]
 
     def changes(self) -> list[Surroundings]:
         """One message for each host, or none if all is as it was when this was last called."""
@@ -28,7 +28,7 @@ class SurroundingsTracker:
         self._summary, self._threads = summary, threads
         messages = []
         for index, host in enumerate(self._layout.hosts):
-            env = host.variables() | self._layout.options.env
+            env = host.variables(self._layout.options)
             changed = environment.differences(self._variables[index], env)
             shared = {n: v for n, v in changed.items() if n not in environment.PER_RANK}
             messages.append(Surroundings(shared, host.search_path(), new_threads))
