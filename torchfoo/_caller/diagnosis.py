@@ -2,7 +2,7 @@
 
 import signal
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from torchfoo._group.process_group import START_TIME
 from torchfoo._group.stuck import (
@@ -12,12 +12,21 @@ from torchfoo._group.stuck import (
     find_uneven_yield,
     is_knock_on_text,
 )
-from torchfoo._protocol.messages import Exited, Lost, RankSetup, Running, Stack
+from torchfoo._protocol.messages import Exited, RankSetup, Running, Stack
 from torchfoo._protocol.outcomes import Outcome, Quit, Raised, Returned
 from torchfoo._protocol.progress import Progress
 
 SETTLE = 1.0  # seconds for which other ranks' failures are awaited, to report them together
 _WATCH_LAG = 2.0  # seconds by which a rank's report may understate how long it has waited
+
+
+class Lost(NamedTuple):
+    """A host's ranks are gone with their agent, whose stream has ended or fallen silent."""
+
+    rank: int
+    code: int
+    reason: str
+
 
 Ending = Raised | Quit | Exited | Lost
 Cause = Ending | Stuck

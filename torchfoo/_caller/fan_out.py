@@ -8,17 +8,17 @@ import time
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from torchfoo._caller.diagnosis import Cause, Reports
+from torchfoo._caller.diagnosis import Cause, Lost, Reports
 from torchfoo._caller.layout import Layout
 from torchfoo._caller.signals import Interrupted
 from torchfoo._caller.supervisor import TICK, State, Supervisor
 from torchfoo._caller.world import SupervisedWorld
 from torchfoo._errors import LaunchError
-from torchfoo._external import values
 from torchfoo._external.other_hosts import OtherHosts
 from torchfoo._group.stuck import Stuck
+from torchfoo._packing.calls import freeze
 from torchfoo._protocol import messages
-from torchfoo._protocol.messages import Exited, Lost, Parcel, Running, Stack
+from torchfoo._protocol.messages import Exited, Parcel, Running, Stack
 from torchfoo._protocol.outcomes import Effects, Outcome, Raised, Returned
 from torchfoo._protocol.progress import Progress
 from torchfoo._world.invocation import Call
@@ -148,7 +148,7 @@ class _FanOutSupervisor(Supervisor):
         """A rank's parcels refer to its own caller's classes and functions, so pack them anew."""
 
         def repacked(parcel: Parcel | None) -> Parcel | None:
-            return Parcel(values.freeze(self._packer.unpack(parcel))) if parcel else None
+            return Parcel(freeze(self._packer.unpack(parcel))) if parcel else None
 
         effects = outcome.effects._replace(states=repacked(outcome.effects.states))
         if isinstance(outcome, Returned):

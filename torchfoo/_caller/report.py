@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
 
-from torchfoo._caller.diagnosis import Cause, Reports, Stuck, is_knock_on
+from torchfoo._caller.diagnosis import Cause, Lost, Reports, Stuck, is_knock_on
 from torchfoo._errors import (
     LaunchError,
     WorkerDiedError,
@@ -19,7 +19,7 @@ from torchfoo._errors import (
 )
 from torchfoo._group.stuck import explain
 from torchfoo._packing.calls import CallPacker
-from torchfoo._protocol.messages import Exited, Lost, Stack
+from torchfoo._protocol.messages import Exited, Stack
 from torchfoo._protocol.outcomes import Quit, Raised, Returned
 
 _FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)

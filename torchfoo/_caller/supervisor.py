@@ -6,7 +6,7 @@ from typing import Any
 
 from torchfoo._caller.agents import Agents, refusal
 from torchfoo._caller.connection import Gone
-from torchfoo._caller.diagnosis import Cause, Reports, diagnose
+from torchfoo._caller.diagnosis import Cause, Lost, Reports, diagnose
 from torchfoo._caller.layout import Layout, make_starts
 from torchfoo._caller.output import OutputRelay
 from torchfoo._caller.services import Services
@@ -18,7 +18,7 @@ from torchfoo._group.stuck import Stuck, are_in_step
 from torchfoo._options import Options
 from torchfoo._packing.calls import CallPacker
 from torchfoo._protocol import messages
-from torchfoo._protocol.messages import Exited, Lost, Stop
+from torchfoo._protocol.messages import Exited, Stop
 from torchfoo._protocol.outcomes import Raised
 from torchfoo._protocol.progress import Progress
 from torchfoo._protocol.requests import Request, Resumed

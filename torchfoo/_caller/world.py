@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from torchfoo._caller.diagnosis import Reports, after_sigterm
+from torchfoo._caller.diagnosis import Lost, Reports, after_sigterm
 from torchfoo._caller.layout import Layout
 from torchfoo._caller.output import OutputRelay
 from torchfoo._caller.report import ErrorBuilder
@@ -17,7 +17,7 @@ from torchfoo._errors import LaunchError, add_note, warn
 from torchfoo._group.stuck import Stuck
 from torchfoo._packing.calls import CallPacker
 from torchfoo._protocol import messages
-from torchfoo._protocol.messages import CallMode, Exited, Lost, Resume, Submit
+from torchfoo._protocol.messages import CallMode, Exited, Resume, Submit
 from torchfoo._protocol.outcomes import Quit, Raised, Returned
 from torchfoo._world import callbacks
 from torchfoo._world.interface import REMADE, Failure, Paused, Step, Success, World

@@ -1,4 +1,4 @@
-"""The one module that knows about devices: CUDA's GPUs, and nccl."""
+"""The one module that touches CUDA: counting, naming and selecting GPUs, and their random state."""
 
 import ctypes
 import os

@@ -21,6 +21,7 @@ from torchfoo._group import placement, process_group, sends, teardown, waits
 from torchfoo._group.activity import log_slow_exit, users_threads
 from torchfoo._group.stuck import are_in_step, explain, find_uneven_yield, is_knock_on_text
 from torchfoo._options import Options
+from torchfoo._packing.calls import freeze, thaw
 from torchfoo._private import torch_runtime
 from torchfoo._protocol.messages import CallMode
 from torchfoo._world.interface import REMADE, Failure, Paused, Step, Success, World
@@ -77,7 +78,7 @@ class LauncherWorld(World):
             return Failure(peers.blame(uneven.rank, explain(uneven), is_stuck=True))
         if "exited" in (ending, endings[0]):
             return Failure(error or SystemExit(0))
-        results: list[Any] = [values.thaw(each) if each else None for each in pickles]
+        results: list[Any] = [thaw(each) if each else None for each in pickles]
         if running.mode.in_place:  # each value has come with its rank's states
             if rank > 0:
                 for target, state in zip(running.stateful, results[0][1], strict=False):
@@ -97,7 +98,7 @@ class LauncherWorld(World):
                 yielded, value = running.step(how, sent)
             if running.mode.in_place:
                 value = value, running.states() if rank == 0 and not yielded else []
-            data = values.freeze(value) if rank == 0 or running.mode.gather else None
+            data = freeze(value) if rank == 0 or running.mode.gather else None
             return "yielded" if yielded else "returned", data, None
         except BaseException as error:
             if isinstance(error, SystemExit) and not error.code:
@@ -112,7 +113,7 @@ class LauncherWorld(World):
                 return "interrupted", None, error
             peers.announce_trouble(rank, f"raised {summary}")
             with suppress(Exception):
-                return "raised", values.freeze(error), error
+                return "raised", freeze(error), error
             return "raised", None, error
 
     def _recover(
@@ -126,7 +127,7 @@ class LauncherWorld(World):
             if own and trouble.rank == self._me.rank:
                 error = own
             elif pickles[trouble.rank]:
-                error = values.thaw(pickles[trouble.rank])
+                error = thaw(pickles[trouble.rank])
                 error.__cause__ = trouble
         progress = [report.progress for report in reports if report.progress]
         if any(report.group_is_broken for report in reports) or not are_in_step(progress):
@@ -193,8 +194,7 @@ class LauncherWorld(World):
             time.sleep(waits.TICK / 5)
 
     def _leave_group(self) -> None:
-        abort = self._failed and process_group.uses_nccl()  # it would wait for dead peers
-        if not teardown.leave_group(self._options.grace_period, abort) and not self._failed:
+        if not teardown.leave_group(self._options.grace_period, self._failed) and not self._failed:
             warn("destroying the process group took longer than grace_period, so it was aborted")
 
 

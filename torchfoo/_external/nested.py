@@ -3,8 +3,8 @@
 import socket
 from typing import Any
 
-from torchfoo._external import values
 from torchfoo._group.collectives import all_gather
+from torchfoo._packing.calls import freeze, thaw
 from torchfoo._protocol.messages import CallMode
 from torchfoo._world import invocation
 from torchfoo._world.interface import Step, Success, World
@@ -22,8 +22,8 @@ class NestedWorld(LocalWorld):
         step = super().submit(call, mode)
         if not (mode.gather and isinstance(step, Success)):
             return step
-        pairs = all_gather((values.freeze(step.values[0]), socket.gethostname()))
-        return Success([values.thaw(data) for data, _ in pairs], [host for _, host in pairs])
+        pairs = all_gather((freeze(step.values[0]), socket.gethostname()))
+        return Success([thaw(data) for data, _ in pairs], [host for _, host in pairs])
 
 
 class SharedLauncherWorld(World):

@@ -6,9 +6,6 @@ import torch.distributed as dist
 
 from torchfoo._external.peers import Peers
 from torchfoo._group import transfer
-from torchfoo._packing.calls import pack_result
-from torchfoo._packing.parcel import to_bytes, unpack
-from torchfoo._protocol.messages import Parcel
 from torchfoo._protocol.progress import Progress
 
 _THROUGH_STORE = 1 << 20  # bytes, of all ranks together
@@ -22,15 +19,6 @@ class Report(NamedTuple):
     value: bytes | int | None  # a pickle, or the size of one that is too large for the store
     progress: Progress | None
     group_is_broken: bool
-
-
-def freeze(value: Any) -> bytes:
-    """As a caller would get it: on the CPU, and without DDP's wrapper."""
-    return to_bytes(pack_result(value, []))
-
-
-def thaw(data: bytes | memoryview) -> Any:
-    return unpack(Parcel(data), [])[0]
 
 
 def fit_for_store(data: bytes | None, senders: int) -> bytes | int | None:

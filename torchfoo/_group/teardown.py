@@ -30,8 +30,9 @@ def abort_operations() -> None:
                         backend.recv([nothing], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
 
 
-def leave_group(patience: float, abort: bool = False) -> bool:
+def leave_group(patience: float, after_failure: bool = False, abort: bool = False) -> bool:
     """Destroy the group, or failing that abort it. Returns whether the first attempt worked."""
+    abort = abort or (after_failure and process_group.uses_nccl())  # it would wait for dead peers
 
     def abort_and_forget() -> None:
         abort_operations()

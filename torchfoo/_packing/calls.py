@@ -28,7 +28,7 @@ from torchfoo._packing import (
     spares,
     user_modules,
 )
-from torchfoo._packing.parcel import pack, unpack
+from torchfoo._packing.parcel import pack, to_bytes, unpack
 from torchfoo._packing.pickler import Pickler, can_pickle
 from torchfoo._packing.reducers import Deferred, Purpose
 from torchfoo._packing.unpicklable import check_arguments, labelled, naming_failure
@@ -133,7 +133,7 @@ class CallPacker:
         return parcel
 
     def unpack(self, parcel: Parcel) -> Any:
-        return unpack(parcel, ())[0]
+        return unpack(parcel)[0]
 
 
 class CallOpener:
@@ -168,7 +168,7 @@ class CallOpener:
             for script, spare in packed.spares.items():
                 if script in self._shelves or packed.needs_spares:
                     self._shelf(script, device).restock(spare, packed.needs_spares)
-            (first, changed, data), sent = unpack(packed.parcel, device=device, parts=3)
+            (first, changed, data), sent = unpack(packed.parcel, device, refill=True, parts=3)
             self._changes.apply([*changed, *data])
         for script, spare in packed.spares.items():
             self._shelf(script, device).restock(spare, needed=False)
@@ -210,7 +210,7 @@ class CallOpener:
 
     def unpack(self, parcel: Parcel, device: torch.device) -> Any:
         """A value from `CallPacker.pack`."""
-        value, sent = unpack(parcel, (), device)
+        value, sent = unpack(parcel, device)
         self._note_classes(sent)
         return value
 
@@ -228,3 +228,12 @@ def _import(name: str, again: bool) -> None:
 def pack_result(value: Any, known: Container[Any]) -> Parcel:
     with naming_failure([("the result", value)], Purpose.VALUE):
         return pack(value, Pickler(Purpose.ANSWER, known))
+
+
+def freeze(value: Any) -> bytes:
+    """For a launcher's other processes, which get it as a caller would: on the CPU."""
+    return to_bytes(pack_result(value, []))
+
+
+def thaw(data: bytes | memoryview) -> Any:
+    return unpack(Parcel(data))[0]

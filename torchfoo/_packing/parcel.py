@@ -9,12 +9,13 @@ import linecache
 import mmap
 import pickle
 import struct
-from collections.abc import Callable, Container
+from collections.abc import Callable
 from typing import Any, BinaryIO, NamedTuple
 
 import torch
 from torch.utils.hooks import RemovableHandle
 
+from torchfoo._cluster.devices import CPU
 from torchfoo._packing import definitions
 from torchfoo._packing.contents import as_array
 from torchfoo._packing.pickler import Pickler, stored
@@ -29,7 +30,6 @@ _ALIGNMENT = 64
 _FILE_FROM = 1 << 15
 # A mapped tensor keeps the whole file alive, and a caller may keep a result for long.
 _MAP_ARGUMENTS_FROM, _MAP_RESULTS_FROM = 1 << 16, 1 << 20
-_CPU = torch.device("cpu")
 
 
 class _Entry(NamedTuple):
@@ -84,12 +84,12 @@ class _Unpickler(pickle.Unpickler):
 
 
 def unpack(
-    parcel: Parcel, known: Container[Any] | None = None, device: torch.device = _CPU, parts: int = 1
+    parcel: Parcel, device: torch.device = CPU, refill: bool = False, parts: int = 1
 ) -> tuple[Any, list[Any]]:
     """The object, and the definitions that came by value. GPU tensors land on `device`.
 
-    With `known=None` it is a call, which brings this process's definitions up to date. Several
-    `parts` come as a list.
+    With `refill`, as for a call, definitions that this process has already are brought up to date.
+    Several `parts` come as a list.
     """
     storages: dict[int, torch.UntypedStorage] = {}
 
@@ -97,16 +97,16 @@ def unpack(
         """A large storage by its key, or a small one from its bytes."""
         if isinstance(where, int):
             return storages[where]
-        storage = torch.UntypedStorage(len(where), device=_CPU)
+        storage = torch.UntypedStorage(len(where), device=CPU)
         as_array(storage).data[:] = where
-        if origin != device.type or device == _CPU:
+        if origin != device.type or device == CPU:
             return storage
         return torch.UntypedStorage(len(where), device=device).copy_(storage)
 
     def load(file: Any, buffers: list[Any]) -> tuple[Any, list[Any]]:
         unpickler = _Unpickler(file, buffers=buffers)
         unpickler.lookup = lookup
-        before = definitions.refilling.set(known is None)
+        before = definitions.refilling.set(refill)
         try:
             *loaded, (sent, sources, hook_id) = [unpickler.load() for _ in range(parts + 1)]
         finally:
@@ -133,8 +133,8 @@ def unpack(
             handle = parcel.shared[entry.where].fd if isinstance(entry.where, int) else entry.where
             return torch_tensors.open_shared(handle, entry.size)
         storage = whole[entry.where : entry.where + entry.size]
-        target = device if entry.device == device.type else _CPU
-        if entry.how == "map" and target == _CPU:
+        target = device if entry.device == device.type else CPU
+        if entry.how == "map" and target == CPU:
             return storage
         return torch.UntypedStorage(entry.size, device=target).copy_(storage)
 

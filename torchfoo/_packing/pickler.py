@@ -75,8 +75,6 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def reducer_override(self, obj: Any) -> Any:
         kind: Any = type(obj)
-        if kind is Deferred:
-            return obj.func, obj.args
         if kind is FunctionType or issubclass(kind, type):
             return self._reduce_definition(obj)
         if issubclass(kind, ModuleType):

@@ -108,7 +108,7 @@ class Shelf:
     def _unpack(self, refill: bool) -> None:
         data, self._data = self._data, b""
         if data:
-            self._note(parcel.unpack(Parcel(data), None if refill else (), self._device)[1])
+            self._note(parcel.unpack(Parcel(data), self._device, refill)[1])
 
     def __call__(self, name: str) -> Any:
         if not name.startswith("__") and name in self._names.split():
@@ -132,6 +132,6 @@ class ForChildren:
 
 
 def _install(data: bytes) -> ForChildren:
-    for module, name, value in parcel.unpack(Parcel(data))[0]:
+    for module, name, value in parcel.unpack(Parcel(data), refill=True)[0]:
         setattr(module, name, value)
     return ForChildren()

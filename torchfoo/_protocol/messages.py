@@ -180,14 +180,6 @@ class Done(NamedTuple):
     """All of the ranks' processes are gone."""
 
 
-class Lost(NamedTuple):
-    """Made by the caller when an agent's stream ends or falls silent."""
-
-    rank: int
-    code: int
-    reason: str
-
-
 # Agent to rank
 
 

@@ -18,7 +18,7 @@ from itertools import takewhile
 from typing import Any, NoReturn
 
 from torchfoo._cluster import environment
-from torchfoo._group import process_group, teardown, waits
+from torchfoo._group import teardown, waits
 from torchfoo._group.activity import OUR_THREADS
 from torchfoo._packing import scripts
 from torchfoo._private import cpython, torch_runtime
@@ -57,13 +57,12 @@ class Exiting:
         # Freeing a gloo group takes 15 ms, or for ever if an operation is unfinished.
         _held = torch_runtime.groups()
         threading.Thread(target=self._guard, name=OUR_THREADS, daemon=True).start()
-        abort = after_failure and process_group.uses_nccl()  # it would wait for dead peers
         steps: list[Callable[[], object]] = [
             invocation.close_paused,
             self._report_imports,
             *cpython.exit_steps(),  # threads and hooks may still need the group
             self._finalize_objects,
-            functools.partial(teardown.leave_group, self._setup.grace_period / 2, abort),
+            functools.partial(teardown.leave_group, self._setup.grace_period / 2, after_failure),
             invocation.forget,
             self._clear_modules,
             flush,
