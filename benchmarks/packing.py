@@ -111,4 +111,4 @@ def in_fork(measure):
 
 if __name__ == "__main__":
     parts = {"caller": in_caller, "rank": in_rank, "500 modules": modules, "5,000 cells": cells}
-    print(json.dumps({name: in_fork(measure) for name, measure in parts.items()}, indent=2))
+    print(json.dumps({name: in_fork(measure) for name, measure in parts.items()}))

@@ -22,6 +22,7 @@ STAYS_WARM = (WARM, C10D, STATIC, "accelerate")
 
 
 def measure(script, *arguments, prefix=(sys.executable,)):
+    """Run a script in a new process. Its last line is its result, in JSON."""
     print(script, *arguments, file=sys.stderr)
     with tempfile.TemporaryDirectory() as folder:
         done = subprocess.run(
@@ -34,7 +35,9 @@ def measure(script, *arguments, prefix=(sys.executable,)):
         )
     if done.returncode:
         sys.exit(done.stderr)
-    return json.loads(done.stdout.splitlines()[-1])
+    result = done.stdout.splitlines()[-1]
+    print(" ", result, file=sys.stderr)  # so that a later failure loses nothing
+    return json.loads(result)
 
 
 def time_calls():
@@ -80,6 +83,7 @@ def table(header, rows):
 
 def main():
     compileall.compile_dir(HERE.parent / "torchfoo", quiet=1)  # as an install would
+    others = {script: measure(script) for script in ("packing.py", "collectives.py")}
     first, later = time_calls()
     memory = {name: measure("costs.py", "memory", name) for name in ("plain", WARM)}
     transfer, sharing = measure("costs.py", "transfer"), measure("costs.py", "sharing")
@@ -87,7 +91,6 @@ def main():
     speeds = steps_per_second()
     alive = {ranks: measure("alive.py", "calls", ranks) for ranks in RANKS}
     records, real = measure("alive.py", "records"), measure("alive.py", "real_script")
-    others = {script: measure(script) for script in ("packing.py", "collectives.py")}
     draw(later)
 
     def ratios(top, one, bottom, other, digits):

@@ -2,6 +2,7 @@
 
 import ast
 import graphlib
+import json
 import re
 import shutil
 import sys
@@ -118,3 +119,10 @@ def test_private_apis_and_cuda_are_used_in_one_place():
                 if private or (ast.unparse(node) == "torch.cuda" and path.name != "devices.py"):
                     found.append(f"{module_name(path)}: {ast.unparse(node)}")
     assert found == []
+
+
+@pytest.mark.slow
+def test_the_benchmark_of_private_modules_ends_with_its_result():
+    """It breaks when they move, and `benchmarks/run.py` reads only its last line."""
+    output = run(sys.executable, ROOT / "benchmarks/packing.py").stdout
+    assert json.loads(output.splitlines()[-1])["500 modules"]["later calls"] > 0
