@@ -392,6 +392,8 @@ EVERYWHERE_PRINTS = "[3.0, 6.0, True, 6.0, 2, 3.0, 6.0, 5.0]\n"
 
 @pytest.mark.leaves_files
 def test_the_same_script_runs_under_torchrun():
-    done = run(*torchrun("--nproc-per-node=2"), write(EVERYWHERE), "{}")
-    printed = re.sub(r"\[Gloo\].*\n", "", done.stdout)  # torch 2.8's own, for each group
-    assert printed == EVERYWHERE_PRINTS * 2
+    # torch 2.8 prints a line for each group, in pieces that would mix on a shared stdout.
+    own_files = ["--log-dir=logs", "--redirects=1"]
+    run(*torchrun("--nproc-per-node=2", *own_files), write(EVERYWHERE), "{}")
+    printed = [path.read_text() for path in Path("logs").rglob("stdout.log")]
+    assert [re.sub(r"\[Gloo\].*\n", "", text) for text in printed] == [EVERYWHERE_PRINTS] * 2
