@@ -63,12 +63,18 @@ def name_ranks(ranks: Iterable[int]) -> str:
 
 
 def summarize(error: BaseException) -> str:
+    if any(getattr(arg, "is_cuda", False) is True for arg in error.args):
+        return type(error).__name__  # showing that tensor may wait for a stuck collective
     return "".join(traceback.format_exception_only(error)).strip()
 
 
-def add_note(error: BaseException, note: str) -> None:
-    """`BaseException.add_note`, which Python 3.10 lacks."""
-    vars(error).setdefault("__notes__", []).append(note)
+def tell(notes: Iterable[str], error: BaseException | None) -> None:
+    """Add the notes to the error that a call raises, or warn of them if there is none."""
+    for note in notes:
+        if error is None:
+            warn(note)
+        else:  # Python 3.10 lacks `add_note`
+            vars(error).setdefault("__notes__", []).append(note)
 
 
 def is_ours(frame: FrameType) -> bool:

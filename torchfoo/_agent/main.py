@@ -18,10 +18,10 @@ from typing import Any
 
 import torch
 
-from torchfoo._agent import warm
+from torchfoo._agent import store, warm
 from torchfoo._agent.ranks import RankProcesses
 from torchfoo._agent.torchrun import TorchrunProcesses
-from torchfoo._cluster import cpu_cores, devices, network
+from torchfoo._cluster import cpu_cores, devices, environment, network
 from torchfoo._cluster.clock import Clock
 from torchfoo._errors import LaunchError
 from torchfoo._private import cpython
@@ -53,6 +53,7 @@ class Agent:
         self.warm: warm.WarmImports | None = None
         self._last_imports: messages.Imported | None = None
         self.listener: File | None = None
+        self._store: File | None = None  # keeps the store's process alive
         self.ranks: RankProcesses | None = None
         self._clock = Clock()
         self._heard_at = self._beat_at = 0.0
@@ -202,10 +203,14 @@ class Agent:
         if self.warm:
             for setup in start.ranks:
                 setup.env.update(self.warm.written)
+        if self.listener and first.env.get(environment.AGENT_STORE):
+            address, port = first.env["MASTER_ADDR"], int(first.env["MASTER_PORT"])
+            self._store, self.listener = store.serve(self.listener, address, port), None
         self.ranks = kind(start, self.caller, self.listener)
         self.ranks.start(fork=bool(self.warm and not self.warm.spoiled_by))
 
     def _finish(self) -> None:
+        self._store = None
         _kill_orphans()
         cpython.stop_resource_tracker()
         if self.ranks:

@@ -11,10 +11,11 @@ from torchfoo._group.stuck import (
     find_late,
     find_uneven_yield,
     is_knock_on_text,
+    needs,
 )
 from torchfoo._protocol.messages import Exited, RankSetup, Running, Stack
-from torchfoo._protocol.outcomes import Outcome, Quit, Raised, Returned
-from torchfoo._protocol.progress import Progress
+from torchfoo._protocol.outcomes import Outcome, Quit, Raised, Raising, Returned
+from torchfoo._protocol.progress import Progress, Wait
 
 SETTLE = 1.0  # seconds for which other ranks' failures are awaited, to report them together
 _WATCH_LAG = 2.0  # seconds by which a rank's report may understate how long it has waited
@@ -43,12 +44,19 @@ class Reports:
     progress: dict[int, Progress] = field(default_factory=dict)
     last_waits: dict[int, Progress] = field(default_factory=dict)  # the last report with a wait
     outcomes: dict[int, Outcome] = field(default_factory=dict)
+    raised: dict[int, Raised] = field(default_factory=dict)  # also where only `Raising` has come
+    awaited_gpu: dict[int, str] = field(default_factory=dict)  # after it "returned" or "yielded"
     exits: dict[int, Exited] = field(default_factory=dict)
     stacks: dict[int, Stack] = field(default_factory=dict)
     has_death: bool = False
     failures: list[tuple[float, Ending]] = field(default_factory=list)
 
     def note(self, event: Any, now: float, our_doing: bool) -> None:
+        if isinstance(event, Raising | Raised):
+            raised = event if isinstance(event, Raised) else event.raised
+            if not (our_doing or raised.rank in self.raised):
+                self.failures.append((now, raised))
+            self.raised[raised.rank] = raised
         if isinstance(event, Running):
             self.running.add(event.rank)
             self.clock_from = now
@@ -57,6 +65,8 @@ class Reports:
             # Two threads of a rank send these, so an older one may come later.
             if event.taken_at >= self.progress.get(event.rank, event).taken_at:
                 self.progress[event.rank] = event
+                if event.awaits_gpu:
+                    self.awaited_gpu[event.rank] = event.awaits_gpu
             if event.waits:
                 self.last_waits[event.rank] = event
         elif isinstance(event, Outcome):
@@ -67,7 +77,7 @@ class Reports:
         elif isinstance(event, Exited):  # torchrun's second report has only the code
             self.exits[event.rank] = self.exits.get(event.rank, event)._replace(code=event.code)
         self.has_death |= isinstance(event, Exited | Lost)
-        if isinstance(event, Ending) and not our_doing:
+        if isinstance(event, Quit | Exited | Lost) and not our_doing:
             self.failures.append((now, event))
 
     @property
@@ -93,7 +103,7 @@ class Reports:
     @property
     def all_blocked(self) -> bool:
         """Whether every rank that is still in the call waits for another."""
-        blocked = {rank for rank, progress in self.progress.items() if progress.blocked}
+        blocked = {r for r, p in self.progress.items() if p.blocked and needs(p, self.progress)}
         return len(blocked | self.outcomes.keys()) == self.world_size
 
     @property
@@ -160,22 +170,26 @@ def _hang(reports: Reports, now: float, setup: RankSetup) -> Stuck | Quit | None
     if not waiters:
         return None
     finished = {rank: p for rank, p in reports.progress.items() if p.finished and rank in ended}
-    found = find_abandoned(waiters, finished)
-    if not found and now - reports.clock_from >= setup.timeout:
-        found = _overdue(reports, waiters, setup)
+    finished |= {rank: p for rank, p in reports.progress.items() if p.awaits_gpu}
+    found = find_abandoned(waiters, finished) or _overdue(reports, waiters, now, setup)
     if found and isinstance(outcome := ended.get(found.rank), Quit):
         return outcome
     return found
 
 
-def _overdue(reports: Reports, waiters: list[Progress], setup: RankSetup) -> Stuck | None:
+def _overdue(
+    reports: Reports, waiters: list[Progress], now: float, setup: RankSetup
+) -> Stuck | None:
+    def is_overdue(wait: Wait) -> bool:
+        # A timeout of its own is torch's job, but torch's clock doesn't run while nccl connects.
+        has_own_timeout = abs(wait.timeout - setup.torch_timeout) > 0.01
+        limit = wait.timeout + _WATCH_LAG if has_own_timeout else setup.timeout
+        return min(wait.seconds, now - reports.clock_from) >= limit
+
     for waiter in waiters:
-        for wait in waiter.waits:
-            has_own_timeout = abs(wait.timeout - setup.torch_timeout) > 0.01  # that is torch's job
-            if wait.seconds < setup.timeout or has_own_timeout:
-                continue
-            if late := find_late(waiter.rank, wait, reports.progress, reports.outcomes):
-                return late
+        overdue = list(filter(is_overdue, waiter.waits))
+        if late := find_late(waiter.rank, overdue, reports.progress, reports.outcomes):
+            return late
     return None
 
 
@@ -194,10 +208,8 @@ def _behind_timeout(reports: Reports, waiter: Progress | None) -> Stuck | None:
     """The late rank, if torch ended `waiter` for having waited too long."""
     if waiter is None:
         return None
-    for wait in waiter.waits:
-        if wait.seconds + _WATCH_LAG >= wait.timeout:
-            return find_late(waiter.rank, wait, reports.progress, reports.outcomes)
-    return None
+    overdue = [wait for wait in waiter.waits if wait.seconds + _WATCH_LAG >= wait.timeout]
+    return find_late(waiter.rank, overdue, reports.progress, reports.outcomes)
 
 
 def _behind_knock_on(reports: Reports, first: Ending) -> Cause | None:

@@ -16,10 +16,10 @@ from torchfoo._caller.world import SupervisedWorld
 from torchfoo._errors import LaunchError
 from torchfoo._external.other_hosts import OtherHosts
 from torchfoo._group.stuck import Stuck
-from torchfoo._packing.calls import freeze
+from torchfoo._packing.parcel import freeze
 from torchfoo._protocol import messages
 from torchfoo._protocol.messages import Exited, Parcel, Running, Stack
-from torchfoo._protocol.outcomes import Effects, Outcome, Raised, Returned
+from torchfoo._protocol.outcomes import Effects, Outcome, Raised, Raising, Returned
 from torchfoo._protocol.progress import Progress
 from torchfoo._world.invocation import Call
 
@@ -82,7 +82,7 @@ class FanOutWorld(SupervisedWorld):
 class _FanOutSupervisor(Supervisor):
     """Hosts may be a step apart, so events travel with their restart's and their step's number."""
 
-    def start(self, layout: Layout, restarts: int) -> None:
+    def start(self, layout: Layout, restarts: int, reusable: bool) -> None:
         assert layout.others
         self._others: OtherHosts = layout.others
         self._restarts = restarts
@@ -90,7 +90,7 @@ class _FanOutSupervisor(Supervisor):
         self._progress: dict[int, Progress] = {}  # the latest, until it is sent
         self._sent_at = 0.0
         self._pause = TICK
-        super().start(layout, restarts)
+        super().start(layout, restarts, reusable)
         hosts = zip(self._others.processes, self._others.workers, strict=True)
         self.hostnames = [process.host for process, count in hosts for _ in range(count)]
 
@@ -110,15 +110,13 @@ class _FanOutSupervisor(Supervisor):
                 return
             self._listen()
 
-    def reset_group_if_broken(self) -> bool:
+    def _is_group_broken(self) -> bool:
         """All hosts must agree. They have the same outcomes, and so all vote or none does."""
+        own = super()._is_group_broken()
         if self._reports.all_went_well and not self._reports.saw_sigint:
-            return False
-        own = super().reset_group_if_broken()
+            return own
         with suppress(LaunchError):  # a host is gone, as the next call will say
-            if any(self._others.gather(own)) and not own:
-                self.agents.send(messages.ResetGroup())
-                return True
+            return any(self._others.gather(own))
         return own
 
     def _note(self, message: Any) -> None:
@@ -135,7 +133,7 @@ class _FanOutSupervisor(Supervisor):
         super()._note(message)
         if isinstance(message, Progress):
             self._progress[message.rank] = message
-        elif isinstance(message, Running | Stack | Exited | Lost):
+        elif isinstance(message, Running | Raising | Stack | Exited | Lost):
             self._outbox.append(message)
 
     def _fail(self, cause: Cause, recall: bool) -> None:

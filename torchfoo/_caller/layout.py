@@ -71,6 +71,8 @@ def make_starts(layout: Layout, agents: Agents, restarts: int) -> list[Start]:
         env = host.variables(options)
         env["TORCHELASTIC_RESTART_COUNT"] = str(restarts + launchers_restarts)
         env["TORCHELASTIC_MAX_RESTARTS"] = str(options.max_restarts)
+        if meeting and on_gpus and world_size > 1 and plan.backend != "gloo":
+            env[environment.AGENT_STORE] = "True"  # the first agent serves it
         visible = _claim_gpus(agents, host, gpus[index] if on_gpus else 0, count, options)
         shares = max(count, gpus[index])  # other calls may come for the other GPUs
         if threads := cpu_cores.per_rank(hello.cores, shares, env, host.via == "local"):

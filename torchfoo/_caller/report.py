@@ -81,7 +81,7 @@ class ErrorBuilder:
         return text, rank, self._hostnames[rank]
 
     def _raised(self, cause: Raised) -> BaseException:
-        raised = [o for o in self._reports.outcomes.values() if isinstance(o, Raised)]
+        cause, raised = self._reports.raised[cause.rank], self._reports.raised.values()
         same = sorted(o.rank for o in raised if o.traceback == cause.traceback)
         cause = next(o for o in raised if o.rank == same[0])
         who = self._who(cause.rank)
@@ -134,7 +134,9 @@ class ErrorBuilder:
         return WorkerDiedError(*self._about(cause.rank, text), cause.code)
 
     def _stuck(self, cause: Stuck, timeout: float) -> WorkerStuckError:
-        text = f"{self._who(cause.rank)} {explain(cause, cause.rank in self._reports.yielded)}"
+        reports = self._reports
+        yielded = cause.rank in reports.yielded or reports.awaited_gpu.get(cause.rank) == "yielded"
+        text = f"{self._who(cause.rank)} {explain(cause, yielded)}"
         if cause.why == "late":
             text += f" If it is only slow, raise `timeout`, which is {timeout:g} s, or its group's."
         return WorkerStuckError(*self._about(cause.rank, f"{text}\n\n{self.stacks()}"))
@@ -147,6 +149,8 @@ class ErrorBuilder:
         return "\n\n".join(f"{name_ranks(ranks)}:\n{where}" for where, ranks in groups.items())
 
     def _where(self, rank: int) -> str:
+        if ending := self._reports.awaited_gpu.get(rank):
+            return f"  had {ending}, with work still queued on its GPU"
         if stack := format_stack(self._reports.stacks.get(rank)):
             return stack
         match self._reports.outcomes.get(rank):

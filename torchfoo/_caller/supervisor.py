@@ -14,7 +14,7 @@ from torchfoo._caller.signals import Interrupted, Signals
 from torchfoo._cluster.clock import Clock
 from torchfoo._errors import LaunchError, name_ranks, warn
 from torchfoo._group.activity import log_slow_exit
-from torchfoo._group.stuck import Stuck, are_in_step
+from torchfoo._group.stuck import LeftRunning, Stuck, are_in_step
 from torchfoo._options import Options
 from torchfoo._packing.calls import CallPacker
 from torchfoo._protocol import messages
@@ -50,6 +50,7 @@ class Supervisor:
         self.hostnames: list[str] = []  # by rank
         self.cause: Cause | LaunchError | None = None  # of the last call's failure
         self.terminated = False  # SIGTERM came, to the caller or to an agent
+        self.aborted = False  # in the last call, unfinished operations were made to fail
         self.agents = Agents(options, signals)
         self._options, self._output, self._signals = options, output, signals
         self._services = Services(packer, signals, self.agents.send_to)
@@ -59,13 +60,14 @@ class Supervisor:
         self._recalled_at: float | None = None
         self._last_progress: dict[int, Progress] = {}
 
-    def start(self, layout: Layout, restarts: int) -> None:
+    def start(self, layout: Layout, restarts: int, reusable: bool) -> None:
         self.agents.start(layout.hosts)
         self._starts = make_starts(layout, self.agents, restarts)
         self.setup = self._starts[0].ranks[0]
         for index, start in enumerate(self._starts):
             self.agents.send_to(index, start)
             self.hostnames += [layout.hosts[index].name] * len(start.ranks)
+        self._left_running = LeftRunning(reusable)
         self.state = State.IDLE
 
     def run(self, command: messages.Submit | messages.Resume, recall: bool) -> Reports:
@@ -73,8 +75,11 @@ class Supervisor:
         self._reports = reports = Reports(len(self.hostnames), self._clock.now(), self._steps == 0)
         self._steps += 1
         reports.progress = self._last_progress
-        self.cause, self._recalled_at, self._aborted = None, None, False
-        self.agents.send(command)
+        self.cause, self._recalled_at, self.aborted = None, None, False
+        how = command.how if isinstance(command, messages.Resume) else "send"
+        self._step = command.mode.number, how
+        mode = command.mode._replace(awaits_all=self._left_running.may_await_all(*self._step))
+        self.agents.send(command._replace(mode=mode))
         self.state = State.IN_CALL
         while self.state in (State.IN_CALL, State.RECALLING):
             self._listen()
@@ -87,18 +92,24 @@ class Supervisor:
         self._output.finish()
         self._interrupts = 0
         # A rank reports only what changes, and nothing at all while it holds the GIL.
-        self._last_progress = {r: Progress(r, p.counts) for r, p in reports.progress.items()}
+        self._last_progress = {
+            r: Progress(r, p.counts, taken_at=p.taken_at) for r, p in reports.progress.items()
+        }
         return reports
 
     def reset_group_if_broken(self) -> bool:
-        """For idle ranks. Only a recall can have broken it, and their next step makes a new one."""
-        if self._recalled_at is None:
-            return False
-        broken = self._aborted or self._reports.has_knock_on
-        if broken or not are_in_step(self._reports.progress.values()):
+        """For idle ranks. Their next step makes a new one."""
+        if broken := self._is_group_broken():
+            self.aborted = True
+            self._left_running.forget()
             self.agents.send(messages.ResetGroup())
-            return True
-        return False
+        return broken
+
+    def _is_group_broken(self) -> bool:
+        if self._recalled_at is None:
+            return self._left_running.abandoned
+        failed = self.aborted or self._reports.has_knock_on
+        return failed or not are_in_step(self._reports.progress.values())
 
     def close(self, after_failure: bool = False) -> None:
         try:
@@ -115,7 +126,11 @@ class Supervisor:
     def _decide(self, recall: bool) -> None:
         reports = self._reports
         if reports.all_went_well:
-            self.state = State.IDLE
+            ends = [outcome.progress for outcome in reports.outcomes.values()]
+            if stuck := self._left_running.check(*self._step, bool(reports.yielded), ends):
+                self._fail(stuck, recall)
+            else:
+                self.state = State.IDLE
         elif self._services.prompts.active and not reports.failures:
             self._services.serve_prompt()
             reports.clock_from = self._clock.now()
@@ -144,8 +159,8 @@ class Supervisor:
             self.state = State.IDLE
         elif waited > grace_period:
             self._end(Stop(signal.SIGKILL, spare_idle=True))
-        elif not self._aborted and (reports.all_blocked or waited > grace_period * 0.8):
-            self._aborted = True  # a rank that waits in a collective can't notice a signal
+        elif not self.aborted and (reports.all_blocked or waited > grace_period * 0.8):
+            self.aborted = True  # a rank that waits in a collective can't notice a signal
             self.agents.send(messages.Abort())
 
     def _end(self, order: Stop | messages.Close) -> None:

@@ -13,14 +13,24 @@ from torchfoo._caller.report import ErrorBuilder
 from torchfoo._caller.signals import Interrupted, Signals
 from torchfoo._caller.supervisor import State, Supervisor
 from torchfoo._caller.surroundings import SurroundingsTracker
-from torchfoo._errors import LaunchError, add_note, warn
+from torchfoo._cluster import devices
+from torchfoo._errors import LaunchError, tell
 from torchfoo._group.stuck import Stuck
 from torchfoo._packing.calls import CallPacker
 from torchfoo._protocol import messages
 from torchfoo._protocol.messages import CallMode, Exited, Resume, Submit
 from torchfoo._protocol.outcomes import Quit, Raised, Returned
 from torchfoo._world import callbacks
-from torchfoo._world.interface import REMADE, Failure, Paused, Step, Success, World
+from torchfoo._world.interface import (
+    NOT_UPDATED,
+    REMADE,
+    UNSURE,
+    Failure,
+    Paused,
+    Step,
+    Success,
+    World,
+)
 from torchfoo._world.invocation import Call, stateful_arguments
 
 _log = logging.getLogger("torchfoo")
@@ -123,7 +133,7 @@ class SupervisedWorld(World):
     def _run(self, command: Submit | Resume, mode: CallMode) -> Step:
         if self._supervisor is None:
             self._supervisor = self._new_supervisor()
-            self._supervisor.start(self._layout, self._restarts)
+            self._supervisor.start(self._layout, self._restarts, self._reusable)
         supervisor = self._supervisor
         self._output.begin(len(supervisor.hostnames))
         reports = supervisor.run(command, recall=self._reusable or mode.in_place)
@@ -133,6 +143,7 @@ class SupervisedWorld(World):
         finally:
             reports.outcomes.clear()  # their files would live as long as the user's traceback
             reports.failures.clear()
+            reports.raised.clear()
 
     def _pack_call(self, call: Call) -> messages.PackedCall:
         return self._packer.pack_call(call)
@@ -146,17 +157,29 @@ class SupervisedWorld(World):
         # A generator that is paused in rank 0 gives its `in_place` state only as it is closed.
         wanted = self._reusable or (mode.streams and (mode.in_place or error is None))
         goes_on = wanted and supervisor.state is State.IDLE
-        if goes_on and supervisor.reset_group_if_broken():
-            if error is None:
-                warn(REMADE)
-            elif self._reusable:
-                add_note(error, REMADE)
+        notes = []
+        # Even ranks that are about to exit must give up a broken group, or wait in destroying it.
+        is_idle = supervisor.state is State.IDLE
+        if is_idle and (wanted or error is None) and supervisor.reset_group_if_broken():
+            notes += [REMADE] * (self._reusable or (goes_on and reports.saw_sigint and not error))
+        if error or reports.saw_sigint:
+            notes += self._doubts(supervisor, reports, mode)
+        tell(notes, error)
         if error is None:
             return self._value(reports, supervisor.hostnames)
         if not goes_on:
             supervisor.close(after_failure=True)
             self.ended = errors.why_ended(error)
         return Failure(error)
+
+    def _doubts(self, supervisor: Supervisor, reports: Reports, mode: CallMode) -> list[str]:
+        """What the user must know of the weights that a call has left, if it was cut short."""
+        first, wanted = reports.outcomes.get(0), self._stateful.get(mode.number)
+        paused = isinstance(first, Returned) and first.yielded  # they come as it is closed
+        if wanted and not paused and not (first and first.effects.states):
+            return [] if reports.starting else [NOT_UPDATED]
+        on_gpus = supervisor.setup.backend == "none" or devices.uses_nccl(supervisor.setup.backend)
+        return [UNSURE] * bool(supervisor.aborted and on_gpus and (self._reusable or wanted))
 
     def _apply_effects(self, reports: Reports, mode: CallMode) -> None:
         """What the ranks leave behind in the caller, however the call has ended."""

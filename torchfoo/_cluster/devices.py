@@ -1,8 +1,8 @@
-"""The one module that touches CUDA: counting, naming and selecting GPUs, and their random state."""
+"""The one module that touches CUDA: finding GPUs, waiting for them, and their random state."""
 
 import ctypes
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 
 import torch
@@ -78,8 +78,37 @@ def unique_names() -> list[str]:
     return [str(torch.cuda.get_device_properties(i).uuid)[:13] for i in range(usable_count())]
 
 
+def has_started() -> bool:
+    return torch.cuda.is_initialized()
+
+
 def selected_index() -> int:
-    return torch.cuda.current_device() if torch.cuda.is_initialized() else 0
+    return torch.cuda.current_device() if has_started() else 0
+
+
+def current_stream() -> torch.Stream:
+    return torch.cuda.current_stream()
+
+
+def synchronize(device: torch.device, streams: Iterable[torch.Stream] | None) -> None:
+    """Wait for these streams and the usual ones, or for all of the GPU. It lets go of the GIL."""
+    if streams is None:
+        return torch.cuda.synchronize(device)
+    for stream in {torch.cuda.default_stream(device), torch.cuda.current_stream(device), *streams}:
+        stream.synchronize()
+
+
+def as_tensor(storage: torch.UntypedStorage) -> torch.Tensor:
+    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+
+
+def copy_storage(storage: torch.UntypedStorage, device: torch.device) -> torch.UntypedStorage:
+    """Through a tensor, since a storage's own copy holds the GIL while it waits for the GPU."""
+    return as_tensor(storage).to(device, copy=True).untyped_storage()
+
+
+def on_cpu(storage: torch.UntypedStorage) -> torch.UntypedStorage:
+    return storage if storage.device == CPU else copy_storage(storage, CPU)
 
 
 def driver_started() -> bool:
@@ -93,12 +122,12 @@ def driver_started() -> bool:
 
 def random_state() -> torch.Tensor | None:
     """The selected GPU's, if this process has started CUDA."""
-    return torch.cuda.get_rng_state() if torch.cuda.is_initialized() else None
+    return torch.cuda.get_rng_state() if has_started() else None
 
 
 def set_random_state(state: torch.Tensor, may_start: bool = True) -> None:
     """Left to wait for CUDA's start, torch would set it, and then apply any seed on top."""
-    if torch.cuda.is_initialized() or (may_start and usable_count()):
+    if has_started() or (may_start and usable_count()):
         torch.cuda.init()
         torch.cuda.set_rng_state(state)
 
@@ -107,6 +136,8 @@ def seed(number: int) -> None:
     torch.cuda.manual_seed_all(number)
 
 
-def pending_seeding() -> list[object]:
-    """Changes with each new seed, in a process that hasn't started CUDA."""
+def seeding() -> tuple[object, int | None]:
+    """Without starting CUDA: what changes with each new seed until it starts, and that seed."""
+    if has_started():
+        return None, torch.cuda.initial_seed()
     return torch_runtime.pending_cuda_seeding()

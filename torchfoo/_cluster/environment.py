@@ -26,6 +26,9 @@ _READ_AT_START = re.compile(
 _VOLATILE = {"PYTEST_CURRENT_TEST", "OLDPWD", "PWD", "_", "COLUMNS", "LINES"}
 _VOLATILE |= {"TORCHINDUCTOR_CACHE_DIR"}  # torch sets it when the caller first makes an optimizer
 
+# torchrun's sign that rank 0 is only a client of the store at MASTER_PORT, like the other ranks.
+AGENT_STORE = "TORCHELASTIC_USE_AGENT_STORE"
+
 
 def _inherited() -> dict[str, str]:
     with suppress(OSError):  # on Linux, the environment from before the program's first line

@@ -13,18 +13,24 @@ from torchfoo import _imports
 from torchfoo._cluster import cpu_cores, devices, environment
 from torchfoo._cluster.clock import Clock
 from torchfoo._cluster.identity import LauncherRank
-from torchfoo._errors import add_note, summarize, warn
+from torchfoo._errors import summarize, tell, warn
 from torchfoo._external import rendezvous, values
 from torchfoo._external.peers import Peers
 from torchfoo._external.values import Report
-from torchfoo._group import placement, process_group, sends, teardown, waits
+from torchfoo._group import operations, placement, process_group, teardown, waits
 from torchfoo._group.activity import log_slow_exit, users_threads
-from torchfoo._group.stuck import are_in_step, explain, find_uneven_yield, is_knock_on_text
+from torchfoo._group.stuck import (
+    LeftRunning,
+    are_in_step,
+    explain,
+    find_uneven_yield,
+    is_knock_on_text,
+)
 from torchfoo._options import Options
-from torchfoo._packing.calls import freeze, thaw
+from torchfoo._packing.parcel import freeze, thaw
 from torchfoo._private import torch_runtime
 from torchfoo._protocol.messages import CallMode
-from torchfoo._world.interface import REMADE, Failure, Paused, Step, Success, World
+from torchfoo._world.interface import REMADE, UNSURE, Failure, Paused, Step, Success, World
 from torchfoo._world.invocation import Call, Invocation, take_paused
 
 
@@ -41,12 +47,17 @@ class LauncherWorld(World):
         self._undo = ExitStack()
         self._peers: Peers | None = None
         self._failed = False
+        self._left_running = LeftRunning(reusable)
+        self._tracks_collectives = False
 
     def submit(self, call: Call, mode: CallMode) -> Step:
         if self._peers is None:
             self._start()
         elif not process_group.is_distributed():
             self._join()
+        if mode.streams and not self._tracks_collectives:
+            self._undo.enter_context(operations.tracking_collectives())
+            self._tracks_collectives = True
         return self._step(Invocation(call, mode), "send", None)
 
     def resume(self, mode: CallMode, how: str, value: Any) -> Step:
@@ -61,7 +72,7 @@ class LauncherWorld(World):
         ending, data, error = self._run(peers, running, how, sent)
         senders = self._me.world_size if running.mode.gather or error else 1
         broken = peers.recall.aborted or bool(error and is_knock_on_text(summarize(error)))
-        progress = waits.snapshot(rank, False) if self._reusable else None
+        progress = waits.snapshot(rank, not users_threads(but=peers.older_threads))
         value = values.fit_for_store(data, senders)
         reports = peers.meet(Report(ending, socket.gethostname(), value, progress, broken))
         endings = [report.ending for report in reports]
@@ -76,6 +87,13 @@ class LauncherWorld(World):
         yielded = [index for index, each in enumerate(endings) if each == "yielded"]
         if uneven := find_uneven_yield(yielded, len(reports)):
             return Failure(peers.blame(uneven.rank, explain(uneven), is_stuck=True))
+        ends = [report.progress for report in reports if report.progress]
+        if stuck := self._left_running.check(running.mode.number, how, bool(yielded), ends):
+            failure = peers.blame(stuck.rank, explain(stuck), is_stuck=True)
+            tell(self._remake_group(), failure)
+            return Failure(failure)
+        if self._left_running.abandoned:
+            tell(self._remake_group()[:1], None)
         if "exited" in (ending, endings[0]):
             return Failure(error or SystemExit(0))
         results: list[Any] = [thaw(each) if each else None for each in pickles]
@@ -92,10 +110,16 @@ class LauncherWorld(World):
         self, peers: Peers, running: Invocation, how: str, sent: Any
     ) -> tuple[str, bytes | None, BaseException | None]:
         """How the step has ended, the pickle that the others need, and its exception."""
-        rank = self._me.rank
+        rank, awaits_all = self._me.rank, self._left_running.may_await_all(running.mode.number, how)
         try:
             with peers.recall.allowed() if self._reusable else nullcontext():
-                yielded, value = running.step(how, sent)
+                try:
+                    yielded, value = running.step(how, sent)
+                except SystemExit as error:
+                    if not error.code:
+                        waits.await_gpu("returned", awaits_all)
+                    raise
+                waits.await_gpu("yielded" if yielded else "returned", awaits_all and not yielded)
             if running.mode.in_place:
                 value = value, running.states() if rank == 0 and not yielded else []
             data = freeze(value) if rank == 0 or running.mode.gather else None
@@ -108,11 +132,13 @@ class LauncherWorld(World):
                 first = peers.announce(rank, f"raised {summary}")
                 if first and is_knock_on_text(summary):
                     raise first from None
+                tell([UNSURE] * (running.mode.in_place and self._uses_nccl), error)
                 raise
             if peers.recall.interrupted:
                 return "interrupted", None, error
             peers.announce_trouble(rank, f"raised {summary}")
-            with suppress(Exception):
+            # A GPU tensor in it may be behind a stuck collective, which must then be aborted.
+            with suppress(Exception, KeyboardInterrupt), peers.recall.allowed():
                 return "raised", freeze(error), error
             return "raised", None, error
 
@@ -131,10 +157,16 @@ class LauncherWorld(World):
                 error.__cause__ = trouble
         progress = [report.progress for report in reports if report.progress]
         if any(report.group_is_broken for report in reports) or not are_in_step(progress):
-            teardown.leave_group(self._options.grace_period, abort=True)
-            self._join()
-            add_note(error, REMADE)
+            tell(self._remake_group(), error)
         return error
+
+    def _remake_group(self) -> list[str]:
+        """Returns what the user must know of that."""
+        notes = [REMADE, UNSURE] if self._uses_nccl else [REMADE]
+        teardown.leave_group(self._options.grace_period, abort=True)
+        self._left_running.forget()
+        self._join()
+        return notes if self._reusable else []
 
     def close(self) -> None:
         peers, self._peers = self._peers, None
@@ -164,9 +196,10 @@ class LauncherWorld(World):
             importlib.import_module(torch_runtime.DYNAMO)
         undo.callback(self._leave_group)
         group = self._join()
+        self._uses_nccl = process_group.uses_nccl()
         _warn_of_idle_gpus(group, me.rank)
         undo.enter_context(environment.patched(_variables(group, me, options)))
-        undo.enter_context(sends.counting())
+        undo.enter_context(operations.counting_messages())
         undo.enter_context(torch_runtime.default_timeout(options.timeout))
         # A launcher may have pinned this rank to its share of the cores.
         cores = min(cpu_cores.usable_cores() * group.local_size, os.cpu_count() or 1)

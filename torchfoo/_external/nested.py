@@ -4,7 +4,7 @@ import socket
 from typing import Any
 
 from torchfoo._group.collectives import all_gather
-from torchfoo._packing.calls import freeze, thaw
+from torchfoo._packing.parcel import freeze, thaw
 from torchfoo._protocol.messages import CallMode
 from torchfoo._world import invocation
 from torchfoo._world.interface import Step, Success, World

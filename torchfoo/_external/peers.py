@@ -58,6 +58,8 @@ class Peers:
         self.older_threads = threading.enumerate()
         self.recall = Recall()
         self._meetings = 0
+        self._published: Progress | None = None
+        self._awaited_gpu_before = -1  # the last meeting that this rank's GPU kept it from
         self._sockets = ExitStack()
         self._lifeline = self._tie(addresses)
         self._done = threading.Event()
@@ -169,7 +171,7 @@ class Peers:
 
     def _watch(self) -> None:
         """The thread: look for a failure twice a second, and then see to it that this rank ends."""
-        watch = waits.Watch(self._rank, self._grace_period)
+        watch = waits.Watch(self._rank, self._grace_period, self.older_threads)
         clock, calm_at = Clock(), 0.0
         while not (failure := self.failure()):
             if self._done.wait(2 * waits.TICK):
@@ -185,7 +187,7 @@ class Peers:
                 elif clock.now() - calm_at > self._grace_period + 1:
                     self.announce(*trouble[0])
                 elif clock.now() - calm_at > 0.75:  # it may be about to fail in the same way
-                    self.recall.press(own.blocked)
+                    self.recall.press(own.blocked and self._needs_others(own))
         if self._ends_process and not self._done.wait(_PATIENCE):
             text = f"torchfoo: ending rank {self._rank}, because {failure}"
             print(text, file=sys.stderr, flush=True)
@@ -193,12 +195,34 @@ class Peers:
             if not self._done.wait(self._grace_period):
                 os._exit(1)
 
+    def _publish(self, meeting: int, own: Progress) -> None:
+        if own != self._published:
+            self._published = own
+            self.store.set(f"progress/{self._rank}", pickle.dumps(own))  # type: ignore[arg-type]
+        if own.awaits_gpu and self._awaited_gpu_before != meeting:
+            self._awaited_gpu_before = meeting
+            self._append(f"meeting/{meeting}/finished", own)
+
+    def _everyones_progress(self) -> dict[int, Progress]:
+        return {p.rank: p for n in range(len(self._hosts)) for p in self._read(f"progress/{n}")}
+
+    def _needs_others(self, own: Progress) -> bool:
+        return bool(stuck.needs(own, self._everyones_progress()))
+
     def _look_for_hang(self, meeting: int, own: Progress) -> None:
-        if not own.blocked:
+        self._publish(meeting, own)
+        # torch enforces the timeout, but its clock doesn't run while nccl connects.
+        overdue = [wait for wait in own.waits if wait.seconds > wait.timeout + 1]
+        if not (own.blocked or overdue):
             return
         finished = {each.rank: each for each in self._read(f"meeting/{meeting}/finished")}
-        if self._rank not in finished and (found := stuck.find_abandoned([own], finished)):
+        if self._rank in finished and not own.awaits_gpu:
+            return
+        found = stuck.find_abandoned([own], finished)
+        if overdue and not found:
+            found = stuck.find_late(self._rank, overdue, self._everyones_progress(), finished)
+        if found:
             stack = "".join(traceback.format_stack(cpython.main_frame()))
-            text = f"has returned, and left rank {self._rank} waiting at:\n{stack}"
+            text = f"{stuck.explain(found)} Rank {self._rank} is at:\n{stack}"
             announce = self.announce_trouble if self._recalls else self.announce
             announce(found.rank, text, is_stuck=True)

@@ -48,18 +48,18 @@ class Activity:
         # Daemon threads often just poll. They count if nothing else is left to wait for.
         threads = users_threads() or threading.enumerate()
         threads = [t for t in {threading.main_thread(), *threads} if t.name != OUR_THREADS]
-        ids = sorted(t.native_id or 0 for t in threads if t is not threading.current_thread())
-        evidence = list(map(_cpu_time, ids)), _written(os.getpid()), _children(os.getpid(), ids)
+        times = {t.native_id or 0: cpu_time(t) for t in threads if t != threading.current_thread()}
+        evidence = times, _written(os.getpid()), _children(os.getpid(), sorted(times))
         now = self._clock.now()
         if waits_for_peers or evidence != self._evidence:
             self._evidence, self._worked_at = evidence, now
         return now - self._worked_at
 
 
-def _cpu_time(thread_id: int) -> int | None:
+def cpu_time(thread: threading.Thread) -> int | None:
     # Linux's name for that clock. `pthread_getcpuclockid` crashes if the thread has just ended.
     with suppress(OSError):
-        return time.clock_gettime_ns(~thread_id << 3 | 6)
+        return time.clock_gettime_ns(~(thread.native_id or 0) << 3 | 6)
     return None
 
 

@@ -16,6 +16,7 @@ import numpy
 import torch
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 
+from torchfoo._cluster import devices
 from torchfoo._group import containers, sharded
 from torchfoo._private import torch_state
 
@@ -91,6 +92,8 @@ def _is_bare_tensor(value: object) -> bool:
 
 
 def _loads(value: object) -> bool:
+    if devices.has_started():  # `torch.save` would wait for the GPU with the GIL held
+        devices.current_stream().synchronize()
     try:
         torch.save(value, buffer := io.BytesIO())
         torch.load(io.BytesIO(buffer.getvalue()), weights_only=True)

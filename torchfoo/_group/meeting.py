@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 import torch.distributed as dist
 
-from torchfoo._cluster import devices, network
+from torchfoo._cluster import devices, environment, network
 from torchfoo._group.placement import RankLocation
 
 # The last store lives on. If rank 0 closed it, a quicker rank's next setup could find the old
@@ -36,7 +36,7 @@ def open_store(
         store = _last_store[1]
         store.set_timeout(timeout)
     else:
-        torchrun_serves = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+        torchrun_serves = os.environ.get(environment.AGENT_STORE) == "True"
         fd = None
         if rank == 0 and not (torchrun_serves and str(port) == os.environ.get("MASTER_PORT")):
             if world_size == 1 and not listener:

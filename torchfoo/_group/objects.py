@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.utils.hooks import unserializable_hook
 
-from torchfoo._cluster.devices import CPU
+from torchfoo._cluster.devices import CPU, as_tensor
 from torchfoo._errors import warn
 from torchfoo._group.helpers import current_device
 from torchfoo._group.transfer import Piece
@@ -54,8 +54,7 @@ def to_pieces(obj: object, watch_leaves: bool) -> tuple[list[Piece], Layout]:
     loose = [t for key, t in pickler.need_grad.items() if key not in pickler.in_modules]
     pickler.dump([tensor for tensor in loose if watch_leaves or not tensor.is_leaf])
     pieces: list[Piece] = [memoryview(file.getvalue()), *(buffer.raw() for buffer in buffers)]
-    for _, storage in pickler.storages.values():
-        pieces.append(torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage))
+    pieces += [as_tensor(storage) for _, storage in pickler.storages.values()]
     return pieces, [(len(p), None if isinstance(p, memoryview) else p.device.type) for p in pieces]
 
 

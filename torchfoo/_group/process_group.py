@@ -2,6 +2,7 @@
 
 import os
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from datetime import timedelta
 from typing import NamedTuple
@@ -30,7 +31,7 @@ class GroupInfo(NamedTuple):
 
 
 _group_info: GroupInfo | None = None
-_aborted = False
+_aborted = _ever_aborted = False
 
 
 def is_distributed() -> bool:
@@ -47,14 +48,15 @@ def can_communicate() -> bool:
 
 def abort_nccl() -> None:
     """torch then forgets the group, though the user's function may still be running."""
-    global _aborted
-    _aborted = True
+    global _aborted, _ever_aborted
+    devices.select(_group_info.device if _group_info else devices.CPU)  # a thread starts on GPU 0
+    _aborted = _ever_aborted = True
     torch_runtime.abort_group()
 
 
 def group_info() -> GroupInfo | None:
     """This rank's place, if `setup_distributed` made the live group, or the user is to."""
-    if _group_info and (is_distributed() or _group_info.backend == "none"):
+    if _group_info and (is_distributed() or _aborted or _group_info.backend == "none"):
         return _group_info
     return None
 
@@ -134,21 +136,42 @@ def join(
         undo.enter_context(environment.patched(_variables(roster, rank, backend, sharing)))
         if backend == "none":
             torch_runtime.avoid_earlier_group_names(earlier_joins)
-        else:  # with `device_id`, nccl connects now, and so its first collective can be watched
-            dist.init_process_group(
-                backend,
-                store=dist.PrefixStore("group", store),
-                rank=rank,
-                world_size=world_size,
-                timeout=limit,
-                device_id=device if device != devices.CPU and devices.uses_nccl(backend) else None,
-            )
+        else:
+            _make_group(backend, store, rank, world_size, limit, device)
         own = roster.locations[rank]
         local_size = local_size or sum(location.host == own.host for location in roster.locations)
         _group_info = GroupInfo(
             roster, own.local_rank, local_size, device, store, undo.pop_all(), backend
         )
     return _group_info
+
+
+def _make_group(
+    backend: str,
+    store: "dist.Store",
+    rank: int,
+    world_size: int,
+    timeout: timedelta | None,
+    device: torch.device,
+) -> None:
+    def make() -> None:
+        devices.select(device)
+        dist.init_process_group(
+            backend,
+            store=dist.PrefixStore("group", store),
+            rank=rank,
+            world_size=world_size,
+            timeout=timeout,
+            # With it, nccl makes its communicator now. One that is being made can't be aborted.
+            device_id=device if device != devices.CPU and devices.uses_nccl(backend) else None,
+        )
+
+    if not _ever_aborted:
+        return make()
+    # An abort in the middle of a batch of sends leaves torch's count of open batches wrong, and
+    # then that thread can make no communicator.
+    with ThreadPoolExecutor(1) as fresh_thread:
+        fresh_thread.submit(make).result()
 
 
 def _choose_device(
@@ -179,7 +202,7 @@ def _variables(roster: Roster, rank: int, backend: str, sharing: bool) -> dict[s
     if sharing:  # NCCL refuses two ranks on one GPU, unless it takes them for two hosts
         variables["NCCL_HOSTID"] = f"torchfoo-rank-{rank}"
     if backend == "none":  # as under torchrun: torch's rank 0 shares our store, and opens no port
-        variables["TORCHELASTIC_USE_AGENT_STORE"] = "True"
+        variables[environment.AGENT_STORE] = "True"
     return variables
 
 

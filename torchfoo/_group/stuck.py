@@ -6,11 +6,11 @@ which count that rank must reach, and the rank has not reached it.
 
 import re
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import NamedTuple
 
 from torchfoo._errors import name_ranks
-from torchfoo._protocol.progress import MADE, Progress, Wait, message_counter
+from torchfoo._protocol.progress import MADE, ON_GPU, SPLITS, Progress, Wait, message_counter
 
 # What a rank raises because of another rank.
 _KNOCK_ON = re.compile(
@@ -63,8 +63,12 @@ def find_abandoned(waiters: Collection[Progress], finished: Mapping[int, Progres
     for waiter in waiters:
         if waiter.blocked:
             for wait in waiter.waits:
-                for rank in missing(wait, finished):
+                for rank in missing(wait, finished) if wait.awaited else ():
                     left_waiting.setdefault(rank, set()).add(waiter.rank)
+    return _most_missed(left_waiting)
+
+
+def _most_missed(left_waiting: Mapping[int, set[int]]) -> Stuck | None:
     if not left_waiting:
         return None
     rank = max(left_waiting, key=lambda rank: len(left_waiting[rank]))
@@ -72,28 +76,29 @@ def find_abandoned(waiters: Collection[Progress], finished: Mapping[int, Progres
 
 
 def find_late(
-    waiter: int, wait: Wait, ranks: Mapping[int, Progress], ended: Collection[int]
+    waiter: int, overdue: Collection[Wait], ranks: Mapping[int, Progress], ended: Collection[int]
 ) -> Stuck | None:
-    """Whom to blame once `wait` has timed out. A rank that waits in its turn passes it on."""
+    """Whom to blame for waits that have timed out. A rank that waits in its turn passes it on."""
     chain = [waiter]
-    needed = missing(wait, ranks)
+    needed = [rank for wait in overdue for rank in missing(wait, ranks)]
     while new := [rank for rank in needed if rank not in chain]:
-        onward = {rank: _needs(ranks[rank], ranks) for rank in new}
+        onward = {rank: needs(ranks[rank], ranks) for rank in new}
         if roots := [rank for rank in new if not onward[rank]]:
             late = min(roots, key=lambda rank: rank in ended)
-            others = {rank for rank in ranks if late in _needs(ranks[rank], ranks)}
+            others = {rank for rank in ranks if late in needs(ranks[rank], ranks)}
             return Stuck(late, sorted({*chain, *others}), "left" if late in ended else "late")
         chain.append(new[0])
         needed = onward[new[0]]
     if len(chain) == 1:
         return None
     # In a cycle none is first. The likeliest to be at fault is the one that most others need.
-    needed_by = Counter(rank for each in ranks.values() for rank in set(_needs(each, ranks)))
+    needed_by = Counter(rank for each in ranks.values() for rank in set(needs(each, ranks)))
     likeliest = max(chain, key=lambda rank: needed_by[rank])
     return Stuck(likeliest, sorted({*chain, *needed_by} - {likeliest}), "cycle")
 
 
-def _needs(progress: Progress, ranks: Mapping[int, Progress]) -> list[int]:
+def needs(progress: Progress, ranks: Mapping[int, Progress]) -> list[int]:
+    """The ranks that this one waits for."""
     return [rank for wait in progress.waits for rank in missing(wait, ranks)]
 
 
@@ -107,21 +112,86 @@ def find_uneven_yield(yielded: Collection[int], world_size: int) -> Stuck | None
     return Stuck(returned[0], sorted(yielded), "yielded less")
 
 
+def find_unmatched(
+    ranks: Collection[Progress], matters: Callable[[str, str], bool] = lambda *_: True
+) -> Stuck | None:
+    """Among idle ranks: one that hasn't done its part in another's operation.
+
+    Only the counters for which `matters(group, counter)` holds are compared.
+    """
+    by_rank = {each.rank: each for each in ranks}
+    collectives: dict[tuple[str, str], dict[int, int]] = {}  # by group and backend, each count
+    left_waiting: dict[int, set[int]] = {}
+    for own in ranks:
+        for group, counts in own.counts.items():
+            for counter, count in counts.items():
+                if counter == SPLITS or not (count and matters(group, counter)):
+                    continue
+                if " " not in counter:
+                    collectives.setdefault((group, counter), {})[own.rank] = count
+                    continue
+                way, peer, tag = counter.split()
+                theirs = message_counter("from" if way == "to" else "to", own.rank, tag)
+                peers = [] if peer == "any" else [int(peer)]
+                for rank in missing(Wait(peers, group, theirs, count, 0), by_rank):
+                    left_waiting.setdefault(rank, set()).add(own.rank)
+    for (group, backend), entered in collectives.items():
+        most = max(entered.values())
+        for rank in missing(Wait(list(by_rank), group, backend, most, 0), by_rank):
+            left_waiting.setdefault(rank, set()).update(r for r in entered if entered[r] == most)
+    return _most_missed(left_waiting)
+
+
 def are_in_step(ranks: Collection[Progress]) -> bool:
     """Whether idle ranks have matched all of each other's operations, so that the group is fit."""
-    if len({bool(rank.counts) for rank in ranks}) > 1:
-        return False
-    collectives: dict[tuple[str, str], set[int]] = {}  # by group and backend: the ranks' counts
-    unmatched = 0  # all sends, less all receives
-    for rank in ranks:
-        for group, counts in rank.counts.items():
-            for counter, count in counts.items():
-                way, _, peer = counter.partition(" ")
-                if peer:
-                    unmatched += {"to": count, "from": -count}.get(way, 0)
-                else:
-                    collectives.setdefault((group, counter), set()).add(count)
-    return not unmatched and all(len(counts) == 1 for counts in collectives.values())
+    counts = [item for rank in ranks for each in rank.counts.values() for item in each.items()]
+    receives_from_any = any(count for counter, count in counts if counter.startswith("from any"))
+    all_have_groups = len({bool(rank.counts) for rank in ranks}) == 1
+    return all_have_groups and not (receives_from_any or find_unmatched(ranks))
+
+
+class LeftRunning:
+    """Keeps what one call has posted from meeting the next call's, on one set of ranks.
+
+    nccl pairs operations by their order alone, and may finish a small send or broadcast that no
+    peer has joined. So a call must end with the ranks' counts in step. A paused generator needn't.
+    """
+
+    def __init__(self, reusable: bool) -> None:
+        self._reusable = reusable
+        self._generator: int | None = None  # the one that has left the counts out of step
+        self.abandoned = False  # the last step closed it like that, so the group must be remade
+
+    def may_await_all(self, number: int, how: str) -> bool:
+        """Whether nothing should still be running if this step of call `number` is its last."""
+        return self._generator is None or (self._generator == number and how != "close")
+
+    def check(
+        self, number: int, how: str, yielded: bool, ranks: Collection[Progress]
+    ) -> Stuck | None:
+        """After a step that went well in every rank: the one that left out an operation."""
+        self.abandoned = False
+        if not all(rank.finished for rank in ranks):  # a thread may yet do its part
+            return None
+        if not (unmatched := find_unmatched(ranks, self._matters)):
+            self._generator = None
+        elif yielded:
+            self._generator = self._generator or number
+        elif self.may_await_all(number, how):
+            return unmatched
+        else:
+            self.abandoned = self._generator == number
+        return None
+
+    def forget(self) -> None:
+        """The group has been given up."""
+        self._generator = None
+
+    def _matters(self, group: str, counter: str) -> bool:
+        # gloo matches messages by tag, and a daemon thread may be using a subgroup.
+        if counter == "gloo":
+            return self._reusable and group == "0"
+        return "nccl" in counter or counter.endswith(ON_GPU)
 
 
 def explain(stuck: Stuck, yielded: bool = False) -> str:

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import torch
 
 from torchfoo._packing import log_records
-from torchfoo._private import libraries
+from torchfoo._private import libraries, torch_runtime
 
 
 class Setting(NamedTuple):
@@ -121,7 +121,7 @@ AFTER_IMPORTS = {
     "logging.disable": Setting(lambda: logging.root.manager.disable, logging.disable),
     "loguru": Setting(libraries.loguru_state, log_records.forward_loguru),
     "default dtype": Setting(torch.get_default_dtype, torch.set_default_dtype),
-    "default device": Setting(lambda: torch.get_default_device().type, torch.set_default_device),
+    "default device": Setting(torch_runtime.default_device_type, torch.set_default_device),
     "grad mode": Setting(torch.is_grad_enabled, torch.set_grad_enabled),
     "autocast": _autocast("cpu"),
     "autocast on GPUs": _autocast("cuda"),

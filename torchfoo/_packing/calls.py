@@ -9,7 +9,7 @@ import inspect
 import multiprocessing
 import pickle
 import weakref
-from collections.abc import Callable, Container
+from collections.abc import Callable
 from types import FunctionType
 from typing import Any
 
@@ -28,7 +28,7 @@ from torchfoo._packing import (
     spares,
     user_modules,
 )
-from torchfoo._packing.parcel import pack, to_bytes, unpack
+from torchfoo._packing.parcel import pack, pack_result, unpack
 from torchfoo._packing.pickler import Pickler, can_pickle
 from torchfoo._packing.reducers import Deferred, Purpose
 from torchfoo._packing.unpicklable import check_arguments, labelled, naming_failure
@@ -223,17 +223,3 @@ def _import(name: str, again: bool) -> None:
     except ModuleNotFoundError as error:
         if not f"{name}.".startswith(f"{error.name}."):  # if the call needs it, it will say so
             raise
-
-
-def pack_result(value: Any, known: Container[Any]) -> Parcel:
-    with naming_failure([("the result", value)], Purpose.VALUE):
-        return pack(value, Pickler(Purpose.ANSWER, known))
-
-
-def freeze(value: Any) -> bytes:
-    """For a launcher's other processes, which get it as a caller would: on the CPU."""
-    return to_bytes(pack_result(value, []))
-
-
-def thaw(data: bytes | memoryview) -> Any:
-    return unpack(Parcel(data))[0]

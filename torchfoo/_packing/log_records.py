@@ -8,11 +8,11 @@ loguru's sinks are one more such logger, named None.
 import importlib
 import logging
 import math
-import pickle
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Any
 
+from torchfoo._packing import parcel
 from torchfoo._packing.contents import ATOMS
 from torchfoo._protocol.messages import Record
 
@@ -81,7 +81,7 @@ class Forwarder(logging.Handler):
 
 def _frozen(value: Any) -> tuple[bytes, str]:
     with suppress(Exception):
-        return pickle.dumps(value), repr(value)
+        return parcel.freeze(value), repr(value)
     return b"", repr(value)
 
 
@@ -142,7 +142,7 @@ def rebuild(message: Record) -> logging.LogRecord:
     for name, (pickled, text) in message.extras.items():
         setattr(record, name, text)
         with suppress(Exception):
-            setattr(record, name, pickle.loads(pickled))
+            setattr(record, name, parcel.thaw(pickled))
     return record
 
 

@@ -9,17 +9,18 @@ import linecache
 import mmap
 import pickle
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Any, BinaryIO, NamedTuple
 
 import torch
 from torch.utils.hooks import RemovableHandle
 
-from torchfoo._cluster.devices import CPU
+from torchfoo._cluster.devices import CPU, copy_storage, on_cpu
 from torchfoo._packing import definitions
 from torchfoo._packing.contents import as_array
 from torchfoo._packing.pickler import Pickler, stored
 from torchfoo._packing.reducers import Purpose
+from torchfoo._packing.unpicklable import naming_failure
 from torchfoo._private import torch_tensors
 from torchfoo._protocol.files import File, scratch_file
 from torchfoo._protocol.messages import Parcel
@@ -60,7 +61,7 @@ def pack(obj: object, pickler: Pickler) -> Parcel:
                 entries[key] = _Entry("share", handle, size)
             else:
                 how = "map" if size >= map_from and key not in packing.resizable else "copy"
-                offset = _append(out, as_array(storage.cpu()).data)
+                offset = _append(out, as_array(on_cpu(storage)).data)
                 entries[key] = _Entry(how, offset, size, storage.device.type)
         buffers = [_Entry("map", _append(out, data), data.nbytes) for data in pickler.buffers]
         index = entries, buffers, _append(out, body.getbuffer())
@@ -101,7 +102,7 @@ def unpack(
         as_array(storage).data[:] = where
         if origin != device.type or device == CPU:
             return storage
-        return torch.UntypedStorage(len(where), device=device).copy_(storage)
+        return copy_storage(storage, device)
 
     def load(file: Any, buffers: list[Any]) -> tuple[Any, list[Any]]:
         unpickler = _Unpickler(file, buffers=buffers)
@@ -136,7 +137,7 @@ def unpack(
         target = device if entry.device == device.type else CPU
         if entry.how == "map" and target == CPU:
             return storage
-        return torch.UntypedStorage(entry.size, device=target).copy_(storage)
+        return copy_storage(storage, target)
 
     with mmap.mmap(content.fd, size, access=mmap.ACCESS_READ) as file:
         (offset,) = _TRAILER.unpack(file[-_TRAILER.size :])
@@ -144,6 +145,20 @@ def unpack(
         storages.update((key, storage_of(entry)) for key, entry in entries.items())
         file.seek(start)
         return load(file, [as_array(storage_of(entry)).data for entry in buffers])
+
+
+def pack_result(value: Any, known: Container[Any]) -> Parcel:
+    with naming_failure([("the result", value)], Purpose.VALUE):
+        return pack(value, Pickler(Purpose.ANSWER, known))
+
+
+def freeze(value: Any) -> bytes:
+    """For a process that gets it as a caller would: on the CPU."""
+    return to_bytes(pack_result(value, []))
+
+
+def thaw(data: bytes | memoryview) -> Any:
+    return unpack(Parcel(data))[0]
 
 
 def to_bytes(parcel: Parcel) -> bytes:

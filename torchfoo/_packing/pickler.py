@@ -17,6 +17,7 @@ import cloudpickle
 import numpy
 import torch
 
+from torchfoo._cluster.devices import on_cpu
 from torchfoo._packing import (
     bytecode,
     changes,
@@ -220,7 +221,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             self.storages[key] = untyped
             return torch_tensors.typed, (Deferred(stored, key), dtype)
         if key not in self._replacements:
-            data = contents.as_array(untyped.cpu()).tobytes()
+            data = contents.as_array(on_cpu(untyped)).tobytes()
             self._replacements[key] = untyped, Deferred(stored, data, untyped.device.type)
         return torch_tensors.typed, (self._replacements[key][1], dtype)
 

@@ -1,6 +1,7 @@
 """Random state, as under torchrun: alike in all ranks if the script seeded torch, else not."""
 
 import random
+from collections.abc import Collection
 from typing import Any
 
 import numpy.random
@@ -8,76 +9,87 @@ import torch
 
 from torchfoo._cluster import devices
 
-# torch has no flag for "seeded". Its own seeds are 64 random bits, and people's are small.
-_SMALL = 1 << 48
+# torch has no flag for "seeded". Its own seeds are 64 random bits, or 53 for CUDA, and people's are
+# small.
+_SMALL, _SMALL_FOR_CUDA = 1 << 48, 1 << 32
+
+State = dict[str, Any]  # has "cpu" if torch was seeded there, and "cuda" likewise
 
 # Rank 0's last CUDA state, which a caller that hasn't started CUDA can't hold itself.
-_cuda_state: tuple[list[Any], bytes | None] = ([], None)
+_cuda_state: tuple[object, tuple[int, bytes] | None] = (None, None)
 
 
 class Streams:
     """In the caller: tells one set of ranks when to take the caller's state, and drop their own."""
 
     def __init__(self) -> None:
-        self._expected: dict[str, Any] | None = None
+        self._expected: State = {}
         self._number = 0
 
-    def capture(self) -> tuple[dict[str, Any] | None, int]:
-        """The state, if the caller seeded torch, and a number that changes when it is news."""
-        state = capture() if is_seeded() else None
-        if state != self._expected:
+    def capture(self) -> tuple[State, int]:
+        """The state, and a number that changes when the ranks don't have it yet."""
+        if (state := capture()) != self._expected:
             self._expected, self._number = state, self._number + 1
         return state, self._number
 
-    def go_on_from(self, state: dict[str, Any]) -> None:
-        """Take over where rank 0 stopped. That is no news to these ranks."""
-        _take_over(state)
+    def go_on_from(self, state: State) -> None:
+        """Continue from rank 0's random state. The next call needn't send it back."""
+        global _cuda_state
+        if "cpu" in state:
+            _restore_cpu(state["cpu"])
+        if "cuda" in state and state["cuda"][1]:
+            devices.set_random_state(_to_tensor(state["cuda"][1]), may_start=False)
+            _cuda_state = devices.seeding()[0], state["cuda"]
         self._expected = capture()
 
 
-def is_seeded() -> bool:
-    return not _SMALL <= torch.initial_seed() < (1 << 64) - _SMALL
+def capture(parts: Collection[str] | None = None) -> State:
+    """The state of these parts, or else of those that the user has seeded."""
+    seeding, cuda_seed = devices.seeding()
+    parts = _seeded_parts(cuda_seed) if parts is None else parts
+    state: State = {}
+    if "cpu" in parts:
+        kind, keys, *rest = numpy.random.get_state()
+        numpys = kind, keys.tolist(), *rest  # type: ignore[attr-defined]
+        state["cpu"] = _to_bytes(torch.get_rng_state()), numpys, random.getstate()
+    if "cuda" in parts:  # its seed, and its state if there is one yet
+        if (current := devices.random_state()) is not None:
+            state["cuda"] = cuda_seed, _to_bytes(current)
+        else:
+            state["cuda"] = (seeding is _cuda_state[0] and _cuda_state[1]) or (cuda_seed, None)
+    return state
 
 
-def capture() -> dict[str, Any]:
-    seeding, cuda = _cuda_state
-    if (state := devices.random_state()) is not None:
-        cuda = _to_bytes(state)
-    elif seeding != devices.pending_seeding():
-        cuda = None
-    kind, keys, *rest = numpy.random.get_state()
-    return {
-        "torch": _to_bytes(torch.get_rng_state()),
-        "cuda": cuda,
-        "numpy": (kind, keys.tolist(), *rest),  # type: ignore[attr-defined]
-        "random": random.getstate(),
-    }
+def _seeded_parts(cuda_seed: int | None) -> list[str]:
+    def is_below(limit: int, seed: int) -> bool:  # negative ones wrap around
+        return not limit <= seed % (1 << 64) < (1 << 64) - limit
+
+    cpu_seed = torch.initial_seed()
+    parts = ["cpu"] if is_below(_SMALL, cpu_seed) else []
+    limit = _SMALL if cuda_seed == cpu_seed else _SMALL_FOR_CUDA
+    if cuda_seed is not None and is_below(limit, cuda_seed):
+        parts.append("cuda")
+    return parts
 
 
-def start_from(state: dict[str, Any] | None) -> None:
+def start_from(state: State) -> None:
     """In a rank: take the caller's state, or shed the one that a fork came with."""
-    if state is None:
+    if "cpu" in state:
+        _restore_cpu(state["cpu"])
+    else:
         torch.default_generator.seed()
         numpy.random.seed()
-        return
-    _restore(state)
-    devices.seed(torch.initial_seed())
-    if state["cuda"]:
-        devices.set_random_state(_to_tensor(state["cuda"]))
+    if "cuda" in state:
+        seed, cuda = state["cuda"]
+        devices.seed(seed)
+        if cuda:
+            devices.set_random_state(_to_tensor(cuda))
 
 
-def _take_over(state: dict[str, Any]) -> None:
-    global _cuda_state
-    _restore(state)
-    if state["cuda"]:
-        devices.set_random_state(_to_tensor(state["cuda"]), may_start=False)
-    _cuda_state = (devices.pending_seeding(), state["cuda"])
-
-
-def _restore(state: dict[str, Any]) -> None:
-    torch.set_rng_state(_to_tensor(state["torch"]))
-    numpy.random.set_state(state["numpy"])
-    random.setstate(state["random"])
+def _restore_cpu(state: tuple[bytes, Any, Any]) -> None:
+    torch.set_rng_state(_to_tensor(state[0]))
+    numpy.random.set_state(state[1])
+    random.setstate(state[2])
 
 
 def _to_bytes(state: torch.Tensor) -> bytes:

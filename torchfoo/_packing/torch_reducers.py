@@ -9,6 +9,7 @@ from torch.nn.utils import parametrize
 from torchfoo._packing.contents import set_attributes
 from torchfoo._packing.reducers import Packing, Purpose, Rule, refuse
 from torchfoo._private import torch_tensors
+from torchfoo._world.optimizers import follow_parameters
 
 
 def _reduce_tensor(tensor: torch.Tensor, packing: Packing) -> Any:
@@ -58,7 +59,12 @@ def _reduce_optimizer(optimizer: torch.optim.Optimizer, packing: Packing) -> Any
     state = optimizer.__getstate__()
     extras = packing.sendable({k: v for k, v in vars(optimizer).items() if k not in state})
     args = kind, torch_tensors.hooked_classes(kind)
-    return torch_tensors.new_optimizer, args, {**state, **extras}
+    return torch_tensors.new_optimizer, args, {**state, **extras}, None, None, _fill_optimizer
+
+
+def _fill_optimizer(optimizer: torch.optim.Optimizer, state: dict[str, Any]) -> None:
+    optimizer.__setstate__(state)
+    follow_parameters(optimizer)
 
 
 def refuse_sharded(obj: object, packing: Packing) -> Any:

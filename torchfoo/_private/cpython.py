@@ -37,8 +37,12 @@ def calling_frame() -> FrameType:
     return sys._getframe(2)
 
 
+def frame_of(thread: threading.Thread) -> FrameType | None:
+    return sys._current_frames().get(thread.ident or 0)
+
+
 def main_frame() -> FrameType | None:
-    return sys._current_frames().get(threading.main_thread().ident or 0)
+    return frame_of(threading.main_thread())
 
 
 def hand_to_children(name: str, obj: object) -> None:
@@ -82,7 +86,7 @@ def finalize(obj: object) -> None:
 
 def is_idle_pool_worker(thread: threading.Thread) -> bool:
     """A `ThreadPoolExecutor` keeps its threads until exit. One with a task is in a deeper frame."""
-    frame = sys._current_frames().get(thread.ident or 0)
+    frame = frame_of(thread)
     return frame is not None and frame.f_code is concurrent.futures.thread._worker.__code__
 
 

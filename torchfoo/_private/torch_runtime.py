@@ -5,6 +5,7 @@ Nothing public tells how far a rank has come, or whether it waits.
 
 import json
 import math
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
@@ -18,6 +19,8 @@ import torch.distributed.distributed_c10d as c10d
 DYNAMO = "torch._dynamo"
 # What some releases of torch import in a process's first training step, at 8 ms a rank.
 LAZY_IMPORTS = ("torch.profiler._cupti_monitor",)
+# The method of a group that posts a batch of sends and receives, and gives their one `Work`.
+END_BATCH = "_end_coalescing"
 
 
 def groups() -> dict[str, Any]:
@@ -54,38 +57,40 @@ def timeout_of(backend: Any) -> float:
     return backend.options._timeout.total_seconds() if hasattr(backend, "options") else math.inf
 
 
-def _flight_records(entries: bool) -> list[dict[str, Any]]:
-    """gloo and the older nccl have a recorder each. From torch 2.15, so has every other backend."""
-    native: Any = torch._C._distributed_c10d
-    dumps = [native._dump_fr_trace_json(entries, True)]
-    if hasattr(native, "_dump_nccl_trace_json"):
-        dumps.append(native._dump_nccl_trace_json(entries, True))
-    if hasattr(native, "FlightRecorderHook"):
-        names = {backend.name() for group in groups().values() for backend in backends(group)}
-        for name in sorted(names - {"gloo"}):
-            with suppress(TypeError, RuntimeError):  # an older torch, or one without a recorder
-                dumps.append(native._dump_fr_trace_json(entries, True, backend=name))
-    return list(map(json.loads, dumps))
+def is_batching(group: Any) -> bool:
+    """Whether `batch_isend_irecv` holds this group's messages back, to post them together."""
+    return group in c10d._world.pg_coalesce_state
 
 
-def unfinished_statuses() -> list[object]:
-    """Quick, and changes whenever a collective ends. It may list a group that is in fact done."""
+def _flight_record(backend: str, entries: bool) -> dict[str, Any]:
+    """gloo and the older nccl have a recorder each."""
+    name = "_dump_nccl_trace_json" if backend == "nccl" else "_dump_fr_trace_json"
+    dump = getattr(torch._C._distributed_c10d, name, None)
+    # torch 2.8 and 2.9 read the recorder's size at its first use, and that is set with the group.
+    return json.loads(dump(entries, True)) if dump and groups() else {}
+
+
+def unfinished_statuses(backend: str) -> list[object]:
+    """Quick, and changes whenever an operation ends. It may list a group that is in fact done."""
     return [
         status
-        for record in _flight_records(entries=False)
-        for status in record.get("pg_status", {}).items()
+        for status in _flight_record(backend, entries=False).get("pg_status", {}).items()
         if status[1]["last_enqueued_collective"] != status[1]["last_completed_collective"]
     ]
 
 
-def unfinished_collectives() -> Iterator[tuple[str, str, int, float]]:
-    """Each one's group, backend, number and timeout, oldest first."""
-    for record in _flight_records(entries=True):
-        for entry in record.get("entries", ()):
-            if not (entry["retired"] or entry["is_p2p"]):  # gloo never updates `state`
-                backend = entry["profiling_name"].partition(":")[0]
-                number, timeout = entry["collective_seq_id"], entry["timeout_ms"] / 1000
-                yield entry["process_group"][0], backend, number, timeout
+def unfinished_in_gloo() -> Iterator[tuple[str, int, float]]:
+    """Each collective's group, number and timeout, oldest first."""
+    for entry in _flight_record("gloo", entries=True).get("entries", ()):
+        is_gloos = entry["profiling_name"].startswith("gloo:")
+        if is_gloos and not (entry["retired"] or entry["is_p2p"]):  # gloo never updates `state`
+            yield entry["process_group"][0], entry["collective_seq_id"], entry["timeout_ms"] / 1000
+
+
+def splits() -> tuple[str, int] | None:
+    """The default group's name and the number of groups begun, if each is split from that one."""
+    world: Any = c10d._world.default_pg
+    return (world.group_name, c10d._world.group_count) if world and world.bound_device_id else None
 
 
 def group_being_made(frame: FrameType | None) -> tuple[str, list[int], float] | None:
@@ -129,6 +134,17 @@ def abort_group() -> None:
     c10d._abort_process_group()
 
 
-def pending_cuda_seeding() -> list[Any]:
-    """Seeding calls that wait for CUDA to start. They show a new seed without starting it."""
-    return torch.cuda._lazy_seed_tracker.get_calls()
+def pending_cuda_seeding() -> tuple[object, int | None]:
+    """The last seeding call that waits for CUDA to start, and its seed if it names one."""
+    calls = [call[0] for call in torch.cuda._lazy_seed_tracker.get_calls() if call]
+    if not calls:
+        return None, None
+    cells = dict(zip(calls[-1].__code__.co_freevars, calls[-1].__closure__ or (), strict=True))
+    return calls[-1], cells["seed"].cell_contents if "seed" in cells else None
+
+
+def default_device_type() -> str:
+    """`torch.get_default_device` makes a tensor to learn the index, and so a CUDA context."""
+    modes = reversed(torch.overrides._get_current_function_mode_stack())
+    kind = getattr(sys.modules.get("torch.utils._device"), "DeviceContext", ())
+    return next((mode.device.type for mode in modes if isinstance(mode, kind)), "cpu")

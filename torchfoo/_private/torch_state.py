@@ -27,6 +27,11 @@ def release_sparse_tensors() -> None:
     torch._utils._validate_loaded_sparse_tensors()
 
 
+def set_step_hook(optimizer: Any, hook: Callable[..., None]) -> None:
+    """Have it run before each step. `register_step_pre_hook` would add it again at each call."""
+    optimizer._optimizer_step_pre_hooks["torchfoo"] = hook
+
+
 def resume_within(loader: Any, context: AbstractContextManager[None]) -> None:
     """A `StatefulDataLoader` takes up its loaded state at its next `iter()`, with no hook there."""
 

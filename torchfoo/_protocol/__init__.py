@@ -16,7 +16,7 @@
             Interrupt ────────────▶ Interrupt, then SIGINT ───▶
             ◀──────────────── Stack
             Abort ────────────────▶ a byte ───────────────────▶ make collectives fail
-            ◀───────────────────────── Returned, Raised or Quit
+            ◀──────────────── Returned, Quit or Raising, Raised
     idle    Drop, Surroundings, ResetGroup ───────────────────▶
     close   Close or Stop ────────▶ Exit ─────────────────────▶ clean up
                                     ◀───────────────── Imported

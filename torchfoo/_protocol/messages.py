@@ -29,7 +29,7 @@ class PackedCall(NamedTuple):
     needs_spares: bool  # its code looks definitions up in a way that a rank can't notice
     imports: bytes
     settings: bytes
-    random: dict[str, Any] | None  # None if the caller never seeded torch
+    random: dict[str, Any]  # empty if the caller never seeded torch
     random_number: int  # while it stays the same, ranks keep their own random streams
     authkey: bytes | None  # for Manager proxies, on the caller's own host
 
@@ -80,6 +80,7 @@ class CallMode(NamedTuple):
     keep: bool = False
     in_place: bool = False
     logged: bool = True  # False for our own calls, which get no folder in `log_dir`
+    awaits_all: bool = True  # False: some generator has left operations running
 
 
 class Submit(NamedTuple):

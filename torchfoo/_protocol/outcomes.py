@@ -42,4 +42,10 @@ class Raised(NamedTuple):
     error: Parcel | None
 
 
+class Raising(NamedTuple):
+    """Comes ahead of `Raised` on a GPU, where packing the rest may wait for a stuck collective."""
+
+    raised: Raised
+
+
 Outcome = Returned | Quit | Raised

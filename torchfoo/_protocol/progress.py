@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 MADE = "made"  # the counter that is 1 in every rank that has made a group
+SPLITS = "groups begun"  # the default group's count of `new_group` calls, where all ranks take part
+ON_GPU = "gpu"  # the tag of every send and receive under nccl
 
 
 def message_counter(way: str, peer: int | str, tag: int | str) -> str:
@@ -22,6 +24,7 @@ class Wait(NamedTuple):
     timeout: float  # torch's limit for it
     seconds: float = 0.0
     pooled: bool = False  # a receive from any source: the peers must reach `count` together
+    awaited: bool = True  # False: it was left running, and holds nothing up yet
 
 
 @dataclass(frozen=True)
@@ -33,4 +36,5 @@ class Progress:
     blocked: bool = False  # it has waits, and its main thread has stood still for a second
     idle: bool = False  # it has done no work for `grace_period`
     finished: bool = False  # its function has ended, and has left no thread that might communicate
+    awaits_gpu: str = ""  # it has "returned" or "yielded" likewise, but its GPU still has work
     taken_at: float = field(default=0.0, compare=False)  # by the rank's own clock

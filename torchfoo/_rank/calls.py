@@ -15,7 +15,8 @@ from torchfoo._group.process_group import START_TIME
 from torchfoo._packing import random_state
 from torchfoo._private import cpython
 from torchfoo._protocol.messages import Attach, Resume, Running, Submit
-from torchfoo._protocol.outcomes import Effects, Outcome, Quit, Raised, Returned
+from torchfoo._protocol.outcomes import Effects, Outcome, Quit, Raised, Raising, Returned
+from torchfoo._protocol.progress import Progress
 from torchfoo._rank import patches, process
 from torchfoo._rank.connection import Rank
 from torchfoo._rank.watch import WatchThread
@@ -38,7 +39,8 @@ class CallRunner:
             self._listener = socket.socket(fileno=os.dup(attach.listener.fd))
         self._on_sigint: Any = self._raise_interrupt
         self._group_was_reset = False
-        self._is_first, self._seeded, self._saw_sigint = True, False, False
+        self._is_first, self._saw_sigint = True, False
+        self._seeded: list[str] = []  # the parts of the random state that the caller sent
 
     def run(self, command: Submit | Resume) -> Outcome:
         rank, stage, running = self._setup.rank, "start", None
@@ -51,9 +53,12 @@ class CallRunner:
                 if self._group_was_reset:
                     self._join_group()
                 stage, running, how = "call", take_paused(command.mode), command.how
+                running.mode = command.mode
                 sent = self._opener.unpack(command.value, current_device())
             stage = "call"
             yielded, value = self._step(running, how, sent)
+            ending = "yielded" if yielded else "returned"
+            waits.await_gpu(ending, command.mode.awaits_all and not yielded)
             stage = "result"
             parcel = self._opener.pack(value) if rank == 0 or command.mode.gather else None
             effects = self._effects(None if yielded else running, finished=not yielded)
@@ -68,7 +73,7 @@ class CallRunner:
         self._group_was_reset = True
 
     def _open(self, submit: Submit) -> Invocation:
-        self._seeded = submit.call.random is not None
+        self._seeded = list(submit.call.random)
         self._opener.prepare(submit.call, imports_first=self._setup.backend not in ("gloo", "nccl"))
         joined = self._join_group()
         try:
@@ -77,6 +82,8 @@ class CallRunner:
             if joined:  # or one rank's slow imports would count against another's `timeout`
                 process_group.await_all(joined)
         patches.apply(patches.BEFORE_EACH_CALL, self._rank)
+        if submit.mode.streams:
+            patches.track_collectives()
         return Invocation(call, submit.mode)
 
     def _join_group(self) -> process_group.GroupInfo | None:
@@ -120,7 +127,7 @@ class CallRunner:
     def _effects(self, ended: Invocation | None, finished: bool) -> Effects:
         first = self._setup.rank == 0
         return Effects(
-            random_state.capture() if first and finished and self._seeded else None,
+            random_state.capture(self._seeded) if first and finished and self._seeded else None,
             self._opener.pack(ended.states()) if first and ended and ended.stateful else None,
             tuple(callbacks.by_token),
             self._saw_sigint or self._on_sigint != self._raise_interrupt,  # the user's own handler
@@ -128,15 +135,24 @@ class CallRunner:
 
     def _failed(self, error: BaseException, stage: str, running: Invocation | None) -> Outcome:
         rank, effects, parcel = self._setup.rank, Effects(), None
-        with suppress(Exception):  # as after an error that has left the GPU unusable
-            effects = self._effects(running, finished=stage != "start")
-        if isinstance(error, SystemExit) and stage == "call":
-            code = error.code if isinstance(error.code, int | None) else str(error.code)
-            return Quit(rank, self._watch.end(), effects, code)
+        quits = isinstance(error, SystemExit) and stage == "call"
         frames = error.__traceback__
         while frames and is_ours(frames.tb_frame):
             frames = frames.tb_next
-        text = "".join(traceback.format_exception(type(error), error, frames)).rstrip()
+        summary = summarize(error)
+        with suppress(Exception):  # as after an error that has left the GPU unusable
+            if not quits and devices.has_started():
+                lines = "Traceback (most recent call last):\n", *traceback.format_tb(frames)
+                text = "".join(lines) + summary
+                early = Raised(rank, Progress(rank), effects, stage, summary, text, None)
+                self._connection.send(Raising(early))
+            elif isinstance(error, SystemExit) and not error.code:
+                waits.await_gpu("returned", bool(running and running.mode.awaits_all))
+            effects = self._effects(running, finished=stage != "start")
+        if quits and isinstance(error, SystemExit):
+            code = error.code if isinstance(error.code, int | None) else str(error.code)
+            return Quit(rank, self._watch.end(), effects, code)
         with suppress(Exception):  # the caller then makes do with the text
             parcel = self._opener.pack(error)
-        return Raised(rank, self._watch.end(), effects, stage, summarize(error), text, parcel)
+        text = "".join(traceback.format_exception(type(error), error, frames)).rstrip()
+        return Raised(rank, self._watch.end(), effects, stage, summary, text, parcel)

@@ -4,13 +4,14 @@ The caller's own settings, patches and log handlers are not these: they travel w
 `_packing`.
 """
 
+import functools
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from typing import Any
 
 from torchfoo import _imports
-from torchfoo._group import sends
+from torchfoo._group import operations
 from torchfoo._group.helpers import current_device
 from torchfoo._private import pytest_hooks, torch_runtime
 from torchfoo._protocol.requests import Callback, Compare
@@ -23,7 +24,13 @@ _for_good = ExitStack()  # never closed
 
 
 def _count_sends_and_receives(rank: Rank) -> None:
-    _for_good.enter_context(sends.counting())
+    _for_good.enter_context(operations.counting_messages())
+
+
+@functools.cache
+def track_collectives() -> None:
+    """From the rank's first generator on."""
+    _for_good.enter_context(operations.tracking_collectives())
 
 
 def _give_subgroups_the_timeout(rank: Rank) -> None:

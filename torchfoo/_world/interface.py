@@ -11,6 +11,11 @@ REMADE = (
     "The process group was left in the middle of a collective, and has been made afresh. Wrappers "
     "of the old one, such as DDP's, must be made again."
 )
+UNSURE = (
+    "The GPUs went on with the work that was queued behind an aborted collective, perhaps an "
+    "optimizer's step. So kept and in_place weights may not be those of the last whole step."
+)
+NOT_UPDATED = "The in_place arguments are as they were, since rank 0 couldn't send its state."
 
 
 class Success(NamedTuple):

@@ -9,7 +9,10 @@ import weakref
 from collections.abc import Callable, Generator, Iterator
 from typing import Any, NamedTuple
 
+import torch
+
 from torchfoo._protocol.messages import CallMode
+from torchfoo._world.optimizers import follow_parameters
 
 # What this process holds as a rank, by the number of the call that made it.
 _kept: dict[int, Any] = {}
@@ -61,7 +64,11 @@ class Invocation:
             if self._generator is None:
                 func, args, kwargs = self._call
                 args = tuple(map(_own_object, args))
-                result = func(*args, **{name: _own_object(v) for name, v in kwargs.items()})
+                kwargs = {name: _own_object(value) for name, value in kwargs.items()}
+                for argument in (*args, *kwargs.values()):
+                    if issubclass(type(argument), torch.optim.Optimizer):
+                        follow_parameters(argument)
+                result = func(*args, **kwargs)
                 if self.mode.keep:
                     _kept[self.mode.number] = result
                     return False, None
