@@ -11,6 +11,7 @@ nox.options.reuse_existing_virtualenvs = True
 nox.options.error_on_missing_interpreters = True
 
 TORCH = "torch==2.13.0"
+CUDA_TORCH = "torch==2.14.1"  # the release that the simulator is made for
 SIDE_BY_SIDE = ["--numprocesses=4"]  # the tests spend much of their time waiting
 ONE_MACHINE = ["-m", "not cluster and not integration"]
 PROJECT = nox.project.load_toml("pyproject.toml")
@@ -58,28 +59,58 @@ def integrations(session):
     session.run("pytest", "-m", "integration", "--numprocesses=2", *session.posargs)
 
 
+def test_on_gpus(session, four=(), two=()):
+    """The tests of ranks, and the docs. `four` and `two` are commands that give that many GPUs."""
+    ranks = ["tests/group", "tests/external", "tests/test_generators.py", "tests/test_ranks.py"]
+    ranks += [f"tests/caller/test_{name}.py" for name in ("failures", "restarts", "signals")]
+    marks = "not (cluster or integration or cpu) and (gpu or not slow)"
+    session.run(*four, "pytest", *SIDE_BY_SIDE, "-m", marks, *(session.posargs or ranks))
+    if not session.posargs:
+        session.run(*two, "pytest", "--numprocesses=2", "-m", "example and not integration")
+
+
 @nox.session
 def gpu(session):
-    """Run the tests that need a GPU, nccl between two ranks among them. One GPU is enough."""
-    install(session, "test")
+    """Run the tests on real GPUs. One is enough for most; with four, nothing skips."""
+    install(session, "test", torch=CUDA_TORCH)
     session.run("python", "-c", "import torch; assert torch.cuda.is_available(), 'no usable GPU'")
-    session.run("pytest", "-m", "gpu", *session.posargs)
+    test_on_gpus(session)
+
+
+@nox.session
+def simulated(session):
+    """Run those tests on simulated GPUs. Needs g++. `-- cluster` adds Slurm, `-- soak` soaks."""
+    install(session, "test", "cluster", torch=CUDA_TORCH, options=["-e", "tests/simgpu"])
+    session.env["SIMGPU_SPIN"] = "0"  # there are more ranks than cores
+    four, two = (("simgpu", f"--gpus={count}", "--") for count in (4, 2))
+    if session.posargs[:1] == ["soak"]:
+        session.run(*two, "python", "tests/soak_programs.py", *(session.posargs[1:] or ["200"]))
+        return
+    if session.posargs == ["cluster"]:
+        session.posargs.clear()
+        on_the_test_bed(session, *four, "pytest", "-m", "cluster and gpu")
+    if not session.posargs:
+        session.run("pytest", "--numprocesses=3", "tests/simgpu")
+    test_on_gpus(session, four, two)
+
+
+def on_the_test_bed(session, *command):
+    testbed = os.path.abspath("tests/testbed")
+    session.run(testbed, "install", external=True)
+    with tempfile.TemporaryDirectory(prefix="bed-") as folder:
+        options = {"env": {"TMPDIR": folder}, "external": True}
+        try:
+            session.run(testbed, "up", **options)
+            session.run(testbed, "exec", *command, **options)
+        finally:
+            session.run(testbed, "down", **options)
 
 
 @nox.session
 def cluster(session):
     """Test on two hosts with ssh, Slurm, Open MPI and MPICH. Needs root, on Debian."""
     install(session, "test", "cluster")
-    testbed = os.path.abspath("tests/testbed")
-    session.run(testbed, "install", external=True)
-    with tempfile.TemporaryDirectory(prefix="bed-") as folder:
-        session.env["TMPDIR"] = folder
-        try:
-            session.run(testbed, "up", external=True)
-            pytest = os.path.join(session.bin, "pytest")
-            session.run(testbed, "exec", pytest, "-m", "cluster", *session.posargs, external=True)
-        finally:
-            session.run(testbed, "down", external=True)
+    on_the_test_bed(session, "pytest", "-m", "cluster", *session.posargs)
 
 
 @nox.session(python="3.10")

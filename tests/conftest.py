@@ -1,5 +1,4 @@
 import os
-import runpy
 import sys
 import tempfile
 import time
@@ -10,15 +9,26 @@ import support
 import torch
 
 import torchfoo
-from torchfoo._cluster import devices
 
 support.adopt_orphans()
 
 
+GPUS = torch.cuda.device_count()
+MOST_RANKS = 4  # that an ordinary test starts
+
+
 def pytest_collection_modifyitems(items):
     for item in items:
-        if item.get_closest_marker("gpu") and not torch.cuda.device_count():
-            item.add_marker(pytest.mark.skip(reason="needs a CUDA GPU"))
+        if (mark := item.get_closest_marker("gpu")) and (needed := max((1, *mark.args))) > GPUS:
+            item.add_marker(pytest.mark.skip(reason=f"needs {needed} CUDA GPUs"))
+
+
+def hide_gpus(monkeypatch):
+    """From new processes, and from this one, which ignores the variable once CUDA has started."""
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    if GPUS:
+        for name, value in {"device_count": 0, "is_available": False}.items():
+            monkeypatch.setattr(torch.cuda, name, lambda value=value: value)
 
 
 @pytest.fixture(autouse=True)
@@ -33,9 +43,11 @@ def clean_room(request, monkeypatch, tmp_path, tmp_path_factory):
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(temporary.parent / "inductor"))
     monkeypatch.setenv("TORCHFOO_START_METHOD", "forkserver")
     monkeypatch.setenv("PATH", os.path.dirname(sys.executable), prepend=os.pathsep)
-    if not request.node.get_closest_marker("gpu"):
-        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    marked = request.node.get_closest_marker
+    if marked("cpu") or (GPUS < MOST_RANKS and not (marked("gpu") or marked("example"))):
+        hide_gpus(monkeypatch)
     torch.default_generator.seed()
+    torch.cuda.seed_all()
     yield
     if request.node.get_closest_marker("cluster"):
         torchfoo.shutdown()
@@ -61,15 +73,9 @@ def start_method(request, monkeypatch):
 
 
 @pytest.fixture
-def eight_gpus(monkeypatch):
-    """Make-believe ones, named a to h, in this process and in those that it starts."""
-    folder = support.ROOT / "tests/make_believe"
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "a,b,c,d,e,f,g,h")
-    monkeypatch.setenv("PYTHONPATH", str(folder), prepend=os.pathsep)
-    monkeypatch.syspath_prepend(folder)
-    replacements = runpy.run_path(str(folder / "sitecustomize.py"))["replacements"]
-    for name, value in replacements(torch).items():
-        monkeypatch.setattr(devices, name, value)
+def two_gpus():
+    """The options for two ranks over nccl. They share the GPU if there is only one."""
+    return {"devices": [0, 1] if GPUS > 1 else [0, 0], "backend": "nccl"}
 
 
 @pytest.fixture

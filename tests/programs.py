@@ -1,6 +1,7 @@
-"""Seeded random programs that are healthy, and the same with one operation removed.
+"""Seeded random programs that are healthy, and the same with one operation missing or stray.
 
 A program is one list of steps for each rank, cut from a single global order, so it can't deadlock.
+On GPUs the programs also queue long kernels, use side streams, and leave results unread.
 Run as a script under torchrun: `programs.py SEED...`, or `programs.py broken SEED`.
 """
 
@@ -16,6 +17,9 @@ import torch.distributed as dist
 
 import torchfoo as tfoo
 
+GPUS = torch.cuda.device_count()
+WAYS = ["plain", "plain", "async", *["unread", "side stream"] * (GPUS > 1)]
+
 
 class Program(NamedTuple):
     size: int
@@ -25,18 +29,20 @@ class Program(NamedTuple):
 
 def healthy(seed):
     rng = random.Random(seed)
-    size = rng.randint(2, 4)
+    size = rng.randint(2, min(GPUS, 4) if GPUS > 1 else 4)
     everyone = list(range(size))
     members = [everyone, *(sorted(rng.sample(everyone, rng.randint(2, size))) for _ in range(3))]
     groups = [(ranks, rng.choice(["all_reduce", "barrier", "all_gather"])) for ranks in members]
     steps, present, slow = [[] for _ in everyone], everyone.copy(), 2
     for tag in range(1, rng.randint(8, 30)):
         kind = rng.choices(["collective", "message", "any", "delay", "leave"], [6, 6, 2, 3, 1])[0]
+        if kind == "any" and GPUS > 1:  # nccl has no receive from any source
+            kind = "queued work"
         one, other = rng.sample(present, 2)
         if kind == "collective":
             number = rng.randrange(3)  # the last group is the background threads'
             for rank in members[number] if set(members[number]) <= set(present) else ():
-                steps[rank].append(("collective", number, rng.random() < 0.3))
+                steps[rank].append(("collective", number, rng.choice(WAYS)))
         elif kind == "message":
             steps[one].append(("send", other, rng.random() < 0.3))
             steps[other].append(("recv", one, rng.random() < 0.3))
@@ -44,10 +50,10 @@ def healthy(seed):
             for rank in set(present) - {one}:
                 steps[rank].append(("send to any", one, tag))
                 steps[one].append(("recv from any", tag))
-        elif kind == "delay":
+        elif kind in ("delay", "queued work"):
             long = slow > 0 and rng.random() < 0.5  # long enough for the watch to look closely
             slow -= long
-            steps[one].append(("sleep", rng.uniform(1.5, 2.5) if long else rng.uniform(0, 0.1)))
+            steps[one].append((kind, rng.uniform(1.5, 2.5) if long else rng.uniform(0, 0.1)))
         elif len(present) > 2:
             present.remove(one)
     for rank in members[3] if rng.random() < 0.3 else ():
@@ -58,57 +64,71 @@ def healthy(seed):
 def broken(seed):
     """A program, and the rank that lacks an operation. Nobody could name a sender to `any`."""
     program, rng = healthy(seed), random.Random(seed)
-    steps = [[step for step in own if step[0] not in ("sleep", "thread")] for own in program.steps]
+    steps = [[step for step in own if step[0] not in ("delay", "thread")] for own in program.steps]
     kinds = "collective", "send", "recv"
     places = [(r, n) for r, own in enumerate(steps) for n, s in enumerate(own) if s[0] in kinds]
     if not places:
         return broken(seed + 10**6)
     victim, index = rng.choice(places)
-    del steps[victim][index]
+    if program.size == 2 and rng.random() < 0.5:  # the other rank makes a stray collective
+        stray = "collective", rng.randrange(3), rng.choice(WAYS)
+        steps[1 - victim].insert(rng.randint(0, len(steps[1 - victim])), stray)
+    else:
+        del steps[victim][index]
     return program._replace(steps=steps), victim
 
 
 def execute(program):
     groups = [None, *(dist.new_group(ranks) for ranks, _ in program.groups[1:])]
+    device, sums = tfoo.current_device(), []
 
-    def collective(number, later=False):
-        (ranks, kind), value = program.groups[number], torch.ones(1)
+    def one():
+        return torch.ones(1, device=device)
+
+    def collective(number, way="plain"):
+        if way == "side stream":
+            with torch.cuda.stream(torch.cuda.Stream()):
+                return collective(number, "unread")
+        (ranks, kind), value = program.groups[number], one()
         arguments = {"all_reduce": [value], "barrier": []}
-        arguments["all_gather"] = [[torch.ones(1) for _ in ranks], value]
-        work = getattr(dist, kind)(*arguments[kind], group=groups[number], async_op=later)
-        if later:
+        arguments["all_gather"] = [[one() for _ in ranks], value]
+        work = getattr(dist, kind)(*arguments[kind], group=groups[number], async_op=way == "async")
+        if way == "async":
             work.wait()
+        if kind == "all_reduce":
+            sums.append((value.item() if way == "plain" else value, len(ranks)))
 
     for step in program.steps[tfoo.get_rank()]:
         match step:
-            case "collective", number, later:
-                collective(number, later)
+            case "collective", number, way:
+                collective(number, way)
             case ("send" | "recv") as kind, peer, True:
-                getattr(dist, f"i{kind}")(torch.ones(1), peer).wait()
+                getattr(dist, f"i{kind}")(one(), peer).wait()
             case ("send" | "recv") as kind, peer, False:
-                getattr(dist, kind)(torch.ones(1), peer)
+                getattr(dist, kind)(one(), peer)
             case "send to any", peer, tag:
-                dist.send(torch.ones(1), peer, tag=tag)
+                dist.send(one(), peer, tag=tag)
             case "recv from any", tag:
-                dist.recv(torch.ones(1), tag=tag)
-            case "sleep", seconds:
+                dist.recv(one(), tag=tag)
+            case "delay", seconds:
                 time.sleep(seconds)
+            case "queued work", seconds:
+                torch.cuda._sleep(int(seconds * 1e9))
             case "thread", seconds, join:
                 thread = threading.Timer(seconds, collective, [3])
                 thread.start()
                 if join:
                     thread.join()
-    return "done"
+    return sums[:]
 
 
 def run_healthy(seed):
     program = healthy(seed)
-    return (
-        list(tfoo.launch(execute, (program,), world_size=program.size)) == ["done"] * program.size
-    )
+    results = tfoo.launch(execute, (program,), world_size=program.size)
+    return all(total == expected for sums in results for total, expected in sums)
 
 
-RIGHT = "alone", "first in a cycle", "in a cycle"
+RIGHT = "alone", "alone, at the timeout", "first in a cycle", "in a cycle"
 
 
 def run_broken(seed):
@@ -123,7 +143,9 @@ def run_broken(seed):
             if error.rank == victim:
                 return "first in a cycle"
             return "in a cycle" if str(victim) in named else headline
-        return "alone" if error.rank == victim else headline
+        if error.rank != victim:
+            return headline
+        return "alone, at the timeout" if "past the timeout" in headline else "alone"
     except Exception as error:
         return repr(error)
     return "no error"

@@ -23,6 +23,7 @@ import torch
 import torchfoo as tfoo
 
 HANG = 90  # seconds
+MOST_RANKS = min(torch.cuda.device_count(), 4) if torch.cuda.device_count() > 1 else 4
 
 
 def fail():
@@ -70,7 +71,7 @@ def work(fault, victim, moment, _):
             if fault == "return early":
                 return None
             FAULTS[fault][0]()
-        tfoo.all_reduce(torch.ones(1000))
+        tfoo.all_reduce(support.ones(1000))
     return tfoo.get_rank()
 
 
@@ -85,7 +86,8 @@ def from_outside(fault, victim, delay, done, hit):
         agents = psutil.Process().children()
         ranks = [rank for agent in agents for rank in agent.children()]
         ranks = [rank for rank in ranks if "resource_tracker" not in str(rank.cmdline())]
-        sorted(ranks, key=lambda rank: rank.pid)[victim].kill()
+        with_store = torch.cuda.device_count() > 1  # whose process comes first
+        sorted(ranks, key=lambda rank: rank.pid)[victim + with_store].kill()
         hit.append(victim)
     except (IndexError, psutil.Error):  # not there yet, or no longer
         pass
@@ -93,7 +95,7 @@ def from_outside(fault, victim, delay, done, hit):
 
 def one_call(rng):
     """Returns what was planted, and whether the outcome was right."""
-    size, spawn = rng.randint(2, 4), rng.random() < 0.03
+    size, spawn = rng.randint(2, MOST_RANKS), rng.random() < 0.03
     fault = rng.choice([*FAULTS, *OUTSIDE, *OUTSIDE, "return early", "none"])
     victim, moment = rng.randrange(size), None
     if fault in FAULTS:
@@ -173,9 +175,9 @@ def abandon(rng):
     """Leave a generator or a `Ranks` to the collector, or kill their caller."""
     how = rng.choices(["generator", "Ranks", "killed caller"], [10, 10, 1])[0]
     if how == "generator":
-        next(tfoo.parallelize(rng.randint(2, 4), start_method="forkserver")(count_up)())
+        next(tfoo.parallelize(rng.randint(2, MOST_RANKS), start_method="forkserver")(count_up)())
     elif how == "Ranks":
-        next(tfoo.Ranks(rng.randint(2, 4), start_method="forkserver").run(count_up))
+        next(tfoo.Ranks(rng.randint(2, MOST_RANKS), start_method="forkserver").run(count_up))
     else:
         code = "import os, torchfoo; ranks = torchfoo.Ranks(2); os.kill(os.getpid(), 9)"
         support.run(sys.executable, "-c", code, check=False)

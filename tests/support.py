@@ -78,6 +78,25 @@ def is_alive(pid):
     return not int(flags) & 4  # PF_EXITING
 
 
+def ones(*size):
+    """On this rank's device."""
+    import torch
+
+    import torchfoo
+
+    return torch.ones(size or 1, device=torchfoo.current_device())
+
+
+def gpu_name(index=None):
+    """Of a visible GPU, or of this rank's. It is the same in every process."""
+    import torch
+
+    import torchfoo
+
+    device = torchfoo.current_device() if index is None else index
+    return str(torch.cuda.get_device_properties(device).uuid)
+
+
 def warm_agents():
     from torchfoo._caller import pool
 

@@ -47,6 +47,7 @@ def test_launch_returns_every_value():
         results[0] = None
 
 
+@pytest.mark.cpu
 def test_launch_makes_a_group_even_of_one():
     results = tfoo.launch(place)
     assert list(results) == [(0, 1, True)]
@@ -59,6 +60,7 @@ def test_launch_starts_from_the_options_of_a_decorated_function():
     assert list(tfoo.launch(decorated, world_size=3)) == ["a", "a", "a"]
 
 
+@pytest.mark.cpu
 def test_a_world_of_one_runs_here_with_no_group_and_no_copies():
     @tfoo.parallelize
     def same(items):
@@ -70,12 +72,14 @@ def test_a_world_of_one_runs_here_with_no_group_and_no_copies():
     assert (pid, where) == (os.getpid(), (0, 1, False))
 
 
+@pytest.mark.cpu
 def test_force_gives_a_world_of_one_a_process_and_a_group():
     pid, where = tfoo.parallelize(force=True)(lambda: (os.getpid(), place()))()
     assert pid != os.getpid()
     assert where == (0, 1, True)
 
 
+@pytest.mark.cpu
 def test_the_world_size_is_worked_out_at_each_call(monkeypatch):
     size = tfoo.parallelize()(tfoo.get_world_size)
     for text, expected in (("2", 2), (" 3 ", 3), ("", 1)):
@@ -350,6 +354,7 @@ def test_the_address_and_port_come_from_options_or_the_environment(monkeypatch):
     assert tfoo.parallelize(2)(meeting)() == ("127.0.0.1", port)
 
 
+@pytest.mark.cpu
 def test_ranks_share_the_cores_unless_the_user_set_a_thread_count(monkeypatch):
     from torchfoo._cluster import cpu_cores
 
@@ -382,6 +387,7 @@ def test_by_default_ranks_are_spawned_by_torch_and_nothing_stays(monkeypatch):
     assert "spawn_main" in " ".join(command)
 
 
+@pytest.mark.cpu
 def test_on_windows_a_world_of_one_works_and_more_says_so():
     source = """
         import os, signal, socket, sys, torch, torch._dynamo, numpy.random
@@ -435,6 +441,7 @@ def torchruns_main():
 
 
 @pytest.mark.parametrize(("size", "total"), [(None, 1), (2, 3)])
+@pytest.mark.cpu
 def test_with_backend_none_the_function_makes_its_own_group(size, total):
     assert tfoo.parallelize(size, backend="none")(torchruns_main)() == total
     with tfoo.Ranks(size, backend="None") as ranks:
@@ -443,6 +450,7 @@ def test_with_backend_none_the_function_makes_its_own_group(size, total):
         tfoo.setup_distributed(0, 1, backend="none")
 
 
+@pytest.mark.cpu
 def test_torchs_errors_about_the_group_name_the_option():
     with pytest.raises(ValueError, match=r'(?s)twice.*backend="none"'):
         tfoo.launch(torch.distributed.init_process_group, ("gloo",))
@@ -450,6 +458,7 @@ def test_torchs_errors_about_the_group_name_the_option():
         tfoo.parallelize()(torch.distributed.barrier)()
 
 
+@pytest.mark.cpu
 def test_in_a_world_of_one_show_ranks_holds(capfd, caplog):
     def speak(items):
         print("hidden")
@@ -464,6 +473,7 @@ def test_in_a_world_of_one_show_ranks_holds(capfd, caplog):
     assert (capfd.readouterr(), caplog.messages) == (("the caller's own\n", ""), ["after"])
 
 
+@pytest.mark.cpu
 def test_in_a_world_of_one_log_dir_leaves_nested_calls_alone():
     def outer():
         return tfoo.parallelize(2)(place)(), tfoo.parallelize()(place)()

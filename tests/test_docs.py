@@ -25,6 +25,7 @@ def blocks(page, language):
     return re.findall(f"^```{language}\n(.*?)^```$", page.read_text(), re.DOTALL | re.MULTILINE)
 
 
+@pytest.mark.cpu
 def test_the_first_example(monkeypatch):
     monkeypatch.delenv("TORCHFOO_START_METHOD")
     done = run(sys.executable, ROOT / "examples/digits.py")
@@ -51,6 +52,7 @@ def follow_tutorial(step, *more):
     return run("env", *shlex.split(command), *more).stdout.splitlines()
 
 
+@pytest.mark.example
 @pytest.mark.slow
 def test_the_tutorial_on_one_machine():
     for step, start in enumerate(["epoch 9: ", "epoch 9 on 2 ranks", "epoch 9 on 2 ranks"], 1):
@@ -82,6 +84,7 @@ def test_the_tutorial_shows_what_changes_from_script_to_script():
     [page for page in PAGES if blocks(page, "python") and page.name not in ON_THE_TEST_BED],
     ids=lambda page: page.name,
 )
+@pytest.mark.example
 @pytest.mark.slow
 def test_a_pages_code_runs_and_prints_what_it_says(page):
     """A page's blocks are one script. A comment after a `print` is a line of its output."""

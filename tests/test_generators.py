@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import leftovers, script
+from support import leftovers, ones, script
 
 import torchfoo as tfoo
 
@@ -188,6 +188,7 @@ def test_on_caller_in_a_module_that_the_ranks_import(module, start_method):
     assert reporting.SEEN == ["ab", "c", "d"]
 
 
+@pytest.mark.cpu
 def test_on_caller_from_threads_and_loader_workers():
     seen = []
     note = tfoo.on_caller(lambda batch: seen.extend(batch) or batch)
@@ -223,7 +224,7 @@ def fit(model, extras, steps, then=int):
     ddp = tfoo.make_ddp(model)
     for _ in range(steps):
         extras["optimizer"].zero_grad()
-        ddp(torch.ones(2)).sum().backward()
+        ddp(ones(2)).sum().backward()
         extras["optimizer"].step()
         extras["scheduler"].step()
     then()
@@ -264,7 +265,7 @@ def test_in_place_gives_the_callers_objects_rank_zeros_state(then, error):
         except error:
             pass
 
-    torch.testing.assert_close(states_after(run), states_after(fit))
+    torch.testing.assert_close(states_after(run), states_after(fit), check_device=False)
 
 
 def test_in_place_with_a_generator_that_is_left_early():
@@ -302,7 +303,8 @@ def test_if_every_rank_catches_ctrl_c_the_call_returns():
                 time.sleep(0.5)
                 os.kill(CALLER, signal.SIGINT)
                 time.sleep(HOUR)
-            model(torch.ones(1)).backward()
+            model(ones()).backward()
+            model.module.weight.grad.item()
         except KeyboardInterrupt:
             return "stopped early"
 

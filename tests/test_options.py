@@ -134,6 +134,7 @@ def test_a_bad_variable_is_named(monkeypatch, name, value):
         tfoo.launch(print)
 
 
+@pytest.mark.cpu
 def test_what_only_the_call_can_show_fails_before_any_start():
     Path("file").touch()
     for options, words in [

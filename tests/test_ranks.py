@@ -17,7 +17,7 @@ from pathlib import Path
 import psutil
 import pytest
 import torch
-from support import is_alive, leftovers, run, start, torchrun, until, write
+from support import is_alive, leftovers, ones, run, start, torchrun, until, write
 
 import torchfoo as tfoo
 
@@ -56,6 +56,7 @@ def test_calls_share_the_ranks_and_their_group(start_method):
             use()
 
 
+@pytest.mark.cpu
 def test_a_world_of_one_stays_here():
     with tfoo.Ranks() as ranks:
         counter = ranks.keep(Counter)
@@ -173,7 +174,7 @@ def test_an_error_on_every_rank_costs_nothing():
         assert not hasattr(caught.value, "__notes__")
         with pytest.raises(SystemExit):
             ranks.run(sys.exit, 3)
-        ranks.run(lambda ddp: ddp(torch.ones(1)).backward(), ddp)
+        ranks.run(lambda ddp: ddp(ones()).backward(), ddp)
 
 
 def raise_beside_a_collective():
@@ -182,7 +183,7 @@ def raise_beside_a_collective():
 
 def interrupt_a_deadlock():
     tfoo.rank_zero_only(threading.Timer(0.3, os.kill, [CALLER, signal.SIGINT]).start)()
-    torch.distributed.recv(torch.ones(1), (tfoo.get_rank() + 1) % 3)
+    torch.distributed.recv(ones(), (tfoo.get_rank() + 1) % 3)
 
 
 @pytest.mark.parametrize(

@@ -20,7 +20,7 @@ import psutil
 import pytest
 import torch
 import torch.distributed as dist
-from support import leftovers
+from support import leftovers, ones
 
 import torchfoo as tfoo
 
@@ -183,8 +183,8 @@ def test_a_late_send_as_a_ranks_last_act_is_no_hang():
     def work():
         if tfoo.get_rank():
             time.sleep(2)
-            return dist.send(torch.ones(1), 0)
-        dist.recv(tensor := torch.zeros(1), numpy.int64(1))
+            return dist.send(ones(), 0)
+        dist.recv(tensor := 0 * ones(), numpy.int64(1))
         time.sleep(1.5)
         return tensor
 
@@ -218,6 +218,7 @@ def test_the_agent_is_killed(start_method):
         on_rank(0, kill_agent)
 
 
+@pytest.mark.cpu
 def test_the_result_is_kept_if_the_agent_is_killed_after_all_returned():
     def work():
         atexit.register(os.kill, os.getppid(), signal.SIGKILL)
@@ -256,8 +257,8 @@ def in_a_subgroup():
     [
         extra_batch,
         in_a_subgroup,
-        lambda: tfoo.get_rank() or dist.recv(torch.ones(1), src=1),
-        lambda: tfoo.get_rank() or dist.all_reduce(torch.ones(1), async_op=True).wait(),
+        lambda: tfoo.get_rank() or dist.recv(ones(), src=1),
+        lambda: tfoo.get_rank() or dist.all_reduce(ones(), async_op=True).wait(),
         lambda: tfoo.get_rank() or dist.new_group([0, 1]),
     ],
     ids=["uneven batches", "subgroup", "recv", "async", "new_group"],
@@ -341,7 +342,7 @@ def test_a_dozen_calls_at_once():
 def test_one_host_listens_on_loopback_alone():
     def listening():
         dist.new_group([0, 1])
-        processes = (psutil.Process(), psutil.Process().parent())
+        processes = (agent := psutil.Process().parent(), *agent.children())
         return {c.laddr.ip for p in processes for c in p.net_connections() if c.status == "LISTEN"}
 
     assert list(tfoo.launch(listening, world_size=2)) == [{"127.0.0.1"}] * 2

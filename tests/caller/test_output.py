@@ -43,6 +43,7 @@ def test_a_call_that_goes_well_prints_and_writes_nothing(start_method, capfd):
     assert os.listdir() == []
 
 
+@pytest.mark.cpu
 def test_output_reaches_the_current_stream_as_it_happens():
     class Watcher(io.StringIO):
         def write(self, text):
@@ -145,6 +146,7 @@ def test_records_reach_the_callers_handlers_once_each(start_method, caplog):
     assert seen == [(rank, "app.train", "INFO", "loss 0.5", 3) for rank in (0, 1)]
 
 
+@pytest.mark.cpu
 def test_unpicklable_records_and_exceptions(caplog):
     @tfoo.parallelize(force=True)
     def work():
@@ -160,6 +162,7 @@ def test_unpicklable_records_and_exceptions(caplog):
     assert "KeyError: 'inner'" in caplog.text
 
 
+@pytest.mark.cpu
 def test_records_from_loader_workers(caplog):
     def collate(batch):
         logging.warning("batch %s", batch)
@@ -211,6 +214,7 @@ def test_warnings_are_shown(capsys):
     assert "UserWarning: careful" in capsys.readouterr().err
 
 
+@pytest.mark.cpu
 def test_no_record_is_lost_at_a_crash(caplog):
     def work():
         for number in range(3000):
@@ -222,6 +226,7 @@ def test_no_record_is_lost_at_a_crash(caplog):
     assert caplog.messages == list(map(str, range(3000)))
 
 
+@pytest.mark.cpu
 def test_prints_and_records_keep_their_order(capsys):
     def work():
         for number in range(0, 400, 2):

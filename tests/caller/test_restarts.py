@@ -57,6 +57,7 @@ def test_exits_and_bad_results_never_restart(caplog):
     assert "Restarting" not in caplog.text
 
 
+@pytest.mark.cpu
 def test_a_world_of_one_gets_its_own_process():
     @tfoo.parallelize(max_restarts=1)
     def work():
@@ -81,7 +82,7 @@ def train(path, crash_at=None):
             crash()
         torch.manual_seed(step * 100 + tfoo.get_rank())
         optimizer.zero_grad()
-        model(torch.randn(16, 8)).square().mean().backward()
+        model(torch.randn(16, 8, device=tfoo.current_device())).square().mean().backward()
         optimizer.step()
         schedule.step()
         tfoo.save_checkpoint(path, {**state, "step": step + 1})

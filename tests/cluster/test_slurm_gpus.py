@@ -1,4 +1,4 @@
-"""Slurm's make-believe GPUs, fanning out under srun, and submitit. These run on `testbed`."""
+"""Slurm's GPUs, fanning out under srun, and submitit. These run on `testbed`."""
 
 import os
 import shlex
@@ -14,25 +14,21 @@ import torchfoo as tfoo
 pytestmark = [pytest.mark.cluster, pytest.mark.leaves_files]
 
 
-@pytest.fixture(autouse=True)
-def only_slurm_gives_gpus(eight_gpus, monkeypatch):
-    monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
-    monkeypatch.setenv("TORCHFOO_START_METHOD", "forkserver")
-
-
 GPUS = """
     import json, socket
 
     def own_gpu():
+        assert tfoo.all_reduce(torch.ones(1, device="cuda")).item() == 1
         names = os.environ["CUDA_VISIBLE_DEVICES"].split(",")
         return f"{socket.gethostname()[-1]}:{names[tfoo.current_device().index]}"
 
     options = json.loads(sys.argv[1])
-    sys.stdout.write(" ".join(tfoo.launch(own_gpu, backend="gloo", **options)) + "\\n")
+    sys.stdout.write(" ".join(tfoo.launch(own_gpu, **options)) + "\\n")
 """
 ALL = "1:0 1:1 1:2 1:3 2:0 2:1 2:2 2:3\n"
 
 
+@pytest.mark.gpu(4)
 @pytest.mark.parametrize(
     ("command", "options", "expected"),
     [
@@ -76,10 +72,11 @@ def test_an_srun_inside_an_interactive_shell():
     assert (output.count("world of 1;"), output.count("world of 2;")) == (1, 2)
 
 
+@pytest.mark.gpu(4)
 def test_a_submitit_job_gets_its_gpus_and_its_signal():
     import submitit
 
-    @tfoo.parallelize(backend="gloo")
+    @tfoo.parallelize()
     def train(folder):
         warned = []
         signal.signal(signal.SIGUSR2, lambda *_: warned.append(True))
@@ -95,7 +92,7 @@ def test_a_submitit_job_gets_its_gpus_and_its_signal():
         executor.update_parameters(gpus_per_node=2, time=5, setup=[f"export PYTHONPATH={path}"])
         return executor.submit(train, os.getcwd())
 
-    path = shlex.quote(f"{os.environ['PYTHONPATH']}:{Path(__file__).parent.parent}")
+    path = shlex.quote(str(Path(__file__).parent.parent))
     job = submit()
     files("ready-*", 2)
     run("scancel", "--signal=USR2", job.job_id)

@@ -50,6 +50,7 @@ def test_the_table(variables, expected):
     assert identity.detect(dict(pair.split("=") for pair in variables.split())) == expected
 
 
+@pytest.mark.cpu
 def test_left_over_variables_get_a_warning_that_names_both(monkeypatch):
     for pair in f"{SRUN} RANK=0 WORLD_SIZE=1 MASTER_ADDR=localhost".split():
         monkeypatch.setenv(*pair.split("="))
@@ -184,18 +185,18 @@ def test_one_failing_rank_ends_them_all(body, words):
     assert second_code
 
 
-@pytest.mark.slow
-def test_a_launchers_ranks_that_see_overlapping_gpus_each_get_a_free_one(eight_gpus):
-    """By its local rank alone, each would take b."""
+@pytest.mark.gpu(2)
+def test_a_launchers_ranks_that_see_overlapping_gpus_each_get_a_free_one():
+    """By its local rank alone, each would take GPU 1."""
     ends = ranks_by_hand("""
-        os.environ["CUDA_VISIBLE_DEVICES"] = ["b,a", "a,b"][int(os.environ["ME"])]
+        os.environ["CUDA_VISIBLE_DEVICES"] = ["1,0", "0,1"][int(os.environ["ME"])]
 
         def own_gpu():
             return os.environ["CUDA_VISIBLE_DEVICES"].split(",")[tfoo.current_device().index]
 
-        print(*tfoo.launch(own_gpu, rank_env={"RANK": "ME", "WORLD_SIZE": "US"}, backend="gloo"))
+        print(*tfoo.launch(own_gpu, rank_env={"RANK": "ME", "WORLD_SIZE": "US"}))
     """)
-    assert [(output.splitlines()[-1], code) for output, code in ends] == [("b a", 0)] * 2
+    assert [(output.splitlines()[-1], code) for output, code in ends] == [("1 0", 0)] * 2
 
 
 def test_a_launcher_that_leaves_gpus_unused_gets_a_warning():

@@ -1,4 +1,4 @@
-"""Which GPUs ranks get, on make-believe ones."""
+"""Which GPUs ranks get, and on which ones each process makes a context."""
 
 import os
 import threading
@@ -7,112 +7,145 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import files, warm_agents
+from support import files, gpu_name, script, warm_agents
 
 import torchfoo as tfoo
 from torchfoo._cluster import cpu_cores
 
-pytestmark = pytest.mark.usefixtures("eight_gpus")
+pytestmark = pytest.mark.gpu(4)
+simulated = pytest.mark.skipif("SIMGPU_MACHINE" not in os.environ, reason="asks the simulator")
 
 
-def own_gpu():
-    device = tfoo.current_device()
-    return (
-        "cpu"
-        if device.type == "cpu"
-        else os.environ["CUDA_VISIBLE_DEVICES"].split(",")[device.index]
-    )
+@pytest.fixture
+def letters():
+    """Calls the machine's GPUs a, b, c and so on."""
+    known = {gpu_name(index): chr(ord("a") + index) for index in range(torch.cuda.device_count())}
+    return lambda names: "".join(known[name] for name in names)
 
 
 def view():
-    return own_gpu(), os.environ["CUDA_VISIBLE_DEVICES"]
+    """The rank's own GPU, and then all that it sees."""
+    seen = list(map(gpu_name, range(torch.cuda.device_count())))
+    return [gpu_name(), *seen] if tfoo.current_device().type == "cuda" else seen
 
 
-def test_devices_chooses_the_gpus_and_the_world_size():
+def test_devices_chooses_the_gpus_and_the_world_size(letters):
     def look(**options):
-        return list(tfoo.launch(view, **options))
+        return list(map(letters, tfoo.launch(view, **options)))
 
-    assert look(devices="3,2", backend="gloo") == [("d", "d,c"), ("c", "d,c")]
-    assert look(devices="cpu", world_size=2) == [("cpu", "")] * 2
-    assert look(devices="cpu") == [("cpu", "")]
-    assert look(world_size=1, backend="gloo") == [("a", "a,b,c,d,e,f,g,h")]
-    assert tfoo.parallelize(devices="cuda:5")(view)() == ("f", "f")
-    assert tfoo.parallelize(devices="cpu")(view)() == ("cpu", "")
-    with pytest.raises(ValueError, match=r"devices has GPU 8, but those on \S+ are \[0, 1, .*7\]"):
-        tfoo.launch(Path("started").touch, devices=[0, 8])
+    assert look(devices="3,2") == ["ddc", "cdc"]
+    assert look(devices="cpu", world_size=2) == ["", ""]
+    assert look(devices="cpu") == [""]
+    assert look(world_size=1)[0].startswith("aabcd")
+    assert letters(tfoo.parallelize(devices="cuda:2")(view)()) == "cc"
+    assert tfoo.parallelize(devices="cpu")(view)() == []
+    with pytest.raises(ValueError, match=r"devices has GPU 99, but those on \S+ are \[0, 1, 2, 3"):
+        tfoo.launch(Path("started").touch, devices=[0, 99])
     assert not os.listdir()
 
 
-def test_a_repeated_index_shares_a_gpu_as_if_between_hosts():
+@pytest.mark.parametrize("backend", ["auto", "nccl"])
+def test_a_repeated_index_shares_a_gpu(letters, backend):
     def look():
-        return own_gpu(), torch.distributed.get_backend(), os.environ["NCCL_HOSTID"]
+        total = tfoo.all_reduce(torch.ones(1, device=tfoo.current_device()), "sum").item()
+        return gpu_name(), torch.distributed.get_backend(), total
 
-    gpus, backends, hosts = zip(*tfoo.launch(look, devices=[1, 1, 0]), strict=True)
-    assert (gpus, set(backends), len(set(hosts))) == (("b", "b", "a"), {"gloo"}, 3)
+    gpus, *rest = zip(*tfoo.launch(look, devices=[1, 1, 0], backend=backend), strict=True)
+    assert (letters(gpus), *map(set, rest)) == ("bba", {backend.replace("auto", "gloo")}, {3})
 
 
-@pytest.mark.slow
-def test_calls_from_threads_take_separate_gpus_and_keep_their_warm_processes():
+def test_calls_from_threads_take_separate_gpus_and_keep_their_warm_processes(letters):
     def work(turn):
         Path(f"{turn}-{os.getpid()}").touch()
-        files(f"{turn}-*", 8)
-        return own_gpu(), torch.get_num_threads(), os.getppid()
+        files(f"{turn}-*", 4)
+        return gpu_name(), torch.get_num_threads(), os.getppid()
 
     def both(turn):
-        with ThreadPoolExecutor(4) as pool:
-            calls = [
-                pool.submit(tfoo.launch, work, [turn], world_size=2, backend="gloo") for _ in "1234"
-            ]
+        with ThreadPoolExecutor(2) as pool:
+            calls = [pool.submit(tfoo.launch, work, [turn], world_size=2) for _ in "12"]
         return [list(zip(*call.result(), strict=True)) for call in calls]
 
     tfoo.shutdown()
     first, second = both("first"), both("second")
     for calls in (first, second):
-        assert sorted(gpus for gpus, _, _ in calls) == [tuple(p) for p in ("ab", "cd", "ef", "gh")]
-        assert max(max(threads) for _, threads, _ in calls) <= max(cpu_cores.usable_cores() // 8, 1)
+        assert sorted(letters(gpus) for gpus, _, _ in calls) == ["ab", "cd"]
+        assert max(max(threads) for _, threads, _ in calls) <= max(cpu_cores.usable_cores() // 4, 1)
         assert {agents[0] for _, _, agents in calls} == set(warm_agents())
 
 
-def test_a_gpu_counts_as_used_however_another_call_has_named_it():
-    def default():
-        return list(tfoo.launch(own_gpu, world_size=2, backend="gloo"))
-
-    with tfoo.Ranks(env={"CUDA_VISIBLE_DEVICES": "c,d"}, backend="gloo"):
-        assert default() == ["a", "b"]
-        with tfoo.Ranks(2, hostnames="localhost", backend="gloo"):
-            assert default() == ["e", "f"]
-            assert tfoo.parallelize(1)(own_gpu)() == "e"
+def test_a_gpu_counts_as_used_however_another_call_has_named_it(letters):
+    with tfoo.Ranks(env={"CUDA_VISIBLE_DEVICES": "1"}, force=True):
+        assert letters(tfoo.launch(gpu_name, world_size=2)) == "ac"
+        with tfoo.Ranks(2, hostnames="localhost"):
+            assert letters([tfoo.parallelize(1)(gpu_name)()]) == "d"
 
 
-def test_worlds_of_one_in_threads_take_separate_gpus_and_stay_in_this_process():
+def test_worlds_of_one_in_threads_take_separate_gpus_and_stay_in_this_process(letters):
     barrier, alone = threading.Barrier(3, timeout=60), tfoo.parallelize(1)
 
     @alone
     def work():
         barrier.wait()
-        assert alone(own_gpu)() == own_gpu()
+        assert alone(gpu_name)() == gpu_name()
         barrier.wait()
-        return own_gpu()
+        return gpu_name()
 
     with ThreadPoolExecutor(3) as pool:
         calls = [pool.submit(work) for _ in range(3)]
-    assert sorted(call.result() for call in calls) == ["a", "b", "c"]
-    assert alone(own_gpu)() == "a"
+    assert sorted(letters(call.result() for call in calls)) == ["a", "b", "c"]
+    assert letters([alone(gpu_name)()]) == "a"
 
 
-def test_a_job_of_one_pod(monkeypatch):
+def test_a_job_of_one_pod(monkeypatch, letters):
     for name, value in {"RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "localhost"}.items():
         monkeypatch.setenv(name, value)
-    with pytest.warns(RuntimeWarning, match="has 8 GPUs.*workers_per_host='gpu'"):
+    with pytest.warns(RuntimeWarning, match=r"has \d+ GPUs.*workers_per_host='gpu'"):
         assert tfoo.parallelize()(tfoo.get_world_size)() == 1
-    assert list(tfoo.launch(own_gpu, workers_per_host="gpu", backend="gloo")) == [*"abcdefgh"]
-    with pytest.raises(ValueError, match="world_size is 3, but one rank for each GPU makes 8"):
+    assert letters(tfoo.launch(gpu_name, workers_per_host="gpu")).startswith("abcd")
+    with pytest.raises(ValueError, match="world_size is 3, but one rank for each GPU makes"):
         tfoo.launch(print, world_size=3, workers_per_host="gpu")
 
 
-def test_a_world_of_one_honours_the_gpus_in_env_and_a_broken_driver_is_explained():
-    env = {"CUDA_VISIBLE_DEVICES": "g"}
-    gpu, pid = tfoo.parallelize(1, env=env)(lambda: (own_gpu(), os.getpid()))()
-    assert (gpu, pid == os.getpid()) == ("g", False)
-    with pytest.raises(tfoo.LaunchError, match=r"CUDA can't start on \S+: the driver is too old"):
-        tfoo.launch(print, env=env | {"BROKEN_DRIVER": "the driver is too old"})
+def test_a_world_of_one_honours_the_gpus_in_env(letters):
+    alone = tfoo.parallelize(1, env={"CUDA_VISIBLE_DEVICES": "3"})
+    gpu, pid = alone(lambda: (gpu_name(), os.getpid()))()
+    assert (letters([gpu]), pid == os.getpid()) == ("d", False)
+
+
+@simulated
+def test_a_driver_that_is_too_old_is_explained():
+    with pytest.raises(tfoo.LaunchError, match=r"CUDA can't start on \S+: .*driver .* too old"):
+        tfoo.launch(print, env={"SIMGPU_OLD_DRIVER": "1"})
+
+
+@simulated
+def test_each_process_has_a_context_on_its_own_gpu_alone():
+    script("""
+        import contextlib, logging, psutil, simgpu
+
+        def train(model, optimizer, fail=False):
+            tfoo.make_ddp(model)(x := torch.ones(1, device=tfoo.current_device())).backward()
+            optimizer.step()
+            tfoo.all_concat(tfoo.broadcast(x, 1)), tfoo.all_gather({"x": x}), tfoo.barrier()
+            tfoo.save_checkpoint("state.pt", state := {"optimizer": optimizer}, per_rank={"x": x})
+            tfoo.load_checkpoint("state.pt", state, per_rank={})
+            logging.warning("a tensor", extra={"x": note(x)})
+            if fail and tfoo.get_rank():
+                raise KeyError(x)
+            return tfoo.all_reduce(x).item(), x
+
+        logging.basicConfig()
+        torch.manual_seed(0)
+        note, model = tfoo.on_caller(lambda x: x), torch.nn.Linear(1, 1)
+        arguments = model, torch.optim.Adam(model.parameters())
+        for options, gpus in [({}, [0, 1, 2]), ({"devices": [3, 1, 2]}, [3, 1, 2])]:
+            with tfoo.Ranks(3, in_place=True, **options) as ranks:
+                with contextlib.suppress(KeyError):
+                    ranks.run(train, *arguments, fail=True)
+                ranks.run(train, *arguments)
+                with torch.device("cuda"):
+                    pids = ranks.run(lambda: tfoo.all_gather(os.getpid()))
+                family = {os.getpid(), *(each.pid for each in psutil.Process().children(True))}
+                found = {pid: gpus for pid, gpus in simgpu.contexts().items() if pid in family}
+                assert found == {pid: [gpu] for pid, gpu in zip(pids, gpus)}, (pids, found)
+    """)

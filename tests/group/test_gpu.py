@@ -2,7 +2,6 @@
 
 import os
 import sys
-import time
 
 import pytest
 import torch
@@ -10,7 +9,6 @@ from support import ROOT, run, script, torchrun, write
 from torch import nn
 
 import torchfoo as tfoo
-from torchfoo._group import waits
 
 pytestmark = pytest.mark.gpu
 
@@ -114,29 +112,23 @@ def test_failures_under_nccl():
         one_gpu(after_a_collective)(os.abort)
 
 
-def test_nccls_collectives_show_in_a_ranks_progress():
-    """Hang detection rests on this, as nccl raises no error when a peer has left."""
+@pytest.mark.parametrize("move", [tfoo.make_ddp, nn.Module.cuda])
+@pytest.mark.parametrize("home", ["cpu", "cuda"])
+def test_an_optimizers_state_stays_beside_its_parameters(move, home):
+    def step(model, optimizer):
+        optimizer.zero_grad()
+        move(model)(torch.ones(1, device="cuda")).backward()
+        optimizer.step()
 
-    def sample_after(watch, seconds):
-        for _ in range(int(seconds / waits.TICK)):
-            time.sleep(waits.TICK)
-            sample = watch.sample()
-        return sample
-
-    @one_gpu
-    def check():
-        watch, tensor = waits.Watch(0, 10), torch.ones(1, device="cuda")
-        torch.distributed.all_reduce(tensor)
-        idle = sample_after(watch, 2)
-        torch.cuda._sleep(10**10)  # keeps the next collective pending for some seconds
-        torch.distributed.all_reduce(tensor)
-        return idle, sample_after(watch, 2)
-
-    idle, pending = check()
-    (wait,) = pending.waits
-    assert wait.count > idle.counts[wait.group][wait.counter]
-    assert idle.waits == ()
-    assert wait.seconds > 1
+    model = nn.Linear(1, 1, device=home)
+    nn.init.zeros_(model.bias)
+    optimizer = torch.optim.Adam(model.parameters(), lr=1)
+    for _ in range(2):
+        tfoo.launch(step, (model, optimizer), world_size=1, in_place=True)
+    assert optimizer.state[model.bias]["exp_avg"].device.type == model.bias.device.type == home
+    assert one_gpu(lambda: step(model, optimizer) or model.bias.item())() == pytest.approx(-3)
+    tfoo.parallelize(1)(step)(model, optimizer)  # in this process
+    assert model.bias.item() == pytest.approx(-3)
 
 
 def test_checkpoints_move_between_devices():
@@ -168,6 +160,24 @@ def test_a_seeded_caller_goes_on_from_rank_zeros_cuda_state():
         print(remote == [draw(), tfoo.launch(draw)[0]])
     """)
     assert done.stdout == "False\nTrue\n"
+
+
+@pytest.mark.parametrize("started", [False, True])
+def test_a_seed_for_cuda_alone_reaches_the_ranks(started):
+    script(f"""
+        draw = lambda: (torch.rand(1, device="cuda").item(), torch.rand(1).item())
+        {started} and torch.cuda.init()
+        assert tfoo.launch(draw)[0][0] != tfoo.launch(draw)[0][0]
+        draws = []
+        for seed in (torch.cuda.manual_seed_all, torch.cuda.manual_seed):
+            seed(1)
+            draws += [tfoo.launch(draw)[0], tfoo.launch(draw)[0]]
+        on_gpu, on_cpu = zip(*draws)
+        assert on_gpu[0] == on_gpu[2] != on_gpu[1] == on_gpu[3] and len(set(on_cpu)) == 4
+        torch.manual_seed(2)
+        torch.cuda.manual_seed_all(1)
+        assert tfoo.launch(draw)[0][0] == on_gpu[0]
+    """)
 
 
 def test_a_preloaded_module_that_starts_the_driver_means_spawning(module):

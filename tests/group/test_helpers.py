@@ -41,7 +41,7 @@ def test_with_no_group_the_helpers_are_a_world_of_one():
 def test_collectives_on_objects():
     rank = get_rank()
     assert (tfoo.get_local_rank(), tfoo.get_local_world_size()) == (rank, 3)
-    assert tfoo.current_device() == torch.device("cpu")
+    assert str(tfoo.current_device()) == (f"cuda:{rank}" if torch.cuda.is_available() else "cpu")
     assert tfoo.broadcast({"from": rank}, src=2) == {"from": 2}
     assert [t.item() for t in tfoo.all_gather(torch.tensor(rank))] == [0, 1, 2]
 

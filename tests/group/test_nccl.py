@@ -18,8 +18,8 @@ from torchfoo._group import process_group
 def two(request):
     """The options for two ranks."""
     if request.param == "gloo":
-        return {"world_size": 2, "backend": "gloo"}
-    return {"devices": [0, 1] if torch.cuda.device_count() > 1 else [0, 0], "backend": "nccl"}
+        return {"world_size": 2, "backend": "gloo", "devices": "cpu"}
+    return request.getfixturevalue("two_gpus")
 
 
 def total():

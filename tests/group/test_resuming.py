@@ -136,6 +136,7 @@ def fit(style, load=None, save=None):
     tfoo.save_checkpoint(save, state)
 
 
+@pytest.mark.cpu
 def test_sharded_state_saves_plainly_and_loads_at_any_world_size():
     def weights_and_moments(path):
         saved = torch.load(path, weights_only=True)

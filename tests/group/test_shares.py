@@ -44,7 +44,7 @@ def test_evaluation_equals_that_of_one_process():
     model = nn.Sequential(nn.Linear(4, 3), nn.BatchNorm1d(3)).eval()
     tfoo.make_ddp(model)
     for size in (2, 13, 101):
-        inputs, labels = torch.randn(size, 4), torch.randint(3, (size,))
+        inputs, labels = torch.randn(size, 4).to(tfoo.current_device()), torch.randint(3, (size,))
         batches = list(DataLoader(tfoo.shard(TensorDataset(inputs, labels)), batch_size=4))
         with torch.no_grad():
             scores = torch.cat([model(x) for x, _ in batches]) if batches else []
@@ -64,7 +64,8 @@ class Towers(nn.Module):
 
 
 def contrastive(left, right):
-    return nn.functional.cross_entropy(left.mul_(2) @ right.T, torch.arange(len(left)))
+    matches = torch.arange(len(left), device=left.device)
+    return nn.functional.cross_entropy(left.mul_(2) @ right.T, matches)
 
 
 @pytest.mark.parametrize("ranks", [1, 3])
@@ -72,8 +73,9 @@ def test_a_contrastive_loss_gives_ddp_the_gradients_of_one_process(ranks):
     @tfoo.parallelize(ranks)
     def check():
         torch.manual_seed(0)
+        device = tfoo.current_device()
         for size in (2, 7):
-            pairs, alone = torch.randn(size, 2, 4), Towers()
+            pairs, alone = torch.randn(size, 2, 4).to(device), Towers().to(device)
             ddp = tfoo.make_ddp(copy.deepcopy(alone))
             contrastive(**alone(pairs)).backward()
             contrastive(**tfoo.all_concat(ddp(tfoo.shard(pairs)))).backward()

@@ -9,7 +9,7 @@ import programs
 import pytest
 import torch
 import torch.distributed as dist
-from support import run, torchrun, write
+from support import ones, run, torchrun, write
 
 import torchfoo as tfoo
 from torchfoo._caller import prompts
@@ -18,16 +18,12 @@ HOUR = 3600  # a test that waited for this would meet its time limit
 SLOW = 2.5  # long enough for the watch to look closely
 
 
-def one():
-    return torch.ones(1)
-
-
 def pipeline(rank):
     for step in range(2):
         if rank > 0:
-            dist.recv(one(), rank - 1)
+            dist.recv(ones(), rank - 1)
         if rank < 2:
-            dist.send(one(), rank + 1)
+            dist.send(ones(), rank + 1)
         elif step == 0:
             time.sleep(SLOW)
 
@@ -35,17 +31,17 @@ def pipeline(rank):
 def collect_from_any(rank):
     if rank:
         time.sleep(SLOW * (rank - 1))
-        dist.send(one(), 0)
+        dist.send(ones(), 0)
     else:
-        assert {dist.recv(one()), dist.recv(one())} == {1, 2}
+        assert {dist.recv(ones()), dist.recv(ones())} == {1, 2}
 
 
 def collect_late_from_any(rank):
     if rank == 0:
         time.sleep(SLOW)
-        assert {dist.recv(one()), dist.recv(one())} == {1, 2}
+        assert {dist.recv(ones()), dist.recv(ones())} == {1, 2}
     else:
-        dist.send(one(), 0)
+        dist.send(ones(), 0)
         time.sleep(0.5)
 
 
@@ -58,7 +54,7 @@ def local_future(rank):
 
 def receive_that_nobody_waits_for(rank):
     if rank == 0:
-        stop = dist.irecv(one(), 1)
+        stop = dist.irecv(ones(), 1)
         time.sleep(SLOW)
         assert not stop.is_completed()
 
@@ -73,6 +69,7 @@ HEALTHY = [
 
 
 @pytest.mark.parametrize("program", HEALTHY)
+@pytest.mark.cpu
 def test_a_healthy_program_finishes(program):
     assert list(tfoo.launch(lambda: program(tfoo.get_rank()), world_size=3)) == [None] * 3
 
@@ -107,15 +104,15 @@ def test_sends_work_inside_a_compiled_function():
         (dist.isend if rank else dist.irecv)(value, 1 - rank).wait()
         return value * 2
 
-    assert exchange(one()) == 4
+    assert exchange(ones()) == 4
 
 
 def after_uneven_sends(rank):
     for _ in range(3):
         for peer in (1, 2) if rank == 0 else ():
-            dist.send(one(), peer)
+            dist.send(ones(), peer)
         if rank:
-            dist.recv(one(), 0)
+            dist.recv(ones(), 0)
     if rank:
         dist.barrier()
 
@@ -124,12 +121,13 @@ def after_uneven_sends(rank):
     ("program", "culprit"),
     [
         (after_uneven_sends, 0),
-        (lambda rank: rank == 2 and dist.recv(one(), src=1), 1),
-        (lambda rank: rank == 0 and dist.isend(one(), 2).wait(), 2),
-        (lambda rank: rank == 0 and dist.recv(one()), 1),
+        (lambda rank: rank == 2 and dist.recv(ones(), src=1), 1),
+        (lambda rank: rank == 0 and dist.isend(ones(), 2).wait(), 2),
+        (lambda rank: rank == 0 and dist.recv(ones()), 1),
     ],
     ids=["uneven sends", "recv", "isend", "any source"],
 )
+@pytest.mark.cpu
 def test_a_real_hang_names_the_rank_that_is_needed(program, culprit):
     with pytest.raises(tfoo.WorkerStuckError, match="has returned") as caught:
         tfoo.launch(lambda: program(tfoo.get_rank()), world_size=3, timeout=HOUR)
@@ -145,13 +143,13 @@ def stuck(work, **options):
 def test_the_blame_passes_along_a_chain_of_waits():
     def work():
         rank = tfoo.get_rank()
-        return time.sleep(HOUR) if rank == 2 else dist.recv(one(), rank + 1)
+        return time.sleep(HOUR) if rank == 2 else dist.recv(ones(), rank + 1)
 
     assert stuck(work, timeout=1).rank == 2
 
 
 def test_ranks_that_wait_for_each_other():
-    error = stuck(lambda: dist.recv(one(), 1 - tfoo.get_rank()), world_size=2, timeout=1)
+    error = stuck(lambda: dist.recv(ones(), 1 - tfoo.get_rank()), world_size=2, timeout=1)
     assert "wait for each other" in str(error)
 
 
@@ -160,7 +158,7 @@ def late_for(group):
 
 
 def mesh_group():
-    return dist.device_mesh.init_device_mesh("cpu", (1, 3)).get_group(1)
+    return dist.device_mesh.init_device_mesh(tfoo.current_device().type, (1, 3)).get_group(1)
 
 
 @pytest.mark.parametrize("make", [dist.new_group, mesh_group])
@@ -172,7 +170,7 @@ def test_a_subgroups_own_timeout_blames_the_late_rank():
     assert stuck(lambda: late_for(dist.new_group(timeout=timedelta(seconds=2)))).rank == 1
 
 
-def test_a_watchdog_that_aborts_the_waiting_rank_blames_the_late_one():
+def test_a_watchdog_that_aborts_the_waiting_rank_blames_the_late_ones():
     def work():  # nccl's watchdog aborts the process a moment after the limit
         group = dist.new_group(timeout=timedelta(seconds=3))
         if tfoo.get_rank() != 1:
@@ -183,16 +181,18 @@ def test_a_watchdog_that_aborts_the_waiting_rank_blames_the_late_one():
     assert stuck(work).rank == 1
 
 
+@pytest.mark.cpu
 def test_with_the_watch_blinded_a_hang_ends_soon_after_the_timeout():
     def work():
         from torchfoo._private import torch_runtime
 
-        torch_runtime.unfinished_statuses = list
+        torch_runtime.unfinished_statuses = lambda backend: []
         late_for(None)
 
     assert stuck(work, timeout=1).rank == 1  # a day's backstop would meet the test's time limit
 
 
+@pytest.mark.cpu
 def test_only_a_debugger_and_a_proven_watch_push_torchs_limit_back(monkeypatch):
     def limit(**options):
         def read():
@@ -214,6 +214,7 @@ def test_random_programs(seed):
 
 
 @pytest.mark.leaves_files
+@pytest.mark.cpu
 def test_healthy_programs_under_torchrun():
     path = write(f"""
         sys.path += {[os.path.dirname(__file__), os.path.dirname(programs.__file__)]!r}

@@ -34,7 +34,7 @@ class Net(nn.Module):
 
 
 def fit(model, optimizer, data):
-    ddp = tfoo.make_ddp(model)
+    ddp, data = tfoo.make_ddp(model), data.to(tfoo.current_device())
     for _ in range(3):
         optimizer.zero_grad()
         ddp(data[tfoo.get_rank() :: tfoo.get_world_size()]).square().mean().backward()
@@ -50,7 +50,7 @@ def test_ddp_gives_the_weights_of_one_process_and_leaves_the_callers_model(start
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
     assert type(trained) is Net
     assert trained.first.weight is trained.second.weight
-    torch.testing.assert_close(trained.state_dict(), fit(model, optimizer, data).state_dict())
+    torch.testing.assert_close(trained.state_dict(), fit(model, optimizer, data).cpu().state_dict())
     assert not torch.equal(trained.first.weight, before["first.weight"])
 
 
@@ -231,6 +231,7 @@ def test_compiled_functions_and_models_travel():
     assert type(back._orig_mod) is Net
 
 
+@pytest.mark.cpu
 def test_a_sharded_result_is_refused_with_the_way_to_gather_it():
     @tfoo.parallelize(2)
     def shard():

@@ -89,6 +89,7 @@ def test_the_writers_of_c_libraries_end_up_whole(start_method):
     assert pyarrow.parquet.read_table("a.pq")["row"].to_pylist() == [1]
 
 
+@pytest.mark.cpu
 def test_a_pending_async_save_is_finished():
     @tfoo.parallelize(2)
     def train():
@@ -120,6 +121,7 @@ def test_a_thread_that_still_works_is_waited_for(target, caplog, recwarn):
     assert not recwarn
 
 
+@pytest.mark.cpu
 def test_a_thread_that_never_stops_working_meets_the_timeout():
     def poll():
         while True:
@@ -151,6 +153,7 @@ def test_a_rank_may_work_on_after_the_others_exited_with_zero():
     ],
     ids=["teardown", "idle thread"],
 )
+@pytest.mark.cpu
 def test_a_step_that_blocks_costs_neither_hooks_nor_files(block):
     def work():
         atexit.register(Path("hook").write_text, "ran")
@@ -161,6 +164,7 @@ def test_a_step_that_blocks_costs_neither_hooks_nor_files(block):
     assert (Path("hook").read_text(), Path("metrics").read_text()) == ("ran", "[1]!")
 
 
+@pytest.mark.cpu
 def test_a_finalizer_may_log_from_any_thread(caplog):
     def work():
         gc.set_threshold(10)

@@ -151,6 +151,7 @@ def test_a_kept_model_outlives_interrupts_typos_and_edits(cell):
     assert text["text/html"] == "<b>done</b>"
 
 
+@pytest.mark.example
 def test_the_example_notebook(cell):
     cells = json.loads((ROOT / "examples/notebook.ipynb").read_text())["cells"]
     shown = [cell("".join(c["source"])) for c in cells if c["cell_type"] == "code"]

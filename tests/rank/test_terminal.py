@@ -143,11 +143,13 @@ def test_with_no_input_a_breakpoint_is_a_clear_error():
     assert "rank 1 stopped at a breakpoint, but the caller has no input to read" in done.stderr
 
 
+@pytest.mark.cpu
 def test_input_reads_from_the_caller():
     done = script("print(tfoo.launch(lambda: input('name? '))[0])", input="Ada\n")
     assert done.stdout == "name? Ada\n"
 
 
+@pytest.mark.cpu
 def test_a_function_may_be_named_like_one_of_ours():
     source = """
         def _live():
