@@ -12,7 +12,7 @@ from pathlib import Path
 
 import torch
 
-from torchfoo._packing.calls import CallOpener, CallPacker
+from torchfoo._mirror.calls import CallOpener, CallPacker
 from torchfoo._world.invocation import Call
 
 CPU = torch.device("cpu")

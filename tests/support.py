@@ -98,9 +98,9 @@ def gpu_name(index=None):
 
 
 def warm_agents():
-    from torchfoo._caller import pool
+    from torchfoo._caller import agents
 
-    return [link.process.pid for link in pool._idle]
+    return [link.process.pid for link in agents._idle]
 
 
 def adopt_orphans():

@@ -11,13 +11,13 @@ import pytest
 import torch
 
 import torchfoo as tfoo
-from torchfoo._caller import pool
+from torchfoo._caller import agents
 from torchfoo._options import Options
 
 
 @pytest.fixture(autouse=True)
 def nothing_starts(monkeypatch):
-    monkeypatch.setattr(pool, "acquire", lambda *_: pytest.fail("an agent was started"))
+    monkeypatch.setattr(agents, "_acquire", lambda *_: pytest.fail("an agent was started"))
 
 
 @pytest.mark.parametrize(

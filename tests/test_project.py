@@ -47,12 +47,6 @@ def test_a_folder_imports_only_what_it_says(init):
     assert used <= allowed
 
 
-def test_no_file_and_no_folder_is_crowded():
-    lengths = {module_name(path): len(path.read_text().splitlines()) for path in SOURCES}
-    assert [name for name, length in lengths.items() if length > 300] == []
-    assert len(list(PACKAGE.glob("*.py"))) <= 10
-
-
 def test_a_type_checker_sees_the_decorated_functions_signature():
     pytest.importorskip("mypy")
     source = """

@@ -5,9 +5,9 @@ from torchfoo import _imports
 with _imports.paused_gc():
     from torchfoo import dist
     from torchfoo._api import Results, launch
-    from torchfoo._caller.pool import shutdown
+    from torchfoo._caller.agents import shutdown
     from torchfoo._errors import LaunchError, WorkerDiedError, WorkerError, WorkerStuckError
-    from torchfoo._protocol.handshake import VERSION as _VERSION
+    from torchfoo._protocol.messages import VERSION as _VERSION
     from torchfoo._ranks import Ranks
     from torchfoo._world.callbacks import on_caller
     from torchfoo._world.invocation import Kept

@@ -5,19 +5,20 @@ import os
 import socket
 
 from torchfoo import _options
-from torchfoo._caller.fan_out import FanOutWorld
 from torchfoo._caller.hosts import Host, choose_hosts
 from torchfoo._caller.layout import Layout
 from torchfoo._caller.world import SupervisedWorld
 from torchfoo._cluster import devices, environment, identity
 from torchfoo._cluster.identity import LauncherRank
 from torchfoo._errors import warn
-from torchfoo._external.join import LauncherWorld
-from torchfoo._external.nested import NestedWorld, SharedLauncherWorld
-from torchfoo._external.other_hosts import meet
-from torchfoo._group import helpers, placement, process_group
+from torchfoo._group import placement, process_group
+from torchfoo._helpers import helpers
+from torchfoo._launcher.fan_out import FanOutWorld
+from torchfoo._launcher.join import LauncherWorld
+from torchfoo._launcher.nested import NestedWorld, SharedLauncherWorld
+from torchfoo._launcher.other_hosts import meet
 from torchfoo._options import Options
-from torchfoo._packing import scripts
+from torchfoo._pickling import scripts
 from torchfoo._world.interface import World
 from torchfoo._world.local import LocalWorld
 

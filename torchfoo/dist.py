@@ -1,9 +1,16 @@
 """The helpers, the two group functions and `parallelize`."""
 
 from torchfoo._api import parallelize
-from torchfoo._group.checkpoint import load_checkpoint, save_checkpoint
-from torchfoo._group.collectives import all_gather, all_reduce, barrier, broadcast, rank_zero_first
-from torchfoo._group.helpers import (
+from torchfoo._checkpoint.checkpoint import load_checkpoint, save_checkpoint
+from torchfoo._group.process_group import cleanup_distributed, is_distributed, setup_distributed
+from torchfoo._helpers.collectives import (
+    all_gather,
+    all_reduce,
+    barrier,
+    broadcast,
+    rank_zero_first,
+)
+from torchfoo._helpers.helpers import (
     current_device,
     get_local_rank,
     get_local_world_size,
@@ -13,8 +20,7 @@ from torchfoo._group.helpers import (
     make_ddp,
     rank_zero_only,
 )
-from torchfoo._group.process_group import cleanup_distributed, is_distributed, setup_distributed
-from torchfoo._group.shares import all_concat, shard
+from torchfoo._helpers.shares import all_concat, shard
 
 __all__ = [
     "all_concat",

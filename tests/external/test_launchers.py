@@ -14,8 +14,8 @@ from support import run, start, torchrun, write
 import torchfoo as tfoo
 from torchfoo._caller.hosts import choose_hosts
 from torchfoo._cluster import environment, identity, slurm
-from torchfoo._external import join
 from torchfoo._group.placement import RankLocation
+from torchfoo._launcher import join
 from torchfoo._options import Options
 
 SRUN = "SLURM_PROCID=3 SLURM_STEP_ID=0 SLURM_STEP_NUM_TASKS=4 SLURM_LOCALID=1 SLURM_GTIDS=2,3"

@@ -17,7 +17,7 @@ from support import ROOT, run, until
 from torch import nn
 
 import torchfoo as tfoo
-from torchfoo._group import checkpoint_file
+from torchfoo._checkpoint import archive
 
 
 def net():
@@ -145,7 +145,7 @@ def test_a_save_leaves_the_unfinished_file_of_another_run_alone():
             return str, ()
 
     with ThreadPoolExecutor() as pool:
-        first = pool.submit(checkpoint_file.write, Path("state.pt"), {"run": 1, "x": Slow()}, [])
+        first = pool.submit(archive.write, Path("state.pt"), {"run": 1, "x": Slow()}, [])
         until(Path("writing").exists)
         (unfinished,) = Path().glob(".*.partial")
         for content in (b"", b"begun"):

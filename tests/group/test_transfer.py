@@ -15,7 +15,7 @@ import torch.distributed as dist
 from torch import nn
 
 import torchfoo as tfoo
-from torchfoo._group import transfer
+from torchfoo._helpers import transfer
 
 
 def varied(rank):

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from support import ones, run, torchrun, write
 
 import torchfoo as tfoo
-from torchfoo._caller import prompts
+from torchfoo._caller import services
 
 HOUR = 3600  # a test that waited for this would meet its time limit
 SLOW = 2.5  # long enough for the watch to look closely
@@ -184,9 +184,9 @@ def test_a_watchdog_that_aborts_the_waiting_rank_blames_the_late_ones():
 @pytest.mark.cpu
 def test_with_the_watch_blinded_a_hang_ends_soon_after_the_timeout():
     def work():
-        from torchfoo._private import torch_runtime
+        from torchfoo._private import pytorch
 
-        torch_runtime.unfinished_statuses = lambda backend: []
+        pytorch.unfinished_statuses = lambda backend: []
         late_for(None)
 
     assert stuck(work, timeout=1).rank == 1  # a day's backstop would meet the test's time limit
@@ -201,7 +201,7 @@ def test_only_a_debugger_and_a_proven_watch_push_torchs_limit_back(monkeypatch):
         return tfoo.launch(read, timeout=60, **options)[0].total_seconds()
 
     assert limit() <= 90
-    monkeypatch.setattr(prompts, "someone_can_answer", lambda: True)
+    monkeypatch.setattr(services, "someone_can_answer", lambda: True)
     assert limit() > HOUR
     assert limit(backend="cpu:gloo") <= 90
     assert limit(env={"TORCH_FR_BUFFER_SIZE": 0}) <= 90

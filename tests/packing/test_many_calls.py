@@ -9,8 +9,8 @@ import parity
 import pytest
 import torch
 
-from torchfoo._packing.calls import CallPacker
-from torchfoo._packing.parcel import to_bytes
+from torchfoo._mirror.calls import CallPacker
+from torchfoo._pickling.parcel import to_bytes
 from torchfoo._protocol.messages import Parcel
 from torchfoo._world.invocation import Call
 

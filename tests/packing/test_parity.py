@@ -11,8 +11,8 @@ from support import run, write
 from torch import nn
 
 import torchfoo as tfoo
-from torchfoo._packing.calls import CallPacker
-from torchfoo._packing.parcel import to_bytes
+from torchfoo._mirror.calls import CallPacker
+from torchfoo._pickling.parcel import to_bytes
 from torchfoo._world.invocation import Call
 
 

@@ -6,7 +6,7 @@ import socket
 
 import pytest
 
-from torchfoo._caller.screen import Lines
+from torchfoo._caller.output import Lines
 from torchfoo._protocol.channel import Channel
 from torchfoo._protocol.files import File, scratch_file
 

@@ -28,8 +28,7 @@ from torchfoo._private import cpython
 from torchfoo._protocol import messages
 from torchfoo._protocol.channel import Channel, wait
 from torchfoo._protocol.files import File
-from torchfoo._protocol.handshake import GREETING, VERSION, Hello, Listen, Listening, Prepare
-from torchfoo._protocol.requests import Reply
+from torchfoo._protocol.messages import GREETING, VERSION, Hello, Listen, Listening, Prepare, Reply
 
 _BACKLOG = 1 << 20  # bytes of output beyond which the ranks wait for the caller
 _REACH_TIMEOUT = 20

@@ -1,30 +1,117 @@
 """Starting, watching, stopping and reaping the ranks of one host."""
 
+import enum
+import fcntl
 import itertools
 import math
 import os
 import signal
 import socket
+import struct
 import tempfile
+import termios
 import time
+import tty
 from contextlib import suppress
 from typing import Any
 
 import torch.multiprocessing
 
-from torchfoo._agent.rank_process import RankProcess, State
 from torchfoo._cluster import environment
 from torchfoo._cluster.clock import Clock
 from torchfoo._protocol import messages
 from torchfoo._protocol.channel import PACKETS, Channel, send_packet, send_to_all
-from torchfoo._protocol.files import File
-from torchfoo._protocol.messages import Running
-from torchfoo._protocol.outcomes import Outcome
-from torchfoo._protocol.requests import Reply, Request
+from torchfoo._protocol.files import File, scratch_file
+from torchfoo._protocol.messages import (
+    Attach,
+    Outcome,
+    Output,
+    RankSetup,
+    Reply,
+    Request,
+    Running,
+    Stack,
+)
 from torchfoo._rank.main import main as rank_main
 from torchfoo._rank.process import STACK_SIGNAL
+from torchfoo._world import invocation
 
+_CHUNK = 1 << 16
 _BATCH = 256  # packets that are read from one rank before the others get their turn
+
+
+class State(enum.Enum):
+    STARTING = enum.auto()  # until its first function is about to be called
+    IN_CALL = enum.auto()
+    IDLE = enum.auto()
+
+
+class RankProcess:
+    """Owns a rank's channel, pipes and dump file. No method blocks."""
+
+    def __init__(self, setup: RankSetup, pid: int, channel: Channel, process: Any = None) -> None:
+        self.setup, self.pid, self.channel = setup, pid, channel
+        self.process = process  # multiprocessing's, unless torchrun is the parent
+        self.state = State.STARTING
+        self.deadline = math.inf
+        self.pipes: dict[int, str] = {}  # each descriptor's stream
+        self._dump = scratch_file()
+        self._files: list[File] = []  # both ends of the pipes, held open
+
+    def attach(self, terminals: dict[str, tuple[int, int] | None], listener: File | None) -> None:
+        first, outputs = self.setup.rank == 0, []
+        for stream, size in terminals.items():
+            ours, theirs = map(File, _terminal(size) if size and first else os.pipe())
+            os.set_blocking(ours.fd, False)
+            self.pipes[ours.fd] = stream
+            self._files += [ours, theirs]
+            outputs.append(theirs)
+        stdout, stderr = outputs[0], outputs[-1]  # one, if the caller's are one
+        aborts, self._aborts = map(File, os.pipe())
+        listener = listener if first else None
+        self.channel.send(Attach(self.setup, stdout, stderr, self._dump, aborts, listener))
+
+    def read_output(self, limit: int = 32) -> list[Output]:
+        """Bounded, as the rank's children may write on and on."""
+        found = []
+        for fd, stream in self.pipes.items():
+            with suppress(BlockingIOError):
+                for _ in range(limit):
+                    found.append(Output(self.setup.rank, stream, os.read(fd, _CHUNK)))
+        return found
+
+    @property
+    def has_stack(self) -> bool:
+        return self._dump.size() > 0
+
+    def take_stack(self) -> Stack:
+        dump = self._dump.read().decode("unicode_escape", "replace")
+        os.ftruncate(self._dump.fd, 0)
+        os.lseek(self._dump.fd, 0, os.SEEK_SET)
+        return Stack(self.setup.rank, dump, invocation.__file__)
+
+    def signal(self, number: int) -> None:
+        with suppress(ProcessLookupError):
+            os.kill(self.pid, number)
+
+    def abort_operations(self) -> None:
+        with suppress(BrokenPipeError):
+            os.write(self._aborts.fd, b"!")
+
+    def kill(self) -> None:
+        """Its children too."""
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(self.pid, signal.SIGKILL)
+        if self.process:  # it may not lead a group yet
+            self.process.kill()
+
+
+def _terminal(size: tuple[int, int]) -> tuple[int, int]:
+    """A terminal like the caller's, so that progress bars draw as they would there."""
+    ours, theirs = os.openpty()
+    tty.setraw(theirs)
+    fcntl.ioctl(theirs, termios.TIOCSWINSZ, struct.pack("4H", *size, 0, 0))
+    return ours, theirs
 
 
 class RankProcesses:

@@ -12,8 +12,7 @@ import sys
 import tempfile
 import time
 
-from torchfoo._agent.rank_process import RankProcess, State
-from torchfoo._agent.ranks import RankProcesses
+from torchfoo._agent.ranks import RankProcess, RankProcesses, State
 from torchfoo._protocol.channel import PACKETS, Channel
 from torchfoo._protocol.messages import Exited, Refused, Resume, Submit
 from torchfoo._rank.main import main as rank_main

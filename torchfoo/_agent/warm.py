@@ -1,22 +1,28 @@
 """Making an agent fit to fork ranks from: imports done, and CUDA untouched."""
 
 import gc
+import importlib
 import importlib.util
 import os
+import signal
 import sys
+import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
+from typing import Any, NoReturn
 
 from torchfoo import _imports
-from torchfoo._agent import trial
 from torchfoo._cluster import devices, environment
-from torchfoo._private import cpython, torch_runtime
+from torchfoo._pickling import scripts
+from torchfoo._private import cpython, pytorch
+from torchfoo._protocol.channel import wait
 from torchfoo._protocol.messages import Imported
 from torchfoo._rank.exiting import skip_earlier_c_handlers
 
-_ALWAYS = (torch_runtime.DYNAMO, "numpy.random")
+_ALWAYS = (pytorch.DYNAMO, "numpy.random")
 _LEARNING_TIME = 60  # seconds, after which the remaining modules are left to the ranks
+_PATIENCE = 60  # seconds for one import
 
 
 class WarmImports:
@@ -34,7 +40,7 @@ class WarmImports:
         self._stamps: dict[str, tuple[int, int] | None] = {}
         self._refused: set[str] = set()
         with _importing():
-            for name in (*_ALWAYS, *filter(importlib.util.find_spec, torch_runtime.LAZY_IMPORTS)):
+            for name in (*_ALWAYS, *filter(importlib.util.find_spec, pytorch.LAZY_IMPORTS)):
                 self._load(name)
             skip_earlier_c_handlers()
             before = set(sys.modules)
@@ -69,8 +75,8 @@ class WarmImports:
         with environment.patched({**env, **self.written}), _importing():
             before = dict(os.environ)
             while (names := [n for n in names if self._may_try(n)]) and time.monotonic() < end:
-                fit = trial.count_fit(names, self._refused, in_rank, tick)
-                with trial.reading_environment(lambda n: self._read.setdefault(n, before.get(n))):
+                fit = count_fit(names, self._refused, in_rank, tick)
+                with reading_environment(lambda n: self._read.setdefault(n, before.get(n))):
                     for name in names[:fit]:
                         with suppress(Exception):  # then the rank's own import will say why
                             self._load(name)
@@ -102,3 +108,95 @@ def _stamp_of(path: str) -> tuple[int, int] | None:
         status = os.stat(path)
         return status.st_mtime_ns, status.st_size
     return None
+
+
+@contextmanager
+def reading_environment(on_read: Callable[[str], object]) -> Iterator[None]:
+    """`get`, `in`, `copy` and `os.getenv` all come through this one method."""
+    kind: Any = type(os.environ)
+    original = kind.__getitem__
+
+    def read(self: Any, name: Any) -> Any:
+        on_read(os.fsdecode(name))
+        return original(self, name)
+
+    kind.__getitem__ = read
+    try:
+        yield
+    finally:
+        kind.__getitem__ = original
+
+
+def count_fit(
+    names: list[str],
+    refused: Collection[str],
+    in_rank: dict[str, str | None],
+    tick: Callable[[], None],
+) -> int:
+    """How many of `names`, from the first on, load here just as they would in any rank.
+
+    `in_rank` has the variables that had another value in the rank; `None` if each rank has its own.
+    """
+    reader, writer = os.pipe()
+    if (pid := os.fork()) == 0:
+        _try(names, refused, in_rank, writer)
+    os.close(writer)
+    fit = silence = 0
+    while silence < _PATIENCE:
+        tick()
+        if not wait([reader], [], 1):
+            silence += 1
+        elif marks := os.read(reader, 1 << 16):
+            fit, silence = fit + len(marks), 0
+        else:
+            break
+    os.close(reader)
+    os.kill(pid, signal.SIGKILL)
+    os.waitpid(pid, 0)
+    return fit
+
+
+def _try(
+    names: list[str], refused: Collection[str], in_rank: dict[str, str | None], marks: int
+) -> NoReturn:
+    """Write a byte for each module that is fit, and exit at the first that isn't."""
+
+    class Refuser:
+        @staticmethod
+        def find_spec(name: str, *_: object) -> None:
+            if name in refused:
+                os._exit(0)
+
+    def on_read(name: str) -> None:
+        if name in in_rank:
+            read.add(name)
+            if in_rank[name] is None:
+                os._exit(0)
+
+    try:
+        for fd in (1, 2):
+            os.dup2(os.open(os.devnull, os.O_WRONLY), fd)
+        os.environ["RANK"] = "0"  # so that a copy of the whole environment reads it
+        sys.meta_path.insert(0, Refuser)
+        threads, read = _thread_count(), set[str]()
+        for name in names:
+            if name not in sys.modules:
+                before = set(sys.modules)
+                with reading_environment(on_read):
+                    importlib.import_module(name)
+                if (
+                    any(os.environ.get(variable) != in_rank[variable] for variable in read)
+                    or _thread_count() != threads
+                    or devices.driver_started()
+                    or "user" in map(scripts.origin, sys.modules.keys() - before)
+                ):
+                    break
+            os.write(marks, b".")
+    finally:
+        os._exit(0)
+
+
+def _thread_count() -> int:
+    with suppress(OSError):  # Linux also shows those of C libraries
+        return len(os.listdir("/proc/self/task"))
+    return threading.active_count()

@@ -17,10 +17,8 @@ from torchfoo._caller.hosts import PYTHON_MARK, Host
 from torchfoo._cluster import slurm
 from torchfoo._cluster.clock import Clock
 from torchfoo._errors import LaunchError, describe_exit
-from torchfoo._protocol.channel import Channel, wait
-from torchfoo._protocol.frames import HEADER, frame_of
-from torchfoo._protocol.handshake import GREETING, VERSION, Hello, Prepare
-from torchfoo._protocol.messages import Done, Heartbeat
+from torchfoo._protocol.channel import HEADER, Channel, frame_of, wait
+from torchfoo._protocol.messages import GREETING, VERSION, Done, Heartbeat, Hello, Prepare
 
 SILENCE = 30.0  # seconds without a word after which a link to another host is dead
 IDLE = 300.0  # seconds for which a warm agent waits

@@ -5,7 +5,19 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from torchfoo._group.process_group import START_TIME
-from torchfoo._group.stuck import (
+from torchfoo._protocol.messages import (
+    Exited,
+    Outcome,
+    Quit,
+    Raised,
+    Raising,
+    RankSetup,
+    Returned,
+    Running,
+    Stack,
+)
+from torchfoo._protocol.progress import Progress, Wait
+from torchfoo._watch.stuck import (
     Stuck,
     find_abandoned,
     find_late,
@@ -13,9 +25,6 @@ from torchfoo._group.stuck import (
     is_knock_on_text,
     needs,
 )
-from torchfoo._protocol.messages import Exited, RankSetup, Running, Stack
-from torchfoo._protocol.outcomes import Outcome, Quit, Raised, Raising, Returned
-from torchfoo._protocol.progress import Progress, Wait
 
 SETTLE = 1.0  # seconds for which other ranks' failures are awaited, to report them together
 _WATCH_LAG = 2.0  # seconds by which a rank's report may understate how long it has waited

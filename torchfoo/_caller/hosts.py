@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from torchfoo._cluster import environment, network, slurm
 from torchfoo._options import Options
-from torchfoo._packing import scripts
+from torchfoo._pickling import scripts
 
 PYTHON_MARK = b"torchfoo-python "
 

@@ -3,17 +3,18 @@
 import os
 from typing import NamedTuple
 
-from torchfoo._caller import prompts
+from torchfoo._caller import services
 from torchfoo._caller.agents import Agents
 from torchfoo._caller.hosts import Host
 from torchfoo._caller.output import terminals
-from torchfoo._cluster import cpu_cores, environment, gpu_claims, identity, network
+from torchfoo._cluster import cpu_cores, devices, environment, identity, network
 from torchfoo._errors import warn
-from torchfoo._external.other_hosts import OtherHosts
-from torchfoo._group import helpers, placement, process_group, waits
+from torchfoo._group import placement, process_group
+from torchfoo._helpers import helpers
+from torchfoo._launcher.other_hosts import OtherHosts
 from torchfoo._options import Options
-from torchfoo._protocol.handshake import Hello, Listen, Listening
-from torchfoo._protocol.messages import RankSetup, Start
+from torchfoo._protocol.messages import Hello, Listen, Listening, RankSetup, Start
+from torchfoo._watch import waits
 
 
 class Layout(NamedTuple):
@@ -98,7 +99,7 @@ def make_starts(layout: Layout, agents: Agents, restarts: int) -> list[Start]:
                 env=env | environment.for_rank(place, on_gpus, meeting),
                 own_host=host.via == "local",
                 path=path,
-                in_notebook=prompts.in_notebook(),
+                in_notebook=services.in_notebook(),
                 visible=visible,
                 gpu=_own_gpu(options, place.local_rank),
             )
@@ -127,9 +128,9 @@ def _claim_gpus(
     """What a host's ranks are to see. Theirs come first, since libraries use `cuda:LOCAL_RANK`."""
     env, name = host.variables(options), None if host.via == "local" else host.name
     if options.devices is not None:
-        gpu_claims.take(agents, options.devices, ranks, env, name)
+        devices.claim(agents, options.devices, ranks, env, name)
         return list(dict.fromkeys(options.devices))
-    taken = gpu_claims.take(agents, range(gpus), ranks, env, name)
+    taken = devices.claim(agents, range(gpus), ranks, env, name)
     order = list(dict.fromkeys([*taken, *range(gpus)]))
     return None if order == sorted(order) else order
 
@@ -147,7 +148,7 @@ def _backstop(backend: str, options: Options) -> float:
     The caller enforces `timeout` itself, since it can name the late rank and stop the clock for a
     debugger. But torch's clock can't be stopped, so only a debugger is worth a long backstop.
     """
-    if prompts.someone_can_answer() and waits.sees_every_wait(backend, os.environ | options.env):
+    if services.someone_can_answer() and waits.sees_every_wait(backend, os.environ | options.env):
         return 86400
     return 10
 

@@ -17,10 +17,9 @@ from torchfoo._errors import (
     describe_exit,
     name_ranks,
 )
-from torchfoo._group.stuck import explain
-from torchfoo._packing.calls import CallPacker
-from torchfoo._protocol.messages import Exited, Stack
-from torchfoo._protocol.outcomes import Quit, Raised, Returned
+from torchfoo._mirror.calls import CallPacker
+from torchfoo._protocol.messages import Exited, Quit, Raised, Returned, Stack
+from torchfoo._watch.stuck import explain
 
 _FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
 _OUT_OF_MEMORY = (

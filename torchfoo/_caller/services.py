@@ -1,17 +1,28 @@
 """Answering the ranks' requests: a prompt, pytest's comparison, `on_caller` and `display`."""
 
+import math
 import sys
+import time
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
-from torchfoo._caller import prompts
 from torchfoo._caller.signals import Interrupted, Signals
-from torchfoo._packing.calls import CallPacker
-from torchfoo._private import pytest_hooks
-from torchfoo._protocol.messages import Parcel
-from torchfoo._protocol.requests import Callback, Compare, Display, Prompt, Reply, Request
+from torchfoo._mirror.calls import CallPacker
+from torchfoo._private import libraries
+from torchfoo._protocol.messages import (
+    Callback,
+    Compare,
+    Display,
+    Parcel,
+    Prompt,
+    Reply,
+    Request,
+    Resumed,
+)
 from torchfoo._world import callbacks
+
+_STEP_TIME = 1.0  # a stepping rank keeps its turn this long; its step may need the other ranks
 
 
 class Services:
@@ -21,7 +32,7 @@ class Services:
         self, packer: CallPacker, signals: Signals, send: Callable[[int, Reply], None]
     ) -> None:
         self._packer, self._signals, self._send = packer, signals, send
-        self.prompts = prompts.PromptQueue()
+        self.prompts = PromptQueue()
 
     def serve(self, host: int, request: Request) -> None:
         number = request.reply_to
@@ -33,7 +44,7 @@ class Services:
 
     def serve_prompt(self) -> None:
         if turn := self.prompts.next():
-            self._reply(turn.host, turn.number, prompts.read_line, turn.prompt)
+            self._reply(turn.host, turn.number, read_line, turn.prompt)
 
     def _reply(self, host: int, number: int, answer: Callable[[Any], Any], question: Any) -> None:
         with suppress(Interrupted):
@@ -47,7 +58,7 @@ class Services:
                 getattr(sys.modules["IPython.display"], function)(*args, **kwargs)
             case Compare(operands):
                 with suppress(Exception):
-                    if explain := pytest_hooks.pytest_explainer():
+                    if explain := libraries.pytest_explainer():
                         return explain(*self._packer.unpack(operands))
         return None
 
@@ -63,3 +74,65 @@ class Services:
                 return False, self._packer.pack(error)
             except Exception:
                 return False, self._packer.pack(RuntimeError(f"the caller raised {error!r}"))
+
+
+class Turn(NamedTuple):
+    prompt: Prompt
+    host: int
+    number: int  # of the request
+
+
+class PromptQueue:
+    """A rank that has been served keeps the turn until it resumes, so prompts never interleave."""
+
+    def __init__(self) -> None:
+        self._waiting: dict[int, Turn] = {}  # by rank
+        self._owner: int | None = None
+        self._owned_until = 0.0
+
+    @property
+    def active(self) -> bool:
+        return bool(self._waiting) or time.monotonic() < self._owned_until
+
+    def add(self, prompt: Prompt, host: int, number: int) -> None:
+        self._waiting[prompt.rank] = Turn(prompt, host, number)
+
+    def clear(self) -> None:
+        self._waiting.clear()
+        self._owned_until = 0.0
+
+    def resumed(self, message: Resumed) -> None:
+        if message.rank == self._owner:
+            self._owned_until = time.monotonic() + (_STEP_TIME if message.stepping else 0)
+
+    def next(self) -> Turn | None:
+        if self._waiting and time.monotonic() >= self._owned_until:
+            self._owner = next(iter(self._waiting))
+        if self._owner is None or self._owner not in self._waiting:
+            return None
+        self._owned_until = math.inf
+        return self._waiting.pop(self._owner)
+
+
+def someone_can_answer() -> bool:
+    """Whether the caller reads from a terminal or a notebook."""
+    with suppress(AttributeError, OSError, ValueError):  # no stdin, or a closed one
+        return in_notebook() or sys.stdin.isatty()
+    return False
+
+
+def in_notebook() -> bool:
+    ipython = sys.modules.get("IPython")
+    return ipython is not None and hasattr(ipython.get_ipython(), "kernel")
+
+
+def read_line(prompt: Prompt) -> str | None:
+    """A line, `""` for Ctrl-D at a terminal, or `None` if there is no input to read."""
+    text, newline, question = prompt.text.rpartition("\n")
+    print(text, end=newline, flush=True)
+    try:
+        return input(question) + "\n"
+    except EOFError:
+        return "" if sys.stdin.isatty() else None
+    except (OSError, RuntimeError, ValueError):  # pytest's capture, a kernel without stdin
+        return None

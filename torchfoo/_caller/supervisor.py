@@ -13,15 +13,13 @@ from torchfoo._caller.services import Services
 from torchfoo._caller.signals import Interrupted, Signals
 from torchfoo._cluster.clock import Clock
 from torchfoo._errors import LaunchError, name_ranks, warn
-from torchfoo._group.activity import log_slow_exit
-from torchfoo._group.stuck import LeftRunning, Stuck, are_in_step
+from torchfoo._mirror.calls import CallPacker
 from torchfoo._options import Options
-from torchfoo._packing.calls import CallPacker
 from torchfoo._protocol import messages
-from torchfoo._protocol.messages import Exited, Stop
-from torchfoo._protocol.outcomes import Raised
+from torchfoo._protocol.messages import Exited, Raised, Request, Resumed, Stop
 from torchfoo._protocol.progress import Progress
-from torchfoo._protocol.requests import Request, Resumed
+from torchfoo._watch.activity import log_slow_exit
+from torchfoo._watch.stuck import LeftRunning, Stuck, are_in_step
 
 TICK = 0.05
 

@@ -1,10 +1,13 @@
 """The ranks that torchfoo starts: from a call to its value or error, across restarts."""
 
 import logging
+import os
 import sys
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
+
+import torch
 
 from torchfoo._caller.diagnosis import Lost, Reports, after_sigterm
 from torchfoo._caller.layout import Layout
@@ -12,14 +15,22 @@ from torchfoo._caller.output import OutputRelay
 from torchfoo._caller.report import ErrorBuilder
 from torchfoo._caller.signals import Interrupted, Signals
 from torchfoo._caller.supervisor import State, Supervisor
-from torchfoo._caller.surroundings import SurroundingsTracker
-from torchfoo._cluster import devices
+from torchfoo._cluster import devices, environment
 from torchfoo._errors import LaunchError, tell
-from torchfoo._group.stuck import Stuck
-from torchfoo._packing.calls import CallPacker
+from torchfoo._mirror.calls import CallPacker
+from torchfoo._private import cpython
 from torchfoo._protocol import messages
-from torchfoo._protocol.messages import CallMode, Exited, Resume, Submit
-from torchfoo._protocol.outcomes import Quit, Raised, Returned
+from torchfoo._protocol.messages import (
+    CallMode,
+    Exited,
+    Quit,
+    Raised,
+    Resume,
+    Returned,
+    Submit,
+    Surroundings,
+)
+from torchfoo._watch.stuck import Stuck
 from torchfoo._world import callbacks
 from torchfoo._world.interface import (
     NOT_UPDATED,
@@ -248,3 +259,33 @@ class SupervisedWorld(World):
         limit, cause = self._options.max_restarts, error.__cause__ or error
         _log.warning("Restarting all ranks (%d of %d), because %s", self._restarts, limit, cause)
         return self._restart_command
+
+
+class SurroundingsTracker:
+    """Ranks take these from the caller as they start. Later calls send what has changed."""
+
+    def __init__(self, layout: Layout) -> None:
+        self._layout = layout
+        self._summary, self._threads = _summary(), torch.get_num_threads()
+        self._variables = [host.variables(layout.options) for host in layout.hosts]
+
+    def changes(self) -> list[Surroundings]:
+        """One message for each host, or none if all is as it was when this was last called."""
+        summary, threads = _summary(), torch.get_num_threads()
+        if (summary, threads) == (self._summary, self._threads):
+            return []
+        new_threads = None if threads == self._threads else threads
+        self._summary, self._threads = summary, threads
+        messages = []
+        for index, host in enumerate(self._layout.hosts):
+            env = host.variables(self._layout.options)
+            changed = environment.differences(self._variables[index], env)
+            shared = {n: v for n, v in changed.items() if n not in environment.PER_RANK}
+            messages.append(Surroundings(shared, host.search_path(), new_threads))
+            self._variables[index] = env
+        return messages
+
+
+def _summary() -> object:
+    """Quick to read and compare. The directory counts, since `sys.path` may be relative to it."""
+    return cpython.raw_environment(), list(sys.path), os.getcwd()

@@ -2,12 +2,15 @@
 
 import ctypes
 import os
+import threading
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
+from typing import NamedTuple
 
 import torch
 
-from torchfoo._private import torch_runtime
+from torchfoo._private import pytorch
 
 CPU = torch.device("cpu")
 VISIBLE = "CUDA_VISIBLE_DEVICES"
@@ -140,4 +143,53 @@ def seeding() -> tuple[object, int | None]:
     """Without starting CUDA: what changes with each new seed until it starts, and that seed."""
     if has_started():
         return None, torch.cuda.initial_seed()
-    return torch_runtime.pending_cuda_seeding()
+    return pytorch.pending_cuda_seeding()
+
+
+class _Claim(NamedTuple):
+    host: str | None
+    gpus: list[str]  # by name, since calls may see a GPU under different indices
+    thread: int | None  # of a world of one in this process. Calls made inside it share its GPU.
+
+
+_claims: dict[object, list[_Claim]] = {}  # by owner
+_lock = threading.Lock()
+
+
+def claim(
+    owner: object,
+    choices: Sequence[int],
+    number: int,
+    env: Mapping[str, str],
+    host: str | None = None,
+    in_this_thread: bool = False,
+) -> list[int]:
+    """Note that a call uses GPUs, so that the next takes others. Returns them.
+
+    They are the first `number` of `choices` that are used least, as indices in a process with
+    `env`. `host` is `None` for this machine.
+    """
+    names = {index: visible_name(index, env) for index in choices}
+    thread = threading.get_ident()
+    with _lock:
+        claims = [each for owned in list(_claims.values()) for each in owned]
+        others = [each for each in claims if each.host == host and each.thread != thread]
+        use = Counter(name for each in others for name in each.gpus)
+        taken = sorted(choices, key=lambda index: use[names[index]])[:number]
+        new = _Claim(host, [names[index] for index in taken], thread if in_this_thread else None)
+        _claims.setdefault(owner, []).append(new)
+    return taken
+
+
+def release_claims(owner: object) -> None:
+    """It takes no lock, since a finalizer may call it in the middle of `claim`."""
+    _claims.pop(owner, None)
+
+
+def _forget() -> None:
+    global _lock
+    _lock = threading.Lock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget)

@@ -1,5 +1,5 @@
-"""The process group and all that uses it: placement, helpers, collectives, checkpoints and waits.
+"""Making, placing and ending the process group.
 
-Runs in: any rank, whoever started it. The caller also uses the pure `placement` and `stuck`.
-May import: _cluster, _protocol, and the basics.
+Runs in: any rank, whoever started it. The caller also uses the pure `placement`.
+May import: _cluster, and the basics.
 """

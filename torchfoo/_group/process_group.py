@@ -1,9 +1,11 @@
-"""Joining and leaving the default process group."""
+"""Joining the default process group, and leaving it, also when peers are dead or blocked."""
 
 import os
 import sys
+import threading
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from datetime import timedelta
 from typing import NamedTuple
 
@@ -15,9 +17,11 @@ from torchfoo._cluster import devices, environment, network
 from torchfoo._errors import LaunchError, warn
 from torchfoo._group import meeting, placement
 from torchfoo._group.meeting import Roster
-from torchfoo._private import torch_runtime
+from torchfoo._private import pytorch
 
 START_TIME = 600.0  # ranks that we start may arrive this far apart, however short the timeout
+OUR_THREADS = "torchfoo"  # the name of every thread that torchfoo starts
+_UNUSED_TAG = 2**31 - 1
 
 
 class GroupInfo(NamedTuple):
@@ -51,7 +55,7 @@ def abort_nccl() -> None:
     global _aborted, _ever_aborted
     devices.select(_group_info.device if _group_info else devices.CPU)  # a thread starts on GPU 0
     _aborted = _ever_aborted = True
-    torch_runtime.abort_group()
+    pytorch.abort_group()
 
 
 def group_info() -> GroupInfo | None:
@@ -135,7 +139,7 @@ def join(
     with ExitStack() as undo:  # subgroups need these variables too, so they stay until cleanup
         undo.enter_context(environment.patched(_variables(roster, rank, backend, sharing)))
         if backend == "none":
-            torch_runtime.avoid_earlier_group_names(earlier_joins)
+            pytorch.avoid_earlier_group_names(earlier_joins)
         else:
             _make_group(backend, store, rank, world_size, limit, device)
         own = roster.locations[rank]
@@ -220,3 +224,48 @@ def cleanup_distributed() -> None:
     with info.undo if info else ExitStack():
         if is_distributed():
             dist.destroy_process_group()
+
+
+def abort_operations() -> None:
+    """Make every unfinished operation fail, in this rank and in those that wait for it."""
+    groups = pytorch.groups()
+    if uses_nccl():
+        abort_nccl()
+    for group in groups.values():
+        for backend in pytorch.backends(group):
+            if backend.name() == "gloo":
+                # gloo has no abort, but closes all its connections when a receive times out.
+                for peer in set(range(backend.size())) - {backend.rank()}:
+                    with suppress(RuntimeError):
+                        nothing = torch.zeros(1, device=devices.CPU)
+                        backend.recv([nothing], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
+
+
+def leave_group(patience: float, after_failure: bool = False, abort: bool = False) -> bool:
+    """Destroy the group, or failing that abort it. Returns whether the first attempt worked."""
+    abort = abort or (after_failure and uses_nccl())  # it would wait for dead peers
+
+    def abort_and_forget() -> None:
+        abort_operations()
+        if is_distributed():
+            pytorch.abort_group()
+        cleanup_distributed()
+
+    patience = max(patience, 1)
+    if not abort and _finishes(cleanup_distributed, patience):
+        return True
+    return _finishes(abort_and_forget, patience) and abort
+
+
+def _finishes(step: Callable[[], None], seconds: float) -> bool:
+    info = group_info()
+
+    def run() -> None:
+        with suppress(Exception):
+            devices.select(info.device if info else devices.CPU)  # a new thread starts on GPU 0
+            step()
+
+    thread = threading.Thread(target=run, name=OUR_THREADS, daemon=True)
+    thread.start()
+    thread.join(seconds)
+    return not thread.is_alive()

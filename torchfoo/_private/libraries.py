@@ -1,13 +1,17 @@
-"""Where libraries keep what a script configures. Few have a public way to read it back."""
+"""Private APIs of libraries: where they keep what a script configures, and how they pickle."""
 
 import contextvars
 import functools
 import sys
 from collections.abc import Callable, Iterator
+from enum import Enum
 from typing import Any
+
+import cloudpickle.cloudpickle
 
 _HYDRA_SINGLETONS = ("HydraConfig", "JobRuntime", "VersionBase")
 _Entries = Iterator[tuple[tuple[Any, ...], Any, Any]]
+set_class_state = cloudpickle.cloudpickle._class_setstate
 
 
 def _items(path: tuple[Any, ...], table: dict[Any, Any], keep: Any = None) -> _Entries:
@@ -123,3 +127,41 @@ def loguru_state() -> tuple[float, dict[str, int], list[tuple[str, bool]]] | Non
     core = sys.modules["loguru"].logger._core
     levels = {name: level.no for name, level in core.levels.items()}
     return core.min_level, levels, [(name[:-1], on) for name, on in core.activation_list[::-1]]
+
+
+def class_state(cls: type) -> tuple[dict[str, Any], Any]:
+    attributes, rest = cloudpickle.cloudpickle._class_getstate(cls)
+    attributes.pop("pytestmark", None)  # of no use in a rank, and it would import pytest
+    if issubclass(cls, Enum):
+        for name in list(attributes):
+            bookkeeping = name[0] == name[-1] == "_" and name[:2] != "__"
+            if name in cls.__members__ or (bookkeeping and name not in ("_missing_", "_boundary_")):
+                del attributes[name]
+    return attributes, rest
+
+
+def member_recipe(member: Any) -> tuple[type, tuple[Any, ...], Any]:
+    """What makes an enum's member without its own `__new__`: a type, its arguments, the value."""
+    mixin = member._member_type_
+    if mixin.__new__ is object.__new__:
+        return object, (), member._value_
+    if hasattr(mixin, "__getnewargs__"):
+        return mixin, mixin.__getnewargs__(member), member._value_
+    return mixin, mixin.__reduce__(member)[1], member._value_
+
+
+def new_member(cls: Any, *recipe: Any) -> Any:
+    # An enum of tuples gets its arguments in one more tuple.
+    mixin, args, value = recipe if len(recipe) == 3 else recipe[0]
+    member = mixin.__new__(cls, *args)
+    member._value_ = value
+    return member
+
+
+def pytest_explainer() -> Callable[..., str | None] | None:
+    return getattr(sys.modules.get("_pytest.assertion.util"), "_reprcompare", None)
+
+
+def set_pytest_explainer(explain: Callable[..., str | None]) -> None:
+    if util := sys.modules.get("_pytest.assertion.util"):
+        util._reprcompare = explain  # type: ignore[attr-defined]

@@ -10,8 +10,44 @@ from typing import Any, NamedTuple
 from torchfoo._protocol.files import File
 from torchfoo._protocol.progress import Progress
 
+VERSION = "0.2.0"
+
+# An agent prints this line, and from there on its stream carries frames.
+GREETING = b"torchfoo-agent "
 # Schedulers warn with these, so they are passed on to the ranks. Windows has neither.
 USER_SIGNALS = [number for number in signal.Signals if number.name in ("SIGUSR1", "SIGUSR2")]
+
+
+class Prepare(NamedTuple):
+    """Engages an agent. The answer is `Hello`."""
+
+    preload: tuple[str, ...] | None  # None: spawn the ranks
+    env: dict[str, str]  # the caller's variables for this host
+    silence: float  # seconds without a word after which a link between hosts is dead
+    idle: float  # seconds for which a warm agent waits for the next call
+
+
+class Hello(NamedTuple):
+    gpus: int
+    cores: int
+    torch: str
+    caller_address: str | None  # where the ssh connection came from
+    warning: str | None
+    stale: bool = False  # a preloaded module was edited: start another agent
+
+
+class Listen(NamedTuple):
+    """Has the first host bind the ranks' meeting point. The answer is `Listening`."""
+
+    address: str | None
+    port: int
+    one_host: bool
+    insist: bool  # False: fall back to loopback if the address is another machine's
+
+
+class Listening(NamedTuple):
+    address: str
+    port: int
 
 
 class Parcel(NamedTuple):
@@ -232,3 +268,95 @@ class Record(NamedTuple):
     fields: dict[str, Any]
     extras: dict[str, tuple[bytes, str]]  # each one's pickle and repr
     handled: list[tuple[str, str]]  # handlers of the rank's own that took it
+
+
+class Effects(NamedTuple):
+    """What the caller takes in, however the step has ended."""
+
+    random: dict[str, Any] | None = None
+    states: Parcel | None = None  # for `in_place`
+    callbacks: tuple[tuple[str, int], ...] = ()  # the `on_caller` wrappers that the rank holds
+    saw_sigint: bool = False
+
+
+class Returned(NamedTuple):
+    rank: int
+    progress: Progress
+    effects: Effects
+    value: Parcel | None
+    yielded: bool  # a generator is paused, and the value is what it yielded
+
+
+class Quit(NamedTuple):
+    """The function called `sys.exit`."""
+
+    rank: int
+    progress: Progress
+    effects: Effects
+    code: int | str | None
+
+
+class Raised(NamedTuple):
+    rank: int
+    progress: Progress
+    effects: Effects
+    stage: str  # "start", "call" or "result"
+    summary: str
+    traceback: str
+    error: Parcel | None
+
+
+class Raising(NamedTuple):
+    """Comes ahead of `Raised` on a GPU, where packing the rest may wait for a stuck collective."""
+
+    raised: Raised
+
+
+Outcome = Returned | Quit | Raised
+
+
+class Request(NamedTuple):
+    """The only message that a rank waits on. The agent swaps its socket for a number."""
+
+    question: Any  # None: the agent itself replies, once it has passed earlier messages on
+    reply_to: File | int
+
+
+class Reply(NamedTuple):
+    """Answers the `Request` with this number."""
+
+    number: int
+    value: Any
+
+
+class Prompt(NamedTuple):
+    """Asks for a line of the caller's input, and keeps the turn until `Resumed`."""
+
+    rank: int
+    text: str
+
+
+class Resumed(NamedTuple):
+    rank: int
+    stepping: bool
+
+
+class Compare(NamedTuple):
+    """Asks the caller's pytest to explain a failed comparison."""
+
+    operands: Parcel
+
+
+class Callback(NamedTuple):
+    """Asks the caller to run an `on_caller` function."""
+
+    token: tuple[str, int]
+    arguments: Parcel
+
+
+class Display(NamedTuple):
+    """Asks the caller's notebook to call a function of `IPython.display`."""
+
+    function: str
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]

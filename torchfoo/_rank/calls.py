@@ -1,27 +1,78 @@
-"""Running a call in a rank that torchfoo started, and describing how it went."""
+"""Running a call in a rank that torchfoo started, watching it, and describing how it went."""
 
 import os
 import signal
 import socket
+import threading
 import traceback
 from contextlib import suppress
 from typing import Any
 
 from torchfoo._cluster import devices, network
 from torchfoo._errors import is_ours, summarize
-from torchfoo._group import process_group, teardown, waits
-from torchfoo._group.helpers import current_device
-from torchfoo._group.process_group import START_TIME
-from torchfoo._packing import random_state
+from torchfoo._group import process_group
+from torchfoo._group.process_group import OUR_THREADS, START_TIME
+from torchfoo._helpers.helpers import current_device
+from torchfoo._mirror import random_state
 from torchfoo._private import cpython
-from torchfoo._protocol.messages import Attach, Resume, Running, Submit
-from torchfoo._protocol.outcomes import Effects, Outcome, Quit, Raised, Raising, Returned
+from torchfoo._protocol.channel import wait
+from torchfoo._protocol.files import File
+from torchfoo._protocol.messages import (
+    Attach,
+    Effects,
+    Outcome,
+    Quit,
+    Raised,
+    Raising,
+    Resume,
+    Returned,
+    Running,
+    Submit,
+)
 from torchfoo._protocol.progress import Progress
 from torchfoo._rank import patches, process
-from torchfoo._rank.connection import Rank
-from torchfoo._rank.watch import WatchThread
+from torchfoo._rank.process import Rank
+from torchfoo._watch import waits
+from torchfoo._watch.activity import users_threads
 from torchfoo._world import callbacks
 from torchfoo._world.invocation import Invocation, take_paused
+
+
+class WatchThread:
+    """Sends `Progress` whenever it changes, from `begin` until the rank has finished.
+
+    A rank has finished when its function has ended, and so have the threads that it started.
+    From then until the next `begin`, this thread uses no CPU. It also obeys `Abort`, since the
+    main thread may be blocked.
+    """
+
+    def __init__(self, rank: Rank, aborts: File) -> None:
+        self._setup, self._connection, self._aborts = rank.setup, rank.connection, aborts
+        self._in_function = False
+        self._begun = threading.Event()
+        threading.Thread(target=self._report, name=OUR_THREADS, daemon=True).start()
+
+    def begin(self) -> None:
+        self._in_function = True
+        self._begun.set()
+
+    def end(self) -> Progress:
+        self._in_function = False
+        return waits.snapshot(self._setup.rank, self._is_finished())
+
+    def _is_finished(self) -> bool:
+        return not self._in_function and not users_threads()
+
+    def _report(self) -> None:
+        while self._begun.wait():
+            watch, sent = waits.Watch(self._setup.rank, self._setup.grace_period), None
+            while not (sent and sent.finished):
+                if wait([self._aborts.fd], [], waits.TICK) and os.read(self._aborts.fd, 64):
+                    with suppress(Exception):
+                        process_group.abort_operations()
+                self._begun.clear()
+                if (progress := watch.sample(self._is_finished)) != sent:
+                    self._connection.send(sent := progress)
 
 
 class CallRunner:
@@ -69,7 +120,7 @@ class CallRunner:
             process.flush()
 
     def reset_group(self) -> None:
-        teardown.leave_group(self._setup.grace_period, abort=True)
+        process_group.leave_group(self._setup.grace_period, abort=True)
         self._group_was_reset = True
 
     def _open(self, submit: Submit) -> Invocation:

@@ -18,13 +18,13 @@ from itertools import takewhile
 from typing import Any, NoReturn
 
 from torchfoo._cluster import environment
-from torchfoo._group import teardown, waits
-from torchfoo._group.activity import OUR_THREADS
-from torchfoo._packing import scripts
-from torchfoo._private import cpython, torch_runtime
+from torchfoo._group import process_group
+from torchfoo._group.process_group import OUR_THREADS
+from torchfoo._pickling import scripts
+from torchfoo._private import cpython, pytorch
 from torchfoo._protocol.messages import Imported, Overstayed, RankSetup
-from torchfoo._rank.connection import RankConnection
-from torchfoo._rank.process import flush
+from torchfoo._rank.process import RankConnection, flush
+from torchfoo._watch import waits
 from torchfoo._world import invocation
 
 _C_HANDLERS_TIME = 60
@@ -55,14 +55,16 @@ class Exiting:
 
     def run(self, after_failure: bool) -> NoReturn:
         # Freeing a gloo group takes 15 ms, or for ever if an operation is unfinished.
-        _held = torch_runtime.groups()
+        _held = pytorch.groups()
         threading.Thread(target=self._guard, name=OUR_THREADS, daemon=True).start()
         steps: list[Callable[[], object]] = [
             invocation.close_paused,
             self._report_imports,
             *cpython.exit_steps(),  # threads and hooks may still need the group
             self._finalize_objects,
-            functools.partial(teardown.leave_group, self._setup.grace_period / 2, after_failure),
+            functools.partial(
+                process_group.leave_group, self._setup.grace_period / 2, after_failure
+            ),
             invocation.forget,
             self._clear_modules,
             flush,

@@ -7,13 +7,12 @@ import socket
 import traceback
 from typing import NoReturn
 
-from torchfoo._packing.calls import CallOpener
+from torchfoo._mirror.calls import CallOpener
 from torchfoo._protocol import messages
 from torchfoo._rank import patches, process
-from torchfoo._rank.calls import CallRunner
-from torchfoo._rank.connection import Rank, RankConnection
+from torchfoo._rank.calls import CallRunner, WatchThread
 from torchfoo._rank.exiting import Exiting
-from torchfoo._rank.watch import WatchThread
+from torchfoo._rank.process import Rank, RankConnection
 from torchfoo._world import invocation
 
 

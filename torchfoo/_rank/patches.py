@@ -1,26 +1,153 @@
-"""Every patch that a rank applies to Python or to a library.
+"""`breakpoint()` and `input()` in a rank, answered at the caller's terminal or notebook."""
 
-The caller's own settings, patches and log handlers are not these: they travel with each call, in
-`_packing`.
-"""
-
+import builtins
 import functools
+import importlib
+import io
+import os
+import pdb
 import sys
-from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from types import FrameType
 from typing import Any
 
 from torchfoo import _imports
-from torchfoo._group import operations
-from torchfoo._group.helpers import current_device
-from torchfoo._private import pytest_hooks, torch_runtime
-from torchfoo._protocol.requests import Callback, Compare
-from torchfoo._rank import debugger, notebook
-from torchfoo._rank.connection import Rank
-from torchfoo._world import callbacks
+from torchfoo._helpers.helpers import current_device
+from torchfoo._private import cpython, libraries, pytorch
+from torchfoo._protocol.messages import Callback, Compare, Display, Prompt, Resumed
+from torchfoo._rank.process import Rank, RankConnection
+from torchfoo._watch import operations
+from torchfoo._world import callbacks, invocation
 
+_DISPLAY_MODULE = "IPython.core.display_functions"
 Patch = Callable[[Rank], None]
 _for_good = ExitStack()  # never closed
+
+
+class _Console(io.StringIO):
+    """Keeps what pdb writes, and sends it along with its request for a line."""
+
+    def __init__(self, connection: RankConnection, rank: int) -> None:
+        super().__init__()
+        self.connection, self.rank = connection, rank
+
+    def readline(self, size: int | None = -1, /) -> str:  # type: ignore[override]
+        line = self.connection.ask(Prompt(self.rank, self.take()))
+        if line is None:
+            raise RuntimeError(
+                f"rank {self.rank} stopped at a breakpoint, but the caller has no "
+                "input to read. Run it in a terminal or notebook (under pytest, with -s), or set "
+                "PYTHONBREAKPOINT=0"
+            )
+        return line
+
+    def take(self) -> str:
+        text = self.getvalue()
+        self.seek(0)
+        self.truncate()
+        return text
+
+
+class _Debugger(pdb.Pdb):
+    def __init__(self, connection: RankConnection, rank: int) -> None:
+        self.console = _Console(connection, rank)
+        super().__init__(
+            stdin=self.console, stdout=self.console, nosigint=True, skip=["torchfoo.*"]
+        )
+        self.prompt = f"(Pdb rank {rank}) "
+
+    def stop_here(self, frame: FrameType) -> bool:
+        if frame.f_globals is vars(invocation):  # it has stepped out of the user's function
+            self.set_continue()
+        return super().stop_here(frame)
+
+    def interaction(self, *args: Any) -> None:
+        try:
+            super().interaction(*args)
+        finally:
+            print(self.console.take(), end="", flush=True)
+            stepping = self.lastcmd not in ("c", "cont", "continue")
+            self.console.connection.send(Resumed(self.console.rank, stepping))
+
+
+def _forward_breakpoints(rank: Rank) -> None:
+    def set_trace(*, header: str | None = None, **_: Any) -> None:
+        if os.environ.get("PYTHONBREAKPOINT") != "0":
+            debugger = _Debugger(rank.connection, rank.setup.rank)
+            if header:
+                debugger.message(header)
+            debugger.set_trace(cpython.calling_frame())
+
+    sys.breakpointhook = pdb.set_trace = set_trace
+
+
+def _forward_input(rank: Rank) -> None:
+    def remote_input(prompt: object = "") -> str:
+        sys.stdout.flush()
+        line = rank.connection.ask(Prompt(rank.setup.rank, str(prompt)))
+        rank.connection.send(Resumed(rank.setup.rank, stepping=False))
+        if not line:
+            raise EOFError("the caller has no input to read")
+        return line.removesuffix("\n")
+
+    builtins.input = remote_input
+
+
+def _forward_display(rank: Rank) -> None:
+    """Show rank 0's `display()`, and with it `plt.show()`, in the caller's notebook."""
+    if not rank.setup.in_notebook:
+        return
+
+    def display(*objects: Any, raw: bool = False, **options: Any) -> Any:
+        handle = None
+        if options.get("display_id"):
+            given = None if options["display_id"] is True else options["display_id"]
+            handle = importlib.import_module(_DISPLAY_MODULE).DisplayHandle(given)
+            options["display_id"] = handle.display_id
+        for obj in objects:
+            data = obj if raw else _render(obj)
+            if rank.setup.rank == 0:
+                rank.connection.ask(Display("display", (data,), {**options, "raw": True}))
+            else:
+                print(data.get("text/plain", ""))
+        return handle
+
+    def clear_output(wait: bool = False) -> None:
+        if rank.setup.rank == 0:
+            rank.connection.ask(Display("clear_output", (wait,), {}))
+
+    def replace() -> None:
+        """Also where a preloaded module has imported the originals by name."""
+        for new in (display, clear_output):
+            old = vars(sys.modules[_DISPLAY_MODULE])[new.__name__]
+            for name, module in sys.modules.copy().items():
+                ipythons = name.startswith(("IPython", "matplotlib_inline"))
+                if ipythons and vars(module).get(new.__name__) is old:
+                    setattr(module, new.__name__, new)
+
+    @contextmanager
+    def replace_afterwards() -> Iterator[None]:
+        yield
+        replace()
+
+    vars(builtins)["display"] = display  # a notebook needn't import it
+    if _DISPLAY_MODULE in sys.modules:
+        replace()
+    else:  # importing IPython now would cost every call half a second
+        _imports.around_import(_DISPLAY_MODULE, replace_afterwards)
+
+
+def _render(obj: Any) -> dict[str, Any]:
+    """The object in each format that a notebook could show."""
+    formatter = importlib.import_module("IPython.core.formatters").DisplayFormatter()
+    formatter.formatters["image/png"].for_type_by_name("matplotlib.figure", "Figure", _as_png)
+    return formatter.format(obj)[0]
+
+
+def _as_png(figure: Any) -> bytes:
+    figure.savefig(image := io.BytesIO(), format="png", bbox_inches="tight")
+    return image.getvalue()
 
 
 def _count_sends_and_receives(rank: Rank) -> None:
@@ -35,11 +162,11 @@ def track_collectives() -> None:
 
 def _give_subgroups_the_timeout(rank: Rank) -> None:
     if rank.setup.subgroups_too:
-        _for_good.enter_context(torch_runtime.default_timeout(rank.setup.torch_timeout))
+        _for_good.enter_context(pytorch.default_timeout(rank.setup.torch_timeout))
 
 
 def _import_dynamo_quickly(rank: Rank) -> None:
-    _imports.around_import(torch_runtime.DYNAMO, _imports.paused_gc)
+    _imports.around_import(pytorch.DYNAMO, _imports.paused_gc)
 
 
 def _correct_lightnings_rank(rank: Rank) -> None:
@@ -67,7 +194,7 @@ def _forward_pytests_comparisons(rank: Rank) -> None:
             return rank.connection.ask(Compare(rank.opener.pack(operands)))
         return None
 
-    pytest_hooks.set_pytest_explainer(explain)
+    libraries.set_pytest_explainer(explain)
 
 
 AT_START: list[Patch] = [
@@ -76,9 +203,9 @@ AT_START: list[Patch] = [
     _import_dynamo_quickly,
     _correct_lightnings_rank,
     _forward_on_caller,
-    debugger.forward_breakpoints,
-    debugger.forward_input,
-    notebook.forward_display,
+    _forward_breakpoints,
+    _forward_input,
+    _forward_display,
 ]
 BEFORE_EACH_CALL: list[Patch] = [_forward_pytests_comparisons]  # opening it may import pytest
 

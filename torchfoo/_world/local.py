@@ -5,7 +5,7 @@ import socket
 from contextlib import nullcontext
 from typing import Any
 
-from torchfoo._cluster import devices, environment, gpu_claims
+from torchfoo._cluster import devices, environment
 from torchfoo._protocol.messages import CallMode
 from torchfoo._world import invocation, silence
 from torchfoo._world.interface import Paused, Step, Success, World
@@ -20,11 +20,11 @@ class LocalWorld(World):
         self._other_gpu: int | None = None  # if other calls use the one that is selected
         if gpus > 1:
             own = devices.selected_index()
-            (gpu,) = gpu_claims.take(self, [own, *range(gpus)], 1, os.environ, in_this_thread=True)
+            (gpu,) = devices.claim(self, [own, *range(gpus)], 1, os.environ, in_this_thread=True)
             self._other_gpu = None if gpu == own else gpu
 
     def close(self) -> None:
-        gpu_claims.release(self)
+        devices.release_claims(self)
 
     def submit(self, call: Call, mode: CallMode) -> Step:
         return self._step(invocation.Invocation(call, mode._replace(in_place=False)), "send", None)

@@ -1,0 +1,5 @@
+"""What users call in a rank: who it is, collectives, and shares of data.
+
+Runs in: any rank, whoever started it.
+May import: _group, _cluster, and the basics.
+"""

@@ -1,0 +1,59 @@
+"""Values inside dicts, lists and tuples. A path is the keys and indices that lead to one."""
+
+import copy
+import sys
+from collections.abc import Callable, Mapping
+from typing import Any
+
+Path = tuple[Any, ...]
+
+
+def is_distributed_kind(value: object, package: str, name: str) -> bool:
+    """`isinstance` for a class under `torch.distributed`, without its slow import."""
+    return isinstance(value, getattr(sys.modules.get(f"torch.distributed.{package}"), name, ()))
+
+
+def is_dtensor(value: object) -> bool:
+    return is_distributed_kind(value, "tensor", "DTensor")
+
+
+def label(name: str, path: Path) -> str:
+    return name + "".join(f"[{key!r}]" for key in path)
+
+
+def leaves(value: Any, is_leaf: Callable[[Any], bool] | None = None) -> dict[Path, Any]:
+    if not isinstance(value, Mapping | list | tuple) or (is_leaf and is_leaf(value)):
+        return {(): value}
+    items = value.items() if isinstance(value, Mapping) else enumerate(value)
+    return {(k, *path): leaf for k, item in items for path, leaf in leaves(item, is_leaf).items()}
+
+
+def replaced(value: Any, new: Mapping[Path, Any], path: Path = ()) -> Any:
+    """A copy of `value` with `new` values at their paths."""
+    if path in new:
+        return new[path]
+    if isinstance(value, Mapping):
+        result = copy.copy(value) if isinstance(value, dict) else {}
+        for key, item in value.items():
+            result[key] = replaced(item, new, (*path, key))
+        return result
+    if isinstance(value, list | tuple):
+        items = [replaced(item, new, (*path, index)) for index, item in enumerate(value)]
+        return getattr(value, "_make", type(value))(items)  # a named tuple has `_make`
+    return value
+
+
+def require_same(function: str, what: str, by_rank: Mapping[int, Any]) -> None:
+    (first, expected), *others = by_rank.items()
+    for rank, found in others:
+        if found != expected:
+            raise ValueError(
+                f"{function}: the ranks differ in {what}: rank {first} has {expected}, "
+                f"and rank {rank} has {found}"
+            )
+
+
+def require_same_paths(function: str, by_rank: list[dict[Path, Any]]) -> None:
+    if any(paths.keys() != by_rank[0].keys() for paths in by_rank):
+        labels = (sorted(label("value", path) for path in paths) for paths in by_rank)
+        require_same(function, "their keys", dict(enumerate(labels)))

@@ -1,0 +1,198 @@
+"""`workers_per_host` under a launcher: each of its processes is the caller of one host's ranks.
+
+They tell each other what their ranks report. So each follows the whole call as a lone caller
+would, and comes to the same value, error or restart.
+"""
+
+import time
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from torchfoo._caller.diagnosis import Cause, Lost, Reports
+from torchfoo._caller.layout import Layout
+from torchfoo._caller.signals import Interrupted
+from torchfoo._caller.supervisor import TICK, State, Supervisor
+from torchfoo._caller.world import SupervisedWorld
+from torchfoo._errors import LaunchError
+from torchfoo._launcher.other_hosts import OtherHosts
+from torchfoo._pickling.parcel import freeze
+from torchfoo._protocol import messages
+from torchfoo._protocol.messages import (
+    Effects,
+    Exited,
+    Outcome,
+    Parcel,
+    Raised,
+    Raising,
+    Returned,
+    Running,
+    Stack,
+)
+from torchfoo._protocol.progress import Progress
+from torchfoo._watch.stuck import Stuck
+from torchfoo._world.invocation import Call
+
+_PROGRESS_EVERY = 0.5  # seconds
+_FIRST_PAUSE = 0.0005  # seconds before asking the store for the other hosts' outcomes
+_STACKS_TIME = 2.0  # seconds for which the other hosts' stacks are awaited
+
+
+class _Batch(NamedTuple):
+    step: tuple[int, int]  # the restart's number, and the step's within it
+    events: list[Any]
+
+
+class _Diagnosed(NamedTuple):
+    """Comes ahead of all that stopping a host's ranks makes them report."""
+
+    cause: Cause
+
+
+class FanOutWorld(SupervisedWorld):
+    def __init__(self, layout: Layout, reusable: bool) -> None:
+        super().__init__(layout, reusable)
+        self._others = layout.others
+
+    def _pack_call(self, call: Call) -> messages.PackedCall:
+        """No host starts a call unless all can, or their ranks would be in different calls."""
+        try:
+            packed = super()._pack_call(call)
+        except Exception:
+            with suppress(LaunchError):
+                self._hosts_that_failed(own_failure=True)
+            raise
+        if failed := self._hosts_that_failed(own_failure=False):
+            raise LaunchError(f"can't go on without {failed[0]}, which couldn't send this call")
+        return packed
+
+    def _hosts_that_failed(self, own_failure: bool) -> list[str]:
+        assert self._others
+        try:
+            failures = self._others.gather(own_failure)
+        except Interrupted:  # the others may have this vote, and go ahead
+            self.ended = "a call was cut short"
+            raise
+        hosts = zip(self._others.processes, failures, strict=True)
+        return [process.host for process, failed in hosts if failed]
+
+    def _new_supervisor(self) -> Supervisor:
+        return _FanOutSupervisor(self._options, self._packer, self._output, self._signals)
+
+    def close(self) -> None:
+        others, self._others = self._others, None
+        with self._signals, suppress(Interrupted):
+            try:
+                super().close()
+            finally:
+                if others:
+                    self._signals.interruptible(others.leave)
+
+
+class _FanOutSupervisor(Supervisor):
+    """Hosts may be a step apart, so events travel with their restart's and their step's number."""
+
+    def start(self, layout: Layout, restarts: int, reusable: bool) -> None:
+        assert layout.others
+        self._others: OtherHosts = layout.others
+        self._restarts = restarts
+        self._outbox: list[Any] = []
+        self._progress: dict[int, Progress] = {}  # the latest, until it is sent
+        self._sent_at = 0.0
+        self._pause = TICK
+        super().start(layout, restarts, reusable)
+        hosts = zip(self._others.processes, self._others.workers, strict=True)
+        self.hostnames = [process.host for process, count in hosts for _ in range(count)]
+
+    def run(self, command: messages.Submit | messages.Resume, recall: bool) -> Reports:
+        self._may_recall = recall
+        self._lost: set[int] = set()
+        reports = super().run(command, recall)
+        if isinstance(self.cause, Stuck):
+            self._await_stacks(reports)
+        return reports
+
+    def _await_stacks(self, reports: Reports) -> None:
+        """The error shows them all, and this host's ranks may have been quicker to stop."""
+        end = time.monotonic() + _STACKS_TIME
+        while len({*reports.stacks, *reports.outcomes, *reports.exits}) < reports.world_size:
+            if time.monotonic() > end:
+                return
+            self._listen()
+
+    def _is_group_broken(self) -> bool:
+        """All hosts must agree. They have the same outcomes, and so all vote or none does."""
+        own = super()._is_group_broken()
+        if self._reports.all_went_well and not self._reports.saw_sigint:
+            return own
+        with suppress(LaunchError):  # a host is gone, as the next call will say
+            return any(self._others.gather(own))
+        return own
+
+    def _note(self, message: Any) -> None:
+        if isinstance(message, Outcome):
+            try:
+                self._outbox.append(self._for_other_hosts(message))
+            except Exception as error:  # so that every host fails alike
+                text = f"TypeError: its result can't be unpickled in the caller: {error!r}"
+                message = Raised(
+                    message.rank, message.progress, Effects(), "result", text, text, None
+                )
+                self._outbox.append(message)
+            self._pause = _FIRST_PAUSE
+        super()._note(message)
+        if isinstance(message, Progress):
+            self._progress[message.rank] = message
+        elif isinstance(message, Running | Raising | Stack | Exited | Lost):
+            self._outbox.append(message)
+
+    def _fail(self, cause: Cause, recall: bool) -> None:
+        shared = self._for_other_hosts(cause) if isinstance(cause, Outcome) else cause
+        self._outbox.append(_Diagnosed(shared))
+        self._send()
+        super()._fail(cause, recall)
+
+    def _for_other_hosts(self, outcome: Any) -> Any:
+        """A rank's parcels refer to its own caller's classes and functions, so pack them anew."""
+
+        def repacked(parcel: Parcel | None) -> Parcel | None:
+            return Parcel(freeze(self._packer.unpack(parcel))) if parcel else None
+
+        effects = outcome.effects._replace(states=repacked(outcome.effects.states))
+        if isinstance(outcome, Returned):
+            return outcome._replace(effects=effects, value=repacked(outcome.value))
+        if isinstance(outcome, Raised):
+            with suppress(Exception):
+                return outcome._replace(effects=effects, error=repacked(outcome.error))
+            return outcome._replace(effects=effects, error=None)
+        return outcome._replace(effects=effects)
+
+    def _listen(self, timeout: float = TICK) -> None:
+        """The store can't be waited on. Ask it often once an outcome is in, and then ever less."""
+        self._pause = min(self._pause * 1.3, timeout)
+        super()._listen(self._pause)
+        if self._outbox or (self._progress and time.monotonic() - self._sent_at > _PROGRESS_EVERY):
+            self._send()
+        self._receive()
+
+    def _send(self) -> None:
+        events = [*self._progress.values(), *self._outbox]
+        self._others.write(_Batch((self._restarts, self._steps), events))
+        self._progress, self._outbox, self._sent_at = {}, [], time.monotonic()
+
+    def _receive(self) -> None:
+        others, now = self._others, (self._restarts, self._steps)
+        others.read()
+        due = [batch for batch in others.inbox if batch.step <= now]
+        others.inbox = [batch for batch in others.inbox if batch.step > now]
+        for step, events in due:
+            for event in events:
+                is_death = isinstance(event, Exited | Lost)  # which lasts beyond its step
+                if step == now and isinstance(event, _Diagnosed):
+                    if self.state is State.IN_CALL:
+                        super()._fail(event.cause, self._may_recall)
+                elif step == now or (is_death and step[0] == self._restarts):
+                    super()._note(event)
+        if not others.inbox:  # a host that has left after a later step has done its part in this
+            for index in others.gone.keys() - self._lost:
+                self._lost.add(index)
+                super()._note(Lost(sum(others.workers[:index]), 1, others.gone[index]))

@@ -1,0 +1,259 @@
+"""A call in a process that is one rank of a launcher's job."""
+
+import importlib
+import os
+import socket
+import time
+from contextlib import ExitStack, nullcontext, suppress
+from typing import Any
+
+import torch
+
+from torchfoo import _imports
+from torchfoo._cluster import cpu_cores, devices, environment
+from torchfoo._cluster.clock import Clock
+from torchfoo._cluster.identity import LauncherRank
+from torchfoo._errors import summarize, tell, warn
+from torchfoo._group import placement, process_group
+from torchfoo._launcher import rendezvous, values
+from torchfoo._launcher.peers import Peers
+from torchfoo._launcher.values import Report
+from torchfoo._options import Options
+from torchfoo._pickling.parcel import freeze, thaw
+from torchfoo._private import pytorch
+from torchfoo._protocol.messages import CallMode
+from torchfoo._watch import operations, waits
+from torchfoo._watch.activity import log_slow_exit, users_threads
+from torchfoo._watch.stuck import (
+    LeftRunning,
+    are_in_step,
+    explain,
+    find_uneven_yield,
+    is_knock_on_text,
+)
+from torchfoo._world.interface import REMADE, UNSURE, Failure, Paused, Step, Success, World
+from torchfoo._world.invocation import Call, Invocation, take_paused
+
+
+class LauncherWorld(World):
+    """The ranks that a launcher started, of which this process is one.
+
+    - Every process gets the same values, so the script goes on alike in all of them.
+    - An exception ends the job, unless the world is `reusable`. Then every process raises it.
+    - After `close` the group is gone, and the environment and torch's settings are as before.
+    """
+
+    def __init__(self, options: Options, me: LauncherRank, reusable: bool) -> None:
+        self._options, self._me, self._reusable = options, me, reusable
+        self._undo = ExitStack()
+        self._peers: Peers | None = None
+        self._failed = False
+        self._left_running = LeftRunning(reusable)
+        self._tracks_collectives = False
+
+    def submit(self, call: Call, mode: CallMode) -> Step:
+        if self._peers is None:
+            self._start()
+        elif not process_group.is_distributed():
+            self._join()
+        if mode.streams and not self._tracks_collectives:
+            self._undo.enter_context(operations.tracking_collectives())
+            self._tracks_collectives = True
+        return self._step(Invocation(call, mode), "send", None)
+
+    def resume(self, mode: CallMode, how: str, value: Any) -> Step:
+        return self._step(take_paused(mode), how, value)
+
+    def _step(self, running: Invocation, how: str, sent: Any) -> Step:
+        """Run this rank's part, learn how every rank's has ended, and conclude as they all do."""
+        peers, rank = self._peers, self._me.rank
+        assert peers
+        # These hold unless all ranks come to the meeting below.
+        self._failed, self.ended = True, "a call failed, and some rank didn't come back to idle"
+        ending, data, error = self._run(peers, running, how, sent)
+        senders = self._me.world_size if running.mode.gather or error else 1
+        broken = peers.recall.aborted or bool(error and is_knock_on_text(summarize(error)))
+        progress = waits.snapshot(rank, not users_threads(but=peers.older_threads))
+        value = values.fit_for_store(data, senders)
+        reports = peers.meet(Report(ending, socket.gethostname(), value, progress, broken))
+        endings = [report.ending for report in reports]
+        if "closed" in endings:
+            text = "has left these ranks. Every process must make the same calls on them."
+            peers.announce(endings.index("closed"), text, is_stuck=True)
+            return Failure(peers.blame(endings.index("closed"), text, is_stuck=True))
+        pickles = values.collect(reports, data, rank, peers)
+        self._failed, self.ended = False, None
+        if "raised" in endings or "interrupted" in endings:
+            return Failure(self._recover(peers, reports, pickles, error))
+        yielded = [index for index, each in enumerate(endings) if each == "yielded"]
+        if uneven := find_uneven_yield(yielded, len(reports)):
+            return Failure(peers.blame(uneven.rank, explain(uneven), is_stuck=True))
+        ends = [report.progress for report in reports if report.progress]
+        if stuck := self._left_running.check(running.mode.number, how, bool(yielded), ends):
+            failure = peers.blame(stuck.rank, explain(stuck), is_stuck=True)
+            tell(self._remake_group(), failure)
+            return Failure(failure)
+        if self._left_running.abandoned:
+            tell(self._remake_group()[:1], None)
+        if "exited" in (ending, endings[0]):
+            return Failure(error or SystemExit(0))
+        results: list[Any] = [thaw(each) if each else None for each in pickles]
+        if running.mode.in_place:  # each value has come with its rank's states
+            if rank > 0:
+                for target, state in zip(running.stateful, results[0][1], strict=False):
+                    target.load_state_dict(state)
+            results = [pair[0] if pair else None for pair in results]
+        if yielded:
+            return Paused(results[0])
+        return Success(results, [report.hostname for report in reports])
+
+    def _run(
+        self, peers: Peers, running: Invocation, how: str, sent: Any
+    ) -> tuple[str, bytes | None, BaseException | None]:
+        """How the step has ended, the pickle that the others need, and its exception."""
+        rank, awaits_all = self._me.rank, self._left_running.may_await_all(running.mode.number, how)
+        try:
+            with peers.recall.allowed() if self._reusable else nullcontext():
+                try:
+                    yielded, value = running.step(how, sent)
+                except SystemExit as error:
+                    if not error.code:
+                        waits.await_gpu("returned", awaits_all)
+                    raise
+                waits.await_gpu("yielded" if yielded else "returned", awaits_all and not yielded)
+            if running.mode.in_place:
+                value = value, running.states() if rank == 0 and not yielded else []
+            data = freeze(value) if rank == 0 or running.mode.gather else None
+            return "yielded" if yielded else "returned", data, None
+        except BaseException as error:
+            if isinstance(error, SystemExit) and not error.code:
+                return "exited", None, error
+            summary = summarize(error)[:2000]
+            if not self._reusable:
+                first = peers.announce(rank, f"raised {summary}")
+                if first and is_knock_on_text(summary):
+                    raise first from None
+                tell([UNSURE] * (running.mode.in_place and self._uses_nccl), error)
+                raise
+            if peers.recall.interrupted:
+                return "interrupted", None, error
+            peers.announce_trouble(rank, f"raised {summary}")
+            # A GPU tensor in it may be behind a stuck collective, which must then be aborted.
+            with suppress(Exception, KeyboardInterrupt), peers.recall.allowed():
+                return "raised", freeze(error), error
+            return "raised", None, error
+
+    def _recover(
+        self, peers: Peers, reports: list[Report], pickles: list[Any], own: BaseException | None
+    ) -> BaseException:
+        """The exception that came first, which every process raises."""
+        trouble = peers.last_trouble()
+        assert trouble
+        error: BaseException = trouble
+        if reports[trouble.rank].ending == "raised":
+            if own and trouble.rank == self._me.rank:
+                error = own
+            elif pickles[trouble.rank]:
+                error = thaw(pickles[trouble.rank])
+                error.__cause__ = trouble
+        progress = [report.progress for report in reports if report.progress]
+        if any(report.group_is_broken for report in reports) or not are_in_step(progress):
+            tell(self._remake_group(), error)
+        return error
+
+    def _remake_group(self) -> list[str]:
+        """Returns what the user must know of that."""
+        notes = [REMADE, UNSURE] if self._uses_nccl else [REMADE]
+        process_group.leave_group(self._options.grace_period, abort=True)
+        self._left_running.forget()
+        self._join()
+        return notes if self._reusable else []
+
+    def close(self) -> None:
+        peers, self._peers = self._peers, None
+        self.ended = self.ended or "they were closed"
+        with self._undo:
+            if peers and not self._failed:
+                self._await_threads(peers)
+                peers.meet(Report("closed", "", None, None, False))
+                peers.part()
+
+    def _join(self) -> process_group.GroupInfo:
+        options, me = self._options, self._me
+        place, meeting = (me.rank, me.world_size, me.local_rank), rendezvous.find(me, options)
+        device = None
+        if options.devices:
+            gpu = options.devices[me.rank]
+            placement.check_devices([gpu], devices.count(), socket.gethostname())
+            device = devices.gpu(gpu)
+        elif options.on_cpu:
+            device = devices.CPU
+        return process_group.join(*place, meeting, options.backend, options.timeout, device=device)
+
+    def _start(self) -> None:
+        options, me, undo = self._options, self._me, self._undo
+        undo.enter_context(environment.patched(options.env))
+        with _imports.paused_gc():  # imported later, it keeps the group's threads alive for good
+            importlib.import_module(pytorch.DYNAMO)
+        undo.callback(self._leave_group)
+        group = self._join()
+        self._uses_nccl = process_group.uses_nccl()
+        _warn_of_idle_gpus(group, me.rank)
+        undo.enter_context(environment.patched(_variables(group, me, options)))
+        undo.enter_context(operations.counting_messages())
+        undo.enter_context(pytorch.default_timeout(options.timeout))
+        # A launcher may have pinned this rank to its share of the cores.
+        cores = min(cpu_cores.usable_cores() * group.local_size, os.cpu_count() or 1)
+        if threads := cpu_cores.per_rank(cores, group.local_size, os.environ, own_host=True):
+            undo.callback(torch.set_num_threads, torch.get_num_threads())
+            torch.set_num_threads(threads)
+        locations, addresses, _ = group.roster
+        hosts = [location.host for location in locations]
+        self._peers = Peers(
+            group.store, hosts, addresses, me.rank, options.grace_period, self._reusable
+        )
+        undo.callback(self._peers.close)
+
+    def _await_threads(self, peers: Peers) -> None:
+        """A thread that the function started, as for `async_save`, may still need the group."""
+        grace_period, clock, said = self._options.grace_period, Clock(), False
+        timeout = self._options.timeout or process_group.default_timeout(self._options.backend)
+        watch = waits.Watch(self._me.rank, grace_period)
+        while users_threads(but=peers.older_threads) and clock.now() < timeout:
+            if watch.sample().idle:
+                break
+            if clock.now() > grace_period and not said:
+                log_slow_exit([self._me.rank], timeout)
+                said = True
+            time.sleep(waits.TICK / 5)
+
+    def _leave_group(self) -> None:
+        if (
+            not process_group.leave_group(self._options.grace_period, self._failed)
+            and not self._failed
+        ):
+            warn("destroying the process group took longer than grace_period, so it was aborted")
+
+
+def _variables(
+    group: process_group.GroupInfo, me: LauncherRank, options: Options
+) -> dict[str, str]:
+    """torchrun's variables. Where it has set one itself, that stays."""
+    hosts = list(dict.fromkeys(location.host for location in group.roster.locations))
+    host = hosts.index(group.roster.locations[me.rank].host)
+    place = environment.Place(
+        me.rank, me.world_size, group.local_rank, group.local_size, host, len(hosts)
+    )
+    meeting = rendezvous.find(me, options)[:2]
+    variables = environment.for_rank(place, group.device != devices.CPU, meeting)
+    if me.launcher == "torchrun":
+        for name in (variables.keys() & os.environ.keys()) - {"MASTER_ADDR", "MASTER_PORT"}:
+            del variables[name]
+    return variables
+
+
+def _warn_of_idle_gpus(group: process_group.GroupInfo, rank: int) -> None:
+    host, locations = group.roster.locations[rank].host, group.roster.locations
+    gpus = {gpu for location in locations if location.host == host for gpu in location.gpus}
+    if group.local_rank == 0 and len(gpus) > group.local_size:
+        warn(placement.idle_gpus(host, len(gpus), group.local_size))

@@ -1,0 +1,63 @@
+"""Calls in a process whose group is up already."""
+
+import socket
+from typing import Any
+
+from torchfoo._helpers.collectives import all_gather
+from torchfoo._pickling.parcel import freeze, thaw
+from torchfoo._protocol.messages import CallMode
+from torchfoo._world import invocation
+from torchfoo._world.interface import Step, Success, World
+from torchfoo._world.invocation import Call
+from torchfoo._world.local import LocalWorld
+
+
+class NestedWorld(LocalWorld):
+    """A call is a plain call, but `launch` still gathers every rank's value."""
+
+    def __init__(self) -> None:
+        super().__init__({})
+
+    def submit(self, call: Call, mode: CallMode) -> Step:
+        step = super().submit(call, mode)
+        if not (mode.gather and isinstance(step, Success)):
+            return step
+        pairs = all_gather((freeze(step.values[0]), socket.gethostname()))
+        return Success([thaw(data) for data, _ in pairs], [host for _, host in pairs])
+
+
+class SharedLauncherWorld(World):
+    """One user's hold on the launcher's ranks, which stay joined until the last has let go.
+
+    A process has only one default group. So a call that the script makes while a `Ranks` is open,
+    or a generator is paused, uses theirs, and still gives every process rank 0's value.
+    """
+
+    _holds: "list[SharedLauncherWorld]" = []  # noqa: RUF012
+
+    def __init__(self, world: World) -> None:
+        self._world = world
+        self._holds.append(self)
+
+    @classmethod
+    def another(cls) -> World | None:
+        """A new hold on the open world, unless this call comes from inside one of its functions."""
+        return cls(cls._holds[0]._world) if cls._holds and not invocation.is_running() else None
+
+    @property
+    def ended(self) -> str | None:  # type: ignore[override]
+        return self._world.ended or (None if self in self._holds else "they were closed")
+
+    def submit(self, call: Call, mode: CallMode) -> Step:
+        return self._world.submit(call, mode)
+
+    def resume(self, mode: CallMode, how: str, value: Any) -> Step:
+        return self._world.resume(mode, how, value)
+
+    def close(self) -> None:
+        if self in self._holds:
+            self._holds.remove(self)
+            if self._world.ended:  # by a failure, which ends it for all
+                self._holds.clear()
+            if not self._holds:
+                self._world.close()

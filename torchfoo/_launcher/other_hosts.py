@@ -1,0 +1,167 @@
+"""Under a launcher that starts one process per host, the line between those processes."""
+
+import json
+import os
+import pickle
+import socket
+import time
+from collections import Counter
+from contextlib import suppress
+from datetime import timedelta
+from typing import Any, NamedTuple
+
+import torch.distributed as dist
+
+from torchfoo._cluster import devices, environment, identity, network
+from torchfoo._cluster.identity import LauncherRank
+from torchfoo._errors import LaunchError, WorkerError
+from torchfoo._group import process_group
+from torchfoo._group.meeting import open_store
+from torchfoo._launcher import rendezvous
+from torchfoo._launcher.peers import Peers
+from torchfoo._options import Options
+
+_CHUNK = 1 << 22  # the store takes values of up to 8 MiB
+
+
+class Process(NamedTuple):
+    host: str
+    address: str | None  # from which it reaches the first
+    alone: bool  # on its host, as far as the launcher says
+    gpus: int
+    workers: int | list[int] | str  # its own `workers_per_host`
+
+
+class _Vote(NamedTuple):
+    value: Any
+
+
+class _Left(NamedTuple):
+    """A process's last message."""
+
+
+def meet(options: Options, me: LauncherRank) -> "OtherHosts | None":
+    """Agree on what `workers_per_host` asks for. `None`: the launcher has started just that."""
+    meeting = rendezvous.find(me, options)
+    limit = timedelta(seconds=max(options.timeout or 1800, process_group.START_TIME))
+    store, _ = open_store(meeting, me.rank, me.world_size, limit)
+    with environment.patched(options.env):
+        gpus = 0 if options.on_cpu else devices.count()
+    alone = not me.local_rank and me.local_size in (None, 1)
+    address = network.source_address(meeting.address)
+    own = socket.gethostname(), address, alone, gpus, options.workers_per_host
+    store.set(f"process/{me.rank}", json.dumps(own))
+    processes = [Process(*json.loads(store.get(f"process/{n}"))) for n in range(me.world_size)]
+    store.set(f"has read/{me.rank}", "")
+    if me.rank == 0:  # an error below would take the store away
+        store.wait([f"has read/{n}" for n in range(me.world_size)])
+
+    job = identity.describe(os.environ)
+    if all(each.alone for each in processes):
+        workers = [_own_count(each, index, len(processes)) for index, each in enumerate(processes)]
+        options.check_world_size(sum(workers), f"workers_per_host gives {job}")
+        if max(workers) > 1:
+            return OtherHosts(store, processes, workers, me.rank, meeting.address, options)
+        return None
+    started = list(Counter(each.host for each in processes).values())
+    if options.worker_counts(len(started)) not in (None, started):
+        raise ValueError(
+            f"workers_per_host is {options.workers_per_host}, but {job} has {started} processes "
+            "on its hosts; start one process per host, or leave workers_per_host out"
+        )
+    return None
+
+
+def _own_count(process: Process, index: int, hosts: int) -> int:
+    """Each process speaks for its own host, as with `workers_per_host=device_count()`."""
+    if isinstance(process.workers, str):  # "gpu"
+        return max(process.gpus, 1)
+    if isinstance(process.workers, int):
+        return process.workers
+    if len(process.workers) != hosts:
+        raise ValueError(f"workers_per_host has {len(process.workers)} counts for {hosts} hosts")
+    return process.workers[index]
+
+
+class OtherHosts:
+    """One log in the store, to which every process writes, and which all read in the same order.
+
+    - The last process to read an entry deletes it.
+    - A process that has left or died is in `gone`, once all that it wrote has been read.
+    - The first process has the store, so none gets past `leave` until all have come to it.
+    """
+
+    def __init__(
+        self,
+        store: "dist.Store",
+        processes: list[Process],
+        workers: list[int],
+        index: int,
+        address: str,
+        options: Options,
+    ) -> None:
+        self.processes, self.workers, self.index = processes, workers, index
+        self.address = address  # of the first host, as this one knows it
+        self.gone: dict[int, str] = {}  # by process, why
+        self.inbox: list[Any] = []
+        self._store, self._next = store, 1
+        self._votes: list[list[Any]] = [[] for _ in processes]
+        hosts, addresses = [each.host for each in processes], [each.address for each in processes]
+        self._peers = Peers(
+            store, hosts, addresses, index, options.grace_period, ends_process=False
+        )
+
+    def write(self, message: object) -> None:
+        data = pickle.dumps(message)
+        starts = range(0, len(data), _CHUNK)
+        with suppress(dist.DistError):  # `read` will say that the store is gone
+            entry = self._store.add("entries", 1)
+            for number, start in enumerate(starts):
+                self._store.set(f"{entry}/{number}", data[start : start + _CHUNK])  # type: ignore[arg-type]
+            self._store.set(str(entry), f"{self.index} {len(starts)}")
+
+    def read(self) -> None:
+        """Add what the others have written to `inbox`."""
+        failure = self._peers.failure()
+        with suppress(dist.DistError):
+            while self._store.check([entry := str(self._next)]):
+                sender, chunks = map(int, self._store.get(entry).split())
+                keys = [f"{entry}/{number}" for number in range(chunks)]
+                if sender != self.index:
+                    self._take(sender, pickle.loads(b"".join(map(self._store.get, keys))))
+                self._next += 1
+                if self._store.add(f"{entry}/readers", 1) == len(self.processes):
+                    for key in (*keys, entry, f"{entry}/readers"):
+                        self._store.delete_key(key)
+        if failure:
+            self.gone.setdefault(failure.rank, "the launcher's process there has died")
+
+    def _take(self, sender: int, message: object) -> None:
+        if isinstance(message, _Vote):
+            self._votes[sender].append(message.value)
+        elif isinstance(message, _Left):
+            self.gone[sender] = "the launcher's process there has left the call; see its output"
+        else:
+            self.inbox.append(message)
+
+    def gather(self, value: Any) -> list[Any]:
+        """Every process's value."""
+        self.write(_Vote(value))
+        self._votes[self.index].append(value)
+        pause = 0.0002
+        while not all(self._votes):
+            for index, why in self.gone.items():
+                if not self._votes[index]:
+                    raise LaunchError(f"can't go on without {self.processes[index].host}: {why}")
+            time.sleep(pause := min(pause * 1.3, 0.05))
+            self.read()
+        return [votes.pop(0) for votes in self._votes]
+
+    def leave(self) -> None:
+        try:
+            self.write(_Left())
+            with suppress(WorkerError):
+                self._peers.meet(None)
+                self._peers.part()
+        finally:
+            self._peers.close()

@@ -1,0 +1,159 @@
+"""Log records, from a rank to the handlers that the caller configured.
+
+Each logger that has handlers in the caller gets one forwarding handler in the rank. So logging
+sees the same tree in both, and `basicConfig` does in a rank what it would do in the caller.
+loguru's sinks are one more such logger, named None.
+"""
+
+import importlib
+import logging
+import math
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from typing import Any
+
+from torchfoo._mirror.contents import ATOMS
+from torchfoo._pickling import parcel
+from torchfoo._protocol.messages import Record
+
+_NEVER = logging.CRITICAL + 1000
+_LOGURU_FIELDS = ("file", "function", "line", "module", "process", "thread", "time")
+
+_loggers: tuple[list[Any], dict[str, logging.Logger]] = ([], {"": logging.root})
+_forwarders: dict[str, logging.Handler] = {}
+_connection: tuple[int, Callable[[Record], object]]  # in a rank: its number, and how it sends
+
+
+def loggers() -> dict[str, logging.Logger]:
+    """By name. Sorting out the placeholders for every call would be slow, so it is cached."""
+    global _loggers
+    known = logging.root.manager.loggerDict
+    if (values := list(known.values())) != _loggers[0]:
+        real = {name: log for name, log in known.copy().items() if isinstance(log, logging.Logger)}
+        _loggers = values, {"": logging.root, **real}
+    return _loggers[1]
+
+
+def handler_levels() -> dict[str, int]:
+    """In the caller: each logger that has handlers, and the least level that they take."""
+    return {
+        name: min([_NEVER if type(h) is logging.NullHandler else h.level for h in logger.handlers])
+        for name, logger in loggers().items()
+        if logger.handlers and name != "torch.__trace"  # any handler there turns tracing on
+    }
+
+
+def files(names: Iterable[str]) -> list[str]:
+    """In the caller: these loggers' files, which a rank's import of their module would empty."""
+    known = loggers()
+    handlers = [handler for name in names for handler in known[name].handlers]
+    return [h.baseFilename for h in handlers if isinstance(h, logging.FileHandler)]
+
+
+def _signature(handler: logging.Handler) -> tuple[str, str]:
+    file = handler.stream if isinstance(handler, logging.FileHandler) else None
+    return type(handler).__name__, getattr(file, "name", "")
+
+
+class Forwarder(logging.Handler):
+    """In a rank: stands for the caller's handlers of one logger."""
+
+    def __init__(self, logger: str | None) -> None:
+        super().__init__()
+        self._name_there, self._logger = logger, logging.getLogger(logger)
+
+    def emit(self, record: logging.LogRecord) -> None:
+        try:
+            fields = {**vars(record), "msg": record.getMessage(), "args": None, "exc_info": None}
+            if record.exc_info:
+                fields["exc_text"] = logging.Formatter().formatException(record.exc_info)
+            extras, own = {}, []
+            if not ATOMS.issuperset(map(type, fields.values())):
+                extras = {k: _frozen(v) for k, v in fields.items() if type(v) not in ATOMS}
+                fields = {k: v for k, v in fields.items() if k not in extras}
+            if len(self._logger.handlers) > 1 and self._name_there is not None:
+                own = [_signature(h) for h in self._logger.handlers if h is not self]
+            rank, send = _connection
+            send(Record(rank, self._name_there, fields, extras, own))
+        except Exception:
+            self.handleError(record)
+
+
+def _frozen(value: Any) -> tuple[bytes, str]:
+    with suppress(Exception):
+        return parcel.freeze(value), repr(value)
+    return b"", repr(value)
+
+
+def connect(rank: int, send: Callable[[Record], object]) -> None:
+    global _connection
+    _connection = rank, send
+
+
+def forward(levels: dict[str, int]) -> None:
+    """In a rank: have a `Forwarder` on each logger that `handler_levels` has listed."""
+    for name in _forwarders.keys() - levels.keys():
+        logging.getLogger(name).removeHandler(_forwarders.pop(name))
+    for name, level in levels.items():
+        if name not in _forwarders:
+            _forwarders[name] = Forwarder(name)
+        _forwarders[name].setLevel(level)
+        logging.getLogger(name).addHandler(_forwarders[name])
+
+
+def forward_loguru(state: tuple[float, dict[str, int], list[tuple[str, bool]]] | None) -> None:
+    if state is None:
+        return
+    least, levels, activation = state
+    logger, forwarder = importlib.import_module("loguru").logger, Forwarder(None)
+
+    def sink(message: Any) -> None:
+        entry = message.record
+        fields = {"name": entry["name"], "msg": entry["message"], "levelname": entry["level"].name}
+        fields |= {k: entry[k] for k in _LOGURU_FIELDS} | {"levelno": entry["level"].no}
+        fields["extra"] = {k: v if _frozen(v)[0] else repr(v) for k, v in entry["extra"].items()}
+        forwarder.emit(logging.makeLogRecord({**fields, "exc_info": entry["exception"]}))
+
+    logger.remove()
+    for name, number in levels.items():
+        with suppress(TypeError, ValueError):  # it has that level already
+            logger.level(name, number)
+    logger.configure(activation=[("", True), *activation])
+    if least < math.inf:
+        logger.add(sink, level=least, format="{message}", backtrace=False, diagnose=False)
+
+
+def give_to_loguru(record: Any) -> None:
+    fields = {name: getattr(record, name) for name in ("name", *_LOGURU_FIELDS)}
+    logger = importlib.import_module("loguru").logger
+    level = record.levelname
+    try:
+        logger.level(level)
+    except ValueError:  # only the rank has it
+        level = record.levelno
+    extra = record.extra if isinstance(record.extra, dict) else {}
+    logger = logger.bind(**{"rank": record.rank, **extra}).patch(lambda entry: entry.update(fields))
+    logger.log(level, "\n".join(filter(None, [record.msg, record.exc_text])))
+
+
+def rebuild(message: Record) -> logging.LogRecord:
+    record = logging.makeLogRecord(message.fields)
+    vars(record).setdefault("rank", message.rank)
+    for name, (pickled, text) in message.extras.items():
+        setattr(record, name, text)
+        with suppress(Exception):
+            setattr(record, name, parcel.thaw(pickled))
+    return record
+
+
+def handlers_for(message: Record, record: logging.LogRecord) -> list[logging.Handler]:
+    """The caller's handlers, less those that a library's import has made in the rank as well."""
+    if not logging.getLogger(record.name).filter(record):
+        return []
+    handled, handlers = list(message.handled), []
+    for handler in logging.getLogger(message.logger).handlers:
+        if handled and _signature(handler) in handled:
+            handled.remove(_signature(handler))
+        elif record.levelno >= handler.level:
+            handlers.append(handler)
+    return handlers

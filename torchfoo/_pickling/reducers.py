@@ -1,0 +1,283 @@
+"""How particular kinds of object are pickled, where plain pickle fails or loses a part."""
+
+import builtins
+import dataclasses
+import functools
+import io
+import marshal
+import multiprocessing.connection
+import os
+import pickle
+import pkgutil
+import sys
+import weakref
+from collections.abc import Callable
+from enum import Enum
+from types import BuiltinFunctionType, CodeType, ModuleType
+from typing import Any, NoReturn, cast
+
+import numpy
+import torch
+from torch.nn.parallel import DistributedDataParallel
+from torch.nn.utils import parametrize
+
+from torchfoo._mirror.contents import set_attributes
+from torchfoo._private import libraries, pytorch
+from torchfoo._world.optimizers import follow_parameters
+
+_REAL_FILES = io.TextIOWrapper, io.BufferedReader, io.BufferedWriter, io.BufferedRandom, io.FileIO
+_SHARDED = {"DTensor", "ShardedTensor", "FSDPModule", "FullyShardedDataParallel"}
+
+
+def is_sharded(kind: type) -> bool:
+    """By class name, since importing these classes is slow."""
+    return any(c.__name__ in _SHARDED and c.__module__.startswith("torch.") for c in kind.__mro__)
+
+
+class Purpose(Enum):
+    """What a pickle is made for."""
+
+    CALL = "a call, which brings the changes to the user's modules"
+    SPARE = "the script's definitions that a call doesn't mention"
+    VALUE = "a value for the ranks, in mid-call"
+    ANSWER = "a value from a rank"
+
+
+@dataclasses.dataclass
+class Packing:
+    """What the reducers need to know of the pickle that is being made, and what they note."""
+
+    purpose: Purpose
+    share: bool  # the ranks are on this host
+    can_pickle: Callable[[Any], bool]
+    resizable: set[int] = dataclasses.field(default_factory=set)  # storages not to be mapped
+    in_models: set[int] = dataclasses.field(default_factory=set)  # ids of models' tensors
+    tensors: list[Any] = dataclasses.field(default_factory=list)  # that require grad
+    optimizers: list[Any] = dataclasses.field(default_factory=list)
+
+    def sendable(self, extras: dict[str, Any]) -> dict[str, Any]:
+        """A hook that can't be pickled fails a call, but mustn't cost a run its result."""
+        if self.purpose is not Purpose.ANSWER:
+            return extras
+        return {name: value for name, value in extras.items() if self.can_pickle(value)}
+
+
+class Deferred:
+    """Unpickles as `func(*args)`."""
+
+    def __init__(self, func: Callable[..., Any], *args: Any) -> None:
+        self.func, self.args = func, args
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self.func, self.args
+
+
+def _reduce_memmap(array: Any, packing: Packing) -> Any:
+    """On one host, a file that the user mapped stays mapped, however large it is."""
+    whole = array
+    while isinstance(whole.base, numpy.ndarray):
+        whole = whole.base
+    mapped = array.filename and array.mode != "c" and os.path.exists(array.filename)
+    if not (packing.share and mapped and array.size):
+        return NotImplemented
+    start = whole.offset + array.ctypes.data - whole.ctypes.data
+    file = Deferred(numpy.memmap, array.filename, "u1", "r" if array.mode == "r" else "r+")
+    return _memmap_view, (array.shape, array.dtype, file, start, array.strides)
+
+
+def _memmap_view(*layout: Any) -> Any:
+    return numpy.ndarray.__new__(numpy.memmap, *layout)
+
+
+def _reduce_builtin(func: Any, packing: Packing) -> Any:
+    """By name alone: the script may have patched that name, and older torch's don't pickle."""
+    if func.__module__ not in sys.modules:
+        return NotImplemented
+    patched = getattr(func.__self__, func.__name__, func) is not func
+    owner = type(func.__self__)
+    if owner.__name__ == "PyCapsule" or (owner is ModuleType and patched):
+        return pkgutil.resolve_name, (f"{func.__module__}:{func.__name__}",)
+    return NotImplemented
+
+
+def _reduce_exception(error: BaseException, packing: Packing) -> Any:
+    # Pickle would call the class with `args`, which few classes' `__init__` expects.
+    kind = type(error)
+    base = next(cls for cls in kind.__mro__ if vars(builtins).get(cls.__name__) is cls)
+    if kind.__reduce__ is not base.__reduce__ or hasattr(error, "exceptions"):
+        return NotImplemented
+    _, args, *state = cast(tuple[Any, ...], base.__reduce__(error))
+    args = tuple(arg if packing.can_pickle(arg) else repr(arg) for arg in args)
+    kept = {k: v for k, v in dict(*state).items() if v is error or packing.can_pickle(v)}
+    return _new_exception, (kind, base, args), kept
+
+
+def _new_exception(kind: type, base: Any, args: tuple[Any, ...]) -> BaseException:
+    error = base.__new__(kind, *args)
+    base.__init__(error, *args)
+    return error
+
+
+def _reduce_file(file: Any, packing: Packing) -> Any:
+    for name in ("stdout", "stderr"):
+        if file is getattr(sys, name) or file is getattr(sys, f"__{name}__"):
+            return getattr, (sys, name)
+    if not isinstance(file, _REAL_FILES):
+        return NotImplemented
+    if file.closed or packing.purpose is Purpose.SPARE or not (file.seekable() or file.writable()):
+        refuse("it is a closed file, or a stream that only this process can read")
+    if file.writable():
+        refuse("it is open for writing, and what is written to a copy would be lost")
+    name = getattr(file, "name", "")
+    is_here = packing.share and isinstance(name, str) and os.path.exists(name)
+    if is_here and not isinstance(file, io.TextIOWrapper) and _is_same_file(file, name):
+        return _reopen, (os.path.abspath(name), file.tell())
+    # A text file's `tell` counts bytes, and fails after `next`. So count what is left.
+    left = len(file.read())
+    file.seek(0)
+    content = file.read()
+    file.seek(0)
+    file.read(len(content) - left)
+    return _file_copy, (content, len(content) - left), {"name": name}, None, None, set_attributes
+
+
+def _is_same_file(file: Any, path: str) -> bool:
+    return os.path.samestat(os.stat(path), os.fstat(file.fileno()))
+
+
+def _reopen(path: str, place: int) -> Any:
+    file = open(path, "rb")  # noqa: SIM115
+    file.seek(place)
+    return file
+
+
+def _file_copy(content: str | bytes, place: int) -> Any:
+    file = io.StringIO(content, newline="") if isinstance(content, str) else io.BytesIO(content)
+    file.seek(place)
+    return file
+
+
+def _reduce_weakref(reference: Any, packing: Packing) -> Any:
+    """A scheduler holds its optimizer by one."""
+    target = reference()
+    return NotImplemented if target is None else (weakref.ref, (target,))
+
+
+def _reduce_training_arguments(arguments: Any, packing: Packing) -> Any:
+    if packing.purpose is Purpose.ANSWER:
+        return NotImplemented
+    if packing.purpose is Purpose.SPARE:
+        refuse("unpickling it in mid-call would reset accelerate")
+    state = {k: v for k, v in vars(arguments).items() if k not in libraries.PROCESS_ATTRIBUTES}
+    return object.__new__, (type(arguments),), state, None, None, _set_up_devices
+
+
+def _set_up_devices(arguments: Any, state: dict[str, Any]) -> Any:
+    vars(arguments).update(state, distributed_state=None)
+    return arguments.device
+
+
+def _reduce_singleton(name: str, obj: object, packing: Packing) -> Any:
+    return (pkgutil.resolve_name, (name,)) if pkgutil.resolve_name(name) is obj else NotImplemented
+
+
+def refuse(reason: str, *_: object) -> NoReturn:
+    raise pickle.PicklingError(reason)
+
+
+Rule = Callable[[Any, Packing], Any]
+
+# By class, or by the full name of a class that shouldn't be imported.
+RULES: dict[type | str, Rule] = {
+    # cloudpickle drops a code object's file name, and tracebacks lose their lines.
+    CodeType: lambda code, _: (marshal.loads, (marshal.dumps(code),)),
+    BuiltinFunctionType: _reduce_builtin,
+    BaseException: _reduce_exception,
+    io.IOBase.__base__: _reduce_file,  # type: ignore[dict-item]
+    weakref.ref: _reduce_weakref,
+    numpy.memmap: _reduce_memmap,
+    # It holds a lock before Python 3.12.
+    functools.cached_property: lambda p, _: (type(p), (p.func,), {"attrname": p.attrname}),
+    # A copy of these would not be the real thing.
+    type(os.environ): functools.partial(_reduce_singleton, "os:environ"),
+    type(dataclasses.MISSING): functools.partial(_reduce_singleton, "dataclasses:MISSING"),
+    **{k: functools.partial(_reduce_singleton, name) for k, name in libraries.SINGLETONS.items()},
+    multiprocessing.connection.Connection: functools.partial(
+        refuse, "a Pipe's end works only in the process that has it open"
+    ),
+    libraries.OPTUNA_TRIAL: functools.partial(
+        refuse, "an Optuna trial's suggestions and reports would be lost on a copy"
+    ),
+    libraries.ABSL_FLAG: lambda flag, _: (object.__new__, (type(flag),), vars(flag)),
+    libraries.TRAINING_ARGUMENTS: _reduce_training_arguments,
+}
+
+
+def _reduce_tensor(tensor: torch.Tensor, packing: Packing) -> Any:
+    kind = type(tensor)
+    extras = packing.sendable(pytorch.hooks(tensor))
+    if tensor.requires_grad:
+        packing.tensors.append(tensor)
+        if packing.purpose is not Purpose.ANSWER and tensor.is_leaf and tensor.grad is not None:
+            extras["grad"] = tensor.grad
+    plain = kind is torch.Tensor or kind.__reduce_ex__ is torch.nn.Parameter.__reduce_ex__
+    if not plain or (kind in (torch.Tensor, torch.nn.Parameter) and not extras):
+        return NotImplemented
+    args = kind, tensor.data, tensor.requires_grad
+    return pytorch.new_leaf, args, {**vars(tensor), **extras}, None, None, set_attributes
+
+
+def _reduce_model(model: torch.nn.Module, packing: Packing) -> Any:
+    if isinstance(model, DistributedDataParallel):
+        return _same, (model.module,)
+    reduced: Any = NotImplemented
+    # A parametrized model has a class of its own, which refuses to be pickled.
+    if type(model).__name__.startswith("Parametrized") and parametrize.is_parametrized(model):
+        kind: Any = parametrize.type_before_parametrizations(model)
+        names = list(model.parametrizations)  # type: ignore[arg-type]
+        reduced = pytorch.new_parametrized, (kind, names), kind.__getstate__(model)
+    parameters = list(model.parameters(recurse=False))
+    packing.in_models.update(map(id, parameters))
+    for value in vars(model).values():  # weight_norm and RNNs keep tensors that they work out
+        packing.in_models.update(map(id, value if type(value) is list else [value]))
+    # A mapped storage can't be resized, which observers and sharding do to these.
+    for tensor in (*(p for p in parameters if p.requires_grad), *model.buffers(recurse=False)):
+        if type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided:
+            packing.resizable.add(pytorch.storage_identity(tensor.untyped_storage()))
+    return reduced
+
+
+def _same(obj: Any) -> Any:
+    return obj
+
+
+def _reduce_optimizer(optimizer: torch.optim.Optimizer, packing: Packing) -> Any:
+    kind = type(optimizer)
+    packing.optimizers.append(optimizer)
+    own_way = ("__getstate__", "__reduce__", "__reduce_ex__")
+    if any(getattr(kind, name) is not getattr(torch.optim.Optimizer, name) for name in own_way):
+        return NotImplemented
+    state = optimizer.__getstate__()
+    extras = packing.sendable({k: v for k, v in vars(optimizer).items() if k not in state})
+    args = kind, pytorch.hooked_classes(kind)
+    return pytorch.new_optimizer, args, {**state, **extras}, None, None, _fill_optimizer
+
+
+def _fill_optimizer(optimizer: torch.optim.Optimizer, state: dict[str, Any]) -> None:
+    optimizer.__setstate__(state)
+    follow_parameters(optimizer)
+
+
+def refuse_sharded(obj: object, packing: Packing) -> Any:
+    refuse(
+        f"a {type(obj).__name__} holds only this rank's shard. Gather it on every rank first, with "
+        "tensor.full_tensor() or torch.distributed.checkpoint.state_dict.get_model_state_dict("
+        "model, options=StateDictOptions(full_state_dict=True))"
+    )
+
+
+TORCH_RULES: dict[type | str, Rule] = {
+    torch.Tensor: _reduce_tensor,
+    torch.nn.Module: _reduce_model,
+    torch.optim.Optimizer: _reduce_optimizer,
+}

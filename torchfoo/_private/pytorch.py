@@ -1,0 +1,258 @@
+"""torch's private APIs. Nothing public tells how far a rank has come, or what ties tensors."""
+
+import json
+import math
+import re
+import sys
+from collections import OrderedDict
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, suppress
+from datetime import timedelta
+from types import FrameType
+from typing import Any
+
+import torch
+import torch.distributed.distributed_c10d as c10d
+
+# The first optimizer or DDP imports this, which costs as much as torch itself.
+DYNAMO = "torch._dynamo"
+# What some releases of torch import in a process's first training step, at 8 ms a rank.
+LAZY_IMPORTS = ("torch.profiler._cupti_monitor",)
+# The method of a group that posts a batch of sends and receives, and gives their one `Work`.
+END_BATCH = "_end_coalescing"
+
+
+def groups() -> dict[str, Any]:
+    """The groups that this rank is in, by name. A name is the same in every rank."""
+    return {name: group for group, name in list(c10d._world.pg_names.items())}
+
+
+def members(group: Any) -> list[int]:
+    return list(c10d._world.pg_group_ranks.get(group, ()))
+
+
+def backend_for(group: Any, device: torch.device) -> Any:
+    with suppress(RuntimeError):  # a group that is written in Python has none
+        return group._get_backend(device)
+    return None
+
+
+def backends(group: Any) -> list[Any]:
+    found = (backend_for(group, device) for device in group._device_types)
+    return list({backend.name(): backend for backend in found if backend}.values())
+
+
+def sequence_number(backend: Any) -> int:
+    with suppress(RuntimeError):  # a backend that doesn't count
+        return backend._get_sequence_number_for_group()
+    return 0
+
+
+def source_of(work: Any) -> int:
+    return work._source_rank()
+
+
+def timeout_of(backend: Any) -> float:
+    return backend.options._timeout.total_seconds() if hasattr(backend, "options") else math.inf
+
+
+def is_batching(group: Any) -> bool:
+    """Whether `batch_isend_irecv` holds this group's messages back, to post them together."""
+    return group in c10d._world.pg_coalesce_state
+
+
+def _flight_record(backend: str, entries: bool) -> dict[str, Any]:
+    """gloo and the older nccl have a recorder each."""
+    name = "_dump_nccl_trace_json" if backend == "nccl" else "_dump_fr_trace_json"
+    dump = getattr(torch._C._distributed_c10d, name, None)
+    # torch 2.8 and 2.9 read the recorder's size at its first use, and that is set with the group.
+    return json.loads(dump(entries, True)) if dump and groups() else {}
+
+
+def unfinished_statuses(backend: str) -> list[object]:
+    """Quick, and changes whenever an operation ends. It may list a group that is in fact done."""
+    return [
+        status
+        for status in _flight_record(backend, entries=False).get("pg_status", {}).items()
+        if status[1]["last_enqueued_collective"] != status[1]["last_completed_collective"]
+    ]
+
+
+def unfinished_in_gloo() -> Iterator[tuple[str, int, float]]:
+    """Each collective's group, number and timeout, oldest first."""
+    for entry in _flight_record("gloo", entries=True).get("entries", ()):
+        is_gloos = entry["profiling_name"].startswith("gloo:")
+        if is_gloos and not (entry["retired"] or entry["is_p2p"]):  # gloo never updates `state`
+            yield entry["process_group"][0], entry["collective_seq_id"], entry["timeout_ms"] / 1000
+
+
+def splits() -> tuple[str, int] | None:
+    """The default group's name and the number of groups begun, if each is split from that one."""
+    world: Any = c10d._world.default_pg
+    return (world.group_name, c10d._world.group_count) if world and world.bound_device_id else None
+
+
+def group_being_made(frame: FrameType | None) -> tuple[str, list[int], float] | None:
+    """The name, members and timeout of the subgroup that `new_group` is connecting."""
+    while frame and frame.f_globals is vars(c10d):
+        if frame.f_code.co_name == "_new_process_group_helper":
+            given = frame.f_locals
+            if ranks := given.get("global_ranks_in_group"):
+                return given["group_name"], list(ranks), given["timeout"].total_seconds()
+        frame = frame.f_back
+    return None
+
+
+@contextmanager
+def default_timeout(seconds: float | None) -> Iterator[None]:
+    """Subgroups and device meshes that set no timeout get torch's default, not their parent's."""
+    original = c10d._get_default_timeout
+    if seconds is not None:
+        c10d._get_default_timeout = lambda backend: timedelta(seconds=seconds)
+    try:
+        yield
+    finally:
+        c10d._get_default_timeout = original
+
+
+def avoid_earlier_group_names(earlier_runs: int) -> None:
+    """Groups are named by a count, and one would find the keys of its namesake in a store."""
+    c10d._world.group_count = 10000 * earlier_runs
+
+
+def hide_from_dynamo(func: Any) -> None:
+    """`torch.compiler.disable`, less its import of dynamo."""
+    frames: Any = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(func.__code__, frames._FrameExecStrategy(skip, skip))
+    func._torchdynamo_disable = True
+
+
+def abort_group() -> None:
+    """Destroying an nccl group waits for collectives that a failed peer will never join."""
+    c10d._abort_process_group()
+
+
+def pending_cuda_seeding() -> tuple[object, int | None]:
+    """The last seeding call that waits for CUDA to start, and its seed if it names one."""
+    calls = [call[0] for call in torch.cuda._lazy_seed_tracker.get_calls() if call]
+    if not calls:
+        return None, None
+    cells = dict(zip(calls[-1].__code__.co_freevars, calls[-1].__closure__ or (), strict=True))
+    return calls[-1], cells["seed"].cell_contents if "seed" in cells else None
+
+
+def default_device_type() -> str:
+    """`torch.get_default_device` makes a tensor to learn the index, and so a CUDA context."""
+    modes = reversed(torch.overrides._get_current_function_mode_stack())
+    kind = getattr(sys.modules.get("torch.utils._device"), "DeviceContext", ())
+    return next((mode.device.type for mode in modes if isinstance(mode, kind)), "cpu")
+
+
+def storage_identity(storage: torch.UntypedStorage) -> int:
+    """Tied tensors have one storage. Its address won't do: empty storages all have the same."""
+    return storage._cdata
+
+
+def untyped(storage: Any) -> tuple[torch.UntypedStorage, torch.dtype]:
+    """Tensors are always rebuilt from a `TypedStorage`, whose public methods all warn."""
+    if isinstance(storage, torch.UntypedStorage):  # of a newer dtype, such as float8
+        return storage, torch.uint8
+    return storage._untyped_storage, storage.dtype
+
+
+def typed(storage: torch.UntypedStorage, dtype: torch.dtype) -> torch.TypedStorage:
+    return torch.TypedStorage(wrap_storage=storage, dtype=dtype, _internal=True)
+
+
+def shared_handle(storage: torch.UntypedStorage) -> int | tuple[Any, ...] | None:
+    """The descriptor or name behind a `share_memory_()` storage.
+
+    torch's own reducer hands a descriptor out once, from a thread that never ends.
+    """
+    if storage.device.type != "cpu" or not storage.is_shared() or not storage.nbytes():
+        return None
+    try:
+        fd = storage._get_shared_fd()  # type: ignore[attr-defined]
+    except RuntimeError:
+        by_name = torch.multiprocessing.get_sharing_strategy() == "file_system"
+        return storage._share_filename_cpu_() if by_name else None
+    return fd if fd >= 0 else None  # a mapped file says it is shared, too
+
+
+def open_shared(handle: int | tuple[Any, ...], size: int) -> torch.UntypedStorage:
+    if isinstance(handle, int):
+        return torch.UntypedStorage._new_shared_fd_cpu(handle, size)  # type: ignore[attr-defined]
+    return torch.UntypedStorage._new_shared_filename_cpu(*handle)
+
+
+def version(tensor: torch.Tensor) -> int:
+    """Counts a tensor's in-place changes."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def hooks(tensor: torch.Tensor) -> dict[str, Any]:
+    """The attributes that hold a tensor's hooks. torch's pickling drops them."""
+    names = ("_backward_hooks", "_post_accumulate_grad_hooks")
+    return {name: getattr(tensor, name) for name in names if getattr(tensor, name)}
+
+
+def new_leaf(kind: type, data: torch.Tensor, requires_grad: bool) -> torch.Tensor:
+    """A subclass's own `__new__` may want other arguments, and `as_subclass` makes a view."""
+    return torch.Tensor._make_subclass(kind, data, requires_grad)
+
+
+def new_parametrized(kind: Any, names: list[str]) -> torch.nn.Module:
+    """An empty model with these parametrized tensors. The public way would initialize them."""
+    model = kind.__new__(kind)
+    torch.nn.utils.parametrize._inject_new_class(model)
+    for name in names:
+        torch.nn.utils.parametrize._inject_property(model, name)
+    return model
+
+
+def hooked_classes(kind: type) -> list[type]:
+    """An optimizer's class gets a `step` that runs hooks when its first instance is made."""
+    return [cls for cls in kind.__mro__ if hasattr(vars(cls).get("step"), "hooked")]
+
+
+def new_optimizer(kind: Any, hooked: list[Any]) -> torch.optim.Optimizer:
+    """An empty optimizer. Its classes must be hooked before a scheduler's wrapper finds `step`."""
+    for cls in hooked:
+        cls.__new__(cls)._patch_step_function()
+    return kind.__new__(kind)
+
+
+def without_compile_steps(key: str) -> str:
+    """`torch.compile` keeps the module as a child, whose name gets into the keys of its state."""
+    return re.sub(r"(?<![^.])_orig_mod(\.|$)", "", key).rstrip(".")
+
+
+def renamed(weights: Mapping[str, Any], rename: Callable[[str], str]) -> dict[str, Any]:
+    """A module's state also has its layers' versions by name, which their loading consults."""
+    result: Any = OrderedDict((rename(key), value) for key, value in weights.items())
+    if hasattr(weights, "_metadata"):
+        result._metadata = {rename(key): value for key, value in weights._metadata.items()}
+    return result
+
+
+def release_sparse_tensors() -> None:
+    """torch keeps every unpickled sparse tensor in a list, until `torch.load` calls this."""
+    torch._utils._validate_loaded_sparse_tensors()
+
+
+def set_step_hook(optimizer: Any, hook: Callable[..., None]) -> None:
+    """Have it run before each step. `register_step_pre_hook` would add it again at each call."""
+    optimizer._optimizer_step_pre_hooks["torchfoo"] = hook
+
+
+def resume_within(loader: Any, context: AbstractContextManager[None]) -> None:
+    """A `StatefulDataLoader` takes up its loaded state at its next `iter()`, with no hook there."""
+
+    def get_iterator() -> Any:
+        del loader._get_iterator
+        with context:
+            return loader._get_iterator()
+
+    if getattr(loader, "next_iter_state", None) is not None:
+        loader._get_iterator = get_iterator

@@ -1,0 +1,5 @@
+"""Who waits for whom: what a rank has posted, what holds it up, and whom to blame.
+
+Runs in: any rank, whoever started it. The caller also uses the pure `stuck`.
+May import: _helpers, _group, _cluster, _protocol, and the basics.
+"""

@@ -1,0 +1,87 @@
+"""Is this process still at work, or only waiting for something that may never come?"""
+
+import logging
+import os
+import threading
+import time
+from collections.abc import Collection, Iterable
+from contextlib import suppress
+
+from torchfoo._cluster.clock import Clock
+from torchfoo._errors import name_ranks
+from torchfoo._group.process_group import OUR_THREADS
+from torchfoo._private import cpython
+
+
+def users_threads(but: Collection[threading.Thread] = ()) -> list[threading.Thread]:
+    """The threads that Python would wait for at exit, less a pool's workers that have no task."""
+    return [
+        thread
+        for thread in threading.enumerate()
+        if not (thread.daemon or thread is threading.main_thread() or thread in but)
+        and not cpython.is_idle_pool_worker(thread)
+    ]
+
+
+def log_slow_exit(ranks: Iterable[int], timeout: float) -> None:
+    logging.getLogger("torchfoo").warning(
+        "Waiting up to %g s for %s, where a thread or an exit hook is still working",
+        timeout,
+        name_ranks(ranks),
+    )
+
+
+class Activity:
+    """Work is CPU time in the user's threads, bytes written, or either in a child process.
+
+    The process's whole CPU time won't do, since gloo's and nccl's threads poll all the time.
+    """
+
+    def __init__(self) -> None:
+        self._clock = Clock()
+        self._evidence: object = None
+        self._worked_at = 0.0
+
+    def idle_seconds(self, waits_for_peers: bool) -> float:
+        """Call this at least every second. A wait for other ranks has torch's own limit."""
+        # Daemon threads often just poll. They count if nothing else is left to wait for.
+        threads = users_threads() or threading.enumerate()
+        threads = [t for t in {threading.main_thread(), *threads} if t.name != OUR_THREADS]
+        times = {t.native_id or 0: cpu_time(t) for t in threads if t != threading.current_thread()}
+        evidence = times, _written(os.getpid()), _children(os.getpid(), sorted(times))
+        now = self._clock.now()
+        if waits_for_peers or evidence != self._evidence:
+            self._evidence, self._worked_at = evidence, now
+        return now - self._worked_at
+
+
+def cpu_time(thread: threading.Thread) -> int | None:
+    # Linux's name for that clock. `pthread_getcpuclockid` crashes if the thread has just ended.
+    with suppress(OSError):
+        return time.clock_gettime_ns(~(thread.native_id or 0) << 3 | 6)
+    return None
+
+
+def _read(path: str) -> str:
+    """With no file object: an exiting rank closes those, and a half-made one would crash it."""
+    with suppress(OSError):
+        fd = os.open(path, os.O_RDONLY)
+        try:
+            return os.read(fd, 1 << 16).decode(errors="replace")
+        finally:
+            os.close(fd)
+    return ""
+
+
+def _written(pid: int) -> list[str]:
+    return [line for line in _read(f"/proc/{pid}/io").splitlines() if line.startswith("wchar")]
+
+
+def _children(pid: int, threads: list[int]) -> list[object]:
+    """The CPU time and the bytes written of every process that descends from these threads."""
+    found: list[object] = []
+    for thread in threads:
+        for child in map(int, _read(f"/proc/{pid}/task/{thread}/children").split()):
+            cpu_ticks = _read(f"/proc/{child}/stat").rpartition(")")[2].split()[11:15]
+            found += [cpu_ticks, _written(child), _children(child, [child])]
+    return found

@@ -1,0 +1,237 @@
+"""Counting the operations that this rank has posted, and noting which of them it waits for.
+
+torch numbers a group's collectives itself. The rest takes wrappers around its methods:
+
+- `counting_messages` counts sends and receives.
+- `tracking_collectives` is for generators alone, which may leave a collective running over a
+  `yield`. It tells those from the ones that the rank has waited for, and on which streams.
+
+Under nccl, waiting only makes a stream wait. So there a wait is remembered after it has returned.
+"""
+
+import re
+import threading
+import weakref
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from datetime import timedelta
+from typing import Any
+
+import torch.distributed as dist
+
+from torchfoo._cluster import devices
+from torchfoo._private import pytorch
+from torchfoo._protocol.progress import ON_GPU, Wait, message_counter
+
+_TAG_CLASSES = 64  # tags share counters, since a program may use a new one in every step
+_COLLECTIVE = re.compile(r"_?(all_?(reduce|gather|to_?all)|reduce|broadcast|gather|scatter|barr)")
+
+
+class _Notes:
+    """What this rank has done in one group."""
+
+    def __init__(self) -> None:
+        self.messages = Counter[str]()
+        # Under nccl: the latest message for each peer and way, and the latest that was waited for.
+        self.gpu_messages: dict[object, Wait] = {}
+        # By backend: the numbers of the newest collectives, if nothing has waited for them.
+        self.unawaited: dict[str, range] = {}
+
+
+_notes = weakref.WeakKeyDictionary[Any, _Notes]()  # by group
+_needs = weakref.WeakKeyDictionary[Any, tuple[_Notes, list[Wait]]]()  # by a message's `Work`
+_from_any = weakref.WeakKeyDictionary[Any, tuple[Any, int | str]]()  # by `Work`: its group and tag
+_numbers = weakref.WeakKeyDictionary[Any, tuple[_Notes, str, int]]()  # by a collective's `Work`
+_batches: dict[int, list[Wait]] = {}  # by thread: the needs of nccl's open batch of messages
+_blocked_on: dict[int, list[Wait]] = {}  # by thread
+streams_used: set[Any] = set()  # those that wait for an operation, since the last step's end
+
+
+def _notes_on(group: Any) -> _Notes:
+    return _notes.get(group) or _notes.setdefault(group, _Notes())
+
+
+def counts_in(group: Any) -> dict[str, int]:
+    counts = dict(_notes_on(group).messages)
+    for backend in pytorch.backends(group):
+        messages = counts.pop(f"not {backend.name()}", 0)
+        counts[backend.name()] = pytorch.sequence_number(backend) - messages
+    return counts
+
+
+def blocking_waits() -> list[Wait]:
+    """The sends and receives that a thread is blocked in."""
+    return [wait for needs in _blocked_on.copy().values() for wait in needs]
+
+
+def gpu_messages(group: Any) -> list[Wait]:
+    """What the group's latest sends and receives under nccl need. They may be done."""
+    return list(_notes_on(group).gpu_messages.copy().values())
+
+
+def last_awaited(group: Any, backend: str, count: int) -> int:
+    """The number of the last of `count` collectives that has been waited for."""
+    unawaited = _notes_on(group).unawaited.get(backend, range(0))
+    return unawaited.start - 1 if count in unawaited else count
+
+
+@contextmanager
+def _wrapped(owner: type, wrappers: dict[str, Callable[..., Any]]) -> Iterator[None]:
+    with ExitStack() as undo:
+        for name, wrapper in wrappers.items():
+            # pybind11 tells a wrapper from a subclass's override by the name of its code.
+            wrapper.__code__ = wrapper.__code__.replace(co_name=name)
+            pytorch.hide_from_dynamo(wrapper)
+            undo.callback(setattr, owner, name, vars(owner)[name])
+            setattr(owner, name, wrapper)
+        yield
+
+
+def _block_on(needs: list[Wait], step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    try:
+        _blocked_on[threading.get_ident()] = needs
+        return step(*args, **kwargs)
+    finally:
+        _blocked_on.pop(threading.get_ident(), None)
+
+
+def _note_stream() -> None:
+    if devices.has_started():
+        streams_used.add(devices.current_stream())
+
+
+@contextmanager
+def counting_messages() -> Iterator[None]:
+    """Count each send and receive, and note which one a thread waits for."""
+    end_batch, original_wait = getattr(dist.ProcessGroup, pytorch.END_BATCH), dist.Work.wait
+
+    def posting(name: str, way: str) -> Callable[..., Any]:
+        post = getattr(dist.ProcessGroup, name)
+        return lambda self, *args, **kwargs: _post(self, post, args, kwargs, way)
+
+    def post_batch(self: Any, *args: Any, **kwargs: Any) -> Any:
+        needs = _batches.pop(threading.get_ident(), [])
+        work = _block_on(needs, end_batch, self, *args, **kwargs)
+        if work is not None:
+            _needs[work] = _notes_on(self), needs
+        return work
+
+    def wait(self: Any, *args: Any, **kwargs: Any) -> Any:
+        _note_awaited(self)
+        if self not in _needs:
+            return original_wait(self, *args, **kwargs)
+        notes, needs = _needs.pop(self)
+        _note_gpu_messages(notes, needs)
+        if own_limit := next(iter((*args, *kwargs.values())), None):
+            seconds = own_limit.total_seconds() if isinstance(own_limit, timedelta) else own_limit
+            needs = [need._replace(timeout=seconds) for need in needs]
+        result = _block_on(needs, original_wait, self, *args, **kwargs)
+        if self in _from_any:  # its source is known now
+            group, tag = _from_any.pop(self)
+            source = pytorch.members(group)[pytorch.source_of(self)]
+            notes.messages[message_counter("from", source, tag)] += 1
+            notes.messages[message_counter("from", "any", tag)] -= 1
+        return result
+
+    ways = {"send": "to", "recv": "from", "recv_anysource": "from"}
+    wrappers = {name: posting(name, way) for name, way in ways.items()}
+    with (
+        _wrapped(dist.ProcessGroup, {**wrappers, pytorch.END_BATCH: post_batch}),
+        _wrapped(dist.Work, {"wait": wait}),
+    ):
+        yield
+
+
+def _post(group: Any, post: Callable[..., Any], args: Any, kwargs: Any, way: str) -> Any:
+    """Post a send or a receive, and work out what it needs of whom."""
+    if kwargs or not (backend := pytorch.backend_for(group, args[0][0].device)):
+        return post(group, *args, **kwargs)
+    notes, on_gpu = _notes_on(group), devices.uses_nccl(backend.name())
+    tag = ON_GPU if on_gpu else args[-1] % _TAG_CLASSES  # nccl ignores tags
+    peer = "any" if len(args) == 2 else pytorch.members(group)[args[1]]
+    before = pytorch.sequence_number(backend)
+    # Counted first, since nccl blocks in a pair's first message until the peer posts its own.
+    notes.messages[counter := message_counter(way, peer, tag)] += 1
+    needs = _needs_of(group, backend, way, peer, tag)
+    try:
+        work = _block_on(needs, post, group, *args)
+    except RuntimeError:  # torch has refused it
+        notes.messages[counter] -= 1
+        raise
+    if pytorch.sequence_number(backend) > before and not on_gpu:  # as gloo's does
+        notes.messages[f"not {backend.name()}"] += 1  # to be taken off its count of collectives
+    _note_gpu_messages(notes, [need._replace(awaited=False) for need in needs])
+    if on_gpu and pytorch.is_batching(group):
+        _batches.setdefault(threading.get_ident(), []).extend(needs)
+    elif work is not None:
+        _needs[work] = notes, needs
+        if peer == "any" and backend.name() == "gloo":
+            _from_any[work] = group, tag
+    return work
+
+
+def _needs_of(group: Any, backend: Any, way: str, peer: int | str, tag: int | str) -> list[Wait]:
+    """Of the message that was counted last."""
+    counts, me = _notes_on(group).messages, dist.get_rank()
+    name, limit, needs = group.group_name, pytorch.timeout_of(backend), []
+    if isinstance(peer, int):
+        theirs = message_counter("from" if way == "to" else "to", me, tag)
+        needs.append(Wait((peer,), name, theirs, counts[message_counter(way, peer, tag)], limit))
+    if way == "from" and (unfinished := counts[message_counter("from", "any", tag)]):
+        others = [rank for rank in pytorch.members(group) if rank != me]
+        total = unfinished + sum(counts[message_counter("from", rank, tag)] for rank in others)
+        needs.append(Wait(others, name, message_counter("to", me, tag), total, limit, pooled=True))
+    return needs
+
+
+def _note_gpu_messages(notes: _Notes, needs: list[Wait]) -> None:
+    for need in needs:
+        if need.counter.endswith(ON_GPU):
+            key = tuple(need.peers), need.counter, need.awaited
+            if need.count >= notes.gpu_messages.get(key, need).count:
+                notes.gpu_messages[key] = need
+            if need.awaited:
+                _note_stream()
+
+
+@contextmanager
+def tracking_collectives() -> Iterator[None]:
+    """Note the collectives that are left running, and the streams that wait for the others."""
+    get_future = dist.Work.get_future
+
+    def tracking(post: Callable[..., Any]) -> Callable[..., Any]:
+        def collective(self: Any, *args: Any, **kwargs: Any) -> Any:
+            options = kwargs.get("opts", args[-1] if args else None)
+            if not getattr(options, "asyncOp", True):
+                _note_stream()
+                return post(self, *args, **kwargs)
+            before = counts_in(self)
+            work = post(self, *args, **kwargs)
+            for backend, number in counts_in(self).items() - before.items():
+                notes = _notes_on(self)
+                earlier = notes.unawaited.get(backend, range(0))
+                first = earlier.start if earlier.stop == number else number
+                notes.unawaited[backend] = range(first, number + 1)
+                if work is not None:
+                    _numbers[work] = notes, backend, number
+            return work
+
+        return collective
+
+    def future(self: Any) -> Any:  # DDP's hooks wait through it
+        _note_awaited(self)
+        return get_future(self)
+
+    names = filter(_COLLECTIVE.match, vars(dist.ProcessGroup))
+    wrappers = {name: tracking(getattr(dist.ProcessGroup, name)) for name in names}
+    with _wrapped(dist.ProcessGroup, wrappers), _wrapped(dist.Work, {"get_future": future}):
+        yield
+
+
+def _note_awaited(work: Any) -> None:
+    if work in _numbers:
+        notes, backend, number = _numbers.pop(work)
+        unawaited = notes.unawaited[backend]
+        notes.unawaited[backend] = range(max(unawaited.start, number + 1), unawaited.stop)
+        _note_stream()

@@ -1,0 +1,174 @@
+"""What this rank has done in each group, and what it waits for, as seen from a side thread.
+
+None of this rests on a backend's errors: nccl raises none when a peer has left.
+
+- gloo's unfinished collectives show in torch's flight recorder.
+- nccl's can't be listed: the recorder hides one that is connecting, keeps batches for ever, and
+  nccl2 may have none. So while the rank is held up, it is taken to wait for all that it has
+  posted. That blames nobody wrongly, since a peer is blamed only if its own counts fall short.
+
+The side thread makes no CUDA call, which could spoil a graph that another thread is capturing.
+"""
+
+import threading
+import time
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import suppress
+
+import torch
+import torch.distributed as dist
+
+from torchfoo._cluster import devices
+from torchfoo._cluster.clock import Clock
+from torchfoo._group.process_group import OUR_THREADS
+from torchfoo._helpers.helpers import current_device
+from torchfoo._private import cpython, pytorch
+from torchfoo._protocol.progress import MADE, SPLITS, Progress, Wait
+from torchfoo._watch import operations
+from torchfoo._watch.activity import Activity, cpu_time, users_threads
+
+TICK = 0.25
+_NEWEST_SHOWN = (2, 16)  # the tests have shown the watch to see gloo's waits up to this torch
+Counts = dict[str, dict[str, int]]
+
+# While `await_gpu` runs: how the step has ended, and whether it waits for every stream.
+_awaiting_gpu: tuple[str, bool] = ("", False)
+
+
+def sees_every_wait(backend: str, env: Mapping[str, str]) -> bool:
+    sizes = (env.get(f"TORCH_{name}_BUFFER_SIZE") for name in ("FR", "NCCL_TRACE"))
+    version = tuple(map(int, torch.__version__.split(".")[:2]))
+    return backend == "gloo" and "0" not in sizes and version <= _NEWEST_SHOWN
+
+
+def await_gpu(ending: str, everything: bool) -> None:
+    """Wait, without the GIL, for the work that a step has queued. It has "returned" or "yielded".
+
+    Without `everything`, that leaves out the operations that nothing has waited for.
+    """
+    global _awaiting_gpu
+    if not devices.has_started() or (device := current_device()) == devices.CPU:
+        return
+    streams, operations.streams_used = operations.streams_used, set()
+    try:
+        _awaiting_gpu = ending, everything
+        devices.synchronize(device, None if everything else streams)
+    finally:
+        _awaiting_gpu = "", False
+
+
+def _counts() -> Counts:
+    counts = {name: operations.counts_in(group) for name, group in pytorch.groups().items()}
+    if splits := pytorch.splits():
+        name, number = splits
+        counts.setdefault(name, {})[SPLITS] = number
+    return counts
+
+
+def snapshot(rank: int, finished: bool) -> Progress:
+    """The counts alone, which is quick."""
+    return Progress(rank, taken_at=time.monotonic(), finished=finished, counts=_counts())
+
+
+class Watch:
+    """Call `sample` about every `TICK` seconds. `older_threads` are none of the function's."""
+
+    def __init__(
+        self, rank: int, grace_period: float, older_threads: Collection[threading.Thread] = ()
+    ) -> None:
+        self._rank, self._grace_period = rank, max(grace_period, 1)
+        self._older_threads = older_threads
+        self._clock, self._activity = Clock(), Activity()
+        self._now = 0.0
+        self._first_seen: dict[str, float] = {}  # of each state that the last sample saw
+        self._seen: dict[str, float] = {}  # the same, for this sample
+        self._gloo_waits: tuple[object, list[Wait]] = (None, [])
+        self._main_cpu_time: int | None = None
+
+    def sample(self, is_finished: Callable[[], bool] = lambda: False) -> Progress:
+        with suppress(Exception):  # another thread may be making or destroying a group
+            return self._sample(is_finished)
+        return Progress(self._rank)
+
+    def _age(self, state: object) -> float:
+        """For how long every sample has seen this state."""
+        key = repr(state)
+        return self._now - self._seen.setdefault(key, self._first_seen.get(key, self._now))
+
+    def _sample(self, is_finished: Callable[[], bool]) -> Progress:
+        # These three come before the counts, which are final if the rank has ended its step.
+        taken_at, finished, (ending, everything) = time.monotonic(), is_finished(), _awaiting_gpu
+        if ending and users_threads(but=self._older_threads):
+            ending = ""
+        self._now, self._first_seen, self._seen = self._clock.now(), self._seen, {}
+        counts, frame = _counts(), cpython.main_frame()
+        still = self._age((frame and (frame.f_code, frame.f_lasti), counts))
+        blocking = *operations.blocking_waits(), *_making_group()
+        waits = [wait._replace(seconds=self._age(wait)) for wait in blocking]
+        waits += self._waits_in_gloo(counts)
+        if posted := list(_posted_to_nccl(self._rank, counts)):
+            held_up = self._held_up(still)
+            for wait in posted:
+                seconds = min(self._age(wait), held_up)
+                waits.append(wait._replace(seconds=seconds, awaited=wait.awaited or everything))
+        waits = [wait for wait in waits if wait.seconds > 0]
+        blocked = still >= 1 and any(wait.seconds >= 1 and wait.awaited for wait in waits)
+        idle = self._activity.idle_seconds(bool(waits)) >= self._grace_period
+        return Progress(self._rank, counts, tuple(waits), blocked, idle, finished, ending, taken_at)
+
+    def _waits_in_gloo(self, counts: Counts) -> Iterator[Wait]:
+        unfinished = pytorch.unfinished_statuses("gloo")
+        if unfinished and (seconds := self._age(unfinished)) > 2 * TICK:
+            if self._gloo_waits[0] != unfinished:  # reading the entries can take 0.1 s
+                self._gloo_waits = unfinished, _unfinished_in_gloo(self._rank, counts)
+            groups = pytorch.groups()
+            for wait in self._gloo_waits[1]:
+                last = operations.last_awaited(groups[wait.group], "gloo", wait.count)
+                yield wait._replace(seconds=seconds, awaited=last == wait.count)
+
+    def _held_up(self, still: float) -> float:
+        """For how long something has shown that an operation on the GPU may be unfinished."""
+        signs: list[object] = pytorch.unfinished_statuses("nccl")
+        for thread in threading.enumerate():  # one that stays in one call of torch's
+            frame = cpython.frame_of(thread)
+            module = frame.f_globals.get("__name__", "") if frame else ""
+            in_torch = module.startswith(("torch.", operations.__name__))
+            if frame and in_torch and thread.name != OUR_THREADS:
+                signs.append((thread.ident, frame.f_code, frame.f_lasti))
+        # A thread that waits for CUDA, as in `.item()`, spins.
+        before, self._main_cpu_time = self._main_cpu_time, cpu_time(threading.main_thread())
+        spinning = self._age("spinning") if self._main_cpu_time != before else 0
+        return max([min(spinning, still), *map(self._age, signs)])
+
+
+def _making_group() -> list[Wait]:
+    if not (making := pytorch.group_being_made(cpython.main_frame())):
+        return []
+    name, members, timeout = making
+    if splits := pytorch.splits():  # then every rank takes part, and not only the members
+        return [Wait(range(dist.get_world_size()), splits[0], SPLITS, splits[1], timeout)]
+    return [Wait([rank for rank in members if rank != dist.get_rank()], name, MADE, 1, timeout)]
+
+
+def _unfinished_in_gloo(rank: int, counts: Counts) -> list[Wait]:
+    """The oldest unfinished collective of each group."""
+    waits: dict[str, Wait] = {}
+    groups = pytorch.groups()
+    for name, number, timeout in pytorch.unfinished_in_gloo():
+        if "gloo" in counts.get(name, {}) and name in groups and name not in waits:
+            peers = [peer for peer in pytorch.members(groups[name]) if peer != rank]
+            waits[name] = Wait(peers, name, "gloo", min(number, counts[name]["gloo"]), timeout)
+    return list(waits.values())
+
+
+def _posted_to_nccl(rank: int, counts: Counts) -> Iterator[Wait]:
+    """What the latest collective and messages of each group need."""
+    for name, group in pytorch.groups().items():
+        yield from operations.gpu_messages(group)
+        for backend in pytorch.backends(group):
+            if devices.uses_nccl(kind := backend.name()) and (count := counts[name][kind]):
+                peers = [peer for peer in pytorch.members(group) if peer != rank]
+                wait = Wait(peers, name, kind, count, pytorch.timeout_of(backend))
+                if (last := operations.last_awaited(group, kind, count)) < count:
+                    yield wait._replace(awaited=False)
+                yield wait._replace(count=last)
