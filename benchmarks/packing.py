@@ -12,7 +12,9 @@ from pathlib import Path
 
 import torch
 
-from torchfoo._mirror.calls import CallOpener, CallPacker
+from torchfoo._mirror.log_records import Forwarder
+from torchfoo._mirror.opener import CallOpener
+from torchfoo._mirror.packer import CallPacker
 from torchfoo._world.invocation import Call
 
 CPU = torch.device("cpu")
@@ -88,7 +90,7 @@ def in_rank():
         "unpack a small value": milliseconds(lambda: opener.unpack(answer, CPU), 1000),
     }
     with open(os.devnull, "w") as nowhere:
-        forwarder = sys.modules["torchfoo._packing.log_records"].Forwarder("benchmark")
+        forwarder = Forwarder("benchmark", 0, pickle.dumps)
         for name, handler in (("forwarded", forwarder), ("plain", logging.StreamHandler(nowhere))):
             logger.handlers = [handler]
             found[f"log record, {name}"] = milliseconds(lambda: logger.error("%s", 1), 1000)

@@ -37,7 +37,7 @@ def healthy_under_torchrun(seeds):
 def broken_under_torchrun(seed):
     program, victim = programs.broken(seed)
     errors = under_torchrun(program.size, "broken", seed).stderr
-    return f"WorkerStuckError: rank {victim} on" in errors
+    return any(f"{words} rank {victim} on" in errors for words in ("WorkerStuckError:", "because"))
 
 
 def main(count=300, first=0):

@@ -3,6 +3,7 @@
 import dataclasses
 import os
 import socket
+import threading
 
 from torchfoo import _options
 from torchfoo._caller.hosts import Host, choose_hosts
@@ -20,7 +21,9 @@ from torchfoo._launcher.other_hosts import meet
 from torchfoo._options import Options
 from torchfoo._pickling import scripts
 from torchfoo._world.interface import World
-from torchfoo._world.local import LocalWorld
+from torchfoo._world.local import LocalWorld, is_env_taken
+
+_claiming_env = threading.Lock()
 
 
 def choose_world(options: Options, reusable: bool = False) -> World:
@@ -81,19 +84,22 @@ def _started_by_us(options: Options, me: LauncherRank | None, reusable: bool) ->
             placement.check_devices(options.devices, devices.count(), hosts[0].name)
         if not (_needs_process(options) or _needs_other_gpus(options)):
             size = workers[0] if workers else world_size or max(devices.count(), 1)
-            if size == 1:
-                return _in_this_process(options, me)
+            if size == 1 and (world := _in_this_process(options, me)):
+                return world
     return SupervisedWorld(Layout(options, hosts, world_size, workers), reusable)
 
 
-def _in_this_process(options: Options, me: LauncherRank | None) -> World:
+def _in_this_process(options: Options, me: LauncherRank | None) -> World | None:
+    """`None` if another call is in the way."""
     gpus = devices.count()
     options.check_world_size(1, "one rank for each GPU makes")
     placement.choose_backend(options.backend, gpus > 0)  # refuses one that can't work
     # The variables of a launcher that started the caller would describe another world.
     own = environment.for_rank(environment.Place(), gpus > 0, None) if me else {}
     shown = options.show_ranks is None or 0 in options.show_ranks
-    return LocalWorld(options.env | own, shown, gpus)
+    with _claiming_env:
+        env = options.env | own
+        return None if is_env_taken(env) else LocalWorld(env, shown, gpus)
 
 
 def _is_only_this_machine(hosts: list[Host]) -> bool:

@@ -1,14 +1,18 @@
-"""The exceptions and warnings that torchfoo raises."""
+"""How torchfoo speaks to the user: its exceptions, its warnings and its log."""
 
 import contextlib
 import inspect
+import logging
 import os
 import signal
+import sys
 import traceback
 import warnings
 from collections.abc import Iterable
 from types import FrameType
 from typing import Any
+
+log = logging.getLogger("torchfoo")
 
 
 class LaunchError(RuntimeError):
@@ -75,6 +79,18 @@ def tell(notes: Iterable[str], error: BaseException | None) -> None:
             warn(note)
         else:  # Python 3.10 lacks `add_note`
             vars(error).setdefault("__notes__", []).append(note)
+
+
+def debug(message: str, *args: object, exc_info: bool = False) -> None:
+    """A line of a run's story. If logging has no handler, it goes to stderr."""
+    if not log.isEnabledFor(logging.DEBUG):
+        return
+    if log.hasHandlers():
+        log.debug(message, *args, exc_info=exc_info)
+    else:
+        print(f"torchfoo: {message % args}", file=sys.stderr)
+        if exc_info:
+            traceback.print_exc()
 
 
 def is_ours(frame: FrameType) -> bool:

@@ -9,7 +9,7 @@ import parity
 import pytest
 import torch
 
-from torchfoo._mirror.calls import CallPacker
+from torchfoo._mirror.packer import CallPacker
 from torchfoo._pickling.parcel import to_bytes
 from torchfoo._protocol.messages import Parcel
 from torchfoo._world.invocation import Call
@@ -17,8 +17,8 @@ from torchfoo._world.invocation import Call
 CPU = torch.device("cpu")
 SERVER = """
 import pickle, sys, types, torch
-from torchfoo._packing.calls import CallOpener
-from torchfoo._packing.parcel import to_bytes
+from torchfoo._mirror.opener import CallOpener
+from torchfoo._pickling.parcel import to_bytes
 
 records, cpu, sys.modules["kept"] = [], torch.device("cpu"), types.ModuleType("kept")
 opener, source, sink = CallOpener(0, records.append), sys.stdin.buffer, sys.stdout.buffer
@@ -117,7 +117,7 @@ def test_kept_objects_follow_the_callers_definitions_and_modules(script):
 
 def test_settings_and_random_state_follow_and_failures_spoil_nothing(script):
     script("""
-        from torchfoo._packing import random_state
+        from torchfoo._mirror import random_state
         def look():
             modes = torch.is_autocast_enabled("cpu"), torch.is_inference_mode_enabled()
             return *modes, torch.is_grad_enabled(), logging.getLogger("app").level

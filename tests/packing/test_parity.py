@@ -11,7 +11,7 @@ from support import run, write
 from torch import nn
 
 import torchfoo as tfoo
-from torchfoo._mirror.calls import CallPacker
+from torchfoo._mirror.packer import CallPacker
 from torchfoo._pickling.parcel import to_bytes
 from torchfoo._world.invocation import Call
 

@@ -10,7 +10,7 @@ import threading
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from torchfoo import _imports
 from torchfoo._cluster import devices, environment
@@ -76,7 +76,7 @@ class WarmImports:
             before = dict(os.environ)
             while (names := [n for n in names if self._may_try(n)]) and time.monotonic() < end:
                 fit = count_fit(names, self._refused, in_rank, tick)
-                with reading_environment(lambda n: self._read.setdefault(n, before.get(n))):
+                with environment.watching_reads(lambda n: self._read.setdefault(n, before.get(n))):
                     for name in names[:fit]:
                         with suppress(Exception):  # then the rank's own import will say why
                             self._load(name)
@@ -108,23 +108,6 @@ def _stamp_of(path: str) -> tuple[int, int] | None:
         status = os.stat(path)
         return status.st_mtime_ns, status.st_size
     return None
-
-
-@contextmanager
-def reading_environment(on_read: Callable[[str], object]) -> Iterator[None]:
-    """`get`, `in`, `copy` and `os.getenv` all come through this one method."""
-    kind: Any = type(os.environ)
-    original = kind.__getitem__
-
-    def read(self: Any, name: Any) -> Any:
-        on_read(os.fsdecode(name))
-        return original(self, name)
-
-    kind.__getitem__ = read
-    try:
-        yield
-    finally:
-        kind.__getitem__ = original
 
 
 def count_fit(
@@ -182,7 +165,7 @@ def _try(
         for name in names:
             if name not in sys.modules:
                 before = set(sys.modules)
-                with reading_environment(on_read):
+                with environment.watching_reads(on_read):
                     importlib.import_module(name)
                 if (
                     any(os.environ.get(variable) != in_rank[variable] for variable in read)

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from torchfoo._cluster import environment, network, slurm
 from torchfoo._options import Options
 from torchfoo._pickling import scripts
+from torchfoo._world.local import is_env_taken
 
 PYTHON_MARK = b"torchfoo-python "
 
@@ -49,10 +50,11 @@ class Host(NamedTuple):
 
     def variables(self, options: Options) -> dict[str, str]:
         """What ranks on this host get: the caller's variables as they are now, and `env`."""
+        callers = environment.unpatched() if is_env_taken(options.env) else os.environ
         if self.via != "local":
-            return environment.for_other_hosts(os.environ) | options.env
+            return environment.for_other_hosts(callers) | options.env
         # If a launcher started the caller, its store isn't these ranks'.
-        own = {k: v for k, v in os.environ.items() if not k.startswith("TORCHELASTIC_")}
+        own = {k: v for k, v in callers.items() if not k.startswith("TORCHELASTIC_")}
         return own | options.env
 
     def search_path(self) -> list[str]:

@@ -30,6 +30,14 @@ class Layout(NamedTuple):
     def all_here(self) -> bool:
         return all(host.via == "local" for host in self.hosts)
 
+    @property
+    def is_one_rank(self) -> bool:
+        """As far as can be told before the hosts have counted their GPUs."""
+        size = self.world_size or sum(self.workers or ())
+        return size == 1 or (
+            not size and self.all_here and len(self.hosts) == 1 and devices.count() < 2
+        )
+
     def meeting_request(self) -> Listen:
         if self.others:  # the port that the user chose is taken by the launcher's processes
             one_host = all(network.is_loopback(p.address or "") for p in self.others.processes)

@@ -17,7 +17,7 @@ from torchfoo._errors import (
     describe_exit,
     name_ranks,
 )
-from torchfoo._mirror.calls import CallPacker
+from torchfoo._mirror.packer import CallPacker
 from torchfoo._protocol.messages import Exited, Quit, Raised, Returned, Stack
 from torchfoo._watch.stuck import explain
 

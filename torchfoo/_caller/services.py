@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from torchfoo._caller.signals import Interrupted, Signals
-from torchfoo._mirror.calls import CallPacker
+from torchfoo._mirror.packer import CallPacker
 from torchfoo._private import libraries
 from torchfoo._protocol.messages import (
     Callback,

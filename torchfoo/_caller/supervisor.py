@@ -13,7 +13,7 @@ from torchfoo._caller.services import Services
 from torchfoo._caller.signals import Interrupted, Signals
 from torchfoo._cluster.clock import Clock
 from torchfoo._errors import LaunchError, name_ranks, warn
-from torchfoo._mirror.calls import CallPacker
+from torchfoo._mirror.packer import CallPacker
 from torchfoo._options import Options
 from torchfoo._protocol import messages
 from torchfoo._protocol.messages import Exited, Raised, Request, Resumed, Stop
@@ -54,6 +54,7 @@ class Supervisor:
         self._services = Services(packer, signals, self.agents.send_to)
         self._packer = packer
         self._overstayed: set[int] = set()
+        self._cautions: set[str] = set()  # those that have been given
         self._clock, self._steps, self._interrupts = Clock(), 0, 0
         self._recalled_at: float | None = None
         self._last_progress: dict[int, Progress] = {}
@@ -237,6 +238,9 @@ class Supervisor:
                 self._output.keep(message.rank, message.dump)
             case Exited():
                 message = message._replace(stderr=connection.stderr)
+            case messages.Caution(text) if text not in self._cautions:
+                self._cautions.add(text)
+                self._warn(text)
             case messages.Overstayed(rank):
                 self._overstayed.add(rank)
             case messages.Terminated():
@@ -249,6 +253,13 @@ class Supervisor:
                 first_rank = self._starts[host].ranks[0].rank
                 message = Lost(first_rank, connection.process.returncode, message.reason)
         self._note(message)
+
+    def _warn(self, text: str) -> None:
+        try:
+            warn(text)
+        except Warning as error:  # the user's filter raised it, so end the call as Ctrl-C does
+            self._signals.interrupt = error
+            self._signals.pending.append(signal.SIGINT)
 
     def _note(self, message: Any) -> None:
         # Once the ranks have been interrupted, what befalls them is our doing.

@@ -17,7 +17,7 @@ from torchfoo._caller.signals import Interrupted, Signals
 from torchfoo._caller.supervisor import State, Supervisor
 from torchfoo._cluster import devices, environment
 from torchfoo._errors import LaunchError, tell
-from torchfoo._mirror.calls import CallPacker
+from torchfoo._mirror.packer import CallPacker
 from torchfoo._private import cpython
 from torchfoo._protocol import messages
 from torchfoo._protocol.messages import (
@@ -62,7 +62,7 @@ class SupervisedWorld(World):
             )
         layout.meeting_request()  # refuses a bad MASTER_PORT
         self._layout, self._options, self._reusable = layout, layout.options, reusable
-        self._packer = CallPacker(layout.all_here)
+        self._packer = CallPacker(layout.all_here, layout.is_one_rank)
         self._signals = Signals()
         self._output = OutputRelay(self._options.show_ranks)
         self._supervisor: Supervisor | None = None

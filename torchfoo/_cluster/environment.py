@@ -2,10 +2,11 @@
 
 import os
 import re
-from collections.abc import Iterator, Mapping
+import threading
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 # Settings of torch and the libraries around it, which mean the same on every host.
 _PORTABLE = re.compile(
@@ -38,6 +39,10 @@ def _inherited() -> dict[str, str]:
 
 
 _INHERITED = _inherited()
+# The `patched` blocks that are running, and the values that their variables had before any of them.
+_patches: dict[object, Mapping[str, str | None]] = {}
+_originals: dict[str, str | None] = {}
+_lock = threading.RLock()
 
 
 def stays_home(name: str) -> bool:
@@ -102,12 +107,41 @@ PER_RANK = (*for_rank(Place(), False, ("", 0)), "TORCHELASTIC_RESTART_COUNT")
 
 @contextmanager
 def patched(variables: Mapping[str, str | None]) -> Iterator[None]:
-    before = {name: os.environ.get(name) for name in variables}
-    update(variables)
+    """Blocks in different threads may end in any order. The one that began last counts."""
+    with _lock:
+        _patches[token := object()] = variables
+        _originals.update({n: os.environ.get(n) for n in variables if n not in _originals})
+        update(variables)
     try:
         yield
     finally:
-        update(before)
+        with _lock:
+            del _patches[token]
+            for name in variables:
+                values = [patch[name] for patch in _patches.values() if name in patch]
+                update({name: values[-1] if values else _originals.pop(name)})
+
+
+def unpatched() -> dict[str, str]:
+    """The environment, less what running calls have put into it."""
+    return {name: value for name, value in (os.environ | _originals).items() if value is not None}
+
+
+@contextmanager
+def watching_reads(on_read: Callable[[str], object]) -> Iterator[None]:
+    """`get`, `in`, `copy` and `os.getenv` all come through this one method."""
+    kind: Any = type(os.environ)
+    original = kind.__getitem__
+
+    def read(self: Any, name: Any) -> Any:
+        on_read(os.fsdecode(name))
+        return original(self, name)
+
+    kind.__getitem__ = read
+    try:
+        yield
+    finally:
+        kind.__getitem__ = original
 
 
 def differences(old: Mapping[str, str], new: Mapping[str, str]) -> dict[str, str | None]:

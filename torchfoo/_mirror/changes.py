@@ -1,22 +1,24 @@
 """A change that the caller made to an imported object, and how a rank makes it too."""
 
-import collections
 import importlib
-from collections.abc import Iterable
+import itertools
+from collections import OrderedDict, deque
 from contextlib import suppress
 from enum import Enum
-from types import FunctionType, ModuleType
+from types import ModuleType
 from typing import Any, NamedTuple
 
 from torchfoo._mirror import contents
-from torchfoo._pickling import scripts
+from torchfoo._pickling.reducers import is_atom
 
-# A step is an attribute's name, or `(key,)` for an item. A path is a module's name, then steps.
+# A path is a module's name, and then steps. A step is an attribute's name, `(key,)` for an item,
+# or a position among a container's `members`.
 Path = tuple[Any, ...]
+_CONTAINERS = (OrderedDict, dict, list, tuple, set, frozenset, deque)
 
 
 class Mark(Enum):
-    ABSENT = "no such attribute or item"
+    ABSENT = "in place of a value: there is no such attribute or item"
     CONTENTS = "in place of a step: all that a list, a tensor or the like holds"
 
 
@@ -25,18 +27,42 @@ class Change(NamedTuple):
     step: Any
     value: Any
 
-    def __str__(self) -> str:
+    @property
+    def name(self) -> str:
+        """As the user would write it."""
         steps = [step for step in (*self.path[1:], self.step) if step is not Mark.CONTENTS]
-        return self.path[0] + "".join(f".{s}" if type(s) is str else f"[{s[0]!r}]" for s in steps)
+        words = (
+            f".{s}" if type(s) is str else f"[{s[0] if type(s) is tuple else s!r}]" for s in steps
+        )
+        return self.path[0] + "".join(words)
+
+
+def container_base(kind: type) -> Any:
+    """Its built-in base. Going through that runs none of a subclass's code."""
+    return next((base for base in _CONTAINERS if issubclass(kind, base)), None)
+
+
+def members(container: Any, base: Any) -> list[Any]:
+    """Of a dict, its keys and values by turns."""
+    if issubclass(base, dict):
+        # An `OrderedDict` hashes its keys as it lists them, which may run their code.
+        base = base if all(map(is_atom, dict.keys(container))) else dict
+        return list(itertools.chain.from_iterable(base.items(container)))
+    return list(base.__iter__(container))
+
+
+def follow(obj: Any, steps: Path) -> Any:
+    for step in steps:
+        if (obj := read(obj, step)) is Mark.ABSENT:
+            break
+    return obj
 
 
 def find(path: Path, *default: Any) -> Any:
     """In a rank: the object that its own import made."""
     try:
-        obj = importlib.import_module(path[0])
-        for step in path[1:]:
-            if (obj := _read(obj, step)) is Mark.ABSENT:
-                raise ImportError(f"this rank's import made no {Change(path[:-1], path[-1], None)}")
+        if (obj := follow(importlib.import_module(path[0]), path[1:])) is Mark.ABSENT:
+            raise ImportError(f"this rank's import made no {Change(path, Mark.CONTENTS, 0).name}")
     except ImportError:
         if not default:
             raise
@@ -44,65 +70,52 @@ def find(path: Path, *default: Any) -> Any:
     return obj
 
 
-def _read(owner: Any, step: Any) -> Any:
-    if step is Mark.CONTENTS:
-        return list(owner) if isinstance(owner, contents.COLLECTIONS) else Mark.ABSENT
+def read(owner: Any, step: Any) -> Any:
+    kind = type(owner)
     with suppress(AttributeError, LookupError, TypeError, ValueError):
-        if isinstance(step, str):
-            if isinstance(owner, type):
+        if type(step) is str:
+            if issubclass(kind, type):
                 return vars(owner)[step]
-            get = getattr if isinstance(owner, ModuleType) else object.__getattribute__
+            get = getattr if issubclass(kind, ModuleType) else object.__getattribute__
             return get(owner, step)
-        if isinstance(owner, set):
+        base = container_base(kind)
+        if step is Mark.CONTENTS:
+            found = contents.of(kind)
+            return found.read(owner) if found else members(owner, base)
+        if type(step) is int:
+            is_indexed = base in (list, tuple, deque)
+            return base.__getitem__(owner, step) if is_indexed else members(owner, base)[step]
+        if base is set:
             return True if step[0] in owner else Mark.ABSENT
-        return dict.get(owner, step[0], Mark.ABSENT) if isinstance(owner, dict) else owner[step[0]]
+        return dict.get(owner, step[0], Mark.ABSENT) if base else owner[step[0]]
     return Mark.ABSENT
 
 
-def _write(owner: Any, step: Any, value: Any) -> None:
-    """Goes round the owner's own `__setattr__` and `__setitem__`: they ran in the caller."""
-    remove = value is Mark.ABSENT
-    if remove and _read(owner, step) is Mark.ABSENT:
+def write(owner: Any, step: Any, value: Any) -> None:
+    """Skips the owner's own `__setattr__` and `__setitem__`: they have run in the caller."""
+    remove, base = value is Mark.ABSENT, container_base(type(owner))
+    if remove and read(owner, step) is Mark.ABSENT:
         return
     if step is Mark.CONTENTS:
-        contents.write(owner, value)
-    elif isinstance(step, str):
-        base: Any = type if isinstance(owner, type) else object
+        _write_contents(owner, base, value)
+    elif type(step) is str:
+        base = type if isinstance(owner, type) else object
         if isinstance(owner, ModuleType):  # torch's configuration keeps its values elsewhere
             base = type(owner)
-        if remove:
-            base.__delattr__(owner, step)
-        else:
-            base.__setattr__(owner, step, value)
-    elif isinstance(owner, set):
-        change = owner.remove if remove else owner.add
-        change(step[0])
-    elif isinstance(owner, dict):
-        base = collections.OrderedDict if isinstance(owner, collections.OrderedDict) else dict
-        if remove:
-            base.__delitem__(owner, step[0])
-        else:
-            base.__setitem__(owner, step[0], value)
+        base.__delattr__(owner, step) if remove else base.__setattr__(owner, step, value)
+    elif base is set:
+        owner.remove(step[0]) if remove else owner.add(step[0])
+    else:
+        base.__delitem__(owner, step[0]) if remove else base.__setitem__(owner, step[0], value)
 
 
-class Applied:
-    """In a rank: the changes in force. Each call brings them all, so the last call's are undone."""
-
-    def __init__(self) -> None:
-        self._before: list[tuple[Any, Any, Any]] = []
-
-    def apply(self, changes: Iterable[Change]) -> None:
-        # Paths describe the modules as imported, so all are followed before anything changes.
-        for owner, (path, step, value) in [(find(c.path, None), c) for c in changes]:
-            if owner is None:  # another host may lack the module
-                continue
-            own = _read(owner, step)
-            both_functions = type(own) is type(value) is FunctionType
-            if both_functions and own.__code__ == value.__code__ and not scripts.is_own(path[0]):
-                continue  # the rank's own imports made the same patch
-            self._before.append((owner, step, own))
-            _write(owner, step, value)
-
-    def undo(self) -> None:
-        while self._before:
-            _write(*self._before.pop())
+def _write_contents(owner: Any, base: Any, value: Any) -> None:
+    if found := contents.of(type(owner)):
+        found.write(owner, value)
+        return
+    base.clear(owner)
+    if issubclass(base, dict):
+        for key, item in zip(value[::2], value[1::2], strict=True):
+            base.__setitem__(owner, key, item)
+    else:
+        (set.update if base is set else base.extend)(owner, value)

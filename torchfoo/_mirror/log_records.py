@@ -5,6 +5,7 @@ sees the same tree in both, and `basicConfig` does in a rank what it would do in
 loguru's sinks are one more such logger, named None.
 """
 
+import functools
 import importlib
 import logging
 import math
@@ -12,26 +13,32 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Any
 
-from torchfoo._mirror.contents import ATOMS
 from torchfoo._pickling import parcel
 from torchfoo._protocol.messages import Record
 
 _NEVER = logging.CRITICAL + 1000
 _LOGURU_FIELDS = ("file", "function", "line", "module", "process", "thread", "time")
-
-_loggers: tuple[list[Any], dict[str, logging.Logger]] = ([], {"": logging.root})
-_forwarders: dict[str, logging.Handler] = {}
-_connection: tuple[int, Callable[[Record], object]]  # in a rank: its number, and how it sends
+_PLAIN = {str, int, float, bool, type(None)}
+_UNTOUCHED = (logging.NOTSET, True, False)
+Levels = dict[str, tuple[int, bool, bool]]  # by logger: its level, `propagate` and `disabled`
 
 
 def loggers() -> dict[str, logging.Logger]:
-    """By name. Sorting out the placeholders for every call would be slow, so it is cached."""
-    global _loggers
-    known = logging.root.manager.loggerDict
-    if (values := list(known.values())) != _loggers[0]:
-        real = {name: log for name, log in known.copy().items() if isinstance(log, logging.Logger)}
-        _loggers = values, {"": logging.root, **real}
-    return _loggers[1]
+    return _by_name(tuple(logging.root.manager.loggerDict.values()))
+
+
+@functools.lru_cache(maxsize=1)  # sorting out the placeholders for every call would be slow
+def _by_name(known: tuple[Any, ...]) -> dict[str, logging.Logger]:
+    return {"": logging.root} | {each.name: each for each in known if hasattr(each, "handlers")}
+
+
+def logger_levels() -> Levels:
+    """In the caller: of the loggers that have been configured."""
+    return {
+        name: (log.level, log.propagate, log.disabled)
+        for name, log in loggers().items()
+        if log.level or log.disabled or not log.propagate or not name
+    }
 
 
 def handler_levels() -> dict[str, int]:
@@ -58,8 +65,9 @@ def _signature(handler: logging.Handler) -> tuple[str, str]:
 class Forwarder(logging.Handler):
     """In a rank: stands for the caller's handlers of one logger."""
 
-    def __init__(self, logger: str | None) -> None:
+    def __init__(self, logger: str | None, rank: int, send: Callable[[Record], object]) -> None:
         super().__init__()
+        self._rank, self._send = rank, send
         self._name_there, self._logger = logger, logging.getLogger(logger)
 
     def emit(self, record: logging.LogRecord) -> None:
@@ -68,13 +76,12 @@ class Forwarder(logging.Handler):
             if record.exc_info:
                 fields["exc_text"] = logging.Formatter().formatException(record.exc_info)
             extras, own = {}, []
-            if not ATOMS.issuperset(map(type, fields.values())):
-                extras = {k: _frozen(v) for k, v in fields.items() if type(v) not in ATOMS}
+            if not _PLAIN.issuperset(map(type, fields.values())):
+                extras = {k: _frozen(v) for k, v in fields.items() if type(v) not in _PLAIN}
                 fields = {k: v for k, v in fields.items() if k not in extras}
             if len(self._logger.handlers) > 1 and self._name_there is not None:
                 own = [_signature(h) for h in self._logger.handlers if h is not self]
-            rank, send = _connection
-            send(Record(rank, self._name_there, fields, extras, own))
+            self._send(Record(self._rank, self._name_there, fields, extras, own))
         except Exception:
             self.handleError(record)
 
@@ -85,42 +92,61 @@ def _frozen(value: Any) -> tuple[bytes, str]:
     return b"", repr(value)
 
 
-def connect(rank: int, send: Callable[[Record], object]) -> None:
-    global _connection
-    _connection = rank, send
+class Forwarding:
+    """In a rank: gives its loggers the levels of the caller's, and their handlers' forwarders."""
 
+    def __init__(self, rank: int, send: Callable[[Record], object]) -> None:
+        self._line = rank, send
+        self._forwarders: dict[str, logging.Handler] = {}
+        self._configured: set[str] = set()  # the loggers whose levels a call has set
 
-def forward(levels: dict[str, int]) -> None:
-    """In a rank: have a `Forwarder` on each logger that `handler_levels` has listed."""
-    for name in _forwarders.keys() - levels.keys():
-        logging.getLogger(name).removeHandler(_forwarders.pop(name))
-    for name, level in levels.items():
-        if name not in _forwarders:
-            _forwarders[name] = Forwarder(name)
-        _forwarders[name].setLevel(level)
-        logging.getLogger(name).addHandler(_forwarders[name])
+    def set_levels(self, levels: Levels) -> None:
+        self._configured.update(levels)
+        for name in self._configured:
+            level, propagate, disabled = levels.get(name, _UNTOUCHED)
+            logger = logging.getLogger(name)
+            logger.propagate, logger.disabled = propagate, disabled
+            if logger.level != level:
+                logger.setLevel(level)
 
+    def forward(self, levels: dict[str, int]) -> None:
+        """Have a `Forwarder` on each logger that `handler_levels` has listed."""
+        for name in self._forwarders.keys() - levels.keys():
+            logging.getLogger(name).removeHandler(self._forwarders.pop(name))
+        for name, level in levels.items():
+            if name not in self._forwarders:
+                self._forwarders[name] = Forwarder(name, *self._line)
+            self._forwarders[name].setLevel(level)
+            logging.getLogger(name).addHandler(self._forwarders[name])
 
-def forward_loguru(state: tuple[float, dict[str, int], list[tuple[str, bool]]] | None) -> None:
-    if state is None:
-        return
-    least, levels, activation = state
-    logger, forwarder = importlib.import_module("loguru").logger, Forwarder(None)
+    def forward_loguru(
+        self, state: tuple[float, dict[str, int], list[tuple[str, bool]]] | None
+    ) -> None:
+        if state is None:
+            return
+        least, levels, activation = state
+        logger, forwarder = importlib.import_module("loguru").logger, Forwarder(None, *self._line)
 
-    def sink(message: Any) -> None:
-        entry = message.record
-        fields = {"name": entry["name"], "msg": entry["message"], "levelname": entry["level"].name}
-        fields |= {k: entry[k] for k in _LOGURU_FIELDS} | {"levelno": entry["level"].no}
-        fields["extra"] = {k: v if _frozen(v)[0] else repr(v) for k, v in entry["extra"].items()}
-        forwarder.emit(logging.makeLogRecord({**fields, "exc_info": entry["exception"]}))
+        def sink(message: Any) -> None:
+            entry = message.record
+            fields = {
+                "name": entry["name"],
+                "msg": entry["message"],
+                "levelname": entry["level"].name,
+            }
+            fields |= {k: entry[k] for k in _LOGURU_FIELDS} | {"levelno": entry["level"].no}
+            fields["extra"] = {
+                k: v if _frozen(v)[0] else repr(v) for k, v in entry["extra"].items()
+            }
+            forwarder.emit(logging.makeLogRecord({**fields, "exc_info": entry["exception"]}))
 
-    logger.remove()
-    for name, number in levels.items():
-        with suppress(TypeError, ValueError):  # it has that level already
-            logger.level(name, number)
-    logger.configure(activation=[("", True), *activation])
-    if least < math.inf:
-        logger.add(sink, level=least, format="{message}", backtrace=False, diagnose=False)
+        logger.remove()
+        for name, number in levels.items():
+            with suppress(TypeError, ValueError):  # it has that level already
+                logger.level(name, number)
+        logger.configure(activation=[("", True), *activation])
+        if least < math.inf:
+            logger.add(sink, level=least, format="{message}", backtrace=False, diagnose=False)
 
 
 def give_to_loguru(record: Any) -> None:

@@ -15,35 +15,39 @@ _SMALL, _SMALL_FOR_CUDA = 1 << 48, 1 << 32
 
 State = dict[str, Any]  # has "cpu" if torch was seeded there, and "cuda" likewise
 
-# Rank 0's last CUDA state, which a caller that hasn't started CUDA can't hold itself.
-_cuda_state: tuple[object, tuple[int, bytes] | None] = (None, None)
+
+class CudaState:
+    """Rank 0's last CUDA state, which a caller that hasn't started CUDA can't hold itself."""
+
+    seeding: object = None  # the caller's seeding that it follows from
+    state: tuple[int, bytes] | None = None
 
 
 class Streams:
     """In the caller: tells one set of ranks when to take the caller's state, and drop their own."""
 
-    def __init__(self) -> None:
+    def __init__(self, cuda: CudaState) -> None:
+        self._cuda = cuda
         self._expected: State = {}
         self._number = 0
 
     def capture(self) -> tuple[State, int]:
         """The state, and a number that changes when the ranks don't have it yet."""
-        if (state := capture()) != self._expected:
+        if (state := capture(held=self._cuda)) != self._expected:
             self._expected, self._number = state, self._number + 1
         return state, self._number
 
     def go_on_from(self, state: State) -> None:
         """Continue from rank 0's random state. The next call needn't send it back."""
-        global _cuda_state
         if "cpu" in state:
             _restore_cpu(state["cpu"])
         if "cuda" in state and state["cuda"][1]:
             devices.set_random_state(_to_tensor(state["cuda"][1]), may_start=False)
-            _cuda_state = devices.seeding()[0], state["cuda"]
-        self._expected = capture()
+            self._cuda.seeding, self._cuda.state = devices.seeding()[0], state["cuda"]
+        self._expected = capture(held=self._cuda)
 
 
-def capture(parts: Collection[str] | None = None) -> State:
+def capture(parts: Collection[str] | None = None, held: CudaState | None = None) -> State:
     """The state of these parts, or else of those that the user has seeded."""
     seeding, cuda_seed = devices.seeding()
     parts = _seeded_parts(cuda_seed) if parts is None else parts
@@ -56,7 +60,7 @@ def capture(parts: Collection[str] | None = None) -> State:
         if (current := devices.random_state()) is not None:
             state["cuda"] = cuda_seed, _to_bytes(current)
         else:
-            state["cuda"] = (seeding is _cuda_state[0] and _cuda_state[1]) or (cuda_seed, None)
+            state["cuda"] = (held and held.seeding is seeding and held.state) or (cuda_seed, None)
     return state
 
 

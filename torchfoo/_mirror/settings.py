@@ -22,7 +22,7 @@ class Setting(NamedTuple):
     """`get` runs in the caller and gives built-in values; `set` runs in each rank."""
 
     get: Callable[[], Any]
-    set: Callable[[Any], object]
+    set: Callable[[Any], object] | None = None  # left out, the rank's `Forwarding` sets it
 
 
 def _attribute(path: str) -> Setting:
@@ -43,37 +43,28 @@ def _set_start_method(method: str | None) -> None:
     multiprocessing.set_start_method(method if known else None, force=True)
 
 
-def _autocast(device: str) -> Setting:
-    def get() -> tuple[bool, torch.dtype]:
-        return torch.is_autocast_enabled(device), torch.get_autocast_dtype(device)
+class Modes(NamedTuple):
+    """What `with` blocks switch. Each call gets the caller's, and a paused one keeps its own."""
 
-    def put(state: tuple[bool, torch.dtype]) -> None:
-        torch.set_autocast_enabled(device, state[0])
-        torch.set_autocast_dtype(device, state[1])
-
-    return Setting(get, put)
-
-
-_UNTOUCHED = (logging.NOTSET, True, False)
-_levels_set: set[str] = set()  # in a rank: the loggers that earlier calls have set
+    inference: bool = False
+    grad: bool = True
+    autocast: tuple[bool, ...] = (False, False)  # on each of `_DEVICES`
+    autocast_dtypes: tuple[torch.dtype, ...] = (torch.bfloat16, torch.float16)
+    autocast_cache: bool = True
 
 
-def _get_levels() -> dict[str, tuple[int, bool, bool]]:
-    return {
-        name: (log.level, log.propagate, log.disabled)
-        for name, log in log_records.loggers().items()
-        if log.level or log.disabled or not log.propagate or not name
-    }
+_DEVICES = "cpu", "cuda"
+PLAIN_MODES = Modes()
 
 
-def _set_levels(levels: dict[str, tuple[int, bool, bool]]) -> None:
-    _levels_set.update(levels)
-    for name in _levels_set:
-        level, propagate, disabled = levels.get(name, _UNTOUCHED)
-        logger = logging.getLogger(name)
-        logger.propagate, logger.disabled = propagate, disabled
-        if logger.level != level:
-            logger.setLevel(level)
+def get_modes() -> Modes:
+    return Modes(
+        torch.is_inference_mode_enabled(),
+        torch.is_grad_enabled(),
+        tuple(map(torch.is_autocast_enabled, _DEVICES)),
+        tuple(map(torch.get_autocast_dtype, _DEVICES)),
+        torch.is_autocast_cache_enabled(),
+    )
 
 
 class _Named(type):
@@ -97,7 +88,7 @@ def _set_filters(filters: list[tuple[Any, ...]]) -> None:
         warnings.filters.append((action, text, _Named(name, (Warning,), {}), module, line))  # type: ignore[attr-defined]
 
 
-_LEVELS = Setting(_get_levels, _set_levels)
+_LEVELS = Setting(log_records.logger_levels)
 _DETERMINISM = Setting(torch.get_deterministic_debug_mode, torch.set_deterministic_debug_mode)
 
 # Applied before any of the user's modules is imported.
@@ -111,7 +102,7 @@ BEFORE_IMPORTS = {
     ),
     "logger levels": _LEVELS,
     "warning filters": Setting(_get_filters, _set_filters),
-    "log handlers": Setting(log_records.handler_levels, log_records.forward),
+    "log handlers": Setting(log_records.handler_levels),
     "determinism": _DETERMINISM,  # nccl reads it as the group is made
 }
 
@@ -119,13 +110,9 @@ BEFORE_IMPORTS = {
 AFTER_IMPORTS = {
     "logger levels": _LEVELS,
     "logging.disable": Setting(lambda: logging.root.manager.disable, logging.disable),
-    "loguru": Setting(libraries.loguru_state, log_records.forward_loguru),
+    "loguru": Setting(libraries.loguru_state),
     "default dtype": Setting(torch.get_default_dtype, torch.set_default_dtype),
     "default device": Setting(pytorch.default_device_type, torch.set_default_device),
-    "grad mode": Setting(torch.is_grad_enabled, torch.set_grad_enabled),
-    "autocast": _autocast("cpu"),
-    "autocast on GPUs": _autocast("cuda"),
-    "autocast's cache": Setting(torch.is_autocast_cache_enabled, torch.set_autocast_cache_enabled),
     "anomaly detection": Setting(torch.is_anomaly_enabled, torch.set_anomaly_enabled),
     "determinism": _DETERMINISM,
     "sharing strategy": Setting(
@@ -156,8 +143,6 @@ AFTER_IMPORTS = {
 
 
 _ALL = BEFORE_IMPORTS | AFTER_IMPORTS
-# For these, what a rank reads isn't what `set` has done, so equal values don't make it needless.
-_ALWAYS_SET = ("log handlers", "loguru")
 
 
 def _read(table: dict[str, Setting]) -> dict[str, Any]:
@@ -170,57 +155,77 @@ def _read(table: dict[str, Setting]) -> dict[str, Any]:
     return values
 
 
-_last: tuple[dict[str, Any], bytes] = ({}, b"")
+class Capturer:
+    """In the caller: pickles the settings, so that a rank sees at a glance if none has changed."""
 
+    def __init__(self) -> None:
+        self._values, self._packed = dict[str, Any](), b""
 
-def capture() -> bytes:
-    """Pickled, so that a rank sees at a glance that nothing has changed."""
-    global _last
-    values = _read(_ALL)
-    values["inference mode"] = torch.is_inference_mode_enabled()
-    values["log files"] = log_records.files(values["log handlers"])
-    last_values, packed = _last  # in one read, since other threads make calls too
-    if values != last_values:
-        packed = pickle.dumps(values)
-        _last = values, packed
-    return packed
+    def capture(self) -> bytes:
+        values = _read(_ALL)
+        values["modes"], values["log files"] = (
+            get_modes(),
+            log_records.files(values["log handlers"]),
+        )
+        if values != self._values:
+            self._values, self._packed = values, pickle.dumps(values)
+        return self._packed
 
 
 class Follower:
     """In a rank: applies the settings that the caller has changed since its last call."""
 
-    def __init__(self) -> None:
-        self.values: dict[str, Any] = {}
+    def __init__(self, logs: log_records.Forwarding) -> None:
+        self._values: dict[str, Any] = {}
         self._packed = b""
         self._due: set[str] = set()
         self._inference = ExitStack()
+        self._log_setters: dict[str, Callable[[Any], None]] = {
+            "logger levels": logs.set_levels,
+            "log handlers": logs.forward,
+            "loguru": logs.forward_loguru,
+        }
+
+    @property
+    def log_files(self) -> list[str]:
+        return self._values["log files"]
 
     def before_imports(self, packed: bytes) -> None:
-        self._inference.close()  # or the next arguments would become inference tensors
         if packed != self._packed:
-            values = pickle.loads(packed)
-            changed = {k for k, v in values.items() if k not in self.values or self.values[k] != v}
-            _apply(BEFORE_IMPORTS, values, changed)
-            self.values, self._packed = values, packed
+            old, self._values, self._packed = self._values, pickle.loads(packed), packed
+            changed = {k for k, v in self._values.items() if k not in old or old[k] != v}
+            self._apply(BEFORE_IMPORTS, changed)
             self._due |= changed
 
     def note_imports(self) -> None:
         """A new import may have changed any setting."""
-        self._due.update(self.values)
+        self._due.update(self._values)
 
     def after_imports(self) -> None:
         if self._due:
-            _apply(AFTER_IMPORTS, self.values, self._due)
+            self._apply(AFTER_IMPORTS, self._due)
             self._due.clear()
         torch.clear_autocast_cache()  # it may hold casts of weights that have changed
-        if self.values["inference mode"]:
-            self._inference.enter_context(torch.inference_mode())
+        self.set_modes(self._values["modes"])
 
+    def set_modes(self, modes: Modes) -> None:
+        if modes == get_modes():
+            return
+        self._inference.close()  # only a guard can switch this one
+        if torch.is_inference_mode_enabled() != modes.inference:
+            self._inference.enter_context(torch.inference_mode(modes.inference))
+        torch.set_grad_enabled(modes.grad)
+        for device, enabled, dtype in zip(_DEVICES, *modes[2:4], strict=True):
+            torch.set_autocast_enabled(device, enabled)
+            torch.set_autocast_dtype(device, dtype)
+        torch.set_autocast_cache_enabled(modes.autocast_cache)
+        torch.clear_autocast_cache()
 
-def _apply(table: dict[str, Setting], values: dict[str, Any], names: set[str]) -> None:
-    for name, setting in table.items():
-        if name not in names or name not in values:
-            continue
-        # Only what differs: setting a default can have effects of its own.
-        if name in _ALWAYS_SET or _read({name: setting}) != {name: values[name]}:
-            setting.set(values[name])
+    def _apply(self, table: dict[str, Setting], names: set[str]) -> None:
+        for name, setting in table.items():
+            if name not in names or name not in self._values:
+                continue
+            if not setting.set:
+                self._log_setters[name](self._values[name])
+            elif _read({name: setting}) != {name: self._values[name]}:  # setting has side effects
+                setting.set(self._values[name])

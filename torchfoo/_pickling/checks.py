@@ -11,10 +11,9 @@ from typing import Any
 import torch
 
 from torchfoo._errors import warn
-from torchfoo._mirror import bytecode, user_modules
 from torchfoo._pickling import definitions, scripts
 from torchfoo._pickling.pickler import Pickler
-from torchfoo._pickling.reducers import Packing, Purpose, is_sharded
+from torchfoo._pickling.reducers import Packing, Purpose, is_sharded, is_trainer
 from torchfoo._world.invocation import Call
 
 _SYNCHRONISERS = ("_thread", "threading", "queue", "_queue", "multiprocessing")
@@ -37,20 +36,20 @@ class _Probe(Pickler):
 
 
 @contextmanager
-def naming_failure(parts: Iterable[tuple[str, Any]], purpose: Purpose) -> Iterator[None]:
+def naming_failure(parts: Iterable[tuple[str, Any]], pickler: Pickler) -> Iterator[None]:
     """Turn a failed pickle of the labelled `parts` into an error that names the one at fault."""
     try:
         yield
     except (OSError, MemoryError):
         raise
     except Exception as error:
-        raise _explain(parts, error, purpose) from None
+        raise _explain(parts, error, pickler) from None
 
 
-def _explain(parts: Iterable[tuple[str, Any]], error: Exception, purpose: Purpose) -> TypeError:
+def _explain(parts: Iterable[tuple[str, Any]], error: Exception, pickler: Pickler) -> TypeError:
     holders: list[Any] = []
-    label, hint = "", _USE_ON_CALLER if purpose is Purpose.CALL else ""
-    while len(holders) < 30 and (found := _first_failing(parts, holders, purpose)):
+    label, hint = "", _USE_ON_CALLER if pickler.packing.purpose is Purpose.CALL else ""
+    while len(holders) < 30 and (found := _first_failing(parts, holders, pickler)):
         step, obj, error = found
         if step[:1] in ".[" or not label:
             label += step
@@ -60,18 +59,21 @@ def _explain(parts: Iterable[tuple[str, Any]], error: Exception, purpose: Purpos
         if type(obj).__module__.partition(".")[0] in _SYNCHRONISERS:
             hint = f"{hint} {_USE_A_MANAGER}".strip()
             break
-        parts = () if is_sharded(type(obj)) else _parts(obj)
+        if is_sharded(type(obj)) or is_trainer(type(obj)):
+            hint = ""  # the error says what to do
+            break
+        parts = _parts(obj)
     return TypeError(f"{label or 'the call'} can't be pickled: {error}. {hint}".strip())
 
 
 def _first_failing(
-    parts: Iterable[tuple[str, Any]], holders: list[Any], purpose: Purpose
+    parts: Iterable[tuple[str, Any]], holders: list[Any], pickler: Pickler
 ) -> tuple[str, Any, Exception] | None:
     for label, obj in parts:
-        probe = _Probe(purpose, share=True)
+        probe = pickler.probe(_Probe)
         probe.holders = set(map(id, holders))
         try:
-            probe.dump(probe.rejoined(obj))
+            probe.dump(probe.as_imported(obj))
         except Exception as error:
             return label, obj, error
     return None
@@ -86,7 +88,7 @@ def _parts(obj: Any) -> Iterator[tuple[str, Any]]:
         yield from (("self", obj.__self__), (f"method {obj.__name__}", obj.__func__))
     elif isinstance(obj, FunctionType):
         if scripts.is_script(obj.__globals__.get("__name__", "__main__")):
-            names = filter(obj.__globals__.__contains__, bytecode.global_names(obj.__code__))
+            names = filter(obj.__globals__.__contains__, scripts.global_names(obj.__code__))
             yield from ((f"global {name!r}", obj.__globals__[name]) for name in names)
         yield from ((f"variable {n!r}", value) for n, value in definitions.closure_of(obj).items())
         yield "a default argument", (obj.__defaults__, obj.__kwdefaults__)
@@ -138,12 +140,15 @@ def check_graphs(packing: Packing) -> None:
         )
 
 
-def check_optimizers(packing: Packing, everything: object, main: dict[str, Any]) -> None:
-    for optimizer in packing.optimizers:
-        ids = {id(p) for group in vars(optimizer).get("param_groups", ()) for p in group["params"]}
-        if not ids or ids & packing.in_models or ids & user_modules.nodes.keys():
+def check_optimizers(
+    pickler: Pickler, everything: object, is_imported: Callable[[Any], object]
+) -> None:
+    for optimizer in pickler.packing.optimizers:
+        parameters = [p for g in vars(optimizer).get("param_groups", ()) for p in g["params"]]
+        ids = set(map(id, parameters))
+        if not ids or ids & pickler.packing.in_models or any(map(is_imported, parameters)):
             continue
-        rest = _WithoutOptimizers(Purpose.CALL, share=True, main=main)
+        rest = pickler.probe(_WithoutOptimizers)
         rest.dump(everything)
         if ids.isdisjoint(map(id, rest.packing.tensors)):
             warn(

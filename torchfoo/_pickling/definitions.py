@@ -16,16 +16,28 @@ from enum import Enum
 from types import CellType, CodeType, FunctionType
 from typing import Any
 
-from torchfoo._mirror import contents
 from torchfoo._pickling import scripts
+from torchfoo._pickling.reducers import set_attributes
 from torchfoo._private import libraries
 
-refilling = contextvars.ContextVar("refilling", default=False)
+# While a parcel is unpacked: whether it is a call's, and the definitions that have come so far.
+_unpacking = contextvars.ContextVar[tuple[bool, list[Any]]]("unpacking")
 
 _tokens: weakref.WeakKeyDictionary[Any, bytes] = weakref.WeakKeyDictionary()
 _by_token: weakref.WeakValueDictionary[bytes, Any] = weakref.WeakValueDictionary()
 _empty: weakref.WeakSet[Any] = weakref.WeakSet()
 _FUNCTION = ("__name__", "__qualname__", "__module__", "__doc__", "__defaults__", "__kwdefaults__")
+
+
+@contextmanager
+def unpacking(refill: bool) -> Iterator[list[Any]]:
+    """Lists the definitions that come. With `refill`, those that are here already are updated."""
+    arrived: list[Any] = []
+    before = _unpacking.set((refill, arrived))
+    try:
+        yield arrived
+    finally:
+        _unpacking.reset(before)
 
 
 def token_of(definition: Any) -> bytes:
@@ -45,18 +57,19 @@ def _reuse_or_make(token: bytes, make: Callable[..., Any], *args: Any) -> Any:
         definition = _by_token[token] = make(*args)
         _tokens[definition] = token
         _empty.add(definition)
+    _unpacking.get()[1].append(definition)
     return definition
 
 
 def _needs_filling(definition: Any) -> bool:
     empty = definition in _empty
     _empty.discard(definition)
-    return empty or refilling.get()
+    return empty or _unpacking.get()[0]
 
 
 def define(namespace: dict[str, Any], values: dict[str, Any]) -> None:
     for name, value in values.items():
-        if refilling.get() or name not in namespace:
+        if _unpacking.get()[0] or name not in namespace:
             namespace[name] = value
 
 
@@ -93,7 +106,7 @@ def _fill_function(func: FunctionType, state: Any) -> None:
     if _needs_filling(func):
         if func.__code__ != code:  # torch.compile keeps its work on the code object
             func.__code__ = code
-        contents.set_attributes(func, attributes)
+        set_attributes(func, attributes)
         for name, cell in zip(code.co_freevars, func.__closure__ or (), strict=True):
             if name in closure:
                 cell.cell_contents = closure[name]

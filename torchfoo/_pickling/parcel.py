@@ -16,11 +16,10 @@ import torch
 from torch.utils.hooks import RemovableHandle
 
 from torchfoo._cluster.devices import CPU, copy_storage, on_cpu
-from torchfoo._mirror.contents import as_array
 from torchfoo._pickling import definitions
 from torchfoo._pickling.checks import naming_failure
 from torchfoo._pickling.pickler import Pickler, stored
-from torchfoo._pickling.reducers import Purpose
+from torchfoo._pickling.reducers import Purpose, as_array
 from torchfoo._private import pytorch
 from torchfoo._protocol.files import File, scratch_file
 from torchfoo._protocol.messages import Parcel
@@ -40,13 +39,19 @@ class _Entry(NamedTuple):
     device: str = "cpu"
 
 
-def pack(obj: object, pickler: Pickler) -> Parcel:
-    """The parcel of an object, and of those that the pickler has dumped before it."""
-    pickler.dump(obj)
-    pickler.dump((pickler.definitions, pickler.sources, RemovableHandle.next_id))
-    body, packing = pickler.file, pickler.packing
-    if not (pickler.storages or pickler.buffers or body.tell() >= _FILE_FROM):
-        return Parcel(body.getvalue())
+class Unpacked(NamedTuple):
+    parts: list[Any]
+    definitions: list[Any]  # those that came by value
+    globals: list[tuple[str, str]]  # the scripts' globals that those use
+    error: Exception | None  # why a part after the first, and so all later ones, are missing
+
+
+def pack(pickler: Pickler) -> Parcel:
+    """The parcel of all that the pickler has dumped."""
+    notes = pickler.parts, list(pickler.globals), pickler.sources, RemovableHandle.next_id
+    head, body, packing = pickle.dumps(notes), pickler.file, pickler.packing
+    if not (pickler.storages or pickler.buffers or len(head) + body.tell() >= _FILE_FROM):
+        return Parcel(head + body.getvalue())
     map_from = _MAP_RESULTS_FROM if packing.purpose is Purpose.ANSWER else _MAP_ARGUMENTS_FROM
     file, shared, entries = scratch_file(), list[File](), {}
     with open(file.fd, "wb", closefd=False) as out:
@@ -64,7 +69,8 @@ def pack(obj: object, pickler: Pickler) -> Parcel:
                 offset = _append(out, as_array(on_cpu(storage)).data)
                 entries[key] = _Entry(how, offset, size, storage.device.type)
         buffers = [_Entry("map", _append(out, data), data.nbytes) for data in pickler.buffers]
-        index = entries, buffers, _append(out, body.getbuffer())
+        index = entries, buffers, _append(out, head)
+        out.write(body.getbuffer())
         out.write(_TRAILER.pack(_append(out, pickle.dumps(index))))
     return Parcel(file, tuple(shared))
 
@@ -84,14 +90,8 @@ class _Unpickler(pickle.Unpickler):
         return self.lookup if found is stored else found
 
 
-def unpack(
-    parcel: Parcel, device: torch.device = CPU, refill: bool = False, parts: int = 1
-) -> tuple[Any, list[Any]]:
-    """The object, and the definitions that came by value. GPU tensors land on `device`.
-
-    With `refill`, as for a call, definitions that this process has already are brought up to date.
-    Several `parts` come as a list.
-    """
+def unpack(parcel: Parcel, device: torch.device = CPU, refill: bool = False) -> Unpacked:
+    """GPU tensors land on `device`. With `refill`, as for a call, known definitions are updated."""
     storages: dict[int, torch.UntypedStorage] = {}
 
     def lookup(where: int | bytes, origin: str = "cpu") -> torch.UntypedStorage:
@@ -104,19 +104,21 @@ def unpack(
             return storage
         return copy_storage(storage, device)
 
-    def load(file: Any, buffers: list[Any]) -> tuple[Any, list[Any]]:
-        unpickler = _Unpickler(file, buffers=buffers)
-        unpickler.lookup = lookup
-        before = definitions.refilling.set(refill)
-        try:
-            *loaded, (sent, sources, hook_id) = [unpickler.load() for _ in range(parts + 1)]
-        finally:
-            definitions.refilling.reset(before)
+    def load(file: Any, buffers: list[Any]) -> Unpacked:
+        count, names, sources, hook_id = pickle.load(file)
         for name, lines in sources.items():  # a notebook's cells, or a script on another host
             linecache.cache[name] = (0, None, lines, name)
         if hook_id > RemovableHandle.next_id:  # or a new hook would replace one that came along
             RemovableHandle.next_id = hook_id
-        return loaded if parts > 1 else loaded[0], sent
+        unpickler = _Unpickler(file, buffers=buffers)
+        unpickler.lookup = lookup
+        with definitions.unpacking(refill) as arrived:
+            parts = [unpickler.load()]
+            try:
+                parts.extend(unpickler.load() for _ in range(count - 1))
+            except Exception as error:
+                return Unpacked(parts, arrived, names, error)
+        return Unpacked(parts, arrived, names, None)
 
     if isinstance(parcel.content, File):
         content = parcel.content
@@ -148,8 +150,10 @@ def unpack(
 
 
 def pack_result(value: Any, known: Container[Any]) -> Parcel:
-    with naming_failure([("the result", value)], Purpose.VALUE):
-        return pack(value, Pickler(Purpose.ANSWER, known))
+    pickler = Pickler(Purpose.ANSWER, known)
+    with naming_failure([("the result", value)], pickler):
+        pickler.dump(value)
+    return pack(pickler)
 
 
 def freeze(value: Any) -> bytes:
@@ -158,7 +162,11 @@ def freeze(value: Any) -> bytes:
 
 
 def thaw(data: bytes | memoryview) -> Any:
-    return unpack(Parcel(data))[0]
+    return unpack(Parcel(data)).parts[0]
+
+
+def size(parcel: Parcel) -> int:
+    return parcel.content.size() if isinstance(parcel.content, File) else len(parcel.content)
 
 
 def to_bytes(parcel: Parcel) -> bytes:

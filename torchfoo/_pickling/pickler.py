@@ -1,6 +1,5 @@
 """The pickler: what goes by name, by value or by token, and tensors' ties."""
 
-import copy
 import functools
 import inspect
 import io
@@ -11,28 +10,28 @@ import re
 import sys
 from collections.abc import Callable, Container, Iterable
 from types import FunctionType, ModuleType
-from typing import Any
+from typing import Any, TypeVar
 
 import cloudpickle
-import numpy
 import torch
 
 from torchfoo._cluster.devices import on_cpu
-from torchfoo._mirror import bytecode, changes, contents, installed_modules, user_modules
 from torchfoo._pickling import definitions, reducers, scripts
 from torchfoo._pickling.reducers import Deferred, Packing, Purpose, Rule
 from torchfoo._private import pytorch
 
 _INLINE_STORAGE, _INLINE_BUFFER = 1 << 14, 1 << 16
 _HEAP_TYPE = 1 << 9  # the flag of a class that isn't built in
-_FINDS_GLOBALS = {"globals", "eval", "exec"}
+
+P = TypeVar("P", bound="Pickler")
 
 
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     """Leaves large storages and buffers out of the pickle, and lists them.
 
     The `known` definitions are those that the other side has; they go as tokens. `main` is the
-    script's namespace, in the caller.
+    script's namespace, in the caller. `stand_in_for` may put something in an object's place, if a
+    rank's own import has made it too. Each `dump` adds a part.
     """
 
     def __init__(
@@ -41,9 +40,10 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         known: Container[Any] = (),
         share: bool = False,
         main: dict[str, Any] | None = None,
-        file: Any = None,
+        stand_in_for: "Callable[[Any, Pickler], Deferred | None] | None" = None,
+        alone: bool = False,
     ) -> None:
-        self.file = io.BytesIO() if file is None else file
+        self.file = self.new_file()
         self.buffers = buffers = list[memoryview]()
 
         def keep_inline(buffer: pickle.PickleBuffer) -> bool:
@@ -53,17 +53,39 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return False
 
         super().__init__(self.file, protocol=5, buffer_callback=keep_inline)
-        self.packing = Packing(purpose, share, can_pickle)
+        self.packing = Packing(purpose, share, alone, can_pickle)
+        self.parts = 0
         self.storages: dict[int, torch.UntypedStorage] = {}
         self.definitions: list[Any] = []  # those sent by value
         self.sources: dict[str, list[str]] = {}
         self.globals: set[tuple[str, str]] = set()  # scripts' names that the definitions use
-        self.reached: set[changes.Path] = set()  # the globals of the user's modules that it names
+        self.named: list[Any] = []  # the functions, classes and modules sent by name
+        self.classes: set[type] = set()  # of all objects but the built-in ones
+        self.imported: set[tuple[str, str]] = set()  # modules' globals that have had stand-ins
         self.by_value: set[int] = set()  # ids of functions whose names a rank's import won't have
         self.words: set[str] = set()  # strings among the arguments, which may name a global
         self.finds_globals = False
         self._purpose, self._known, self._main = purpose, known, main
+        self._stand_in_for = stand_in_for
         self._replacements: dict[int, tuple[Any, Deferred]] = {}
+
+    def new_file(self) -> io.BytesIO:
+        return io.BytesIO()
+
+    def dump(self, obj: Any) -> None:
+        super().dump(obj)
+        self.parts += 1
+
+    def probe(self, kind: type[P]) -> P:
+        """An empty pickler that works like this one."""
+        return kind(self._purpose, (), True, self._main, self._stand_in_for, self.packing.alone)
+
+    def can_pickle(self, obj: object) -> bool:
+        try:
+            (probe := self.probe(Pickler)).dump(probe.as_imported(obj))
+        except Exception:
+            return False
+        return True
 
     def reducer_override(self, obj: Any) -> Any:
         kind: Any = type(obj)
@@ -73,10 +95,11 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return self._reduce_module(obj)
         if kind is torch.TypedStorage or kind is torch.UntypedStorage:
             return self._reduce_storage(obj)
-        if kind is contents.LRU_CACHE and scripts.is_script(obj.__module__):
+        if kind is reducers.LRU_CACHE and scripts.is_script(obj.__module__):
             return _new_cached, (obj.__wrapped__, obj.cache_parameters())
-        if id(obj) in user_modules.nodes and (path := self.path_to(obj)):
-            return changes.find, (path,)
+        if self._stand_in_for and (stand_in := self._stand_in_for(obj, self)):
+            return stand_in.__reduce__()
+        self.classes.add(kind)
         rule = _rule_for(kind)
         return NotImplemented if rule is None else rule(obj, self.packing)
 
@@ -86,29 +109,11 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             self._replacements[id(obj)] = obj, Deferred(func, *args)
         return self._replacements[id(obj)][1]
 
-    def path_to(self, obj: Any) -> changes.Path | None:
-        """Where a rank finds its own import of an object from one of the user's modules."""
-        node = user_modules.nodes.get(id(obj))
-        if not node or len(node.path) < 2 or self._purpose not in (Purpose.CALL, Purpose.SPARE):
-            return None
-        module, root = node.path[:2]
-        if isinstance(obj, tuple | type | FunctionType | contents.LRU_CACHE):
-            return None
-        if len(node.path) == 2 and type(obj) in (numpy.ndarray, torch.Tensor):
-            return None  # plain data, which the rank's own would only be overwritten with
-        snapshot = user_modules.imports[module].snapshot
-        if snapshot and root in snapshot.partial and can_pickle(obj):
-            return None  # it may have changed unseen
-        self.reached.add((module, root))
-        return node.path
-
-    def rejoined(self, value: Any) -> Any:
-        """Pickle asks no reducer about a dict, list or set, so a module's own is swapped here."""
-        if id(value) not in user_modules.nodes or not (path := self.path_to(value)):
-            return value
-        if self.packing.share or not can_pickle(value):
-            return Deferred(changes.find, path)
-        return Deferred(changes.find, path, copy.copy(value))  # another host may lack the module
+    def as_imported(self, value: Any) -> Any:
+        """Pickle asks no reducer about a dict, list or set, so its stand-in is put in here."""
+        if self._stand_in_for and type(value) in (dict, list, set):
+            return self._stand_in_for(value, self) or value
+        return value
 
     def namespace(self, module: str) -> dict[str, Any]:
         if module == "__main__" and self._main:
@@ -132,6 +137,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def _reduce_definition(self, obj: Any) -> Any:
         if self._goes_by_name(obj):
+            self.named.append(obj)
             return NotImplemented
         if obj in self._known:
             return definitions.look_up, (definitions.token_of(obj),)
@@ -144,7 +150,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if not obj.__flags__ & _HEAP_TYPE:
             return super().reducer_override(obj)
         installed = not scripts.is_own(obj.__module__) and self._purpose is not Purpose.ANSWER
-        if installed and installed_modules.is_own_code(scripts.find_by_name(obj)):
+        if installed and scripts.is_own_code(scripts.find_by_name(obj)):
             # The user has replaced it. A rank unpickles a call before it makes that patch.
             return pkgutil.resolve_name, (f"{obj.__module__}:{obj.__qualname__}",)
         if obj.__module__ == "builtins":  # pytest's Skipped and Failed hide their module
@@ -164,7 +170,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def _reduce_function(self, func: FunctionType) -> Any:
         """By value. Its globals will be a script's stand-in, an imported module's, or a copy."""
         real, code = func.__globals__, func.__code__
-        names = list(bytecode.global_names(code))
+        names = list(scripts.global_names(code))
         used = [*map(real.get, names), *definitions.closure_of(func).values()]
         module = scripts.home(func)
         copies_globals = scripts.is_own if self._purpose is Purpose.ANSWER else scripts.is_script
@@ -172,16 +178,19 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             self.sources[code.co_filename] = linecache.getlines(code.co_filename)
             if real.get(func.__name__) is func:
                 names.append(func.__name__)  # plain pickle, as in DataLoader, goes by name
-            if not _FINDS_GLOBALS.isdisjoint(names):
+            if not scripts.FINDS_GLOBALS.isdisjoint(names):
                 self.finds_globals = True  # so send any global that it might spell out
-                names += [*bytecode.words_in(code), *self.words]
+                names += [*scripts.words_in(code), *self.words]
                 names += [k for k, v in real.items() if type(v) in (int, float, bool)]
         elif module and not copies_globals(module.__name__):
             namespace, names = self._once(real, vars, module), []
         else:
             namespace = self._once(real, dict, _header(real))
-        cells = tuple(self._once(cell, definitions.new_cell) for cell in func.__closure__ or ())
-        needs = _submodules(used, bytecode.words_in(code)), self._globals(real, namespace, names)
+        cells: Any = tuple(
+            self._once(cell, definitions.new_cell) for cell in func.__closure__ or ()
+        )
+        cells = cells or None  # as in a plain function, or `datasets` fingerprints it anew
+        needs = _submodules(used, scripts.words_in(code)), self._globals(real, namespace, names)
         return definitions.reduce_function(func, namespace, cells, needs)
 
     def _globals(self, real: dict[str, Any], namespace: Deferred, names: list[str]) -> Any:
@@ -191,10 +200,13 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             self.globals.update((real["__name__"], name) for name in names)
             if self._purpose is Purpose.SPARE:  # they are packed one by one, if they are small
                 return None
-        return Deferred(definitions.define, namespace, {n: self.rejoined(real[n]) for n in names})
+        return Deferred(
+            definitions.define, namespace, {n: self.as_imported(real[n]) for n in names}
+        )
 
     def _reduce_module(self, module: ModuleType) -> Any:
         name = module.__name__
+        self.named.append(module)
         if self._purpose is not Purpose.ANSWER and scripts.is_script(name):
             if name in cloudpickle.list_registry_pickle_by_value():
                 content = {k: v for k, v in vars(module).items() if not k.startswith("__")}
@@ -212,7 +224,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             self.storages[key] = untyped
             return pytorch.typed, (Deferred(stored, key), dtype)
         if key not in self._replacements:
-            data = contents.as_array(on_cpu(untyped)).tobytes()
+            data = reducers.as_array(on_cpu(untyped)).tobytes()
             self._replacements[key] = untyped, Deferred(stored, data, untyped.device.type)
         return pytorch.typed, (self._replacements[key][1], dtype)
 
@@ -242,7 +254,7 @@ def _submodules(values: Iterable[Any], words: frozenset[str]) -> list[ModuleType
 def _rule_for(kind: type) -> Rule | None:
     if reducers.is_sharded(kind):
         return reducers.refuse_sharded
-    rules = reducers.RULES | reducers.TORCH_RULES
+    rules = reducers.RULES
     keys = (key for cls in kind.__mro__ for key in (cls, f"{cls.__module__}.{cls.__name__}"))
     return next((rules[key] for key in keys if key in rules), None)
 
@@ -256,9 +268,5 @@ def stored(*where: Any) -> torch.UntypedStorage:
     raise pickle.UnpicklingError("only torchfoo can load this pickle")
 
 
-def can_pickle(obj: object, purpose: Purpose = Purpose.VALUE) -> bool:
-    try:
-        Pickler(purpose, share=True).dump(obj)
-    except Exception:
-        return False
-    return True
+def can_pickle(obj: object) -> bool:
+    return Pickler(Purpose.VALUE).can_pickle(obj)

@@ -1,6 +1,7 @@
 """How particular kinds of object are pickled, where plain pickle fails or loses a part."""
 
 import builtins
+import contextvars
 import dataclasses
 import functools
 import io
@@ -21,17 +22,40 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 from torch.nn.utils import parametrize
 
-from torchfoo._mirror.contents import set_attributes
+from torchfoo._cluster.devices import as_tensor
 from torchfoo._private import libraries, pytorch
 from torchfoo._world.optimizers import follow_parameters
 
+LRU_CACHE = type(functools.cache(len))
+_ATOMS = frozenset(map(id, (str, int, float, bool, bytes, complex, type(None))))
+# The exceptions whose parts are being tried. One of those parts may lead back to its exception.
+_being_tried = contextvars.ContextVar[frozenset[int]]("being_tried", default=frozenset())
 _REAL_FILES = io.TextIOWrapper, io.BufferedReader, io.BufferedWriter, io.BufferedRandom, io.FileIO
 _SHARDED = {"DTensor", "ShardedTensor", "FSDPModule", "FullyShardedDataParallel"}
+
+
+def is_atom(value: object) -> bool:
+    """By id, since hashing a class may run the code of its metaclass."""
+    return id(type(value)) in _ATOMS
+
+
+def set_attributes(obj: object, attributes: dict[str, Any]) -> None:
+    for name, value in attributes.items():
+        setattr(obj, name, value)
+
+
+def as_array(storage: Any) -> Any:
+    # Through a slice, since `numpy()` forbids resizing the storage that it is called on.
+    return as_tensor(storage[:]).numpy()
 
 
 def is_sharded(kind: type) -> bool:
     """By class name, since importing these classes is slow."""
     return any(c.__name__ in _SHARDED and c.__module__.startswith("torch.") for c in kind.__mro__)
+
+
+def is_trainer(kind: type) -> bool:
+    return any(f"{c.__module__}.{c.__name__}" in libraries.TRAINERS for c in kind.__mro__)
 
 
 class Purpose(Enum):
@@ -49,6 +73,7 @@ class Packing:
 
     purpose: Purpose
     share: bool  # the ranks are on this host
+    alone: bool  # there is only one
     can_pickle: Callable[[Any], bool]
     resizable: set[int] = dataclasses.field(default_factory=set)  # storages not to be mapped
     in_models: set[int] = dataclasses.field(default_factory=set)  # ids of models' tensors
@@ -107,8 +132,14 @@ def _reduce_exception(error: BaseException, packing: Packing) -> Any:
     if kind.__reduce__ is not base.__reduce__ or hasattr(error, "exceptions"):
         return NotImplemented
     _, args, *state = cast(tuple[Any, ...], base.__reduce__(error))
-    args = tuple(arg if packing.can_pickle(arg) else repr(arg) for arg in args)
-    kept = {k: v for k, v in dict(*state).items() if v is error or packing.can_pickle(v)}
+    if id(error) in _being_tried.get():
+        return tuple, ()
+    before = _being_tried.set(_being_tried.get() | {id(error)})
+    try:
+        args = tuple(arg if packing.can_pickle(arg) else repr(arg) for arg in args)
+        kept = {name: value for name, value in dict(*state).items() if packing.can_pickle(value)}
+    finally:
+        _being_tried.reset(before)
     return _new_exception, (kind, base, args), kept
 
 
@@ -177,40 +208,22 @@ def _set_up_devices(arguments: Any, state: dict[str, Any]) -> Any:
     return arguments.device
 
 
+def _reduce_trainer(trainer: Any, packing: Packing) -> Any:
+    """It has looked for other processes as it was made, and found none."""
+    strategy = getattr(trainer, "strategy", None)
+    expects_others = getattr(strategy, "world_size", 1) > 1  # Lightning's, with several devices
+    if packing.purpose is Purpose.ANSWER or packing.alone or expects_others:
+        return NotImplemented
+    name = type(trainer).__name__
+    refuse(f"each rank's copy of this {name} would train alone; make it inside the function")
+
+
 def _reduce_singleton(name: str, obj: object, packing: Packing) -> Any:
     return (pkgutil.resolve_name, (name,)) if pkgutil.resolve_name(name) is obj else NotImplemented
 
 
 def refuse(reason: str, *_: object) -> NoReturn:
     raise pickle.PicklingError(reason)
-
-
-Rule = Callable[[Any, Packing], Any]
-
-# By class, or by the full name of a class that shouldn't be imported.
-RULES: dict[type | str, Rule] = {
-    # cloudpickle drops a code object's file name, and tracebacks lose their lines.
-    CodeType: lambda code, _: (marshal.loads, (marshal.dumps(code),)),
-    BuiltinFunctionType: _reduce_builtin,
-    BaseException: _reduce_exception,
-    io.IOBase.__base__: _reduce_file,  # type: ignore[dict-item]
-    weakref.ref: _reduce_weakref,
-    numpy.memmap: _reduce_memmap,
-    # It holds a lock before Python 3.12.
-    functools.cached_property: lambda p, _: (type(p), (p.func,), {"attrname": p.attrname}),
-    # A copy of these would not be the real thing.
-    type(os.environ): functools.partial(_reduce_singleton, "os:environ"),
-    type(dataclasses.MISSING): functools.partial(_reduce_singleton, "dataclasses:MISSING"),
-    **{k: functools.partial(_reduce_singleton, name) for k, name in libraries.SINGLETONS.items()},
-    multiprocessing.connection.Connection: functools.partial(
-        refuse, "a Pipe's end works only in the process that has it open"
-    ),
-    libraries.OPTUNA_TRIAL: functools.partial(
-        refuse, "an Optuna trial's suggestions and reports would be lost on a copy"
-    ),
-    libraries.ABSL_FLAG: lambda flag, _: (object.__new__, (type(flag),), vars(flag)),
-    libraries.TRAINING_ARGUMENTS: _reduce_training_arguments,
-}
 
 
 def _reduce_tensor(tensor: torch.Tensor, packing: Packing) -> Any:
@@ -236,6 +249,11 @@ def _reduce_model(model: torch.nn.Module, packing: Packing) -> Any:
         kind: Any = parametrize.type_before_parametrizations(model)
         names = list(model.parametrizations)  # type: ignore[arg-type]
         reduced = pytorch.new_parametrized, (kind, names), kind.__getstate__(model)
+    compiled = pytorch.compiled_in_place(model)  # torch's pickling drops it
+    if compiled and packing.purpose is not Purpose.ANSWER:
+        usual: Any = model.__reduce_ex__(5) if reduced is NotImplemented else reduced
+        make, args, state, *rest = usual
+        reduced = (make, args, state | compiled, *rest) if type(state) is dict else reduced
     parameters = list(model.parameters(recurse=False))
     packing.in_models.update(map(id, parameters))
     for value in vars(model).values():  # weight_norm and RNNs keep tensors that they work out
@@ -276,8 +294,33 @@ def refuse_sharded(obj: object, packing: Packing) -> Any:
     )
 
 
-TORCH_RULES: dict[type | str, Rule] = {
+Rule = Callable[[Any, Packing], Any]
+
+# By class, or by the full name of a class that shouldn't be imported.
+RULES: dict[type | str, Rule] = {
+    # cloudpickle drops a code object's file name, and tracebacks lose their lines.
+    CodeType: lambda code, _: (marshal.loads, (marshal.dumps(code),)),
+    BuiltinFunctionType: _reduce_builtin,
+    BaseException: _reduce_exception,
+    io.IOBase.__base__: _reduce_file,  # type: ignore[dict-item]
+    weakref.ref: _reduce_weakref,
+    numpy.memmap: _reduce_memmap,
+    # It holds a lock before Python 3.12.
+    functools.cached_property: lambda p, _: (type(p), (p.func,), {"attrname": p.attrname}),
+    # A copy of these would not be the real thing.
+    type(os.environ): functools.partial(_reduce_singleton, "os:environ"),
+    type(dataclasses.MISSING): functools.partial(_reduce_singleton, "dataclasses:MISSING"),
+    **{k: functools.partial(_reduce_singleton, name) for k, name in libraries.SINGLETONS.items()},
+    multiprocessing.connection.Connection: functools.partial(
+        refuse, "a Pipe's end works only in the process that has it open"
+    ),
+    libraries.OPTUNA_TRIAL: functools.partial(
+        refuse, "an Optuna trial's suggestions and reports would be lost on a copy"
+    ),
+    libraries.ABSL_FLAG: lambda flag, _: (object.__new__, (type(flag),), vars(flag)),
+    **dict.fromkeys(libraries.TRAINERS, _reduce_trainer),
     torch.Tensor: _reduce_tensor,
     torch.nn.Module: _reduce_model,
     torch.optim.Optimizer: _reduce_optimizer,
+    libraries.TRAINING_ARGUMENTS: _reduce_training_arguments,
 }

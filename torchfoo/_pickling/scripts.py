@@ -3,18 +3,21 @@
 A rank imports an *own module* itself. A *script* has to be sent, and lives on in a *stand-in*.
 """
 
+import dis
 import functools
 import os
+import re
 import site
 import sys
 import sysconfig
+from collections.abc import Iterator
 from importlib.machinery import ModuleSpec
-from types import FunctionType, ModuleType
+from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, Literal
 
 import cloudpickle
 
-from torchfoo._private import cpython, importing
+from torchfoo._private import cpython, libraries
 
 _INSTALLED = tuple(
     os.path.join(folder, "")
@@ -25,6 +28,8 @@ _INSTALLED = tuple(
         os.path.dirname(os.path.dirname(__file__)),
     )
 )
+
+FINDS_GLOBALS = {"globals", "eval", "exec"}  # code that uses one of these may read any global
 
 stand_ins: dict[str, ModuleType] = {}  # in a rank: the modules that hold the caller's scripts
 in_started_rank = False  # torchfoo started this process, so it has not run the script
@@ -73,7 +78,7 @@ def is_script(name: str, finished: bool = False) -> bool:
         return True
     stem = file.removesuffix(".py").removesuffix(f"{os.sep}__init__")
     named_for_file = os.path.basename(stem) == name.rpartition(".")[2]
-    return importing.loaded_by_pytest(spec) or not named_for_file
+    return libraries.loaded_by_pytest(spec) or not named_for_file
 
 
 def stand_in(name: str, attributes: dict[str, Any]) -> ModuleType:
@@ -118,6 +123,43 @@ def is_own_module(name: str, finished: bool = False) -> bool:
 def is_own(name: Any) -> bool:
     """Whether a module's code is the user's, as a script or otherwise."""
     return isinstance(name, str) and (is_script(name) or is_own_module(name))
+
+
+def is_own_code(value: Any) -> bool:
+    """Whether it is a function, a class or a callable object of the user's."""
+    kind = type(value)
+    if kind in (staticmethod, classmethod, MethodType):
+        return is_own_code(value.__func__)
+    if kind in (functools.partial, functools.partialmethod):
+        return is_own_code(value.func)
+    if kind is property:
+        return is_own_code(value.fget)
+    if kind is FunctionType and is_own(value.__globals__.get("__name__")):
+        return True
+    named = value if issubclass(kind, type | FunctionType) else kind
+    return callable(value) and is_own(getattr(named, "__module__", None))
+
+
+def nested_code(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from nested_code(constant)
+
+
+@functools.lru_cache(maxsize=8192)
+def global_names(code: CodeType) -> list[str]:
+    steps = (step for part in nested_code(code) for step in dis.get_instructions(part))
+    return list(dict.fromkeys(s.argval for s in steps if s.opname in ("LOAD_GLOBAL", "LOAD_NAME")))
+
+
+@functools.lru_cache(maxsize=8192)
+def words_in(code: CodeType) -> frozenset[str]:
+    """Its names, and the words in its short strings."""
+    parts = list(nested_code(code))
+    strings = [c for part in parts for c in part.co_consts if type(c) is str and len(c) < 100]
+    names = [name for part in parts for name in part.co_names]
+    return frozenset(names + re.findall(r"[^\W\d]\w*", " ".join(strings)))
 
 
 def search_path(whole: bool) -> list[str]:

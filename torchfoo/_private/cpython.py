@@ -14,6 +14,7 @@ import threading
 import weakref
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
+from importlib.machinery import ModuleSpec
 from types import FrameType, ModuleType
 from typing import Any
 
@@ -25,6 +26,40 @@ def is_importing(module: ModuleType) -> bool:
 # `signal.signal` and `getsignal` take ten times as long, trying to make an enum of each handler.
 set_signal_handler, get_signal_handler = _signal.signal, _signal.getsignal
 IGNORE, DEFAULT = _signal.SIG_IGN, _signal.SIG_DFL
+
+
+def report_import(spec: Any, report: Callable[[str, bool], None], is_reload: bool) -> None:
+    """Call `report(name, is_starting)` as a module's code starts, and again as it ends.
+
+    This goes by importlib's flag on the spec. A wrapped loader would miss an import that is under
+    way, and add a frame to tracebacks. Only a reload needs one, since it sets no flag.
+    """
+
+    class Reporting(ModuleSpec):
+        def __setattr__(self, name: str, value: Any) -> None:
+            super().__setattr__(name, value)
+            if name == "_initializing":
+                if not value:
+                    super().__setattr__("__class__", ModuleSpec)
+                report(self.name, value)
+
+    def reload(module: ModuleType) -> None:
+        del spec.loader.exec_module
+        report(spec.name, True)
+        try:
+            spec.loader.exec_module(module)
+        finally:
+            report(spec.name, False)
+
+    if is_reload:
+        spec.loader.exec_module = reload
+    elif type(spec) is ModuleSpec:
+        spec.__class__ = Reporting
+
+
+def addresses(objects: tuple[Any, ...]) -> bytes:
+    """Their ids, straight from the tuple's memory. Calling `id` on each takes ten times as long."""
+    return ctypes.string_at(id(objects) + tuple.__basicsize__, len(objects) * tuple.__itemsize__)
 
 
 def raw_environment() -> dict[Any, Any]:

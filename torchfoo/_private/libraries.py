@@ -5,6 +5,7 @@ import functools
 import sys
 from collections.abc import Callable, Iterator
 from enum import Enum
+from importlib.machinery import ModuleSpec
 from typing import Any
 
 import cloudpickle.cloudpickle
@@ -64,8 +65,13 @@ def _safe_globals(module: Any) -> _Entries:
             yield ("_marked_safe_globals_set",), (entry,), True
 
 
+@functools.cache
+def _global_hook_names(module: Any) -> list[str]:
+    return [name for name in vars(module) if name.startswith("_global_")]
+
+
 def _global_hooks(module: Any) -> _Entries:
-    for name in filter(lambda name: name.startswith("_global_"), vars(module)):
+    for name in _global_hook_names(module):
         if isinstance(table := getattr(module, name), dict):
             yield from _items((name,), table)
         elif table is not None:
@@ -115,6 +121,15 @@ SINGLETONS = {
 }
 ABSL_FLAG = "absl.flags._flag.Flag"
 OPTUNA_TRIAL = "optuna.trial._trial.Trial"
+TRAINERS = (
+    "accelerate.accelerator.Accelerator",
+    "accelerate.state.AcceleratorState",
+    "accelerate.state.PartialState",
+    "transformers.trainer.Trainer",
+    "lightning.fabric.fabric.Fabric",
+    "lightning.pytorch.trainer.trainer.Trainer",
+    "pytorch_lightning.trainer.trainer.Trainer",
+)
 TRAINING_ARGUMENTS = "transformers.training_args.TrainingArguments"
 # What `TrainingArguments.device` works out for its own process, and then keeps.
 PROCESS_ATTRIBUTES = ("_setup_devices", "__cached__setup_devices", "distributed_state")
@@ -156,6 +171,15 @@ def new_member(cls: Any, *recipe: Any) -> Any:
     member = mixin.__new__(cls, *args)
     member._value_ = value
     return member
+
+
+def loaded_by_pytest(spec: ModuleSpec) -> bool:
+    return type(spec.loader).__name__ == "AssertionRewritingHook"
+
+
+def notebook_cells(namespace: dict[str, Any]) -> list[str]:
+    """IPython's history. Its public name, `In`, is one that users overwrite."""
+    return namespace.get("_ih") or []
 
 
 def pytest_explainer() -> Callable[..., str | None] | None:

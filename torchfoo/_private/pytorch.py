@@ -20,6 +20,7 @@ DYNAMO = "torch._dynamo"
 LAZY_IMPORTS = ("torch.profiler._cupti_monitor",)
 # The method of a group that posts a batch of sends and receives, and gives their one `Work`.
 END_BATCH = "_end_coalescing"
+HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")  # a tensor's attributes
 
 
 def groups() -> dict[str, Any]:
@@ -115,6 +116,18 @@ def default_timeout(seconds: float | None) -> Iterator[None]:
         c10d._get_default_timeout = original
 
 
+@contextmanager
+def watching_default_group(on_read: Callable[[], object]) -> Iterator[None]:
+    """`get_rank`, `is_initialized` and their kin all read this one property."""
+    world: Any = type(c10d._world)
+    original = world.default_pg
+    world.default_pg = original.getter(lambda self: (on_read(), original.fget(self))[1])
+    try:
+        yield
+    finally:
+        world.default_pg = original
+
+
 def avoid_earlier_group_names(earlier_runs: int) -> None:
     """Groups are named by a count, and one would find the keys of its namesake in a store."""
     c10d._world.group_count = 10000 * earlier_runs
@@ -193,8 +206,19 @@ def version(tensor: torch.Tensor) -> int:
 
 def hooks(tensor: torch.Tensor) -> dict[str, Any]:
     """The attributes that hold a tensor's hooks. torch's pickling drops them."""
-    names = ("_backward_hooks", "_post_accumulate_grad_hooks")
-    return {name: getattr(tensor, name) for name in names if getattr(tensor, name)}
+    return {name: getattr(tensor, name) for name in HOOKS if getattr(tensor, name)}
+
+
+@contextmanager
+def without_modes() -> Iterator[None]:
+    """Inside, reading a tensor runs no code of a subclass, or of a mode like `FakeTensorMode`."""
+    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+        yield
+
+
+def compiled_in_place(model: torch.nn.Module) -> dict[str, Any]:
+    """The attribute that `model.compile()` sets, if it has."""
+    return {k: v for k in ["_compiled_call_impl"] if (v := vars(model).get(k)) is not None}
 
 
 def new_leaf(kind: type, data: torch.Tensor, requires_grad: bool) -> torch.Tensor:

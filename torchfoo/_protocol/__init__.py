@@ -9,7 +9,7 @@
     call    Submit or Resume ─────────────────────────────────▶ join the group, if need be
             ◀────────────────────────────────────────── Running
             ◀─────────────── Output ◀──────── stdout and stderr
-            ◀──────────────────────── Record, Progress, Resumed
+            ◀─────────────── Caution, Record, Progress, Resumed
             ◀────── Request: Prompt, Compare, Callback, Display
             Reply ────────────────────────────────────────────▶
             Forward ──────────────▶ a signal ─────────────────▶

@@ -60,10 +60,13 @@ class Parcel(NamedTuple):
 class PackedCall(NamedTuple):
     """A function with its arguments, and all of the caller's state that it may depend on."""
 
-    parcel: Parcel
+    parcel: Parcel  # the call, and the changes to modules that it reaches
+    other_changes: list[Parcel]
+    used_changes: list[str]  # by name. The user is told if a rank can't make one of these.
     spares: dict[str, tuple[bytes, str, bytes]]  # by script: definitions that it doesn't mention
     needs_spares: bool  # its code looks definitions up in a way that a rank can't notice
     imports: bytes
+    texts: bytes  # what the caller's imports have worked out, for a rank to compare with its own
     settings: bytes
     random: dict[str, Any]  # empty if the caller never seeded torch
     random_number: int  # while it stays the same, ranks keep their own random streams
@@ -252,6 +255,12 @@ class Imported(NamedTuple):
 
     modules: list[str]
     variables: dict[str, str | None]
+
+
+class Caution(NamedTuple):
+    """Has the caller give a warning, once however many ranks send it."""
+
+    text: str
 
 
 class Overstayed(NamedTuple):

@@ -26,6 +26,10 @@ class Wait(NamedTuple):
     pooled: bool = False  # a receive from any source: the peers must reach `count` together
     awaited: bool = True  # False: it was left running, and holds nothing up yet
 
+    @property
+    def is_on_gpu(self) -> bool:
+        return "nccl" in self.counter or self.counter.endswith(ON_GPU)
+
 
 @dataclass(frozen=True)
 class Progress:

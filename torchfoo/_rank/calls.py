@@ -105,6 +105,7 @@ class CallRunner:
                     self._join_group()
                 stage, running, how = "call", take_paused(command.mode), command.how
                 running.mode = command.mode
+                self._opener.resume(running.state)
                 sent = self._opener.unpack(command.value, current_device())
             stage = "call"
             yielded, value = self._step(running, how, sent)
@@ -128,14 +129,16 @@ class CallRunner:
         self._opener.prepare(submit.call, imports_first=self._setup.backend not in ("gloo", "nccl"))
         joined = self._join_group()
         try:
-            call = self._opener.open(submit.call, current_device())
+            call = self._opener.open(submit.call, current_device(), submit.mode.streams)
         finally:
             if joined:  # or one rank's slow imports would count against another's `timeout`
                 process_group.await_all(joined)
         patches.apply(patches.BEFORE_EACH_CALL, self._rank)
         if submit.mode.streams:
             patches.track_collectives()
-        return Invocation(call, submit.mode)
+        running = Invocation(call, submit.mode)
+        running.state = self._opener.current
+        return running
 
     def _join_group(self) -> process_group.GroupInfo | None:
         setup, self._group_was_reset = self._setup, False

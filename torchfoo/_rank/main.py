@@ -7,7 +7,7 @@ import socket
 import traceback
 from typing import NoReturn
 
-from torchfoo._mirror.calls import CallOpener
+from torchfoo._mirror.opener import CallOpener
 from torchfoo._protocol import messages
 from torchfoo._rank import patches, process
 from torchfoo._rank.calls import CallRunner, WatchThread
@@ -31,7 +31,7 @@ def _serve(line: socket.socket) -> NoReturn:
     process.redirect(attach, connection)
     setup = attach.setup
     process.take_environment(setup)
-    rank = Rank(setup, connection, CallOpener(setup.rank, connection.send_record))
+    rank = Rank(setup, connection, CallOpener(setup.rank, connection.send_in_order))
     patches.apply(patches.AT_START, rank)
     runner = CallRunner(rank, attach, WatchThread(rank, attach.aborts))
     exiting = Exiting(setup, connection)

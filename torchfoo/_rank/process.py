@@ -18,7 +18,7 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 
 from torchfoo._cluster import devices, environment
-from torchfoo._mirror.calls import CallOpener
+from torchfoo._mirror.opener import CallOpener
 from torchfoo._pickling import scripts
 from torchfoo._protocol.channel import PACKETS, Inbox, send_packet, wait
 from torchfoo._protocol.files import File, scratch_file
@@ -26,7 +26,6 @@ from torchfoo._protocol.messages import (
     USER_SIGNALS,
     Attach,
     RankSetup,
-    Record,
     Request,
     Surroundings,
 )
@@ -79,8 +78,9 @@ class RankConnection:
             except EOFError:
                 return None
 
-    def send_record(self, record: Record) -> None:
-        self.send(record)
+    def send_in_order(self, message: object) -> None:
+        """A log record or a warning, which must reach the caller ahead of later prints."""
+        self.send(message)
         self._records_in_flight = True
 
     def await_records(self) -> None:

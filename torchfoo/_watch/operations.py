@@ -187,7 +187,7 @@ def _needs_of(group: Any, backend: Any, way: str, peer: int | str, tag: int | st
 
 def _note_gpu_messages(notes: _Notes, needs: list[Wait]) -> None:
     for need in needs:
-        if need.counter.endswith(ON_GPU):
+        if need.is_on_gpu:
             key = tuple(need.peers), need.counter, need.awaited
             if need.count >= notes.gpu_messages.get(key, need).count:
                 notes.gpu_messages[key] = need

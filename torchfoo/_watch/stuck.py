@@ -27,8 +27,8 @@ def is_knock_on_text(summary: str) -> bool:
 class Stuck(NamedTuple):
     rank: int  # the one they wait for
     waiters: list[int]
-    # It has "left" (returned or yielded), is "late", waits for one of them in a "cycle", or has
-    # "yielded more" or "yielded less" often.
+    # It has "left" (returned or yielded), is "late", is late and waits for its "gpu", waits for
+    # one of them in a "cycle", or has "yielded more" or "yielded less" often.
     why: str
 
 
@@ -86,7 +86,7 @@ def find_late(
         if roots := [rank for rank in new if not onward[rank]]:
             late = min(roots, key=lambda rank: rank in ended)
             others = {rank for rank in ranks if late in needs(ranks[rank], ranks)}
-            return Stuck(late, sorted({*chain, *others}), "left" if late in ended else "late")
+            return Stuck(late, sorted({*chain, *others}), _why_late(ranks[late], late in ended))
         chain.append(new[0])
         needed = onward[new[0]]
     if len(chain) == 1:
@@ -95,6 +95,13 @@ def find_late(
     needed_by = Counter(rank for each in ranks.values() for rank in set(needs(each, ranks)))
     likeliest = max(chain, key=lambda rank: needed_by[rank])
     return Stuck(likeliest, sorted({*chain, *needed_by} - {likeliest}), "cycle")
+
+
+def _why_late(late: Progress, has_ended: bool) -> str:
+    if has_ended:
+        return "left"
+    # Its peers have posted all that it needs. But on a GPU that may be queued behind a wait for it.
+    return "gpu" if late.blocked and any(wait.is_on_gpu for wait in late.waits) else "late"
 
 
 def needs(progress: Progress, ranks: Mapping[int, Progress]) -> list[int]:
@@ -205,6 +212,12 @@ def explain(stuck: Stuck, yielded: bool = False) -> str:
         )
     if stuck.why == "late":
         return f"has kept {waiters} waiting past the timeout."
+    if stuck.why == "gpu":
+        return (
+            f"has kept {waiters} waiting past the timeout, and waits for its own GPU. Unless a "
+            "kernel is that slow, they wait for each other, and must make their collective calls, "
+            "sends and receives in the same order."
+        )
     if stuck.why == "cycle":
         return (
             f"and {waiters} wait for each other. They must make their collective calls, sends and "

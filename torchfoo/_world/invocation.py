@@ -55,6 +55,7 @@ class Invocation:
     def __init__(self, call: Call, mode: CallMode) -> None:
         self.mode, self._call = mode, call
         self.stateful = list(stateful_arguments(call)) if mode.in_place else []
+        self.state: Any = None  # in a rank that torchfoo started: its globals and modes, if paused
         self._generator: Generator[Any, Any, Any] | None = None
 
     def step(self, how: str = "send", value: Any = None) -> tuple[bool, Any]:

@@ -2,6 +2,7 @@
 
 import os
 import socket
+import threading
 from contextlib import nullcontext
 from typing import Any
 
@@ -11,12 +12,22 @@ from torchfoo._world import invocation, silence
 from torchfoo._world.interface import Paused, Step, Success, World
 from torchfoo._world.invocation import Call
 
+_with_env: dict[World, tuple[int, dict[str, str]]] = {}  # open ones, with their thread and `env`
+
+
+def is_env_taken(env: dict[str, str]) -> bool:
+    """Whether another thread's call has this process's environment, and needs it otherwise."""
+    others = (e for thread, e in _with_env.copy().values() if thread != threading.get_ident())
+    return bool(env) and any(other != env for other in others)
+
 
 class LocalWorld(World):
     """Calls the function in the thread that submits it. Nothing is copied."""
 
     def __init__(self, env: dict[str, str], shown: bool = True, gpus: int = 0) -> None:
         self._env, self._shown = env, shown
+        if env:
+            _with_env[self] = threading.get_ident(), env
         self._other_gpu: int | None = None  # if other calls use the one that is selected
         if gpus > 1:
             own = devices.selected_index()
@@ -24,6 +35,7 @@ class LocalWorld(World):
             self._other_gpu = None if gpu == own else gpu
 
     def close(self) -> None:
+        _with_env.pop(self, None)
         devices.release_claims(self)
 
     def submit(self, call: Call, mode: CallMode) -> Step:

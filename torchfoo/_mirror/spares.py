@@ -1,7 +1,8 @@
-"""A script's definitions that a call doesn't mention, and the small globals that they use.
+"""Spares: a script's definitions that a call doesn't mention, and the small globals that they use.
 
-They are packed apart, once until one changes. A rank unpacks them only when it needs them, since
-they may import much: when a name is looked up, or when objects that it keeps may use a changed one.
+A rank may still need one, as when `torch.load` looks a class up by name. They are packed apart from
+the call, and again only when one changes. Unpacking them may import much, so a rank waits until a
+name is looked up, or until an object that it keeps may use one that has changed.
 """
 
 import io
@@ -13,15 +14,14 @@ from typing import Any
 
 import torch
 
-from torchfoo._mirror import contents, user_modules
-from torchfoo._mirror.snapshot import Snapshot
+from torchfoo._mirror.records import Comparison, Depth, Homes, Reader, Record
 from torchfoo._pickling import definitions, parcel, scripts
 from torchfoo._pickling.pickler import Pickler, can_pickle
-from torchfoo._pickling.reducers import Deferred, Purpose
+from torchfoo._pickling.reducers import LRU_CACHE, Deferred, Purpose
 from torchfoo._protocol.messages import Parcel
 
 _SMALL = 1 << 16
-_DEFINITIONS = (type, FunctionType, contents.LRU_CACHE)
+_DEFINITIONS = (type, FunctionType, LRU_CACHE)
 Packed = tuple[bytes, str, bytes]  # a version, the names with spaces between, and the parcel
 
 
@@ -32,32 +32,34 @@ class _SmallFile(io.BytesIO):
         return super().write(data)
 
 
+class _SmallPickler(Pickler):
+    new_file = _SmallFile
+
+
 class Spares:
     """In the caller: those of one script."""
 
-    def __init__(self, namespace: dict[str, Any], main: dict[str, Any]) -> None:
-        self._namespace, script = namespace, namespace["__name__"]
+    def __init__(self, namespace: dict[str, Any], main: Any, homes: Homes) -> None:
+        self._namespace, self._homes, script = namespace, homes, namespace["__name__"]
         self._defined = self._list_definitions()
         self._names = dict.fromkeys(self._defined)  # and the globals that they use
-        small = self._gather_small(main)
-        self._ids = self._list_ids()
-        self._snapshot = Snapshot(script, SimpleNamespace(**small), user_modules.nodes)
-        pickler = Pickler(Purpose.SPARE, main=main, share=True)
-        home = pickler.script_of(namespace)
-        steps = [
-            Deferred(definitions.define, home, {k: pickler.rejoined(v)}) for k, v in small.items()
-        ]
-        data = parcel.to_bytes(parcel.pack(steps, pickler))
-        self.packed: Packed = os.urandom(8), " ".join(small), data
+        pickler = Pickler(Purpose.SPARE, (), True, main, homes.stand_in_for)
+        small = self._gather_small(pickler)
+        self._ids, self._small = self._list_ids(), SimpleNamespace(**small)
+        self._record = Record(script, self._small, homes)
+        stand_in = pickler.script_of(namespace)
+        values = ({name: pickler.as_imported(value)} for name, value in small.items())
+        pickler.dump([Deferred(definitions.define, stand_in, each) for each in values])
+        self.packed: Packed = os.urandom(8), " ".join(small), parcel.to_bytes(parcel.pack(pickler))
         self.definitions = pickler.definitions
 
-    def _gather_small(self, main: dict[str, Any]) -> dict[str, Any]:
+    def _gather_small(self, pickler: Pickler) -> dict[str, Any]:
         """The definitions and, in turn, the globals that they use, less what is large or fails."""
         small, pending, script = {}, list(self._defined), self._namespace["__name__"]
         for name in pending:  # it grows meanwhile
-            probe = Pickler(Purpose.SPARE, main=main, share=True, file=_SmallFile())
+            probe = pickler.probe(_SmallPickler)
             with suppress(Exception):
-                probe.dump(probe.rejoined(self._namespace[name]))
+                probe.dump(probe.as_imported(self._namespace[name]))
                 if not (probe.storages or probe.buffers):
                     small[name] = self._namespace[name]
                     new = [n for s, n in probe.globals if s == script and n not in self._names]
@@ -75,20 +77,16 @@ class Spares:
     def are_current(self, namespace: dict[str, Any]) -> bool:
         if namespace is not self._namespace or self._defined != self._list_definitions():
             return False
-        return self._ids == self._list_ids() and not any(self._snapshot.changes())
+        if self._ids != self._list_ids() or not self._record.looks_unchanged(self._small):
+            return False
+        record, reader = self._record, Reader(self._homes)
+        return not any(
+            Comparison(reader, record, self._small, name, Depth.GLANCE).found
+            for name in record.with_data
+        )
 
 
-_cache: dict[str, Spares] = {}
-
-
-def of(namespace: dict[str, Any], main: dict[str, Any]) -> Spares:
-    name = namespace["__name__"]
-    if not (name in _cache and _cache[name].are_current(namespace)):
-        _cache[name] = Spares(namespace, main)
-    return _cache[name]
-
-
-class Shelf:
+class Receiver:
     """In a rank: one script's spares. It is the `__getattr__` of the script's stand-in."""
 
     def __init__(self, script: str, device: torch.device, note: Callable[[Any], object]) -> None:
@@ -96,7 +94,7 @@ class Shelf:
         self._version, self._names, self._data = b"", "", b""
         vars(self._module)["__getattr__"] = self
 
-    def restock(self, packed: Packed, needed: bool) -> None:
+    def update(self, packed: Packed, needed: bool) -> None:
         """Unpack now if they are `needed`, or if they replace others that may be in use."""
         version, _, _ = packed
         if version != self._version:
@@ -109,7 +107,7 @@ class Shelf:
     def _unpack(self, refill: bool) -> None:
         data, self._data = self._data, b""
         if data:
-            self._note(parcel.unpack(Parcel(data), self._device, refill)[1])
+            self._note(parcel.unpack(Parcel(data), self._device, refill).definitions)
 
     def __call__(self, name: str) -> Any:
         if not name.startswith("__") and name in self._names.split():
@@ -129,10 +127,11 @@ class ForChildren:
             for name, value in list(vars(module).items())
             if issubclass(type(value), _DEFINITIONS) and can_pickle(value)
         ]
-        return _install, (parcel.to_bytes(parcel.pack(found, Pickler(Purpose.VALUE))),)
+        (pickler := Pickler(Purpose.VALUE)).dump(found)
+        return _install, (parcel.to_bytes(parcel.pack(pickler)),)
 
 
 def _install(data: bytes) -> ForChildren:
-    for module, name, value in parcel.unpack(Parcel(data), refill=True)[0]:
+    for module, name, value in parcel.unpack(Parcel(data), refill=True).parts[0]:
         setattr(module, name, value)
     return ForChildren()
