@@ -1,6 +1,7 @@
 """Who starts the ranks: nobody, a launcher, or we do."""
 
 import dataclasses
+import functools
 import os
 import socket
 import threading
@@ -11,15 +12,16 @@ from torchfoo._caller.layout import Layout
 from torchfoo._caller.world import SupervisedWorld
 from torchfoo._cluster import devices, environment, identity
 from torchfoo._cluster.identity import LauncherRank
-from torchfoo._errors import warn
+from torchfoo._errors import debug, warn
 from torchfoo._group import placement, process_group
 from torchfoo._helpers import helpers
-from torchfoo._launcher.fan_out import FanOutWorld
+from torchfoo._launcher.fan_out import FanOutLayout, FanOutWorld
 from torchfoo._launcher.join import LauncherWorld
 from torchfoo._launcher.nested import NestedWorld, SharedLauncherWorld
 from torchfoo._launcher.other_hosts import meet
 from torchfoo._options import Options
 from torchfoo._pickling import scripts
+from torchfoo._private import pytorch
 from torchfoo._world.interface import World
 from torchfoo._world.local import LocalWorld, is_env_taken
 
@@ -27,17 +29,33 @@ _claiming_env = threading.Lock()
 
 
 def choose_world(options: Options, reusable: bool = False) -> World:
-    """The first case that fits. `docs/clusters.md` lists them in the same order."""
-    options = options.resolved()
+    _warn_of_missing_apis()
+    world, reason = _first_that_fits(options.resolved(), reusable)
+    debug("chose a %s, since %s", type(world).__name__, reason)
+    return world
+
+
+@functools.cache
+def _warn_of_missing_apis() -> None:
+    if losses := [f"{', '.join(names)}, so {lost}" for lost, names in pytorch.MISSING.items()]:
+        warn(f"this torch lacks {'; and '.join(losses)}. A newer torchfoo may do without them")
+
+
+def _first_that_fits(options: Options, reusable: bool) -> tuple[World, str]:
+    """With the reason. `docs/clusters.md` lists the cases in the same order."""
     if process_group.is_distributed():
         _check_live_group(options)
-        return SharedLauncherWorld.another() or NestedWorld()
+        return SharedLauncherWorld.another() or NestedWorld(), "a group is up already"
     me = identity.detect(os.environ)
     # A world of one that we gave a process is no launcher's job, though it has the variables.
     alone_in_ours = scripts.in_started_rank and me and me.world_size == 1
     if me and options.launcher != "local" and not alone_in_ours:
-        return _under_launcher(options, me, reusable)
-    return _started_by_us(options, me, reusable)
+        reason = f"this is rank {me.rank} of {me.world_size} under {me.launcher}"
+        return _under_launcher(options, me, reusable), reason
+    world = _started_by_us(options, me, reusable)
+    if isinstance(world, LocalWorld):
+        return world, "there is one rank, and no option needs a process"
+    return world, "no launcher gives ranks, and the options or the GPUs call for processes"
 
 
 def _check_live_group(options: Options) -> None:
@@ -57,8 +75,7 @@ def _under_launcher(options: Options, me: LauncherRank, reusable: bool) -> World
     if me.world_size == 1 and options.workers_per_host not in (None, 1):
         return _started_by_us(local, me, reusable)
     if me.world_size > 1 and options.workers_per_host and (others := meet(options, me)):
-        layout = Layout(local, choose_hosts(local, None), None, others.workers, others)
-        return FanOutWorld(layout, reusable)
+        return FanOutWorld(FanOutLayout(local, others), reusable)
     options.check_world_size(me.world_size, f"{identity.describe(os.environ)} has")
     if me.world_size == 1 and _needs_other_gpus(options):
         return _started_by_us(dataclasses.replace(local, world_size=1), me, reusable)

@@ -14,7 +14,7 @@ from torchfoo._caller.connection import AgentConnection, Gone, State, close_all
 from torchfoo._caller.hosts import Host
 from torchfoo._caller.signals import Interrupted, Signals
 from torchfoo._cluster import cpu_cores, devices, environment
-from torchfoo._errors import LaunchError
+from torchfoo._errors import LaunchError, debug
 from torchfoo._options import Options
 from torchfoo._protocol.channel import wait
 from torchfoo._protocol.messages import Hello, Refused
@@ -131,6 +131,7 @@ def _acquire(host: Host, options: Options, fresh: bool = False) -> AgentConnecti
     warm = options.start_method == "forkserver" and options.launcher != "torchrun"
     key = _key(host, options.preload, variables) if warm else None
     connection = _take(key) if key and not fresh else None
+    debug("%s an agent on %s", "reusing" if connection else "starting", host.name)
     if connection is None:
         connection = AgentConnection(host, _agent_environment(host, variables), key)
     connection.prepare(options.preload if warm else None, variables)

@@ -1,30 +1,31 @@
 """From the options and the hosts' answers to the `Start` message of each host."""
 
+import dataclasses
 import os
-from typing import NamedTuple
 
 from torchfoo._caller import services
 from torchfoo._caller.agents import Agents
 from torchfoo._caller.hosts import Host
 from torchfoo._caller.output import terminals
 from torchfoo._cluster import cpu_cores, devices, environment, identity, network
-from torchfoo._errors import warn
+from torchfoo._errors import debug, name_ranks, warn
 from torchfoo._group import placement, process_group
-from torchfoo._helpers import helpers
-from torchfoo._launcher.other_hosts import OtherHosts
 from torchfoo._options import Options
 from torchfoo._protocol.messages import Hello, Listen, Listening, RankSetup, Start
 from torchfoo._watch import waits
 
 
-class Layout(NamedTuple):
+@dataclasses.dataclass
+class Layout:
     """The ranks that the user asks for. Their number may depend on each host's GPUs."""
 
     options: Options
     hosts: list[Host]
     world_size: int | None
     workers: list[int] | None  # by host
-    others: OtherHosts | None = None  # a launcher's processes, which start the other hosts' ranks
+    # Under fan-out, other processes start the ranks of other hosts, and the launcher restarts too.
+    hosts_before: int = 0
+    restarts_before: int = 0
 
     @property
     def all_here(self) -> bool:
@@ -39,9 +40,6 @@ class Layout(NamedTuple):
         )
 
     def meeting_request(self) -> Listen:
-        if self.others:  # the port that the user chose is taken by the launcher's processes
-            one_host = all(network.is_loopback(p.address or "") for p in self.others.processes)
-            return Listen(self.others.address, 0, one_host, insist=False)
         # If a launcher started the caller, the variables name that launcher's store.
         env = {} if identity.detect(os.environ) else dict(os.environ)
         options = self.options
@@ -53,13 +51,24 @@ class Layout(NamedTuple):
             address = None  # left over from running on one machine
         return Listen(address, port or 0, one_host, insist=options.master_addr is not None)
 
+    def meeting_point(self, agents: Agents, hellos: list[Hello]) -> Listening:
+        request = self.meeting_request()
+        if not (request.address or request.one_host) and self.hosts[0].via == "local":
+            # The other hosts know where the caller's ssh came from.
+            for host, hello in zip(self.hosts, hellos, strict=True):
+                address = hello.caller_address
+                if host.via == "ssh" and address and network.can_listen_on(address):
+                    request = request._replace(address=address)
+                    break
+        return agents.ask_first(request, Listening)
+
+    def gpus_by_host(self, hellos: list[Hello]) -> list[int]:
+        return [0 if self.options.on_cpu else hello.gpus for hello in hellos]
+
 
 def make_starts(layout: Layout, agents: Agents, restarts: int) -> list[Start]:
     options, hellos = layout.options, agents.greet()
-    gpus = [0 if options.on_cpu else hello.gpus for hello in hellos]
-    offset = layout.others.index if layout.others else 0  # of these hosts, among all
-    if layout.others:
-        gpus = [process.gpus for process in layout.others.processes]
+    gpus = layout.gpus_by_host(hellos)
     plan = _plan(layout, gpus)
     world_size, on_gpus = sum(plan.workers), plan.devices is not None
     if restarts == 0:
@@ -68,17 +77,18 @@ def make_starts(layout: Layout, agents: Agents, restarts: int) -> list[Start]:
         if any(gpus) and not on_gpus:
             warn(placement.too_few_gpus(world_size))
 
-    launchers_restarts = helpers.get_restart_count() if layout.others else 0
     torchrun, meeting = None, None
     if options.launcher == "torchrun":
         torchrun = _torchrun_options(options, layout.meeting_request())
     else:
-        meeting = _meeting_point(layout, agents, hellos)
+        meeting = layout.meeting_point(agents, hellos)
     timeout, starts = options.timeout or process_group.default_timeout(plan.backend), []
-    for index, (host, hello) in enumerate(zip(layout.hosts, hellos, strict=True), offset):
+    for index, (host, hello) in enumerate(
+        zip(layout.hosts, hellos, strict=True), layout.hosts_before
+    ):
         count = plan.workers[index]
         env = host.variables(options)
-        env["TORCHELASTIC_RESTART_COUNT"] = str(restarts + launchers_restarts)
+        env["TORCHELASTIC_RESTART_COUNT"] = str(restarts + layout.restarts_before)
         env["TORCHELASTIC_MAX_RESTARTS"] = str(options.max_restarts)
         if meeting and on_gpus and world_size > 1 and plan.backend != "gloo":
             env[environment.AGENT_STORE] = "True"  # the first agent serves it
@@ -113,6 +123,14 @@ def make_starts(layout: Layout, agents: Agents, restarts: int) -> list[Start]:
             )
             for place in places
         ]
+        debug(
+            "%s (%s, %d GPUs, %d cores) gets %s, on %s over %s, meeting at %s",
+            *(host.name, host.via, hello.gpus, hello.cores),
+            name_ranks(place.rank for place in places),
+            f"the GPUs {(visible or [*range(count)])[:count]}" if on_gpus else "the CPU",
+            plan.backend,
+            "{}:{}".format(*meeting) if meeting else "torchrun's store",
+        )
         starts.append(Start(ranks, terminals(), torchrun))
     return starts
 
@@ -159,21 +177,6 @@ def _backstop(backend: str, options: Options) -> float:
     if services.someone_can_answer() and waits.sees_every_wait(backend, os.environ | options.env):
         return 86400
     return 10
-
-
-def _meeting_point(layout: Layout, agents: Agents, hellos: list[Hello]) -> Listening:
-    request = layout.meeting_request()
-    if others := layout.others:
-        own = agents.ask_first(request, Listening) if others.index == 0 else None
-        return Listening(others.address, others.gather(own)[0].port)
-    if not (request.address or request.one_host) and layout.hosts[0].via == "local":
-        # The other hosts know where the caller's ssh came from.
-        for host, hello in zip(layout.hosts, hellos, strict=True):
-            address = hello.caller_address
-            if host.via == "ssh" and address and network.can_listen_on(address):
-                request = request._replace(address=address)
-                break
-    return agents.ask_first(request, Listening)
 
 
 def _torchrun_options(options: Options, request: Listen) -> list[str]:

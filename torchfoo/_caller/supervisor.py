@@ -1,27 +1,36 @@
 """Supervising one set of ranks: starting them, following each call, and ending them."""
 
 import enum
+import logging
 import signal
 from typing import Any
 
 from torchfoo._caller.agents import Agents, refusal
 from torchfoo._caller.connection import Gone
-from torchfoo._caller.diagnosis import Cause, Lost, Reports, diagnose
 from torchfoo._caller.layout import Layout, make_starts
 from torchfoo._caller.output import OutputRelay
 from torchfoo._caller.services import Services
 from torchfoo._caller.signals import Interrupted, Signals
 from torchfoo._cluster.clock import Clock
-from torchfoo._errors import LaunchError, name_ranks, warn
+from torchfoo._errors import LaunchError, debug, log, name_ranks, warn
 from torchfoo._mirror.packer import CallPacker
 from torchfoo._options import Options
 from torchfoo._protocol import messages
 from torchfoo._protocol.messages import Exited, Raised, Request, Resumed, Stop
 from torchfoo._protocol.progress import Progress
 from torchfoo._watch.activity import log_slow_exit
+from torchfoo._watch.diagnosis import Cause, Lost, Reports, diagnose
 from torchfoo._watch.stuck import LeftRunning, Stuck, are_in_step
 
 TICK = 0.05
+_EVENTS = {
+    messages.Running: "rank {m.rank} has started",
+    messages.Returned: "rank {m.rank} has returned or yielded",
+    messages.Raised: "rank {m.rank} has raised, at the stage {m.stage}",
+    messages.Quit: "rank {m.rank} has called sys.exit",
+    messages.Exited: "rank {m.rank} has exited, with the code {m.code}",
+    messages.Done: "no rank is left on {host}",
+}
 
 
 class State(enum.Enum):
@@ -101,6 +110,7 @@ class Supervisor:
         if broken := self._is_group_broken():
             self.aborted = True
             self._left_running.forget()
+            debug("giving up the group")
             self.agents.send(messages.ResetGroup())
         return broken
 
@@ -147,6 +157,7 @@ class Supervisor:
         self.state, self._recalled_at = State.RECALLING, self._clock.now()
         self._services.prompts.clear()
         if not self._reports.all_reported:
+            debug("interrupting the ranks")
             self.agents.send(messages.Interrupt(stacks))
 
     def _follow_recall(self) -> None:
@@ -160,9 +171,11 @@ class Supervisor:
             self._end(Stop(signal.SIGKILL, spare_idle=True))
         elif not self.aborted and (reports.all_blocked or waited > grace_period * 0.8):
             self.aborted = True  # a rank that waits in a collective can't notice a signal
+            debug("aborting the ranks' unfinished operations")
             self.agents.send(messages.Abort())
 
     def _end(self, order: Stop | messages.Close) -> None:
+        debug("ending the ranks: %s", order)
         self.state = State.ENDING
         self.agents.send(order)
 
@@ -223,6 +236,8 @@ class Supervisor:
 
     def _on_message(self, host: int, message: Any) -> None:
         connection = self.agents.connections[host]
+        if log.isEnabledFor(logging.DEBUG) and type(message) in _EVENTS:
+            debug("%s", _EVENTS[type(message)].format(m=message, host=connection.host.name))
         match message:
             case messages.Output():
                 return self._output.output(message)

@@ -1,6 +1,5 @@
 """The ranks that torchfoo starts: from a call to its value or error, across restarts."""
 
-import logging
 import os
 import sys
 from collections.abc import Callable
@@ -9,42 +8,38 @@ from typing import Any
 
 import torch
 
-from torchfoo._caller.diagnosis import Lost, Reports, after_sigterm
 from torchfoo._caller.layout import Layout
 from torchfoo._caller.output import OutputRelay
-from torchfoo._caller.report import ErrorBuilder
 from torchfoo._caller.signals import Interrupted, Signals
 from torchfoo._caller.supervisor import State, Supervisor
 from torchfoo._cluster import devices, environment
-from torchfoo._errors import LaunchError, tell
+from torchfoo._errors import LaunchError, debug, log, tell
 from torchfoo._mirror.packer import CallPacker
 from torchfoo._private import cpython
 from torchfoo._protocol import messages
 from torchfoo._protocol.messages import (
     CallMode,
     Exited,
-    Quit,
     Raised,
     Resume,
     Returned,
     Submit,
     Surroundings,
 )
+from torchfoo._watch.diagnosis import Cause, Lost, Reports, after_sigterm
 from torchfoo._watch.stuck import Stuck
 from torchfoo._world import callbacks
+from torchfoo._world.conclusion import conclude, stacks, why_ended
 from torchfoo._world.interface import (
     NOT_UPDATED,
     REMADE,
     UNSURE,
     Failure,
-    Paused,
     Step,
     Success,
     World,
 )
 from torchfoo._world.invocation import Call, stateful_arguments
-
-_log = logging.getLogger("torchfoo")
 
 
 class SupervisedWorld(World):
@@ -163,8 +158,11 @@ class SupervisedWorld(World):
         return Supervisor(self._options, self._packer, self._output, self._signals)
 
     def _conclude(self, supervisor: Supervisor, reports: Reports, mode: CallMode) -> Step:
-        errors = ErrorBuilder(reports, supervisor.hostnames, self._packer, self._output.log_file)
-        error = self._error(supervisor, reports, errors)
+        cause, hostnames = self._cause(supervisor, reports), supervisor.hostnames
+        about = self._packer.unpack, supervisor.setup.timeout, self._output.log_file
+        step = conclude(reports, cause, hostnames, *about)
+        error = step.error if cause and isinstance(step, Failure) else None
+        debug("the step ends with %s", repr(error)[:200] if error else type(step).__name__)
         # A generator that is paused in rank 0 gives its `in_place` state only as it is closed.
         wanted = self._reusable or (mode.streams and (mode.in_place or error is None))
         goes_on = wanted and supervisor.state is State.IDLE
@@ -176,12 +174,10 @@ class SupervisedWorld(World):
         if error or reports.saw_sigint:
             notes += self._doubts(supervisor, reports, mode)
         tell(notes, error)
-        if error is None:
-            return self._value(reports, supervisor.hostnames)
-        if not goes_on:
+        if error and not goes_on:
             supervisor.close(after_failure=True)
-            self.ended = errors.why_ended(error)
-        return Failure(error)
+            self.ended = why_ended(reports, error)
+        return step
 
     def _doubts(self, supervisor: Supervisor, reports: Reports, mode: CallMode) -> list[str]:
         """What the user must know of the weights that a call has left, if it was cut short."""
@@ -204,40 +200,20 @@ class SupervisedWorld(World):
                 for target, state in zip(self._stateful.get(mode.number, ()), states, strict=False):
                     target.load_state_dict(state)
 
-    def _error(
-        self, supervisor: Supervisor, reports: Reports, errors: ErrorBuilder
-    ) -> BaseException | None:
-        """What the step raises in the caller, if anything."""
+    def _cause(self, supervisor: Supervisor, reports: Reports) -> Cause | BaseException | None:
+        """Why the step has failed, if it has."""
         interrupt, cause = self._signals.interrupt, supervisor.cause
         if isinstance(interrupt, KeyboardInterrupt):
             if cause is None and reports.all_went_well and reports.saw_sigint:
                 self._signals.take_interrupt()  # the function has dealt with it
                 return None
-            interrupt.args = (f"the ranks were here:\n\n{errors.stacks()}",)
-        if interrupt:
-            return interrupt
-        if isinstance(cause, LaunchError):
-            return cause
-        if cause is None and reports.all_went_well:
-            return None
-        return errors.build(cause or after_sigterm(reports), supervisor.setup.timeout)
-
-    def _value(self, reports: Reports, hostnames: list[str]) -> Step:
-        if isinstance(first := reports.outcomes[0], Quit):
-            return Failure(SystemExit(first.code))
-        values = []
-        for rank, outcome in sorted(reports.outcomes.items()):
-            parcel = outcome.value if isinstance(outcome, Returned) else None
-            try:
-                values.append(self._packer.unpack(parcel) if parcel else None)
-            except Exception as error:
-                text = f"rank {rank}'s result can't be unpickled here: {error!r}"
-                raise TypeError(text) from error
-        paused = isinstance(first, Returned) and first.yielded
-        return Paused(values[0]) if paused else Success(values, hostnames)
+            interrupt.args = (f"the ranks were here:\n\n{stacks(reports)}",)
+        if interrupt or cause or reports.all_went_well:
+            return interrupt or cause
+        return after_sigterm(reports)
 
     def _may_restart(self, error: BaseException) -> bool:
-        """Only a mishap is worth another try, and not what somebody asked for."""
+        """Restart after a failure, but not after Ctrl-C, SIGTERM or `sys.exit`."""
         assert self._supervisor
         if self._signals.interrupt or self._signals.terminated or self._supervisor.terminated:
             return False
@@ -257,7 +233,7 @@ class SupervisedWorld(World):
         self._supervisor, self.ended = None, None
         self._restarts += 1
         limit, cause = self._options.max_restarts, error.__cause__ or error
-        _log.warning("Restarting all ranks (%d of %d), because %s", self._restarts, limit, cause)
+        log.warning("Restarting all ranks (%d of %d), because %s", self._restarts, limit, cause)
         return self._restart_command
 
 

@@ -8,18 +8,25 @@ import time
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from torchfoo._caller.diagnosis import Cause, Lost, Reports
+from torchfoo._caller.agents import Agents
+from torchfoo._caller.hosts import choose_hosts
 from torchfoo._caller.layout import Layout
 from torchfoo._caller.signals import Interrupted
 from torchfoo._caller.supervisor import TICK, State, Supervisor
 from torchfoo._caller.world import SupervisedWorld
-from torchfoo._errors import LaunchError
+from torchfoo._cluster import network
+from torchfoo._errors import LaunchError, summarize
+from torchfoo._helpers.helpers import get_restart_count
 from torchfoo._launcher.other_hosts import OtherHosts
+from torchfoo._options import Options
 from torchfoo._pickling.parcel import freeze
 from torchfoo._protocol import messages
 from torchfoo._protocol.messages import (
     Effects,
     Exited,
+    Hello,
+    Listen,
+    Listening,
     Outcome,
     Parcel,
     Raised,
@@ -29,7 +36,9 @@ from torchfoo._protocol.messages import (
     Stack,
 )
 from torchfoo._protocol.progress import Progress
+from torchfoo._watch.diagnosis import Cause, Lost, Reports
 from torchfoo._watch.stuck import Stuck
+from torchfoo._world.conclusion import cannot_unpickle
 from torchfoo._world.invocation import Call
 
 _PROGRESS_EVERY = 0.5  # seconds
@@ -48,10 +57,31 @@ class _Diagnosed(NamedTuple):
     cause: Cause
 
 
+class FanOutLayout(Layout):
+    """This host's part of the ranks."""
+
+    def __init__(self, options: Options, others: OtherHosts) -> None:
+        hosts = choose_hosts(options, None)
+        super().__init__(options, hosts, None, others.workers, others.index, get_restart_count())
+        self.others = others
+
+    def meeting_request(self) -> Listen:
+        """On any port, since the launcher's processes have taken the one that the user chose."""
+        one_host = all(network.is_loopback(each.address or "") for each in self.others.processes)
+        return Listen(self.others.address, 0, one_host, insist=False)
+
+    def meeting_point(self, agents: Agents, hellos: list[Hello]) -> Listening:
+        own = None if self.others.index else agents.ask_first(self.meeting_request(), Listening)
+        return Listening(self.others.address, self.others.gather(own)[0].port)
+
+    def gpus_by_host(self, hellos: list[Hello]) -> list[int]:
+        return [process.gpus for process in self.others.processes]
+
+
 class FanOutWorld(SupervisedWorld):
-    def __init__(self, layout: Layout, reusable: bool) -> None:
+    def __init__(self, layout: FanOutLayout, reusable: bool) -> None:
         super().__init__(layout, reusable)
-        self._others = layout.others
+        self._others: OtherHosts | None = layout.others
 
     def _pack_call(self, call: Call) -> messages.PackedCall:
         """No host starts a call unless all can, or their ranks would be in different calls."""
@@ -92,7 +122,7 @@ class _FanOutSupervisor(Supervisor):
     """Hosts may be a step apart, so events travel with their restart's and their step's number."""
 
     def start(self, layout: Layout, restarts: int, reusable: bool) -> None:
-        assert layout.others
+        assert isinstance(layout, FanOutLayout)
         self._others: OtherHosts = layout.others
         self._restarts = restarts
         self._outbox: list[Any] = []
@@ -133,7 +163,7 @@ class _FanOutSupervisor(Supervisor):
             try:
                 self._outbox.append(self._for_other_hosts(message))
             except Exception as error:  # so that every host fails alike
-                text = f"TypeError: its result can't be unpickled in the caller: {error!r}"
+                text = summarize(cannot_unpickle(message.rank, error))
                 message = Raised(
                     message.rank, message.progress, Effects(), "result", text, text, None
                 )

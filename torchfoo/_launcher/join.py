@@ -13,25 +13,26 @@ from torchfoo import _imports
 from torchfoo._cluster import cpu_cores, devices, environment
 from torchfoo._cluster.clock import Clock
 from torchfoo._cluster.identity import LauncherRank
-from torchfoo._errors import summarize, tell, warn
+from torchfoo._errors import WorkerError, WorkerStuckError, debug, tell, warn
 from torchfoo._group import placement, process_group
-from torchfoo._launcher import rendezvous, values
+from torchfoo._launcher import rendezvous
 from torchfoo._launcher.peers import Peers
-from torchfoo._launcher.values import Report
 from torchfoo._options import Options
-from torchfoo._pickling.parcel import freeze, thaw
+from torchfoo._pickling.parcel import freeze, unpack
 from torchfoo._private import pytorch
-from torchfoo._protocol.messages import CallMode
+from torchfoo._protocol.messages import CallMode, Effects, Outcome, Parcel, Quit, Raised, Returned
+from torchfoo._protocol.progress import Progress
 from torchfoo._watch import operations, waits
 from torchfoo._watch.activity import log_slow_exit, users_threads
+from torchfoo._watch.diagnosis import Reports, is_knock_on
 from torchfoo._watch.stuck import (
     LeftRunning,
+    Stuck,
     are_in_step,
-    explain,
     find_uneven_yield,
-    is_knock_on_text,
 )
-from torchfoo._world.interface import REMADE, UNSURE, Failure, Paused, Step, Success, World
+from torchfoo._world.conclusion import conclude, describe_error
+from torchfoo._world.interface import REMADE, UNSURE, Failure, Step, World
 from torchfoo._world.invocation import Call, Invocation, take_paused
 
 
@@ -70,96 +71,80 @@ class LauncherWorld(World):
         assert peers
         # These hold unless all ranks come to the meeting below.
         self._failed, self.ended = True, "a call failed, and some rank didn't come back to idle"
-        ending, data, error = self._run(peers, running, how, sent)
-        senders = self._me.world_size if running.mode.gather or error else 1
-        broken = peers.recall.aborted or bool(error and is_knock_on_text(summarize(error)))
+        outcome, error = self._run(peers, running, how, sent)
         progress = waits.snapshot(rank, not users_threads(but=peers.older_threads))
-        value = values.fit_for_store(data, senders)
-        reports = peers.meet(Report(ending, socket.gethostname(), value, progress, broken))
-        endings = [report.ending for report in reports]
-        if "closed" in endings:
+        senders = self._me.world_size if running.mode.gather or error else 1
+        own = outcome._replace(progress=progress), peers.interrupter.has_aborted
+        exchanged = peers.exchange(own, senders)
+        if None in exchanged:  # that process has closed its ranks
             text = "has left these ranks. Every process must make the same calls on them."
-            peers.announce(endings.index("closed"), text, is_stuck=True)
-            return Failure(peers.blame(endings.index("closed"), text, is_stuck=True))
-        pickles = values.collect(reports, data, rank, peers)
+            peers.announce(exchanged.index(None), text, is_stuck=True)
+            return Failure(peers.blame(exchanged.index(None), text, is_stuck=True))
         self._failed, self.ended = False, None
-        if "raised" in endings or "interrupted" in endings:
-            return Failure(self._recover(peers, reports, pickles, error))
-        yielded = [index for index, each in enumerate(endings) if each == "yielded"]
-        if uneven := find_uneven_yield(yielded, len(reports)):
-            return Failure(peers.blame(uneven.rank, explain(uneven), is_stuck=True))
-        ends = [report.progress for report in reports if report.progress]
-        if stuck := self._left_running.check(running.mode.number, how, bool(yielded), ends):
-            failure = peers.blame(stuck.rank, explain(stuck), is_stuck=True)
-            tell(self._remake_group(), failure)
-            return Failure(failure)
-        if self._left_running.abandoned:
+        reports = Reports(len(exchanged), 0, first=False)
+        for each, _ in exchanged:
+            reports.note(each, 0, our_doing=each.rank != rank or peers.interrupter.has_interrupted)
+        cause = self._cause(peers, reports, running.mode.number, how)
+        is_own = cause.rank == rank if isinstance(cause, Raised) else not cause and error
+        step = conclude(reports, error if is_own else cause, peers.hosts, _unpack)
+        if rank > 0 and not cause and (states := reports.outcomes[0].effects.states):
+            for target, state in zip(running.stateful, _unpack(states), strict=False):
+                target.load_state_dict(state)
+        is_broken = any(aborted for _, aborted in exchanged) or reports.has_knock_on
+        if cause and (is_broken or not are_in_step(reports.progress.values())):
+            tell(self._remake_group(), step.error if isinstance(step, Failure) else None)
+        elif self._left_running.abandoned:
             tell(self._remake_group()[:1], None)
-        if "exited" in (ending, endings[0]):
-            return Failure(error or SystemExit(0))
-        results: list[Any] = [thaw(each) if each else None for each in pickles]
-        if running.mode.in_place:  # each value has come with its rank's states
-            if rank > 0:
-                for target, state in zip(running.stateful, results[0][1], strict=False):
-                    target.load_state_dict(state)
-            results = [pair[0] if pair else None for pair in results]
-        if yielded:
-            return Paused(results[0])
-        return Success(results, [report.hostname for report in reports])
+        return step
 
     def _run(
         self, peers: Peers, running: Invocation, how: str, sent: Any
-    ) -> tuple[str, bytes | None, BaseException | None]:
-        """How the step has ended, the pickle that the others need, and its exception."""
+    ) -> tuple[Outcome, BaseException | None]:
+        """How the step has ended in this rank, and its exception."""
         rank, awaits_all = self._me.rank, self._left_running.may_await_all(running.mode.number, how)
+        progress = Progress(rank)  # taken later
         try:
-            with peers.recall.allowed() if self._reusable else nullcontext():
+            with peers.interrupter.allowed() if self._reusable else nullcontext():
                 try:
                     yielded, value = running.step(how, sent)
                 except SystemExit as error:
-                    if not error.code:
-                        waits.await_gpu("returned", awaits_all)
-                    raise
+                    if error.code:
+                        raise
+                    waits.await_gpu("returned", awaits_all)
+                    return Quit(rank, progress, Effects(), 0), error
                 waits.await_gpu("yielded" if yielded else "returned", awaits_all and not yielded)
-            if running.mode.in_place:
-                value = value, running.states() if rank == 0 and not yielded else []
-            data = freeze(value) if rank == 0 or running.mode.gather else None
-            return "yielded" if yielded else "returned", data, None
+            gives_states = rank == 0 and running.stateful and not yielded
+            effects = Effects(states=Parcel(freeze(running.states())) if gives_states else None)
+            parcel = Parcel(freeze(value)) if rank == 0 or running.mode.gather else None
+            return Returned(rank, progress, effects, parcel, yielded), None
         except BaseException as error:
-            if isinstance(error, SystemExit) and not error.code:
-                return "exited", None, error
-            summary = summarize(error)[:2000]
+            raised = describe_error(rank, error, "call", quickly=True)
+            text = f"raised {raised.summary[:2000]}"
             if not self._reusable:
-                first = peers.announce(rank, f"raised {summary}")
-                if first and is_knock_on_text(summary):
+                first = peers.announce(rank, text)
+                if first and is_knock_on(raised):
                     raise first from None
                 tell([UNSURE] * (running.mode.in_place and self._uses_nccl), error)
                 raise
-            if peers.recall.interrupted:
-                return "interrupted", None, error
-            peers.announce_trouble(rank, f"raised {summary}")
-            # A GPU tensor in it may be behind a stuck collective, which must then be aborted.
-            with suppress(Exception, KeyboardInterrupt), peers.recall.allowed():
-                return "raised", freeze(error), error
-            return "raised", None, error
+            if not peers.interrupter.has_interrupted:
+                peers.announce_trouble(rank, text)
+                # A GPU tensor in it may be behind a stuck collective, which must then be aborted.
+                with suppress(Exception, KeyboardInterrupt), peers.interrupter.allowed():
+                    raised = raised._replace(error=Parcel(freeze(error)))
+            return raised, error
 
-    def _recover(
-        self, peers: Peers, reports: list[Report], pickles: list[Any], own: BaseException | None
-    ) -> BaseException:
-        """The exception that came first, which every process raises."""
-        trouble = peers.last_trouble()
-        assert trouble
-        error: BaseException = trouble
-        if reports[trouble.rank].ending == "raised":
-            if own and trouble.rank == self._me.rank:
-                error = own
-            elif pickles[trouble.rank]:
-                error = thaw(pickles[trouble.rank])
-                error.__cause__ = trouble
-        progress = [report.progress for report in reports if report.progress]
-        if any(report.group_is_broken for report in reports) or not are_in_step(progress):
-            tell(self._remake_group(), error)
-        return error
+    def _cause(
+        self, peers: Peers, reports: Reports, number: int, how: str
+    ) -> Raised | Stuck | WorkerError | None:
+        """Why the step has failed, if it has. Every process comes to the same answer."""
+        if reports.raised:
+            trouble = peers.last_trouble()
+            assert trouble
+            is_hang = isinstance(trouble, WorkerStuckError)
+            return trouble if is_hang else reports.raised[trouble.rank]
+        uneven = find_uneven_yield(reports.yielded, reports.world_size)
+        ends = reports.progress.values()
+        return uneven or self._left_running.check(number, how, bool(reports.yielded), ends)
 
     def _remake_group(self) -> list[str]:
         """Returns what the user must know of that."""
@@ -175,7 +160,7 @@ class LauncherWorld(World):
         with self._undo:
             if peers and not self._failed:
                 self._await_threads(peers)
-                peers.meet(Report("closed", "", None, None, False))
+                peers.meet(None)
                 peers.part()
 
     def _join(self) -> process_group.GroupInfo:
@@ -198,6 +183,7 @@ class LauncherWorld(World):
         undo.callback(self._leave_group)
         group = self._join()
         self._uses_nccl = process_group.uses_nccl()
+        debug("rank %d has joined the group, on %s over %s", me.rank, group.device, group.backend)
         _warn_of_idle_gpus(group, me.rank)
         undo.enter_context(environment.patched(_variables(group, me, options)))
         undo.enter_context(operations.counting_messages())
@@ -228,11 +214,16 @@ class LauncherWorld(World):
             time.sleep(waits.TICK / 5)
 
     def _leave_group(self) -> None:
+        debug("rank %d leaves the group", self._me.rank)
         if (
             not process_group.leave_group(self._options.grace_period, self._failed)
             and not self._failed
         ):
             warn("destroying the process group took longer than grace_period, so it was aborted")
+
+
+def _unpack(parcel: Parcel) -> Any:
+    return unpack(parcel).parts[0]
 
 
 def _variables(

@@ -23,12 +23,14 @@ from torchfoo._cluster.clock import Clock
 from torchfoo._errors import LaunchError, WorkerError, WorkerStuckError
 from torchfoo._group import process_group
 from torchfoo._group.process_group import OUR_THREADS
+from torchfoo._helpers.transfer import broadcast_bytes
 from torchfoo._private import cpython
 from torchfoo._protocol.channel import wait
 from torchfoo._protocol.progress import Progress
 from torchfoo._watch import stuck, waits
 from torchfoo._watch.activity import users_threads
 
+_THROUGH_STORE = 1 << 20  # bytes, of all ranks together
 _PATIENCE = 3.0  # seconds for this rank to come to an end by itself, after another has failed
 
 
@@ -39,8 +41,8 @@ class Peers:
     - The first failure that any rank announces is the one that all see.
     - If this rank is still in its function a few seconds after a failure, a thread ends it.
       That is left out, by `ends_process`, where a supervisor in this process ends the call.
-    - With `recalls`, an exception or a hang is only `trouble`: that thread interrupts the function,
-      and it becomes a failure if the function outlasts `grace_period`.
+    - With `recovers`, an exception or a hang is only `trouble`: that thread interrupts the
+      function, and it becomes a failure if the function outlasts `grace_period`.
     """
 
     def __init__(
@@ -50,15 +52,15 @@ class Peers:
         addresses: list[str | None],
         rank: int,
         grace_period: float,
-        recalls: bool = False,
+        recovers: bool = False,
         ends_process: bool = True,
     ) -> None:
-        self._recalls, self._ends_process = recalls, ends_process
-        self._hosts, self._rank, self._grace_period = hosts, rank, grace_period
+        self._recovers, self._ends_process = recovers, ends_process
+        self.hosts, self._rank, self._grace_period = hosts, rank, grace_period
         # A connection of its own: the group's may be busy.
         self.store: dist.Store = store.clone()  # type: ignore[attr-defined]
         self.older_threads = threading.enumerate()
-        self.recall = Recall()
+        self.interrupter = Interrupter()
         self._meetings = 0
         self._published: Progress | None = None
         self._awaited_gpu_before = -1  # the last meeting that this rank's GPU kept it from
@@ -81,7 +83,7 @@ class Peers:
         if following == len(addresses) or not (address := addresses[following]):
             return []
         port = int(self.store.get(f"lifeline/{following}"))
-        near = self._hosts[self._rank] == self._hosts[following]
+        near = self.hosts[self._rank] == self.hosts[following]
         if port and (near or not network.is_loopback(address)):
             with suppress(OSError):  # a firewall
                 line = socket.create_connection((address, port), _PATIENCE)
@@ -90,7 +92,7 @@ class Peers:
 
     def meet(self, report: object) -> list[Any]:
         """Wait for every rank, however long, and return their small reports, or raise a failure."""
-        key, size = f"meeting/{self._meetings}", len(self._hosts)
+        key, size = f"meeting/{self._meetings}", len(self.hosts)
         pause, finished = 0.0001, False
         with suppress(dist.DistError):
             self._append(f"{key}/reports", (self._rank, report))
@@ -111,8 +113,22 @@ class Peers:
             return [reports[rank] for rank in range(size)]
         raise self._store_is_gone()
 
-    def fresh_store(self) -> "dist.Store":
-        return dist.PrefixStore(f"after/{self._meetings}", self.store)
+    def exchange(self, value: object, senders: int) -> list[Any]:
+        """`meet`, for a value that may be large in as many as `senders` ranks.
+
+        A large one goes over a gloo group of its own, which the user's code can't see.
+        """
+        data, group = pickle.dumps(value), None
+        is_large = len(data) > max(_THROUGH_STORE / senders, 4096)
+        found = self.meet(len(data) if is_large else data)
+        if None in found:
+            return found
+        for sender in [rank for rank, each in enumerate(found) if isinstance(each, int)]:
+            store = dist.PrefixStore(f"after/{self._meetings}", self.store)
+            timeout = dist.constants.default_pg_timeout
+            group = group or dist.ProcessGroupGloo(store, self._rank, len(found), timeout)
+            found[sender] = broadcast_bytes(data if sender == self._rank else b"", sender, group)
+        return list(map(pickle.loads, found))
 
     def _append(self, key: str, value: object) -> None:
         self.store.append(key, pickle.dumps(value))  # type: ignore[attr-defined]
@@ -129,7 +145,7 @@ class Peers:
         self._stop_watching()
         with suppress(dist.DistError):  # rank 0 takes the store with it, once it has seen all
             parted = self.store.add("parted", 1)
-            while parted < len(self._hosts) and not self.failure():
+            while parted < len(self.hosts) and not self.failure():
                 time.sleep(0.002)
                 parted = self.store.add("parted", 0)
 
@@ -167,7 +183,7 @@ class Peers:
         return self.blame(0, "is gone, and the ranks' store with it")
 
     def blame(self, rank: int, text: str, is_stuck: bool = False) -> WorkerError:
-        host = self._hosts[rank]
+        host = self.hosts[rank]
         kind = WorkerStuckError if is_stuck else WorkerError
         return kind(f"rank {rank} on {host} {text}", rank, host)
 
@@ -183,13 +199,13 @@ class Peers:
             meeting, own = self._meetings, watch.sample()
             with suppress(dist.DistError):
                 self._look_for_hang(meeting, own)
-                trouble = self._recalls and self._read(f"meeting/{meeting}/trouble")
-                if not (trouble and self.recall.in_function and meeting == self._meetings):
+                trouble = self._recovers and self._read(f"meeting/{meeting}/trouble")
+                if not (trouble and self.interrupter.in_function and meeting == self._meetings):
                     calm_at = clock.now()
                 elif clock.now() - calm_at > self._grace_period + 1:
                     self.announce(*trouble[0])
                 elif clock.now() - calm_at > 0.75:  # it may be about to fail in the same way
-                    self.recall.press(own.blocked and self._needs_others(own))
+                    self.interrupter.insist(own.blocked and self._needs_others(own))
         if self._ends_process and not self._done.wait(_PATIENCE):
             text = f"torchfoo: ending rank {self._rank}, because {failure}"
             print(text, file=sys.stderr, flush=True)
@@ -206,7 +222,7 @@ class Peers:
             self._append(f"meeting/{meeting}/finished", own)
 
     def _everyones_progress(self) -> dict[int, Progress]:
-        return {p.rank: p for n in range(len(self._hosts)) for p in self._read(f"progress/{n}")}
+        return {p.rank: p for n in range(len(self.hosts)) for p in self._read(f"progress/{n}")}
 
     def _needs_others(self, own: Progress) -> bool:
         return bool(stuck.needs(own, self._everyones_progress()))
@@ -226,21 +242,24 @@ class Peers:
         if found:
             stack = "".join(traceback.format_stack(cpython.main_frame()))
             text = f"{stuck.explain(found)} Rank {self._rank} is at:\n{stack}"
-            announce = self.announce_trouble if self._recalls else self.announce
+            announce = self.announce_trouble if self._recovers else self.announce
             announce(found.rank, text, is_stuck=True)
 
 
-class Recall:
-    """Interrupts the user's function, and no code of ours, if it runs in the main thread."""
+class Interrupter:
+    """Brings this rank back from a call that has failed in another.
+
+    It interrupts the user's function, and no code of ours, if that runs in the main thread.
+    """
 
     def __init__(self) -> None:
         self.in_function = False
-        self.interrupted = self.aborted = False
+        self.has_interrupted = self.has_aborted = False
 
     @contextmanager
     def allowed(self) -> Iterator[None]:
         """Around the user's function. SIGURG is otherwise unused, and harmless if it comes late."""
-        self.interrupted = self.aborted = False
+        self.has_interrupted = self.has_aborted = False
         self._in_main = threading.current_thread() is threading.main_thread()
         previous = signal.signal(signal.SIGURG, self._raise) if self._in_main else None
         try:
@@ -255,12 +274,14 @@ class Recall:
         if self.in_function:
             raise KeyboardInterrupt
 
-    def press(self, blocked: bool) -> None:
-        """Called again and again from another thread, for as long as the function goes on."""
-        if not self.interrupted:
-            self.interrupted = True
+    def insist(self, blocked: bool) -> None:
+        """Interrupt the function, and if it is `blocked` the next time, abort its operations."""
+        if not self.has_interrupted:
+            self.has_interrupted = True
             if self._in_main:
                 signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGURG)
-        elif blocked and not self.aborted:  # it waits in a collective, and can't notice a signal
-            self.aborted = True
+        elif (
+            blocked and not self.has_aborted
+        ):  # it waits in a collective, and can't notice a signal
+            self.has_aborted = True
             process_group.abort_operations()

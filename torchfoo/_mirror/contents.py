@@ -73,7 +73,7 @@ def _plain(tensor: torch.Tensor) -> Any:
 
 def _outline(tensor: torch.Tensor) -> tuple[Any, ...]:
     plain = _plain(tensor)
-    hooks = [list(group) for group in pytorch.hooks(plain).values()]
+    hooks = [list(group or ()) for group in pytorch.hooks(plain).values()]
     shape = None if plain.is_nested else tuple(plain.shape)
     return shape, plain.dtype, plain.device, plain.requires_grad, plain.is_leaf, hooks
 
@@ -110,9 +110,8 @@ def _digest_tensor(tensor: torch.Tensor, maps: MappedFiles | None) -> Any:
 
 
 def _read_tensor(tensor: torch.Tensor) -> dict[str, Any]:
-    hooks = dict.fromkeys(pytorch.HOOKS) | pytorch.hooks(tensor)
     flags = {"requires_grad": tensor.requires_grad, "grad": _gradient(tensor)}
-    return {"data": tensor.detach(), **flags, **hooks}
+    return {"data": tensor.detach(), **flags, **pytorch.hooks(tensor)}
 
 
 def _write_tensor(tensor: torch.Tensor, sent: dict[str, Any]) -> None:

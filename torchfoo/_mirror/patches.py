@@ -15,6 +15,7 @@ from contextlib import suppress
 from types import CodeType, FrameType, ModuleType
 from typing import Any
 
+from torchfoo._errors import warn
 from torchfoo._mirror.changes import Change, Path
 from torchfoo._pickling import scripts
 from torchfoo._private import cpython, libraries
@@ -148,6 +149,9 @@ def _path_of(owner: Any) -> Path | None:
 
 def library_settings() -> Iterator[Change]:
     for name, read in libraries.STATE.items():
-        if name in sys.modules:
-            for steps, step, value in read(sys.modules[name]):
-                yield Change((name, *steps), step, value)
+        try:
+            found = list(read(sys.modules[name])) if name in sys.modules else []
+        except (AttributeError, KeyError) as error:
+            warn(f"the settings in {name} can't be read, and stay in the caller: {error!r}")
+        else:
+            yield from (Change((name, *steps), step, value) for steps, step, value in found)

@@ -228,7 +228,9 @@ def refuse(reason: str, *_: object) -> NoReturn:
 
 def _reduce_tensor(tensor: torch.Tensor, packing: Packing) -> Any:
     kind = type(tensor)
-    extras = packing.sendable(pytorch.hooks(tensor))
+    extras = packing.sendable(
+        {name: hooks for name, hooks in pytorch.hooks(tensor).items() if hooks}
+    )
     if tensor.requires_grad:
         packing.tensors.append(tensor)
         if packing.purpose is not Purpose.ANSWER and tensor.is_leaf and tensor.grad is not None:
@@ -245,7 +247,7 @@ def _reduce_model(model: torch.nn.Module, packing: Packing) -> Any:
         return _same, (model.module,)
     reduced: Any = NotImplemented
     # A parametrized model has a class of its own, which refuses to be pickled.
-    if type(model).__name__.startswith("Parametrized") and parametrize.is_parametrized(model):
+    if pytorch.is_parametrized(model):
         kind: Any = parametrize.type_before_parametrizations(model)
         names = list(model.parametrizations)  # type: ignore[arg-type]
         reduced = pytorch.new_parametrized, (kind, names), kind.__getstate__(model)

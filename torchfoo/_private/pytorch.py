@@ -1,15 +1,20 @@
-"""torch's private APIs. Nothing public tells how far a rank has come, or what ties tensors."""
+"""Every private API of torch's that torchfoo uses.
+
+Each is tested for here, once, by name. Where a torch lacks one, the functions that need it give way
+to plainer ones, and `MISSING` says what that costs.
+"""
 
 import json
 import math
+import operator
 import re
 import sys
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from datetime import timedelta
 from types import FrameType
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed.distributed_c10d as c10d
@@ -18,11 +23,74 @@ import torch.distributed.distributed_c10d as c10d
 DYNAMO = "torch._dynamo"
 # What some releases of torch import in a process's first training step, at 8 ms a rank.
 LAZY_IMPORTS = ("torch.profiler._cupti_monitor",)
-# The method of a group that posts a batch of sends and receives, and gives their one `Work`.
-END_BATCH = "_end_coalescing"
-HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")  # a tensor's attributes
+F = TypeVar("F", bound=Callable[..., Any])
+MISSING: dict[str, list[str]] = {}  # by what is lost: the names that this torch lacks
 
 
+def _needs(lost: str, *names: str) -> Callable[[Callable[..., Any]], Callable[[F], F]]:
+    """Gives a decorator, which takes the function that stands in if one of `names` is missing."""
+    for name in names:
+        try:
+            operator.attrgetter(name)(torch)
+        except AttributeError:
+            MISSING.setdefault(lost, []).append(f"torch.{name}")
+    return lambda otherwise: lambda func: otherwise if lost in MISSING else func  # type: ignore[return-value]
+
+
+_C10D = "distributed.distributed_c10d"
+_with_groups = _needs(
+    "a missing operation is found only at the timeout",
+    *(f"{_C10D}._world.{name}" for name in ("pg_names", "pg_group_ranks", "pg_coalesce_state")),
+    *(f"{_C10D}._world.{name}" for name in ("default_pg", "group_count")),
+    f"{_C10D}._new_process_group_helper",
+    *(f"{_C10D}.ProcessGroup.{n}" for n in ("_get_backend", "_device_types", "_end_coalescing")),
+    f"{_C10D}.Work._source_rank",
+    "_C._distributed_c10d.Backend._get_sequence_number_for_group",
+    "_C._distributed_c10d._dump_fr_trace_json",
+)
+_with_timeouts = _needs("subgroups get torch's default timeout", f"{_C10D}._get_default_timeout")
+_with_abort = _needs("an error in mid-collective ends Ranks", f"{_C10D}._abort_process_group")
+_with_skipping = _needs(
+    "torch.compile may trace torchfoo's wrappers of sends",
+    *(f"_C._dynamo.eval_frame.{name}" for name in ("_FrameAction", "_FrameExecStrategy")),
+    "_C._dynamo.eval_frame.set_code_exec_strategy",
+)
+_with_seeds = _needs("a seed reaches GPUs only once CUDA has started", "cuda._lazy_seed_tracker")
+_with_modes = _needs(
+    "imports and calls may run a mode's code, or make a CUDA context",
+    "overrides._get_current_function_mode_stack",
+    "_C.DisableTorchFunction",
+    "_C._DisableTorchDispatch",
+)
+_with_storages = _needs(
+    "tensors travel with torch's warning about TypedStorage",
+    "UntypedStorage._cdata",
+    "TypedStorage._deepcopy",  # a sign of the class whose instances have `_untyped_storage`
+)
+_with_sharing = _needs(
+    "shared tensors arrive as copies",
+    *(f"UntypedStorage.{name}" for name in ("_get_shared_fd", "_new_shared_fd_cpu")),
+    *(f"UntypedStorage.{name}" for name in ("_share_filename_cpu_", "_new_shared_filename_cpu")),
+)
+_with_hooks = _needs(
+    "tensors' hooks don't travel, and a change to a large tensor that no name leads to is missed",
+    *(f"Tensor.{name}" for name in ("_backward_hooks", "_post_accumulate_grad_hooks")),
+    *(f"Tensor.{name}" for name in ("_version", "_make_subclass")),
+)
+_with_injecting = _needs(
+    "parametrized models can't travel",
+    *(f"nn.utils.parametrize.{name}" for name in ("_inject_new_class", "_inject_property")),
+)
+_with_step_hooks = _needs("optimizers' hooks may not run", "optim.Optimizer._patch_step_function")
+_with_sparse = _needs("gathered sparse tensors are kept", "_utils._validate_loaded_sparse_tensors")
+_with_loaders = _needs("a resumed loader draws anew", "utils.data.DataLoader._get_iterator")
+
+
+def _nothing(*_: object) -> None:
+    pass
+
+
+@_with_groups(dict)
 def groups() -> dict[str, Any]:
     """The groups that this rank is in, by name. A name is the same in every rank."""
     return {name: group for group, name in list(c10d._world.pg_names.items())}
@@ -32,12 +100,14 @@ def members(group: Any) -> list[int]:
     return list(c10d._world.pg_group_ranks.get(group, ()))
 
 
+@_with_groups(_nothing)
 def backend_for(group: Any, device: torch.device) -> Any:
     with suppress(RuntimeError):  # a group that is written in Python has none
         return group._get_backend(device)
     return None
 
 
+@_with_groups(lambda group: [])
 def backends(group: Any) -> list[Any]:
     found = (backend_for(group, device) for device in group._device_types)
     return list({backend.name(): backend for backend in found if backend}.values())
@@ -54,7 +124,14 @@ def source_of(work: Any) -> int:
 
 
 def timeout_of(backend: Any) -> float:
-    return backend.options._timeout.total_seconds() if hasattr(backend, "options") else math.inf
+    timeout = getattr(getattr(backend, "options", None), "_timeout", None)
+    return timeout.total_seconds() if timeout else math.inf
+
+
+@_with_groups(list)
+def batch_methods() -> list[str]:
+    """Of a group: those that post a batch of sends and receives, and give their one `Work`."""
+    return ["_end_coalescing"]
 
 
 def is_batching(group: Any) -> bool:
@@ -87,12 +164,14 @@ def unfinished_in_gloo() -> Iterator[tuple[str, int, float]]:
             yield entry["process_group"][0], entry["collective_seq_id"], entry["timeout_ms"] / 1000
 
 
+@_with_groups(_nothing)
 def splits() -> tuple[str, int] | None:
     """The default group's name and the number of groups begun, if each is split from that one."""
     world: Any = c10d._world.default_pg
     return (world.group_name, c10d._world.group_count) if world and world.bound_device_id else None
 
 
+@_with_groups(_nothing)
 def group_being_made(frame: FrameType | None) -> tuple[str, list[int], float] | None:
     """The name, members and timeout of the subgroup that `new_group` is connecting."""
     while frame and frame.f_globals is vars(c10d):
@@ -104,6 +183,7 @@ def group_being_made(frame: FrameType | None) -> tuple[str, list[int], float] | 
     return None
 
 
+@_with_timeouts(nullcontext)
 @contextmanager
 def default_timeout(seconds: float | None) -> Iterator[None]:
     """Subgroups and device meshes that set no timeout get torch's default, not their parent's."""
@@ -116,6 +196,7 @@ def default_timeout(seconds: float | None) -> Iterator[None]:
         c10d._get_default_timeout = original
 
 
+@_with_groups(nullcontext)
 @contextmanager
 def watching_default_group(on_read: Callable[[], object]) -> Iterator[None]:
     """`get_rank`, `is_initialized` and their kin all read this one property."""
@@ -128,11 +209,13 @@ def watching_default_group(on_read: Callable[[], object]) -> Iterator[None]:
         world.default_pg = original
 
 
+@_with_groups(_nothing)
 def avoid_earlier_group_names(earlier_runs: int) -> None:
     """Groups are named by a count, and one would find the keys of its namesake in a store."""
     c10d._world.group_count = 10000 * earlier_runs
 
 
+@_with_skipping(_nothing)
 def hide_from_dynamo(func: Any) -> None:
     """`torch.compiler.disable`, less its import of dynamo."""
     frames: Any = torch._C._dynamo.eval_frame
@@ -141,11 +224,13 @@ def hide_from_dynamo(func: Any) -> None:
     func._torchdynamo_disable = True
 
 
+@_with_abort(_nothing)
 def abort_group() -> None:
     """Destroying an nccl group waits for collectives that a failed peer will never join."""
     c10d._abort_process_group()
 
 
+@_with_seeds(lambda: (None, None))
 def pending_cuda_seeding() -> tuple[object, int | None]:
     """The last seeding call that waits for CUDA to start, and its seed if it names one."""
     calls = [call[0] for call in torch.cuda._lazy_seed_tracker.get_calls() if call]
@@ -155,6 +240,7 @@ def pending_cuda_seeding() -> tuple[object, int | None]:
     return calls[-1], cells["seed"].cell_contents if "seed" in cells else None
 
 
+@_with_modes(lambda: torch.get_default_device().type)
 def default_device_type() -> str:
     """`torch.get_default_device` makes a tensor to learn the index, and so a CUDA context."""
     modes = reversed(torch.overrides._get_current_function_mode_stack())
@@ -162,11 +248,13 @@ def default_device_type() -> str:
     return next((mode.device.type for mode in modes if isinstance(mode, kind)), "cpu")
 
 
+@_with_storages(id)
 def storage_identity(storage: torch.UntypedStorage) -> int:
     """Tied tensors have one storage. Its address won't do: empty storages all have the same."""
     return storage._cdata
 
 
+@_with_storages(lambda storage: (storage.untyped(), getattr(storage, "dtype", torch.uint8)))
 def untyped(storage: Any) -> tuple[torch.UntypedStorage, torch.dtype]:
     """Tensors are always rebuilt from a `TypedStorage`, whose public methods all warn."""
     if isinstance(storage, torch.UntypedStorage):  # of a newer dtype, such as float8
@@ -174,10 +262,12 @@ def untyped(storage: Any) -> tuple[torch.UntypedStorage, torch.dtype]:
     return storage._untyped_storage, storage.dtype
 
 
+@_with_storages(lambda storage, dtype: torch.TypedStorage(wrap_storage=storage, dtype=dtype))
 def typed(storage: torch.UntypedStorage, dtype: torch.dtype) -> torch.TypedStorage:
     return torch.TypedStorage(wrap_storage=storage, dtype=dtype, _internal=True)
 
 
+@_with_sharing(_nothing)
 def shared_handle(storage: torch.UntypedStorage) -> int | tuple[Any, ...] | None:
     """The descriptor or name behind a `share_memory_()` storage.
 
@@ -199,16 +289,19 @@ def open_shared(handle: int | tuple[Any, ...], size: int) -> torch.UntypedStorag
     return torch.UntypedStorage._new_shared_filename_cpu(*handle)
 
 
+@_with_hooks(lambda tensor: 0)
 def version(tensor: torch.Tensor) -> int:
     """Counts a tensor's in-place changes."""
     return 0 if tensor.is_inference() else tensor._version
 
 
+@_with_hooks(lambda tensor: {})
 def hooks(tensor: torch.Tensor) -> dict[str, Any]:
-    """The attributes that hold a tensor's hooks. torch's pickling drops them."""
-    return {name: getattr(tensor, name) for name in HOOKS if getattr(tensor, name)}
+    """The attributes that may hold a tensor's hooks. torch's pickling drops them."""
+    return {n: getattr(tensor, n) for n in ("_backward_hooks", "_post_accumulate_grad_hooks")}
 
 
+@_with_modes(nullcontext)
 @contextmanager
 def without_modes() -> Iterator[None]:
     """Inside, reading a tensor runs no code of a subclass, or of a mode like `FakeTensorMode`."""
@@ -221,9 +314,16 @@ def compiled_in_place(model: torch.nn.Module) -> dict[str, Any]:
     return {k: v for k in ["_compiled_call_impl"] if (v := vars(model).get(k)) is not None}
 
 
+@_with_hooks(lambda kind, data, grad: data.as_subclass(kind).detach_().requires_grad_(grad))
 def new_leaf(kind: type, data: torch.Tensor, requires_grad: bool) -> torch.Tensor:
     """A subclass's own `__new__` may want other arguments, and `as_subclass` makes a view."""
     return torch.Tensor._make_subclass(kind, data, requires_grad)
+
+
+@_with_injecting(_nothing)
+def is_parametrized(model: torch.nn.Module) -> bool:
+    named_so = type(model).__name__.startswith("Parametrized")  # quicker than torch's own test
+    return named_so and torch.nn.utils.parametrize.is_parametrized(model)
 
 
 def new_parametrized(kind: Any, names: list[str]) -> torch.nn.Module:
@@ -235,6 +335,7 @@ def new_parametrized(kind: Any, names: list[str]) -> torch.nn.Module:
     return model
 
 
+@_with_step_hooks(lambda kind: [])
 def hooked_classes(kind: type) -> list[type]:
     """An optimizer's class gets a `step` that runs hooks when its first instance is made."""
     return [cls for cls in kind.__mro__ if hasattr(vars(cls).get("step"), "hooked")]
@@ -260,16 +361,13 @@ def renamed(weights: Mapping[str, Any], rename: Callable[[str], str]) -> dict[st
     return result
 
 
+@_with_sparse(_nothing)
 def release_sparse_tensors() -> None:
     """torch keeps every unpickled sparse tensor in a list, until `torch.load` calls this."""
     torch._utils._validate_loaded_sparse_tensors()
 
 
-def set_step_hook(optimizer: Any, hook: Callable[..., None]) -> None:
-    """Have it run before each step. `register_step_pre_hook` would add it again at each call."""
-    optimizer._optimizer_step_pre_hooks["torchfoo"] = hook
-
-
+@_with_loaders(_nothing)
 def resume_within(loader: Any, context: AbstractContextManager[None]) -> None:
     """A `StatefulDataLoader` takes up its loaded state at its next `iter()`, with no hook there."""
 

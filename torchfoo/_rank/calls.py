@@ -4,12 +4,11 @@ import os
 import signal
 import socket
 import threading
-import traceback
 from contextlib import suppress
 from typing import Any
 
 from torchfoo._cluster import devices, network
-from torchfoo._errors import is_ours, summarize
+from torchfoo._errors import debug
 from torchfoo._group import process_group
 from torchfoo._group.process_group import OUR_THREADS, START_TIME
 from torchfoo._helpers.helpers import current_device
@@ -22,7 +21,6 @@ from torchfoo._protocol.messages import (
     Effects,
     Outcome,
     Quit,
-    Raised,
     Raising,
     Resume,
     Returned,
@@ -35,6 +33,7 @@ from torchfoo._rank.process import Rank
 from torchfoo._watch import waits
 from torchfoo._watch.activity import users_threads
 from torchfoo._world import callbacks
+from torchfoo._world.conclusion import describe_error
 from torchfoo._world.invocation import Invocation, take_paused
 
 
@@ -68,8 +67,10 @@ class WatchThread:
             watch, sent = waits.Watch(self._setup.rank, self._setup.grace_period), None
             while not (sent and sent.finished):
                 if wait([self._aborts.fd], [], waits.TICK) and os.read(self._aborts.fd, 64):
-                    with suppress(Exception):
+                    try:
                         process_group.abort_operations()
+                    except Exception:
+                        debug("rank %d can't abort", self._setup.rank, exc_info=True)
                 self._begun.clear()
                 if (progress := watch.sample(self._is_finished)) != sent:
                     self._connection.send(sent := progress)
@@ -129,10 +130,11 @@ class CallRunner:
         self._opener.prepare(submit.call, imports_first=self._setup.backend not in ("gloo", "nccl"))
         joined = self._join_group()
         try:
-            call = self._opener.open(submit.call, current_device(), submit.mode.streams)
+            call = self._opener.open(submit.call, device := current_device(), submit.mode.streams)
         finally:
             if joined:  # or one rank's slow imports would count against another's `timeout`
                 process_group.await_all(joined)
+        debug("rank %d has opened the call, on %s", self._setup.rank, device)
         patches.apply(patches.BEFORE_EACH_CALL, self._rank)
         if submit.mode.streams:
             patches.track_collectives()
@@ -190,16 +192,9 @@ class CallRunner:
     def _failed(self, error: BaseException, stage: str, running: Invocation | None) -> Outcome:
         rank, effects, parcel = self._setup.rank, Effects(), None
         quits = isinstance(error, SystemExit) and stage == "call"
-        frames = error.__traceback__
-        while frames and is_ours(frames.tb_frame):
-            frames = frames.tb_next
-        summary = summarize(error)
         with suppress(Exception):  # as after an error that has left the GPU unusable
             if not quits and devices.has_started():
-                lines = "Traceback (most recent call last):\n", *traceback.format_tb(frames)
-                text = "".join(lines) + summary
-                early = Raised(rank, Progress(rank), effects, stage, summary, text, None)
-                self._connection.send(Raising(early))
+                self._connection.send(Raising(describe_error(rank, error, stage, quickly=True)))
             elif isinstance(error, SystemExit) and not error.code:
                 waits.await_gpu("returned", bool(running and running.mode.awaits_all))
             effects = self._effects(running, finished=stage != "start")
@@ -208,5 +203,5 @@ class CallRunner:
             return Quit(rank, self._watch.end(), effects, code)
         with suppress(Exception):  # the caller then makes do with the text
             parcel = self._opener.pack(error)
-        text = "".join(traceback.format_exception(type(error), error, frames)).rstrip()
-        return Raised(rank, self._watch.end(), effects, stage, summary, text, parcel)
+        raised = describe_error(rank, error, stage)
+        return raised._replace(progress=self._watch.end(), effects=effects, error=parcel)

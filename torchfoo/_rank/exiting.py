@@ -18,6 +18,7 @@ from itertools import takewhile
 from typing import Any, NoReturn
 
 from torchfoo._cluster import environment
+from torchfoo._errors import debug
 from torchfoo._group import process_group
 from torchfoo._group.process_group import OUR_THREADS
 from torchfoo._pickling import scripts
@@ -70,6 +71,8 @@ class Exiting:
             flush,
         ]
         for step in steps:
+            with suppress(Exception):  # the user's handlers may have been finalized
+                debug("rank %d exits: %s", self._setup.rank, getattr(step, "func", step).__name__)
             with suppress(BaseException):
                 signal.signal(signal.SIGINT, signal.default_int_handler)
                 step()
@@ -96,7 +99,7 @@ class Exiting:
             self._connection.send(Imported(names, changed))
 
     def _guard(self) -> None:
-        """Do as a person would: press Ctrl-C at an idle step, and give up if that does nothing."""
+        """Interrupt an exit step that has been idle for the grace period. If it goes on, exit."""
         while True:
             watch = waits.Watch(self._setup.rank, self._setup.grace_period)
             while not watch.sample().idle:

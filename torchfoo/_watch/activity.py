@@ -1,6 +1,5 @@
 """Is this process still at work, or only waiting for something that may never come?"""
 
-import logging
 import os
 import threading
 import time
@@ -8,7 +7,7 @@ from collections.abc import Collection, Iterable
 from contextlib import suppress
 
 from torchfoo._cluster.clock import Clock
-from torchfoo._errors import name_ranks
+from torchfoo._errors import log, name_ranks
 from torchfoo._group.process_group import OUR_THREADS
 from torchfoo._private import cpython
 
@@ -24,7 +23,7 @@ def users_threads(but: Collection[threading.Thread] = ()) -> list[threading.Thre
 
 
 def log_slow_exit(ranks: Iterable[int], timeout: float) -> None:
-    logging.getLogger("torchfoo").warning(
+    log.warning(
         "Waiting up to %g s for %s, where a thread or an exit hook is still working",
         timeout,
         name_ranks(ranks),

@@ -104,18 +104,15 @@ def _note_stream() -> None:
 @contextmanager
 def counting_messages() -> Iterator[None]:
     """Count each send and receive, and note which one a thread waits for."""
-    end_batch, original_wait = getattr(dist.ProcessGroup, pytorch.END_BATCH), dist.Work.wait
+    original_wait = dist.Work.wait
 
     def posting(name: str, way: str) -> Callable[..., Any]:
         post = getattr(dist.ProcessGroup, name)
         return lambda self, *args, **kwargs: _post(self, post, args, kwargs, way)
 
-    def post_batch(self: Any, *args: Any, **kwargs: Any) -> Any:
-        needs = _batches.pop(threading.get_ident(), [])
-        work = _block_on(needs, end_batch, self, *args, **kwargs)
-        if work is not None:
-            _needs[work] = _notes_on(self), needs
-        return work
+    def batching(name: str) -> Callable[..., Any]:
+        post = getattr(dist.ProcessGroup, name)
+        return lambda self, *args, **kwargs: _post_batch(self, post, args, kwargs)
 
     def wait(self: Any, *args: Any, **kwargs: Any) -> Any:
         _note_awaited(self)
@@ -136,11 +133,16 @@ def counting_messages() -> Iterator[None]:
 
     ways = {"send": "to", "recv": "from", "recv_anysource": "from"}
     wrappers = {name: posting(name, way) for name, way in ways.items()}
-    with (
-        _wrapped(dist.ProcessGroup, {**wrappers, pytorch.END_BATCH: post_batch}),
-        _wrapped(dist.Work, {"wait": wait}),
-    ):
+    wrappers |= {name: batching(name) for name in pytorch.batch_methods()}
+    with _wrapped(dist.ProcessGroup, wrappers), _wrapped(dist.Work, {"wait": wait}):
         yield
+
+
+def _post_batch(group: Any, post: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    needs = _batches.pop(threading.get_ident(), [])
+    if (work := _block_on(needs, post, group, *args, **kwargs)) is not None:
+        _needs[work] = _notes_on(group), needs
+    return work
 
 
 def _post(group: Any, post: Callable[..., Any], args: Any, kwargs: Any, way: str) -> Any:

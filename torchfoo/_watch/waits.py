@@ -13,13 +13,13 @@ The side thread makes no CUDA call, which could spoil a graph that another threa
 import threading
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import suppress
 
 import torch
 import torch.distributed as dist
 
 from torchfoo._cluster import devices
 from torchfoo._cluster.clock import Clock
+from torchfoo._errors import debug
 from torchfoo._group.process_group import OUR_THREADS
 from torchfoo._helpers.helpers import current_device
 from torchfoo._private import cpython, pytorch
@@ -38,7 +38,8 @@ _awaiting_gpu: tuple[str, bool] = ("", False)
 def sees_every_wait(backend: str, env: Mapping[str, str]) -> bool:
     sizes = (env.get(f"TORCH_{name}_BUFFER_SIZE") for name in ("FR", "NCCL_TRACE"))
     version = tuple(map(int, torch.__version__.split(".")[:2]))
-    return backend == "gloo" and "0" not in sizes and version <= _NEWEST_SHOWN
+    is_shown = version <= _NEWEST_SHOWN and not pytorch.MISSING
+    return backend == "gloo" and "0" not in sizes and is_shown
 
 
 def await_gpu(ending: str, everything: bool) -> None:
@@ -86,9 +87,11 @@ class Watch:
         self._main_cpu_time: int | None = None
 
     def sample(self, is_finished: Callable[[], bool] = lambda: False) -> Progress:
-        with suppress(Exception):  # another thread may be making or destroying a group
+        try:
             return self._sample(is_finished)
-        return Progress(self._rank)
+        except Exception:  # another thread may be making or destroying a group
+            debug("rank %d's watch skips a sample", self._rank, exc_info=True)
+            return Progress(self._rank)
 
     def _age(self, state: object) -> float:
         """For how long every sample has seen this state."""

@@ -10,7 +10,6 @@ from typing import Any
 import torch
 
 from torchfoo._cluster import devices
-from torchfoo._private import pytorch
 
 # For each optimizer that has yet to step: where its parameters were when it came.
 _devices_on_arrival = weakref.WeakKeyDictionary[Any, list[torch.device]]()
@@ -20,7 +19,9 @@ def follow_parameters(optimizer: torch.optim.Optimizer) -> None:
     """At its next step, move its state if its parameters have moved."""
     if vars(optimizer).get("state") and optimizer not in _devices_on_arrival and devices.count():
         _devices_on_arrival[optimizer] = _devices(optimizer)
-        pytorch.set_step_hook(optimizer, _move_state)
+        if not vars(optimizer).get("_torchfoo_hook"):  # it travels along with the hook
+            optimizer.register_step_pre_hook(_move_state)
+            vars(optimizer)["_torchfoo_hook"] = True
 
 
 def _devices(optimizer: torch.optim.Optimizer) -> list[torch.device]:

@@ -1,25 +1,30 @@
-"""Turning a root cause into the exception that the caller gets."""
+"""What a step gives: every rank's outcome becomes a value or an error, whoever started them."""
 
 import linecache
 import re
 import signal
 import textwrap
+import traceback
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
+from typing import Any
 
-from torchfoo._caller.diagnosis import Cause, Lost, Reports, Stuck, is_knock_on
 from torchfoo._errors import (
     LaunchError,
     WorkerDiedError,
     WorkerError,
     WorkerStuckError,
     describe_exit,
+    is_ours,
     name_ranks,
+    summarize,
 )
-from torchfoo._mirror.packer import CallPacker
-from torchfoo._protocol.messages import Exited, Quit, Raised, Returned, Stack
+from torchfoo._protocol.messages import Effects, Exited, Parcel, Quit, Raised, Returned, Stack
+from torchfoo._protocol.progress import Progress
+from torchfoo._watch.diagnosis import Cause, Lost, Reports, Stuck, is_knock_on
 from torchfoo._watch.stuck import explain
+from torchfoo._world.interface import Failure, Paused, Step, Success
 
 _FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
 _OUT_OF_MEMORY = (
@@ -28,7 +33,48 @@ _OUT_OF_MEMORY = (
 )
 
 
-def format_stack(stack: Stack | None) -> str:
+def conclude(
+    reports: Reports,
+    cause: Cause | BaseException | None,
+    hostnames: list[str],
+    unpack: Callable[[Parcel], Any],
+    timeout: float = 0,
+    log_file: Callable[[int], str | None] = lambda rank: None,
+) -> Step:
+    """`cause` is why the step has failed, if it has. This changes nothing, and sends nothing."""
+    if isinstance(cause, BaseException):
+        return Failure(cause)
+    if cause:
+        return Failure(_Errors(reports, hostnames, unpack, log_file).build(cause, timeout))
+    if isinstance(first := reports.outcomes[0], Quit):
+        return Failure(SystemExit(first.code))
+    values = []
+    for rank, outcome in sorted(reports.outcomes.items()):
+        parcel = outcome.value if isinstance(outcome, Returned) else None
+        try:
+            values.append(unpack(parcel) if parcel else None)
+        except Exception as error:
+            raise cannot_unpickle(rank, error) from error
+    return Paused(values[0]) if reports.yielded else Success(values, hostnames)
+
+
+def cannot_unpickle(rank: int, error: Exception) -> TypeError:
+    return TypeError(f"rank {rank}'s result can't be unpickled here: {error!r}")
+
+
+def describe_error(rank: int, error: BaseException, stage: str, quickly: bool = False) -> Raised:
+    """In a rank. `quickly` leaves out all that might wait for a GPU, such as showing a tensor."""
+    frames, summary = error.__traceback__, summarize(error)
+    while frames and is_ours(frames.tb_frame):
+        frames = frames.tb_next
+    if quickly:
+        lines = ["Traceback (most recent call last):\n", *traceback.format_tb(frames), summary]
+    else:
+        lines = traceback.format_exception(type(error), error, frames)
+    return Raised(rank, Progress(rank), Effects(), stage, summary, "".join(lines).rstrip(), None)
+
+
+def _format_stack(stack: Stack | None) -> str:
     """faulthandler's dump as a traceback of the user's frames, with their source lines."""
     if stack is None:
         return ""
@@ -45,16 +91,16 @@ def format_stack(stack: Stack | None) -> str:
     return "\n".join(reversed(entries))
 
 
-class ErrorBuilder:
+class _Errors:
     def __init__(
         self,
         reports: Reports,
         hostnames: list[str],
-        packer: CallPacker,
+        unpack: Callable[[Parcel], Any],
         log_file: Callable[[int], str | None],
     ) -> None:
         self._reports, self._hostnames = reports, hostnames
-        self._packer, self._log_file = packer, log_file
+        self._unpack, self._log_file = unpack, log_file
 
     def build(self, cause: Cause, timeout: float) -> BaseException:
         match cause:
@@ -101,7 +147,7 @@ class ErrorBuilder:
         )
         error: BaseException = WorkerError(*self._about(cause.rank, text))
         with suppress(Exception):  # its class may be missing here, or refuse to load
-            rebuilt = self._packer.unpack(cause.error) if cause.error else None
+            rebuilt = self._unpack(cause.error) if cause.error else None
             if isinstance(rebuilt, BaseException):
                 rebuilt.__cause__, error = error, rebuilt
         return error
@@ -126,7 +172,7 @@ class ErrorBuilder:
         text += " while starting." if starting else "."
         if cause.code == -signal.SIGKILL:
             text += f" {_OUT_OF_MEMORY}"
-        if stack := format_stack(self._reports.stacks.get(cause.rank)):
+        if stack := _format_stack(self._reports.stacks.get(cause.rank)):
             text += f" It was at:\n\n{stack}"
         elif cause.stderr and starting:
             text += f" Its stderr:\n{cause.stderr}"
@@ -138,35 +184,38 @@ class ErrorBuilder:
         text = f"{self._who(cause.rank)} {explain(cause, yielded)}"
         if cause.why == "late":
             text += f" If it is only slow, raise `timeout`, which is {timeout:g} s, or its group's."
-        return WorkerStuckError(*self._about(cause.rank, f"{text}\n\n{self.stacks()}"))
+        return WorkerStuckError(*self._about(cause.rank, f"{text}\n\n{stacks(reports)}"))
 
-    def stacks(self) -> str:
-        """Where every rank was when it was stopped, with identical stacks grouped."""
-        groups = defaultdict(list)
-        for rank in range(self._reports.world_size):
-            groups[self._where(rank)].append(rank)
-        return "\n\n".join(f"{name_ranks(ranks)}:\n{where}" for where, ranks in groups.items())
 
-    def _where(self, rank: int) -> str:
-        if ending := self._reports.awaited_gpu.get(rank):
-            return f"  had {ending}, with work still queued on its GPU"
-        if stack := format_stack(self._reports.stacks.get(rank)):
-            return stack
-        match self._reports.outcomes.get(rank):
-            case Raised(traceback=text):
-                return textwrap.indent(text, "  ")
-            case Returned(yielded=yielded):
-                return "  had yielded" if yielded else "  had returned"
-            case Quit():
-                return "  had exited"
-        return "  was starting" if rank in self._reports.starting else "  gave no stack"
+def stacks(reports: Reports) -> str:
+    """Where every rank was when it was stopped, with identical stacks grouped."""
+    groups = defaultdict(list)
+    for rank in range(reports.world_size):
+        groups[_where(reports, rank)].append(rank)
+    return "\n\n".join(f"{name_ranks(ranks)}:\n{where}" for where, ranks in groups.items())
 
-    def why_ended(self, error: BaseException) -> str:
-        """For later uses of ranks that this error has ended."""
-        headline = str(error.__cause__ or error).partition("\n")[0]
-        if isinstance(error, WorkerDiedError | LaunchError):
-            return headline
-        busy = set(range(self._reports.world_size)) - self._reports.outcomes.keys()
-        if busy:
-            return f"after {type(error).__name__}, {name_ranks(busy)} didn't come back to idle"
-        return f"a rank died after {type(error).__name__}"
+
+def _where(reports: Reports, rank: int) -> str:
+    if ending := reports.awaited_gpu.get(rank):
+        return f"  had {ending}, with work still queued on its GPU"
+    if stack := _format_stack(reports.stacks.get(rank)):
+        return stack
+    match reports.outcomes.get(rank):
+        case Raised(traceback=text):
+            return textwrap.indent(text, "  ")
+        case Returned(yielded=yielded):
+            return "  had yielded" if yielded else "  had returned"
+        case Quit():
+            return "  had exited"
+    return "  was starting" if rank in reports.starting else "  gave no stack"
+
+
+def why_ended(reports: Reports, error: BaseException) -> str:
+    """For later uses of ranks that this error has ended."""
+    headline = str(error.__cause__ or error).partition("\n")[0]
+    if isinstance(error, WorkerDiedError | LaunchError):
+        return headline
+    busy = set(range(reports.world_size)) - reports.outcomes.keys()
+    if busy:
+        return f"after {type(error).__name__}, {name_ranks(busy)} didn't come back to idle"
+    return f"a rank died after {type(error).__name__}"
