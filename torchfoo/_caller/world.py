@@ -105,6 +105,8 @@ class SupervisedWorld(World):
 
     def close(self) -> None:
         self.ended, self._restart_command = self.ended or "they were closed", None
+        if sys.is_finalizing():  # an exit hook has closed them, and modules may be gone
+            return
         with self._signals, suppress(Interrupted):  # Ctrl-C itself is raised on the way out
             if self._supervisor:
                 self._supervisor.close()
