@@ -1,11 +1,13 @@
 """A change that the caller made to an imported object, and how a rank makes it too."""
 
 import importlib
+import inspect
 import itertools
 from collections import OrderedDict, deque
+from collections.abc import Callable
 from contextlib import suppress
 from enum import Enum
-from types import ModuleType
+from types import GetSetDescriptorType, MemberDescriptorType, ModuleType
 from typing import Any, NamedTuple
 
 from torchfoo._mirror import contents
@@ -51,9 +53,9 @@ def members(container: Any, base: Any) -> list[Any]:
     return list(base.__iter__(container))
 
 
-def follow(obj: Any, steps: Path) -> Any:
+def follow(obj: Any, steps: Path, take_step: Callable[[Any, Any], Any]) -> Any:
     for step in steps:
-        if (obj := read(obj, step)) is Mark.ABSENT:
+        if (obj := take_step(obj, step)) is Mark.ABSENT:
             break
     return obj
 
@@ -61,7 +63,7 @@ def follow(obj: Any, steps: Path) -> Any:
 def find(path: Path, *default: Any) -> Any:
     """In a rank: the object that its own import made."""
     try:
-        if (obj := follow(importlib.import_module(path[0]), path[1:])) is Mark.ABSENT:
+        if (obj := follow(importlib.import_module(path[0]), path[1:], read)) is Mark.ABSENT:
             raise ImportError(f"this rank's import made no {Change(path, Mark.CONTENTS, 0).name}")
     except ImportError:
         if not default:
@@ -89,6 +91,15 @@ def read(owner: Any, step: Any) -> Any:
             return True if step[0] in owner else Mark.ABSENT
         return dict.get(owner, step[0], Mark.ABSENT) if base else owner[step[0]]
     return Mark.ABSENT
+
+
+def peek(owner: Any, step: Any) -> Any:
+    """`read`, but it runs no property or `__getattr__` of the user's."""
+    if type(step) is str:
+        found = inspect.getattr_static(owner, step, Mark.ABSENT)
+        if id(type(found)) not in map(id, (GetSetDescriptorType, MemberDescriptorType)):
+            return found
+    return read(owner, step) if type(step) is str or container_base(type(owner)) else Mark.ABSENT
 
 
 def write(owner: Any, step: Any, value: Any) -> None:

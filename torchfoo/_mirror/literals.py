@@ -34,7 +34,9 @@ def mark_early_changes(record: Record, module: ModuleType, homes: Homes) -> list
                 if inner != "__class__":
                     compare(recorded, (*path, step), inner, parts.get(inner, Mark.ABSENT))
             return
-        is_descriptor = hasattr(type(changes.follow(module, (*path[1:], step))), "__get__")
+        is_descriptor = hasattr(
+            type(changes.follow(module, (*path[1:], step), changes.peek)), "__get__"
+        )
         if not is_descriptor and (type(recorded) is not type(literal) or recorded != literal):
             record.mark_changed(owner, step)
             if is_atom(recorded) and type(step) is not int:

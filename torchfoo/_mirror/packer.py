@@ -58,7 +58,7 @@ class CallPacker:
             packed = PackedCall(
                 parcel.pack(pickler),
                 list(filter(None, others)),
-                [change.name for change in changed if change.path[:2] in reach.used],
+                [each.name for each in changed if (*each.path, each.step)[:2] in reach.used],
                 {script: each.packed for script, each in self._spares.items()},
                 pickler.finds_globals or "__subclasses__" in MIRROR.code.words,
                 pickle.dumps(plug_ins + [(n, e.number, e.preceded_by) for n, e in imports.items()]),

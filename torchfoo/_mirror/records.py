@@ -130,7 +130,7 @@ class Homes:
         if id(obj) not in self.by_id:
             return None
         path, node = self.by_id[id(obj)]
-        is_there = changes.follow(sys.modules.get(path[0]), path[1:]) is obj
+        is_there = changes.follow(sys.modules.get(path[0]), path[1:], changes.peek) is obj
         return path if is_there and node.is_of(obj) else None
 
     def stand_in_for(self, obj: Any, pickler: Pickler) -> Deferred | None:
