@@ -53,6 +53,18 @@ def slow(session):
 
 
 @nox.session
+def coverage(session):
+    """Report which branches the one-machine tests reach, in the caller, agents and ranks."""
+    install(session, "test", options=["coverage"])
+    with tempfile.TemporaryDirectory() as folder:
+        session.env["COVERAGE_FILE"] = os.path.join(folder, "data")
+        tests = "-m", "pytest", *SIDE_BY_SIDE, *(session.posargs or ONE_MACHINE)
+        session.run("coverage", "run", *tests, success_codes=[0, 1])  # it slows timed waits
+        session.run("coverage", "combine", "--quiet")
+        session.run("coverage", "report")
+
+
+@nox.session
 def integrations(session):
     """Test with transformers, accelerate, Lightning Fabric, FSDP2 and Hydra."""
     install(session, "test", "integrations")
