@@ -94,7 +94,28 @@ def parallelize(  # type: ignore[misc]
 ) -> Any:
     """Make a function run on every rank of a process group, by default one per GPU.
 
-    A call returns rank 0's value, and raises what a rank raised. `docs/api.md` has the options.
+    A call returns rank 0's value, and raises what a rank raised. A generator stays a generator.
+
+    world_size: The number of ranks. If there are too few GPUs, all run on the CPU.
+    devices: One GPU for each rank, like `[2, 3]`, or `"cpu"`.
+    backend: `"auto"` is nccl on GPUs and else gloo. `"none"` leaves the group to the function.
+    force: Give even a lone rank a process and a group. Otherwise it runs in the caller.
+    in_place: Load rank 0's final state into the models and optimizers among the arguments.
+    timeout: Seconds for which a rank may keep others waiting. The default is torch's.
+    grace_period: Seconds that a rank has to stop when asked, before it is killed.
+    max_restarts: How often to start all ranks afresh after a failure.
+    show_ranks: The ranks whose output and log records reach the caller. The default is all.
+    log_dir: Where each call gets a folder, with a complete log file for each rank.
+    env: More environment variables for the ranks.
+    start_method: `"spawn"`, or `"forkserver"` to keep a warm process for quick repeated calls.
+    preload: Modules for that warm process to import once.
+    launcher: Who starts the ranks: `"auto"`, `"local"`, `"ssh"`, `"slurm"` or `"torchrun"`.
+    hostnames: The hosts to run on. The default is this one, or the nodes of the Slurm job.
+    workers_per_host: The ranks on each host: one number, one for each host, or `"gpu"`.
+    master_addr, master_port: Where the ranks meet. The default is a free port on the first host.
+    ssh_command: The command that reaches another host, with its options.
+    python: The interpreter to run on each host. The default has the path of the caller's.
+    rank_env: An unknown launcher's variables, like `{"RANK": "ME", "WORLD_SIZE": "US"}`.
     """
     given = dict(locals())
     bare = given.pop("world_size") if callable(world_size) else None
@@ -140,7 +161,7 @@ def launch(
 ) -> Results[R]:
     """Run `func(*args, **kwargs)` on every rank of a new group, and return every rank's value.
 
-    It takes the options of `parallelize`. Given a decorated function, it starts from its options.
+    `options` are those that `help(parallelize)` explains. A decorated function brings its own.
     """
     __tracebackhide__ = True
     if not isinstance(args, tuple | list):

@@ -18,8 +18,9 @@ R = TypeVar("R")
 
 
 class Ranks:
-    """Ranks that are started once, and then serve many calls. It takes `parallelize`'s options.
+    """Ranks that are started once, and then serve many calls.
 
+    `world_size` and `options` are those that `help(parallelize)` explains, less `max_restarts`.
     They end with `close`, with a `with` block, when this is collected, or with the caller.
     """
 
@@ -39,7 +40,10 @@ class Ranks:
             raise
 
     def run(self, func: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R:
-        """Call `func` on every rank, as if it were decorated, and return rank 0's value."""
+        """Call `func(*args, **kwargs)` on every rank, and return rank 0's value.
+
+        Among the arguments, a `Kept` becomes each rank's own object.
+        """
         __tracebackhide__ = True  # for pytest
         call = self._checked_call(func, args, kwargs)
         if is_generator_function(call.func):
@@ -47,7 +51,7 @@ class Ranks:
         return self._call(call, CallMode(in_place=self._in_place))
 
     def keep(self, func: Callable[P, Any], /, *args: P.args, **kwargs: P.kwargs) -> Kept:
-        """Call `func` on every rank, and have each hold on to its own value."""
+        """Call `func(*args, **kwargs)` on every rank, and have each hold on to its own value."""
         __tracebackhide__ = True
         call, number = self._checked_call(func, args, kwargs), new_number()
         kept = Kept(number, self._fetch)
@@ -61,10 +65,12 @@ class Ranks:
         return kept
 
     def close(self) -> None:
+        """End the ranks, and free all that they keep."""
         self._world.close()
 
     @property
     def closed(self) -> bool:
+        """Whether the ranks have ended. Using them is then an error that says why."""
         return self._world.ended is not None
 
     def __enter__(self) -> "Ranks":

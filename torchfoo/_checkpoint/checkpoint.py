@@ -30,7 +30,7 @@ def save_checkpoint(
     per_host: bool = False,
     per_rank: State | None = None,
 ) -> None:
-    """Write `state` atomically, on rank 0, or with `per_host` on each host's first rank.
+    """Write `state` to `path` atomically: on rank 0, or with `per_host` on each host's first.
 
     Values that have `state_dict()` are stored as that. `per_rank` is what differs between ranks,
     and is stored with each one's random state. Only with it, or with sharded state, is this a
@@ -66,7 +66,7 @@ def save_checkpoint(
 def load_checkpoint(
     path: str | os.PathLike[str], state: State | None = None, *, per_rank: State | None = None
 ) -> dict[str, Any] | None:
-    """Give every rank the saved dict, or `None` if there is no file. This is a collective.
+    """Give every rank the dict at `path`, or `None` if there is no file. This is a collective.
 
     Values of `state` and `per_rank` that have `load_state_dict()` are restored in place. With
     `per_rank`, so is this rank's random state, and the dict also has this rank's own entries.

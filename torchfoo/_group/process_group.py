@@ -87,8 +87,12 @@ def setup_distributed(
 ) -> bool:
     """Join the default process group, and select this rank's GPU.
 
-    Returns `False`, having made no group, for a world of one without `force`. The address falls
-    back to `MASTER_ADDR`, then localhost, and the port to `MASTER_PORT`.
+    rank, world_size: This process's number, and the number of all.
+    master_addr, master_port: Where they meet: else `MASTER_ADDR` or localhost, and `MASTER_PORT`.
+    backend: One of torch's. `"auto"` is nccl if every rank has a GPU, and else gloo.
+    force: Make a group even for a world of one, for which this otherwise returns `False`.
+    local_rank: Its number on its host, which picks its GPU. The default goes by rank.
+    timeout: torch's limit on each wait, in seconds.
     """
     world_size = _checks.integer("world_size", world_size, 1)
     rank = _checks.integer("rank", rank, 0, world_size - 1)

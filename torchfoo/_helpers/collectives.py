@@ -63,7 +63,7 @@ def all_reduce(value: float, op: str = "mean") -> float: ...
 @overload
 def all_reduce(value: T, op: str = "mean") -> T: ...
 def all_reduce(value: Any, op: str = "mean") -> Any:
-    """The `"sum"`, `"mean"`, `"min"` or `"max"` of all ranks' value, as a new one.
+    """Combine all ranks' `value` into a new one. `op` is "sum", "mean", "min" or "max".
 
     Takes a number, a tensor or an array, or a dict, list or tuple of what it takes.
     """

@@ -74,7 +74,7 @@ def rank_zero_only(func: Callable[P, R]) -> Callable[P, R | None]:
 
 
 def make_ddp(module: torch.nn.Module, **ddp_options: Any) -> torch.nn.Module:
-    """Move `module` to this rank's device and, in a group, wrap it in DDP."""
+    """Move `module` to this rank's device and, in a group, wrap it in DDP with `ddp_options`."""
     if not isinstance(module, torch.nn.Module):
         raise TypeError(f"make_ddp takes a torch.nn.Module, not {module!r}")
     device = current_device()

@@ -17,7 +17,7 @@ T = TypeVar("T")
 
 
 def shard(data: Any) -> Any:
-    """This rank's contiguous share of a sequence, tensor, array or map-style data set.
+    """This rank's contiguous share of `data`: a sequence, tensor, array or map-style data set.
 
     Nothing is padded or dropped, so sizes differ by at most one, and a share may be empty.
     """
@@ -48,7 +48,7 @@ class _Share(NamedTuple):
 
 
 def all_concat(value: T) -> T:
-    """Every rank's tensor, array or list, or a dict of these, joined in rank order.
+    """Join all ranks' `value` in rank order: a tensor, array or list, or a dict of these.
 
     Sizes may differ. Gradients flow back to each rank's tensor, in a collective.
     """
