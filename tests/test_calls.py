@@ -7,6 +7,7 @@ import os
 import socket
 import sys
 import threading
+from pathlib import Path
 
 import pytest
 import torch
@@ -188,6 +189,24 @@ def test_a_script_needs_no_guard_and_is_not_run_again(start_method):
     """)
     assert done.stdout == "top level\nhello from 0\n24 kept\n"
     assert done.stderr == ""
+
+
+def test_the_default_start_method_from_end_to_end(monkeypatch, capfd):
+    def steps(model, fails):
+        print("rank", tfoo.get_rank())
+        model.bias.data.fill_(tfoo.all_reduce(1, "sum"))
+        yield os.getpid()
+        raise KeyError(fails)
+
+    monkeypatch.delenv("TORCHFOO_START_METHOD")
+    tfoo.shutdown()
+    model = torch.nn.Linear(1, 1)
+    values = tfoo.parallelize(2, in_place=True)(steps)(model, "planted")
+    assert "multiprocessing.spawn" in Path(f"/proc/{next(values)}/cmdline").read_text()
+    with pytest.raises(KeyError, match="planted"):
+        next(values)
+    assert sorted(capfd.readouterr().out.splitlines()) == ["[rank 1] rank 1", "rank 0"]
+    assert (model.bias.item(), warm_agents()) == (2, [])
 
 
 def test_a_function_in_an_imported_module_shares_that_modules_globals(module):

@@ -14,6 +14,7 @@ from support import ROOT, run, write
 
 import torchfoo as tfoo
 from torchfoo._cluster import identity
+from torchfoo._mirror import settings as caller_settings
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 TUTORIAL = sorted((ROOT / "examples/tutorial").glob("*.py"))
@@ -100,7 +101,7 @@ def test_the_reference_is_complete():
     )
     names = [*tfoo.__all__, *inspect.signature(tfoo.parallelize).parameters]
     assert [name for name in names if not re.search(rf"`(torchfoo\.)?{name}\b", api)] == []
-    carried = settings.BEFORE_IMPORTS | settings.AFTER_IMPORTS
+    carried = caller_settings.BEFORE_IMPORTS | caller_settings.AFTER_IMPORTS
     assert [n for n in carried if n.removeprefix("torch.backends.") not in settings] == []
     assert [row.name for row in identity.LAUNCHERS if row.name not in clusters] == []
 

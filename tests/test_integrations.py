@@ -1,5 +1,6 @@
 """Other libraries inside a decorated function are really distributed, with no extra code."""
 
+import re
 import sys
 
 import parity
@@ -194,3 +195,50 @@ def test_an_optuna_trial_is_refused():
 
     with pytest.raises(TypeError, match=r"argument 'trial'.*Optuna trial.*tfoo\.on_caller"):
         tfoo.parallelize(2)(lambda trial: None)(optuna.create_study().ask())
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "import accelerate; made = accelerate.Accelerator(cpu=True)",
+        "import lightning; made = lightning.Fabric(accelerator='cpu')",
+        "import lightning; made = lightning.Trainer(accelerator='cpu', logger=False)",
+        "from transformers import Trainer, TrainingArguments\n"
+        "made = Trainer(torch.nn.Linear(1, 1), TrainingArguments('.'))",
+    ],
+    ids=["Accelerator", "Fabric", "Lightning", "transformers"],
+)
+def test_a_trainer_that_would_train_alone_is_refused(source):
+    done = script(f"{source}\ntfoo.launch(lambda: made, world_size=2)", check=False)
+    assert re.search("global 'made' .* make it inside the function", done.stderr), done.stderr
+
+
+def test_a_fabric_from_the_caller_with_several_devices_trains_together():
+    script("""
+        import lightning
+        fabric = lightning.Fabric(accelerator="cpu", devices=2, strategy="ddp")
+
+        def work():
+            fabric.launch()
+            return fabric.all_gather(torch.tensor(fabric.global_rank)).tolist()
+
+        assert list(tfoo.launch(work, world_size=2)) == [[0, 1]] * 2
+    """)
+
+
+def test_a_rank_finds_the_cache_of_the_callers_dataset_map():
+    script("""
+        import datasets
+
+        datasets.Dataset.from_dict({"x": [1, 2]}).save_to_disk("data")
+        OFFSET = 1
+
+        def add(row):
+            return {"y": row["x"] + OFFSET}
+
+        def files():
+            return datasets.load_from_disk("data").map(add).cache_files
+
+        cached = files()
+        assert list(tfoo.launch(files, world_size=2)) == [cached] * 2
+    """)

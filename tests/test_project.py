@@ -2,6 +2,7 @@
 
 import ast
 import graphlib
+import inspect
 import json
 import re
 import shutil
@@ -10,6 +11,8 @@ from pathlib import Path
 
 import pytest
 from support import ROOT, run, write
+
+import torchfoo as tfoo
 
 PACKAGE = ROOT / "torchfoo"
 SOURCES = sorted(PACKAGE.rglob("*.py"))
@@ -113,6 +116,59 @@ def test_private_apis_and_cuda_are_used_in_one_place():
                 if private or (ast.unparse(node) == "torch.cuda" and path.name != "devices.py"):
                     found.append(f"{module_name(path)}: {ast.unparse(node)}")
     assert found == []
+
+
+@pytest.mark.cpu
+def test_a_torch_without_its_private_apis_still_runs_a_call_and_warns_once():
+    """A copy of the package asks for each private name with a suffix, which no torch has."""
+    shutil.copytree(PACKAGE, "copy/torchfoo")
+    path = Path("copy/torchfoo/_private/pytorch.py")
+    private = r"(?<=[.\"])(?!_C\b|_world\b|_dynamo\")(_[a-zA-Z]\w+|pg_\w+)"
+    path.write_text(re.sub(private, r"\1_gone", path.read_text()))
+    source = """
+        import warnings
+
+        def train(model, optimizer):
+            tfoo.make_ddp(model)(torch.ones(1)).backward()
+            optimizer.step()
+            rank = tfoo.get_rank()
+            (torch.distributed.send if rank else torch.distributed.recv)(torch.ones(1), 1 - rank)
+            yield tfoo.all_gather(model.bias.data)
+
+        torch.manual_seed(0)
+        model = torch.nn.Linear(1, 1)
+        for _ in range(2):
+            optimizer = torch.optim.SGD(model.parameters(), lr=1)
+            (both,) = tfoo.parallelize(2, timeout=60)(train)(model, optimizer)
+            assert both == [model.bias - 1] * 2
+    """
+    errors = run(sys.executable, write(source, "copy/script.py")).stderr
+    assert errors.count("this torch lacks") == 1
+    assert "_dump_fr_trace_json_gone, so a missing operation is found only at the timeout" in errors
+
+
+def test_help_explains_every_option():
+    for name in set(tfoo.__all__) - {"dist"}:
+        public = getattr(tfoo, name)
+        methods = [v for k, v in vars(public).items() if k[0] != "_" and inspect.isfunction(v)]
+        for each in (public, *methods):
+            text, is_error = inspect.getdoc(each), name.endswith("Error")
+            assert text, each
+            names = (
+                ()
+                if is_error or name in ("Kept", "Results")
+                else inspect.signature(each).parameters
+            )
+            missing = [n for n in names if n != "self" and not re.search(rf"\b{n}\b", text)]
+            assert missing == [], each
+
+
+def test_the_debug_log_tells_a_runs_story(caplog):
+    with caplog.at_level("DEBUG", "torchfoo"):
+        tfoo.launch(tfoo.barrier, world_size=2)
+    story = "chose a Sup.*packed barrier: \\d+ bytes.*an agent on.*gets ranks 0, 1, on the"
+    story += ".*rank 1 has opened.*has returned.*ending the ranks.*exits: leave_group.*code 0"
+    assert re.search(story, caplog.text, re.DOTALL), caplog.text
 
 
 @pytest.mark.slow

@@ -1,8 +1,11 @@
 """What is right on one rank is right on two, or is named."""
 
+import os
 import sys
 import threading
+import types
 import zipapp
+from concurrent.futures import ThreadPoolExecutor
 
 import parity
 import pytest
@@ -132,3 +135,151 @@ def test_a_handle_that_the_caller_put_in_a_module_is_named(module):
     tracking.writer = threading.Lock()
     with pytest.warns(RuntimeWarning, match=r"tracking\.writer is a lock.*tfoo\.on_caller"):
         assert tfoo.parallelize(2)(lambda: tracking.is_on())() is False
+
+
+def test_a_global_that_the_call_cannot_reach_never_fails_it():
+    with parity.new_script() as script:
+        script('''
+            module("app", """
+                import numpy
+                class Broken:
+                    def __reduce__(self): return int, ("no number",)
+                shard, cache, lock, LR = numpy.zeros(1 + ("RANK" in os.environ)), None, None, 1
+                def rate(): return LR
+                def uses_shard(): return len(shard)
+                def uses_cache(): return cache
+            """)
+            import app, pytest, threading
+            app.cache, app.lock, app.shard[0], app.LR = app.Broken(), threading.Lock(), 1, 2
+            with tfoo.Ranks(2) as ranks:
+                assert ranks.run(app.rate) == 2
+                cases = (app.uses_shard, 2, "shape"), (app.uses_cache, None, "no num")
+                for func, own, words in cases:
+                    words = f"changed app.* keeps its own.*{words}"
+                    with pytest.warns(RuntimeWarning, match=words) as told:
+                        assert ranks.run(func) == own
+                    assert len(told) == 1
+        ''')
+
+
+def test_a_change_that_no_name_leads_to_still_travels():
+    parity.check("""
+module("conf", "import numpy\\ncfg, A, W = {'width': 1}, numpy.zeros(3), torch.zeros(10**5)")
+module("net", "import conf\\ndef build(): return conf.cfg, conf.A.sum(), conf.W.sum().item()")
+import conf, net, pkgutil
+conf.cfg["width"], conf.A[0], conf.W[5] = 8, 1, 1
+args = (["net:build"],)
+def main(config): return pkgutil.resolve_name(config[0])()
+""")
+
+
+def test_data_inside_a_library_or_among_very_many_objects_is_compared_whole():
+    parity.check('''
+module("data", """
+    import functools, numpy
+    ROWS = [{"x": [n]} for n in range(30_000)]
+    scale = functools.partial(numpy.multiply, numpy.ones(10**5))
+    def read(): return ROWS[-1], scale(1).sum()
+""")
+import data
+data.ROWS[-1]["x"].append(0)
+data.scale.args[0][12345] = 0
+def main(): return data.read()
+''')
+
+
+def test_a_text_that_each_import_works_out_anew_is_named_once():
+    with parity.new_script() as script:
+        script('''
+            module("place", "RANK = tfoo.get_rank()")
+            module("derived", "from place import RANK\\nNAME = f'rank{RANK}'")
+            module("paths", """
+                import pathlib, uuid
+                cfg, UNUSED = {"out": pathlib.Path(uuid.uuid4().hex)}, uuid.uuid4().hex
+                @tfoo.parallelize(2)
+                def work(): return cfg["out"]
+            """)
+            import derived, paths, pytest
+            with tfoo.Ranks(2) as ranks:
+                assert ranks.run(lambda: tfoo.all_gather(derived.NAME)) == ["rank0", "rank1"]
+                with pytest.warns(RuntimeWarning, match=r"own paths.cfg\\['out'\\], ") as told:
+                    assert ranks.run(paths.work) == ranks.run(paths.work) != paths.cfg["out"]
+                assert len(told) == 1
+                paths.cfg["out"] = "given"
+                assert ranks.run(paths.work) == "given"
+        ''')
+
+
+def test_a_paused_generator_keeps_its_modes_and_globals():
+    with parity.new_script() as script:
+        script("""
+            module("conf", "LR = 1")
+            import conf
+            conf.LR, STEP = 2, 0
+            def modes():
+                autocast = torch.is_autocast_enabled("cpu")
+                return torch.is_grad_enabled(), torch.is_inference_mode_enabled(), autocast
+            def train(mode):
+                global STEP
+                with mode():
+                    while True:
+                        STEP, conf.LR = STEP + 1, 2 * conf.LR
+                        yield STEP, conf.LR, modes()
+            with tfoo.Ranks(2) as ranks:
+                first = ranks.run(train, torch.enable_grad)
+                second = ranks.run(train, torch.inference_mode)
+                for step in (1, 2, 3):
+                    assert next(first) == (step, 2 << step, (True, False, False))
+                    assert next(second) == (step, 2 << step, (False, True, False))
+                    assert ranks.run(lambda: (STEP, conf.LR, modes())) == (0, 2, modes())
+                    with torch.inference_mode(), torch.autocast("cpu"):
+                        assert ranks.run(modes) == modes()
+        """)
+
+
+def test_a_global_that_only_a_rank_assigns_lasts_between_calls(module):
+    module(
+        "lazy",
+        "CACHE = 0\ndef load():\n    global CACHE\n    CACHE += 1\n    return CACHE",
+    )
+    import lazy
+
+    with tfoo.Ranks(2) as ranks:
+        assert [ranks.run(lazy.load) for _ in range(3)] == [1, 2, 3]
+
+
+def test_a_model_that_is_compiled_in_place_stays_so():
+    class Model(nn.Module):
+        def forward(self, x):
+            return x + torch.compiler.is_compiling()
+
+    (model := Model()).compile(backend="eager")
+    assert tfoo.parallelize(2)(lambda: model(torch.zeros(())))() == 1
+
+
+def test_an_exception_in_a_cycle_arrives():
+    def fail():
+        holder = types.SimpleNamespace()
+        holder.errors = [KeyError(holder), ValueError(holder)]
+        holder.errors[0].holder = holder
+        raise holder.errors[0]
+
+    with pytest.raises(KeyError) as caught:
+        tfoo.parallelize(2)(fail)()
+    assert caught.value.args[0].errors[0].holder.errors[1].args[0] is caught.value.holder
+
+
+@pytest.mark.cpu
+def test_worlds_of_one_in_threads_each_see_their_own_env():
+    meet = tfoo.on_caller(threading.Barrier(4, timeout=60).wait)
+
+    def read():
+        meet()
+        seen = {name: os.environ[name] for name in "AB" if name in os.environ}
+        meet()
+        return seen
+
+    envs = [{"A": "1"}, {"A": "1"}, {"A": "2"}, {"B": "3"}]
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(lambda env: tfoo.parallelize(1, env=env)(read)(), envs)) == envs
+    assert not os.environ.keys() & "AB"
