@@ -1,5 +1,7 @@
 """What packing a call costs, with no rank running. Prints JSON, with medians in milliseconds."""
 
+import importlib
+import itertools
 import json
 import logging
 import os
@@ -13,6 +15,7 @@ from pathlib import Path
 import torch
 
 from torchfoo._mirror.log_records import Forwarder
+from torchfoo._mirror.mirror import MIRROR
 from torchfoo._mirror.opener import CallOpener
 from torchfoo._mirror.packer import CallPacker
 from torchfoo._world.invocation import Call
@@ -58,6 +61,33 @@ def modules():
         imports = milliseconds(lambda: [__import__(f"module{n}") for n in range(500)], 1)
         sys.modules["module7"].config.width = 16
         return {"importing them": imports, **first_and_later()}
+
+
+def import_overhead():
+    """Each import with the hook, less the same one without it."""
+    sources = {"a small module": MODULE, "an empty one after 320 MB": ""}
+    sources["320 MB of arrays"] = "import numpy\nCLIPS = [numpy.ones(40_000) for _ in range(1000)]"
+    order, names = (
+        ["a small module", "320 MB of arrays", "an empty one after 320 MB"],
+        itertools.count(),
+    )
+
+    def import_new(source):
+        Path(folder, f"{(name := f'new{next(names)}')}.py").write_text(source)
+        importlib.invalidate_caches()
+        return milliseconds(lambda: __import__(name), 1)
+
+    def medians():
+        times = {case: 3 if "arrays" in case else 11 for case in order}
+        return {
+            c: statistics.median(import_new(sources[c]) for _ in range(times[c])) for c in order
+        }
+
+    with tempfile.TemporaryDirectory() as folder:
+        sys.path.insert(0, folder)
+        hooked = medians()
+        MIRROR.stop_watching()
+        return {case: round(hooked[case] - plain, 2) for case, plain in medians().items()}
 
 
 def cells():
@@ -113,4 +143,5 @@ def in_fork(measure):
 
 if __name__ == "__main__":
     parts = {"caller": in_caller, "rank": in_rank, "500 modules": modules, "5,000 cells": cells}
+    parts["added to an import"] = import_overhead
     print(json.dumps({name: in_fork(measure) for name, measure in parts.items()}))
