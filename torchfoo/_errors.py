@@ -8,7 +8,7 @@ import signal
 import sys
 import traceback
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from types import FrameType
 from typing import Any
 
@@ -66,6 +66,15 @@ def name_ranks(ranks: Iterable[int]) -> str:
     return f"{noun} {', '.join(map(str, numbers))}"
 
 
+def describe_mismatch(doing: Mapping[int, str]) -> str:
+    """What follows the names of ranks that are in unlike collectives, in an error."""
+    ranks = {text: [rank for rank in doing if doing[rank] == text] for text in doing.values()}
+    return (
+        "are in collectives that don't match. Every rank must make the same ones in the same "
+        "order; look for ranks with different numbers of batches, or an `if` on the rank.\n"
+    ) + "".join(f"\n  {name_ranks(each)}: {text}" for text, each in ranks.items())
+
+
 def summarize(error: BaseException) -> str:
     if any(getattr(arg, "is_cuda", False) is True for arg in error.args):
         return type(error).__name__  # showing that tensor may wait for a stuck collective
@@ -95,6 +104,23 @@ def debug(message: str, *args: object, exc_info: bool = False) -> None:
 
 def is_ours(frame: FrameType) -> bool:
     return frame.f_code.co_filename.startswith(os.path.dirname(__file__) + os.sep)
+
+
+def users_frame(frame: FrameType | None = None) -> FrameType:
+    """The innermost that is neither ours nor torch's, from `frame` or from here."""
+    found: Any = frame or inspect.currentframe()
+    while found.f_back and _package_of(found) in ("torchfoo", "torch", "contextlib"):
+        found = found.f_back
+    return found
+
+
+def _package_of(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__")).partition(".")[0]
+
+
+def users_line(frame: FrameType | None = None) -> str:
+    frame = users_frame(frame)
+    return f"{frame.f_code.co_filename}, line {frame.f_lineno}"
 
 
 def warn(text: str) -> None:

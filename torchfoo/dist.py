@@ -10,6 +10,7 @@ from torchfoo._helpers.collectives import (
     broadcast,
     rank_zero_first,
 )
+from torchfoo._helpers.ddp import make_ddp, no_sync
 from torchfoo._helpers.helpers import (
     current_device,
     get_local_rank,
@@ -17,9 +18,9 @@ from torchfoo._helpers.helpers import (
     get_rank,
     get_restart_count,
     get_world_size,
-    make_ddp,
     rank_zero_only,
 )
+from torchfoo._helpers.loader import make_loader
 from torchfoo._helpers.shares import all_concat, shard
 
 __all__ = [
@@ -38,6 +39,8 @@ __all__ = [
     "is_distributed",
     "load_checkpoint",
     "make_ddp",
+    "make_loader",
+    "no_sync",
     "parallelize",
     "rank_zero_first",
     "rank_zero_only",

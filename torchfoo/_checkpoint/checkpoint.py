@@ -77,7 +77,7 @@ def load_checkpoint(
     with _together(prefix):
         # After a restart, rank 0 may be on a host that has no copy while another host has one.
         found = (get_rank() == 0 or get_local_rank() == 0) and archive.exists(target)
-    holders = transfer.gather_small(found)
+    holders = transfer.gather_small(found, "load_checkpoint")
     if not any(holders):
         return None
     reader = holders.index(True)
@@ -124,7 +124,9 @@ def _together(prefix: str | None = None) -> Iterator[None]:
     except Exception as error:
         kinds = (kind for kind in (TypeError, ValueError, OSError) if isinstance(error, kind))
         failure, report = error, (next(kinds, RuntimeError), type(error).__name__, str(error))
-    for kind, name, reason in filter(None, transfer.gather_small(report)):
+    for kind, name, reason in filter(
+        None, transfer.gather_small(report, "saving or loading a checkpoint")
+    ):
         if prefix:
             raise RuntimeError(f"{prefix}: {name}: {reason}") from failure
         raise failure or kind(reason)

@@ -101,6 +101,23 @@ def synchronize(device: torch.device, streams: Iterable[torch.Stream] | None) ->
         stream.synchronize()
 
 
+def is_capturing() -> bool:
+    """Whether this thread's work is going into a CUDA graph, and isn't run."""
+    return has_started() and torch.cuda.is_current_stream_capturing()
+
+
+class Readback:
+    """A copy of a tensor to the CPU, which nothing waits for. Read `value` once it `is_ready`."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self.value = tensor.to(CPU, non_blocking=tensor.is_cuda)
+        stream = torch.cuda.current_stream(tensor.device) if tensor.is_cuda else None
+        self._copied = stream.record_event() if stream else None
+
+    def is_ready(self) -> bool:
+        return self._copied is None or self._copied.query()
+
+
 def as_tensor(storage: torch.UntypedStorage) -> torch.Tensor:
     return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
 

@@ -3,11 +3,10 @@
 import functools
 import os
 from collections.abc import Callable
-from typing import Any, ParamSpec, TypeVar
+from typing import ParamSpec, TypeVar
 
 import torch
 import torch.distributed as dist
-from torch.nn.parallel import DistributedDataParallel
 
 from torchfoo import _checks
 from torchfoo._cluster import devices, identity
@@ -71,17 +70,3 @@ def rank_zero_only(func: Callable[P, R]) -> Callable[P, R | None]:
         return func(*args, **kwargs) if get_rank() == 0 else None
 
     return on_rank_zero
-
-
-def make_ddp(module: torch.nn.Module, **ddp_options: Any) -> torch.nn.Module:
-    """Move `module` to this rank's device and, in a group, wrap it in DDP with `ddp_options`."""
-    if not isinstance(module, torch.nn.Module):
-        raise TypeError(f"make_ddp takes a torch.nn.Module, not {module!r}")
-    device = current_device()
-    module.to(device)
-    frozen = not any(parameter.requires_grad for parameter in module.parameters())  # DDP refuses
-    if not is_distributed() or frozen or isinstance(module, DistributedDataParallel):
-        return module
-    if device.type != "cpu":
-        ddp_options.setdefault("device_ids", [device])
-    return DistributedDataParallel(module, **ddp_options)

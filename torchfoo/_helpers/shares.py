@@ -27,13 +27,18 @@ def shard(data: Any) -> Any:
             "shard takes a sequence, tensor, array or map-style data set, whose items have "
             f"positions; this {type(data).__name__} has none"
         )
-    size, extra = divmod(len(data), get_world_size())
-    start, stop = (rank * size + min(rank, extra) for rank in (get_rank(), get_rank() + 1))
+    own = share_of(range(len(data)), get_rank(), get_world_size())
     if isinstance(data, list | tuple | range | str | bytes | torch.Tensor | numpy.ndarray):
-        return data[start:stop]
+        return data[own.start : own.stop]
     if hasattr(data, "iloc"):  # pandas indexes by label
-        return data.iloc[start:stop]
-    return Subset(data, range(start, stop))
+        return data.iloc[own.start : own.stop]
+    return Subset(data, own)
+
+
+def share_of(places: range, rank: int, world_size: int) -> range:
+    size, extra = divmod(len(places), world_size)
+    start = rank * size + min(rank, extra)
+    return places[start : start + size + (rank < extra)]
 
 
 class _Share(NamedTuple):
@@ -53,7 +58,9 @@ def all_concat(value: T) -> T:
     Sizes may differ. Gradients flow back to each rank's tensor, in a collective.
     """
     own = containers.leaves(value, is_leaf=lambda item: not isinstance(item, Mapping))
-    by_rank = transfer.gather_small({path: tuple(_describe(leaf)) for path, leaf in own.items()})
+    by_rank = transfer.gather_small(
+        {path: tuple(_describe(leaf)) for path, leaf in own.items()}, "all_concat"
+    )
     containers.require_same_paths("all_concat", by_rank)
     results = {
         path: _join(

@@ -5,7 +5,8 @@ An object moves as pieces: its pickle, and then its tensors' and arrays' memory,
 
 import io
 import pickle
-from collections.abc import Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
 from itertools import zip_longest
 from typing import Any
 
@@ -13,9 +14,9 @@ import torch
 import torch.distributed as dist
 from torch.utils.hooks import unserializable_hook
 
-from torchfoo._cluster.devices import CPU, as_tensor
-from torchfoo._errors import warn
-from torchfoo._group.process_group import can_communicate
+from torchfoo._cluster.devices import CPU, Readback, as_tensor
+from torchfoo._errors import WorkerStuckError, describe_mismatch, tell, users_line, warn
+from torchfoo._group.process_group import can_communicate, group_info
 from torchfoo._helpers.helpers import current_device
 from torchfoo._private import pytorch
 
@@ -25,6 +26,7 @@ _CHUNK = 8 << 20
 _WORTH_A_COLLECTIVE = 1 << 17  # bytes; shorter parts travel faster padded, all in one
 _SLOT = 256  # bytes for each rank in `gather_small`'s one collective; the first 8 hold the length
 Layout = list[tuple[int, str | None]]  # each piece's size and, for a tensor's, its type of device
+_unchecked = deque[tuple[Readback, Callable[[list[Any]], object], str]]()  # with the user's line
 
 
 def rank_and_size() -> tuple[int, int]:
@@ -95,24 +97,86 @@ def gather_in_place(parts: list[torch.Tensor]) -> None:
             work.wait()
 
 
-def gather_small(value: Any) -> list[Any]:
-    """Every rank's `value`, which holds no tensor. If all are short, this takes one collective."""
+def gather_small(value: Any, purpose: str) -> list[Any]:
+    """Every rank's `value`, which holds no tensor. If all are short, this takes one collective.
+
+    Every helper starts with this, so `purpose`, the helper's name, must be the same in all ranks.
+    """
     if not can_communicate():
         return [value]
-    data, device, ranks = pickle.dumps(value), carrier(CPU), dist.get_world_size()
-    slot = bytearray((len(data).to_bytes(8, "big") + data)[:_SLOT].ljust(_SLOT))
-    table = memoryview(bytearray(_SLOT * ranks))
-    slots = [table[start : start + _SLOT] for start in range(0, len(table), _SLOT)]
-    if device == CPU:  # gloo does this in one step, and all_gather in several
-        dist.all_to_all_single(_as_tensor(table), _as_tensor(memoryview(slot * ranks)))
+    data = pickle.dumps((purpose, value))
+    slots = _post_slots(data).cpu().numpy()
+    check_gathered()
+    if (found := _open_slots(slots)) is None:
+        buffers = [[memoryview(bytearray(_size_in(slot)))] for slot in slots]
+        gather_into(buffers, [memoryview(data)])
+        found = [pickle.loads(buffer) for (buffer,) in buffers]
+    return _values_for_one_purpose(found)
+
+
+def gather_later(value: Any, purpose: str, check: Callable[[list[Any]], object]) -> None:
+    """`check(gather_small(...))`. If that would wait for the GPU, `check_gathered` finishes it."""
+    data = pickle.dumps((purpose, value))
+    if carrier(CPU) == CPU or len(data) > _SLOT - 8:
+        check(gather_small(value, purpose))
     else:
-        gather_into([[row] for row in slots], [memoryview(slot)])
-    sizes = [int.from_bytes(row[:8], "big") for row in slots]
-    if max(sizes) <= _SLOT - 8:
-        return [pickle.loads(row[8:]) for row in slots]
-    buffers = [[memoryview(bytearray(size))] for size in sizes]
-    gather_into(buffers, [memoryview(data)])
-    return [pickle.loads(buffer) for (buffer,) in buffers]
+        check_gathered()
+        _unchecked.append((Readback(_post_slots(data)), check, users_line()))
+
+
+def check_gathered() -> None:
+    """Run the checks of `gather_later` whose values have arrived."""
+    while _unchecked and _unchecked[0][0].is_ready():
+        slots, check, line = _unchecked.popleft()
+        try:
+            if (found := _open_slots(slots.value.numpy())) is None:
+                raise ValueError("the ranks differ in what they gave to a collective")
+            check(_values_for_one_purpose(found))
+        except (ValueError, WorkerStuckError) as error:
+            _unchecked.clear()  # what followed a mismatch is meaningless
+            tell([f"That call was at {line}."], error)
+            raise
+
+
+def forget_gathered() -> None:
+    _unchecked.clear()
+
+
+def _post_slots(data: bytes) -> torch.Tensor:
+    """Gives a row from each rank, with the length of its `data` and the start of it."""
+    device, ranks = carrier(CPU), dist.get_world_size()
+    slot = bytearray((len(data).to_bytes(8, "big") + data)[:_SLOT].ljust(_SLOT))
+    table = torch.empty(ranks, _SLOT, dtype=torch.uint8, device=device)
+    if device == CPU:  # gloo does this in one step, and all_gather in several
+        dist.all_to_all_single(table, _as_tensor(memoryview(slot * ranks)).view_as(table))
+    else:
+        own = _as_tensor(memoryview(slot)).pin_memory().to(device, non_blocking=True)
+        dist.all_gather(list(table), own)
+    return table
+
+
+def _size_in(slot: Any) -> int:
+    return int.from_bytes(slot[:8].data, "big")
+
+
+def _open_slots(slots: Any) -> list[Any] | None:
+    """`None` if a rank's data was too long for its slot."""
+    if max(map(_size_in, slots)) > _SLOT - 8:
+        return None
+    return [pickle.loads(slot[8:].data) for slot in slots]
+
+
+def _values_for_one_purpose(found: list[Any]) -> list[Any]:
+    purposes = [purpose for purpose, _ in found]
+    if len(set(purposes)) == 1:
+        return [value for _, value in found]
+    doing = dict(enumerate(purposes))
+    if carrier(CPU) == CPU:  # on a GPU, a rank may have gone on to other collectives
+        lines = gather_small(users_line(), "naming a mismatch")
+        doing = {rank: f"{doing[rank]}, at {line}" for rank, line in enumerate(lines)}
+    odd = min(doing, key=lambda rank: purposes.count(purposes[rank]))
+    host = info.roster.locations[odd].host if (info := group_info()) else ""
+    raise WorkerStuckError(f"the ranks {describe_mismatch(doing)}", odd, host)
 
 
 def _chunks(pieces: Sequence[Piece], width: int) -> Iterator[list[tuple[int, Piece]]]:

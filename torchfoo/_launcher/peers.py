@@ -237,11 +237,13 @@ class Peers:
         if self._rank in finished and not own.awaits_gpu:
             return
         found = stuck.find_abandoned([own], finished)
+        if own.collectives and not found:
+            found = stuck.find_mismatch(self._everyones_progress().values())
         if overdue and not found:
             found = stuck.find_late(self._rank, overdue, self._everyones_progress(), finished)
         if found:
             stack = "".join(traceback.format_stack(cpython.main_frame()))
-            text = f"{stuck.explain(found)} Rank {self._rank} is at:\n{stack}"
+            text = f"{stuck.explain(found)}\n\nRank {self._rank} is at:\n{stack}"
             announce = self.announce_trouble if self._recovers else self.announce
             announce(found.rank, text, is_stuck=True)
 

@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from datetime import timedelta
 from types import FrameType
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.distributed.distributed_c10d as c10d
@@ -144,7 +144,8 @@ def _flight_record(backend: str, entries: bool) -> dict[str, Any]:
     name = "_dump_nccl_trace_json" if backend == "nccl" else "_dump_fr_trace_json"
     dump = getattr(torch._C._distributed_c10d, name, None)
     # torch 2.8 and 2.9 read the recorder's size at its first use, and that is set with the group.
-    return json.loads(dump(entries, True)) if dump and groups() else {}
+    # Asked for the active entries alone, nccl's would leave out one that is still connecting.
+    return json.loads(dump(entries, backend != "nccl")) if dump and groups() else {}
 
 
 def unfinished_statuses(backend: str) -> list[object]:
@@ -156,12 +157,31 @@ def unfinished_statuses(backend: str) -> list[object]:
     ]
 
 
-def unfinished_in_gloo() -> Iterator[tuple[str, int, float]]:
-    """Each collective's group, number and timeout, oldest first."""
-    for entry in _flight_record("gloo", entries=True).get("entries", ()):
-        is_gloos = entry["profiling_name"].startswith("gloo:")
-        if is_gloos and not (entry["retired"] or entry["is_p2p"]):  # gloo never updates `state`
-            yield entry["process_group"][0], entry["collective_seq_id"], entry["timeout_ms"] / 1000
+class Entry(NamedTuple):
+    """A collective in the flight recorder."""
+
+    group: str
+    number: int
+    timeout: float
+    name: str
+    elements: int  # of its inputs
+    dtype: str
+
+
+def width_of(dtype: str) -> int:
+    """In bytes, by the recorder's name for it."""
+    names = {"Byte": "uint8", "Char": "int8", "ComplexFloat": "cfloat", "ComplexDouble": "cdouble"}
+    return getattr(torch, names.get(dtype, dtype.lower()), torch.uint8).itemsize
+
+
+def unfinished_collectives(backend: str) -> Iterator[Entry]:
+    """Oldest first. For nccl this queries CUDA events, and may list some that are done."""
+    for entry in _flight_record(backend, entries=True).get("entries", ()):
+        maker, _, name = entry["profiling_name"].partition(":")
+        if maker == backend and not (entry["retired"] or entry["is_p2p"]):
+            place = entry["process_group"][0], entry["collective_seq_id"]
+            inputs = sum(map(math.prod, entry["input_sizes"])), "".join(entry["input_dtypes"][:1])
+            yield Entry(*place, entry["timeout_ms"] / 1000, name.strip("_"), *inputs)
 
 
 @_with_groups(_nothing)
@@ -216,12 +236,24 @@ def avoid_earlier_group_names(earlier_runs: int) -> None:
 
 
 @_with_skipping(_nothing)
-def hide_from_dynamo(func: Any) -> None:
-    """`torch.compiler.disable`, less its import of dynamo."""
+def skip_frames_of(*funcs: Any) -> None:
+    """dynamo won't compile these or what they call, unless it is tracing their caller."""
     frames: Any = torch._C._dynamo.eval_frame
     skip = frames._FrameAction.SKIP
-    frames.set_code_exec_strategy(func.__code__, frames._FrameExecStrategy(skip, skip))
+    for func in funcs:
+        frames.set_code_exec_strategy(func.__code__, frames._FrameExecStrategy(skip, skip))
+
+
+def hide_from_dynamo(func: Any) -> None:
+    """`torch.compiler.disable`, less its import of dynamo."""
+    skip_frames_of(func)
     func._torchdynamo_disable = True
+
+
+def averages_plainly(ddp: Any) -> bool:
+    """Not if it has a hook for its gradients, or is in `join()`. If in doubt, it doesn't."""
+    joining = getattr(getattr(ddp, "_join_config", None), "enable", True)
+    return not (joining or getattr(ddp, "_comm_hooks", True))
 
 
 @_with_abort(_nothing)

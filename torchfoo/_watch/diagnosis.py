@@ -21,6 +21,7 @@ from torchfoo._watch.stuck import (
     Stuck,
     find_abandoned,
     find_late,
+    find_mismatch,
     find_uneven_yield,
     is_knock_on_text,
     needs,
@@ -180,7 +181,8 @@ def _hang(reports: Reports, now: float, setup: RankSetup) -> Stuck | Quit | None
         return None
     finished = {rank: p for rank, p in reports.progress.items() if p.finished and rank in ended}
     finished |= {rank: p for rank, p in reports.progress.items() if p.awaits_gpu}
-    found = find_abandoned(waiters, finished) or _overdue(reports, waiters, now, setup)
+    found = find_mismatch(waiters) or find_abandoned(waiters, finished)
+    found = found or _overdue(reports, waiters, now, setup)
     if found and isinstance(outcome := ended.get(found.rank), Quit):
         return outcome
     return found

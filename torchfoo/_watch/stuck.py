@@ -1,7 +1,7 @@
 """The one rule for blaming a rank that others wait for, whoever started the ranks.
 
 A rank is blamed only if a peer's unfinished operation is known to need it: the operation says
-which count that rank must reach, and the rank has not reached it.
+which count that rank must reach, and the rank has not reached it, or has posted another there.
 """
 
 import re
@@ -9,8 +9,16 @@ from collections import Counter
 from collections.abc import Callable, Collection, Mapping
 from typing import NamedTuple
 
-from torchfoo._errors import name_ranks
-from torchfoo._protocol.progress import MADE, ON_GPU, SPLITS, Progress, Wait, message_counter
+from torchfoo._errors import describe_mismatch, name_ranks
+from torchfoo._protocol.progress import (
+    MADE,
+    ON_GPU,
+    SPLITS,
+    Collective,
+    Progress,
+    Wait,
+    message_counter,
+)
 
 # What a rank raises because of another rank.
 _KNOCK_ON = re.compile(
@@ -28,8 +36,10 @@ class Stuck(NamedTuple):
     rank: int  # the one they wait for
     waiters: list[int]
     # It has "left" (returned or yielded), is "late", is late and waits for its "gpu", waits for
-    # one of them in a "cycle", or has "yielded more" or "yielded less" often.
+    # one of them in a "cycle", or has "yielded more" or "yielded less" often. Or there is
+    # a "mismatch" between its collective and theirs.
     why: str
+    details: str = ""
 
 
 def missing(wait: Wait, ranks: Mapping[int, Progress]) -> list[int]:
@@ -66,6 +76,23 @@ def find_abandoned(waiters: Collection[Progress], finished: Mapping[int, Progres
                 for rank in missing(wait, finished) if wait.awaited else ():
                     left_waiting.setdefault(rank, set()).add(waiter.rank)
     return _most_missed(left_waiting)
+
+
+def find_mismatch(ranks: Collection[Progress]) -> Stuck | None:
+    """Proof too: blocked ranks have unlike collectives at one place in a group's sequence."""
+    by_place: dict[tuple[str, str, int], dict[int, Collective]] = {}
+    for each in sorted(ranks, key=lambda each: each.rank):
+        for collective in each.collectives:
+            by_place.setdefault(collective.place, {})[each.rank] = collective
+    lines = {each.rank: each.line for each in ranks}
+    for _, found in sorted(by_place.items(), key=lambda item: item[0][2]):
+        votes = Counter(collective.signature for collective in found.values())
+        if len(votes) > 1:
+            odd = min(found, key=lambda rank: votes[found[rank].signature])
+            others = [rank for rank in found if found[rank].signature != found[odd].signature]
+            doing = {rank: f"{found[rank].text}, at {lines[rank]}" for rank in found}
+            return Stuck(odd, others, "mismatch", describe_mismatch(doing))
+    return None
 
 
 def _most_missed(left_waiting: Mapping[int, set[int]]) -> Stuck | None:
@@ -218,6 +245,8 @@ def explain(stuck: Stuck, yielded: bool = False) -> str:
             "kernel is that slow, they wait for each other, and must make their collective calls, "
             "sends and receives in the same order."
         )
+    if stuck.why == "mismatch":
+        return f"and {waiters} {stuck.details}"
     if stuck.why == "cycle":
         return (
             f"and {waiters} wait for each other. They must make their collective calls, sends and "

@@ -7,28 +7,42 @@ None of this rests on a backend's errors: nccl raises none when a peer has left.
   nccl2 may have none. So while the rank is held up, it is taken to wait for all that it has
   posted. That blames nobody wrongly, since a peer is blamed only if its own counts fall short.
 
-The side thread makes no CUDA call, which could spoil a graph that another thread is capturing.
+A CUDA call from the side thread could spoil a graph that another thread is capturing. So it reads
+nccl's entries, which queries events, only once a collective has been stuck for a second.
 """
 
+import dataclasses
+import re
 import threading
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping
+from types import FrameType
 
 import torch
 import torch.distributed as dist
 
 from torchfoo._cluster import devices
 from torchfoo._cluster.clock import Clock
-from torchfoo._errors import debug
+from torchfoo._errors import debug, is_ours, users_frame, users_line
 from torchfoo._group.process_group import OUR_THREADS
+from torchfoo._helpers import transfer
 from torchfoo._helpers.helpers import current_device
 from torchfoo._private import cpython, pytorch
-from torchfoo._protocol.progress import MADE, SPLITS, Progress, Wait
+from torchfoo._protocol.progress import MADE, SPLITS, Collective, Progress, Wait
 from torchfoo._watch import operations
 from torchfoo._watch.activity import Activity, cpu_time, users_threads
 
 TICK = 0.25
 _NEWEST_SHOWN = (2, 16)  # the tests have shown the watch to see gloo's waits up to this torch
+_MOST_COLLECTIVES = 32  # in a report
+_KIND = re.compile(
+    "all(?:reduce|gather|toall)|reducescatter|reduce|broadcast|gather|scatter|barrier"
+)
+_POSTING_MODULES = (
+    "torch.distributed.distributed_c10d",
+    "torch.autograd.graph",
+    operations.__name__,
+)
 Counts = dict[str, dict[str, int]]
 
 # While `await_gpu` runs: how the step has ended, and whether it waits for every stream.
@@ -56,6 +70,7 @@ def await_gpu(ending: str, everything: bool) -> None:
         devices.synchronize(device, None if everything else streams)
     finally:
         _awaiting_gpu = "", False
+    transfer.check_gathered()
 
 
 def _counts() -> Counts:
@@ -83,7 +98,9 @@ class Watch:
         self._now = 0.0
         self._first_seen: dict[str, float] = {}  # of each state that the last sample saw
         self._seen: dict[str, float] = {}  # the same, for this sample
-        self._gloo_waits: tuple[object, list[Wait]] = (None, [])
+        self._entries: dict[
+            str, tuple[object, list[pytorch.Entry]]
+        ] = {}  # by backend, as last read
         self._main_cpu_time: int | None = None
 
     def sample(self, is_finished: Callable[[], bool] = lambda: False) -> Progress:
@@ -117,17 +134,49 @@ class Watch:
         waits = [wait for wait in waits if wait.seconds > 0]
         blocked = still >= 1 and any(wait.seconds >= 1 and wait.awaited for wait in waits)
         idle = self._activity.idle_seconds(bool(waits)) >= self._grace_period
-        return Progress(self._rank, counts, tuple(waits), blocked, idle, finished, ending, taken_at)
+        found = Progress(
+            self._rank, counts, tuple(waits), blocked, idle, finished, ending, taken_at
+        )
+        if not (blocked and frame):
+            return found
+        collectives = tuple(self._stuck_collectives(counts, frame))
+        return dataclasses.replace(found, collectives=collectives, line=_line_and_helper(frame))
+
+    def _unfinished(self, backend: str, state: object) -> list[pytorch.Entry]:
+        """Reading the entries can take 0.1 s, so it is done once for each `state`."""
+        if self._entries.get(backend, (None,))[0] != state:
+            self._entries[backend] = state, list(pytorch.unfinished_collectives(backend))
+        return self._entries[backend][1]
+
+    def _stuck_in_gloo(self) -> tuple[list[pytorch.Entry], float]:
+        """Its unfinished collectives if none has ended lately, and for how long none has."""
+        statuses = pytorch.unfinished_statuses("gloo")
+        if statuses and (seconds := self._age(statuses)) > 2 * TICK:
+            return self._unfinished("gloo", statuses), seconds
+        return [], 0
 
     def _waits_in_gloo(self, counts: Counts) -> Iterator[Wait]:
-        unfinished = pytorch.unfinished_statuses("gloo")
-        if unfinished and (seconds := self._age(unfinished)) > 2 * TICK:
-            if self._gloo_waits[0] != unfinished:  # reading the entries can take 0.1 s
-                self._gloo_waits = unfinished, _unfinished_in_gloo(self._rank, counts)
-            groups = pytorch.groups()
-            for wait in self._gloo_waits[1]:
-                last = operations.last_awaited(groups[wait.group], "gloo", wait.count)
-                yield wait._replace(seconds=seconds, awaited=last == wait.count)
+        """For the oldest unfinished collective of each group."""
+        (entries, seconds), groups = self._stuck_in_gloo(), pytorch.groups()
+        for name, entry in {entry.group: entry for entry in reversed(entries)}.items():
+            if "gloo" in counts.get(name, {}) and name in groups:
+                peers = [peer for peer in pytorch.members(groups[name]) if peer != self._rank]
+                count = min(entry.number, counts[name]["gloo"])
+                awaited = operations.last_awaited(groups[name], "gloo", count) == count
+                yield Wait(peers, name, "gloo", count, entry.timeout, seconds, awaited=awaited)
+
+    def _stuck_collectives(self, counts: Counts, frame: FrameType) -> Iterator[Collective]:
+        found = {"gloo": self._stuck_in_gloo()[0]}
+        statuses = pytorch.unfinished_statuses("nccl")
+        is_connecting = frame.f_globals.get("__name__") in _POSTING_MODULES
+        if is_connecting or any(self._age(status) >= 1 for status in statuses):
+            found["nccl"] = self._unfinished("nccl", (statuses, counts))
+        for backend, entries in found.items():
+            # A batch has several entries at one place, and its first stands for it.
+            by_place = {(each.group, backend, each.number): each for each in reversed(entries)}
+            for place in sorted(by_place, key=lambda place: place[2])[:_MOST_COLLECTIVES]:
+                if place[0] in counts and (collective := _describe(place, by_place[place])):
+                    yield collective
 
     def _held_up(self, still: float) -> float:
         """For how long something has shown that an operation on the GPU may be unfinished."""
@@ -153,15 +202,26 @@ def _making_group() -> list[Wait]:
     return [Wait([rank for rank in members if rank != dist.get_rank()], name, MADE, 1, timeout)]
 
 
-def _unfinished_in_gloo(rank: int, counts: Counts) -> list[Wait]:
-    """The oldest unfinished collective of each group."""
-    waits: dict[str, Wait] = {}
-    groups = pytorch.groups()
-    for name, number, timeout in pytorch.unfinished_in_gloo():
-        if "gloo" in counts.get(name, {}) and name in groups and name not in waits:
-            peers = [peer for peer in pytorch.members(groups[name]) if peer != rank]
-            waits[name] = Wait(peers, name, "gloo", min(number, counts[name]["gloo"]), timeout)
-    return list(waits.values())
+def _describe(place: tuple[str, str, int], entry: pytorch.Entry) -> Collective | None:
+    """Only reductions and broadcasts must agree in their inputs; a gather's may be uneven."""
+    if not (kind := _KIND.search(entry.name.replace("_", ""))):
+        return None
+    if "reduce" not in kind[0] and kind[0] != "broadcast":
+        return Collective(place, (kind[0],), entry.name)
+    inputs: tuple[object, ...] = entry.elements, entry.dtype
+    if kind[0] == "broadcast":  # it only moves bytes
+        inputs = (entry.elements * pytorch.width_of(entry.dtype),)
+    text = f"{entry.name} of {entry.elements} {entry.dtype}"
+    return Collective(place, (kind[0], *inputs), "barrier" if "barrier" in entry.name else text)
+
+
+def _line_and_helper(frame: FrameType) -> str:
+    """A helper is named, since it may be made of other collectives than its name says."""
+    inner, outer = frame, users_frame(frame)
+    while inner is not outer and inner.f_back and inner.f_back is not outer:
+        inner = inner.f_back
+    is_helper = is_ours(inner) and not inner.f_code.co_name.startswith(("_", "wait"))
+    return users_line(frame) + (f", for tfoo.{inner.f_code.co_name}" if is_helper else "")
 
 
 def _posted_to_nccl(rank: int, counts: Counts) -> Iterator[Wait]:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from torchfoo._helpers import mistakes, transfer
 from torchfoo._protocol.messages import CallMode
 from torchfoo._world.optimizers import follow_parameters
 
@@ -60,9 +61,13 @@ class Invocation:
 
     def step(self, how: str = "send", value: Any = None) -> tuple[bool, Any]:
         """Whether it has yielded, and its value. `how` is "send", "throw" or "close"."""
+        if not _running:
+            transfer.forget_gathered()  # by a step that failed
         _running.append(self)
         try:
             if self._generator is None:
+                if len(_running) == 1:  # not for a nested call, which only one rank may make
+                    mistakes.start_call()
                 func, args, kwargs = self._call
                 args = tuple(map(_own_object, args))
                 kwargs = {name: _own_object(value) for name, value in kwargs.items()}

@@ -1,0 +1,262 @@
+"""`make_loader`: one order of batches at every world size, and each rank's share of each batch."""
+
+import itertools
+import random
+from collections.abc import Iterator, Mapping, Sequence, Sized
+from contextlib import contextmanager, nullcontext
+from typing import Any, NamedTuple
+
+import numpy
+import torch
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
+
+from torchfoo import _checks
+from torchfoo._cluster.devices import CPU
+from torchfoo._helpers import containers, transfer
+from torchfoo._helpers.collectives import broadcast
+from torchfoo._helpers.helpers import get_rank, get_world_size
+from torchfoo._helpers.shares import share_of
+from torchfoo._private import pytorch
+
+
+def make_loader(
+    data: Any,
+    batch_size: int,
+    *,
+    shuffle: bool = False,
+    seed: int | None = None,
+    **loader_options: Any,
+) -> "Loader":
+    """A `DataLoader` that gives each rank its share of the same batches, at any world size.
+
+    Every rank must iterate it, and each iteration is a new epoch. Multiply a mean loss by its
+    `loss_weight`. Put it in a checkpoint's state, and go on from its `epoch`.
+
+    data: A map-style data set, the same in every rank.
+    batch_size: The items in a batch, of all ranks together.
+    shuffle: Whether each epoch has a new random order.
+    seed: Decides that order. By default it is drawn from torch's generator, and rank 0's counts.
+    loader_options: Those of `DataLoader`. A `sampler` gives the order for all ranks together.
+    """
+    sampler, generator = loader_options.pop("sampler", None), loader_options.pop("generator", None)
+    shuffle = shuffle is not None and _checks.flag("shuffle", shuffle)
+    _refuse_unfit(data, shuffle, sampler, loader_options)
+    batch_size = _checks.integer("batch_size", batch_size, 1)
+    drop_last = _checks.flag("drop_last", loader_options.pop("drop_last", False))
+    if seed is None:
+        device = generator.device if generator else CPU
+        seed = int(torch.randint(2**62, (), generator=generator, device=device))
+    seed = _checks.integer("seed", seed, 0)
+    return Loader(data, batch_size, shuffle, seed, sampler, drop_last, loader_options)
+
+
+def _refuse_unfit(data: Any, shuffle: bool, sampler: Any, options: dict[str, Any]) -> None:
+    is_map_style = isinstance(data, Sized) and hasattr(data, "__getitem__")
+    if isinstance(data, IterableDataset) or not is_map_style:
+        raise TypeError(
+            f"make_loader takes a map-style data set, and this {type(data).__name__} isn't one. "
+            "For an iterable data set, split it by get_rank() and use a plain DataLoader"
+        )
+    if isinstance(sampler, DistributedSampler):
+        raise ValueError(
+            "make_loader splits each batch itself. Leave the DistributedSampler out, and pass "
+            "shuffle=True"
+        )
+    if options.pop("batch_sampler", None) is not None:
+        raise ValueError(
+            "make_loader makes the batches itself. In place of a batch_sampler, pass a sampler "
+            "that gives the items in their order, or use a plain DataLoader"
+        )
+    if sampler is not None and not isinstance(sampler, Sized):
+        raise TypeError("make_loader needs a sampler that has a length: that of one epoch")
+    if sampler is not None and shuffle:
+        raise ValueError("the sampler decides the order, so leave shuffle out")
+    if not options.get("in_order", True):
+        raise ValueError("all ranks must take the batches in one order, so leave in_order out")
+
+
+class _Epoch(NamedTuple):
+    """What is left of an epoch, for one rank."""
+
+    order: Any  # every key into the data, as a range or an array
+    starts: range  # of the whole batches, in `order`
+    rank: int = 0
+    world_size: int = 1
+
+    def batch(self, start: int) -> range:
+        return range(start, min(start + self.starts.step, len(self.order)))
+
+    def share(self, start: int) -> range:
+        return share_of(self.batch(start), self.rank, self.world_size)
+
+    def keys(self, start: int) -> list[Any]:
+        """A rank with no share repeats an item, so that all take the same number of steps."""
+        places = self.share(start) or self.batch(start)[:1]
+        keys = self.order[places.start : places.stop]
+        return list(keys) if isinstance(keys, range) else keys.tolist()
+
+
+class _Shares:
+    """The batch sampler. torch keeps one for good, so each epoch is put into it."""
+
+    def __init__(self) -> None:
+        self.epoch = _Epoch(range(0), range(0))
+
+    def __iter__(self) -> Iterator[list[Any]]:
+        return map(self.epoch.keys, self.epoch.starts)
+
+
+class Loader(DataLoader[Any]):
+    """What `make_loader` gives.
+
+    epoch: The number of the epoch that is under way, or of the next if the last one has ended.
+    loss_weight: For the last batch: this rank's items times the world size, over all its items.
+    """
+
+    batch_size: int
+
+    def __init__(
+        self,
+        data: Any,
+        batch_size: int,
+        shuffle: bool,
+        seed: int,
+        sampler: Any,
+        drop_last: bool,
+        options: dict[str, Any],
+    ) -> None:
+        self._shares: Any = _Shares()
+        # With a generator of its own, it leaves alone the random numbers that dropout uses.
+        super().__init__(data, batch_sampler=self._shares, generator=torch.Generator(), **options)
+        vars(self).update(batch_size=batch_size, drop_last=drop_last)  # torch forbids setting them
+        self.epoch, self.loss_weight = 0, 1.0
+        self._seed, self._shuffle, self._sampler = seed, shuffle, sampler
+        self._position = 0  # the items of this epoch that all ranks together have been given
+        self._under_way: range | None = None  # the `starts` of the iteration that counts
+        self._epochs_sampled = 0
+
+    def __len__(self) -> int:
+        return len(self._starts(0))
+
+    def _count(self) -> int:
+        return len(self.dataset if self._sampler is None else self._sampler)  # type: ignore[arg-type]
+
+    def _starts(self, position: int) -> range:
+        end = self._count() - (self.batch_size - 1 if self.drop_last else 0)
+        return range(position, end, self.batch_size)
+
+    def state_dict(self) -> dict[str, int]:
+        """Where it is, in plain numbers that fit any world size."""
+        return {"seed": self._seed, "epoch": self.epoch, "position": self._position}
+
+    def load_state_dict(self, state: Mapping[str, int]) -> None:
+        """The next iteration goes on from `state`, and reads none of the items before it."""
+        names = self.state_dict().keys()
+        if not (isinstance(state, Mapping) and names <= state.keys()):
+            raise ValueError(f"this is no state of make_loader's, which has {', '.join(names)}")
+        self._seed, self.epoch, self._position = (_checks.integer(n, state[n], 0) for n in names)
+        self._under_way = None
+
+    def __iter__(self) -> Any:
+        rank, world_size = get_rank(), get_world_size()
+        if self.batch_size < world_size:
+            raise ValueError(
+                f"make_loader's batch_size counts all ranks' items, so it must be at least the "
+                f"world size, {world_size}, not {self.batch_size}"
+            )
+        if self._under_way is not None:  # the last iteration was left early
+            self._end_epoch()
+        self._take_rank_zeros_state()
+        self._shares.epoch = _Epoch(range(0), range(0))  # frees the last order first
+        epoch = _Epoch(self._order(), self._starts(self._position), rank, world_size)
+        self._shares.epoch, self._under_way = epoch, epoch.starts
+        self.generator.manual_seed(_mixed(self._seed, self.epoch, self._position, rank + 1))
+        # torch draws its workers' seed on the default device, which a CPU generator can't serve.
+        with nullcontext() if pytorch.default_device_type() == "cpu" else CPU:
+            return _Batches(self, epoch._replace(order=range(len(epoch.order))), super().__iter__())
+
+    def _take_rank_zeros_state(self) -> None:
+        lengths = len(self.dataset), self._count(), self.batch_size, self.drop_last  # type: ignore[arg-type]
+        by_rank = transfer.gather_small((self.state_dict(), *lengths), "make_loader")
+        names = "the data's length", "the sampler's length", "batch_size", "drop_last"
+        for index, name in enumerate(names, 1):
+            found = {rank: each[index] for rank, each in enumerate(by_rank)}
+            containers.require_same("make_loader", name, found)
+        self.load_state_dict(by_rank[0][0])
+
+    def _order(self) -> Any:
+        if self._sampler is not None:
+            return broadcast(self._sampled_order())
+        if not self._shuffle:
+            return range(self._count())
+        generator = torch.Generator().manual_seed(_mixed(self._seed, self.epoch))
+        return torch.randperm(self._count(), generator=generator, device=CPU).numpy()
+
+    def _sampled_order(self) -> Any:
+        """A sampler may have state, so after a load it is also asked for the epochs before."""
+        sampler, first = self._sampler, min(self._epochs_sampled, self.epoch)
+        is_told_epoch = hasattr(sampler, "set_epoch")
+        if is_told_epoch or isinstance(sampler, Sequence | numpy.ndarray | torch.Tensor):
+            first = self.epoch
+        for epoch in range(first, self.epoch + 1):
+            if is_told_epoch:
+                sampler.set_epoch(epoch)
+            with _seeded(_mixed(self._seed, epoch)):
+                head = list(itertools.islice(keys := iter(sampler), 1))
+                kind = numpy.int64 if head and hasattr(head[0], "__index__") else object
+                order = numpy.fromiter(itertools.chain(head, keys), kind)
+        self._epochs_sampled = self.epoch + 1
+        if len(order) != len(sampler):
+            raise ValueError(f"the sampler's length is {len(sampler)}, but it gave {len(order)}")
+        return order
+
+    def _end_epoch(self) -> None:
+        self.epoch, self._position, self._under_way = self.epoch + 1, 0, None
+
+
+class _Batches:
+    """torch's iterator, which reads ahead. The loader's state follows what the user has got."""
+
+    def __init__(self, loader: Loader, epoch: _Epoch, batches: Iterator[Any]) -> None:
+        self._loader, self._epoch, self._batches = loader, epoch, batches
+        self._starts = iter(epoch.starts)
+
+    def __iter__(self) -> "_Batches":
+        return self
+
+    def __len__(self) -> int:
+        return len(self._epoch.starts)
+
+    def __next__(self) -> Any:
+        loader, epoch = self._loader, self._epoch
+        is_latest = loader._under_way is epoch.starts
+        if (start := next(self._starts, None)) is None:
+            next(self._batches, None)  # which ends its workers
+            if is_latest:
+                loader._end_epoch()
+            raise StopIteration
+        items, whole = next(self._batches), epoch.batch(start)
+        loader.loss_weight = len(epoch.share(start)) * epoch.world_size / len(whole)
+        if is_latest:
+            loader._position = whole.stop
+        return items
+
+
+def _mixed(*numbers: int) -> int:
+    """One seed. With a sum, a run's second epoch would be the first of the next seed's run."""
+    return int(numpy.random.SeedSequence(numbers).generate_state(1)[0])
+
+
+@contextmanager
+def _seeded(seed: int) -> Iterator[None]:
+    """Inside, the global generators give the same numbers in every rank and after a resume."""
+    states = torch.get_rng_state(), numpy.random.get_state(legacy=False), random.getstate()
+    try:
+        torch.default_generator.manual_seed(seed)
+        numpy.random.seed(seed)
+        random.seed(seed)
+        yield
+    finally:
+        torch.set_rng_state(states[0])
+        numpy.random.set_state(states[1])
+        random.setstate(states[2])
