@@ -3,7 +3,7 @@
 import torch
 from sklearn.datasets import load_digits
 from torch import nn
-from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
+from torch.utils.data import DataLoader, TensorDataset
 
 import torchfoo as tfoo
 
@@ -33,12 +33,12 @@ def accuracy(model, data):
 def train(model, data, held_out, epochs):
     device, ddp = tfoo.current_device(), tfoo.make_ddp(model)
     optimizer = torch.optim.AdamW(ddp.parameters(), lr=3e-3)
-    sampler = DistributedSampler(data, tfoo.get_world_size(), tfoo.get_rank())
+    loader = tfoo.make_loader(data, batch_size=64, shuffle=True)  # 64 in all, on any ranks
     log(f"training on {tfoo.get_world_size()} ranks ({device.type})")
     for epoch in range(1, epochs + 1):
-        sampler.set_epoch(epoch)
-        for images, labels in DataLoader(data, batch_size=32, sampler=sampler):
+        for images, labels in loader:
             loss = nn.functional.cross_entropy(ddp(images.to(device)), labels.to(device))
+            loss = loss * loader.loss_weight  # the ranks' shares may differ in size
             optimizer.zero_grad()
             loss.backward()
             optimizer.step()

@@ -1,4 +1,4 @@
-"""Seeded random programs that are healthy, and the same with one operation missing or stray.
+"""Seeded random programs that are healthy, and the same with an operation missing, stray or odd.
 
 A program is one list of steps for each rank, cut from a single global order, so it can't deadlock.
 On GPUs the programs also queue long kernels, use side streams, and leave results unread.
@@ -18,6 +18,8 @@ import torch.distributed as dist
 import torchfoo as tfoo
 
 GPUS = torch.cuda.device_count()
+SLOW = ("delay", "thread", "uneven")  # left out of programs that have a short timeout
+KINDS = ["all_reduce", "barrier", "all_gather"]
 WAYS = ["plain", "plain", "async", *["unread", "side stream"] * (GPUS > 1)]
 
 
@@ -32,7 +34,7 @@ def healthy(seed):
     size = rng.randint(2, min(GPUS, 4) if GPUS > 1 else 4)
     everyone = list(range(size))
     members = [everyone, *(sorted(rng.sample(everyone, rng.randint(2, size))) for _ in range(3))]
-    groups = [(ranks, rng.choice(["all_reduce", "barrier", "all_gather"])) for ranks in members]
+    groups = [(ranks, rng.choice(KINDS)) for ranks in members]
     steps, present, slow = [[] for _ in everyone], everyone.copy(), 2
     for tag in range(1, rng.randint(8, 30)):
         kind = rng.choices(["collective", "message", "any", "delay", "leave"], [6, 6, 2, 3, 1])[0]
@@ -58,13 +60,15 @@ def healthy(seed):
             present.remove(one)
     for rank in members[3] if rng.random() < 0.3 else ():
         steps[rank].append(("thread", rng.choice([0, 0.5, 2]), rng.random() < 0.5))
+    for own in steps if rng.random() < 0.2 else ():  # unlike sizes, while rank 0 is away
+        own.insert(0, ("uneven", 2.5))
     return Program(size, groups, steps)
 
 
 def broken(seed):
     """A program, and the rank that lacks an operation. Nobody could name a sender to `any`."""
     program, rng = healthy(seed), random.Random(seed)
-    steps = [[step for step in own if step[0] not in ("delay", "thread")] for own in program.steps]
+    steps = [[step for step in own if step[0] not in SLOW] for own in program.steps]
     kinds = "collective", "send", "recv"
     places = [(r, n) for r, own in enumerate(steps) for n, s in enumerate(own) if s[0] in kinds]
     if not places:
@@ -78,6 +82,18 @@ def broken(seed):
     return program._replace(steps=steps), victim
 
 
+def swapped(seed):
+    """A healthy program, and then one rank makes another collective than the rest do."""
+    program, rng = healthy(seed), random.Random(seed)
+    victim, (odd, usual) = rng.randrange(program.size), rng.sample(KINDS, 2)
+    if GPUS > 1 and {odd, usual} == {"all_reduce", "barrier"}:  # under nccl those are one
+        odd = "all_gather"
+    steps = [[step for step in own if step[0] not in SLOW] for own in program.steps]
+    for rank, own in enumerate(steps):
+        own.append(("any kind", odd if rank == victim else usual, rng.choice(WAYS)))
+    return program._replace(steps=steps), victim
+
+
 def execute(program):
     groups = [None, *(dist.new_group(ranks) for ranks, _ in program.groups[1:])]
     device, sums = tfoo.current_device(), []
@@ -85,11 +101,12 @@ def execute(program):
     def one():
         return torch.ones(1, device=device)
 
-    def collective(number, way="plain"):
+    def collective(number, way="plain", other_kind=None):
         if way == "side stream":
             with torch.cuda.stream(torch.cuda.Stream()):
-                return collective(number, "unread")
+                return collective(number, "unread", other_kind)
         (ranks, kind), value = program.groups[number], one()
+        kind = other_kind or kind
         arguments = {"all_reduce": [value], "barrier": []}
         arguments["all_gather"] = [[one() for _ in ranks], value]
         work = getattr(dist, kind)(*arguments[kind], group=groups[number], async_op=way == "async")
@@ -102,6 +119,13 @@ def execute(program):
         match step:
             case "collective", number, way:
                 collective(number, way)
+            case "any kind", kind, way:
+                collective(0, way, kind)
+            case "uneven", seconds:
+                rank, size = tfoo.get_rank(), program.size
+                time.sleep(seconds * (rank == 0))
+                sizes, sent = range(1, size + 1), one().repeat((rank + 1) * size)
+                dist.all_to_all_single(one().repeat(sum(sizes)), sent, [*sizes], [rank + 1] * size)
             case ("send" | "recv") as kind, peer, True:
                 getattr(dist, f"i{kind}")(one(), peer).wait()
             case ("send" | "recv") as kind, peer, False:
@@ -149,6 +173,16 @@ def run_broken(seed):
     except Exception as error:
         return repr(error)
     return "no error"
+
+
+def run_swapped(seed):
+    """Whether the error comes with no timeout, and lists the odd rank's operation."""
+    program, victim = swapped(seed)
+    try:
+        tfoo.launch(execute, (program,), world_size=program.size, timeout=60, grace_period=1)
+    except tfoo.WorkerStuckError as error:
+        return f"  rank {victim}: {program.steps[victim][-1][1]}" in str(error)
+    return False
 
 
 if __name__ == "__main__" and sys.argv[1] == "broken":

@@ -1,6 +1,6 @@
 """Random programs, by us and under torchrun: `soak_programs.py [COUNT [FIRST SEED]]`.
 
-Fails on a false alarm in a healthy program, or a wrong name for one that lacks an operation.
+Fails on a false alarm in a healthy program, or a wrong name for one that is at fault.
 """
 
 import os
@@ -49,6 +49,8 @@ def main(count=300, first=0):
     with ThreadPoolExecutor(6) as pool:  # the programs mostly sleep
         ours = sum(pool.map(healthy_by_us, seeds))
         verdicts = dict(zip(seeds, pool.map(programs.run_broken, seeds), strict=True))
+        swaps = list(pool.map(programs.run_swapped, seeds[: count // 5]))
+    print(f"swapped, by us: {sum(swaps)} of {len(swaps)} named")
     wrong = {seed: text for seed, text in verdicts.items() if text not in programs.RIGHT}
     print(f"healthy, by us: {ours} of {count}")
     print(
@@ -61,7 +63,7 @@ def main(count=300, first=0):
         named = sum(pool.map(broken_under_torchrun, sample))
     print(f"healthy, under torchrun: {theirs} of {count}")
     print(f"broken, under torchrun: {named} of {len(sample)} named")
-    return bool(wrong) or (ours, theirs, named) != (count, count, len(sample))
+    return bool(wrong) or not all(swaps) or (ours, theirs, named) != (count, count, len(sample))
 
 
 if __name__ == "__main__":

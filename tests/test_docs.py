@@ -18,6 +18,7 @@ from torchfoo._mirror import settings as caller_settings
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 TUTORIAL = sorted((ROOT / "examples/tutorial").glob("*.py"))
+NEED_LIBRARIES = {"recipes.md"}
 ON_THE_TEST_BED = {"clusters.md"}  # see test_cluster.py
 
 
@@ -81,7 +82,11 @@ def test_the_tutorial_shows_what_changes_from_script_to_script():
 
 @pytest.mark.parametrize(
     "page",
-    [page for page in PAGES if blocks(page, "python") and page.name not in ON_THE_TEST_BED],
+    [
+        pytest.param(page, marks=[pytest.mark.integration] * (page.name in NEED_LIBRARIES))
+        for page in PAGES
+        if blocks(page, "python") and page.name not in ON_THE_TEST_BED
+    ],
     ids=lambda page: page.name,
 )
 @pytest.mark.example

@@ -39,3 +39,29 @@ def test_fine_tuning_distilgpt2_and_generating_from_it():
         losses = list(ranks.run(fine_tune, model, tokens))
         assert losses[-1] < losses[0] / 4
         assert ranks.run(generate, model) == [PROMPT + ENDING] * 2
+
+
+def test_lora_gives_the_same_losses_on_one_rank_and_two():
+    from peft import LoraConfig, get_peft_model
+    from transformers import AutoModelForCausalLM
+
+    def fine_tune(rows):
+        torch.manual_seed(0)
+        no_dropout = dict.fromkeys(["resid_pdrop", "embd_pdrop", "attn_pdrop"], 0)
+        with tfoo.rank_zero_first():
+            model = AutoModelForCausalLM.from_pretrained(NAME, **no_dropout)
+        config = LoraConfig(r=4, target_modules=["c_attn"], fan_in_fan_out=True)
+        ddp = tfoo.make_ddp(get_peft_model(model, config).train())
+        optimizer = torch.optim.AdamW([p for p in ddp.parameters() if p.requires_grad], lr=3e-3)
+        loader = tfoo.make_loader(rows, 3, shuffle=True)  # uneven shares, and then an empty one
+        for tokens in (batch.to(tfoo.current_device()) for _ in range(3) for batch in loader):
+            loss = ddp(tokens, labels=tokens).loss * loader.loss_weight
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+            yield tfoo.all_reduce(loss.item())
+
+    rows = torch.arange(1000, 1032).view(4, 8)
+    one, two = (list(tfoo.parallelize(size)(fine_tune)(rows)) for size in (1, 2))
+    assert two == pytest.approx(one, rel=1e-4)
+    assert 3 * one[4] + one[5] < 3 * one[0] + one[1]

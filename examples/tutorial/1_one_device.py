@@ -7,7 +7,7 @@ from torch.utils.data import DataLoader, TensorDataset
 parser = argparse.ArgumentParser(description="Fit a small network to a synthetic function.")
 parser.add_argument("epochs", type=int)
 parser.add_argument("save_every", type=int, help="epochs between two saves")
-parser.add_argument("--batch-size", type=int, default=32, help="for each device")
+parser.add_argument("--batch-size", type=int, default=64, help="for all devices together")
 parser.add_argument("--snapshot", default="model.pt", help="where to save")
 args = parser.parse_args()
 

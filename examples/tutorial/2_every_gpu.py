@@ -2,14 +2,14 @@ import argparse
 
 import torch
 from torch import nn
-from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
+from torch.utils.data import TensorDataset
 
 import torchfoo as tfoo
 
 parser = argparse.ArgumentParser(description="Fit a small network to a synthetic function.")
 parser.add_argument("epochs", type=int)
 parser.add_argument("save_every", type=int, help="epochs between two saves")
-parser.add_argument("--batch-size", type=int, default=32, help="for each device")
+parser.add_argument("--batch-size", type=int, default=64, help="for all devices together")
 parser.add_argument("--snapshot", default="model.pt", help="where to save")
 args = parser.parse_args()
 
@@ -21,12 +21,11 @@ def train(data, args):
     device, ranks = tfoo.current_device(), tfoo.get_world_size()
     model = tfoo.make_ddp(model)
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
-    sampler = DistributedSampler(data, ranks, tfoo.get_rank())
-    loader = DataLoader(data, args.batch_size, sampler=sampler)
+    loader = tfoo.make_loader(data, args.batch_size, shuffle=True)
     for epoch in range(args.epochs):
-        sampler.set_epoch(epoch)
         for inputs, targets in loader:
             loss = nn.functional.mse_loss(model(inputs.to(device)), targets.to(device))
+            loss = loss * loader.loss_weight
             optimizer.zero_grad()
             loss.backward()
             optimizer.step()

@@ -2,14 +2,14 @@ import argparse
 
 import torch
 from torch import nn
-from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
+from torch.utils.data import TensorDataset
 
 import torchfoo as tfoo
 
 parser = argparse.ArgumentParser(description="Fit a small network to a synthetic function.")
 parser.add_argument("epochs", type=int)
 parser.add_argument("save_every", type=int, help="epochs between two saves")
-parser.add_argument("--batch-size", type=int, default=32, help="for each device")
+parser.add_argument("--batch-size", type=int, default=64, help="for all devices together")
 parser.add_argument("--snapshot", default="snapshot.pt", help="where to save")
 parser.add_argument("--hosts", nargs="+", help="names that ssh can reach")
 args = parser.parse_args()
@@ -22,22 +22,19 @@ def train(data, args):
     device, ranks = tfoo.current_device(), tfoo.get_world_size()
     model = tfoo.make_ddp(model, find_unused_parameters=ranks > 2)  # for exact resuming
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
-    sampler = DistributedSampler(data, ranks, tfoo.get_rank())
-    loader = DataLoader(data, args.batch_size, sampler=sampler)
-    state = {"model": model, "optimizer": optimizer}
-    saved = tfoo.load_checkpoint(args.snapshot, state, per_rank={})
-    for epoch in range(saved["epoch"] + 1 if saved else 0, args.epochs):
-        sampler.set_epoch(epoch)
+    loader = tfoo.make_loader(data, args.batch_size, shuffle=True)
+    state = {"model": model, "optimizer": optimizer, "loader": loader}
+    tfoo.load_checkpoint(args.snapshot, state, per_rank={})
+    for epoch in range(loader.epoch, args.epochs):
         for inputs, targets in loader:
             loss = nn.functional.mse_loss(model(inputs.to(device)), targets.to(device))
+            loss = loss * loader.loss_weight
             optimizer.zero_grad()
             loss.backward()
             optimizer.step()
         tfoo.rank_zero_only(print)(f"epoch {epoch} on {ranks} ranks: {tfoo.all_reduce(loss):.4f}")
         if (epoch + 1) % args.save_every == 0:
-            tfoo.save_checkpoint(
-                args.snapshot, {**state, "epoch": epoch}, per_rank={}, per_host=True
-            )
+            tfoo.save_checkpoint(args.snapshot, state, per_rank={}, per_host=True)
 
 
 inputs = torch.randn(2048, 20, generator=torch.Generator().manual_seed(0))

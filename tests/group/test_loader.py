@@ -1,0 +1,294 @@
+"""`make_loader` and `no_sync`: the same training on any number of ranks."""
+
+import copy
+import itertools
+import os
+import random
+
+import numpy
+import pytest
+import torch
+from support import run, torchrun, write
+from torch import nn
+from torch.utils import data as torch_data
+
+import torchfoo as tfoo
+
+SIZES = [size for size in (2, 3, 5) if size <= (torch.cuda.device_count() or 5)] or [2]
+
+
+def problem(length, seed=0):
+    torch.manual_seed(seed)
+    model = nn.Sequential(nn.Linear(3, 6), nn.Tanh(), nn.Linear(6, 1)).double()
+    return model, torch.randn(length, 4, dtype=torch.float64)
+
+
+def loss_of(model, rows):
+    return (model(rows[:, :3]) - rows[:, 3:]).square().mean()
+
+
+def train(model, data, batch_size, path=None, crash_at=None, sharded=False, **options):
+    if sharded:
+        from torch.distributed.fsdp import fully_shard
+    wrapped = fully_shard(model) if sharded else tfoo.make_ddp(model)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
+    loader = tfoo.make_loader(data, batch_size, **options)
+    state, steps = {"model": model, "optimizer": optimizer, "loader": loader}, itertools.count(1)
+    if path:
+        tfoo.load_checkpoint(path, state)
+    for _ in range(loader.epoch, 3):
+        for rows in loader:
+            optimizer.zero_grad()
+            (loss_of(wrapped, rows.to(tfoo.current_device())) * loader.loss_weight).backward()
+            optimizer.step()
+            if path:
+                tfoo.save_checkpoint(path, state)
+            if next(steps) == crash_at:
+                tfoo.barrier()
+                os._exit(1)
+    return [(p.full_tensor() if sharded else p).detach().cpu() for p in model.parameters()]
+
+
+def plain_loop(model, data, batch_size, **options):
+    """With no torchfoo in it, but for the order of the indices."""
+    model, order = copy.deepcopy(model), tfoo.make_loader(range(len(data)), batch_size, **options)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
+    for indices in [indices for _ in range(3) for indices in order]:
+        optimizer.zero_grad()
+        loss_of(model, data[indices]).backward()
+        optimizer.step()
+    return [parameter.detach() for parameter in model.parameters()]
+
+
+def assert_same(found, expected):
+    torch.testing.assert_close(found, expected, rtol=0, atol=1e-9)
+
+
+@pytest.mark.parametrize("size", [1, *SIZES])
+def test_any_number_of_ranks_trains_as_a_plain_loop_does(size):
+    rng = random.Random(size)
+    with tfoo.Ranks(size) as ranks:
+        for length in [1, size + 1, *(rng.randint(2, 40) for _ in range(6))]:
+            model, data = problem(length, rng.randrange(99))
+            options = {name: rng.random() < 0.5 for name in ("shuffle", "drop_last")}
+            arguments = model, data, rng.choice([size, rng.randint(size, 20)])
+            expected = plain_loop(*arguments, seed=1, **options)
+            assert_same(ranks.run(train, *arguments, seed=1, **options), expected)
+
+
+@pytest.mark.parametrize(
+    ("more", "crash_at"),
+    [
+        ({}, 6),
+        ({}, 4),  # an epoch's last batch
+        ({"num_workers": 1}, 6),
+        pytest.param({"num_workers": 2, "persistent_workers": True}, 3, marks=pytest.mark.slow),
+        pytest.param({"sharded": True}, 6, marks=pytest.mark.slow),
+    ],
+    ids=str,
+)
+@pytest.mark.leaves_files  # a killed rank can't remove multiprocessing's folder
+def test_a_run_that_is_killed_on_three_ranks_goes_on_with_two(more, crash_at):
+    arguments, options = (*problem(22), 7), {"shuffle": True, "path": "last.pt", **more}
+    with pytest.raises(tfoo.WorkerDiedError):
+        tfoo.parallelize(3)(train)(*arguments, seed=5, crash_at=crash_at, **options)
+    assert torch.load("last.pt")["loader"]["epoch"] == (crash_at - 1) // 4
+    resumed = tfoo.parallelize(2)(train)(*arguments, **options)
+    assert_same(resumed, plain_loop(*arguments, shuffle=True, seed=5))
+
+
+@pytest.mark.gpu(2)
+def test_fsdp2_and_persistent_workers_on_gpus():
+    arguments, options = (*problem(11), 5), {"shuffle": True, "seed": 3}
+    more = {"sharded": True, "num_workers": 1, "persistent_workers": True, "pin_memory": True}
+    found = tfoo.parallelize(2)(train)(*arguments, **options, **more)
+    assert_same(found, plain_loop(*arguments, **options))
+
+
+@pytest.mark.slow
+@pytest.mark.leaves_files
+def test_under_a_launcher():
+    path = write(f"""
+        sys.path[:0] = {[os.path.dirname(__file__), os.path.dirname(os.path.dirname(__file__))]}
+        from test_loader import problem, train
+        found = tfoo.parallelize()(train)(*problem(10), 4, shuffle=True, seed=2)
+        tfoo.rank_zero_only(torch.save)(found, "found.pt")
+    """)
+    run(*torchrun("--nproc-per-node=3"), path)
+    assert_same(torch.load("found.pt"), plain_loop(*problem(10), 4, shuffle=True, seed=2))
+
+
+def test_a_resume_with_dropout_is_the_same_bit_for_bit():
+    def fit(path, crash_at=None):
+        torch.manual_seed(tfoo.get_rank())
+        model = tfoo.make_ddp(nn.Sequential(nn.Dropout(), nn.Linear(4, 1)).double())
+        optimizer = torch.optim.AdamW(model.parameters())
+        loader = tfoo.make_loader(data, 4, shuffle=True)
+        state = {"model": model, "optimizer": optimizer, "loader": loader}
+        tfoo.load_checkpoint(path, state, per_rank={})
+        for step, rows in enumerate(rows for _ in range(loader.epoch, 3) for rows in loader):
+            optimizer.zero_grad()
+            (model(rows.to(tfoo.current_device())).mean() * loader.loss_weight).backward()
+            optimizer.step()
+            tfoo.save_checkpoint(path, state, per_rank={})
+            if step == crash_at and not tfoo.get_restart_count():
+                os._exit(1)
+        return model.module[1].weight
+
+    data, fit = problem(11)[1], tfoo.parallelize(2, max_restarts=1)(fit)
+    assert torch.equal(fit("whole.pt"), fit("broken.pt", crash_at=4))
+
+
+def epochs(loader, count=2):
+    return [[batch.tolist() for batch in loader] for _ in range(count)]
+
+
+def test_shares_weights_and_the_last_batch():
+    def take(loader):
+        return len(loader), [(batch.tolist(), loader.loss_weight) for batch in loader]
+
+    assert list(tfoo.launch(take, (tfoo.make_loader(range(5), "4"),), world_size=3)) == [
+        (2, [([0, 1], 1.5), ([4], 3)]),
+        (2, [([2], 0.75), ([4], 0)]),
+        (2, [([3], 0.75), ([4], 0)]),
+    ]
+
+
+class Counting:
+    """A sampler with state of its own."""
+
+    def __init__(self):
+        self.calls = 0
+
+    def __len__(self):
+        return 6
+
+    def __iter__(self):
+        self.calls += 1
+        return ((self.calls + index) % 9 for index in range(6))
+
+
+ORDERS = {
+    "shuffle": lambda: {"shuffle": True},
+    "weighted": lambda: {"sampler": torch_data.WeightedRandomSampler(range(1, 10), 8)},
+    "own generator": lambda: {
+        "sampler": torch_data.RandomSampler(range(9), generator=torch.Generator().manual_seed(0))
+    },
+    "own state": lambda: {"sampler": Counting()},
+    "a tensor": lambda: {"sampler": torch.tensor([8, 1, 4, 4, 0, 2])},
+}
+
+
+def test_every_order_is_the_same_on_two_ranks_and_after_a_load():
+    def make(order):
+        torch.manual_seed(tfoo.get_rank())  # rank 0's decides
+        return tfoo.make_loader(range(9), 4, drop_last=True, **ORDERS[order]())
+
+    def joined(order):
+        loader = make(order)
+        found = [[tfoo.all_concat(batch).tolist() for batch in loader] for _ in range(3)]
+        return found, tfoo.all_gather(loader.state_dict())
+
+    with tfoo.Ranks(2) as ranks:
+        for order in ORDERS:
+            whole = epochs(alone := make(order), 3)
+            assert ranks.run(joined, order) == (whole, [alone.state_dict()] * 2)
+            assert (whole[0] == whole[1]) == (order == "a tensor")
+            resumed = make(order)
+            resumed.load_state_dict({**alone.state_dict(), "epoch": 1, "position": 4})
+            assert epochs(resumed) == [whole[1][1:], whole[2]]
+
+
+def test_a_load_reads_nothing_that_it_skips_and_a_break_ends_the_epoch():
+    class Data:
+        def __len__(self):
+            return 10
+
+        def __getitem__(self, index):
+            read.append(index)
+            return index
+
+    read, first, second = [], *(tfoo.make_loader(Data(), 3, shuffle=True) for _ in range(2))
+    seen = next(iter(first)).tolist()
+    second.load_state_dict(first.state_dict())
+    assert sorted(itertools.chain(seen, *epochs(second, 1)[0])) == sorted(read) == list(range(10))
+    assert (first.epoch, second.epoch) == (0, 1)
+    assert epochs(first) == epochs(second)
+    assert isinstance(first, torch_data.DataLoader) and first.batch_size == 3
+
+
+def test_iterating_leaves_the_global_generators_alone():
+    loader = tfoo.make_loader(range(9), 4, **ORDERS["weighted"]())
+    torch.manual_seed(0), numpy.random.seed(0)
+    epochs(loader)
+    assert torch.equal(torch.get_rng_state(), torch.Generator().manual_seed(0).get_state())
+    assert numpy.random.rand() == numpy.random.RandomState(0).rand()
+
+
+def test_each_ranks_workers_have_seeds_of_their_own():
+    def draws():
+        def draw(_):
+            return torch.rand(()).item()
+
+        loader = tfoo.make_loader(range(4), 2, num_workers=2, collate_fn=draw)
+        return [*loader, *loader]
+
+    assert len({draw for each in tfoo.launch(draws, world_size=2) for draw in each}) == 8
+
+
+@pytest.mark.parametrize(
+    ("length", "batch_size", "words"),
+    [(lambda: 4 + tfoo.get_rank(), 2, "differ in the data's length"), (lambda: 4, 1, "at least")],
+)
+def test_what_only_ranks_can_see_is_refused_on_all(length, batch_size, words):
+    def iterate():
+        with pytest.raises(ValueError, match=words):
+            iter(tfoo.make_loader(range(length()), batch_size))
+
+    tfoo.launch(iterate, world_size=2)
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"data": torch_data.ChainDataset([])}, "plain DataLoader"),
+        ({"data": iter([1])}, "map-style"),
+        ({"sampler": torch_data.DistributedSampler([1], 1, 0)}, "shuffle=True"),
+        ({"batch_sampler": [[0]]}, "pass a sampler"),
+        ({"sampler": itertools.count()}, "has a length"),
+        ({"sampler": [0], "shuffle": True}, "leave shuffle out"),
+        ({"in_order": False}, "one order"),
+        ({"batch_size": 0}, "batch_size must be at least 1"),
+        ({"seed": 0.5}, "seed must be an integer"),
+    ],
+)
+def test_bad_input(options, words):
+    with pytest.raises((TypeError, ValueError), match=words):
+        tfoo.make_loader(**{"data": [1], "batch_size": 1, **options})
+
+
+@pytest.mark.parametrize(
+    "kind",
+    ["plain", "ddp", *(pytest.param(k, marks=pytest.mark.slow) for k in ("fsdp", "compiled"))],
+)
+def test_no_sync_holds_gradients_back_until_the_last_pass(kind):
+    def accumulate(model):
+        if kind == "fsdp":
+            from torch.distributed.fsdp import fully_shard
+        model.to(device := tfoo.current_device())
+        wrapped = fully_shard(model) if kind == "fsdp" else model
+        wrapped = tfoo.make_ddp(model) if kind in ("ddp", "compiled") else wrapped
+        wrapped = torch.compile(wrapped, backend="eager") if kind == "compiled" else wrapped
+        inputs, found = torch.full((2,), 1.0 + tfoo.get_rank(), device=device), []
+        for is_last in False, True:
+            with tfoo.no_sync(wrapped, enabled=not is_last):
+                with tfoo.no_sync(wrapped):
+                    pass
+                wrapped(inputs).sum().backward()
+            grad = model.weight.grad
+            grad = grad.full_tensor() if hasattr(grad, "full_tensor") else grad
+            found.append(None if grad is None else grad[0, 0].item())
+        return found
+
+    expected = {"plain": [1, 2], "fsdp": [None, 3]}.get(kind, [1, 3])
+    assert tfoo.parallelize(2)(accumulate)(nn.Linear(2, 2)) == expected
