@@ -1,6 +1,7 @@
 """Ranks whose collectives, or whose values for `all_reduce`, don't fit together."""
 
 import random
+import re
 import time
 
 import numpy
@@ -14,7 +15,7 @@ import torchfoo as tfoo
 OPERATIONS = {
     "all_reduce": lambda: dist.all_reduce(ones(8)),
     "barrier": lambda: dist.barrier(),
-    "broadcast": lambda: dist.broadcast(ones(8), 0),
+    "broadcast": lambda: dist.broadcast(ones(80), 0),
     "all_gather": lambda: dist.all_gather([ones(8), ones(8)], ones(8)),
     "tfoo.all_gather": lambda: tfoo.all_gather(1),
     "tfoo.all_reduce": lambda: tfoo.all_reduce(1),
@@ -54,7 +55,9 @@ def test_unlike_sizes_are_proof_while_a_third_rank_is_away():
         tfoo.barrier()
         if tfoo.get_rank() == 2:
             time.sleep(1000)
-        dist.reduce(value := ones(4 + tfoo.get_rank()), 2)
+        value = ones(4 + tfoo.get_rank())
+        # nccl may finish a small `reduce` alone, and gloo's `all_reduce` may abort a rank.
+        dist.all_reduce(value) if value.is_cuda else dist.reduce(value, 2)
         return value.sum().item()
 
     with pytest.raises(tfoo.WorkerStuckError, match=r"(?s)reduce of 4 Float.*reduce of 5 Float"):
@@ -92,7 +95,7 @@ def test_an_extra_batch_under_a_launcher():
         train()
     """)
     errors = run(*torchrun("--nproc-per-node=2"), path, check=False).stderr
-    assert "rank 0: all_reduce of 5 Float" in errors and "for tfoo.all_gather" in errors
+    assert re.search(r"rank 0: .*all_reduce.*\n.*rank 1: .*all_gather", errors), errors
 
 
 DTYPES = ["bool", *(f"{u}int{bits}" for u in ("", "u") for bits in (8, 16, 32, 64))]

@@ -24,9 +24,10 @@ Piece = torch.Tensor | memoryview  # of bytes, in one dimension
 
 _CHUNK = 8 << 20
 _WORTH_A_COLLECTIVE = 1 << 17  # bytes; shorter parts travel faster padded, all in one
-_SLOT = 256  # bytes for each rank in `gather_small`'s one collective; the first 8 hold the length
+_SLOT = 256  # bytes for each rank in `gather_small`'s one collective
+_MARK = b"tfoo"  # starts a slot. Four bytes of length follow, and then the data.
 Layout = list[tuple[int, str | None]]  # each piece's size and, for a tensor's, its type of device
-_unchecked = deque[tuple[Readback, Callable[[list[Any]], object], str]]()  # with the user's line
+_unchecked = deque[tuple[Readback, str, Callable[[list[Any]], object], str]]()
 
 
 def rank_and_size() -> tuple[int, int]:
@@ -107,7 +108,7 @@ def gather_small(value: Any, purpose: str) -> list[Any]:
     data = pickle.dumps((purpose, value))
     slots = _post_slots(data).cpu().numpy()
     check_gathered()
-    if (found := _open_slots(slots)) is None:
+    if (found := _open_slots(slots, purpose)) is None:
         buffers = [[memoryview(bytearray(_size_in(slot)))] for slot in slots]
         gather_into(buffers, [memoryview(data)])
         found = [pickle.loads(buffer) for (buffer,) in buffers]
@@ -121,15 +122,15 @@ def gather_later(value: Any, purpose: str, check: Callable[[list[Any]], object])
         check(gather_small(value, purpose))
     else:
         check_gathered()
-        _unchecked.append((Readback(_post_slots(data)), check, users_line()))
+        _unchecked.append((Readback(_post_slots(data)), purpose, check, users_line()))
 
 
 def check_gathered() -> None:
     """Run the checks of `gather_later` whose values have arrived."""
     while _unchecked and _unchecked[0][0].is_ready():
-        slots, check, line = _unchecked.popleft()
+        slots, purpose, check, line = _unchecked.popleft()
         try:
-            if (found := _open_slots(slots.value.numpy())) is None:
+            if (found := _open_slots(slots.value.numpy(), purpose)) is None:
                 raise ValueError("the ranks differ in what they gave to a collective")
             check(_values_for_one_purpose(found))
         except (ValueError, WorkerStuckError) as error:
@@ -145,7 +146,7 @@ def forget_gathered() -> None:
 def _post_slots(data: bytes) -> torch.Tensor:
     """Gives a row from each rank, with the length of its `data` and the start of it."""
     device, ranks = carrier(CPU), dist.get_world_size()
-    slot = bytearray((len(data).to_bytes(8, "big") + data)[:_SLOT].ljust(_SLOT))
+    slot = bytearray((_MARK + len(data).to_bytes(4, "big") + data)[:_SLOT].ljust(_SLOT))
     table = torch.empty(ranks, _SLOT, dtype=torch.uint8, device=device)
     if device == CPU:  # gloo does this in one step, and all_gather in several
         dist.all_to_all_single(table, _as_tensor(memoryview(slot * ranks)).view_as(table))
@@ -156,11 +157,15 @@ def _post_slots(data: bytes) -> torch.Tensor:
 
 
 def _size_in(slot: Any) -> int:
-    return int.from_bytes(slot[:8].data, "big")
+    return int.from_bytes(slot[4:8].data, "big")
 
 
-def _open_slots(slots: Any) -> list[Any] | None:
+def _open_slots(slots: Any, purpose: str) -> list[Any] | None:
     """`None` if a rank's data was too long for its slot."""
+    # nccl pairs collectives by their order alone, and may finish one that has met another kind.
+    if strays := [rank for rank, slot in enumerate(slots) if slot[:4].tobytes() != _MARK]:
+        doing = dict.fromkeys(strays, "another collective, such as DDP's all_reduce")
+        raise _mismatch(strays[0], {**doing, dist.get_rank(): f"{purpose}, at {users_line()}"})
     if max(map(_size_in, slots)) > _SLOT - 8:
         return None
     return [pickle.loads(slot[8:].data) for slot in slots]
@@ -174,9 +179,12 @@ def _values_for_one_purpose(found: list[Any]) -> list[Any]:
     if carrier(CPU) == CPU:  # on a GPU, a rank may have gone on to other collectives
         lines = gather_small(users_line(), "naming a mismatch")
         doing = {rank: f"{doing[rank]}, at {line}" for rank, line in enumerate(lines)}
-    odd = min(doing, key=lambda rank: purposes.count(purposes[rank]))
+    raise _mismatch(min(doing, key=lambda rank: purposes.count(purposes[rank])), doing)
+
+
+def _mismatch(odd: int, doing: dict[int, str]) -> WorkerStuckError:
     host = info.roster.locations[odd].host if (info := group_info()) else ""
-    raise WorkerStuckError(f"the ranks {describe_mismatch(doing)}", odd, host)
+    return WorkerStuckError(f"the ranks {describe_mismatch(doing)}", odd, host)
 
 
 def _chunks(pieces: Sequence[Piece], width: int) -> Iterator[list[tuple[int, Piece]]]:

@@ -102,7 +102,7 @@ class Peers:
                     raise failure
                 if pause > 0.05 and not finished and not users_threads(but=self.older_threads):
                     finished = True
-                    self._append(f"{key}/finished", waits.snapshot(self._rank, finished))
+                    self._append(f"{key}/finished", waits.last_report(self._rank))
                 time.sleep(pause := min(pause * 1.3, waits.TICK))
                 arrived = self.store.add(key, 0)
             reports = dict(self._read(f"{key}/reports"))
@@ -238,7 +238,7 @@ class Peers:
             return
         found = stuck.find_abandoned([own], finished)
         if own.collectives and not found:
-            found = stuck.find_mismatch(self._everyones_progress().values())
+            found = stuck.find_mismatch({**self._everyones_progress(), **finished}.values())
         if overdue and not found:
             found = stuck.find_late(self._rank, overdue, self._everyones_progress(), finished)
         if found:

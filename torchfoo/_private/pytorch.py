@@ -166,6 +166,7 @@ class Entry(NamedTuple):
     name: str
     elements: int  # of its inputs
     dtype: str
+    is_done: bool
 
 
 def width_of(dtype: str) -> int:
@@ -174,14 +175,19 @@ def width_of(dtype: str) -> int:
     return getattr(torch, names.get(dtype, dtype.lower()), torch.uint8).itemsize
 
 
-def unfinished_collectives(backend: str) -> Iterator[Entry]:
-    """Oldest first. For nccl this queries CUDA events, and may list some that are done."""
-    for entry in _flight_record(backend, entries=True).get("entries", ()):
-        maker, _, name = entry["profiling_name"].partition(":")
-        if maker == backend and not (entry["retired"] or entry["is_p2p"]):
-            place = entry["process_group"][0], entry["collective_seq_id"]
+def recorded_collectives(backend: str) -> list[Entry]:
+    """Oldest first: gloo's unfinished ones, or all of nccl's, for which it queries CUDA events."""
+    entries = _flight_record(backend, entries=True).get("entries", ())
+    latest = {entry["process_group"][0]: entry["pg_id"] for entry in entries}  # names are reused
+    found = []
+    for entry in entries:
+        group, (maker, _, name) = entry["process_group"][0], entry["profiling_name"].partition(":")
+        if maker == backend and entry["pg_id"] == latest[group] and not entry["is_p2p"]:
+            timing = entry["collective_seq_id"], entry["timeout_ms"] / 1000
             inputs = sum(map(math.prod, entry["input_sizes"])), "".join(entry["input_dtypes"][:1])
-            yield Entry(*place, entry["timeout_ms"] / 1000, name.strip("_"), *inputs)
+            is_done = entry["retired"] or entry["state"] == "completed"  # gloo only retires
+            found.append(Entry(group, *timing, name.strip("_"), *inputs, is_done))
+    return found
 
 
 @_with_groups(_nothing)

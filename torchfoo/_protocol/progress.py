@@ -32,11 +32,12 @@ class Wait(NamedTuple):
 
 
 class Collective(NamedTuple):
-    """An unfinished one. All ranks' collectives at one `place` must have the same `signature`."""
+    """All ranks' collectives at one `place` must have the same `signature`."""
 
     place: tuple[str, str, int]  # the group, the backend, and its number in their sequence
     signature: tuple[object, ...]
     text: str  # for the user
+    is_done: bool  # nccl may finish one rank's part of a mismatch
 
 
 @dataclass(frozen=True)
@@ -50,5 +51,5 @@ class Progress:
     finished: bool = False  # its function has ended, and has left no thread that might communicate
     awaits_gpu: str = ""  # it has "returned" or "yielded" likewise, but its GPU still has work
     taken_at: float = field(default=0.0, compare=False)  # by the rank's own clock
-    collectives: tuple[Collective, ...] = ()  # the oldest unfinished ones, if it is `blocked`
+    collectives: tuple[Collective, ...] = ()  # recent ones, if it is `blocked` or has long finished
     line: str = ""  # the user's, where it is blocked in those

@@ -74,6 +74,8 @@ class WatchThread:
                 self._begun.clear()
                 if (progress := watch.sample(self._is_finished)) != sent:
                     self._connection.send(sent := progress)
+            if devices.has_started() and not self._begun.wait(2):  # a peer may be stuck
+                self._connection.send(waits.last_report(self._setup.rank))
 
 
 class CallRunner:

@@ -181,7 +181,7 @@ def _hang(reports: Reports, now: float, setup: RankSetup) -> Stuck | Quit | None
         return None
     finished = {rank: p for rank, p in reports.progress.items() if p.finished and rank in ended}
     finished |= {rank: p for rank, p in reports.progress.items() if p.awaits_gpu}
-    found = find_mismatch(waiters) or find_abandoned(waiters, finished)
+    found = find_mismatch(reports.progress.values()) or find_abandoned(waiters, finished)
     found = found or _overdue(reports, waiters, now, setup)
     if found and isinstance(outcome := ended.get(found.rank), Quit):
         return outcome

@@ -79,18 +79,20 @@ def find_abandoned(waiters: Collection[Progress], finished: Mapping[int, Progres
 
 
 def find_mismatch(ranks: Collection[Progress]) -> Stuck | None:
-    """Proof too: blocked ranks have unlike collectives at one place in a group's sequence."""
+    """Proof too: a rank is blocked in a collective, and another has posted an unlike one there."""
     by_place: dict[tuple[str, str, int], dict[int, Collective]] = {}
     for each in sorted(ranks, key=lambda each: each.rank):
         for collective in each.collectives:
             by_place.setdefault(collective.place, {})[each.rank] = collective
-    lines = {each.rank: each.line for each in ranks}
+    blocked = {each.rank: f"at {each.line}" for each in ranks if each.blocked}
     for _, found in sorted(by_place.items(), key=lambda item: item[0][2]):
         votes = Counter(collective.signature for collective in found.values())
-        if len(votes) > 1:
+        if len(votes) > 1 and any(r in blocked and not found[r].is_done for r in found):
             odd = min(found, key=lambda rank: votes[found[rank].signature])
             others = [rank for rank in found if found[rank].signature != found[odd].signature]
-            doing = {rank: f"{found[rank].text}, at {lines[rank]}" for rank in found}
+            doing = {
+                r: f"{found[r].text}, {blocked.get(r, 'and has ended its step')}" for r in found
+            }
             return Stuck(odd, others, "mismatch", describe_mismatch(doing))
     return None
 

@@ -12,10 +12,10 @@ nccl's entries, which queries events, only once a collective has been stuck for 
 """
 
 import dataclasses
-import re
 import threading
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import suppress
 from types import FrameType
 
 import torch
@@ -23,21 +23,18 @@ import torch.distributed as dist
 
 from torchfoo._cluster import devices
 from torchfoo._cluster.clock import Clock
-from torchfoo._errors import debug, is_ours, users_frame, users_line
+from torchfoo._errors import debug
 from torchfoo._group.process_group import OUR_THREADS
 from torchfoo._helpers import transfer
 from torchfoo._helpers.helpers import current_device
 from torchfoo._private import cpython, pytorch
-from torchfoo._protocol.progress import MADE, SPLITS, Collective, Progress, Wait
+from torchfoo._protocol.progress import MADE, SPLITS, Progress, Wait
 from torchfoo._watch import operations
 from torchfoo._watch.activity import Activity, cpu_time, users_threads
+from torchfoo._watch.mismatch import describe, line_and_helper
 
 TICK = 0.25
 _NEWEST_SHOWN = (2, 16)  # the tests have shown the watch to see gloo's waits up to this torch
-_MOST_COLLECTIVES = 32  # in a report
-_KIND = re.compile(
-    "all(?:reduce|gather|toall)|reducescatter|reduce|broadcast|gather|scatter|barrier"
-)
 _POSTING_MODULES = (
     "torch.distributed.distributed_c10d",
     "torch.autograd.graph",
@@ -86,6 +83,15 @@ def snapshot(rank: int, finished: bool) -> Progress:
     return Progress(rank, taken_at=time.monotonic(), finished=finished, counts=_counts())
 
 
+def last_report(rank: int) -> Progress:
+    """Of a rank that has finished, with the collectives that others may still be stuck in."""
+    found = snapshot(rank, finished=True)
+    with suppress(Exception):  # the rank may be leaving its group
+        entries = pytorch.recorded_collectives("nccl") if devices.has_started() else []
+        found = dataclasses.replace(found, collectives=describe("nccl", entries, found.counts))
+    return found
+
+
 class Watch:
     """Call `sample` about every `TICK` seconds. `older_threads` are none of the function's."""
 
@@ -98,9 +104,7 @@ class Watch:
         self._now = 0.0
         self._first_seen: dict[str, float] = {}  # of each state that the last sample saw
         self._seen: dict[str, float] = {}  # the same, for this sample
-        self._entries: dict[
-            str, tuple[object, list[pytorch.Entry]]
-        ] = {}  # by backend, as last read
+        self._last_read: dict[str, tuple[object, list[pytorch.Entry]]] = {}  # by backend
         self._main_cpu_time: int | None = None
 
     def sample(self, is_finished: Callable[[], bool] = lambda: False) -> Progress:
@@ -139,20 +143,21 @@ class Watch:
         )
         if not (blocked and frame):
             return found
-        collectives = tuple(self._stuck_collectives(counts, frame))
-        return dataclasses.replace(found, collectives=collectives, line=_line_and_helper(frame))
+        collectives = describe("gloo", self._stuck_in_gloo()[0], counts)
+        collectives += describe("nccl", self._entries_if_stuck_in_nccl(counts, frame), counts)
+        return dataclasses.replace(found, collectives=collectives, line=line_and_helper(frame))
 
-    def _unfinished(self, backend: str, state: object) -> list[pytorch.Entry]:
-        """Reading the entries can take 0.1 s, so it is done once for each `state`."""
-        if self._entries.get(backend, (None,))[0] != state:
-            self._entries[backend] = state, list(pytorch.unfinished_collectives(backend))
-        return self._entries[backend][1]
+    def _entries(self, backend: str, state: object) -> list[pytorch.Entry]:
+        """Reading them can take 0.1 s, so it is done once for each `state`."""
+        if self._last_read.get(backend, (None,))[0] != state:
+            self._last_read[backend] = state, pytorch.recorded_collectives(backend)
+        return self._last_read[backend][1]
 
     def _stuck_in_gloo(self) -> tuple[list[pytorch.Entry], float]:
         """Its unfinished collectives if none has ended lately, and for how long none has."""
         statuses = pytorch.unfinished_statuses("gloo")
         if statuses and (seconds := self._age(statuses)) > 2 * TICK:
-            return self._unfinished("gloo", statuses), seconds
+            return [each for each in self._entries("gloo", statuses) if not each.is_done], seconds
         return [], 0
 
     def _waits_in_gloo(self, counts: Counts) -> Iterator[Wait]:
@@ -165,18 +170,12 @@ class Watch:
                 awaited = operations.last_awaited(groups[name], "gloo", count) == count
                 yield Wait(peers, name, "gloo", count, entry.timeout, seconds, awaited=awaited)
 
-    def _stuck_collectives(self, counts: Counts, frame: FrameType) -> Iterator[Collective]:
-        found = {"gloo": self._stuck_in_gloo()[0]}
+    def _entries_if_stuck_in_nccl(self, counts: Counts, frame: FrameType) -> list[pytorch.Entry]:
         statuses = pytorch.unfinished_statuses("nccl")
-        is_connecting = frame.f_globals.get("__name__") in _POSTING_MODULES
-        if is_connecting or any(self._age(status) >= 1 for status in statuses):
-            found["nccl"] = self._unfinished("nccl", (statuses, counts))
-        for backend, entries in found.items():
-            # A batch has several entries at one place, and its first stands for it.
-            by_place = {(each.group, backend, each.number): each for each in reversed(entries)}
-            for place in sorted(by_place, key=lambda place: place[2])[:_MOST_COLLECTIVES]:
-                if place[0] in counts and (collective := _describe(place, by_place[place])):
-                    yield collective
+        may_be_connecting = frame.f_globals.get("__name__") in _POSTING_MODULES
+        if may_be_connecting or any(self._age(status) >= 1 for status in statuses):
+            return self._entries("nccl", (statuses, counts))
+        return []
 
     def _held_up(self, still: float) -> float:
         """For how long something has shown that an operation on the GPU may be unfinished."""
@@ -200,28 +199,6 @@ def _making_group() -> list[Wait]:
     if splits := pytorch.splits():  # then every rank takes part, and not only the members
         return [Wait(range(dist.get_world_size()), splits[0], SPLITS, splits[1], timeout)]
     return [Wait([rank for rank in members if rank != dist.get_rank()], name, MADE, 1, timeout)]
-
-
-def _describe(place: tuple[str, str, int], entry: pytorch.Entry) -> Collective | None:
-    """Only reductions and broadcasts must agree in their inputs; a gather's may be uneven."""
-    if not (kind := _KIND.search(entry.name.replace("_", ""))):
-        return None
-    if "reduce" not in kind[0] and kind[0] != "broadcast":
-        return Collective(place, (kind[0],), entry.name)
-    inputs: tuple[object, ...] = entry.elements, entry.dtype
-    if kind[0] == "broadcast":  # it only moves bytes
-        inputs = (entry.elements * pytorch.width_of(entry.dtype),)
-    text = f"{entry.name} of {entry.elements} {entry.dtype}"
-    return Collective(place, (kind[0], *inputs), "barrier" if "barrier" in entry.name else text)
-
-
-def _line_and_helper(frame: FrameType) -> str:
-    """A helper is named, since it may be made of other collectives than its name says."""
-    inner, outer = frame, users_frame(frame)
-    while inner is not outer and inner.f_back and inner.f_back is not outer:
-        inner = inner.f_back
-    is_helper = is_ours(inner) and not inner.f_code.co_name.startswith(("_", "wait"))
-    return users_line(frame) + (f", for tfoo.{inner.f_code.co_name}" if is_helper else "")
 
 
 def _posted_to_nccl(rank: int, counts: Counts) -> Iterator[Wait]:

@@ -1,0 +1,50 @@
+"""What a rank reports of its collectives, so that `find_mismatch` can compare them."""
+
+import re
+from collections.abc import Mapping
+from types import FrameType
+
+from torchfoo._errors import is_ours, users_frame, users_line
+from torchfoo._private import pytorch
+from torchfoo._protocol.progress import Collective
+
+_NEAR = 32  # of each group, so many are reported on either side of the oldest unfinished one
+_KIND = re.compile("all(reduce|gather|toall)|reducescatter|reduce|broadcast|gather|scatter|barrier")
+
+
+def describe(
+    backend: str, entries: list[pytorch.Entry], counts: Mapping[str, Mapping[str, int]]
+) -> tuple[Collective, ...]:
+    found = []
+    for group in counts:
+        # A batch has several entries at one place, and its last stands for it.
+        own = {entry.number: entry for entry in entries if entry.group == group}
+        posted = counts[group].get(backend, 0)
+        middle = min((number for number in own if not own[number].is_done), default=posted)
+        for number, entry in own.items():
+            if posted and abs(number - middle) <= _NEAR and (backend == "gloo" or number <= posted):
+                found.append(_describe((group, backend, number), entry))
+    return tuple(filter(None, found))
+
+
+def _describe(place: tuple[str, str, int], entry: pytorch.Entry) -> Collective | None:
+    """Only reductions and broadcasts must agree in their inputs; a gather's may be uneven."""
+    if not (kind := _KIND.search(entry.name.replace("_", ""))):
+        return None
+    if "reduce" not in kind[0] and kind[0] != "broadcast":
+        return Collective(place, (kind[0],), entry.name, entry.is_done)
+    inputs: tuple[object, ...] = entry.elements, entry.dtype
+    if kind[0] == "broadcast":  # it only moves bytes
+        inputs = (entry.elements * pytorch.width_of(entry.dtype),)
+    text = f"{entry.name} of {entry.elements} {entry.dtype}"
+    text = "barrier" if "barrier" in entry.name else text  # nccl's is an all_reduce
+    return Collective(place, (kind[0], *inputs), text, entry.is_done)
+
+
+def line_and_helper(frame: FrameType) -> str:
+    """A helper is named, since it may be made of other collectives than its name says."""
+    inner, outer = frame, users_frame(frame)
+    while inner is not outer and inner.f_back and inner.f_back is not outer:
+        inner = inner.f_back
+    is_helper = is_ours(inner) and not inner.f_code.co_name.startswith(("_", "wait"))
+    return users_line(frame) + (f", for tfoo.{inner.f_code.co_name}" if is_helper else "")
