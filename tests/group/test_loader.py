@@ -217,6 +217,23 @@ def test_a_load_reads_nothing_that_it_skips_and_a_break_ends_the_epoch():
     assert isinstance(first, torch_data.DataLoader) and first.batch_size == 3
 
 
+def test_zip_ends_the_epoch_of_both_loaders():
+    first, second = (tfoo.make_loader(range(8), 2) for _ in range(2))
+    assert len(list(zip(first, second, strict=False))) == 4
+    assert first.epoch == second.epoch == 1
+
+
+def test_a_used_sampler_with_state_goes_back_within_its_epoch_and_no_further():
+    loader = tfoo.make_loader(range(9), 2, **ORDERS["own generator"]())
+    next(batches := iter(loader))
+    state, rest = loader.state_dict(), [batch.tolist() for batch in batches]
+    loader.load_state_dict(state)
+    assert epochs(loader)[0] == rest
+    loader.load_state_dict(state)
+    with pytest.raises(ValueError, match="can't go back to epoch 0"):
+        iter(loader)
+
+
 def test_iterating_leaves_the_global_generators_alone():
     loader = tfoo.make_loader(range(9), 4, **ORDERS["weighted"]())
     torch.manual_seed(0), numpy.random.seed(0)

@@ -147,6 +147,8 @@ def test_all_reduce_of_unlike_values_is_an_error_on_every_rank():
         for pair in ((one, other) for one in values for other in values if one is not other):
             with pytest.raises(ValueError, match="the ranks differ in"):
                 tfoo.all_reduce(pair[tfoo.get_rank()])
+        with pytest.raises(TypeError, match="value is a NoneType"):
+            tfoo.all_reduce(None if tfoo.get_rank() else 1.0)
         return tfoo.all_reduce(1, "sum")
 
     assert tfoo.parallelize(2)(check_all)() == 2

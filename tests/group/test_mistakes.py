@@ -50,8 +50,15 @@ def same_batches_compiled():
     fit(torch.compile(ddp := wrapped(), backend="eager"), sgd(ddp), same)
 
 
+def same_batches_in_eval_mode():
+    fit(ddp := wrapped().eval(), sgd(ddp), same)
+
+
 def inner_module():
-    fit((ddp := wrapped()).module, sgd(ddp))
+    ddp = wrapped()
+    with torch.no_grad():
+        ddp(own())
+    fit(ddp.module, sgd(ddp))
 
 
 def a_layer_added_late():
@@ -166,7 +173,8 @@ def caught(program):
 
 
 def test_each_call_with_a_mistake_gets_one_warning_at_the_users_line():
-    cases = [(same_batches, "make_loader"), (same_batches_twice, "make_loader")]
+    same_ones = same_batches, same_batches_twice, same_batches_in_eval_mode
+    cases = [(program, "make_loader") for program in same_ones]
     cases += [(inner_module, "'0.weight'"), (a_layer_added_late, "'2.weight'")]
     with tfoo.Ranks(2) as ranks:
         for program, words in cases:

@@ -71,7 +71,7 @@ def all_reduce(value: Any, op: str = "mean") -> Any:
     if is_lone and (torch.compiler.is_compiling() or devices.is_capturing()):
         return _reduce_tensor(value, op)  # a graph can hold no check
     own = containers.leaves(value)
-    described = {path: _describe(path, leaf) for path, leaf in own.items()}
+    described = {path: _describe(leaf) for path, leaf in own.items()}
     if is_lone and not value.is_cpu and can_communicate():
         transfer.gather_later(described, "all_reduce", _require_alike)
         return _reduce_tensor(value, op)
@@ -88,6 +88,12 @@ def all_reduce(value: Any, op: str = "mean") -> Any:
 
 def _require_alike(by_rank: list[dict[containers.Path, Any]]) -> None:
     """Numbers needn't be of one type: a 0 may meet another rank's 0.5."""
+    for path, found in (item for each in by_rank for item in each.items()):
+        if type(found) is list:
+            raise TypeError(
+                "all_reduce takes a number or a tensor, an array of numbers, or a dict, list or "
+                f"tuple of these, but {containers.label('value', path)} is a {found[0]}"
+            )
     containers.require_same_paths("all_reduce", by_rank)
     for path in by_rank[0]:
         found = {rank: each[path] for rank, each in enumerate(by_rank)}
@@ -95,7 +101,7 @@ def _require_alike(by_rank: list[dict[containers.Path, Any]]) -> None:
             containers.require_same("all_reduce", containers.label("value", path), found)
 
 
-def _describe(path: containers.Path, leaf: Any) -> Any:
+def _describe(leaf: Any) -> Any:
     """A number stands for itself. Of the rest, say what must be alike on all ranks."""
     if isinstance(leaf, _NUMBER):
         return leaf
@@ -104,10 +110,7 @@ def _describe(path: containers.Path, leaf: Any) -> Any:
         # With a backend for each type of device, a CPU tensor would never meet a GPU's.
         is_apart = torch.is_tensor(leaf) and can_communicate() and _has_own_backend(leaf.device)
         return f"{text} on a GPU" if is_apart else text
-    raise TypeError(
-        "all_reduce takes a number or a tensor, an array of numbers, or a dict, list or tuple of "
-        f"these, but {containers.label('value', path)} is a {type(leaf).__name__}"
-    )
+    return [type(leaf).__name__]  # every rank must learn of it, and refuse it
 
 
 def _has_own_backend(device: torch.device) -> bool:

@@ -97,7 +97,7 @@ class _Epoch(NamedTuple):
 
 
 class _Shares:
-    """The batch sampler. torch keeps one for good, so each epoch is put into it."""
+    """A DataLoader's batch sampler can't be replaced, so each iteration sets this one's `epoch`."""
 
     def __init__(self) -> None:
         self.epoch = _Epoch(range(0), range(0))
@@ -132,8 +132,10 @@ class Loader(DataLoader[Any]):
         self.epoch, self.loss_weight = 0, 1.0
         self._seed, self._shuffle, self._sampler = seed, shuffle, sampler
         self._position = 0  # the items of this epoch that all ranks together have been given
-        self._under_way: range | None = None  # the `starts` of the iteration that counts
-        self._epochs_sampled = 0
+        # Identifies the newest unfinished iterator, by its `starts`. Only it moves the position.
+        self._under_way: range | None = None
+        self._sampled: dict[int, tuple[int, list[Any]]] = {}  # by epoch: the seed, and first keys
+        self._last_sampled: tuple[tuple[int, int], Any] | None = None  # a seed and epoch, and order
 
     def __len__(self) -> int:
         return len(self._starts(0))
@@ -194,20 +196,22 @@ class Loader(DataLoader[Any]):
 
     def _sampled_order(self) -> Any:
         """A sampler may have state, so after a load it is also asked for the epochs before."""
-        sampler, first = self._sampler, min(self._epochs_sampled, self.epoch)
-        is_told_epoch = hasattr(sampler, "set_epoch")
-        if is_told_epoch or isinstance(sampler, Sequence | numpy.ndarray | torch.Tensor):
+        if self._last_sampled and self._last_sampled[0] == (self._seed, self.epoch):
+            return self._last_sampled[1]
+        sampler, self._last_sampled = self._sampler, None
+        first = min(max(self._sampled, default=-1) + 1, self.epoch)
+        is_fixed = isinstance(sampler, Sequence | numpy.ndarray | torch.Tensor)
+        if is_fixed or hasattr(sampler, "set_epoch"):
             first = self.epoch
         for epoch in range(first, self.epoch + 1):
-            if is_told_epoch:
-                sampler.set_epoch(epoch)
-            with _seeded(_mixed(self._seed, epoch)):
-                head = list(itertools.islice(keys := iter(sampler), 1))
-                kind = numpy.int64 if head and hasattr(head[0], "__index__") else object
-                order = numpy.fromiter(itertools.chain(head, keys), kind)
-        self._epochs_sampled = self.epoch + 1
-        if len(order) != len(sampler):
-            raise ValueError(f"the sampler's length is {len(sampler)}, but it gave {len(order)}")
+            order = _draw(sampler, self._seed, epoch)
+            now = self._seed, order[:16].tolist()
+            if (before := self._sampled.setdefault(epoch, now))[0] == now[0] and before != now:
+                raise ValueError(
+                    f"the sampler has state of its own, and can't go back to epoch {epoch}. "
+                    "Make a new sampler and loader, and load the state into that"
+                )
+        self._last_sampled = (self._seed, self.epoch), order
         return order
 
     def _end_epoch(self) -> None:
@@ -227,6 +231,12 @@ class _Batches:
     def __len__(self) -> int:
         return len(self._epoch.starts)
 
+    def __del__(self) -> None:
+        """`zip` and `islice` may take every batch, and never ask for one more."""
+        loader, starts = self._loader, self._epoch.starts
+        if loader._under_way is starts and starts and loader._position > starts[-1]:
+            loader._end_epoch()
+
     def __next__(self) -> Any:
         loader, epoch = self._loader, self._epoch
         is_latest = loader._under_way is epoch.starts
@@ -240,6 +250,18 @@ class _Batches:
         if is_latest:
             loader._position = whole.stop
         return items
+
+
+def _draw(sampler: Any, seed: int, epoch: int) -> Any:
+    if hasattr(sampler, "set_epoch"):
+        sampler.set_epoch(epoch)
+    with _seeded(_mixed(seed, epoch)):
+        head = list(itertools.islice(keys := iter(sampler), 1))
+        kind = numpy.int64 if head and hasattr(head[0], "__index__") else object
+        order = numpy.fromiter(itertools.chain(head, keys), kind)
+    if len(order) != len(sampler):
+        raise ValueError(f"the sampler's length is {len(sampler)}, but it gave {len(order)} items")
+    return order
 
 
 def _mixed(*numbers: int) -> int:

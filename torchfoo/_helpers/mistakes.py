@@ -77,7 +77,7 @@ def _before_forward(wrapper: Any, args: Any, kwargs: Any) -> None:
     if notebook.is_done:
         notebook.hook.remove()
         del _notebooks[wrapper]
-    if not _notebooks:  # it can't remove itself, since torch is then going through the hooks
+    if not _notebooks:  # not in `_after_step`, where torch is iterating over the hooks
         _step_hook = _step_hook.remove()
 
 
@@ -99,7 +99,8 @@ class _Notebook:
         self._passes, self._steps = 0, Counter[object]()
         self._inputs: list[tuple[Any, devices.Readback]] = []
         self._unsent: list[_Note] = []
-        self._wants_steps = True
+        self._wants_steps, self._has_stepped = True, False  # the latter, since the last pass
+        self._synced_before_evaluating: bool | None = None
         self.run(self._take_number, wrapper, None)
 
     @property
@@ -126,7 +127,12 @@ class _Notebook:
             warnings.warn_explicit(f"make_ddp: {found}", UserWarning, *self._line)
 
     def note_inputs(self, wrapper: Any, inputs: Any) -> None:
-        if not (wrapper.module.training and torch.is_grad_enabled()):
+        has_stepped, self._has_stepped = self._has_stepped, False
+        if not torch.is_grad_enabled():
+            self._synced_before_evaluating = self._is_synced(wrapper)
+            return
+        self._synced_before_evaluating = None
+        if not (wrapper.module.training or has_stepped):  # many models are trained in eval mode
             return
         self._passes += 1
         leaves = list(containers.leaves(inputs).values()) if self._passes <= _INPUTS_NOTED else []
@@ -139,7 +145,13 @@ class _Notebook:
             facts, samples = zip(*self._inputs, strict=True)
             self._unsent.append(_Note("inputs", facts, list(samples), _judge_inputs))
 
+    def _is_synced(self, wrapper: Any) -> bool:
+        """Whether the last training pass was outside `no_sync`. Evaluating clears DDP's flag."""
+        before = self._synced_before_evaluating
+        return wrapper.require_forward_param_sync if before is None else before
+
     def note_weights(self, wrapper: Any, optimizer: torch.optim.Optimizer) -> None:
+        self._has_stepped = True
         if not self._wants_steps:
             return
         stepped = {id(each) for group in optimizer.param_groups for each in group["params"]}
@@ -151,9 +163,9 @@ class _Notebook:
         }
         if not weights:
             return
-        # An optimizer that only one rank has, as inside ZeroRedundancyOptimizer, meets no other.
+        # With this key, the optimizers inside ZeroRedundancyOptimizer are never compared.
         self._steps[key := _hash([type(optimizer).__name__, *weights])] += 1
-        is_synced = wrapper.require_forward_param_sync and wrapper.require_backward_grad_sync
+        is_synced = self._is_synced(wrapper) and wrapper.require_backward_grad_sync
         if not (is_synced and pytorch.averages_plainly(wrapper)):  # then weights may well differ
             self._wants_steps = False
         elif (step := self._steps[key]) in _STEPS_NOTED:

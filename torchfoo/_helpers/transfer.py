@@ -133,7 +133,7 @@ def check_gathered() -> None:
             if (found := _open_slots(slots.value.numpy(), purpose)) is None:
                 raise ValueError("the ranks differ in what they gave to a collective")
             check(_values_for_one_purpose(found))
-        except (ValueError, WorkerStuckError) as error:
+        except Exception as error:
             _unchecked.clear()  # what followed a mismatch is meaningless
             tell([f"That call was at {line}."], error)
             raise

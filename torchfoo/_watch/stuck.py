@@ -79,7 +79,7 @@ def find_abandoned(waiters: Collection[Progress], finished: Mapping[int, Progres
 
 
 def find_mismatch(ranks: Collection[Progress]) -> Stuck | None:
-    """Proof too: a rank is blocked in a collective, and another has posted an unlike one there."""
+    """Proof too: a rank is blocked in a collective, and another's of that number is different."""
     by_place: dict[tuple[str, str, int], dict[int, Collective]] = {}
     for each in sorted(ranks, key=lambda each: each.rank):
         for collective in each.collectives:
