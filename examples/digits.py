@@ -33,7 +33,7 @@ def accuracy(model, data):
 def train(model, data, held_out, epochs):
     device, ddp = tfoo.current_device(), tfoo.make_ddp(model)
     optimizer = torch.optim.AdamW(ddp.parameters(), lr=3e-3)
-    loader = tfoo.make_loader(data, batch_size=64, shuffle=True)  # 64 in all, on any ranks
+    loader = tfoo.make_loader(data, batch_size=128, shuffle=True)  # 128 in all, on any ranks
     log(f"training on {tfoo.get_world_size()} ranks ({device.type})")
     for epoch in range(1, epochs + 1):
         for images, labels in loader:

@@ -129,7 +129,8 @@ def test_a_torch_without_its_private_apis_still_runs_a_call_and_warns_once():
         import warnings
 
         def train(model, optimizer):
-            tfoo.make_ddp(model)(torch.ones(1)).backward()
+            ddp = tfoo.make_ddp(model)
+            ddp(torch.ones(1)).backward()
             optimizer.step()
             rank = tfoo.get_rank()
             (torch.distributed.send if rank else torch.distributed.recv)(torch.ones(1), 1 - rank)

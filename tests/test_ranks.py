@@ -239,7 +239,7 @@ def test_close_closes_paused_generators(size):
 
 
 def test_a_kept_can_be_reached_from_a_ranks_other_threads():
-    with tfoo.Ranks() as ranks, ThreadPoolExecutor() as pool:
+    with tfoo.Ranks(1) as ranks, ThreadPoolExecutor() as pool:
         kept = ranks.keep(int, "7")
         assert ranks.run(lambda: pool.submit(kept.get).result(20)) == 7
 
@@ -288,7 +288,7 @@ def test_idle_ranks_meet_no_timeout_and_our_threads_sleep():
 
     with tfoo.Ranks(2, timeout=1, grace_period=0) as ranks:
         threads = ranks.run(lambda: [os.getppid(), *(t.native_id for t in threading.enumerate())])
-        time.sleep(1)
+        time.sleep(4 if torch.cuda.device_count() else 1)  # on GPUs, there is one late report
         before = wakeups()
         time.sleep(1.5)
         assert wakeups() == before

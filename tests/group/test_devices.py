@@ -124,7 +124,8 @@ def test_each_process_has_a_context_on_its_own_gpu_alone():
         import contextlib, logging, psutil, simgpu
 
         def train(model, optimizer, fail=False):
-            tfoo.make_ddp(model)(x := torch.ones(1, device=tfoo.current_device())).backward()
+            ddp = tfoo.make_ddp(model)
+            ddp(x := torch.ones(1, device=tfoo.current_device())).backward()
             optimizer.step()
             tfoo.all_concat(tfoo.broadcast(x, 1)), tfoo.all_gather({"x": x}), tfoo.barrier()
             tfoo.save_checkpoint("state.pt", state := {"optimizer": optimizer}, per_rank={"x": x})

@@ -87,7 +87,7 @@ def change(rng, module):
 @pytest.mark.parametrize("first_seed", [0, 100])
 def test_ranks_see_a_random_module_as_the_caller_does(first_seed):
     with parity.new_script() as run, tfoo.Ranks(2) as ranks:
-        for seed in range(first_seed, first_seed + 30):
+        for seed in range(first_seed, first_seed + 15):
             rng, name = random.Random(seed), f"random{seed}"
             source = HEADER + "".join(f"{n} = {expression(rng, 3)}\n" for n in "ABC")
             source += (

@@ -118,7 +118,8 @@ def test_a_kept_model_outlives_interrupts_typos_and_edits(cell):
             return model, torch.optim.SGD(model.parameters(), lr=1)
         def step(model, optimizer):
             optimizer.zero_grad()
-            tfoo.make_ddp(model)(torch.ones(1)).backward()
+            ddp = tfoo.make_ddp(model)
+            ddp(torch.ones(1)).backward()
             optimizer.step()
         def train(state):
             step(*state)
