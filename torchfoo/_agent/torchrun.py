@@ -18,7 +18,7 @@ from torchfoo._protocol.messages import Exited, Refused, Resume, Submit
 from torchfoo._rank.main import main as rank_main
 
 _SOCKET = "agent"  # relative, since the length of a socket's path is limited
-_REPORT_TIME = 5.0
+_REPORT_TIME = 20.0
 _FAILURE = re.compile(r"local_rank: (\d+)\)\s+exitcode\s*: (-?\d+)")
 
 
