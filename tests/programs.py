@@ -106,14 +106,15 @@ def execute(program):
             with torch.cuda.stream(torch.cuda.Stream()):
                 return collective(number, "unread", other_kind)
         (ranks, kind), value = program.groups[number], one()
-        kind = other_kind or kind
+        if other_kind:  # of unlike sizes, since nccl may finish a mismatch of equal ones
+            kind, value = other_kind, one().repeat(100 * (1 + KINDS.index(other_kind)))
         arguments = {"all_reduce": [value], "barrier": []}
-        arguments["all_gather"] = [[one() for _ in ranks], value]
+        arguments["all_gather"] = [[value.clone() for _ in ranks], value]
         work = getattr(dist, kind)(*arguments[kind], group=groups[number], async_op=way == "async")
         if way == "async":
             work.wait()
         if kind == "all_reduce":
-            sums.append((value.item() if way == "plain" else value, len(ranks)))
+            sums.append((value[0].item() if way == "plain" else value, len(ranks)))
 
     for step in program.steps[tfoo.get_rank()]:
         match step:

@@ -145,7 +145,8 @@ class Watch:
             return found
         collectives = describe("gloo", self._stuck_in_gloo()[0], counts)
         collectives += describe("nccl", self._entries_if_stuck_in_nccl(counts, frame), counts)
-        return dataclasses.replace(found, collectives=collectives, line=line_and_helper(frame))
+        line = "the end of its step" if ending else line_and_helper(frame)
+        return dataclasses.replace(found, collectives=collectives, line=line)
 
     def _entries(self, backend: str, state: object) -> list[pytorch.Entry]:
         """Reading them can take 0.1 s, so it is done once for each `state`."""
