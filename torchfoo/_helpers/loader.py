@@ -83,17 +83,20 @@ class _Epoch(NamedTuple):
     rank: int = 0
     world_size: int = 1
 
-    def batch(self, start: int) -> range:
-        return range(start, min(start + self.starts.step, len(self.order)))
+    def batches(self) -> Iterator[tuple[int, int, int, float]]:
+        """This rank's start and stop in each, the whole batch's stop, and the loss's weight."""
+        length, batch_size, known_size = len(self.order), self.starts.step, 0
+        for start in self.starts:
+            if (size := min(batch_size, length - start)) != known_size:  # only the last differs
+                own, known_size = share_of(range(size), self.rank, self.world_size), size
+                weight = len(own) * self.world_size / size
+                own = own or range(1)  # repeat an item, so that all ranks take the same steps
+            yield start + own.start, start + own.stop, start + size, weight
 
-    def share(self, start: int) -> range:
-        return share_of(self.batch(start), self.rank, self.world_size)
-
-    def keys(self, start: int) -> list[Any]:
-        """A rank with no share repeats an item, so that all take the same number of steps."""
-        places = self.share(start) or self.batch(start)[:1]
-        keys = self.order[places.start : places.stop]
-        return list(keys) if isinstance(keys, range) else keys.tolist()
+    def keys(self) -> Iterator[list[Any]]:
+        order = self.order
+        as_list: Any = list if isinstance(order, range) else numpy.ndarray.tolist
+        return (as_list(order[start:stop]) for start, stop, _, _ in self.batches())
 
 
 class _Shares:
@@ -103,7 +106,7 @@ class _Shares:
         self.epoch = _Epoch(range(0), range(0))
 
     def __iter__(self) -> Iterator[list[Any]]:
-        return map(self.epoch.keys, self.epoch.starts)
+        return self.epoch.keys()
 
 
 class Loader(DataLoader[Any]):
@@ -223,7 +226,7 @@ class _Batches:
 
     def __init__(self, loader: Loader, epoch: _Epoch, batches: Iterator[Any]) -> None:
         self._loader, self._epoch, self._batches = loader, epoch, batches
-        self._starts = iter(epoch.starts)
+        self._places = epoch.batches()
 
     def __iter__(self) -> "_Batches":
         return self
@@ -238,17 +241,17 @@ class _Batches:
             loader._end_epoch()
 
     def __next__(self) -> Any:
-        loader, epoch = self._loader, self._epoch
-        is_latest = loader._under_way is epoch.starts
-        if (start := next(self._starts, None)) is None:
+        state = vars(self._loader)  # a DataLoader's `__setattr__` is slow
+        is_latest = state["_under_way"] is self._epoch.starts
+        if (place := next(self._places, None)) is None:
             next(self._batches, None)  # which ends its workers
             if is_latest:
-                loader._end_epoch()
+                self._loader._end_epoch()
             raise StopIteration
-        items, whole = next(self._batches), epoch.batch(start)
-        loader.loss_weight = len(epoch.share(start)) * epoch.world_size / len(whole)
+        items = next(self._batches)
+        _, _, position, state["loss_weight"] = place
         if is_latest:
-            loader._position = whole.stop
+            state["_position"] = position
         return items
 
 

@@ -106,7 +106,7 @@ def gather_small(value: Any, purpose: str) -> list[Any]:
     if not can_communicate():
         return [value]
     data = pickle.dumps((purpose, value))
-    slots = _post_slots(data).cpu().numpy()
+    slots = _rows(_post_slots(data).cpu())
     check_gathered()
     if (found := _open_slots(slots, purpose)) is None:
         buffers = [[memoryview(bytearray(_size_in(slot)))] for slot in slots]
@@ -130,7 +130,7 @@ def check_gathered() -> None:
     while _unchecked and _unchecked[0][0].is_ready():
         slots, purpose, check, line = _unchecked.popleft()
         try:
-            if (found := _open_slots(slots.value.numpy(), purpose)) is None:
+            if (found := _open_slots(_rows(slots.value), purpose)) is None:
                 raise ValueError("the ranks differ in what they gave to a collective")
             check(_values_for_one_purpose(found))
         except Exception as error:
@@ -144,31 +144,36 @@ def forget_gathered() -> None:
 
 
 def _post_slots(data: bytes) -> torch.Tensor:
-    """Gives a row from each rank, with the length of its `data` and the start of it."""
+    """Gives a slot from each rank, with the length of its `data` and the start of it."""
     device, ranks = carrier(CPU), dist.get_world_size()
     slot = bytearray((_MARK + len(data).to_bytes(4, "big") + data)[:_SLOT].ljust(_SLOT))
-    table = torch.empty(ranks, _SLOT, dtype=torch.uint8, device=device)
+    table = torch.empty(ranks * _SLOT, dtype=torch.uint8, device=device)
     if device == CPU:  # gloo does this in one step, and all_gather in several
-        dist.all_to_all_single(table, _as_tensor(memoryview(slot * ranks)).view_as(table))
+        dist.all_to_all_single(table, _as_tensor(memoryview(slot * ranks)))
     else:
         own = _as_tensor(memoryview(slot)).pin_memory().to(device, non_blocking=True)
-        dist.all_gather(list(table), own)
+        dist.all_gather(list(table.split(_SLOT)), own)
     return table
 
 
-def _size_in(slot: Any) -> int:
-    return int.from_bytes(slot[4:8].data, "big")
+def _rows(table: torch.Tensor) -> list[bytes]:
+    data = table.numpy().tobytes()
+    return [data[start : start + _SLOT] for start in range(0, len(data), _SLOT)]
 
 
-def _open_slots(slots: Any, purpose: str) -> list[Any] | None:
+def _size_in(slot: bytes) -> int:
+    return int.from_bytes(slot[4:8], "big")
+
+
+def _open_slots(slots: list[bytes], purpose: str) -> list[Any] | None:
     """`None` if a rank's data was too long for its slot."""
     # nccl pairs collectives by their order alone, and may finish one that has met another kind.
-    if strays := [rank for rank, slot in enumerate(slots) if slot[:4].tobytes() != _MARK]:
+    if strays := [rank for rank, slot in enumerate(slots) if not slot.startswith(_MARK)]:
         doing = dict.fromkeys(strays, "another collective, such as DDP's all_reduce")
         raise _mismatch(strays[0], {**doing, dist.get_rank(): f"{purpose}, at {users_line()}"})
     if max(map(_size_in, slots)) > _SLOT - 8:
         return None
-    return [pickle.loads(slot[8:].data) for slot in slots]
+    return [pickle.loads(slot[8:]) for slot in slots]
 
 
 def _values_for_one_purpose(found: list[Any]) -> list[Any]:
