@@ -125,8 +125,8 @@ class Watch:
         if ending and users_threads(but=self._older_threads):
             ending = ""
         self._now, self._first_seen, self._seen = self._clock.now(), self._seen, {}
-        counts, frame = _counts(), cpython.main_frame()
-        still = self._age((frame and (frame.f_code, frame.f_lasti), counts))
+        counts = _counts()
+        still = self._age((_main_position(), counts))
         blocking = *operations.blocking_waits(), *_making_group()
         waits = [wait._replace(seconds=self._age(wait)) for wait in blocking]
         waits += self._waits_in_gloo(counts)
@@ -141,7 +141,7 @@ class Watch:
         found = Progress(
             self._rank, counts, tuple(waits), blocked, idle, finished, ending, taken_at
         )
-        if not (blocked and frame):
+        if not (blocked and (frame := cpython.main_frame())):
             return found
         collectives = describe("gloo", self._stuck_in_gloo()[0], counts)
         collectives += describe("nccl", self._entries_if_stuck_in_nccl(counts, frame), counts)
@@ -191,6 +191,12 @@ class Watch:
         before, self._main_cpu_time = self._main_cpu_time, cpu_time(threading.main_thread())
         spinning = self._age("spinning") if self._main_cpu_time != before else 0
         return max([min(spinning, still), *map(self._age, signs)])
+
+
+def _main_position() -> object:
+    """Not its frame: holding that would keep its locals alive, such as a dropped DDP wrapper."""
+    frame = cpython.main_frame()
+    return frame and (frame.f_code, frame.f_lasti)
 
 
 def _making_group() -> list[Wait]:
