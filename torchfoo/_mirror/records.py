@@ -337,7 +337,7 @@ class Record:
                 self._digest(
                     reader, path, node, obj, earlier._digested.get(path) if earlier else None
                 )
-        self._levels = list(_levels(reader.namespace(top), holders))
+        self._addresses = _Addresses(reader.namespace(top), holders)
 
     def _walk(self, reader: Reader, path: Path, obj: Any) -> Iterator[tuple[Path, Node, Any]]:
         """Record one global, breadth first, so that each object gets its shortest path.
@@ -389,41 +389,56 @@ class Record:
 
         `None` if that holds as far as `most_references` go.
         """
-        holders = (vars(top), _END)
-        for addresses, are_dicts, pick_holders in self._levels:
-            if (most_references := most_references - len(addresses) / 8) < 0:
-                return None
-            references = _references(holders, are_dicts)
-            if cpython.addresses(references) != addresses:
-                return False
-            holders = pick_holders(references)
-        return True
+        return self._addresses.match(vars(top), most_references)
 
     def mark_changed(self, node: Node, step: Any) -> None:
         """Have this part count as changed, whatever it holds."""
-        node.parts[step], self._levels = object(), [(b"", [], tuple)]
+        node.parts[step], self._addresses.of_values = object(), b""
 
 
 _END = (None,)  # follows each holder, so that no object can move on to the next one unseen
 
 
-def _references(holders: tuple[Any, ...], are_dicts: list[bool]) -> tuple[Any, ...]:
-    keys = map(dict.keys, itertools.compress(holders, are_dicts))
-    return (*gc.get_referents(*holders), *itertools.chain.from_iterable(keys), _END)
+class _Addresses:
+    """Of all that a namespace leads to, level by level, by way of the objects with `wanted` ids."""
 
+    def __init__(self, namespace: dict[str, Any], wanted: set[int]) -> None:
+        self._levels: list[
+            tuple[int, Any]
+        ] = []  # the count so far, and what picks the next holders
+        found, dicts = [namespace, _END], [0, 0]  # an `itemgetter` of one item gives no tuple
+        holders: Any = tuple(found)
+        while holders:
+            start = len(found)
+            found += gc.get_referents(*holders)
+            places = {
+                key: n for n, key in enumerate(map(id, found[start:]), start) if key in wanted
+            }
+            wanted.difference_update(places)
+            dicts += [n for n in places.values() if issubclass(type(found[n]), dict)]
+            picked = [each for place in places.values() for each in (place, 1)]
+            pick_holders: Any = operator.itemgetter(*picked) if picked else lambda _: ()
+            self._levels.append((len(found), pick_holders))
+            holders = pick_holders(found)
+        self._pick_dicts = operator.itemgetter(*dicts)
+        self.of_values, self._of_keys = cpython.addresses(tuple(found)), self._keys(found)
 
-def _levels(namespace: Any, wanted: set[int]) -> Iterator[tuple[bytes, list[bool], Any]]:
-    """For each depth: all that its holders hold, which of them are dicts, and the next holders."""
-    holders = (namespace, _END)
-    while holders:
-        are_dicts = [issubclass(type(holder), dict) for holder in holders]
-        references = _references(holders, are_dicts)
-        places = {key: place for place, key in enumerate(map(id, references)) if key in wanted}
-        wanted.difference_update(places)
-        picked = [each for place in places.values() for each in (place, -1)]
-        pick_holders: Any = operator.itemgetter(*picked) if picked else lambda _: ()
-        yield cpython.addresses(references), are_dicts, pick_holders
-        holders = pick_holders(references)
+    def _keys(self, found: list[Any]) -> bytes:
+        """The collector doesn't list a dict's keys if they are strings."""
+        keys = itertools.chain.from_iterable(map(dict.keys, self._pick_dicts(found)[1:]))
+        return cpython.addresses(tuple(keys))
+
+    def match(self, namespace: dict[str, Any], most_references: float) -> bool | None:
+        holders = found = [namespace, _END]
+        for count, pick_holders in self._levels:
+            if count > most_references:
+                return None if self.of_values.startswith(cpython.addresses(tuple(found))) else False
+            found += gc.get_referents(*holders)
+            if len(found) != count:
+                return False
+            holders = pick_holders(found)
+        same_values = cpython.addresses(tuple(found)) == self.of_values
+        return same_values and self._keys(found) == self._of_keys
 
 
 def _size(reader: Reader, obj: Any) -> int:
