@@ -13,6 +13,7 @@ import pytest
 from support import ROOT, run, write
 
 import torchfoo as tfoo
+from torchfoo import _options
 
 PACKAGE = ROOT / "torchfoo"
 SOURCES = sorted(PACKAGE.rglob("*.py"))
@@ -64,6 +65,12 @@ def test_a_type_checker_sees_the_decorated_functions_signature():
         reveal_type(train)
         reveal_type(tfoo.launch(bare, ("a",)).rank(0))
         bare(1)
+
+        ranks = tfoo.Ranks(2, backend="gloo", timeout=5)
+        kept = ranks.keep(lambda: 0.5)
+        reveal_type(kept.get())
+        ranks.run(bare, kept)
+        tfoo.Ranks(timout=5), tfoo.launch(bare, timout=5), tfoo.parallelize(2, timout=5)
     """
     write("[mypy]\nfollow_imports = silent\n[mypy-torch.*]\nfollow_imports = skip", "mypy.ini", "")
     command = sys.executable, "-m", "mypy", write(source, prelude="")
@@ -71,7 +78,14 @@ def test_a_type_checker_sees_the_decorated_functions_signature():
     assert 'Revealed type is "def (epochs: int, *, lr: float =) -> str"' in output
     assert 'Revealed type is "int"' in output
     assert 'Argument 1 to "bare" has incompatible type "int"' in output
-    assert "Found 1 error" in output
+    assert 'Revealed type is "float"' in output
+    assert output.count('Unexpected keyword argument "timout"') == 3
+    assert "Found 4 errors" in output
+
+
+def test_the_lists_of_options_agree():
+    names = inspect.signature(tfoo.parallelize).parameters.keys()
+    assert names == _options.LaunchOptions.__annotations__.keys() == _options._CHECKS.keys()
 
 
 @pytest.mark.parametrize("way", ["path", "wheel", "git"])

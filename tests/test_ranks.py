@@ -382,6 +382,13 @@ EVERYWHERE = """
             ranks.run(lopsided)
         except ZeroDivisionError as error:
             seen.append("made afresh" in error.__notes__[0])
+        scale = lambda n, model: 1 // (n - 3) + n * model.weight.item()
+        scaled = ranks.map(scale, range(99), (model,), return_exceptions=True)
+        assert [next(scaled), next(scaled), ranks.run(int)] == [-1, 5, 0]
+        assert next(scaled) == 11 and "1 // (n - 3)" in str(next(scaled).__cause__)
+        assert list(scaled)[1:] == list(range(30, 594, 6))
+        (refusal,) = ranks.map(tfoo.all_gather, "a", return_exceptions=True)
+        assert "can make no collective" in str(refusal)
         seen += model.get().weight.item(), ranks.run(tfoo.all_reduce, 1, "sum")
     seen += tfoo.parallelize(**options)(train)(build(), tfoo.on_caller(id)).send(None), max(logged)
     fill = lambda model: model.weight.fill_(5 + tfoo.get_rank())

@@ -7,17 +7,20 @@ import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import closing
 from datetime import timedelta
-from typing import Any, Generic, ParamSpec, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeVar, overload
 
 import torch
 
 from torchfoo import _checks
 from torchfoo._cluster import identity
 from torchfoo._dispatch import choose_world
-from torchfoo._options import Options
+from torchfoo._options import LaterOptions, LaunchOptions, Options
 from torchfoo._protocol.messages import CallMode
 from torchfoo._world.interface import Failure, Success, World, stream
-from torchfoo._world.invocation import Call, is_generator_function, new_number
+from torchfoo._world.invocation import Call, Kept, is_generator_function, new_mode
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack  # Python 3.10 lacks it
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -66,7 +69,7 @@ def parallelize(
     master_port: int | str | None = None,
     backend: str = "auto",
     force: bool = False,
-    **options: Any,
+    **options: "Unpack[LaterOptions]",
 ) -> Callable[[Callable[P, R]], Callable[P, R]]: ...
 def parallelize(  # type: ignore[misc]
     world_size: Any = None,
@@ -135,7 +138,7 @@ def parallelize(  # type: ignore[misc]
 
         def parallel_generator(*args: Any, **kwargs: Any) -> Any:
             __tracebackhide__ = True
-            mode = CallMode(new_number(), streams=True, in_place=options.in_place)
+            mode = new_mode(streams=True, in_place=options.in_place)
             with closing(choose_world(options)) as world:  # a `with world` would hold the signals
                 values = stream(world, Call(func, args, kwargs), mode)
                 at_exit = at_the_end(world, _close_if_paused, values, world)
@@ -157,18 +160,14 @@ def launch(
     func: Callable[..., R],
     args: Sequence[Any] = (),
     kwargs: Mapping[str, Any] | None = None,
-    **options: Any,
+    **options: "Unpack[LaunchOptions]",
 ) -> Results[R]:
     """Run `func(*args, **kwargs)` on every rank of a new group, and return every rank's value.
 
     `options` are those that `help(parallelize)` explains. A decorated function brings its own.
     """
     __tracebackhide__ = True
-    if not isinstance(args, tuple | list):
-        raise TypeError(f"args must be a tuple, like (value,), not {type(args).__name__}")
-    if not isinstance(kwargs, Mapping | None):
-        raise TypeError(f"kwargs must be a dict, not {type(kwargs).__name__}")
-    call, base = undecorated(Call(func, tuple(args), dict(kwargs or {})))
+    call, base = undecorated(checked_call(func, args, kwargs))
     if is_generator_function(call.func):
         raise TypeError(
             f"{getattr(func, '__name__', func)} is a generator function, which launch can't run; "
@@ -182,6 +181,14 @@ def launch(
         raise step.error
     assert isinstance(step, Success)
     return Results(*step)
+
+
+def checked_call(func: Any, args: object, kwargs: object) -> Call:
+    if not isinstance(args, tuple | list):
+        raise TypeError(f"args must be a tuple, like (value,), not {type(args).__name__}")
+    if not isinstance(kwargs, Mapping | None):
+        raise TypeError(f"kwargs must be a dict, not {type(kwargs).__name__}")
+    return Call(func, tuple(args), dict(kwargs or {}))
 
 
 def undecorated(call: Call) -> tuple[Call, Options]:
@@ -219,6 +226,11 @@ def checked_options(base: Options, given: Mapping[str, Any]) -> Options:
 
 
 def _check_function(func: object) -> None:
+    if isinstance(func, Kept):
+        raise TypeError(
+            "func is a Kept, which only stands for the ranks' objects. Pass it as an argument, as "
+            "in ranks.run(lambda model, x: model(x), kept, x), or take the object with its .get()"
+        )
     if not callable(func):
         raise TypeError(f"func must be a function, not {func!r}")
     for candidate in (func, type(func).__call__):

@@ -6,8 +6,11 @@ import functools
 import os
 import re
 import shlex
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any, Literal
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from datetime import timedelta
+from typing import Any, Literal, TypedDict
+
+import torch
 
 from torchfoo import _checks
 from torchfoo._cluster.identity import RANK_ENV_KEYS, detect
@@ -18,6 +21,38 @@ MAX_HOSTS = 64
 START_METHODS = ("spawn", "forkserver")
 LAUNCHERS = ("auto", "local", "ssh", "slurm", "torchrun")
 _SET_BY_US = {*RANK_ENV_KEYS, "GROUP_RANK"}
+
+
+class LaterOptions(TypedDict, total=False):
+    """For type checkers: the options that `parallelize` takes only by name."""
+
+    timeout: float | timedelta | None
+    grace_period: float | timedelta
+    max_restarts: int
+    env: Mapping[str, Any] | None
+    show_ranks: int | Iterable[int] | str | None
+    log_dir: str | os.PathLike[str] | None
+    start_method: str | None
+    preload: str | Iterable[str] | None
+    launcher: str | None
+    hostnames: str | Iterable[str] | None
+    workers_per_host: int | str | Sequence[int] | None
+    ssh_command: str | Sequence[str] | None
+    python: str | os.PathLike[str] | None
+    rank_env: Mapping[str, str] | None
+    in_place: bool
+    devices: int | str | torch.device | Iterable[int | str | torch.device] | None
+
+
+class RanksOptions(LaterOptions, total=False):
+    master_addr: str | None
+    master_port: int | str | None
+    backend: str
+    force: bool
+
+
+class LaunchOptions(RanksOptions, total=False):
+    world_size: int | str | None
 
 
 @dataclasses.dataclass(frozen=True)

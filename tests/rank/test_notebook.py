@@ -159,3 +159,12 @@ def test_the_example_notebook(cell):
     assert [each.error for each in shown if each.error] == []
     assert sum(len(each.displays) for each in shown) == 5
     assert float(re.search(r"accuracy: ([\d.]+)%", shown[-1].stdout)[1]) > 90
+
+
+def test_a_map_with_a_notebook_bar_in_the_ranks(cell):
+    cell("import torchfoo as tfoo; from tqdm.notebook import tqdm, trange")
+    cell("def work(n): return sum(tqdm(range(n), desc='adding')) + sum(trange(n, desc='more'))")
+    shown = cell("with tfoo.Ranks(2) as ranks: print(list(ranks.map(work, [2, 3, 4])))")
+    assert (shown.stdout, shown.error) == ("[2, 6, 12]\n", "")
+    assert "adding: 100%" in shown.stderr
+    assert "more: 100%" in shown.stderr

@@ -150,6 +150,10 @@ class Agent:
                 self.ranks.submit(message)
             case messages.Drop() | messages.Surroundings() | messages.ResetGroup() if self.ranks:
                 self.ranks.send(message)
+            case messages.Pause() if self.ranks:
+                self.ranks.send(message)
+            case messages.Items() if self.ranks:
+                self.ranks.add_items(message)
             case messages.Interrupt() if self.ranks:
                 self.ranks.interrupt(message.stacks)
             case messages.Abort() if self.ranks:

@@ -17,6 +17,7 @@ from typing import Any
 
 import torch.multiprocessing
 
+from torchfoo._agent.items import ItemQueue
 from torchfoo._cluster import environment
 from torchfoo._cluster.clock import Clock
 from torchfoo._protocol import messages
@@ -132,6 +133,7 @@ class RankProcesses:
         self.clock = Clock()
         self._askers: dict[int, File] = {}  # by request number, the socket for the reply
         self._numbers = itertools.count()
+        self._items = ItemQueue(len(start.ranks))
 
     @property
     def done(self) -> bool:
@@ -201,10 +203,13 @@ class RankProcesses:
             rank.channel.close()
         onward: list[object] = [*rank.read_output()]
         for message in received:
-            if isinstance(message, Running):
+            if isinstance(message, messages.Answer):
+                self._items.note_answer(rank)
+            elif isinstance(message, Running):
                 rank.state = State.IN_CALL
             elif isinstance(message, Outcome):
                 rank.state = State.IDLE
+                onward += self._unanswered(rank)
             elif isinstance(message, messages.Imported):
                 self.imported = message
                 continue
@@ -215,9 +220,23 @@ class RankProcesses:
                 self._askers[number := next(self._numbers)] = message.reply_to
                 message = Request(message.question, number)
             onward.append(message)
+        self._give_items(rank)
         if onward:
             self.caller.send(*onward)
         return len(received) >= _BATCH
+
+    def add_items(self, items: messages.Items) -> None:
+        self._items.add(items)
+        self._give_items(*self.alive)
+
+    def _give_items(self, *ranks: RankProcess) -> None:
+        for rank in ranks:
+            if not (self.stopping or rank.channel.closed) and (items := self._items.take(rank)):
+                rank.channel.send(items)
+
+    def _unanswered(self, rank: RankProcess) -> list[messages.Unanswered]:
+        item = self._items.note_leaving(rank)
+        return [] if item is None else [messages.Unanswered(rank.setup.rank, item)]
 
     def submit(self, command: messages.Submit | messages.Resume) -> None:
         for rank in self.alive:
@@ -227,6 +246,8 @@ class RankProcesses:
 
     def send(self, command: object) -> None:
         send_to_all((rank.channel for rank in self.alive), command)
+        self._items.note_command(command)
+        self._give_items(*self.alive)
 
     def reply(self, reply: Reply) -> None:
         if asker := self._askers.pop(reply.number, None):
@@ -293,7 +314,7 @@ class RankProcesses:
             pass
         if rank.has_stack:
             self.caller.send(rank.take_stack())
-        self.caller.send(messages.Exited(rank.setup.rank, code))
+        self.caller.send(*self._unanswered(rank), messages.Exited(rank.setup.rank, code))
         self.alive.remove(rank)
         self.reaped.append(rank)
         rank.channel.close()

@@ -1,5 +1,7 @@
 """The caller's signals, caught while it waits for the ranks and handled between two messages."""
 
+import ctypes
+import os
 import signal
 import threading
 from collections.abc import Callable
@@ -10,6 +12,16 @@ from torchfoo._private import cpython
 from torchfoo._protocol.messages import USER_SIGNALS
 
 T = TypeVar("T")
+
+
+# Python knows only the handlers that it has set itself, and not faulthandler's, say.
+_sigaction: Any = os.name == "posix" and ctypes.PyDLL(None).sigaction
+_Action = ctypes.c_size_t * 32  # room for a `struct sigaction`, which starts with the handler
+
+
+def _action_of(number: int) -> Any:
+    _sigaction(number, None, action := _Action())
+    return action
 
 
 class Interrupted(BaseException):
@@ -32,13 +44,14 @@ class Signals:
         self._depth = 0
         self._may_raise = False
         self._previous: dict[int, Any] = {}
+        self._actions: dict[int, Any] = {}
 
     def __enter__(self) -> None:
         if self._depth == 0 and threading.current_thread() is threading.main_thread():
             for number in (signal.SIGINT, signal.SIGTERM, *USER_SIGNALS):
                 previous = cpython.get_signal_handler(number)
                 if previous not in (None, cpython.IGNORE):
-                    self._previous[number] = previous
+                    self._previous[number], self._actions[number] = previous, _action_of(number)
                     cpython.set_signal_handler(number, self._handle)
         self._depth += 1
 
@@ -48,6 +61,7 @@ class Signals:
             return
         for number, handler in reversed(self._previous.items()):  # SIGINT last, as it may raise
             cpython.set_signal_handler(number, handler)
+            _sigaction(number, self._actions[number], None)
         self._previous.clear()
         self.pending.clear()
         terminated, self.terminated = self.terminated, False
@@ -82,6 +96,10 @@ class Signals:
                 self.interrupt, number = error.with_traceback(None), signal.SIGINT
         elif number == signal.SIGINT:
             self.interrupt = KeyboardInterrupt()
+        elif self._actions[number][0]:  # a handler in C, which runs only while it is installed
+            _sigaction(number, self._actions[number], None)
+            signal.raise_signal(number)
+            cpython.set_signal_handler(number, self._handle)
         if number == signal.SIGINT and not self.interrupt:  # the caller's own handler dealt with it
             return
         self.pending.append(number)

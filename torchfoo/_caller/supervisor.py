@@ -2,11 +2,13 @@
 
 import enum
 import logging
+import math
 import signal
 from typing import Any
 
 from torchfoo._caller.agents import Agents, refusal
 from torchfoo._caller.connection import Gone
+from torchfoo._caller.feed import Feed
 from torchfoo._caller.layout import Layout, make_starts
 from torchfoo._caller.output import OutputRelay
 from torchfoo._caller.services import Services
@@ -19,7 +21,7 @@ from torchfoo._protocol import messages
 from torchfoo._protocol.messages import Exited, Raised, Request, Resumed, Stop
 from torchfoo._protocol.progress import Progress
 from torchfoo._watch.activity import log_slow_exit
-from torchfoo._watch.diagnosis import Cause, Lost, Reports, diagnose
+from torchfoo._watch.diagnosis import SETTLE, Cause, Lost, Reports, diagnose
 from torchfoo._watch.stuck import LeftRunning, Stuck, are_in_step
 
 TICK = 0.05
@@ -45,8 +47,9 @@ class State(enum.Enum):
 class Supervisor:
     """Runs in the thread that made the call, and only while one of its methods does.
 
-    - `run` returns with the ranks either all idle, or all gone. A third Ctrl-C raises instead.
-    - All that a rank printed during a call has been shown by then.
+    - A step ends with the ranks either all idle, or all gone. A third Ctrl-C raises instead.
+    - All that a rank printed during the step has been shown by then.
+    - Only a map's step goes on in the ranks while no method runs.
     - After `close` no process is left but warm agents, in whatever state it was called.
     """
 
@@ -58,6 +61,8 @@ class Supervisor:
         self.cause: Cause | LaunchError | None = None  # of the last call's failure
         self.terminated = False  # SIGTERM came, to the caller or to an agent
         self.aborted = False  # in the last call, unfinished operations were made to fail
+        self.feed: Feed | None = None  # while the ranks work on a map
+        self.gave_up = False  # the last step was a map's, and its last items were interrupted
         self.agents = Agents(options, signals)
         self._options, self._output, self._signals = options, output, signals
         self._services = Services(packer, signals, self.agents.send_to)
@@ -78,32 +83,69 @@ class Supervisor:
         self._left_running = LeftRunning(reusable)
         self.state = State.IDLE
 
-    def run(self, command: messages.Submit | messages.Resume, recall: bool) -> Reports:
-        """Follow one step of a call. With `recall`, a failure needn't end the ranks."""
-        self._reports = reports = Reports(len(self.hostnames), self._clock.now(), self._steps == 0)
+    @property
+    def ranks_by_host(self) -> list[int]:
+        return [len(start.ranks) for start in self._starts]
+
+    @property
+    def can_be_left(self) -> bool:
+        return self.state is State.IDLE or bool(self.feed and self.state is State.IN_CALL)
+
+    def begin(self, command: messages.Submit | messages.Resume, recall: bool) -> None:
+        """Start one step of a call. With `recall`, a failure needn't end the ranks."""
+        self._reports = Reports(len(self.hostnames), self._clock.now(), self._steps == 0)
         self._steps += 1
-        reports.progress = self._last_progress
-        self.cause, self._recalled_at, self.aborted = None, None, False
+        self._reports.progress = self._last_progress
+        self.cause, self._recalled_at, self.aborted, self.gave_up = None, None, False, False
+        self._may_recall, self._give_up_at = recall, math.inf
+        self._is_pausing = False
         how = command.how if isinstance(command, messages.Resume) else "send"
         self._step = command.mode.number, how
-        mode = command.mode._replace(awaits_all=self._left_running.may_await_all(*self._step))
-        self.agents.send(command._replace(mode=mode))
+        if not self._left_running.may_await_all(*self._step):
+            command = command._replace(mode=command.mode._replace(awaits_all=False))
+        self.agents.send(command)
         self.state = State.IN_CALL
+
+    def follow(self) -> Reports | None:
+        """Wait for the step's end. `None` if it is a map's, and goes on, but the map has to act."""
         while self.state in (State.IN_CALL, State.RECALLING):
-            self._listen()
+            for host, items in self.feed.deal() if self.feed else ():
+                self.agents.send_to(host, items)
+            self._listen(0 if self._map_has_to_act() else TICK)
             if self.state is State.IN_CALL:
-                self._decide(recall)
+                self._decide()
             if self.state is State.RECALLING:
                 self._follow_recall()
+            if self._map_has_to_act():
+                return None
         if self.state is State.ENDING:
             self._await_exits()
         self._output.finish()
-        self._interrupts = 0
+        self._interrupts, self.feed = 0, None
         # A rank reports only what changes, and nothing at all while it holds the GIL.
         self._last_progress = {
-            r: Progress(r, p.counts, taken_at=p.taken_at) for r, p in reports.progress.items()
+            rank: Progress(rank, each.counts, taken_at=each.taken_at)
+            for rank, each in self._reports.progress.items()
         }
-        return reports
+        return self._reports
+
+    def _map_has_to_act(self) -> bool:
+        if not self.feed or self._is_pausing or self.state is not State.IN_CALL:
+            return False
+        return self.feed.has_result or self.feed.wants_items or self.feed.is_finished
+
+    def pause_map(self, for_good: bool) -> None:
+        """Have its step end. Items that nobody wants any more are interrupted, if they are slow."""
+        self.agents.send(messages.Pause())
+        self._is_pausing = True
+        self._give_up_at = self._clock.now() + (SETTLE if for_good else math.inf)
+
+    def notice_death(self) -> Cause | None:
+        """Between calls, and without waiting. Unless they work on a map, the other ranks end."""
+        self._listen(0)
+        if self.state is State.IDLE and self._reports.death:
+            self._end(Stop(signal.SIGTERM))
+        return self._reports.death
 
     def reset_group_if_broken(self) -> bool:
         """For idle ranks. Their next step makes a new one."""
@@ -132,23 +174,34 @@ class Supervisor:
             self.state = State.CLOSED
             self.agents.close()
 
-    def _decide(self, recall: bool) -> None:
+    def _decide(self) -> None:
         reports = self._reports
         if reports.all_went_well:
             ends = [outcome.progress for outcome in reports.outcomes.values()]
             if stuck := self._left_running.check(*self._step, bool(reports.yielded), ends):
-                self._fail(stuck, recall)
+                self._fail(stuck)
             else:
                 self.state = State.IDLE
         elif self._services.prompts.active and not reports.failures:
             self._services.serve_prompt()
             reports.clock_from = self._clock.now()
+        elif self._awaits_earlier_items():
+            pass
         elif cause := diagnose(reports, self._clock.now(), self.setup):
-            self._fail(cause, recall)
+            self._fail(cause)
+        elif self._clock.now() > self._give_up_at:
+            self._recall(stacks=False)
+            self.gave_up = True
 
-    def _fail(self, cause: Cause, recall: bool) -> None:
+    def _awaits_earlier_items(self) -> bool:
+        """A map's results up to a dead rank's item are still given, if they can still come."""
+        reports = self._reports
+        stopped = reports.outcomes or self._services.prompts.active or type(reports.death) is Lost
+        return bool(self.feed and not stopped and self.feed.awaits_earlier_items)
+
+    def _fail(self, cause: Cause) -> None:
         self.cause, stacks = cause, isinstance(cause, Stuck)
-        if recall and not self._reports.has_death:
+        if self._may_recall and not self._reports.death:
             self._recall(stacks)
         else:
             self._end(Stop(signal.SIGTERM, stacks))
@@ -163,10 +216,12 @@ class Supervisor:
     def _follow_recall(self) -> None:
         reports, grace_period = self._reports, self._options.grace_period
         waited = self._clock.now() - (self._recalled_at or 0)
-        if reports.has_death:
+        if reports.death:
             self._end(Stop(signal.SIGTERM))
         elif reports.all_reported:
             self.state = State.IDLE
+        elif self.gave_up:
+            pass  # a mere `break` mustn't cost the ranks their lives, however long an item takes
         elif waited > grace_period:
             self._end(Stop(signal.SIGKILL, spare_idle=True))
         elif not self.aborted and (reports.all_blocked or waited > grace_period * 0.8):
@@ -231,6 +286,8 @@ class Supervisor:
             self._end(Stop(signal.SIGKILL))
         elif self.state is State.IN_CALL and not self._reports.starting:
             self._recall(stacks=True)
+        elif self.gave_up:
+            self.gave_up, self._recalled_at = False, self._clock.now()
         elif self.state is not State.RECALLING:
             self._end(Stop(signal.SIGINT, stacks=True))
 
@@ -239,6 +296,8 @@ class Supervisor:
         if log.isEnabledFor(logging.DEBUG) and type(message) in _EVENTS:
             debug("%s", _EVENTS[type(message)].format(m=message, host=connection.host.name))
         match message:
+            case messages.Answer() | messages.Unanswered() if self.feed:
+                return self.feed.note(host, message)
             case messages.Output():
                 return self._output.output(message)
             case messages.Record():

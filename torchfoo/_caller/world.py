@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from torchfoo._caller.feed import Feed
 from torchfoo._caller.layout import Layout
 from torchfoo._caller.output import OutputRelay
 from torchfoo._caller.signals import Interrupted, Signals
@@ -29,15 +30,17 @@ from torchfoo._protocol.messages import (
 from torchfoo._watch.diagnosis import Cause, Lost, Reports, after_sigterm
 from torchfoo._watch.stuck import Stuck
 from torchfoo._world import callbacks
-from torchfoo._world.conclusion import conclude, stacks, why_ended
+from torchfoo._world.conclusion import conclude, error_of, stacks, why_ended
 from torchfoo._world.interface import (
     NOT_UPDATED,
     REMADE,
     UNSURE,
     Failure,
+    Paused,
     Step,
     Success,
     World,
+    with_processes,
 )
 from torchfoo._world.invocation import Call, stateful_arguments
 
@@ -66,6 +69,7 @@ class SupervisedWorld(World):
         self._stateful: dict[int, list[Any]] = {}  # by call, the arguments for `in_place`
         self._held_by_ranks: list[object] = []  # `on_caller` wrappers, which must outlive the call
         self._surroundings = SurroundingsTracker(layout)
+        with_processes.add(self)
 
     def __enter__(self) -> World:
         self._signals.__enter__()
@@ -88,10 +92,14 @@ class SupervisedWorld(World):
                 self._stateful[mode.number] = list(stateful_arguments(call))
             return submit
 
+        if failure := self._pause_map():
+            return failure
         self._send_surroundings()
         return self._step(pack, mode)
 
     def resume(self, mode: CallMode, how: str, value: Any) -> Step:
+        if failure := self._pause_map(closing=mode if how == "close" else None):
+            return failure
         if how != "send":  # no restart after `throw` or `close`
             self._restart_command = None
         step = self._step(lambda: Resume(mode, how, self._packer.pack(value)), mode)
@@ -99,13 +107,59 @@ class SupervisedWorld(World):
             self._stateful.pop(mode.number, None)
         return step
 
+    def new_feed(self, mode: CallMode, most: int) -> Feed:
+        """For the map that has just been submitted."""
+        assert self._supervisor
+        about = self._supervisor.hostnames, self._packer.unpack, self._output.log_file
+
+        def rebuild(raised: Raised) -> BaseException:
+            self._output.keep(raised.rank, raised.traceback + "\n")
+            return error_of(raised, *about)
+
+        return Feed(mode, most, self._supervisor.ranks_by_host, self._packer, rebuild)
+
+    def advance(self, feed: Feed) -> None:
+        """Keep the ranks at work on a map, until it has a result, wants items or has failed."""
+        assert self._supervisor
+        command = None
+        if self._supervisor.feed is not feed:
+            if feed.has_result or feed.is_finished:  # another call may well come next
+                return
+            if failure := self._pause_map():
+                raise failure.error
+            self._supervisor.feed = feed
+            command = Resume(feed.mode, "work", self._packer.pack(None))
+        if isinstance(step := self._step(lambda: command, feed.mode), Failure):
+            feed.failure = step.error
+        if self._supervisor.state is not State.IN_CALL:  # a signal may have come ahead of the step
+            self._supervisor.feed = None
+
+    def _pause_map(self, closing: CallMode | None = None) -> Failure | None:
+        """Bring the ranks back to idle, if they work on a map. A failure ends that map too."""
+        if not (self._supervisor and (feed := self._supervisor.feed)):
+            return None
+        self._supervisor.pause_map(for_good=closing == feed.mode)
+        if isinstance(step := self._step(lambda: None, feed.mode), Failure):
+            feed.failure = step.error
+            return step
+        return None
+
+    def has_ended(self) -> bool:
+        supervisor = self._supervisor
+        if self.ended or not (supervisor and (death := supervisor.notice_death())):
+            return self.ended is not None
+        if not supervisor.feed:  # or else that map has yet to give its results, and raise
+            error = error_of(death, supervisor.hostnames, self._packer.unpack)
+            self.ended = str(error).partition("\n")[0]
+        return True
+
     def drop(self, number: int) -> None:
         if self._supervisor and not self.ended:
             self._supervisor.agents.send(messages.Drop(number))
 
     def close(self) -> None:
         self.ended, self._restart_command = self.ended or "they were closed", None
-        if sys.is_finalizing():  # an exit hook has closed them, and modules may be gone
+        if self.is_inherited or sys.is_finalizing():  # then an exit hook has closed them
             return
         with self._signals, suppress(Interrupted):  # Ctrl-C itself is raised on the way out
             if self._supervisor:
@@ -116,8 +170,11 @@ class SupervisedWorld(World):
             for host, change in enumerate(self._surroundings.changes()):
                 self._supervisor.agents.send_to(host, change)
 
-    def _step(self, pack: Callable[[], Submit | Resume], mode: CallMode) -> Step:
-        """Run one step, with its restarts. Afterwards the ranks are either idle or gone."""
+    def _step(self, pack: Callable[[], Submit | Resume | None], mode: CallMode) -> Step:
+        """Run one step, with its restarts. Afterwards the ranks are idle, gone, or in a map.
+
+        With no command, this goes on following a map's step.
+        """
         with self._signals:
             try:
                 step = self._run(self._signals.interruptible(pack), mode)
@@ -126,7 +183,7 @@ class SupervisedWorld(World):
             except Interrupted:
                 step = Failure(LaunchError("SIGTERM came before the ranks had started"))
             finally:
-                if self._supervisor and self._supervisor.state is not State.IDLE:
+                if self._supervisor and not self._supervisor.can_be_left:
                     self.ended = self.ended or "a call was cut short"
                     self._supervisor.close()
             if interrupt := self._signals.take_interrupt():
@@ -138,13 +195,17 @@ class SupervisedWorld(World):
                 self._supervisor.cause = None  # it may hold a file
             return step
 
-    def _run(self, command: Submit | Resume, mode: CallMode) -> Step:
+    def _run(self, command: Submit | Resume | None, mode: CallMode) -> Step:
         if self._supervisor is None:
             self._supervisor = self._new_supervisor()
             self._supervisor.start(self._layout, self._restarts, self._reusable)
         supervisor = self._supervisor
-        self._output.begin(len(supervisor.hostnames))
-        reports = supervisor.run(command, recall=self._reusable or mode.in_place)
+        if command:
+            self._output.begin(len(supervisor.hostnames))
+            supervisor.begin(command, recall=self._reusable or mode.in_place)
+        reports = supervisor.follow()
+        if reports is None or (supervisor.gave_up and supervisor.state is State.IDLE):
+            return Paused([], [])
         try:
             self._apply_effects(reports, mode)
             return self._conclude(supervisor, reports, mode)

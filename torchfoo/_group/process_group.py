@@ -3,9 +3,10 @@
 import os
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from contextvars import ContextVar
 from datetime import timedelta
 from typing import NamedTuple
 
@@ -36,6 +37,7 @@ class GroupInfo(NamedTuple):
 
 _group_info: GroupInfo | None = None
 _aborted = _ever_aborted = False
+_in_map = ContextVar("in_map", default=False)
 
 
 def is_distributed() -> bool:
@@ -47,7 +49,33 @@ def can_communicate() -> bool:
     """`is_distributed`, for collectives. After an abort they mustn't act as a world of one."""
     if _aborted:
         raise RuntimeError("the process group was aborted, because this call is being ended")
+    if _in_map.get():
+        _refuse_collective()
     return is_distributed()
+
+
+@contextmanager
+def refusing_collectives() -> Iterator[None]:
+    """Around a map's items. A thread that was running before, as for `async_save`, may go on."""
+    others = {t for t in threading.enumerate() if not t.daemon} - {threading.current_thread()}
+
+    def check() -> None:
+        if threading.current_thread() not in others:
+            _refuse_collective()
+
+    before = _in_map.set(True)
+    try:
+        with pytorch.checking_operations(check) if is_distributed() else nullcontext():
+            yield
+    finally:
+        _in_map.reset(before)
+
+
+def _refuse_collective() -> None:
+    raise RuntimeError(
+        "a function that Ranks.map calls can make no collective, since each item runs on one rank "
+        "alone. Use Ranks.run for that; a DDP or FSDP wrapper makes collectives too"
+    )
 
 
 def abort_nccl() -> None:
@@ -137,6 +165,8 @@ def join(
     limit = None if timeout is None else timedelta(seconds=timeout)
     store_limit = max(limit or dist.constants.default_pg_timeout, timedelta(seconds=start_time))
     store, earlier_joins = meeting.open_store(point, rank, world_size, store_limit)
+    if earlier_joins:
+        pytorch.retire_meshes()
     roster = meeting.introduce(store, rank, world_size, local_rank, point.address, device)
     device, backend, sharing = _choose_device(roster, rank, device, backend)
     devices.select(device)

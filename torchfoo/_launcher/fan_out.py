@@ -109,7 +109,7 @@ class FanOutWorld(SupervisedWorld):
         return _FanOutSupervisor(self._options, self._packer, self._output, self._signals)
 
     def close(self) -> None:
-        others, self._others = self._others, None
+        others, self._others = None if self.is_inherited else self._others, None
         with self._signals, suppress(Interrupted):
             try:
                 super().close()
@@ -133,11 +133,10 @@ class _FanOutSupervisor(Supervisor):
         hosts = zip(self._others.processes, self._others.workers, strict=True)
         self.hostnames = [process.host for process, count in hosts for _ in range(count)]
 
-    def run(self, command: messages.Submit | messages.Resume, recall: bool) -> Reports:
-        self._may_recall = recall
+    def follow(self) -> Reports | None:
         self._lost: set[int] = set()
-        reports = super().run(command, recall)
-        if isinstance(self.cause, Stuck):
+        reports = super().follow()
+        if reports and isinstance(self.cause, Stuck):
             self._await_stacks(reports)
         return reports
 
@@ -175,11 +174,11 @@ class _FanOutSupervisor(Supervisor):
         elif isinstance(message, Running | Raising | Stack | Exited | Lost):
             self._outbox.append(message)
 
-    def _fail(self, cause: Cause, recall: bool) -> None:
+    def _fail(self, cause: Cause) -> None:
         shared = self._for_other_hosts(cause) if isinstance(cause, Outcome) else cause
         self._outbox.append(_Diagnosed(shared))
         self._send()
-        super()._fail(cause, recall)
+        super()._fail(cause)
 
     def _for_other_hosts(self, outcome: Any) -> Any:
         """A rank's parcels refer to its own caller's classes and functions, so pack them anew."""
@@ -219,7 +218,7 @@ class _FanOutSupervisor(Supervisor):
                 is_death = isinstance(event, Exited | Lost)  # which lasts beyond its step
                 if step == now and isinstance(event, _Diagnosed):
                     if self.state is State.IN_CALL:
-                        super()._fail(event.cause, self._may_recall)
+                        super()._fail(event.cause)
                 elif step == now or (is_death and step[0] == self._restarts):
                     super()._note(event)
         if not others.inbox:  # a host that has left after a later step has done its part in this

@@ -32,7 +32,7 @@ from torchfoo._watch.stuck import (
     find_uneven_yield,
 )
 from torchfoo._world.conclusion import conclude, describe_error
-from torchfoo._world.interface import REMADE, UNSURE, Failure, Step, World
+from torchfoo._world.interface import REMADE, UNSURE, Failure, Step, World, with_processes
 from torchfoo._world.invocation import Call, Invocation, take_paused
 
 
@@ -51,6 +51,7 @@ class LauncherWorld(World):
         self._failed = False
         self._left_running = LeftRunning(reusable)
         self._tracks_collectives = False
+        with_processes.add(self)
 
     def submit(self, call: Call, mode: CallMode) -> Step:
         if self._peers is None:
@@ -154,7 +155,14 @@ class LauncherWorld(World):
         self._join()
         return notes if self._reusable else []
 
+    def has_ended(self) -> bool:
+        if not self.ended and self._peers and (failure := self._peers.failure()):
+            self._failed, self.ended = True, str(failure)
+        return self.ended is not None
+
     def close(self) -> None:
+        if self.is_inherited:
+            return
         peers, self._peers = self._peers, None
         self.ended = self.ended or "they were closed"
         with self._undo:

@@ -7,7 +7,7 @@ from torchfoo._helpers.collectives import all_gather
 from torchfoo._pickling.parcel import freeze, thaw
 from torchfoo._protocol.messages import CallMode
 from torchfoo._world import invocation
-from torchfoo._world.interface import Step, Success, World
+from torchfoo._world.interface import Failure, Step, World
 from torchfoo._world.invocation import Call
 from torchfoo._world.local import LocalWorld
 
@@ -18,12 +18,12 @@ class NestedWorld(LocalWorld):
     def __init__(self) -> None:
         super().__init__({})
 
-    def submit(self, call: Call, mode: CallMode) -> Step:
-        step = super().submit(call, mode)
-        if not (mode.gather and isinstance(step, Success)):
+    def _step(self, running: invocation.Invocation, how: str, value: Any) -> Step:
+        step = super()._step(running, how, value)
+        if isinstance(step, Failure) or not running.mode.gather or how == "close":
             return step
         pairs = all_gather((freeze(step.values[0]), socket.gethostname()))
-        return Success([thaw(data) for data, _ in pairs], [host for _, host in pairs])
+        return type(step)([thaw(data) for data, _ in pairs], [host for _, host in pairs])
 
 
 class SharedLauncherWorld(World):
@@ -42,11 +42,18 @@ class SharedLauncherWorld(World):
     @classmethod
     def another(cls) -> World | None:
         """A new hold on the open world, unless this call comes from inside one of its functions."""
-        return cls(cls._holds[0]._world) if cls._holds and not invocation.is_running() else None
+        return cls(cls._holds[-1]._world) if cls._holds and not invocation.is_running() else None
 
     @property
     def ended(self) -> str | None:  # type: ignore[override]
         return self._world.ended or (None if self in self._holds else "they were closed")
+
+    @property
+    def is_inherited(self) -> bool:  # type: ignore[override]
+        return self._world.is_inherited
+
+    def has_ended(self) -> bool:
+        return bool(self.ended) or self._world.has_ended()
 
     def submit(self, call: Call, mode: CallMode) -> Step:
         return self._world.submit(call, mode)
@@ -59,5 +66,5 @@ class SharedLauncherWorld(World):
             self._holds.remove(self)
             if self._world.ended:  # by a failure, which ends it for all
                 self._holds.clear()
-            if not self._holds:
+            if not any(hold._world is self._world for hold in self._holds):
                 self._world.close()

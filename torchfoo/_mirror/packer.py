@@ -36,7 +36,7 @@ class CallPacker:
         self._settings = settings.Capturer()
         # Answers refer to definitions by token, so they must stay alive: the present call's, and
         # the classes that ranks may keep instances of.
-        self._definitions: set[Any] = set()
+        self.definitions: set[Any] = set()
         self._classes: dict[type, None] = {}
         self._spares: dict[str, spares.Spares] = {}
         self._script_globals: dict[Global, int] = {}  # their ids, as they were last sent
@@ -72,7 +72,7 @@ class CallPacker:
             "changes %s",
             getattr(call.func, "__name__", "a call"),
             sum(map(parcel.size, [packed.parcel, *packed.other_changes])),
-            *map(len, (self._definitions, imports, patched)),
+            *map(len, (self.definitions, imports, patched)),
             packed.used_changes,
         )
         return packed
@@ -145,7 +145,7 @@ class CallPacker:
         self._ever_compared.update(reach.compared)
         for name in pickler.globals:
             self._script_globals[name] = id(pickler.namespace(name[0]).get(name[1]))
-        self._definitions = set()
+        self.definitions = set()
         self._hold(pickler.definitions)
         return reach, changed
 
@@ -170,7 +170,7 @@ class CallPacker:
                 self._hold_classes(current.definitions)
 
     def _hold(self, sent: list[Any]) -> None:
-        self._definitions.update(sent)
+        self.definitions.update(sent)
         self._hold_classes(sent)
 
     def _hold_classes(self, sent: list[Any]) -> None:
@@ -180,10 +180,11 @@ class CallPacker:
             if len(self._classes) > _CLASSES_HELD:
                 del self._classes[next(iter(self._classes))]
 
-    def pack(self, value: Any) -> Parcel:
-        """A value for the ranks, in mid-call."""
-        pickler = Pickler(Purpose.VALUE, self._definitions, self._same_host, self._main)
-        with checks.naming_failure([("the value", value)], pickler):
+    def pack(self, value: Any, label: str = "the value", known: set[Any] | None = None) -> Parcel:
+        """A value for the ranks, in mid-call. They have the `known` definitions, or this call's."""
+        known = self.definitions if known is None else known
+        pickler = Pickler(Purpose.VALUE, known, self._same_host, self._main)
+        with checks.naming_failure([(label, value)], pickler):
             pickler.dump(value)
         self._hold_classes(pickler.definitions)
         return parcel.pack(pickler)

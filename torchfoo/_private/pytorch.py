@@ -4,6 +4,8 @@ Each is tested for here, once, by name. Where a torch lacks one, the functions t
 to plainer ones, and `MISSING` says what that costs.
 """
 
+import functools
+import gc
 import json
 import math
 import operator
@@ -49,6 +51,10 @@ _with_groups = _needs(
     "_C._distributed_c10d._dump_fr_trace_json",
 )
 _with_timeouts = _needs("subgroups get torch's default timeout", f"{_C10D}._get_default_timeout")
+_with_operations = _needs(
+    "a collective in a map is found only at the timeout",
+    *("_C._dispatch_get_all_op_names", "DispatchKey", f"{_C10D}._process_group_name"),
+)
 _with_abort = _needs("an error in mid-collective ends Ranks", f"{_C10D}._abort_process_group")
 _with_skipping = _needs(
     "torch.compile may trace torchfoo's wrappers of sends",
@@ -233,6 +239,52 @@ def watching_default_group(on_read: Callable[[], object]) -> Iterator[None]:
         yield
     finally:
         world.default_pg = original
+
+
+@_with_operations(nullcontext)
+@contextmanager
+def checking_operations(check: Callable[[], object]) -> Iterator[None]:
+    """Call `check` ahead of each new group, collective, send and receive, even one from C++.
+
+    Those all go through torch's dispatcher, where no other kernel has this key.
+    """
+    key, original = torch.DispatchKey.BackendSelect, c10d._process_group_name
+
+    def kernel(name: str, keys: Any, *args: Any, **kwargs: Any) -> Any:
+        check()
+        return getattr(torch.ops.c10d, name).default.redispatch(keys.remove(key), *args, **kwargs)
+
+    def name_group(*args: Any, **kwargs: Any) -> Any:
+        check()
+        return original(*args, **kwargs)
+
+    library = torch.library.Library("c10d", "IMPL")
+    try:
+        for name in _operation_names():
+            library.impl(name, functools.partial(kernel, name), key.name, with_keyset=True)
+        c10d._process_group_name = name_group
+        yield
+    finally:
+        c10d._process_group_name = original
+        del library  # which takes its kernels back
+
+
+@functools.cache
+def _operation_names() -> list[str]:
+    names = (name.partition("::") for name in torch._C._dispatch_get_all_op_names())
+    return [name for space, _, name in names if space == "c10d"]
+
+
+def retire_meshes() -> None:
+    """Make the meshes of an earlier default group unequal to any new one.
+
+    DTensor's caches are keyed by mesh, and would give a new mesh the old one's groups. They can't
+    simply be cleared, since each of autograd's threads has its own.
+    """
+    if "torch.distributed.tensor" in sys.modules:
+        kind = torch.distributed.device_mesh.DeviceMesh
+        for mesh in (each for each in gc.get_objects() if type(each) is kind):
+            mesh._thread_id = -id(mesh)  # one of the fields that equality compares
 
 
 @_with_groups(_nothing)

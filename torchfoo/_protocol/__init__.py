@@ -17,6 +17,9 @@
             ◀──────────────── Stack
             Abort ────────────────▶ a byte ───────────────────▶ make collectives fail
             ◀──────────────── Returned, Quit or Raising, Raised
+    map     Items ────────────────▶ Items, to a free rank ────▶
+            ◀─────────── Unanswered ◀─────────────────── Answer
+            Pause ────────────────────────────────────────────▶
     idle    Drop, Surroundings, ResetGroup ───────────────────▶
     close   Close or Stop ────────▶ Exit ─────────────────────▶ clean up
                                     ◀───────────────── Imported

@@ -116,6 +116,7 @@ class CallMode(NamedTuple):
     number: int = 0  # names a generator while it is paused, or the objects that are kept
     gather: bool = False  # every rank sends its value, not rank 0 alone
     streams: bool = False  # the function is a generator function
+    maps: bool = False  # the function is called for each item, in steps that "work"
     keep: bool = False
     in_place: bool = False
     logged: bool = True  # False for our own calls, which get no folder in `log_dir`
@@ -133,8 +134,19 @@ class Resume(NamedTuple):
     """Goes on with a paused generator. Each rank sends one `Outcome`."""
 
     mode: CallMode
-    how: str  # "send", "throw" or "close"
+    how: str  # "send", "throw" or "close"; or "work" on a map's items, until the next command
     value: Parcel
+
+
+class Items(NamedTuple):
+    """Of a map, with their indices. The agent passes them on to whichever rank is free."""
+
+    number: int
+    items: list[tuple[int, Parcel]]
+
+
+class Pause(NamedTuple):
+    """Ends a "work" step, once each rank has answered the items that it has."""
 
 
 class Drop(NamedTuple):
@@ -210,6 +222,13 @@ class Exited(NamedTuple):
     rank: int
     code: int
     stderr: str = ""  # the agent's, where a rank writes until it has streams of its own
+
+
+class Unanswered(NamedTuple):
+    """The item of a map at which a rank has died, or has been stopped."""
+
+    rank: int
+    item: int
 
 
 class Terminated(NamedTuple):
@@ -322,6 +341,14 @@ class Raising(NamedTuple):
 
 
 Outcome = Returned | Quit | Raised
+
+
+class Answer(NamedTuple):
+    """What one item of a map has given."""
+
+    rank: int
+    item: int
+    value: Parcel | Raised
 
 
 class Request(NamedTuple):

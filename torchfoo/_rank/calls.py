@@ -4,6 +4,7 @@ import os
 import signal
 import socket
 import threading
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -17,10 +18,14 @@ from torchfoo._private import cpython
 from torchfoo._protocol.channel import wait
 from torchfoo._protocol.files import File
 from torchfoo._protocol.messages import (
+    Answer,
     Attach,
     Effects,
+    Items,
     Outcome,
+    Parcel,
     Quit,
+    Raised,
     Raising,
     Resume,
     Returned,
@@ -82,7 +87,7 @@ class CallRunner:
     """Turns each `Submit` or `Resume` into exactly one `Outcome`, whatever the user's code raises.
 
     SIGINT reaches the user's code alone, and is ignored outside it. One that comes too early isn't
-    lost: the agent sends `Interrupt` ahead of it, and `_step` looks for that.
+    lost: the agent sends `Interrupt` ahead of it, and `_interruptibly` looks for that.
     """
 
     def __init__(self, rank: Rank, attach: Attach, watch: WatchThread) -> None:
@@ -111,7 +116,10 @@ class CallRunner:
                 self._opener.resume(running.state)
                 sent = self._opener.unpack(command.value, current_device())
             stage = "call"
-            yielded, value = self._step(running, how, sent)
+            if how == "work":
+                how = "send"
+                self._work(running)
+            yielded, value = self._interruptibly(running.step, how, sent)
             ending = "yielded" if yielded else "returned"
             waits.await_gpu(ending, command.mode.awaits_all and not yielded)
             stage = "result"
@@ -163,7 +171,25 @@ class CallRunner:
                 device=device,
             )
 
-    def _step(self, running: Invocation, how: str, value: Any) -> tuple[bool, Any]:
+    def _work(self, running: Invocation) -> None:
+        """Answer the items of a map, until another command comes."""
+        rank, device, connection = self._setup.rank, current_device(), self._connection
+
+        def attempt(item: Parcel) -> Parcel | Raised:
+            try:
+                value = self._interruptibly(running.apply, self._opener.unpack(item, device))
+                return self._opener.pack(value)
+            except KeyboardInterrupt:
+                raise
+            except BaseException as error:
+                return self._describe(error, "call")
+
+        with process_group.refusing_collectives():
+            while isinstance(connection.peek(None), Items):
+                for index, item in connection.next_command().items:
+                    connection.send(Answer(rank, index, attempt(item)))
+
+    def _interruptibly(self, step: Callable[..., Any], *args: Any) -> Any:
         try:
             cpython.set_signal_handler(signal.SIGINT, self._on_sigint)
             if self._is_first:
@@ -172,7 +198,7 @@ class CallRunner:
                 self._connection.send(Running(rank, waits.snapshot(rank, finished=False)))
             if self._connection.is_interrupted():
                 raise KeyboardInterrupt
-            return running.step(how, value)
+            return step(*args)
         finally:
             # The function may have set its own handler, which its next step gets back.
             handler = cpython.set_signal_handler(signal.SIGINT, cpython.IGNORE)
@@ -192,7 +218,7 @@ class CallRunner:
         )
 
     def _failed(self, error: BaseException, stage: str, running: Invocation | None) -> Outcome:
-        rank, effects, parcel = self._setup.rank, Effects(), None
+        rank, effects = self._setup.rank, Effects()
         quits = isinstance(error, SystemExit) and stage == "call"
         with suppress(Exception):  # as after an error that has left the GPU unusable
             if not quits and devices.has_started():
@@ -203,7 +229,10 @@ class CallRunner:
         if quits and isinstance(error, SystemExit):
             code = error.code if isinstance(error.code, int | None) else str(error.code)
             return Quit(rank, self._watch.end(), effects, code)
+        return self._describe(error, stage)._replace(progress=self._watch.end(), effects=effects)
+
+    def _describe(self, error: BaseException, stage: str) -> Raised:
+        parcel = None
         with suppress(Exception):  # the caller then makes do with the text
             parcel = self._opener.pack(error)
-        raised = describe_error(rank, error, stage)
-        return raised._replace(progress=self._watch.end(), effects=effects, error=parcel)
+        return describe_error(self._setup.rank, error, stage)._replace(error=parcel)

@@ -44,13 +44,14 @@ def _serve(line: socket.socket) -> NoReturn:
                 connection.send(runner.run(command))
             case messages.Drop():
                 invocation.forget(command.number)
-                gc.collect()  # models and optimizers are often in cycles
+                if not isinstance(connection.peek(0.02), messages.Drop):  # once for them all
+                    gc.collect()  # models and optimizers are often in cycles
             case messages.Surroundings():
                 process.take_surroundings(command)
             case messages.ResetGroup():
                 runner.reset_group()
-            case messages.Interrupt():
-                pass  # its call is over; only `is_interrupted` looks for it
+            case messages.Interrupt() | messages.Pause() | messages.Items():
+                pass  # these are for a step that is over
             case messages.Exit():
                 exiting.run(command.after_failure)
         del command  # and with it the arguments' file

@@ -1,4 +1,4 @@
-"""`breakpoint()` and `input()` in a rank, answered at the caller's terminal or notebook."""
+"""What is replaced in a rank, such as `breakpoint()`, `input()` and `display()`."""
 
 import builtins
 import functools
@@ -126,16 +126,28 @@ def _forward_display(rank: Rank) -> None:
                 if ipythons and vars(module).get(new.__name__) is old:
                     setattr(module, new.__name__, new)
 
-    @contextmanager
-    def replace_afterwards() -> Iterator[None]:
-        yield
-        replace()
-
     vars(builtins)["display"] = display  # a notebook needn't import it
-    if _DISPLAY_MODULE in sys.modules:
-        replace()
-    else:  # importing IPython now would cost every call half a second
-        _imports.around_import(_DISPLAY_MODULE, replace_afterwards)
+    _after_import(_DISPLAY_MODULE, replace)  # importing IPython now would take half a second
+
+
+def _draw_notebook_bars_as_text(rank: Rank) -> None:
+    """A widget needs a kernel of its own."""
+
+    def replace() -> None:
+        module, text = sys.modules["tqdm.notebook"], sys.modules["tqdm.std"]
+        vars(module).update(tqdm=text.tqdm, tqdm_notebook=text.tqdm)
+
+    if rank.setup.in_notebook:
+        _after_import("tqdm.notebook", replace)
+
+
+def _after_import(name: str, action: Callable[[], None]) -> None:
+    @contextmanager
+    def afterwards() -> Iterator[None]:
+        yield
+        action()
+
+    action() if name in sys.modules else _imports.around_import(name, afterwards)
 
 
 def _render(obj: Any) -> dict[str, Any]:
@@ -206,6 +218,7 @@ AT_START: list[Patch] = [
     _forward_breakpoints,
     _forward_input,
     _forward_display,
+    _draw_notebook_bars_as_text,
 ]
 BEFORE_EACH_CALL: list[Patch] = [_forward_pytests_comparisons]  # opening it may import pytest
 

@@ -6,6 +6,7 @@ import io
 import multiprocessing
 import os
 import re
+import select
 import signal
 import socket
 import sys
@@ -20,11 +21,13 @@ import torch
 from torchfoo._cluster import devices, environment
 from torchfoo._mirror.opener import CallOpener
 from torchfoo._pickling import scripts
-from torchfoo._protocol.channel import PACKETS, Inbox, send_packet, wait
+from torchfoo._protocol.channel import PACKETS, Inbox, send_packet
 from torchfoo._protocol.files import File, scratch_file
 from torchfoo._protocol.messages import (
     USER_SIGNALS,
     Attach,
+    Exit,
+    Interrupt,
     RankSetup,
     Request,
     Surroundings,
@@ -42,7 +45,7 @@ class RankConnection:
     - Once `send` has returned, the message arrives even if this process crashes.
     - Each request has a socket of its own, so a reply can't reach another asker, and an
       interrupted request leaves nothing behind.
-    - Only the main thread calls `next_command`, and only between calls.
+    - Only the main thread reads commands, and never while the user's code runs.
     - If the agent is gone, the rank and its children are killed.
     """
 
@@ -50,6 +53,8 @@ class RankConnection:
         line.set_inheritable(False)
         self._socket, self._commands = line, Inbox(line)
         self._records_in_flight = False
+        self._has_more = select.poll()
+        self._has_more.register(line, select.POLLIN)
 
     def next_command(self) -> Any:
         try:
@@ -57,9 +62,20 @@ class RankConnection:
         except EOFError:
             _die()
 
+    def peek(self, seconds: float | None) -> Any:
+        """The next command, which stays the next, or `None` if none comes within `seconds`."""
+        if not self._commands.waiting and self._has_more.poll(seconds and seconds * 1000):
+            self._commands.waiting.appendleft(self.next_command())
+        return next(iter(self._commands.waiting), None)
+
     def is_interrupted(self) -> bool:
-        """Only `Interrupt` or `Exit` can follow a call that has no outcome yet."""
-        return bool(self._commands.waiting or wait([self._socket.fileno()], [], 0))
+        """Whether an order to leave the function is among the commands that have come."""
+        try:
+            while self._has_more.poll(0):
+                self._commands.waiting += self._commands.read()
+        except EOFError:
+            _die()
+        return any(isinstance(each, Interrupt | Exit) for each in self._commands.waiting)
 
     def send(self, message: object) -> None:
         try:

@@ -58,7 +58,7 @@ class Reports:
     awaited_gpu: dict[int, str] = field(default_factory=dict)  # after it "returned" or "yielded"
     exits: dict[int, Exited] = field(default_factory=dict)
     stacks: dict[int, Stack] = field(default_factory=dict)
-    has_death: bool = False
+    death: Exited | Lost | None = None  # the first, or else the loss of a whole host
     failures: list[tuple[float, Ending]] = field(default_factory=list)
 
     def note(self, event: Any, now: float, our_doing: bool) -> None:
@@ -86,7 +86,8 @@ class Reports:
             self.stacks[event.rank] = event
         elif isinstance(event, Exited):  # torchrun's second report has only the code
             self.exits[event.rank] = self.exits.get(event.rank, event)._replace(code=event.code)
-        self.has_death |= isinstance(event, Exited | Lost)
+        if isinstance(event, Lost) or (isinstance(event, Exited) and not self.death):
+            self.death = event
         if isinstance(event, Quit | Exited | Lost) and not our_doing:
             self.failures.append((now, event))
 

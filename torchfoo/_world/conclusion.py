@@ -55,7 +55,19 @@ def conclude(
             values.append(unpack(parcel) if parcel else None)
         except Exception as error:
             raise cannot_unpickle(rank, error) from error
-    return Paused(values[0]) if reports.yielded else Success(values, hostnames)
+    return (Paused if reports.yielded else Success)(values, hostnames)
+
+
+def error_of(
+    event: Cause,
+    hostnames: list[str],
+    unpack: Callable[[Parcel], Any],
+    log_file: Callable[[int], str | None] = lambda rank: None,
+) -> BaseException:
+    """Of what has befallen one rank, whatever the others do."""
+    reports = Reports(len(hostnames), 0, first=False)
+    reports.note(event, 0, our_doing=False)
+    return _Errors(reports, hostnames, unpack, log_file).build(event, 0)
 
 
 def cannot_unpickle(rank: int, error: Exception) -> TypeError:

@@ -1,5 +1,7 @@
 """The seam between the public functions and whoever runs the ranks: start, submit, close."""
 
+import os
+import weakref
 from collections.abc import Generator
 from typing import Any, NamedTuple
 
@@ -24,7 +26,8 @@ class Success(NamedTuple):
 
 
 class Paused(NamedTuple):
-    value: Any  # what rank 0 has yielded
+    values: list[Any]  # likewise, what they have yielded
+    hostnames: list[str]
 
 
 class Failure(NamedTuple):
@@ -36,6 +39,13 @@ class Failure(NamedTuple):
 Step = Success | Paused | Failure
 
 
+def values_of(step: Step) -> list[Any]:
+    __tracebackhide__ = True  # for pytest
+    if isinstance(step, Failure):
+        raise step.error
+    return step.values
+
+
 class World:
     """A set of ranks. They start with the first `submit`, and end with `close` or a `with` block.
 
@@ -43,6 +53,7 @@ class World:
     """
 
     ended: str | None = None  # why it can take no more calls
+    is_inherited = False  # this process is a fork of the one that has the ranks, and leaves them be
 
     def submit(self, call: Call, mode: CallMode) -> Step:
         """Run a call on every rank, to its end or its first `yield`."""
@@ -56,6 +67,14 @@ class World:
         """Free the objects that a call has kept."""
         invocation.forget(number)
 
+    def check_open(self) -> None:
+        if self.ended:
+            raise RuntimeError(f"these ranks have ended: {self.ended}")
+
+    def has_ended(self) -> bool:
+        """Between calls: look, without waiting, whether a rank has died."""
+        return self.ended is not None
+
     def close(self) -> None:
         """Leave nothing behind. This may be called twice."""
 
@@ -66,6 +85,19 @@ class World:
         self.close()
 
 
+with_processes = weakref.WeakSet[World]()  # the worlds that a fork can't use
+
+
+def _disown_in_fork() -> None:
+    for world in with_processes:
+        world.is_inherited = True
+        world.ended = "this process is a fork, and only its parent can use them"
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_disown_in_fork)
+
+
 def stream(world: World, call: Call, mode: CallMode) -> Generator[Any, Any, Any]:
     """A call of a generator function, as a generator."""
     __tracebackhide__ = True  # for pytest
@@ -73,13 +105,14 @@ def stream(world: World, call: Call, mode: CallMode) -> Generator[Any, Any, Any]
     try:
         while isinstance(step, Paused):
             try:
-                how, value = "send", (yield step.value)
+                how, value = "send", (yield step.values[0])
             except GeneratorExit:
                 if world.ended:
                     raise
                 how, value = "close", None
             except BaseException as error:
                 how, value = "throw", error
+            world.check_open()
             step = world.resume(mode, how, value)
     finally:
         if not isinstance(step, Success) and not world.ended:  # some ranks may be paused still

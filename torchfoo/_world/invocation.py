@@ -7,7 +7,7 @@ import inspect
 import uuid
 import weakref
 from collections.abc import Callable, Generator, Iterator
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, NoReturn, TypeVar
 
 import torch
 
@@ -20,6 +20,8 @@ _kept: dict[int, Any] = {}
 _paused: dict[int, "Invocation"] = {}
 _running: list["Invocation"] = []
 
+R = TypeVar("R", covariant=True)
+_PLAIN = CallMode()
 _NOTES = {
     "initialize the default process group twice": (
         'torchfoo has made the group already. Delete this call, or pass backend="none".'
@@ -39,6 +41,11 @@ class Call(NamedTuple):
 
 def new_number() -> int:
     return uuid.uuid4().int
+
+
+def new_mode(**how: bool) -> CallMode:
+    """For a call that the ranks must find again."""
+    return CallMode(new_number(), **how)
 
 
 def is_running() -> bool:
@@ -74,7 +81,7 @@ class Invocation:
                 for argument in (*args, *kwargs.values()):
                     if issubclass(type(argument), torch.optim.Optimizer):
                         follow_parameters(argument)
-                result = func(*args, **kwargs)
+                result = _until_closed() if self.mode.maps else func(*args, **kwargs)
                 if self.mode.keep:
                     _kept[self.mode.number] = result
                     return False, None
@@ -96,6 +103,11 @@ class Invocation:
         finally:
             _running.remove(self)
 
+    def apply(self, item: Any) -> Any:
+        """For a map: call the function with `item` as its first argument."""
+        func, args, kwargs = self._call
+        return Invocation(Call(func, (item, *args[1:]), kwargs), _PLAIN).step()[1]
+
     def states(self) -> list[Any]:
         return [each.state_dict() for each in self.stateful]
 
@@ -107,6 +119,11 @@ def take_paused(mode: CallMode) -> Invocation:
 
 def _nothing() -> Iterator[None]:
     yield from ()
+
+
+def _until_closed() -> Any:
+    while True:
+        yield
 
 
 def close_paused() -> None:
@@ -140,30 +157,52 @@ def _explain(error: Exception) -> None:
             error.args = (f"{text}\n{note}", *error.args[1:])
 
 
-class Kept:
-    """Stands for an object that each rank holds. Dropping it frees them."""
+class Kept(Generic[R]):
+    """Stands for an object that each rank holds. Dropping it frees them.
+
+    Pass it as an argument of `Ranks.run`, `keep` or `map`, and each rank gets its own object.
+    """
 
     __module__ = "torchfoo"
 
-    def __init__(self, number: int, fetch: Callable[["Kept"], Any] | None = None) -> None:
-        self._number, self._fetch = number, fetch
+    def __init__(
+        self, number: int, label: str = "", fetch: Callable[["Kept[R]"], R] | None = None
+    ) -> None:
+        self._number, self._label, self._fetch = number, label, fetch
         _handles[number] = self
 
-    def get(self) -> Any:
+    def get(self) -> R:
         """In a rank, its own object. In the caller, a copy of rank 0's."""
         if self._fetch and not (_running and self._number in _kept):
             return self._fetch(self)
         return _own_object(self)
 
+    def __repr__(self) -> str:
+        return f"<Kept: {self._label}>"
+
     def __reduce__(self) -> tuple[Any, ...]:
-        return _handle, (self._number,)
+        return _handle, (self._number, self._label)
+
+    if not TYPE_CHECKING:  # a type checker should go on refusing these
+
+        def __call__(self, *_: Any, **__: Any) -> NoReturn:
+            raise TypeError(_ONLY_A_HANDLE)
+
+        __getitem__ = __iter__ = __call__
+
+        def __getattr__(self, name: str) -> NoReturn:
+            raise AttributeError(f"a Kept has no {name!r}: {_ONLY_A_HANDLE}")
 
 
-_handles: "weakref.WeakValueDictionary[int, Kept]" = weakref.WeakValueDictionary()
+_ONLY_A_HANDLE = (
+    "a Kept only stands for the ranks' objects. Pass it as an argument, as in "
+    "ranks.run(func, kept), or take the object with its .get()"
+)
+_handles: "weakref.WeakValueDictionary[int, Kept[Any]]" = weakref.WeakValueDictionary()
 
 
-def _handle(number: int) -> Kept:
-    return _handles.get(number) or Kept(number)
+def _handle(number: int, label: str) -> Kept[Any]:
+    return _handles.get(number) or Kept(number, label)
 
 
 def _own_object(argument: Any) -> Any:

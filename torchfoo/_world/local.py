@@ -49,4 +49,4 @@ class LocalWorld(World):
         gpu = nullcontext() if self._other_gpu is None else devices.selecting(self._other_gpu)
         with environment.patched(self._env), output, gpu:
             yielded, value = running.step(how, value)
-        return Paused(value) if yielded else Success([value], [socket.gethostname()])
+        return (Paused if yielded else Success)([value], [socket.gethostname()])

@@ -1,0 +1,294 @@
+"""`Ranks.map`."""
+
+import ctypes
+import itertools
+import logging
+import os
+import random
+import signal
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy
+import pytest
+import torch
+import torch.distributed as dist
+from support import files, leftovers, ones, until
+
+import torchfoo as tfoo
+
+HOUR = 3600
+
+
+@pytest.fixture(params=[1, 3])
+def ranks(request):
+    with tfoo.Ranks(request.param) as ranks:
+        yield ranks
+
+
+@pytest.fixture
+def two():
+    with tfoo.Ranks(2, grace_period=1) as ranks:
+        yield ranks
+
+
+def note(item, seen):
+    seen.append(item)
+    return item * 2
+
+
+def invert(number):
+    return 1 / (number - 5)
+
+
+def test_each_item_runs_once_and_comes_in_order(start_method):
+    with tfoo.Ranks(2) as ranks:
+        seen = ranks.keep(list)
+        assert list(ranks.map(note, range(3000), args=(seen,))) == list(range(0, 6000, 2))
+        assert sorted(ranks.run(tfoo.all_concat, seen)) == list(range(3000))
+        assert list(ranks.map(note, [], kwargs={"seen": seen})) == []
+
+
+def test_any_length_and_batch_size(ranks):
+    rng = random.Random(0)
+    for kind in [list, tuple, torch.tensor, numpy.array] * 3:
+        length, size = rng.randrange(700), rng.choice([1, 2, 7, 64, 999])
+        found = ranks.map(
+            lambda xs, kind: kind([x + len(xs) for x in xs]), range(length), [kind], batch_size=size
+        )
+        sizes = (min(size, length - n // size * size) for n in range(length))
+        assert list(map(int, found)) == [n + each for n, each in enumerate(sizes)]
+
+
+@pytest.mark.cpu
+def test_a_world_of_one_calls_the_function_here_and_reads_nothing_ahead():
+    items = iter([object(), threading.Lock()])
+    with tfoo.Ranks() as ranks:
+        assert next(ranks.map(lambda _: os.getpid(), items)) == os.getpid()
+        assert next(items).acquire()
+
+
+def test_a_slow_item_holds_up_no_other(two):
+    def work(item):
+        until(Path("39").exists) if item == 0 else Path(str(item)).touch()
+        return tfoo.get_rank()
+
+    first, *others = two.map(work, range(40))
+    assert set(others) == {1 - first}
+
+
+def test_the_ranks_work_while_the_caller_has_a_result(two):
+    def work(item):
+        until(lambda: item < 20 or Path("go").exists())
+        Path(f"done-{item}").touch()
+
+    results = two.map(work, range(24))
+    for _ in range(20):
+        time.sleep(0.01)
+        next(results)
+    Path("go").touch()
+    assert len(files("done-*", 24)) == 24
+
+
+@pytest.mark.parametrize(
+    ("make", "func", "most"),
+    [(int, abs, 600), (torch.ones, len, 40), (int, torch.ones, 40)],
+    ids=["small", "big items", "big results"],
+)
+def test_an_endless_source_is_read_a_bounded_way_ahead(two, make, func, most):
+    read = itertools.count()
+    results = two.map(func, (make(100_000) for _ in read))
+    for number in range(most * 2):
+        next(results)
+        time.sleep(0.003 * (number % 20 == 0))
+    assert most * 2 < next(read) < most * 3
+
+
+def test_the_function_and_its_arguments_travel_once(two):
+    class Counted:
+        def __reduce__(self):
+            return arrive, ()
+
+    def arrive():
+        print("arrived", file=open(f"rank{tfoo.get_rank()}", "a"), flush=True)  # noqa: SIM115
+
+    for _ in two.map(lambda item, _: item, range(20), (Counted(),)):
+        two.run(int)
+    assert [path.read_text() for path in files("rank*", 2)] == ["arrived\n"] * 2
+
+
+def test_items_keep_their_value_and_class(ranks):
+    class Row(list):
+        pass
+
+    def reused():
+        row = Row([0])
+        for row[0] in range(50):
+            yield row
+
+    found = list(ranks.map(lambda row: type(row)(row), reused()))
+    assert (found, set(map(type, found))) == ([[n] for n in range(50)], {Row})
+
+
+def test_a_data_loader_and_tensors_on_the_ranks_device(ranks):
+    data = torch.arange(40_000.0).view(8, -1)
+    loader = torch.utils.data.DataLoader(data, 3, num_workers=1)
+    found = ranks.map(lambda x, one: x.to(one.device) + one, loader, (ranks.keep(ones),))
+    assert torch.equal(torch.cat(list(found)).cpu(), data + 1)
+
+
+def test_an_exception_comes_at_its_place(ranks):
+    kept, found = ranks.keep(int, "7"), []
+    with pytest.raises(ZeroDivisionError) as caught:
+        found.extend(ranks.map(invert, itertools.count()))
+    assert found == list(map(invert, range(5)))
+    assert caught.value.__notes__ == ["It came from item 5 of the map."]
+    assert "1 rank" in repr(ranks) or "1 / (number - 5)" in str(caught.value.__cause__)
+    assert ranks.run(tfoo.all_gather, kept)[-1] == 7
+
+
+def test_return_exceptions(ranks):
+    def kinds(func, items, **options):
+        return [type(v).__name__ for v in ranks.map(func, items, return_exceptions=True, **options)]
+
+    assert kinds(invert, [4, 5, "", 6]) == ["float", "ZeroDivisionError", "TypeError", "float"]
+    batched = kinds(lambda xs: list(map(invert, xs)), range(2, 7), batch_size=2)
+    assert batched == ["float"] * 2 + ["ZeroDivisionError"] * 2 + ["float"]
+    with pytest.raises(SystemExit):
+        kinds(sys.exit, [3])
+
+
+def test_what_cannot_be_pickled_fails_only_its_own_item(two):
+    items = [1, threading.Lock(), 0, 1]
+    found = list(two.map(lambda x: x or threading.Lock(), items, return_exceptions=True))
+    assert found[::3] == [1, 1]
+    assert "the item can't be pickled" in str(found[1])
+    assert "the result can't be pickled" in str(found[2])
+
+
+def test_an_exception_of_the_source_comes_after_the_results_before_it(ranks):
+    found = []
+    with pytest.raises(ZeroDivisionError):
+        found.extend(ranks.map(list, map(invert, range(9)), batch_size=2))
+    assert found == list(map(invert, range(5)))
+
+
+def test_bad_input(ranks):
+    for error, text, arguments, options in [
+        (TypeError, "func must be a function", (1, []), {}),
+        (TypeError, "not iterable", (abs, 1), {}),
+        (TypeError, "args must be a tuple", (abs, [], 1), {}),
+        (TypeError, "generator function", (lambda x: (yield), []), {}),
+        (ValueError, "batch_size must be at least 1", (abs, []), {"batch_size": 0}),
+    ]:
+        with pytest.raises(error, match=text):
+            ranks.map(*arguments, **options)
+    for func, text in [(lambda xs: xs[1:], "list of 1"), (dict.fromkeys, "dict"), (sum, "int")]:
+        with pytest.raises(ValueError, match=f"items 0 to 1, a batch of 2, it returned a {text}"):
+            next(ranks.map(func, range(9), batch_size="2"))
+
+
+def test_break_interrupts_slow_items_and_never_ends_the_ranks(two):
+    def work(item):
+        if item == 1:
+            time.sleep(HOUR)
+        elif item == 2:  # it outlasts `grace_period`
+            Path("deaf").touch()
+            signal.signal(signal.SIGINT, signal.SIG_IGN)
+            time.sleep(3)
+
+    kept = two.keep(int, "7")
+    for _ in two.map(work, itertools.count()):
+        until(Path("deaf").exists)
+        break
+    assert two.run(tfoo.all_gather, kept) == [7, 7]
+
+
+def test_ctrl_c_brings_the_ranks_back():
+    def work(item):
+        if item == 3:
+            os.kill(caller, signal.SIGINT)
+        time.sleep(HOUR * (item > 2))
+
+    caller = os.getpid()
+    with tfoo.Ranks(2) as ranks:
+        kept = ranks.keep(int, "7")
+        with pytest.raises(KeyboardInterrupt):
+            list(ranks.map(work, itertools.count(), return_exceptions=True))
+        assert ranks.run(tfoo.all_gather, kept) == [7, 7]
+        assert list(ranks.map(abs, range(-3, 0))) == [3, 2, 1]
+
+
+def test_other_calls_and_maps_may_come_between_results(ranks):
+    with torch.no_grad():
+        # The ranks keep the mode that the map began in. A world of one is a plain lazy map.
+        inner = ranks.map(lambda n: n + torch.is_grad_enabled() * tfoo.get_rank(), range(60))
+        assert next(inner) == 0
+    for number, value in enumerate(ranks.map(str, inner), 1):
+        assert (value, ranks.run(tfoo.broadcast, ranks.keep(int, number))) == (str(number), number)
+    assert number == 59
+
+
+def test_maps_from_several_threads(two):
+    with ThreadPoolExecutor(3) as pool:
+        totals = pool.map(lambda n: sum(two.map(abs, range(n))) + two.run(int), range(100, 109))
+        assert list(totals) == [sum(range(n)) for n in range(100, 109)]
+
+
+def test_a_collective_is_an_error_and_spoils_nothing(two):
+    def wrap():
+        return tfoo.make_ddp(torch.nn.Linear(1, 1))
+
+    ways = [
+        lambda ddp: tfoo.all_reduce(1),
+        lambda ddp: dist.all_reduce(ones()),
+        lambda ddp: dist.recv(ones(), 1 - tfoo.get_rank()),
+        lambda ddp: dist.new_group(),
+        lambda ddp: wrap(),
+        lambda ddp: ddp(ones()).backward(),
+    ]
+    found = two.map(lambda way, ddp: way(ddp), ways, [two.keep(wrap)], return_exceptions=True)
+    assert ["can make no collective" in str(error) for error in found] == [True] * 6
+    assert two.run(lambda: (dist.new_group() and wrap(), tfoo.all_reduce(1, "sum"))[1]) == 2
+
+
+@pytest.mark.parametrize("batch_size", [None, 4])
+def test_a_dead_rank_names_its_item_after_the_results_before_it(two, batch_size):
+    def work(item):
+        first = item[0] if batch_size else item
+        if first == 0:
+            until(Path("dying").exists)
+            time.sleep(0.5)
+        elif first == 40:
+            Path("dying").touch()
+            ctypes.string_at(0)
+        return item
+
+    found, name = [], "items 40 to 43" if batch_size else "item 40"
+    with pytest.raises(tfoo.WorkerDiedError, match=f"(?s)SIGSEGV.*string_at.*It had {name} "):
+        found.extend(two.map(work, itertools.count(), batch_size=batch_size))
+    assert (found, two.closed, leftovers()) == (list(range(40)), True, [])
+
+
+def test_output_logs_and_on_caller(two, capsys, caplog):
+    def work(item, note):
+        print("item", item)
+        logging.warning("logged %d", item)
+        return note(item)
+
+    seen = []
+    assert list(two.map(work, range(9), [tfoo.on_caller(seen.append)])) == [None] * 9
+    assert sorted(seen) == list(range(9))
+    assert capsys.readouterr().out.count("item") == len(caplog.records) == 9
+
+
+def test_closing_the_ranks_in_mid_map(two):
+    results = two.map(abs, itertools.count())
+    next(results)
+    two.close()
+    assert leftovers() == []
+    with pytest.raises(RuntimeError, match="they were closed"):
+        list(results)

@@ -1,0 +1,123 @@
+"""A map on ranks that torchfoo started: how far it reads ahead, and what has been answered."""
+
+import math
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torchfoo._mirror.packer import CallPacker
+from torchfoo._pickling import parcel
+from torchfoo._protocol.files import File
+from torchfoo._protocol.messages import Answer, CallMode, Items, Parcel, Raised, Unanswered
+from torchfoo._world.conclusion import cannot_unpickle
+from torchfoo._world.rounds import MOST_BYTES, ItemResult
+
+_FILE_BYTES = MOST_BYTES // 16  # what a file counts as at least, since descriptors are scarce too
+_READING_TIME = 0.002  # seconds, after which the items that have been read are sent
+_RECENT = 0.1  # seconds
+
+
+class Feed:
+    """Items are read and packed in their order, and their results are taken in that order.
+
+    It reads no further ahead of those taken than `most` items for each rank, nor than the sizes of
+    recent items and results allow. It starts with two for each rank, as those sizes are unknown.
+    """
+
+    def __init__(
+        self,
+        mode: CallMode,
+        most: int,
+        ranks_by_host: list[int],
+        packer: CallPacker,
+        rebuild_error: Callable[[Raised], BaseException],
+    ) -> None:
+        self.mode = mode
+        self.failure: BaseException | None = None  # why there will be no more answers
+        self.unanswered: dict[int, int] = {}  # by rank: the item at which it died or was stopped
+        self._most, self._ranks_by_host, self._ranks = most, ranks_by_host, sum(ranks_by_host)
+        self._packer, self._known, self._rebuild_error = packer, packer.definitions, rebuild_error
+        self._read = self._answered = self.taken = 0
+        self._has_read_all = False
+        self._largest = 1.0  # in bytes, of the recent items and results
+        self._unsent = deque[tuple[int, Parcel]]()
+        self._results: dict[int, ItemResult] = {}
+        self._at_host = [0] * len(ranks_by_host)
+        self._answered_at = [deque[float](maxlen=most * ranks) for ranks in ranks_by_host]
+
+    @property
+    def has_result(self) -> bool:
+        return self.taken in self._results
+
+    @property
+    def is_finished(self) -> bool:
+        return self._has_read_all and self.taken == self._read
+
+    @property
+    def wants_items(self) -> bool:
+        if self._has_read_all or self.unanswered:
+            return False
+        ahead = self._ranks * max(min(self._most, MOST_BYTES // self._largest), 2)
+        return self._read - self.taken < min(ahead, 2 * self._ranks + self._answered)
+
+    @property
+    def awaits_earlier_items(self) -> bool:
+        """Whether a rank has died, and others are still at items that come before its own."""
+        earlier = range(self.taken, min(self.unanswered.values(), default=0))
+        return any(index not in self._results for index in earlier)
+
+    def read(self, items: Iterator[Any]) -> None:
+        """Each item is packed at once, since its source may go on to change it."""
+        end = time.monotonic() + _READING_TIME
+        while self.wants_items and time.monotonic() < end:
+            try:
+                item = next(items)
+            except StopIteration:
+                self._has_read_all = True
+                return
+            try:
+                packed = self._packer.pack(item, "the item", self._known)
+                self._unsent.append((self._read, self._weighed(packed)))
+            except TypeError as error:
+                self._results[self._read] = ItemResult(None, error)
+            self._read += 1
+
+    def _weighed(self, packed: Parcel) -> Parcel:
+        size = parcel.size(packed)
+        if packed.shared or isinstance(packed.content, File):
+            size = max(size + sum(map(File.size, packed.shared)), _FILE_BYTES)
+        self._largest = max(size, 0.99 * self._largest)
+        return packed
+
+    def deal(self) -> Iterator[tuple[int, Items]]:
+        """What to send to each host. One of several gets little more than it can soon finish."""
+        for host, ranks in enumerate(self._ranks_by_host):
+            times, now = self._answered_at[host], time.monotonic()
+            while times and times[0] < now - _RECENT:
+                times.popleft()
+            most = math.inf if ranks == self._ranks else 2 * ranks + len(times)
+            if (count := int(min(len(self._unsent), most - self._at_host[host]))) > 0:
+                self._at_host[host] += count
+                yield host, Items(self.mode.number, [self._unsent.popleft() for _ in range(count)])
+
+    def note(self, host: int, message: Answer | Unanswered) -> None:
+        if isinstance(message, Unanswered):
+            self.unanswered[message.rank] = message.item
+            return
+        self._answered += 1
+        self._at_host[host] -= 1
+        self._answered_at[host].append(time.monotonic())
+        self._results[message.item] = self._open(message)
+
+    def _open(self, answer: Answer) -> ItemResult:
+        if isinstance(answer.value, Raised):
+            return ItemResult(None, self._rebuild_error(answer.value))
+        try:
+            return ItemResult(self._packer.unpack(self._weighed(answer.value)))
+        except Exception as error:
+            return ItemResult(None, cannot_unpickle(answer.rank, error))
+
+    def take(self) -> ItemResult:
+        self.taken += 1
+        return self._results.pop(self.taken - 1)

@@ -1,0 +1,109 @@
+"""A map where no single caller feeds the ranks: in a world of one, and under a launcher.
+
+It is a generator's call. Each step is a round: every rank gets the same few items, claims one
+after another from a counter in the store, and yields its results.
+"""
+
+import itertools
+import sys
+import time
+from collections.abc import Callable, Generator, Iterator
+from typing import Any, NamedTuple
+
+import torch.distributed as dist
+
+from torchfoo._errors import WorkerError
+from torchfoo._group import process_group
+from torchfoo._helpers import containers
+from torchfoo._world.conclusion import describe_error
+from torchfoo._world.interface import World, values_of
+from torchfoo._world.invocation import Call, Invocation, new_mode
+
+MOST_BYTES = 64 << 20  # of items or results that wait, for each rank
+_ROUND_SECONDS = 2.0
+_round_numbers = itertools.count()  # alike in all of a launcher's processes
+
+
+class ItemResult(NamedTuple):
+    value: Any
+    error: BaseException | None = None
+
+
+class _Share(NamedTuple):
+    """One rank's part of a round."""
+
+    results: dict[int, ItemResult]
+    tracebacks: dict[int, str]
+    items: int  # in the whole round
+    seconds: float
+    largest: int  # in bytes
+
+
+def in_rounds(
+    world: World, call: Call, items: Iterator[Any], most: int
+) -> Generator[ItemResult, None, None]:
+    """A round has up to `most` items for each rank. All processes decide its size alike."""
+    mode = new_mode(streams=True, gather=True)
+    try:
+        step = world.submit(Call(_work, (call.func, *call.args[1:]), call.kwargs), mode)
+        size, each = len(values_of(step)), 2
+        while batch := list(itertools.islice(items, size * each if size > 1 else 1)):
+            key = f"map/{next(_round_numbers)}" if size > 1 else None
+            step = world.resume(mode, "send", (batch, key))
+            shares: list[_Share] = values_of(step)
+            if any(share.items != len(batch) for share in shares):
+                raise ValueError("under a launcher, every process must give map the same items")
+            by_time = each * _ROUND_SECONDS / max(1e-6, *(share.seconds for share in shares))
+            by_size = MOST_BYTES / max(share.largest for share in shares)
+            each = int(max(min(2 * each, max(by_time, 8), by_size, most), 1))
+            yield from _in_order(shares, getattr(step, "hostnames", []))
+    finally:
+        if not world.ended:
+            values_of(world.resume(mode, "close", None))
+
+
+def _in_order(shares: list[_Share], hostnames: list[str]) -> list[ItemResult]:
+    results: dict[int, ItemResult] = {}
+    for rank, (share, host) in enumerate(zip(shares, hostnames, strict=True)):
+        results |= share.results
+        for index, text in share.tracebacks.items():
+            error: Any = results[index].error
+            error.__cause__ = WorkerError(f"rank {rank} on {host} raised:\n\n{text}", rank, host)
+    return [results[index] for index in range(len(results))]
+
+
+def _work(func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Generator[Any, Any, None]:
+    share, running = None, Invocation(Call(func, (None, *args), kwargs), new_mode())
+    while True:
+        items, key = yield share
+        results, tracebacks, largest, start = {}, {}, 1, time.monotonic()
+        with process_group.refusing_collectives():
+            for index in _claim(len(items), key):
+                try:
+                    results[index] = ItemResult(running.apply(items[index]))
+                except Exception as error:
+                    results[index] = ItemResult(None, error)
+                    if key:  # it will travel, which drops its traceback
+                        tracebacks[index] = describe_error(0, error, "call").traceback
+                largest = max(largest, _size((items[index], results[index])) if key else 0)
+        share = _Share(results, tracebacks, len(items), time.monotonic() - start, largest)
+
+
+def _claim(count: int, key: str | None) -> Iterator[int]:
+    if key is None:
+        yield from range(count)
+        return
+    info, everyone = process_group.group_info(), dist.group.WORLD
+    store = info.store if info else everyone.get_group_store()  # type: ignore[union-attr]
+    while (index := store.add(key, 1) - 1) < count:
+        yield index
+    if store.add(f"{key}/done", 1) == (
+        len(info.roster.locations) if info else dist.get_world_size()
+    ):
+        store.delete_key(key)
+        store.delete_key(f"{key}/done")
+
+
+def _size(value: Any) -> int:
+    sizes = ((getattr(leaf, "nbytes", None), leaf) for leaf in containers.leaves(value).values())
+    return sum(size if isinstance(size, int) else sys.getsizeof(leaf) for size, leaf in sizes)
