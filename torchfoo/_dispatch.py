@@ -5,8 +5,9 @@ import functools
 import os
 import socket
 import threading
+from typing import Any
 
-from torchfoo import _options
+from torchfoo import _checks, _options
 from torchfoo._caller.hosts import Host, choose_hosts
 from torchfoo._caller.layout import Layout
 from torchfoo._caller.world import SupervisedWorld
@@ -47,6 +48,7 @@ def _first_that_fits(options: Options, reusable: bool) -> tuple[World, str]:
         _check_live_group(options)
         return SharedLauncherWorld.another() or NestedWorld(), "a group is up already"
     me = identity.detect(os.environ)
+    options = dataclasses.replace(options, workers_per_host=_workers(options, me))
     # A world of one that we gave a process is no launcher's job, though it has the variables.
     alone_in_ours = scripts.in_started_rank and me and me.world_size == 1
     if me and options.launcher != "local" and not alone_in_ours:
@@ -56,6 +58,21 @@ def _first_that_fits(options: Options, reusable: bool) -> tuple[World, str]:
     if isinstance(world, LocalWorld):
         return world, "there is one rank, and no option needs a process"
     return world, "no launcher gives ranks, and the options or the GPUs call for processes"
+
+
+def _workers(options: Options, me: LauncherRank | None) -> Any:
+    """`workers_per_host`, or the default that a launcher's job implies."""
+    if options.workers_per_host or options.devices or options.launcher == "local":
+        return options.workers_per_host
+    is_pod = me.launcher == "Kubeflow" if me else _checks.variable("PET_NNODES") == "1"
+    is_alone = not me or me.world_size == 1
+    if is_alone and (options.world_size or options.hostnames):
+        return None
+    text = _checks.variable("PET_NPROC_PER_NODE")
+    # The older operator sets RANK too, and then only a number counts in its WORLD_SIZE.
+    if is_pod and text and (text.isdigit() or not _checks.variable("RANK")):
+        return _options.nproc("PET_NPROC_PER_NODE", text, options.on_cpu)
+    return (1 if options.on_cpu else "gpu") if options.is_command and not is_alone else None
 
 
 def _check_live_group(options: Options) -> None:
@@ -72,7 +89,7 @@ def _under_launcher(options: Options, me: LauncherRank, reusable: bool) -> World
     if text := identity.contradiction(os.environ):
         warn(text)
     local = dataclasses.replace(options, launcher="local", hostnames=())
-    if me.world_size == 1 and options.workers_per_host not in (None, 1):
+    if me.world_size == 1 and (options.workers_per_host not in (None, 1) or options.is_command):
         return _started_by_us(local, me, reusable)
     if me.world_size > 1 and options.workers_per_host and (others := meet(options, me)):
         return FanOutWorld(FanOutLayout(local, others), reusable)

@@ -13,6 +13,7 @@ from typing import Any, Literal, TypedDict
 import torch
 
 from torchfoo import _checks
+from torchfoo._cluster import cpu_cores, devices
 from torchfoo._cluster.identity import RANK_ENV_KEYS, detect
 from torchfoo._cluster.network import is_this_machine
 from torchfoo._group.placement import MAX_RANKS_PER_HOST
@@ -78,6 +79,9 @@ class Options:
     rank_env: dict[str, str] | None = None
     in_place: bool = False
     devices: tuple[int, ...] | None = None  # empty for the CPU
+    # Only the `torchfoo` command sets these two.
+    is_command: bool = False
+    show_local_ranks: frozenset[int] | None = None
 
     @property
     def on_cpu(self) -> bool:
@@ -221,6 +225,16 @@ def _workers(name: str, value: Any) -> int | tuple[int, ...] | str:
     return counts[0] if len(counts) == 1 and not isinstance(value, list | tuple) else counts
 
 
+def nproc(name: str, text: str, on_cpu: bool = False) -> int | Literal["gpu"]:
+    """`workers_per_host`, from what torchrun's `--nproc-per-node` takes."""
+    word = text.strip().lower()
+    if word == "gpu" or (word == "auto" and devices.count() and not on_cpu):
+        return "gpu"
+    if word in ("cpu", "auto"):
+        return cpu_cores.usable_cores()
+    return _checks.integer(name, text, 1, MAX_RANKS_PER_HOST)
+
+
 def _modules(name: str, value: Any) -> tuple[str, ...]:
     modules = tuple(_checks.text(name, getattr(item, "__name__", item)) for item in _items(value))
     for module in modules:
@@ -264,7 +278,7 @@ def _rank_env(name: str, value: Any) -> dict[str, str]:
     return names
 
 
-def _ranks(name: str, value: Any) -> frozenset[int] | None:
+def ranks(name: str, value: Any) -> frozenset[int] | None:
     if isinstance(value, str) and value.lower() == "all":
         return None
     return frozenset(_checks.integer(name, rank, 0) for rank in _items(value))
@@ -284,7 +298,7 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "grace_period": functools.partial(_checks.seconds, allow_zero=True),
     "max_restarts": functools.partial(_checks.integer, least=0),
     "env": _env,
-    "show_ranks": _ranks,
+    "show_ranks": ranks,
     "log_dir": _path,
     "start_method": functools.partial(_checks.choice, choices=START_METHODS),
     "preload": _modules,

@@ -210,7 +210,12 @@ class Agent:
             address, port = first.env["MASTER_ADDR"], int(first.env["MASTER_PORT"])
             self._store, self.listener = store.serve(self.listener, address, port), None
         self.ranks = kind(start, self.caller, self.listener)
-        self.ranks.start(fork=bool(self.warm and not self.warm.spoiled_by))
+        # The command has imported torch already, and so have we. A third time would make it slower
+        # than torchrun. But a lone rank is spawned, so that numpy gets all its threads, as there.
+        forks_script = first.runs_script and first.world_size > 1
+        if forks_script:
+            cpython.prepare_exit_hooks_for_forks()
+        self.ranks.start(fork=forks_script or bool(self.warm and not self.warm.spoiled_by))
 
     def _finish(self) -> None:
         self._store = None

@@ -13,6 +13,7 @@ import torch
 from torchfoo._caller.connection import AgentConnection, Gone, State, close_all
 from torchfoo._caller.hosts import Host
 from torchfoo._caller.signals import Interrupted, Signals
+from torchfoo._caller.sources import is_own_package
 from torchfoo._cluster import cpu_cores, devices, environment
 from torchfoo._errors import LaunchError, debug
 from torchfoo._options import Options
@@ -129,12 +130,14 @@ def _acquire(host: Host, options: Options, fresh: bool = False) -> AgentConnecti
     """A warm agent that was started just as this one would be, or else a new one."""
     variables = host.variables(options)
     warm = options.start_method == "forkserver" and options.launcher != "torchrun"
-    key = _key(host, options.preload, variables) if warm else None
+    # Another host's copy of the user's own code may be missing or old, so its ranks import that.
+    preload = tuple(n for n in options.preload if host.via == "local" or not is_own_package(n))
+    key = _key(host, preload, variables) if warm else None
     connection = _take(key) if key and not fresh else None
     debug("%s an agent on %s", "reusing" if connection else "starting", host.name)
     if connection is None:
         connection = AgentConnection(host, _agent_environment(host, variables), key)
-    connection.prepare(options.preload if warm else None, variables)
+    connection.prepare(preload if warm else None, variables)
     return connection
 
 

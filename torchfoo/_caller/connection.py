@@ -16,13 +16,14 @@ from torchfoo._caller import heartbeat
 from torchfoo._caller.hosts import PYTHON_MARK, Host
 from torchfoo._cluster import slurm
 from torchfoo._cluster.clock import Clock
-from torchfoo._errors import LaunchError, describe_exit
+from torchfoo._errors import LaunchError, describe_exit, log
 from torchfoo._protocol.channel import HEADER, Channel, frame_of, wait
 from torchfoo._protocol.messages import GREETING, VERSION, Done, Heartbeat, Hello, Prepare
 
 SILENCE = 30.0  # seconds without a word after which a link to another host is dead
 IDLE = 300.0  # seconds for which a warm agent waits
 _IMPORT_TIME = 300.0  # seconds that an agent may take to import torch and `preload`
+_PROLOG_TIME = 1800.0  # seconds that Slurm may take to start it
 
 
 class Gone(NamedTuple):
@@ -51,7 +52,7 @@ class AgentConnection:
     def __init__(self, host: Host, env: dict[str, str], key: object) -> None:
         self.host, self.key = host, key
         self.state = State.CONNECTING
-        self.reused = False
+        self.reused = self._said_why = False
         self._banner = b""  # what came before the agent's greeting
         self._stderr = b""
         self._clock, self._heard, self._asked_slurm = Clock(), 0.0, 0.0
@@ -137,6 +138,14 @@ class AgentConnection:
         importing = self.state is not State.ENGAGED and PYTHON_MARK in self._banner
         limit = _IMPORT_TIME if importing and not self.reused else SILENCE
         now = self._clock.now()
+        # A node's prolog holds up its first step, and nothing shows that. srun ends if it is down.
+        if self.host.via == "slurm" and PYTHON_MARK not in self._banner:
+            limit = _PROLOG_TIME
+            if now - self._heard > SILENCE and not self._said_why:
+                self._said_why = True
+                log.warning(
+                    "Waiting for Slurm to start a step on %s, as after a prolog", self.host.name
+                )
         if now - max(self._heard, self._asked_slurm) > SILENCE / 3:
             self._asked_slurm = now
             if slurm.is_suspended(os.environ):  # and with it the agent, but not salloc's shell

@@ -28,7 +28,7 @@ _SRUN = "srun -N1 -n1 --overlap --whole --cpu-bind=none --mpi=none --export=ALL 
 # srun would take these as options for its own step.
 _STEP_OPTIONS = re.compile(
     r"S(LURM|RUN)_(NTASKS|NPROCS|CPUS_PER|GPUS_PER|GPUS$|GPU_BIND|GRES$|TRES_|CPU_BIND|LABELIO"
-    r"|DISTRIBUTION|HOSTFILE|STD(IN|OUT|ERR)MODE|EXACT|EXCLUSIVE|ARBITRARY)"
+    r"|DISTRIBUTION|HOSTFILE|STD(IN|OUT|ERR)MODE|EXACT|EXCLUSIVE|ARBITRARY|MEM_PER)"
 )
 
 
@@ -67,6 +67,17 @@ def choose_hosts(options: Options, world_size: int | None) -> list[Host]:
         raise ValueError("launcher='slurm' needs an allocation; run this inside sbatch or salloc")
     if options.launcher == "ssh" and not (options.hostnames or nodes):
         raise ValueError("launcher='ssh' needs hostnames")
+    takes_whole_job = options.launcher in ("auto", "ssh", "slurm") and not options.hostnames
+    if (
+        nodes
+        and takes_whole_job
+        and not world_size
+        and "SLURM_JOB_NODELIST_HET_GROUP_1" in os.environ
+    ):
+        raise ValueError(
+            "torchfoo can't start ranks on all parts of a heterogeneous Slurm job. Ask for one "
+            "kind of node, or pass hostnames or a world_size to use the first part alone"
+        )
     if options.launcher in ("ssh", "slurm"):
         names = options.hostnames or (nodes[:1] if options.devices else nodes)
         if options.launcher == "slurm" and (outside := set(names) - set(nodes)):

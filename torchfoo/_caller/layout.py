@@ -74,7 +74,7 @@ def make_starts(layout: Layout, agents: Agents, restarts: int) -> list[Start]:
     if restarts == 0:
         for text in {hello.warning for hello in hellos if hello.warning}:
             warn(text)
-        if any(gpus) and not on_gpus:
+        if any(gpus) and not (on_gpus or options.is_command):  # a script places itself
             warn(placement.too_few_gpus(world_size))
 
     torchrun, meeting = None, None
@@ -90,7 +90,8 @@ def make_starts(layout: Layout, agents: Agents, restarts: int) -> list[Start]:
         env = host.variables(options)
         env["TORCHELASTIC_RESTART_COUNT"] = str(restarts + layout.restarts_before)
         env["TORCHELASTIC_MAX_RESTARTS"] = str(options.max_restarts)
-        if meeting and on_gpus and world_size > 1 and plan.backend != "gloo":
+        may_use_nccl = on_gpus and world_size > 1 and plan.backend != "gloo"
+        if meeting and (may_use_nccl or options.is_command):
             env[environment.AGENT_STORE] = "True"  # the first agent serves it
         visible = _claim_gpus(agents, host, gpus[index] if on_gpus else 0, count, options)
         shares = max(count, gpus[index])  # other calls may come for the other GPUs
@@ -118,6 +119,7 @@ def make_starts(layout: Layout, agents: Agents, restarts: int) -> list[Start]:
                 own_host=host.via == "local",
                 path=path,
                 in_notebook=services.in_notebook(),
+                runs_script=options.is_command,
                 visible=visible,
                 gpu=_own_gpu(options, place.local_rank),
             )

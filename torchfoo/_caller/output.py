@@ -7,7 +7,7 @@ import re
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 
 from torchfoo._mirror import log_records
@@ -43,7 +43,7 @@ class OutputRelay:
     """Shows what the ranks print and log as it comes, and keeps all of it under `log_dir`."""
 
     def __init__(self, show_ranks: frozenset[int] | None) -> None:
-        self._show_ranks = show_ranks
+        self.show_ranks: Collection[int] | None = show_ranks
         self._folder: str | None = None
         self._screens = {name: Screen(name) for name in ("stdout", "stderr")}
         self._sources: dict[tuple[int, str], tuple[codecs.IncrementalDecoder, Lines]] = {}
@@ -72,7 +72,7 @@ class OutputRelay:
                 file.write(data.encode(errors="replace") if isinstance(data, str) else data)
 
     def _shows(self, rank: int) -> bool:
-        return self._show_ranks is None or rank in self._show_ranks
+        return self.show_ranks is None or rank in self.show_ranks
 
     def output(self, message: Output) -> None:
         self.keep(message.rank, message.data)

@@ -1,4 +1,4 @@
-"""Answering the ranks' requests: a prompt, pytest's comparison, `on_caller` and `display`."""
+"""Answering the ranks' requests: a prompt, pytest's comparison, `on_caller`, `display`, source."""
 
 import math
 import sys
@@ -7,15 +7,19 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+from torchfoo._caller import sources
 from torchfoo._caller.signals import Interrupted, Signals
+from torchfoo._errors import log
 from torchfoo._mirror.packer import CallPacker
 from torchfoo._private import libraries
 from torchfoo._protocol.messages import (
     Callback,
     Compare,
     Display,
+    ListModules,
     Parcel,
     Prompt,
+    ReadSource,
     Reply,
     Request,
     Resumed,
@@ -33,6 +37,7 @@ class Services:
     ) -> None:
         self._packer, self._signals, self._send = packer, signals, send
         self.prompts = PromptQueue()
+        self._passed_over: set[str] = set()
 
     def serve(self, host: int, request: Request) -> None:
         number = request.reply_to
@@ -50,8 +55,17 @@ class Services:
         with suppress(Interrupted):
             self._send(host, Reply(number, self._signals.interruptible(answer, question)))
 
-    def _answer(self, question: Callback | Compare | Display) -> Any:
+    def _answer(self, question: object) -> Any:
         match question:
+            case ListModules():
+                return sources.list_modules(question)
+            case ReadSource(path, passed_over):
+                if passed_over and passed_over not in self._passed_over:
+                    self._passed_over.add(passed_over)
+                    log.warning(
+                        "%s differs from the caller's, which ranks run instead", passed_over
+                    )
+                return sources.read(path)
             case Callback():
                 return self._call(question)
             case Display(function, args, kwargs):

@@ -80,6 +80,9 @@ class Supervisor:
         for index, start in enumerate(self._starts):
             self.agents.send_to(index, start)
             self.hostnames += [layout.hosts[index].name] * len(start.ranks)
+        if (local := self._options.show_local_ranks) is not None:
+            setups = (setup for start in self._starts for setup in start.ranks)
+            self._output.show_ranks = {each.rank for each in setups if each.local_rank in local}
         self._left_running = LeftRunning(reusable)
         self.state = State.IDLE
 
@@ -310,6 +313,11 @@ class Supervisor:
                 self._output.keep(message.rank, message.traceback + "\n")
             case messages.Stack():
                 self._output.keep(message.rank, message.dump)
+            case Exited(rank, 0) if self._is_a_scripts_end(rank):
+                last = self._reports.progress.get(rank, Progress(rank))
+                last = Progress(rank, last.counts, taken_at=last.taken_at)
+                self._note(messages.Returned(rank, last, messages.Effects(), None, False))
+                return self._reports.note(message, self._clock.now(), our_doing=True)
             case Exited():
                 message = message._replace(stderr=connection.stderr)
             case messages.Caution(text) if text not in self._cautions:
@@ -327,6 +335,11 @@ class Supervisor:
                 first_rank = self._starts[host].ranks[0].rank
                 message = Lost(first_rank, connection.process.returncode, message.reason)
         self._note(message)
+
+    def _is_a_scripts_end(self, rank: int) -> bool:
+        """torchrun counts `os._exit(0)` as a success. But as a launcher it hides the real code."""
+        has_code = self._options.is_command and self._options.launcher != "torchrun"
+        return has_code and rank in self._reports.running - self._reports.outcomes.keys()
 
     def _warn(self, text: str) -> None:
         try:

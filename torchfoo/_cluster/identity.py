@@ -26,9 +26,18 @@ class LauncherRank(NamedTuple):
     local_size: int | None
 
 
+def _is_pod(env: Env) -> bool:
+    """Its variables are arguments for torchrun, whose ranks inherit them, and so do ours."""
+    count, place = env["PET_NNODES"], env["PET_NODE_RANK"]
+    if env.get("LOCAL_RANK") or not count.isdigit():
+        return False
+    return env["RANK"] == place if env.get("RANK") else int(count) > 1
+
+
 # Innermost first: inside a Slurm job, torchrun's and mpirun's ranks inherit Slurm's values.
 # fmt: off
 LAUNCHERS = [
+    Launcher("Kubeflow", "PET_NODE_RANK", "PET_NNODES", confirm=_is_pod),
     Launcher("torchrun", "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE",
              lambda env: env.get("LOCAL_RANK") or env.get("MASTER_ADDR")),
     Launcher("Open MPI", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE",
@@ -57,7 +66,7 @@ def register(rank_env: Mapping[str, str]) -> None:
     rank, size, local_rank, local_size = (rank_env.get(key, "") for key in RANK_ENV_KEYS)
     row = Launcher("rank_env", rank, size, local_rank, local_size)
     if row not in LAUNCHERS:
-        LAUNCHERS.insert(1, row)  # after torchrun, whose variables our own ranks have
+        LAUNCHERS.insert(2, row)  # after torchrun, whose variables our own ranks have
 
 
 def detect(env: Env) -> LauncherRank | None:
@@ -68,7 +77,7 @@ def detect(env: Env) -> LauncherRank | None:
 def describe(env: Env) -> str:
     """The job, for messages. Many a tool besides torchrun sets RANK and WORLD_SIZE."""
     row, _ = next(_matches(env))
-    if _is_anonymous(row, env):
+    if _is_anonymous(row, env) or row.name == "Kubeflow":
         return f"the job with {_quote(row, env)}"
     return f"the job that {row.name} started"
 
@@ -76,9 +85,11 @@ def describe(env: Env) -> str:
 def contradiction(env: Env) -> str | None:
     """A nested launcher makes a larger world. Variables that don't may be left over."""
     (row, used), *others = _matches(env)
+    if row.name == "Kubeflow":  # its older operator's WORLD_SIZE counts ranks, and not pods
+        return None
     if not _is_anonymous(row, env):
         # RANK and WORLD_SIZE alone make no launcher, but libraries go by them.
-        bare = LAUNCHERS[0]
+        bare = LAUNCHERS[1]
         given = env.get(bare.rank), env.get(bare.world_size)
         if all(given) and given != (str(used.rank), str(used.world_size)):
             return _contradiction(bare, row, "last", env)

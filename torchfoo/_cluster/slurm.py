@@ -7,6 +7,7 @@ import re
 import subprocess
 from collections.abc import Mapping
 from contextlib import suppress
+from pathlib import Path
 
 from torchfoo._errors import warn
 
@@ -76,7 +77,24 @@ def is_task(env: Mapping[str, str]) -> bool:
     step, tasks = env.get("SLURM_STEP_ID", ""), env.get("SLURM_STEP_NUM_TASKS", "")
     if not (step.isdigit() and tasks.isdigit()) or _is_pty_step(env):
         return False
-    return int(step) < _FIRST_SPECIAL_STEP and int(tasks) > 1
+    is_step = int(step) < _FIRST_SPECIAL_STEP and int(tasks) > 1
+    return is_step and not _is_batch_script(env.get("SLURM_TASK_PID", ""))
+
+
+@functools.cache
+def _is_batch_script(pid: str) -> bool:
+    """sbatch passes on the variables of the step that it is run in. So ask the task's process.
+
+    It runs Slurm's copy of the script. If that has used `exec`, its parent's title still tells.
+    """
+    with suppress(OSError):
+        if re.search(rb"/job\d+/slurm_script\0", Path(f"/proc/{pid}/cmdline").read_bytes()):
+            return True
+        parent = int(Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[1])
+        return bool(
+            re.match(rb"slurmstepd: \[\S+\.batch", Path(f"/proc/{parent}/cmdline").read_bytes())
+        )
+    return False
 
 
 def _is_pty_step(env: Mapping[str, str]) -> bool:

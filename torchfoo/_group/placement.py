@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from torchfoo._errors import name_ranks
+
 MAX_RANKS_PER_HOST = 1024
 
 
@@ -41,6 +43,19 @@ def choose_devices(locations: Sequence[RankLocation]) -> list[int] | None:
         return False
 
     return devices if all(seat(rank, set()) for rank in range(len(locations))) else None
+
+
+def clash(locations: Sequence[RankLocation]) -> str | None:
+    """Why ranks that each see a GPU can't each have their own."""
+    for host, _, gpus in locations:
+        ranks = [n for n, each in enumerate(locations) if (each.host, each.gpus) == (host, gpus)]
+        if 0 < len(gpus) < len(ranks):
+            return (
+                f"{name_ranks(ranks)} on {host} would share a GPU, but nccl needs one for every "
+                "rank. Start fewer processes on that host, or give each its own GPUs with "
+                "CUDA_VISIBLE_DEVICES"
+            )
+    return None
 
 
 def choose_backend(backend: str, on_gpus: bool, sharing: bool = False) -> str:

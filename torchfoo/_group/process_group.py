@@ -184,6 +184,15 @@ def join(
     return _group_info
 
 
+def prepare_for_script(
+    rank: int, world_size: int, local_rank: int, point: network.MeetingPoint
+) -> None:
+    """Set the variables that the script's own group will need. CUDA is left for it to start."""
+    store, _ = meeting.open_store(point, rank, world_size, timedelta(seconds=START_TIME))
+    roster = meeting.introduce(store, rank, world_size, local_rank, point.address, devices.CPU)
+    environment.update(_variables(roster, rank, "none", sharing=False))
+
+
 def _make_group(
     backend: str,
     store: "dist.Store",
@@ -221,6 +230,8 @@ def _choose_device(
         raise LaunchError(roster.fault)
     gpus = placement.choose_devices(roster.locations)
     sharing = named_gpu and gpus is None
+    if backend == "nccl" and not (gpus or sharing) and (clash := placement.clash(roster.locations)):
+        raise LaunchError(clash)
     if device is None:
         device = devices.gpu(gpus[rank]) if gpus else devices.CPU
     backend = placement.choose_backend(backend, device != devices.CPU, sharing)

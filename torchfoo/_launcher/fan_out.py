@@ -57,6 +57,10 @@ class _Diagnosed(NamedTuple):
     cause: Cause
 
 
+class _CtrlC(NamedTuple):
+    """It may have reached only one host's process."""
+
+
 class FanOutLayout(Layout):
     """This host's part of the ranks."""
 
@@ -136,7 +140,7 @@ class _FanOutSupervisor(Supervisor):
     def follow(self) -> Reports | None:
         self._lost: set[int] = set()
         reports = super().follow()
-        if reports and isinstance(self.cause, Stuck):
+        if reports and (isinstance(self.cause, Stuck) or self._signals.interrupt):
             self._await_stacks(reports)
         return reports
 
@@ -180,6 +184,11 @@ class _FanOutSupervisor(Supervisor):
         self._send()
         super()._fail(cause)
 
+    def _on_ctrl_c(self) -> None:
+        self._outbox.append(_CtrlC())
+        self._send()
+        super()._on_ctrl_c()
+
     def _for_other_hosts(self, outcome: Any) -> Any:
         """A rank's parcels refer to its own caller's classes and functions, so pack them anew."""
 
@@ -219,6 +228,10 @@ class _FanOutSupervisor(Supervisor):
                 if step == now and isinstance(event, _Diagnosed):
                     if self.state is State.IN_CALL:
                         super()._fail(event.cause)
+                elif step == now and isinstance(event, _CtrlC):
+                    if self.state is State.IN_CALL and not self._signals.interrupt:
+                        self._signals.interrupt = KeyboardInterrupt()
+                        self._recall(stacks=True)
                 elif step == now or (is_death and step[0] == self._restarts):
                     super()._note(event)
         if not others.inbox:  # a host that has left after a later step has done its part in this

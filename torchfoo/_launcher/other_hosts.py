@@ -60,7 +60,7 @@ def meet(options: Options, me: LauncherRank) -> "OtherHosts | None":
     if all(each.alone for each in processes):
         workers = [_own_count(each, index, len(processes)) for index, each in enumerate(processes)]
         options.check_world_size(sum(workers), f"workers_per_host gives {job}")
-        if max(workers) > 1:
+        if max(workers) > 1 or options.is_command:
             return OtherHosts(store, processes, workers, me.rank, meeting.address, options)
         return None
     started = list(Counter(each.host for each in processes).values())

@@ -23,7 +23,10 @@ def find(me: LauncherRank, options: Options) -> MeetingPoint:
     if me.world_size == 1:
         _found = _found or network.open_meeting_point(None, 0, one_host=True, insist=False)
         return _found
-    address, port = network.requested(options.master_addr, options.master_port, os.environ)
+    env = dict(os.environ)
+    if me.launcher == "Kubeflow":
+        env |= {n: env.get(n) or env.get(f"PET_{n}", "") for n in ("MASTER_ADDR", "MASTER_PORT")}
+    address, port = network.requested(options.master_addr, options.master_port, env)
     if address and port:
         return MeetingPoint(address, port)
     if _found is None:
@@ -70,7 +73,7 @@ def _port_of_job(me: LauncherRank) -> int | None:
 
 def _messenger(me: LauncherRank) -> Callable[[str], str] | None:
     """A way to get a text from rank 0 to all ranks, through the launcher."""
-    if me.launcher in ("torchrun", "rank_env", "SageMaker"):
+    if me.launcher in ("torchrun", "rank_env", "SageMaker", "Kubeflow"):
         return None
     if "mpi4py.MPI" in sys.modules or (
         me.launcher == "Open MPI" and importlib.util.find_spec("mpi4py")

@@ -242,6 +242,11 @@ def _import(name: str, again: bool) -> None:
         module = importlib.import_module(name)
         if again:
             importlib.reload(module)
-    except ModuleNotFoundError as error:
-        if not f"{name}.".startswith(f"{error.name}."):  # if the call needs it, it will say so
+    except Exception as error:
+        # A host needn't have all that the caller uses. If the call needs it, it will say so.
+        missing = error.name if isinstance(error, ModuleNotFoundError) else None
+        if not any(
+            f"{name}.".startswith(f"{each}.") for each in (missing, *scripts.only_in_caller)
+        ):
             raise
+        debug("passing over the module %s", name, exc_info=True)

@@ -5,13 +5,16 @@ A rank imports an *own module* itself. A *script* has to be sent, and lives on i
 
 import dis
 import functools
+import hashlib
 import os
 import re
 import site
 import sys
 import sysconfig
 from collections.abc import Iterator
+from contextlib import suppress
 from importlib.machinery import ModuleSpec
+from pathlib import Path
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, Literal
 
@@ -32,6 +35,7 @@ _INSTALLED = tuple(
 FINDS_GLOBALS = {"globals", "eval", "exec"}  # code that uses one of these may read any global
 
 stand_ins: dict[str, ModuleType] = {}  # in a rank: the modules that hold the caller's scripts
+only_in_caller: set[str] = set()  # in a rank: the modules that were sent, as its host has none
 in_started_rank = False  # torchfoo started this process, so it has not run the script
 
 
@@ -109,6 +113,13 @@ def find_by_name(obj: Any) -> Any:
 
 def is_own_file(path: object) -> bool:
     return isinstance(path, str) and path.endswith((".py", ".pyc")) and not is_installed(path)
+
+
+def digest_of(path: str) -> bytes:
+    """Empty if the file can't be read."""
+    with suppress(OSError):
+        return hashlib.sha1(Path(path).read_bytes(), usedforsecurity=False).digest()
+    return b""
 
 
 def is_own_module(name: str, finished: bool = False) -> bool:

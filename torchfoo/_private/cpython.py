@@ -7,6 +7,7 @@ import ctypes
 import logging
 import multiprocessing
 import multiprocessing.resource_tracker
+import multiprocessing.spawn
 import multiprocessing.util
 import os
 import sys
@@ -83,6 +84,23 @@ def main_frame() -> FrameType | None:
 def hand_to_children(name: str, obj: object) -> None:
     """Have `obj` unpickled in each spawned child of this process, ahead of its target."""
     multiprocessing.current_process()._config[name] = obj  # type: ignore[attr-defined]
+
+
+def edit_childrens_start(edit: Callable[[dict[str, Any]], None]) -> None:
+    """A spawned child unpickles this dict first of all, even before it runs the script again."""
+    original = multiprocessing.spawn.get_preparation_data
+
+    def edited(name: str) -> dict[str, Any]:
+        edit(start := original(name))
+        return start
+
+    multiprocessing.spawn.get_preparation_data = edited
+
+
+def become_main_process() -> None:
+    """Scripts ask multiprocessing whether they are a worker, to skip their main part."""
+    multiprocessing.current_process().name = "MainProcess"
+    multiprocessing.process._parent_process = None  # type: ignore[attr-defined]
 
 
 def stop_resource_tracker() -> None:

@@ -10,7 +10,8 @@
             ◀────────────────────────────────────────── Running
             ◀─────────────── Output ◀──────── stdout and stderr
             ◀─────────────── Caution, Record, Progress, Resumed
-            ◀────── Request: Prompt, Compare, Callback, Display
+            ◀────── Request: Prompt, Compare, Callback, Display,
+                             ListModules, ReadSource
             Reply ────────────────────────────────────────────▶
             Forward ──────────────▶ a signal ─────────────────▶
             Interrupt ────────────▶ Interrupt, then SIGINT ───▶

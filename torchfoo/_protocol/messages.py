@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from torchfoo._protocol.files import File
 from torchfoo._protocol.progress import Progress
 
-VERSION = "0.2.0"
+VERSION = "0.3.0"
 
 # An agent prints this line, and from there on its stream carries frames.
 GREETING = b"torchfoo-agent "
@@ -98,6 +98,7 @@ class RankSetup(NamedTuple):
     own_host: bool  # the caller's machine: `env` is the whole environment
     path: list[str]
     in_notebook: bool
+    runs_script: bool  # for the `torchfoo` command
     visible: Sequence[int] | None  # which of the host's GPUs it sees, in this order
     gpu: int | None  # its own among those, if the user has listed them
 
@@ -388,6 +389,29 @@ class Callback(NamedTuple):
 
     token: tuple[str, int]
     arguments: Parcel
+
+
+class ListModules(NamedTuple):
+    """Asks for the user's own modules in a package, or with `""` at the top level."""
+
+    package: str
+    folders: tuple[str, ...]
+
+
+class OwnModule(NamedTuple):
+    """An entry of that list."""
+
+    path: str | None  # `None` for a package that is only a folder
+    digest: bytes
+    folders: list[str] | None  # of a package
+    hides_installed: bool  # in the caller, it takes the place of an installed module of its name
+
+
+class ReadSource(NamedTuple):
+    """Asks for the content of one of those."""
+
+    path: str
+    passed_over: str | None  # the host's own file, which differs
 
 
 class Display(NamedTuple):

@@ -9,7 +9,7 @@ from contextlib import suppress
 from typing import Any
 
 from torchfoo._cluster import devices, network
-from torchfoo._errors import debug
+from torchfoo._errors import debug, tell
 from torchfoo._group import process_group
 from torchfoo._group.process_group import OUR_THREADS, START_TIME
 from torchfoo._helpers.helpers import current_device
@@ -33,7 +33,7 @@ from torchfoo._protocol.messages import (
     Submit,
 )
 from torchfoo._protocol.progress import Progress
-from torchfoo._rank import patches, process
+from torchfoo._rank import patches, process, sources
 from torchfoo._rank.process import Rank
 from torchfoo._watch import waits
 from torchfoo._watch.activity import users_threads
@@ -137,10 +137,13 @@ class CallRunner:
 
     def _open(self, submit: Submit) -> Invocation:
         self._seeded = list(submit.call.random)
+        if sources.finder:
+            sources.finder.invalidate_caches()
         self._opener.prepare(submit.call, imports_first=self._setup.backend not in ("gloo", "nccl"))
         joined = self._join_group()
         try:
-            call = self._opener.open(submit.call, device := current_device(), submit.mode.streams)
+            device = devices.CPU if self._setup.runs_script else current_device()
+            call = self._opener.open(submit.call, device, submit.mode.streams)
         finally:
             if joined:  # or one rank's slow imports would count against another's `timeout`
                 process_group.await_all(joined)
@@ -161,6 +164,9 @@ class CallRunner:
         place = setup.rank, setup.world_size, setup.local_rank
         device = None if setup.gpu is None else devices.gpu(setup.gpu)
         with process.without_chatter():
+            if setup.runs_script:
+                process_group.prepare_for_script(*place, meeting)
+                return None
             return process_group.join(
                 *place,
                 meeting,
@@ -232,7 +238,11 @@ class CallRunner:
         return self._describe(error, stage)._replace(progress=self._watch.end(), effects=effects)
 
     def _describe(self, error: BaseException, stage: str) -> Raised:
-        parcel = None
+        raised = describe_error(self._setup.rank, error, stage)
+        if sources.finder and isinstance(error, ModuleNotFoundError | FileNotFoundError):
+            tell([sources.NOT_SENT], error)
+            raised = raised._replace(traceback=f"{raised.traceback}\n{sources.NOT_SENT}")
         with suppress(Exception):  # the caller then makes do with the text
-            parcel = self._opener.pack(error)
-        return describe_error(self._setup.rank, error, stage)._replace(error=parcel)
+            if not self._setup.runs_script:  # the command only prints it
+                raised = raised._replace(error=self._opener.pack(error))
+        return raised

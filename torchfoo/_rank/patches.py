@@ -16,6 +16,7 @@ from torchfoo import _imports
 from torchfoo._helpers.helpers import current_device
 from torchfoo._private import cpython, libraries, pytorch
 from torchfoo._protocol.messages import Callback, Compare, Display, Prompt, Resumed
+from torchfoo._rank import sources
 from torchfoo._rank.process import Rank, RankConnection
 from torchfoo._watch import operations
 from torchfoo._world import callbacks, invocation
@@ -162,6 +163,11 @@ def _as_png(figure: Any) -> bytes:
     return image.getvalue()
 
 
+def _import_the_callers_modules(rank: Rank) -> None:
+    if not rank.setup.own_host:
+        sources.Finder(rank.connection)
+
+
 def _count_sends_and_receives(rank: Rank) -> None:
     _for_good.enter_context(operations.counting_messages())
 
@@ -210,6 +216,7 @@ def _forward_pytests_comparisons(rank: Rank) -> None:
 
 
 AT_START: list[Patch] = [
+    _import_the_callers_modules,
     _count_sends_and_receives,
     _give_subgroups_the_timeout,
     _import_dynamo_quickly,

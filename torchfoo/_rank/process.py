@@ -56,6 +56,10 @@ class RankConnection:
         self._has_more = select.poll()
         self._has_more.register(line, select.POLLIN)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """For a spawned child, which may then `ask`."""
+        return RankConnection, (self._socket,)
+
     def next_command(self) -> Any:
         try:
             return self._commands.next()

@@ -105,6 +105,9 @@ def _note_stream() -> None:
 def counting_messages() -> Iterator[None]:
     """Count each send and receive, and note which one a thread waits for."""
     original_wait = dist.Work.wait
+    if original_wait.__module__ == __name__:  # already, for the script that makes this call
+        yield
+        return
 
     def posting(name: str, way: str) -> Callable[..., Any]:
         post = getattr(dist.ProcessGroup, name)

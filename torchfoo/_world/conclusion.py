@@ -1,6 +1,7 @@
 """What a step gives: every rank's outcome becomes a value or an error, whoever started them."""
 
 import linecache
+import os
 import re
 import signal
 import textwrap
@@ -96,6 +97,8 @@ def _format_stack(stack: Stack | None) -> str:
     for file, line, function in _FRAME.findall(thread):  # innermost first
         if file == stack.call_file:
             break
+        if file.startswith(os.path.dirname(os.path.dirname(stack.call_file)) + os.sep):  # ours
+            continue
         entry = f'  File "{file}", line {line}, in {function}'
         if source := linecache.getline(file, int(line)).strip():
             entry += f"\n    {source}"

@@ -7,6 +7,7 @@ import inspect
 import uuid
 import weakref
 from collections.abc import Callable, Generator, Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, NoReturn, TypeVar
 
 import torch
@@ -51,6 +52,16 @@ def new_mode(**how: bool) -> CallMode:
 def is_running() -> bool:
     """Whether this process is inside the function of some call."""
     return bool(_running)
+
+
+@contextmanager
+def outside_calls() -> Iterator[None]:
+    """For a script that is run as a call, and makes calls of its own."""
+    running, _running[:] = list(_running), []
+    try:
+        yield
+    finally:
+        _running[:0] = running
 
 
 def is_generator_function(func: object) -> bool:

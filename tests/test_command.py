@@ -1,0 +1,295 @@
+"""The `torchfoo` command. Most tests run one script under it and under torchrun."""
+
+import json
+import os
+import re
+import signal
+import socket
+import sys
+from pathlib import Path
+
+import pexpect
+import pytest
+import torch
+from support import files, run, start, torchrun, write
+
+import torchfoo as tfoo
+from torchfoo import _command
+
+pytestmark = pytest.mark.leaves_files  # torchrun does
+
+PRELUDE = """\
+import json, os, signal, sys, time, torch, torch.distributed as dist
+def report(value):
+    with open(f"report-{os.environ['RANK']}", "a") as file:
+        print(json.dumps(value), file=file)
+def join():
+    on_gpu = torch.cuda.device_count() > 1
+    device = torch.device(f"cuda:{os.environ['LOCAL_RANK']}" if on_gpu else "cpu")
+    on_gpu and torch.cuda.set_device(device)
+    dist.init_process_group("nccl" if on_gpu else "gloo")
+    return device
+"""
+
+AS_MAIN = """
+    import __main__, atexit, multiprocessing, pickle, threading
+    import neighbour
+
+    class Data(torch.utils.data.Dataset):
+        def __len__(self): return 2
+        def __getitem__(self, index): return __name__, neighbour.VALUE, os.environ["RANK"]
+
+    def child(_, queue):
+        queue.put(Data())
+
+    if __name__ == "__main__":
+        report([__file__, sys.argv, sys.path[0], __package__, __spec__ and __spec__.name])
+        report([vars(__main__) is globals(), multiprocessing.current_process().name])
+        report([os.environ[name] for name in ("LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")])
+        report([dist.is_initialized(), torch.cuda.is_initialized()])
+        report(multiprocessing.get_start_method())
+        report(str(pickle.dumps(Data())))
+        device = join()
+        dist.all_reduce(total := torch.ones(1, device=device))
+        report(total.item())
+        if dist.get_rank() == 0:
+            options = {"num_workers": 1, "multiprocessing_context": "spawn"}
+            report(list(torch.utils.data.DataLoader(Data(), None, **options)))
+        else:
+            queue = multiprocessing.get_context("spawn").SimpleQueue()
+            torch.multiprocessing.spawn(child, (queue,))
+            report(type(queue.get()) is Data)
+        unclosed = open(f"report-{dist.get_rank()}-unclosed", "w")
+        unclosed.write("0")
+        atexit.register(lambda: (report(__name__), dist.destroy_process_group()))
+        threading.Timer(0.3, report, ["thread"]).start()
+        sys.exit()
+"""
+
+USES_TORCHFOO = """
+    import torchfoo as tfoo
+
+    class Net(torch.nn.Linear):
+        pass
+
+    @tfoo.parallelize()
+    def train(note):
+        note(tfoo.get_rank())
+        one = torch.ones(1, device=tfoo.current_device())
+        dist.recv(one, 0) if tfoo.get_rank() else dist.send(one, 1)
+        return Net(1, 1), tfoo.all_gather(str(tfoo.current_device()))
+
+    notes = []
+    for _ in range(2):
+        net, devices = train(tfoo.on_caller(notes.append))
+    with tfoo.Ranks() as ranks:
+        report([type(net) is Net, devices, notes, list(ranks.map(abs, [-1, -2]))])
+        report(tfoo.parallelize(tfoo.get_rank)())
+"""
+
+TRAINER = """
+    from transformers import Trainer, TrainingArguments
+
+    class Model(torch.nn.Linear):
+        def forward(self, x):
+            return {"loss": super().forward(x).square().mean()}
+
+    torch.manual_seed(0)
+    options = {"per_device_train_batch_size": 2, "use_cpu": not torch.cuda.is_available()}
+    data = [{"x": torch.tensor([n / 9])} for n in range(8)]
+    arguments = TrainingArguments("out", report_to="none", save_strategy="no", **options)
+    Trainer(model := Model(1, 1), arguments, train_dataset=data).train()
+    report([arguments.world_size, model.weight.item()])
+"""
+
+FABRIC = """
+    from lightning.fabric import Fabric
+
+    torch.manual_seed(0)
+    (fabric := Fabric(devices=2, strategy="ddp")).launch()
+    model = torch.nn.Linear(1, 1)
+    model, optimizer = fabric.setup(model, torch.optim.Adam(model.parameters()))
+    for batch in fabric.setup_dataloaders(torch.utils.data.DataLoader(torch.rand(8, 1), 2)):
+        fabric.backward(model(batch).sum())
+        optimizer.step()
+    report([fabric.world_size, model.weight.item()])
+"""
+
+
+def take_reports():
+    found = {path.name: path.read_text().splitlines() for path in Path().glob("report-*")}
+    for name in found:
+        os.remove(name)
+    return {name: list(map(json.loads, lines)) for name, lines in found.items()}
+
+
+def under_both(*arguments):
+    """What the ranks report, which must be the same."""
+    run(*torchrun("--nproc-per-node=2"), *arguments)
+    expected = take_reports()
+    done = run("torchfoo", "--standalone", "--nproc_per_node", "2", *arguments)
+    assert take_reports() == expected
+    assert "torchfoo:" not in done.stderr
+    return expected
+
+
+@pytest.mark.example
+@pytest.mark.slow
+def test_a_script_runs_as_under_torchrun():
+    write(AS_MAIN, "project/train.py", PRELUDE)
+    write("VALUE = 7", "project/neighbour.py", "")
+    arguments = ["--lr", "a b", "$(false)", "-n", "", "--help", "--", "x"]
+    reports = under_both("./project/train.py", *arguments)
+    assert reports["report-1"][0][1] == ["./project/train.py", *arguments]
+    assert reports["report-1"][-4:] == [2, True, "thread", "__main__"]
+    assert reports["report-0-unclosed"] == [0]
+
+
+@pytest.mark.slow
+def test_a_module_runs_as_under_torchrun():
+    write("import os; RANK = os.environ['RANK']", "pkg/__init__.py", "")
+    source = "from .. import RANK; report([RANK, __name__, __file__, __spec__.name, sys.argv])"
+    write(source, "pkg/train/__main__.py", PRELUDE)
+    assert under_both("-m", "pkg.train", "-x")["report-1"][0][:2] == ["1", "__main__"]
+
+
+@pytest.mark.example
+@pytest.mark.slow
+def test_a_script_that_uses_torchfoo_runs_as_under_torchrun():
+    reports = under_both(write(USES_TORCHFOO, prelude=PRELUDE))
+    assert reports["report-1"][0][::2] == [True, [1, 1]]
+
+
+@pytest.mark.example
+@pytest.mark.integration
+@pytest.mark.parametrize("source", [TRAINER, FABRIC], ids=["Trainer", "Fabric"])
+def test_a_librarys_script_runs_as_under_torchrun(source):
+    reports = under_both(write(source, prelude=PRELUDE))
+    assert reports["report-0"] == reports["report-1"]
+    assert reports["report-0"][0][0] == 2
+
+
+FAULTS = {
+    "exception": ("1 / 0", 1, "rank 1 on .* raised.*line 14.*ZeroDivisionError"),
+    "segfault": ("import ctypes; ctypes.string_at(0)", 139, "rank 1 .*SIGSEGV.*line 14"),
+    "missing collective": ("sys.exit()", 1, "rank 1 .*left rank 0 waiting"),
+    "exit": ("sys.exit(7)", 7, r"rank 1 .*sys.exit\(7\)"),
+}
+
+
+@pytest.mark.example
+@pytest.mark.slow
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_failure_shows_its_cause_alone(fault):
+    line, status, words = FAULTS[fault]
+    source = f"device = join()\ndist.barrier()\nif dist.get_rank():\n    {line}\n"
+    source += "dist.all_reduce(total := torch.ones(1, device=device)); total.item()"
+    done = run(sys.executable, "-m", "torchfoo", "-n2", write(source, prelude=PRELUDE), check=False)
+    assert done.returncode == status, done.stderr
+    assert re.search(words, done.stderr, re.DOTALL), done.stderr
+    assert len((done.stdout + done.stderr).splitlines()) <= 25, done.stderr
+    assert os.path.dirname(tfoo.__file__) not in done.stderr
+
+
+@pytest.mark.slow
+def test_ranks_may_end_in_their_own_time_and_way():
+    source = """
+        rank = int(os.environ["RANK"])
+        time.sleep(2 * (rank == 2))
+        print("from", rank, os.environ["COLOUR"], flush=True)
+        [sys.exit, os._exit, sys.exit][rank](0)
+    """
+    options = "-n", 3, "--grace-period=0", "--local-ranks-filter=2", "--env", "COLOUR=r=d"
+    done = run("torchfoo", *options, "--devices=cpu", write(source, prelude=PRELUDE))
+    assert (done.stdout, done.stderr) == ("[rank 2] from 2 r=d\n", "")
+
+
+@pytest.mark.slow
+def test_sigterm_reaches_the_scripts_handler():
+    source = """
+        signal.signal(signal.SIGTERM, lambda *_: (report("saved"), sys.exit(0)))
+        report("started")
+        time.sleep(3600)
+    """
+    command = start("torchfoo", "-n", 2, write(source, prelude=PRELUDE))
+    files("report-*", 2)
+    command.terminate()
+    assert (command.communicate()[0], command.returncode) == ("", -signal.SIGTERM)
+    assert list(take_reports().values()) == [["started", "saved"]] * 2
+
+
+@pytest.mark.slow
+def test_a_breakpoint_and_ctrl_c_in_a_terminal():
+    source = "secret = 40\nif os.environ['RANK'] == '1':\n    breakpoint()\ntime.sleep(3600)"
+    path = write(source, prelude=PRELUDE)
+    child = pexpect.spawn("torchfoo", ["-n", "2", str(path)], encoding="utf-8", timeout=90)
+    child.expect(r"\(Pdb rank 1\) ")
+    child.sendline("p secret + 2")
+    child.expect(r"42\s+\(Pdb")
+    child.sendintr()
+    child.expect(r"interrupted(?s:.*)time\.sleep\(3600\)")
+    child.read()
+    assert child.wait() == 130
+
+
+@pytest.mark.slow
+@pytest.mark.cpu
+def test_one_command_on_each_host():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        options = "--nnodes=2", f"--master-port={probe.getsockname()[1]}"
+    source = "join(); dist.barrier(); report([os.environ['GROUP_RANK'], dist.get_world_size()])"
+    path = write(source, prelude=PRELUDE)
+    hosts = [
+        start("torchfoo", *options, "--node-rank", n, "--nproc-per-node", n + 1, path)
+        for n in (0, 1)
+    ]
+    assert [host.communicate()[0] for host in hosts] == ["", ""]
+    assert take_reports() == {f"report-{n}": [[host, 3]] for n, host in enumerate("011")}
+
+
+def in_this_process(monkeypatch, capsys, *arguments):
+    monkeypatch.setattr(sys, "argv", ["torchfoo", *arguments])
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    with pytest.raises(SystemExit) as caught:
+        _command.main()
+    return caught.value.code, "".join(capsys.readouterr())
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ("", "give a script"),
+        ("missing.py", "no script 'missing.py'"),
+        ("-m json.missing", "no module 'json.missing'"),
+        ("-n 0 script.py", "world_size must be at least 1"),
+        ("-n", "expected one argument"),
+        ("--nproc 2 script.py", "unknown option --nproc"),
+        ("--nproc-per-node=many script.py", "--nproc-per-node must be an integer"),
+        ("--nproc-per-node=2 --workers-per-host=2 script.py", "not both"),
+        ("--nnodes=1:4 script.py", "no range"),
+        ("--nnodes=2 --node-rank=2 script.py", "--node-rank must be from 0 to 1"),
+        ("--nnodes=3 --hostnames=a,b script.py", "there are 2 hosts"),
+        ("--env COLOUR script.py", "NAME=VALUE"),
+        ("--rdzv_endpoint a:1 script.py", "use --hostnames"),
+    ],
+)
+def test_bad_input_is_one_line(monkeypatch, capsys, arguments, words):
+    write("")
+    status, output = in_this_process(monkeypatch, capsys, *arguments.split())
+    assert (status, output.count("\n")) == (2, 1)
+    assert words in output
+
+
+def test_help_and_version_and_every_flag_of_torchruns(monkeypatch, capsys):
+    assert in_this_process(monkeypatch, capsys, "--version") == (
+        0,
+        f"torchfoo {tfoo.__version__}\n",
+    )
+    status, text = in_this_process(monkeypatch, capsys, "--help")
+    assert status == 0
+    assert all(action.help for action in _command._make_parser()._actions)
+    if torch.__version__ < "2.15":  # a later flag gets the general refusal
+        from torch.distributed.run import get_args_parser
+
+        for flag in (a.option_strings[0] for a in get_args_parser()._actions if a.option_strings):
+            assert re.search(rf"\s{flag}\b", text) or "isn't taken" in _command._refusal(flag), flag

@@ -1,0 +1,5 @@
+"""`python -m torchfoo`."""
+
+from torchfoo._command import main
+
+main()

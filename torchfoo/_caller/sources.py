@@ -1,0 +1,61 @@
+"""Answering ranks on other hosts, which ask for the user's own Python source as they import."""
+
+import os
+import sys
+from contextlib import suppress
+from importlib.machinery import ModuleSpec, PathFinder
+from pathlib import Path
+
+from torchfoo._pickling import scripts
+from torchfoo._protocol.messages import ListModules, OwnModule
+
+
+def list_modules(question: ListModules) -> dict[str, OwnModule]:
+    """By the last part of its name. Nothing is imported."""
+    prefix = f"{question.package}." if question.package else ""
+    folders = [os.path.abspath(folder) for folder in question.folders]
+    specs = {stem: PathFinder.find_spec(stem, folders) for stem in _stems_in(folders)}
+    for name, module in sys.modules.copy().items():  # what the caller has imported is what counts
+        stem = name.removeprefix(prefix)
+        if name.startswith(prefix) and "." not in stem and stem != "__main__":
+            specs[stem] = getattr(module, "__dict__", {}).get("__spec__")
+    found = {stem: _describe(spec, not prefix) for stem, spec in specs.items() if spec}
+    return {stem: module for stem, module in found.items() if module}
+
+
+def _stems_in(folders: list[str]) -> set[str]:
+    stems = set()
+    for folder in folders:
+        with suppress(OSError), os.scandir(folder) as entries:
+            stems |= {e.name for e in entries if e.name.endswith(".py") or e.is_dir()}
+    return set(filter(str.isidentifier, (stem.removesuffix(".py") for stem in stems)))
+
+
+def _describe(spec: ModuleSpec, is_top_level: bool) -> OwnModule | None:
+    locations = spec.submodule_search_locations
+    folders = None if locations is None else [f for f in locations if not scripts.is_installed(f)]
+    if spec.origin is None:  # a package with no `__init__.py`
+        return OwnModule(None, b"", folders, False) if folders else None
+    if not spec.origin.endswith(".py") or scripts.is_installed(spec.origin):
+        return None
+    hides = is_top_level and _hides_installed(spec)
+    return OwnModule(spec.origin, scripts.digest_of(spec.origin), folders, hides)
+
+
+def _hides_installed(spec: ModuleSpec) -> bool:
+    first = PathFinder.find_spec(spec.name)
+    installed = [entry for entry in scripts.search_path(whole=True) if scripts.is_installed(entry)]
+    return bool(
+        first and first.origin == spec.origin and PathFinder.find_spec(spec.name, installed)
+    )
+
+
+def is_own_package(name: str) -> bool:
+    spec = PathFinder.find_spec(name.partition(".")[0])
+    return bool(spec and scripts.is_own_file(spec.origin))
+
+
+def read(path: str) -> bytes | None:
+    with suppress(OSError):
+        return Path(path).read_bytes()
+    return None

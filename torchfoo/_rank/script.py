@@ -1,0 +1,64 @@
+"""Running a script or a module as `__main__`, for the `torchfoo` command."""
+
+import builtins
+import importlib.util
+import os
+import sys
+from importlib.machinery import SourceFileLoader
+from types import CodeType, ModuleType
+from typing import Any
+
+from torchfoo._mirror.mirror import MIRROR
+from torchfoo._pickling import scripts
+from torchfoo._private import cpython
+from torchfoo._rank import sources
+from torchfoo._world import callbacks, invocation
+
+
+class Script:
+    """`argv` starts with its name. A module has no `path`."""
+
+    def __init__(self, argv: list[str], path: str | None) -> None:
+        self.argv, self.path, self.digest = argv, path, scripts.digest_of(path) if path else b""
+        self.__name__ = os.path.basename(argv[0])  # for the folder in `log_dir`
+
+    def __call__(self) -> None:
+        sys.argv = list(self.argv)
+        if scripts.in_started_rank:
+            _become_a_launchers_process()
+        with invocation.outside_calls():
+            main, code = self._load_file(self.path) if self.path else self._load_module()
+            vars(main).update(__name__="__main__", __builtins__=builtins)
+            sys.modules["__main__"] = sys.modules["__mp_main__"] = main
+            scripts.stand_ins["__main__"] = main  # so that the exit frees its globals
+            try:
+                exec(code, vars(main))
+            except SystemExit as error:
+                if error.code not in (None, 0):  # or else the others go on, for however long
+                    raise
+
+    def _load_file(self, path: str) -> tuple[ModuleType, CodeType]:
+        loader = SourceFileLoader("__main__", path)
+        if sources.finder:
+            loader = sources.finder.script_loader(path, self.digest)
+        main = ModuleType("__main__")
+        vars(main).update(__file__=path, __loader__=loader, __cached__=None)
+        return main, compile(loader.get_data(path), path, "exec", dont_inherit=True)
+
+    def _load_module(self) -> tuple[ModuleType, CodeType]:
+        name = self.argv[0]
+        spec: Any = importlib.util.find_spec(name)
+        if spec and spec.submodule_search_locations is not None:
+            spec = importlib.util.find_spec(name := f"{name}.__main__")
+        if spec is None:
+            raise ModuleNotFoundError(f"No module named {name!r}", name=name)
+        sys.argv[0] = spec.origin
+        return importlib.util.module_from_spec(spec), spec.loader.get_code(spec.name)
+
+
+def _become_a_launchers_process() -> None:
+    """The script may use torchfoo itself, and must find it as it would under torchrun."""
+    scripts.in_started_rank, callbacks.forward = False, None
+    cpython.hand_to_children("torchfoo", None)
+    cpython.become_main_process()
+    MIRROR.start_watching()

@@ -1,0 +1,131 @@
+"""On another host: importing the caller's version of the user's own modules.
+
+The caller lists each package's modules, with a digest of each. Where the host has the same file, it
+is imported as usual. Otherwise its source is fetched, and stays in memory.
+"""
+
+import linecache
+import os
+import socket
+import sys
+from collections.abc import Iterable
+from importlib.machinery import ModuleSpec, SourceFileLoader
+from importlib.util import decode_source, spec_from_file_location
+from typing import Any
+
+from torchfoo._pickling import scripts
+from torchfoo._private import cpython
+from torchfoo._protocol.messages import ListModules, OwnModule, ReadSource
+from torchfoo._rank.process import RankConnection
+
+NOT_SENT = (
+    "torchfoo sends other hosts only your own Python source: no data files, compiled extensions or "
+    "installed packages. Put those on each host."
+)
+_SCRIPT = "torchfoo_script"  # the module by which spawned children find a script that was sent
+
+finder: "Finder | None" = None
+
+
+class _Loader(SourceFileLoader):
+    """Loads the caller's file `theirs` as if it were at `path`."""
+
+    def __init__(self, name: str, path: str, theirs: str, connection: RankConnection) -> None:
+        super().__init__(name, path)
+        self._theirs, self._connection = theirs, connection
+        self._source: bytes | None = None
+
+    def path_stats(self, path: str) -> Any:
+        raise OSError  # so that no bytecode is read or written
+
+    def get_data(self, path: str) -> bytes:
+        if path != self.path:
+            return super().get_data(path)
+        if self._source is None:
+            passed_over = f"{socket.gethostname()}:{path}" if os.path.exists(path) else None
+            self._source = self._connection.ask(ReadSource(self._theirs, passed_over))
+        if self._source is None:
+            raise ImportError(f"the caller didn't send {self._theirs}")
+        linecache.cache[path] = 0, None, decode_source(self._source).splitlines(True), path
+        return self._source
+
+
+class Finder:
+    """Comes first among the finders, in a rank and in every child that it spawns."""
+
+    def __init__(self, connection: RankConnection, script: tuple[str, bytes] | None = None) -> None:
+        global finder
+        self._connection, self._script = connection, script
+        self._listings: dict[ListModules, dict[str, OwnModule]] = {}
+        self._current: set[ListModules] = set()  # those that were asked for during this call
+        self._folders: dict[str, list[str]] = {}  # by package: where the caller has it
+        sys.meta_path.insert(0, finder := self)
+        cpython.edit_childrens_start(self._prepare_child)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Finder, (self._connection, self._script)
+
+    def _prepare_child(self, start: dict[str, Any]) -> None:
+        start["torchfoo"] = self  # unpickling it installs it
+        if self._script and start.pop("init_main_from_path", None):
+            start["init_main_from_name"] = _SCRIPT
+
+    def invalidate_caches(self) -> None:
+        self._current.clear()
+
+    def script_loader(self, path: str, digest: bytes) -> SourceFileLoader:
+        if scripts.digest_of(path) == digest:
+            return SourceFileLoader("__main__", path)
+        self._script = path, digest
+        return _Loader("__main__", path, path, self._connection)
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        if name == _SCRIPT and self._script:
+            file = self._script[0]
+            return spec_from_file_location(
+                name, file, loader=_Loader(name, file, file, self._connection)
+            )
+        package, _, stem = name.rpartition(".")
+        folders = _own([*self._folders.get(package, ()), *(sys.path if path is None else path)])
+        if package and not folders:
+            return None
+        others = (each for each in sys.meta_path if each is not self and hasattr(each, "find_spec"))
+        hosts = next(filter(None, (each.find_spec(name, path, target) for each in others)), None)
+        is_installed = bool(
+            hosts and hosts.origin and not (hosts.has_location and _own([hosts.origin]))
+        )
+        theirs = self._list(ListModules(package, folders), may_be_old=is_installed).get(stem)
+        if not theirs or (is_installed and not theirs.hides_installed):
+            return hosts
+        self._folders[name] = theirs.folders or []
+        return self._choose(name, None if is_installed else hosts, theirs)
+
+    def _list(self, question: ListModules, may_be_old: bool) -> dict[str, OwnModule]:
+        if not (question in self._current or (may_be_old and question in self._listings)):
+            if (listing := self._connection.ask(question)) is None:  # the call is being stopped
+                return {}
+            self._listings[question] = listing
+            self._current.add(question)
+        return self._listings[question]
+
+    def _choose(self, name: str, hosts: ModuleSpec | None, theirs: OwnModule) -> ModuleSpec | None:
+        if theirs.path is None:
+            spec = ModuleSpec(name, None)
+            spec.submodule_search_locations = theirs.folders
+            return hosts or spec
+        file, folders = theirs.path, theirs.folders
+        if not (hosts and hosts.origin):
+            scripts.only_in_caller.add(name)
+        elif scripts.digest_of(hosts.origin) == theirs.digest:
+            return hosts
+        elif os.path.basename(hosts.origin) == os.path.basename(file):  # its data may lie beside it
+            file, folders = hosts.origin, hosts.submodule_search_locations
+        loader = _Loader(name, file, theirs.path, self._connection)
+        return spec_from_file_location(
+            name, file, loader=loader, submodule_search_locations=folders
+        )
+
+
+def _own(paths: Iterable[object]) -> tuple[str, ...]:
+    texts = (path for path in paths if isinstance(path, str))
+    return tuple(dict.fromkeys(p for p in texts if not scripts.is_installed(os.path.abspath(p))))
