@@ -81,9 +81,10 @@ def calls(size):
                 "run": lambda: ranks.run(nothing),
                 "yield": lambda: next(values),
                 "bare pipes": pipes,
-            }
+                "ipyparallel": lambda: engines.apply_sync(nothing),
+            },
+            100,
         )
-        times |= in_turn({"ipyparallel": lambda: engines.apply_sync(nothing)}, 30)
         times |= in_turn({"DDP step": lambda: ranks.run(step)}, 20)
         times["on_caller"] = ranks.run(on_caller_seconds, tfoo.on_caller(nothing))
     return times

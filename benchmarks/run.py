@@ -84,6 +84,8 @@ def table(header, rows):
 def main():
     compileall.compile_dir(HERE.parent / "torchfoo", quiet=1)  # as an install would
     others = {script: measure(script) for script in ("packing.py", "collectives.py", "loader.py")}
+    others |= {name: measure("maps.py", name) for name in ("items", "balance", "tensors", "memory")}
+    others["command.py"] = measure("command.py")
     first, later = time_calls()
     memory = {name: measure("costs.py", "memory", name) for name in ("plain", WARM)}
     transfer, sharing = measure("costs.py", "transfer"), measure("costs.py", "sharing")

@@ -19,14 +19,14 @@ from typing import Any
 import torch
 
 from torchfoo._agent import store, warm
-from torchfoo._agent.ranks import RankProcesses
+from torchfoo._agent.ranks import HOLD_TIME, RankProcesses
 from torchfoo._agent.torchrun import TorchrunProcesses
 from torchfoo._cluster import cpu_cores, devices, environment, network
 from torchfoo._cluster.clock import Clock
 from torchfoo._errors import LaunchError
 from torchfoo._private import cpython
 from torchfoo._protocol import messages
-from torchfoo._protocol.channel import Channel, wait
+from torchfoo._protocol.channel import Channel, Sealed, wait
 from torchfoo._protocol.files import File
 from torchfoo._protocol.messages import GREETING, VERSION, Hello, Listen, Listening, Prepare, Reply
 
@@ -87,7 +87,9 @@ class Agent:
             if self.caller.backlog < _BACKLOG:
                 readers += self.ranks.readers()
             writers += self.ranks.writers()
-            if self.ranks.has_deadline:
+            if self.caller.held:
+                timeout = HOLD_TIME
+            elif self.ranks.has_deadline:
                 timeout = 0.1
             elif not self.remote:
                 timeout = None
@@ -137,6 +139,8 @@ class Agent:
 
     def _obey(self, message: Any) -> None:
         match message:
+            case Sealed() | messages.Submit() | messages.Resume() if self.ranks:
+                self.ranks.submit(message)
             case Prepare():
                 self.last_prepare, self.engaged = message, True
                 self.caller.send(self._prepare(message.preload))
@@ -146,8 +150,6 @@ class Agent:
                 self.caller.send(Listening(address, port))
             case messages.Start():
                 self._start(message)
-            case messages.Submit() | messages.Resume() if self.ranks:
-                self.ranks.submit(message)
             case messages.Drop() | messages.Surroundings() | messages.ResetGroup() if self.ranks:
                 self.ranks.send(message)
             case messages.Pause() if self.ranks:
@@ -272,7 +274,7 @@ def main(remote: bool) -> None:
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     os.write(write_fd, b"\n" + GREETING + VERSION.encode() + b"\n")
     try:
-        Agent(Channel(read_fd, write_fd, local=not remote), remote).serve()
+        Agent(Channel(read_fd, write_fd, local=not remote, relays=True), remote).serve()
     except BaseException:  # an ordinary exit would wait for the ranks; this one ends them
         traceback.print_exc()
         os._exit(1)

@@ -5,6 +5,7 @@ import fcntl
 import itertools
 import math
 import os
+import select
 import signal
 import socket
 import struct
@@ -21,7 +22,7 @@ from torchfoo._agent.items import ItemQueue
 from torchfoo._cluster import environment
 from torchfoo._cluster.clock import Clock
 from torchfoo._protocol import messages
-from torchfoo._protocol.channel import PACKETS, Channel, send_packet, send_to_all
+from torchfoo._protocol.channel import PACKETS, Channel, Sealed, send_packet, send_to_all, type_of
 from torchfoo._protocol.files import File, scratch_file
 from torchfoo._protocol.messages import (
     Attach,
@@ -38,6 +39,7 @@ from torchfoo._rank.process import STACK_SIGNAL
 from torchfoo._world import invocation
 
 _CHUNK = 1 << 16
+HOLD_TIME = 0.001  # seconds for which results wait for others, to wake the caller once for all
 _BATCH = 256  # packets that are read from one rank before the others get their turn
 
 
@@ -58,6 +60,8 @@ class RankProcess:
         self.pipes: dict[int, str] = {}  # each descriptor's stream
         self._dump = scratch_file()
         self._files: list[File] = []  # both ends of the pipes, held open
+        self._poll = select.poll()
+        self._poll.register(channel.read_fd, select.POLLIN)
 
     def attach(self, terminals: dict[str, tuple[int, int] | None], listener: File | None) -> None:
         first, outputs = self.setup.rank == 0, []
@@ -65,12 +69,22 @@ class RankProcess:
             ours, theirs = map(File, _terminal(size) if size and first else os.pipe())
             os.set_blocking(ours.fd, False)
             self.pipes[ours.fd] = stream
+            self._poll.register(ours.fd, select.POLLIN)
             self._files += [ours, theirs]
             outputs.append(theirs)
         stdout, stderr = outputs[0], outputs[-1]  # one, if the caller's are one
         aborts, self._aborts = map(File, os.pipe())
         listener = listener if first else None
         self.channel.send(Attach(self.setup, stdout, stderr, self._dump, aborts, listener))
+
+    def ready(self) -> set[int]:
+        """The descriptors that can be read now."""
+        return {fd for fd, _ in self._poll.poll(0)}
+
+    def close_channel(self) -> None:
+        if not self.channel.closed:
+            self._poll.unregister(self.channel.read_fd)
+            self.channel.close()
 
     def read_output(self, limit: int = 32) -> list[Output]:
         """Bounded, as the rank's children may write on and on."""
@@ -134,6 +148,7 @@ class RankProcesses:
         self._askers: dict[int, File] = {}  # by request number, the socket for the reply
         self._numbers = itertools.count()
         self._items = ItemQueue(len(start.ranks))
+        self._held_at = 0.0
 
     @property
     def done(self) -> bool:
@@ -147,7 +162,7 @@ class RankProcesses:
         tempfile.tempdir = None  # torch names a file there, and the last call's folder may be gone
         for setup in self.start_message.ranks:
             ours, theirs = socket.socketpair(type=PACKETS)
-            channel = Channel(fd := ours.detach(), fd, local=True)
+            channel = Channel(fd := ours.detach(), fd, local=True, relays=True)
             # One at a time, so that each gets only its own socket, and its own environment.
             with theirs:
                 if fork:
@@ -187,6 +202,8 @@ class RankProcesses:
                 rank.kill()
             if (code := self.exit_code(rank, child_ended)) is not None:
                 self.reap(rank, code)
+        if self.caller.held and (now - self._held_at >= HOLD_TIME or not self._in_call()):
+            self.caller.release()
 
     def exit_code(self, rank: RankProcess, child_ended: bool) -> int | None:
         return rank.process.exitcode if child_ended else None
@@ -195,21 +212,19 @@ class RankProcesses:
         """Returns whether there may be more."""
         received: list[Any] = []
         try:
-            while not rank.channel.closed and len(received) < _BATCH:
-                if not (more := rank.channel.receive()):
-                    break
-                received += more
+            while rank.channel.read_fd in (ready := rank.ready()) and len(received) < _BATCH:
+                received += rank.channel.receive()
         except EOFError:
-            rank.channel.close()
-        onward: list[object] = [*rank.read_output()]
+            rank.close_channel()
+        onward: list[Any] = rank.read_output() if not ready.isdisjoint(rank.pipes) else []
         for message in received:
-            if isinstance(message, messages.Answer):
+            if type_of(message) is messages.Answer:
                 self._items.note_answer(rank)
-            elif isinstance(message, Running):
-                rank.state = State.IN_CALL
-            elif isinstance(message, Outcome):
+            elif issubclass(type_of(message), Outcome):
                 rank.state = State.IDLE
                 onward += self._unanswered(rank)
+            elif isinstance(message, Running):
+                rank.state = State.IN_CALL
             elif isinstance(message, messages.Imported):
                 self.imported = message
                 continue
@@ -221,7 +236,10 @@ class RankProcesses:
                 message = Request(message.question, number)
             onward.append(message)
         self._give_items(rank)
-        if onward:
+        if all(type(message) is Sealed for message in onward):
+            self._held_at = self._held_at if self.caller.held else self.clock.now()
+            self.caller.held += [message.frame for message in onward]
+        else:
             self.caller.send(*onward)
         return len(received) >= _BATCH
 
@@ -238,7 +256,7 @@ class RankProcesses:
         item = self._items.note_leaving(rank)
         return [] if item is None else [messages.Unanswered(rank.setup.rank, item)]
 
-    def submit(self, command: messages.Submit | messages.Resume) -> None:
+    def submit(self, command: object) -> None:
         for rank in self.alive:
             if rank.state is State.IDLE:
                 rank.state = State.IN_CALL
@@ -317,7 +335,7 @@ class RankProcesses:
         self.caller.send(*self._unanswered(rank), messages.Exited(rank.setup.rank, code))
         self.alive.remove(rank)
         self.reaped.append(rank)
-        rank.channel.close()
+        rank.close_channel()
         if rank.process:
             rank.process.close()
 

@@ -14,7 +14,7 @@ import time
 
 from torchfoo._agent.ranks import RankProcess, RankProcesses, State
 from torchfoo._protocol.channel import PACKETS, Channel
-from torchfoo._protocol.messages import Exited, Refused, Resume, Submit
+from torchfoo._protocol.messages import Exited, Refused
 from torchfoo._rank.main import main as rank_main
 
 _SOCKET = "agent"  # relative, since the length of a socket's path is limited
@@ -40,7 +40,7 @@ class TorchrunProcesses(RankProcesses):
         with open("output", "wb") as output:
             self._torchrun = subprocess.Popen(command, env=env, stdout=output, stderr=output)
         self._deadline = math.inf
-        self._first_call: Submit | Resume | None = None  # for ranks that have yet to arrive
+        self._first_call: object = None  # for ranks that have yet to arrive
 
     @property
     def done(self) -> bool:
@@ -58,7 +58,7 @@ class TorchrunProcesses(RankProcesses):
     def _one_died(self) -> bool:
         return any(rank.state is not State.IDLE for rank in self.reaped)
 
-    def submit(self, submit: Submit | Resume) -> None:
+    def submit(self, submit: object) -> None:
         self._first_call = None if self._all_arrived else submit
         super().submit(submit)
 
@@ -90,7 +90,9 @@ class TorchrunProcesses(RankProcesses):
         setup = self.start_message.ranks[number]
         meeting = {n: torchruns[n] for n in ("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID")}
         setup = setup._replace(env=torchruns | setup.env | meeting)
-        self.alive.append(RankProcess(setup, pid, Channel(fd := line.detach(), fd, local=True)))
+        self.alive.append(
+            RankProcess(setup, pid, Channel(fd := line.detach(), fd, local=True, relays=True))
+        )
         self.attach(self.alive[-1])
         if self._first_call:
             self.alive[-1].channel.send(self._first_call)

@@ -9,7 +9,7 @@ import functools
 import importlib
 import logging
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -23,38 +23,33 @@ _UNTOUCHED = (logging.NOTSET, True, False)
 Levels = dict[str, tuple[int, bool, bool]]  # by logger: its level, `propagate` and `disabled`
 
 
-def loggers() -> dict[str, logging.Logger]:
-    return _by_name(tuple(logging.root.manager.loggerDict.values()))
-
-
 @functools.lru_cache(maxsize=1)  # sorting out the placeholders for every call would be slow
-def _by_name(known: tuple[Any, ...]) -> dict[str, logging.Logger]:
-    return {"": logging.root} | {each.name: each for each in known if hasattr(each, "handlers")}
+def _loggers_among(known: tuple[Any, ...]) -> list[logging.Logger]:
+    return [each for each in known if hasattr(each, "handlers")]
 
 
-def logger_levels() -> Levels:
-    """In the caller: of the loggers that have been configured."""
+def capture() -> dict[str, Any]:
+    """In the caller: the settings of the loggers that have been configured."""
+    known = _loggers_among(tuple(logging.root.manager.loggerDict.values()))
+    used = {g.name: g for g in known if g.handlers or g.level or g.disabled or not g.propagate}
+    used[""] = logging.root
+    used.pop("torch.__trace", None)  # any handler there turns tracing on
+    handlers = {name: logger.handlers for name, logger in used.items() if logger.handlers}
     return {
-        name: (log.level, log.propagate, log.disabled)
-        for name, log in loggers().items()
-        if log.level or log.disabled or not log.propagate or not name
+        "logger levels": {name: (g.level, g.propagate, g.disabled) for name, g in used.items()},
+        "log handlers": {name: min(map(_least_level, each)) for name, each in handlers.items()},
+        # A rank's import of the module that opens one of these would empty it.
+        "log files": [
+            handler.baseFilename
+            for each in handlers.values()
+            for handler in each
+            if isinstance(handler, logging.FileHandler)
+        ],
     }
 
 
-def handler_levels() -> dict[str, int]:
-    """In the caller: each logger that has handlers, and the least level that they take."""
-    return {
-        name: min([_NEVER if type(h) is logging.NullHandler else h.level for h in logger.handlers])
-        for name, logger in loggers().items()
-        if logger.handlers and name != "torch.__trace"  # any handler there turns tracing on
-    }
-
-
-def files(names: Iterable[str]) -> list[str]:
-    """In the caller: these loggers' files, which a rank's import of their module would empty."""
-    known = loggers()
-    handlers = [handler for name in names for handler in known[name].handlers]
-    return [h.baseFilename for h in handlers if isinstance(h, logging.FileHandler)]
+def _least_level(handler: logging.Handler) -> int:
+    return _NEVER if type(handler) is logging.NullHandler else handler.level
 
 
 def _signature(handler: logging.Handler) -> tuple[str, str]:
@@ -110,7 +105,7 @@ class Forwarding:
                 logger.setLevel(level)
 
     def forward(self, levels: dict[str, int]) -> None:
-        """Have a `Forwarder` on each logger that `handler_levels` has listed."""
+        """Have a `Forwarder` on each logger that has handlers in the caller."""
         for name in self._forwarders.keys() - levels.keys():
             logging.getLogger(name).removeHandler(self._forwarders.pop(name))
         for name, level in levels.items():

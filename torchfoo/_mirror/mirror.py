@@ -96,14 +96,14 @@ class Mirror:
     def _end(self, name: str) -> None:
         self._running.discard(name)
         if name in self.imports and scripts.is_own_module(name, finished=True):
-            self._record(name)
+            self.record(name)
             self._untouched += [name] if self._running else []
         else:  # the import failed
             self._forget(name)
         # What one import does to other modules, such as filling a registry, a rank's does too.
         while self._untouched and not self._running:
             if self._looks_unchanged(other := self._untouched.pop()) is False:
-                self._record(other)
+                self.record(other)
 
     def _looks_unchanged(self, name: str) -> bool | None:
         entry, module = self.imports.get(name), sys.modules.get(name)
@@ -119,7 +119,7 @@ class Mirror:
         found = (f for r in roots for f in Comparison(reader, record, module, r, Depth.NONE).found)
         return [each.change for each in found if is_atom(each.change.value)]
 
-    def _record(self, name: str) -> None:
+    def record(self, name: str) -> None:
         entry, module = self.imports[name], sys.modules[name]
         entry.module_id = id(module)
         entry.record = Record(name, module, self.homes, entry.record)

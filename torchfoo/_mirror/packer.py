@@ -10,6 +10,7 @@ import pickle
 from types import FunctionType, ModuleType
 from typing import Any
 
+from torchfoo import _imports
 from torchfoo._errors import LaunchError, debug, warn
 from torchfoo._mirror import patches, random_state, settings, spares
 from torchfoo._mirror.changes import Change, Mark
@@ -53,6 +54,8 @@ class CallPacker:
             reach, changed = self._dump_reached(call, pickler, imports)
             checks.check_optimizers(pickler, (sent, patched, changed), MIRROR.homes.of)
             others = [self._pack_apart(found) for found in reach.other_changes() if found]
+            for name in reach.only_seem_changed:  # so that the quick check does next time
+                MIRROR.record(name)
             self._update_spares(pickler)
             plug_ins = [(name, 0, list[Change]()) for name in MIRROR.code.side_effect_imports()]
             packed = PackedCall(
@@ -164,7 +167,9 @@ class CallPacker:
                 continue
             current = MIRROR.spares.get(script)
             if not (current and current.are_current(namespace)):
-                current = MIRROR.spares[script] = spares.Spares(namespace, self._main, MIRROR.homes)
+                with _imports.paused_gc():
+                    current = spares.Spares(namespace, self._main, MIRROR.homes)
+                MIRROR.spares[script] = current
             if current is not self._spares.get(script):
                 self._spares[script] = current
                 self._hold_classes(current.definitions)
@@ -182,6 +187,8 @@ class CallPacker:
 
     def pack(self, value: Any, label: str = "the value", known: set[Any] | None = None) -> Parcel:
         """A value for the ranks, in mid-call. They have the `known` definitions, or this call's."""
+        if plain := parcel.pack_if_plain(value):
+            return plain
         known = self.definitions if known is None else known
         pickler = Pickler(Purpose.VALUE, known, self._same_host, self._main)
         with checks.naming_failure([(label, value)], pickler):

@@ -30,6 +30,7 @@ class Reach:
         """`own_module` is that of the called function."""
         self.used: set[Global] = set()
         self.compared: dict[Global, Depth] = {}
+        self.only_seem_changed: list[str] = []  # as when Python gives a function a `__dict__`
         self._records, self._homes, self._own_module = records, homes, own_module
         self._reader = Reader(homes)
         self._words: set[str] = set()
@@ -113,9 +114,14 @@ class Reach:
         """Of each global that hasn't been reached."""
         for module, record in self._records.items():
             unchanged = record.looks_unchanged(sys.modules[module])
-            for root in record.with_data if unchanged else self._roots(module):
-                if (module, root) not in self.compared:
-                    yield self._comparison((module, root), Depth.GLANCE).found
+            if unchanged and not record.with_data:
+                continue
+            roots = record.with_data if unchanged else self._roots(module)
+            others = [(module, root) for root in roots if (module, root) not in self.compared]
+            found = [self._comparison(name, Depth.GLANCE).found for name in others]
+            if not (unchanged or any(found) or any(path[0] == module for path, _ in self._found)):
+                self.only_seem_changed.append(module)
+            yield from found
 
     def texts(self) -> list[Change]:
         """The strings and paths that the call mentions, and that are as the import made them."""

@@ -88,7 +88,7 @@ def _set_filters(filters: list[tuple[Any, ...]]) -> None:
         warnings.filters.append((action, text, _Named(name, (Warning,), {}), module, line))  # type: ignore[attr-defined]
 
 
-_LEVELS = Setting(log_records.logger_levels)
+_OF_LOGGING = Setting(dict)  # `log_records.capture` gets these, all in one pass
 _DETERMINISM = Setting(torch.get_deterministic_debug_mode, torch.set_deterministic_debug_mode)
 
 # Applied before any of the user's modules is imported.
@@ -100,15 +100,15 @@ BEFORE_IMPORTS = {
     "start method": Setting(
         lambda: multiprocessing.get_start_method(allow_none=True), _set_start_method
     ),
-    "logger levels": _LEVELS,
+    "logger levels": _OF_LOGGING,
     "warning filters": Setting(_get_filters, _set_filters),
-    "log handlers": Setting(log_records.handler_levels),
+    "log handlers": _OF_LOGGING,
     "determinism": _DETERMINISM,  # nccl reads it as the group is made
 }
 
 # Applied after the imports, which may set them too, and in this order.
 AFTER_IMPORTS = {
-    "logger levels": _LEVELS,
+    "logger levels": _OF_LOGGING,
     "logging.disable": Setting(lambda: logging.root.manager.disable, logging.disable),
     "loguru": Setting(libraries.loguru_state),
     "default dtype": Setting(torch.get_default_dtype, torch.set_default_dtype),
@@ -162,11 +162,7 @@ class Capturer:
         self._values, self._packed = dict[str, Any](), b""
 
     def capture(self) -> bytes:
-        values = _read(_ALL)
-        values["modes"], values["log files"] = (
-            get_modes(),
-            log_records.files(values["log handlers"]),
-        )
+        values = {**_read(_ALL), **log_records.capture(), "modes": get_modes()}
         if values != self._values:
             self._values, self._packed = values, pickle.dumps(values)
         return self._packed

@@ -9,6 +9,7 @@ import linecache
 import mmap
 import pickle
 import struct
+import sys
 from collections.abc import Callable, Container
 from typing import Any, BinaryIO, NamedTuple
 
@@ -19,12 +20,12 @@ from torchfoo._cluster.devices import CPU, copy_storage, on_cpu
 from torchfoo._pickling import definitions
 from torchfoo._pickling.checks import naming_failure
 from torchfoo._pickling.pickler import Pickler, stored
-from torchfoo._pickling.reducers import Purpose, as_array
+from torchfoo._pickling.reducers import Purpose, as_array, is_atom
 from torchfoo._private import pytorch
 from torchfoo._protocol.files import File, scratch_file
 from torchfoo._protocol.messages import Parcel
 
-_FILE_MARK = b"\0"  # no pickle starts with it
+_FILE_MARK, _PLAIN_MARK = b"\0", b"\1"  # no pickle starts with these
 _TRAILER = struct.Struct("!Q")
 _ALIGNMENT = 64
 _FILE_FROM = 1 << 15
@@ -75,6 +76,13 @@ def pack(pickler: Pickler) -> Parcel:
     return Parcel(file, tuple(shared))
 
 
+def pack_if_plain(value: Any) -> Parcel | None:
+    """A number or a short text needs none of the pickler's care, which takes ten times as long."""
+    if is_atom(value) and sys.getsizeof(value) < 1000:
+        return Parcel(_PLAIN_MARK + pickle.dumps(value))
+    return None
+
+
 def _append(out: BinaryIO, data: Any) -> int:
     out.write(bytes(-out.tell() % _ALIGNMENT))
     offset = out.tell()
@@ -92,6 +100,8 @@ class _Unpickler(pickle.Unpickler):
 
 def unpack(parcel: Parcel, device: torch.device = CPU, refill: bool = False) -> Unpacked:
     """GPU tensors land on `device`. With `refill`, as for a call, known definitions are updated."""
+    if not isinstance(parcel.content, File) and parcel.content[:1] == _PLAIN_MARK:
+        return Unpacked([pickle.loads(parcel.content[1:])], [], [], None)
     storages: dict[int, torch.UntypedStorage] = {}
 
     def lookup(where: int | bytes, origin: str = "cpu") -> torch.UntypedStorage:
@@ -150,6 +160,8 @@ def unpack(parcel: Parcel, device: torch.device = CPU, refill: bool = False) -> 
 
 
 def pack_result(value: Any, known: Container[Any]) -> Parcel:
+    if plain := pack_if_plain(value):
+        return plain
     pickler = Pickler(Purpose.ANSWER, known)
     with naming_failure([("the result", value)], pickler):
         pickler.dump(value)

@@ -2,6 +2,8 @@
 
 A frame is a kind, a size and a body. On a Unix socket a message's files ride along as descriptors.
 Between hosts their content goes ahead of the message, in frames of its own.
+
+The commonest messages have a kind of their own, so that an agent can pass them on unopened.
 """
 
 import functools
@@ -15,15 +17,25 @@ import struct
 import sys
 import weakref
 from collections import deque
-from collections.abc import Collection, Iterable, Iterator, Sequence
-from typing import Any
+from collections.abc import Collection, Iterable, Iterator
+from typing import Any, NamedTuple
 
 from torchfoo._protocol.files import File, scratch_file
+from torchfoo._protocol.messages import Answer, Record, Resume, Returned, Submit
 
 HEADER = struct.Struct("!cQ")
-_MESSAGES = b"M"
-_MESSAGES_IN_FILE = b"L"  # too large for one packet, so the first file holds them
+_MESSAGE = b"M"
+_MESSAGE_IN_FILE = b"L"  # too large for one packet, so the first file holds them
 _DESCRIPTORS, _NEW_FILE, _DATA = b"F", b"N", b"D"
+_SEALED: dict[bytes, type] = {
+    b"s": Submit,
+    b"n": Resume,
+    b"r": Returned,
+    b"a": Answer,
+    b"l": Record,
+}
+_SEALS = {message: kind for kind, message in _SEALED.items()}
+_KINDS = {_MESSAGE, _MESSAGE_IN_FILE, _DESCRIPTORS, _NEW_FILE, _DATA, *_SEALED}
 _CHUNK = 1 << 16
 _PACKET = 1 << 15
 _FILES_PER_FRAME = 128  # Linux takes 253 descriptors at a time
@@ -33,6 +45,17 @@ Frame = tuple[bytes, list[File]]
 PACKETS = socket.SOCK_SEQPACKET if sys.platform == "linux" else socket.SOCK_STREAM
 
 _channels: "weakref.WeakSet[Channel]" = weakref.WeakSet()
+
+
+class Sealed(NamedTuple):
+    """In an agent: a small message that has no files."""
+
+    kind: type
+    frame: bytes
+
+
+def type_of(message: object) -> type:
+    return message.kind if type(message) is Sealed else type(message)
 
 
 class _Pickler(pickle.Pickler):
@@ -59,43 +82,47 @@ def _find_class(module: str, name: str) -> Any:
     return pkgutil.resolve_name(f"{module}:{name}")
 
 
-def dumps(messages: Sequence[object]) -> Frame:
+def dumps(message: Any) -> tuple[bytes, bytes, list[File]]:
+    """A frame's kind, its body, and its files."""
     body = io.BytesIO()
     pickler = _Pickler(body, 5)
     pickler.files = []
-    pickler.dump(messages)
-    return body.getvalue(), pickler.files
+    pickler.dump(message)
+    kind = _SEALS.get(type(message), _MESSAGE)
+    is_for_agent = kind == _SEALS[Resume] and message.mode.maps
+    if is_for_agent or pickler.files or body.tell() > _PACKET:
+        kind = _MESSAGE
+    return kind, body.getvalue(), pickler.files
 
 
-def local_frames(body: bytes, files: list[File], packets: bool) -> Iterator[Frame]:
-    kind = _MESSAGES
+def local_frames(kind: bytes, body: bytes, files: list[File], packets: bool) -> Iterator[Frame]:
     if packets and len(body) > _PACKET:
         overflow = scratch_file()
         overflow.append(body)
-        kind, body, files = _MESSAGES_IN_FILE, b"", [overflow, *files]
+        kind, body, files = _MESSAGE_IN_FILE, b"", [overflow, *files]
     while len(files) > _FILES_PER_FRAME:
         yield HEADER.pack(_DESCRIPTORS, 0), files[:_FILES_PER_FRAME]
         files = files[_FILES_PER_FRAME:]
     yield HEADER.pack(kind, len(body)) + body, files
 
 
-def remote_frames(body: bytes, files: list[File]) -> Iterator[Frame]:
+def remote_frames(kind: bytes, body: bytes, files: list[File]) -> Iterator[Frame]:
     for file in files:
         yield HEADER.pack(_NEW_FILE, 0), []
         for data in file.chunks(_CHUNK):
             yield HEADER.pack(_DATA, len(data)) + data, []
-    yield HEADER.pack(_MESSAGES, len(body)) + body, []
+    yield HEADER.pack(kind, len(body)) + body, []
 
 
 def frame_of(message: object) -> bytes:
-    return b"".join(data for data, _ in remote_frames(*dumps([message])))
+    return b"".join(data for data, _ in remote_frames(*dumps(message)))
 
 
 class Inbox:
     """Puts the frames that come from a Unix socket, or a descriptor, together into messages."""
 
-    def __init__(self, source: socket.socket | int) -> None:
-        self._source = source
+    def __init__(self, source: socket.socket | int, relays: bool = False) -> None:
+        self._source, self._relays = source, relays
         self._incoming = bytearray()
         self._files: deque[File] = deque()  # received ahead of their message
         self.waiting: deque[Any] = deque()
@@ -112,21 +139,23 @@ class Inbox:
         messages: list[Any] = []
         while len(self._incoming) >= HEADER.size:
             kind, size = HEADER.unpack_from(self._incoming)
-            if kind not in (_MESSAGES, _MESSAGES_IN_FILE, _DESCRIPTORS, _NEW_FILE, _DATA):
+            if kind not in _KINDS:
                 raise EOFError(f"stray output on the stream: {bytes(self._incoming[:80])!r}")
             end = HEADER.size + size
             if len(self._incoming) < end:
                 break
             body = self._incoming[HEADER.size : end]
             del self._incoming[:end]
-            if kind == _NEW_FILE:
+            if kind in _SEALED and self._relays:
+                messages.append(Sealed(_SEALED[kind], HEADER.pack(kind, size) + body))
+            elif kind == _NEW_FILE:
                 self._files.append(scratch_file())
             elif kind == _DATA:
                 self._files[-1].append(body)
-            elif kind == _MESSAGES:
-                messages += self._loads(body)
-            elif kind == _MESSAGES_IN_FILE:
-                messages += self._loads(self.take_file().read())
+            elif kind == _MESSAGE_IN_FILE:
+                messages.append(self._loads(self.take_file().read()))
+            elif kind != _DESCRIPTORS:
+                messages.append(self._loads(body))
         return messages
 
     def _read_bytes(self) -> bytes:
@@ -144,7 +173,7 @@ class Inbox:
             raise EOFError
         return data
 
-    def _loads(self, body: bytes | bytearray) -> Sequence[Any]:
+    def _loads(self, body: bytes | bytearray) -> Any:
         unpickler = _Unpickler(io.BytesIO(body))
         unpickler.inbox = self
         return unpickler.load()
@@ -174,7 +203,7 @@ def _write(to: socket.socket, data: bytes | memoryview, files: list[File]) -> in
 
 def send_packet(to: socket.socket, message: object) -> None:
     """Send a message in one write. This needs no lock, and a signal can't cut it in two."""
-    for data, files in local_frames(*dumps([message]), packets=True):
+    for data, files in local_frames(*dumps(message), packets=True):
         _write(to, data, files)
 
 
@@ -186,10 +215,11 @@ class Channel:
     - It owns its descriptors, and they are closed in every fork. So the end of the stream means
       that the other process has closed it, or died.
 
-    `local` says that the stream is a Unix socket, so files pass as descriptors, uncopied.
+    `local` says that the stream is a Unix socket, so files pass as descriptors, uncopied. One that
+    `relays` gives `Sealed` messages as they are.
     """
 
-    def __init__(self, read_fd: int, write_fd: int, *, local: bool) -> None:
+    def __init__(self, read_fd: int, write_fd: int, *, local: bool, relays: bool = False) -> None:
         self.read_fd, self.write_fd = read_fd, write_fd
         self.closed = False
         self.backlog = 0  # bytes of messages not yet written
@@ -197,7 +227,8 @@ class Channel:
         self._packets = bool(self._socket and self._socket.type != socket.SOCK_STREAM)
         for fd in (read_fd, write_fd):
             os.set_blocking(fd, False)
-        self._inbox = Inbox(self._socket or read_fd)
+        self._inbox = Inbox(self._socket or read_fd, relays)
+        self.held: list[bytes] = []  # sealed frames, which go with the next message or `release`
         self._outgoing: deque[tuple[Iterator[Frame], int]] = deque()
         self._unwritten, self._attached = memoryview(b""), list[File]()
         _channels.add(self)
@@ -207,16 +238,29 @@ class Channel:
         return bool(self._outgoing)
 
     def send(self, *messages: object) -> None:
-        self._queue(*dumps(messages))
+        for message in messages:
+            if type(message) is Sealed:
+                self.held.append(message.frame)
+            else:
+                self._queue(*dumps(message))
+        self.release()
 
-    def _queue(self, body: bytes, files: list[File]) -> None:
+    def release(self) -> None:
+        if self.held:
+            data, self.held = b"".join(self.held), []
+            self._queue_frames(iter([(data, list[File]())]), len(data))
+
+    def _queue(self, kind: bytes, body: bytes, files: list[File]) -> None:
+        self.release()
         if self._socket:
-            frames = local_frames(body, files, self._packets)
+            self._queue_frames(local_frames(kind, body, files, self._packets), len(body))
         else:
-            frames = remote_frames(body, files)
+            self._queue_frames(remote_frames(kind, body, files), len(body))
+
+    def _queue_frames(self, frames: Iterator[Frame], size: int) -> None:
         if not self.closed:
-            self.backlog += len(body)
-            self._outgoing.append((frames, len(body)))
+            self.backlog += size
+            self._outgoing.append((frames, size))
         self.flush()
 
     def flush(self) -> None:
@@ -265,9 +309,9 @@ class Channel:
 
 
 def send_to_all(channels: Iterable[Channel], message: object) -> None:
-    body, files = dumps([message])
+    frame = None if type(message) is Sealed else dumps(message)
     for channel in channels:
-        channel._queue(body, files)
+        channel._queue(*frame) if frame else channel.send(message)
 
 
 def _close_in_child() -> None:
