@@ -143,6 +143,48 @@ def one_call(rng):
     return fault, right
 
 
+def map_item(item, at, fault, caller):
+    if item == at and fault == "Ctrl-C":
+        os.kill(caller, signal.SIGINT)
+        time.sleep(HANG * 2)
+    elif item == at and fault == "collective":
+        torch.distributed.all_reduce(support.ones())
+    elif item == at and fault in FAULTS:
+        FAULTS[fault][0]()
+    time.sleep(0.005 * (item % 17 == 0))
+    return item
+
+
+def one_map(rng):
+    """The results up to the fault must come, and ranks that survive it must still work."""
+    dying = ["segfault", "SIGKILL", "os._exit"]
+    errors = {"raise": KeyError, "sys.exit": SystemExit, "Ctrl-C": KeyboardInterrupt}
+    errors |= {"collective": RuntimeError} | dict.fromkeys(dying, tfoo.WorkerDiedError)
+    fault, at, found, outcome = rng.choice([*errors, "break", "none"]), rng.randrange(300), [], None
+    size = rng.randint(2, MOST_RANKS)
+    with tfoo.Ranks(size, start_method="forkserver") as ranks:
+        kept = ranks.keep(int, 1)
+        try:
+            for value in ranks.map(map_item, range(300), (at, fault, os.getpid())):
+                if fault == "break" and value == at:
+                    break
+                found.append(value)
+                if fault not in dying and rng.random() < 0.02:
+                    ranks.run(tfoo.barrier)
+        except BaseException as error:
+            outcome = error
+        right = type(outcome) is errors.get(fault, type(None))
+        count = len(found) if fault == "Ctrl-C" else 300 if fault == "none" else at
+        right &= found == list(range(count))
+        if fault in dying:
+            right &= ranks.closed and f"item {at} " in str(outcome)
+        else:
+            right &= ranks.run(tfoo.all_reduce, kept, "sum") == size
+    if not right:
+        print(f"WRONG: map with {fault} at {at} on {size} ranks: {len(found)} came, {outcome!r}")
+    return f"map: {fault}", right
+
+
 def count_up():
     number = 0
     while True:
@@ -202,7 +244,7 @@ def main(calls=500, seed=0):
         for _ in range(calls):
             faulthandler.dump_traceback_later(HANG, exit=True)
             start = time.monotonic()
-            fault, right = abandon(rng) if rng.random() < 0.1 else one_call(rng)
+            fault, right = rng.choices([one_call, one_map, abandon], [7, 2, 1])[0](rng)
             slowest = max(slowest, time.monotonic() - start)
             planted[fault] += 1
             wrong += not right

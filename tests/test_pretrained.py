@@ -1,7 +1,12 @@
 """A real model from the Hugging Face hub, kept on its ranks."""
 
+import sys
+from pathlib import Path
+
+import numpy
 import pytest
 import torch
+from support import ROOT, run
 
 import torchfoo as tfoo
 
@@ -65,3 +70,14 @@ def test_lora_gives_the_same_losses_on_one_rank_and_two():
     one, two = (list(tfoo.parallelize(size)(fine_tune)(rows)) for size in (1, 2))
     assert two == pytest.approx(one, rel=1e-4)
     assert 3 * one[4] + one[5] < 3 * one[0] + one[1]
+
+
+def test_the_embedding_example_gives_one_processes_vectors():
+    from sentence_transformers import SentenceTransformer
+
+    texts = [f"Sentence {n} is about {'très ' * (n % 7)}small things." for n in range(200)]
+    Path("texts.txt").write_text("\n".join(texts), encoding="utf-8")
+    command = sys.executable, ROOT / "examples/embed.py", "texts.txt", "vectors.npy"
+    assert "200/200" in run(*command, env={"TORCHFOO_WORLD_SIZE": "2"}).stderr
+    model = SentenceTransformer("sentence-transformers/all-MiniLM-L6-v2", device="cpu")
+    numpy.testing.assert_allclose(numpy.load("vectors.npy"), model.encode(texts), atol=1e-5)

@@ -2,14 +2,21 @@
 
 import faulthandler
 import gc
+import http.client
+import json
 import os
 import signal
+import socket
+import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from pathlib import Path
 
+import psutil
 import pytest
 import torch
-from support import is_alive, ones, script, until
+from support import ROOT, is_alive, ones, script, start, until
 
 import torchfoo as tfoo
 
@@ -116,3 +123,60 @@ def test_reprs_and_misuse():
         with pytest.raises(AttributeError, match=r"'weight'.*ranks\.run\(.*\.get\(\)"):
             _ = kept.weight
     assert repr(ranks) == "<Ranks: 2 ranks, closed>"
+
+
+@pytest.fixture
+def server(monkeypatch):
+    """The example's process, its ranks, and a function that opens a request."""
+
+    def request(path, body=None):
+        line = http.client.HTTPConnection("127.0.0.1", port, timeout=60)
+        headers = {"Content-Type": "application/json"}
+        line.request("POST" if body else "GET", path, body and json.dumps(body), headers)
+        return line
+
+    monkeypatch.setenv("TORCHFOO_WORLD_SIZE", "2")
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    with start(sys.executable, ROOT / "examples/serve.py", port) as process:
+        try:
+            assert any("Uvicorn running" in line for line in process.stdout)
+            (agent,) = psutil.Process(process.pid).children()
+            yield process, agent.children(), request
+        finally:
+            process.terminate()
+            process.communicate()
+
+
+def answer(line):
+    with closing(line):
+        response = line.getresponse()
+        return response.status, json.loads(response.read())
+
+
+@pytest.mark.integration
+def test_the_server_finishes_its_requests_on_sigterm(server):
+    process, ranks, request = server
+    inputs = torch.rand(12, 4)
+    expected = inputs @ torch.randn(8, 4, generator=torch.Generator().manual_seed(0)).T
+    with ThreadPoolExecutor(6) as pool:
+        found = list(pool.map(lambda x: answer(request("/predict", x))[1], inputs.tolist()))
+    torch.testing.assert_close(torch.tensor(found), expected)
+    assert answer(request("/predict", [1]))[0] == 422
+
+    ranks[1].suspend()  # so that these requests stay in flight
+    lines = [request("/predict", x) for x in inputs.tolist()]
+    assert [answer(request("/health")) for _ in range(3)] == [(200, "ok")] * 3
+    process.terminate()
+    assert any("Waiting for connections to close" in line for line in process.stdout)
+    ranks[1].resume()
+    assert list(map(answer, lines)) == [(200, each) for each in found]
+    assert "Application shutdown complete" in process.stdout.read()
+
+
+@pytest.mark.integration
+def test_the_servers_health_check_sees_a_dead_rank(server):
+    _, ranks, request = server
+    assert answer(request("/health"))[0] == 200
+    ranks[1].kill()
+    until(lambda: answer(request("/health"))[0] == 503, 20)

@@ -492,3 +492,57 @@ def test_a_pause_is_not_a_death(how, allocation):
 def test_ranks_generators_on_caller_and_in_place(prefix, options, processes):
     done = run(*prefix, PYTHON, write(EVERYWHERE), options)
     assert done.stdout == EVERYWHERE_PRINTS * processes
+
+
+@pytest.mark.parametrize("prefix", ["", "exec "])
+def test_a_job_that_a_step_submits_is_no_rank_of_it(prefix):
+    path = write("print(tfoo.get_world_size(), *tfoo.launch(tfoo.get_world_size, world_size=2))")
+    path = path if prefix else write("print(*tfoo.launch(tfoo.get_rank, launcher='slurm'))")
+    job = ["sbatch", "--output=job.out", "-N2", "--mem=0", f"--wrap={prefix}{PYTHON} {path}"]
+    step = f'[ "$SLURM_PROCID" = 1 ] || SLURM_MEM_PER_CPU=1 {shlex.join(job)}'
+    run("srun", "-n2", "sh", "-c", step)
+    until(lambda: not run("squeue", "--noheader").stdout)
+    assert Path("job.out").read_text() == ("1 2 2\n" if prefix else "0 1\n")
+
+
+def test_a_slow_prolog_is_awaited():
+    source = """
+        from torchfoo._caller import connection
+        connection.SILENCE = 4
+        print(*tfoo.launch(tfoo.get_rank))
+    """
+    conf = Path(os.environ["SLURM_CONF"])
+    before = conf.read_text()
+    prolog = wrapper("prolog", '[ "$SLURMD_NODENAME" = node1 ] || /bin/sleep 12')
+    try:
+        conf.write_text(f"{before}Prolog={prolog}\n")
+        run("scontrol", "reconfigure")
+        time.sleep(1)  # the nodes read it in their own time
+        output = sbatch("-N2", f"--wrap={PYTHON} {write(source)}")
+    finally:
+        conf.write_text(before)
+        run("scontrol", "reconfigure")
+    assert "Waiting for Slurm to start a step on node2" in output
+    assert output.endswith("\n0 1\n")
+
+
+def test_a_heterogeneous_job_is_refused_unless_a_part_will_do():
+    source = "print(*tfoo.launch(tfoo.get_rank, world_size=2)); tfoo.launch(print)"
+    output = sbatch("-N1", f"--wrap={PYTHON} {write(source)}", ":", "-N1")
+    assert output.startswith("0 1\n")
+    assert "all parts of a heterogeneous Slurm job" in output
+
+
+def test_a_map_shares_its_items_between_hosts_by_their_speed():
+    def work(item):
+        time.sleep(0.2 if socket.gethostname() == "node2" else 0.01)
+        return socket.gethostname(), item + 1
+
+    with tfoo.Ranks(hostnames=BOTH) as ranks:
+        hosts, values = zip(*ranks.map(work, torch.ones(100, 20_000)), strict=True)
+        assert 0 < hosts.count("node2") < 35
+        assert torch.stack(values).eq(2).all()
+        found = []
+        with pytest.raises(tfoo.WorkerDiedError, match="It had item 30 "):
+            found.extend(ranks.map(lambda n: os.abort() if n == 30 else work(n)[1], range(99)))
+        assert found == list(range(1, 31))

@@ -1,10 +1,13 @@
 """`workers_per_host` under a launcher that starts one process per host, as Kubeflow does."""
 
+import re
+import signal
 import socket
 import sys
+import time
 
 import pytest
-from support import start, write
+from support import files, start, write
 
 import torchfoo as tfoo
 
@@ -102,3 +105,63 @@ def test_a_live_group_cannot_fan_out():
     assert tfoo.parallelize(2)(nested)(2) == 2
     with pytest.raises(ValueError, match="workers_per_host is 3, but the live group has 2"):
         tfoo.parallelize(2)(nested)(3)
+
+
+def start_pods(source, **variables):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        job = {"PET_MASTER_ADDR": "127.0.0.1", "PET_MASTER_PORT": probe.getsockname()[1]}
+    job |= {"PET_NNODES": 2, "PET_NODE_RANK": "{pod}", **variables}
+    words = [f"{name}={value}" for name, value in job.items()]
+    path = write(source)
+    return [start("env", *(w.format(pod=n) for w in words), sys.executable, path) for n in (0, 1)]
+
+
+@pytest.mark.cpu
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "older", [{}, {"RANK": "{pod}", "WORLD_SIZE": 4}], ids=["Trainer", "older"]
+)
+def test_kubeflows_pods_form_one_world(older):
+    source = """
+        with tfoo.Ranks() as ranks:
+            print(ranks.run(tfoo.all_reduce, 1, "sum"), sum(ranks.map(abs, range(100))))
+    """
+    pods = start_pods(source, PET_NPROC_PER_NODE=2, **older)
+    assert [pod.communicate()[0] for pod in pods] == ["4 4950\n"] * 2
+
+
+@pytest.mark.cpu
+def test_a_lone_pod_takes_its_number_of_ranks_as_a_default(monkeypatch):
+    for name, value in {"NNODES": "1", "NODE_RANK": "0", "NPROC_PER_NODE": "2"}.items():
+        monkeypatch.setenv(f"PET_{name}", value)
+    assert [tfoo.parallelize(n)(tfoo.get_world_size)() for n in (None, 1, 3)] == [2, 1, 3]
+
+
+@pytest.mark.cpu
+@pytest.mark.slow
+def test_ctrl_c_on_one_host_shows_every_hosts_ranks():
+    source = """
+        def work():
+            open(f"started-{tfoo.get_rank()}", "w").close()
+            if tfoo.get_rank() < 2:
+                time.sleep(3600)  # near
+            time.sleep(3600)  # far
+        tfoo.launch(work)
+    """
+    pods = start_pods(source, PET_NPROC_PER_NODE=2)
+    files("started-*", 4)
+    time.sleep(1)  # for each host to hear that the other's ranks run
+    pods[0].send_signal(signal.SIGINT)
+    for pod in pods:
+        assert re.search(
+            r"(?s)KeyboardInterrupt: .*# near.*ranks 2, 3:.*# far", pod.communicate()[0]
+        )
+
+
+@pytest.mark.gpu(2)
+@pytest.mark.slow
+def test_two_processes_on_one_gpu_are_told_so():
+    for pod in start_pods(
+        "tfoo.launch(print)", CUDA_VISIBLE_DEVICES="0,1", PET_NPROC_PER_NODE="gpu"
+    ):
+        assert re.search("ranks 0, 1, 2, 3 on .* would share a GPU", pod.communicate()[0])
