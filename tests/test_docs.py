@@ -100,6 +100,23 @@ def test_a_pages_code_runs_and_prints_what_it_says(page):
     assert set(re.findall(r"^ *print\(.*\)  # (.*)$", source, re.MULTILINE)) <= set(output)
 
 
+@pytest.mark.slow
+@pytest.mark.cpu
+def test_the_commands_in_the_docs():
+    """The hosts that they name are both this one here; `test_own_code.py` has two real ones."""
+    source = "import os, sys; os.environ['RANK'] == '0' and print(os.environ['WORLD_SIZE'])"
+    for name in ("train.py", "pkg/train.py"):
+        write(source, name, prelude="")
+    texts = "".join(text for page in PAGES for text in blocks(page, "sh"))
+    texts = texts.replace("node1,node2", "localhost,127.0.0.1")
+    commands = (shlex.split(line, comments=True) for line in re.findall("(?m)^torchfoo .*", texts))
+    assert [run(*each).stdout for each in dict.fromkeys(map(tuple, commands))] == [
+        "1\n",
+        "2\n",
+        "2\n",
+    ]
+
+
 def test_the_reference_is_complete():
     api, settings, clusters = (
         (ROOT / f"docs/{name}.md").read_text() for name in ("api", "settings", "clusters")
