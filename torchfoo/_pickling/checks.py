@@ -49,7 +49,7 @@ def naming_failure(parts: Iterable[tuple[str, Any]], pickler: Pickler) -> Iterat
 def _explain(parts: Iterable[tuple[str, Any]], error: Exception, pickler: Pickler) -> TypeError:
     holders: list[Any] = []
     label, hint = "", _USE_ON_CALLER if pickler.packing.purpose is Purpose.CALL else ""
-    while len(holders) < 30 and (found := _first_failing(parts, holders, pickler)):
+    while len(holders) < 30 and (found := _first_failing(parts, holders, error, pickler)):
         step, obj, error = found
         if step[:1] in ".[" or not label:
             label += step
@@ -67,15 +67,17 @@ def _explain(parts: Iterable[tuple[str, Any]], error: Exception, pickler: Pickle
 
 
 def _first_failing(
-    parts: Iterable[tuple[str, Any]], holders: list[Any], pickler: Pickler
+    parts: Iterable[tuple[str, Any]], holders: list[Any], cause: Exception, pickler: Pickler
 ) -> tuple[str, Any, Exception] | None:
+    """A part is at fault only if it fails as its holder does, which may refuse for itself."""
     for label, obj in parts:
         probe = pickler.probe(_Probe)
         probe.holders = set(map(id, holders))
         try:
             probe.dump(probe.as_imported(obj))
         except Exception as error:
-            return label, obj, error
+            if not holders or str(error) == str(cause):
+                return label, obj, error
     return None
 
 
