@@ -2,6 +2,7 @@
 
 import os
 import sys
+import textwrap
 import threading
 import types
 import zipapp
@@ -22,6 +23,32 @@ from torchfoo._world.invocation import Call
 @pytest.mark.parametrize("program", parity.programs("packing/programs.txt"))
 def test_two_ranks_give_what_the_plain_call_gives(program):
     parity.check(program)
+
+
+@pytest.mark.skipif(sys.version_info < (3, 15), reason="`lazy import` is new in Python 3.15")
+def test_lazy_imports_stay_lazy_and_work_in_a_rank():
+    program = """
+        module("noisy", "open('imported', 'w').close()")
+        module("conf", '''
+            lazy import noisy
+            lazy from fractions import Fraction
+            TOP = 1
+            def half(): return Fraction(TOP, 2) if TOP else noisy
+        ''')
+        for name in ("__init__", "one", "two", "deep/__init__", "deep/three"):
+            module(f"pkg/{name}", f"NAME = {name!r}")
+        lazy import conf, noisy, not_installed, pkg.one, pkg.two
+        lazy import pkg.deep.three as three
+        lazy from conf import half
+        conf.TOP = 3
+        def unused(): return noisy
+        def main():
+            try: not_installed.run()
+            except ImportError as error: missing = error.name
+            return half(), pkg.one.NAME, pkg.two.NAME, three.NAME, missing
+    """
+    parity.check(textwrap.dedent(program))
+    assert not os.path.exists("imported")
 
 
 def test_what_an_import_works_out_stays_the_ranks_own():

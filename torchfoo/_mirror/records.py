@@ -58,7 +58,10 @@ _FEW = 200
 
 _PLAIN = (object, type, dict, OrderedDict, defaultdict, list, tuple, set, frozenset, deque)
 _PLAIN_IDS = set(map(id, (*_PLAIN, SimpleNamespace, Namespace, CellType, FunctionType)))
-_IDENTIFIED = (ModuleType, logging.Logger, logging.Handler, MethodType, BuiltinFunctionType)
+_IDENTIFIED = (
+    *(ModuleType, cpython.LAZY_IMPORT, logging.Logger, logging.Handler),
+    *(MethodType, BuiltinFunctionType),
+)
 _SPECIAL_ATTRIBUTES = {
     FunctionType: ("__code__", "__defaults__", "__kwdefaults__", "__closure__"),
     CellType: ("cell_contents",),

@@ -240,14 +240,15 @@ def _header(namespace: dict[str, Any]) -> dict[str, Any]:
     return {name: namespace[name] for name in names if name in namespace}
 
 
-def _submodules(values: Iterable[Any], words: frozenset[str]) -> list[ModuleType]:
-    """`import a.b` binds only `a`, so code that says `a.b` needs that import too."""
+def _submodules(values: Iterable[Any], words: frozenset[str]) -> list[Any]:
+    """`import a.b` binds only `a`, so code that says `a.b` needs that import too, lazy or not."""
     found = [value for value in values if issubclass(type(value), ModuleType)]
     start = len(found)
     for module in found:  # it grows meanwhile
         inner = (sys.modules.get(f"{module.__name__}.{word}") for word in words)
         found += [each for each in inner if type(each) is ModuleType and each not in found]
-    return found[start:]
+    lazy = [name for name in getattr(sys, "lazy_modules", ()) if words.issuperset(name.split("."))]
+    return found[start:] + [Deferred(reducers.import_lazily, f"lazy import {n}") for n in lazy]
 
 
 @functools.lru_cache(maxsize=256)

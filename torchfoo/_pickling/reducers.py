@@ -23,7 +23,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.nn.utils import parametrize
 
 from torchfoo._cluster.devices import as_tensor
-from torchfoo._private import libraries, pytorch
+from torchfoo._private import cpython, libraries, pytorch
 from torchfoo._world.optimizers import follow_parameters
 
 LRU_CACHE = type(functools.cache(len))
@@ -194,6 +194,11 @@ def _reduce_weakref(reference: Any, packing: Packing) -> Any:
     return NotImplemented if target is None else (weakref.ref, (target,))
 
 
+def import_lazily(statement: str) -> Any:
+    exec(statement, namespace := dict[str, Any]())
+    return namespace.popitem()[1]
+
+
 def _reduce_training_arguments(arguments: Any, packing: Packing) -> Any:
     if packing.purpose is Purpose.ANSWER:
         return NotImplemented
@@ -306,6 +311,7 @@ RULES: dict[type | str, Rule] = {
     BaseException: _reduce_exception,
     io.IOBase.__base__: _reduce_file,  # type: ignore[dict-item]
     weakref.ref: _reduce_weakref,
+    cpython.LAZY_IMPORT: lambda lazy, _: (import_lazily, (cpython.lazy_statement(lazy),)),
     numpy.memmap: _reduce_memmap,
     # It holds a lock before Python 3.12.
     functools.cached_property: lambda p, _: (type(p), (p.func,), {"attrname": p.attrname}),

@@ -4,6 +4,7 @@ import _signal  # type: ignore[import-not-found]
 import atexit
 import concurrent.futures.thread
 import ctypes
+import gc
 import logging
 import multiprocessing
 import multiprocessing.resource_tracker
@@ -12,12 +13,30 @@ import multiprocessing.util
 import os
 import sys
 import threading
+import types
 import weakref
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 from importlib.machinery import ModuleSpec
 from types import FrameType, ModuleType
 from typing import Any
+
+
+# What `lazy import` binds a name to until its first use, since Python 3.15.
+LAZY_IMPORT: type = getattr(types, "LazyImportType", type("LazyImportType", (), {}))
+
+
+def lazy_statement(lazy: object) -> str:
+    """The statement that made it. Its fields have no names, so they are read as its referents."""
+    fields = {type(field): field for field in gc.get_referents(lazy)}
+    name = fields[str]
+    if LAZY_IMPORT not in fields:
+        return f"lazy import {name}"
+    while LAZY_IMPORT in fields:
+        fields = {type(field): field for field in gc.get_referents(fields[LAZY_IMPORT])}
+    if tuple in fields:  # the names after `from ... import`
+        return f"lazy from {fields[str]} import {name}"
+    return f"lazy import {fields[str]} as {name}"
 
 
 def is_importing(module: ModuleType) -> bool:
