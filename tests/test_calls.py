@@ -42,6 +42,7 @@ def test_launch_returns_every_value():
     assert list(results) == [(0, 3, True), (1, 3, True), (2, 3, True)]
     assert results.rank(1) == results[1] == results[-2]
     assert results.hostnames == ["localhost"] * 3
+    assert repr(results) == f"Results({list(results)})"
     with pytest.raises(IndexError, match="no rank 3"):
         results.rank(3)
     with pytest.raises(TypeError):

@@ -204,6 +204,25 @@ def test_on_caller_from_threads_and_loader_workers():
     assert sorted(seen) == [0, 1, 2, 3, 9]
 
 
+def test_on_caller_as_a_method_and_with_an_error_that_cannot_be_pickled():
+    class Stuck(Exception):
+        def __reduce__(self):
+            raise TypeError
+
+    class Judge:
+        limit = 3
+
+        @tfoo.on_caller
+        def check(self, value):
+            if value > self.limit:
+                raise Stuck("too large")
+            return os.getpid()
+
+    assert tfoo.parallelize(2)(lambda: Judge().check(1))() == os.getpid()
+    with pytest.raises(RuntimeError, match="too large"):
+        tfoo.parallelize(2)(lambda: Judge().check(4))()
+
+
 def test_on_caller_says_what_it_cannot_do():
     with pytest.raises(RuntimeError, match="Make it in the caller"):
         tfoo.launch(lambda: tfoo.on_caller(print)("a copy"))

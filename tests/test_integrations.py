@@ -242,3 +242,9 @@ def test_a_rank_finds_the_cache_of_the_callers_dataset_map():
         cached = files()
         assert list(tfoo.launch(files, world_size=2)) == [cached] * 2
     """)
+
+
+def test_a_data_frame_is_shared_out_by_position():
+    frame = pytest.importorskip("pandas").DataFrame({"a": range(5)}, index=[9, 7, 5, 3, 1])
+    shares = tfoo.launch(lambda: tfoo.shard(frame)["a"].tolist(), world_size=2)
+    assert list(shares) == [[0, 1, 2], [3, 4]]

@@ -44,6 +44,8 @@ def nothing_starts(monkeypatch):
         ({"backend": "nvidia"}, ValueError, "backend must be one of"),
         ({"force": "no"}, TypeError, "force"),
         ({"timeout": -1}, ValueError, "timeout"),
+        ({"timeout": True}, TypeError, "timeout must be seconds"),
+        ({"python": "a\0b"}, ValueError, "python must not be blank or hold a NUL"),
         ({"timeout": float("nan")}, ValueError, "timeout"),
         ({"grace_period": "soon"}, ValueError, "grace_period"),
         ({"max_restarts": -1}, ValueError, "max_restarts"),
@@ -99,6 +101,7 @@ def test_a_bad_option_fails_when_decorating(options, kind, words):
         ("show_ranks", 0, {0}),
         ("show_ranks", range(2), {0, 1}),
         ("show_ranks", [], set()),
+        ("show_ranks", "All", None),
         ("log_dir", Path("logs"), "logs"),
         ("start_method", "ForkServer", "forkserver"),
         ("preload", "json", ("json",)),
@@ -167,6 +170,24 @@ def test_generators_coroutines_and_other_objects_are_refused():
         tfoo.launch("train")
     with pytest.raises(TypeError, match="args must be a tuple"):
         tfoo.launch(print, "text")
+    with pytest.raises(TypeError, match="kwargs must be a dict"):
+        tfoo.launch(print, kwargs=["text"])
+
+
+@pytest.mark.parametrize("name", ["make_ddp", "no_sync", "rank_zero_only", "on_caller"])
+def test_a_helper_names_what_it_takes(name):
+    with pytest.raises(TypeError, match=f"{name} takes a .*, not 'model'"):
+        getattr(tfoo, name)("model").__enter__()
+
+
+@pytest.mark.parametrize(
+    ("rank", "words"), [("2", "RANK=2 is outside a world"), ("one", "RANK must be an integer")]
+)
+def test_a_launchers_bad_variable_is_named(monkeypatch, rank, words):
+    for name, value in {"RANK": rank, "WORLD_SIZE": "2", "LOCAL_RANK": "0"}.items():
+        monkeypatch.setenv(name, value)
+    with pytest.raises(ValueError, match=words):
+        tfoo.parallelize(print)()
 
 
 def test_arguments_that_do_not_fit_the_function_are_named():

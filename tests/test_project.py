@@ -4,6 +4,7 @@ import ast
 import graphlib
 import inspect
 import json
+import logging
 import re
 import shutil
 import sys
@@ -80,7 +81,7 @@ def test_a_type_checker_sees_the_decorated_functions_signature():
     assert 'Argument 1 to "bare" has incompatible type "int"' in output
     assert 'Revealed type is "float"' in output
     assert output.count('Unexpected keyword argument "timout"') == 3
-    assert "Found 4 errors" in output
+    assert set(re.findall(r":(\d+): error", output)) == {"12", "18"}
 
 
 def test_the_lists_of_options_agree():
@@ -184,6 +185,14 @@ def test_the_debug_log_tells_a_runs_story(caplog):
     story = "chose a Sup.*packed barrier: \\d+ bytes.*an agent on.*gets ranks 0, 1, on the"
     story += ".*rank 1 has opened.*has returned.*ending the ranks.*exits: leave_group.*code 0"
     assert re.search(story, caplog.text, re.DOTALL), caplog.text
+
+
+@pytest.mark.cpu
+def test_with_no_handler_the_story_goes_to_stderr(caplog, capsys, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("torchfoo"), "propagate", False)
+    with caplog.at_level("DEBUG", "torchfoo"):
+        tfoo.parallelize(1)(int)()
+    assert capsys.readouterr().err.startswith("torchfoo: chose a ")
 
 
 @pytest.mark.slow

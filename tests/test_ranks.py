@@ -102,6 +102,35 @@ def test_bad_input():
             ranks.run(print, threading.Lock())
         with pytest.raises(RuntimeError, match="busy with the call"):
             ranks.run(tfoo.on_caller(lambda: ranks.run(int)))
+        with pytest.raises(TypeError, match="a Ranks stays in the caller"):
+            ranks.run(print, other)
+        with pytest.raises(ValueError, match="other ranks"):
+            ranks.run(lambda all_kept: all_kept[0].get(), [other.keep(int)])
+        assert ranks.run(int) == 0
+
+
+def test_a_keep_that_fails_on_one_rank_frees_what_the_others_made():
+    class Noisy:
+        def __del__(self):
+            Path("freed").touch()
+
+    with tfoo.Ranks(2) as ranks:
+        with pytest.raises(ZeroDivisionError):
+            ranks.keep(lambda: 1 / 0 if tfoo.get_rank() else Noisy())
+        ranks.run(int)
+        assert Path("freed").exists()
+
+
+def test_a_result_that_cannot_be_unpickled_leaves_the_ranks_alive():
+    class Broken:
+        def __reduce__(self):
+            return int, ("no number",)
+
+    with tfoo.Ranks(2) as ranks:
+        with pytest.raises(TypeError, match=r"can't be unpickled here.*no number"):
+            ranks.run(Broken)
+        errors = ranks.map(lambda _: Broken(), [1], return_exceptions=True)
+        assert "no number" in str(*errors)
         assert ranks.run(int) == 0
 
 

@@ -118,6 +118,11 @@ def test_show_ranks_hides_output_and_records_but_log_dir_keeps_all(capsys, caplo
         assert re.fullmatch(f"printed {rank}\n.* WARNING app: logged {rank}\n", text)
 
 
+def test_show_ranks_takes_no_rank_beyond_the_world():
+    with pytest.raises(ValueError, match="show_ranks has 2, but there are 2 ranks"):
+        tfoo.launch(int, world_size=2, show_ranks=2)
+
+
 def test_log_dir_keeps_output_up_to_a_crash_and_the_error_names_the_file(start_method):
     @tfoo.parallelize(2, show_ranks=[], log_dir="logs")
     def crash():
@@ -163,6 +168,13 @@ def test_unpicklable_records_and_exceptions(caplog):
 
 
 @pytest.mark.cpu
+def test_a_filter_on_the_callers_logger_holds(caplog, monkeypatch):
+    log = logging.getLogger("filtered")
+    monkeypatch.setattr(log, "filters", [lambda record: record.msg != "secret"])
+    tfoo.launch(lambda: (log.error("secret"), log.error("public")))
+    assert caplog.messages == ["public"]
+
+
 def test_records_from_loader_workers(caplog):
     def collate(batch):
         logging.warning("batch %s", batch)

@@ -546,3 +546,15 @@ def test_a_map_shares_its_items_between_hosts_by_their_speed():
         with pytest.raises(tfoo.WorkerDiedError, match="It had item 30 "):
             found.extend(ranks.map(lambda n: os.abort() if n == 30 else work(n)[1], range(99)))
         assert found == list(range(1, 31))
+
+
+@pytest.mark.parametrize("launcher", ["salloc -N2", "srun -N2 --ntasks-per-node=1"])
+def test_the_command_uses_a_slurm_job_whole(launcher):
+    source = """
+        import os, socket, torch.distributed as dist
+        dist.init_process_group("gloo")
+        dist.all_gather_object(hosts := [None] * dist.get_world_size(), socket.gethostname())
+        dist.get_rank() or print(*hosts)
+    """
+    command = *launcher.split(), PYTHON, "-m", "torchfoo", write(source, prelude="")
+    assert run(*command).stdout == "node1 node2\n"

@@ -224,6 +224,17 @@ def test_only_rank_zero_needs_the_file():
     assert list(tfoo.launch(load, world_size=2)) == [{"epoch": 1}] * 2
 
 
+def test_what_is_no_dict_or_would_lose_a_key_is_refused():
+    with pytest.raises(TypeError, match="state must be a dict"):
+        tfoo.save_checkpoint("last.pt", net())
+    with pytest.raises(TypeError, match="two keys would be stored alike"):
+        tfoo.save_checkpoint("last.pt", {"files": {"a": 1, Path("a"): 2}})
+    assert not os.listdir()
+    torch.save([1], "last.pt")
+    with pytest.raises(RuntimeError, match="dict"):
+        tfoo.load_checkpoint("last.pt")
+
+
 def test_the_stored_format_still_opens():
     """`data/checkpoint.pt` is what users have on disk. It is never regenerated."""
     model = nn.Linear(2, 1)

@@ -284,6 +284,30 @@ def test_bad_input(options, words):
         tfoo.make_loader(**{"data": [1], "batch_size": 1, **options})
 
 
+def test_a_state_of_another_kind_is_refused():
+    with pytest.raises(ValueError, match="no state of make_loader's"):
+        tfoo.make_loader([1], 1).load_state_dict({"epoch": 1})
+
+
+def test_a_sampler_is_told_each_epoch_and_must_keep_to_its_length():
+    class Sampler:
+        def set_epoch(self, epoch):
+            self.keys = range(epoch, 4)
+
+        def __iter__(self):
+            return iter(self.keys)
+
+        def __len__(self):
+            return 4
+
+    loader = tfoo.make_loader(range(4), 3, sampler=Sampler())
+    batches = iter(loader)
+    assert len(batches) == 2
+    assert [batch.tolist() for batch in batches] == [[0, 1, 2], [3]]
+    with pytest.raises(ValueError, match="length is 4, but it gave 3 items"):
+        iter(loader)
+
+
 @pytest.mark.parametrize(
     "kind",
     ["plain", "ddp", *(pytest.param(k, marks=pytest.mark.slow) for k in ("fsdp", "compiled"))],

@@ -174,8 +174,9 @@ def test_an_unknown_launcher():
         ("1 / 0 if tfoo.get_rank() else tfoo.barrier()", "rank 1 on .* raised ZeroDivisionError"),
         ("os._exit(3) if tfoo.get_rank() else time.sleep(3600)", "rank 1 on .* died"),
         ("tfoo.get_rank() or tfoo.barrier()", "rank 1 on .* has returned, and left rank 0"),
+        ("sys.exit(4) if tfoo.get_rank() else tfoo.barrier()", "rank 1 on .* raised SystemExit: 4"),
     ],
-    ids=["busy", "in a collective", "died", "stuck"],
+    ids=["busy", "in a collective", "died", "stuck", "exited"],
 )
 @pytest.mark.slow
 def test_one_failing_rank_ends_them_all(body, words):

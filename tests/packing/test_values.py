@@ -277,6 +277,12 @@ def test_a_large_argument_is_stored_once_and_not_in_dev_shm():
         assert in_shm < MIB
 
 
+def test_hundreds_of_shared_tensors_all_stay_shared():
+    tensors = [torch.zeros(1).share_memory_() for _ in range(300)]
+    tfoo.launch(lambda: [tensor.add_(1).item() for tensor in tensors])
+    assert torch.cat(tensors).tolist() == [1] * 300
+
+
 def test_thousands_of_tensors_need_few_descriptors():
     source = """
         tensors = [torch.full((20_000,), float(i)) for i in range(3000)]

@@ -23,10 +23,12 @@ def cell(monkeypatch, tmp_path):
 
     def run(source, answers=(), interrupt_on=None):
         shown, answers = SimpleNamespace(stdout="", stderr="", error="", prompts=[]), list(answers)
-        shown.displays = []
+        shown.displays, shown.changes = [], []
 
         def on_output(message):
             content = message["content"]
+            if message["msg_type"].endswith(("display_data", "clear_output")):
+                shown.changes.append(message["msg_type"])
             if message["msg_type"] == "stream":
                 vars(shown)[content["name"]] += content["text"]
                 if interrupt_on and shown.stdout.count(interrupt_on) == 2 and not answers:
@@ -159,6 +161,18 @@ def test_the_example_notebook(cell):
     assert [each.error for each in shown if each.error] == []
     assert sum(len(each.displays) for each in shown) == 5
     assert float(re.search(r"accuracy: ([\d.]+)%", shown[-1].stdout)[1]) > 90
+
+
+def test_a_display_is_updated_and_cleared(cell):
+    cell("""
+        import torchfoo as tfoo
+        @tfoo.parallelize(2, show_ranks=0)
+        def show():
+            from IPython.display import clear_output, display
+            display("first", display_id=True).update("second")
+            clear_output()
+    """)
+    assert cell("show()").changes == ["display_data", "update_display_data", "clear_output"]
 
 
 def test_a_map_with_a_notebook_bar_in_the_ranks(cell):
