@@ -21,7 +21,6 @@ from importlib.machinery import ModuleSpec
 from types import FrameType, ModuleType
 from typing import Any
 
-
 # What `lazy import` binds a name to until its first use, since Python 3.15.
 LAZY_IMPORT: type = getattr(types, "LazyImportType", type("LazyImportType", (), {}))
 
