@@ -53,7 +53,7 @@ def put_on_node2(files):
 
 def test_a_host_that_has_none_of_the_project(project):
     source = """
-        import importlib, inspect, pkg, plots
+        import importlib, inspect, pkg, pkgutil, plots
 
         def late():
             from pkg.plain import late
@@ -69,6 +69,8 @@ def test_a_host_that_has_none_of_the_project(project):
 
         with tfoo.Ranks(hostnames="node2", preload="pkg") as ranks:
             assert ranks.run(pkg.model.version) == "new"
+            listing = lambda: [each.name for each in pkgutil.iter_modules(pkg.__path__)]
+            assert ranks.run(listing) == listing() == ["data", "model"]
             assert ranks.run(late) == ("late", "worker")
             assert "# the new line" in error_of(pkg.model.fail)
             assert "'new'" in ranks.run(inspect.getsource, pkg.model.version)

@@ -8,10 +8,11 @@ import linecache
 import os
 import socket
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from importlib.util import decode_source, spec_from_file_location
-from typing import Any
+from typing import Any, NamedTuple
 
 from torchfoo._pickling import scripts
 from torchfoo._private import cpython
@@ -48,6 +49,20 @@ class _Loader(SourceFileLoader):
             raise ImportError(f"the caller didn't send {self._theirs}")
         linecache.cache[path] = 0, None, decode_source(self._source).splitlines(True), path
         return self._source
+
+
+class _Folder(NamedTuple):
+    """A package's folder that this host lacks. `pkgutil` asks it which modules there are."""
+
+    list_modules: Callable[[], dict[str, OwnModule]]
+
+    def find_spec(self, name: str, target: Any = None) -> None:
+        """`Finder` does that."""
+
+    def iter_modules(self, prefix: str = "") -> Iterator[tuple[str, bool]]:
+        for stem, module in sorted(self.list_modules().items()):
+            if module.path and stem != "__init__":
+                yield prefix + stem, module.folders is not None
 
 
 class Finder:
@@ -98,6 +113,10 @@ class Finder:
         if not theirs or (is_installed and not theirs.hides_installed):
             return hosts
         self._folders[name] = theirs.folders or []
+        for folder in self._folders[name]:
+            if not os.path.isdir(folder):
+                question = ListModules(name, (folder,))
+                sys.path_importer_cache[folder] = _Folder(partial(self._list, question, False))
         return self._choose(name, None if is_installed else hosts, theirs)
 
     def _list(self, question: ListModules, may_be_old: bool) -> dict[str, OwnModule]:
