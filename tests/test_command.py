@@ -205,6 +205,22 @@ def test_ranks_may_end_in_their_own_time_and_way():
 
 
 @pytest.mark.slow
+@pytest.mark.cpu
+def test_a_fork_ends_by_itself_and_the_scripts_excepthook_runs():
+    source = """
+        sys.excepthook = lambda kind, *_: report(kind.__name__)
+        join()
+        if not (child := os.fork()):
+            sys.exit(3)
+        report(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+        1 / 0
+    """
+    done = run("torchfoo", write(source, prelude=PRELUDE), check=False)
+    assert (done.returncode, done.stderr.count("ZeroDivisionError")) == (1, 1)
+    assert take_reports() == {"report-0": [3, "ZeroDivisionError"]}
+
+
+@pytest.mark.slow
 def test_sigterm_reaches_the_scripts_handler():
     source = """
         signal.signal(signal.SIGTERM, lambda *_: (report("saved"), sys.exit(0)))
@@ -261,14 +277,15 @@ def in_this_process(monkeypatch, capsys, *arguments):
         ("", "give a script"),
         ("missing.py", "no script 'missing.py'"),
         ("-m json.missing", "no module 'json.missing'"),
-        ("-n 0 script.py", "world_size must be at least 1"),
+        ("-m email", "no module 'email' to run"),
+        ("-n 0 script.py", "--world-size must be at least 1"),
         ("-n", "expected one argument"),
         ("--nproc 2 script.py", "unknown option --nproc"),
         ("--nproc-per-node=many script.py", "--nproc-per-node must be an integer"),
         ("--nproc-per-node=2 --workers-per-host=2 script.py", "not both"),
         ("--nnodes=1:4 script.py", "no range"),
         ("--nnodes=2 --node-rank=2 script.py", "--node-rank must be from 0 to 1"),
-        ("--nnodes=3 --hostnames=a,b script.py", "there are 2 hosts"),
+        ("--nnodes=3 --hostnames=a,b script.py", "hosts 3, but it is 2"),
         ("--env COLOUR script.py", "NAME=VALUE"),
         ("--rdzv_endpoint a:1 script.py", "use --hostnames"),
     ],

@@ -59,6 +59,7 @@ _REFUSED = {
     ),
 }
 _TORCHRUNS_PORT = 29500
+_OPTION_NAME = re.compile(rf"^({'|'.join(_OURS)})\b")  # in an error that was worded for Python
 
 
 class _Parser(argparse.ArgumentParser):
@@ -127,11 +128,11 @@ def _choose_hosts(given: argparse.Namespace, chosen: dict[str, Any]) -> None:
         known = launcher.world_size if launcher else len(slurm.allocation(os.environ)) or None
     if known not in (None, count) or (given.standalone and count > 1):
         raise ValueError(
-            f"--nnodes and --standalone give {count}, but there are {known or 1} hosts"
+            f"--nnodes or --standalone makes the number of hosts {count}, but it is {known or 1}"
         )
     if count == 1 and not known:
         chosen["launcher"] = given.launcher or "local"
-    elif not known:  # one command on each host: torchrun's own variables say just that
+    elif not known:  # one command on each host, which is how a Kubeflow pod's variables read
         os.environ.update(PET_NNODES=str(count), PET_NODE_RANK=str(place))
         os.environ.setdefault("PET_MASTER_ADDR", network.LOOPBACK)
         os.environ.setdefault("PET_MASTER_PORT", str(_TORCHRUNS_PORT))
@@ -146,7 +147,7 @@ def _find_script(argv: list[str], is_module: bool) -> Script:
     if not getattr(sys.flags, "safe_path", sys.flags.isolated):
         sys.path[0] = os.path.dirname(os.path.realpath(path)) if path else os.getcwd()
     if not (os.path.isfile(path) if path else _module_exists(argv[0])):
-        raise ValueError(f"there is no {'script' if path else 'module'} {argv[0]!r}")
+        raise ValueError(f"there is no {'script' if path else 'module'} {argv[0]!r} to run")
     return Script(argv, path)
 
 
@@ -157,7 +158,8 @@ def _module_exists(name: str) -> bool:
     for part in parts:
         finders = map(get_importer, (spec and spec.submodule_search_locations) or ())
         spec = next(filter(None, (each and each.find_spec(part) for each in finders)), None)
-    return spec is not None
+    is_package = spec and spec.submodule_search_locations is not None
+    return _module_exists(f"{name}.__main__") if is_package else spec is not None
 
 
 def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
@@ -173,7 +175,7 @@ def main() -> NoReturn:
         options, script = _checked_options(given), _find_script(given.command, given.module)
         world = choose_world(options)
     except (TypeError, ValueError, LaunchError) as error:
-        parser.error(str(error))
+        parser.error(_OPTION_NAME.sub(lambda name: f"--{name[0].replace('_', '-')}", str(error)))
     warnings.showwarning = _show_warning
     try:
         with world:

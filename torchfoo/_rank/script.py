@@ -24,8 +24,10 @@ class Script:
 
     def __call__(self) -> None:
         sys.argv = list(self.argv)
+        default_hook = None
         if scripts.in_started_rank:
             _become_a_launchers_process()
+            sys.excepthook = default_hook = _DefaultHook()
         with invocation.outside_calls():
             main, code = self._load_file(self.path) if self.path else self._load_module()
             vars(main).update(__name__="__main__", __builtins__=builtins)
@@ -34,8 +36,13 @@ class Script:
             try:
                 exec(code, vars(main))
             except SystemExit as error:
-                if error.code not in (None, 0):  # or else the others go on, for however long
+                if error.code not in (None, 0):  # a success mustn't end the other ranks
                     raise
+            except Exception as error:
+                if default_hook:
+                    default_hook.reported = error
+                    sys.excepthook(type(error), error, error.__traceback__)
+                raise
 
     def _load_file(self, path: str) -> tuple[ModuleType, CodeType]:
         loader = SourceFileLoader("__main__", path)
@@ -54,6 +61,16 @@ class Script:
             raise ModuleNotFoundError(f"No module named {name!r}", name=name)
         sys.argv[0] = spec.origin
         return importlib.util.module_from_spec(spec), spec.loader.get_code(spec.name)
+
+
+class _DefaultHook:
+    """The script's own `sys.excepthook` must run. Python's mustn't, as the command prints it."""
+
+    reported: BaseException | None = None
+
+    def __call__(self, kind: type[BaseException], error: BaseException, traceback: Any) -> None:
+        if error is not self.reported:
+            sys.__excepthook__(kind, error, traceback)
 
 
 def _become_a_launchers_process() -> None:
