@@ -71,6 +71,11 @@ def test_a_world_of_one_calls_the_function_here_and_reads_nothing_ahead():
         assert next(items).acquire()
 
 
+def test_a_text_is_no_batch_of_results(ranks):
+    with pytest.raises(ValueError, match="it returned a str"):
+        list(ranks.map("".join, "abcd", batch_size=2))
+
+
 def test_a_slow_item_holds_up_no_other(two):
     def work(item):
         until(Path("39").exists) if item == 0 else Path(str(item)).touch()
@@ -78,6 +83,44 @@ def test_a_slow_item_holds_up_no_other(two):
 
     first, *others = two.map(work, range(40))
     assert set(others) == {1 - first}
+
+
+def test_slow_items_among_quick_ones_are_shared_out(two):
+    def work(item):
+        time.sleep(0.1 if item in slow else 0)
+        return item, tfoo.get_rank()
+
+    slow = range(3000, 3012)
+    found = list(two.map(work, range(4000)))
+    assert [item for item, _ in found] == list(range(4000))
+    assert {found[item][1] for item in slow} == {0, 1}
+
+
+def test_items_that_a_rank_has_handed_back_are_done_though_a_later_one_kills_another(two):
+    def work(item):
+        time.sleep(1 if item == 3000 else 0)
+        return os._exit(1) if item == 3100 else item
+
+    found = []
+    with pytest.raises(tfoo.WorkerDiedError, match="item 3100 of"):
+        found.extend(two.map(work, range(4000)))
+    assert found == list(range(3100))
+
+
+def test_with_a_seed_each_item_has_numbers_of_its_own_on_any_number_of_ranks():
+    def sample(_):
+        on_device = torch.rand(1, device=tfoo.current_device()).item()
+        return on_device, numpy.random.rand(), random.random()
+
+    found = []
+    for size in (1, 3):
+        with tfoo.Ranks(size) as ranks:
+            ranks.run(ones)  # CUDA has to have started
+            torch.manual_seed(0)
+            samples = [*ranks.map(sample, range(20)), *ranks.map(sample, range(20))]
+            found.append((samples, torch.rand(1).item()))
+    assert found[0] == found[1]
+    assert [len(set(column)) for column in zip(*samples, strict=True)] == [40] * 3
 
 
 def test_the_ranks_work_while_the_caller_has_a_result(two):
@@ -104,7 +147,7 @@ def test_an_endless_source_is_read_a_bounded_way_ahead(two, make, func, most):
     for number in range(most * 2):
         next(results)
         time.sleep(0.003 * (number % 20 == 0))
-    assert most * 2 < next(read) < most * 3
+    assert next(read) < most * 3
 
 
 def test_the_function_and_its_arguments_travel_once(two):

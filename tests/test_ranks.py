@@ -104,7 +104,7 @@ def test_bad_input():
             ranks.run(tfoo.on_caller(lambda: ranks.run(int)))
         with pytest.raises(TypeError, match="a Ranks stays in the caller"):
             ranks.run(print, other)
-        with pytest.raises(ValueError, match="other ranks"):
+        with pytest.raises(RuntimeError, match="other ranks"):
             ranks.run(lambda all_kept: all_kept[0].get(), [other.keep(int)])
         assert ranks.run(int) == 0
 
@@ -416,6 +416,8 @@ EVERYWHERE = """
         assert [next(scaled), next(scaled), ranks.run(int)] == [-1, 5, 0]
         assert next(scaled) == 11 and "1 // (n - 3)" in str(next(scaled).__cause__)
         assert list(scaled)[1:] == list(range(30, 594, 6))
+        reused = (row for row in [[0]] for row[0] in range(9))
+        assert list(ranks.map(sum, reused)) == list(range(9))
         (refusal,) = ranks.map(tfoo.all_gather, "a", return_exceptions=True)
         assert "can make no collective" in str(refusal)
         seen += model.get().weight.item(), ranks.run(tfoo.all_reduce, 1, "sum")

@@ -56,7 +56,7 @@ def results_of(
     batch_size: int | None,
     return_exceptions: bool,
 ) -> Generator[Any, None, None]:
-    """The call's first argument stands for the item."""
+    """Each item's result, in order. The call's first argument is a placeholder for the item."""
     __tracebackhide__ = True  # for pytest
     batches = _Batches(items, batch_size)
     most = max(_MOST_AHEAD // (batch_size or 1), _FEWEST_BATCHES_AHEAD)
@@ -83,7 +83,8 @@ def results_of(
 
 def _check_length(value: Any, length: int, name: str) -> None:
     is_array = isinstance(value, torch.Tensor | numpy.ndarray) and value.ndim > 0
-    count = len(value) if is_array or isinstance(value, Sequence) else None
+    is_sequence = isinstance(value, Sequence) and not isinstance(value, str | bytes)
+    count = len(value) if is_array or is_sequence else None
     if count != length:
         raise ValueError(
             "with batch_size, func must return a sequence, tensor or array with one entry for each "

@@ -223,6 +223,10 @@ class RankProcesses:
             elif issubclass(type_of(message), Outcome):
                 rank.state = State.IDLE
                 onward += self._unanswered(rank)
+            elif isinstance(message, messages.HandBack):
+                self._items.take_back(rank)
+                self._give_items(*self.alive)
+                continue
             elif isinstance(message, Running):
                 rank.state = State.IN_CALL
             elif isinstance(message, messages.Imported):
@@ -249,7 +253,8 @@ class RankProcesses:
 
     def _give_items(self, *ranks: RankProcess) -> None:
         for rank in ranks:
-            if not (self.stopping or rank.channel.closed) and (items := self._items.take(rank)):
+            listens = rank.state is State.IN_CALL and not (self.stopping or rank.channel.closed)
+            if listens and (items := self._items.take(rank)):
                 rank.channel.send(items)
 
     def _unanswered(self, rank: RankProcess) -> list[messages.Unanswered]:

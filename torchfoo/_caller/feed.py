@@ -91,7 +91,7 @@ class Feed:
         return packed
 
     def deal(self) -> Iterator[tuple[int, Items]]:
-        """What to send to each host. One of several gets little more than it can soon finish."""
+        """What to send to each host. With several, each gets only what it can soon finish."""
         for host, ranks in enumerate(self._ranks_by_host):
             times, now = self._answered_at[host], time.monotonic()
             while times and times[0] < now - _RECENT:

@@ -110,16 +110,16 @@ class Supervisor:
         self.state = State.IN_CALL
 
     def follow(self) -> Reports | None:
-        """Wait for the step's end. `None` if it is a map's, and goes on, but the map has to act."""
+        """Wait for the step's end. In a map, return `None` early if it has or wants something."""
         while self.state in (State.IN_CALL, State.RECALLING):
             for host, items in self.feed.deal() if self.feed else ():
                 self.agents.send_to(host, items)
-            self._listen(0 if self._map_has_to_act() else TICK)
+            self._listen(0 if self._map_is_ready() else TICK)
             if self.state is State.IN_CALL:
                 self._decide()
             if self.state is State.RECALLING:
                 self._follow_recall()
-            if self._map_has_to_act():
+            if self._map_is_ready():
                 return None
         if self.state is State.ENDING:
             self._await_exits()
@@ -132,7 +132,7 @@ class Supervisor:
         }
         return self._reports
 
-    def _map_has_to_act(self) -> bool:
+    def _map_is_ready(self) -> bool:
         if not self.feed or self._is_pausing or self.state is not State.IN_CALL:
             return False
         return self.feed.has_result or self.feed.wants_items or self.feed.is_finished

@@ -123,7 +123,7 @@ class SupervisedWorld(World):
         assert self._supervisor
         command = None
         if self._supervisor.feed is not feed:
-            if feed.has_result or feed.is_finished:  # another call may well come next
+            if feed.has_result or feed.is_finished:  # don't restart ranks that a call has paused
                 return
             if failure := self._pause_map():
                 raise failure.error
@@ -131,7 +131,7 @@ class SupervisedWorld(World):
             command = Resume(feed.mode, "work", self._packer.pack(None))
         if isinstance(step := self._step(lambda: command, feed.mode), Failure):
             feed.failure = step.error
-        if self._supervisor.state is not State.IN_CALL:  # a signal may have come ahead of the step
+        if self._supervisor.state is not State.IN_CALL:  # as when Ctrl-C came before the step began
             self._supervisor.feed = None
 
     def _pause_map(self, closing: CallMode | None = None) -> Failure | None:

@@ -1,9 +1,8 @@
 """`make_loader`: one order of batches at every world size, and each rank's share of each batch."""
 
 import itertools
-import random
 from collections.abc import Iterator, Mapping, Sequence, Sized
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import numpy
@@ -12,7 +11,7 @@ from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 from torchfoo import _checks
 from torchfoo._cluster.devices import CPU
-from torchfoo._helpers import containers, transfer
+from torchfoo._helpers import containers, seeds, transfer
 from torchfoo._helpers.collectives import broadcast
 from torchfoo._helpers.helpers import get_rank, get_world_size
 from torchfoo._helpers.shares import share_of
@@ -43,10 +42,7 @@ def make_loader(
     _refuse_unfit(data, shuffle, sampler, loader_options)
     batch_size = _checks.integer("batch_size", batch_size, 1)
     drop_last = _checks.flag("drop_last", loader_options.pop("drop_last", False))
-    if seed is None:
-        device = generator.device if generator else CPU
-        seed = int(torch.randint(2**62, (), generator=generator, device=device))
-    seed = _checks.integer("seed", seed, 0)
+    seed = _checks.integer("seed", seeds.draw(generator) if seed is None else seed, 0)
     return Loader(data, batch_size, shuffle, seed, sampler, drop_last, loader_options)
 
 
@@ -175,7 +171,7 @@ class Loader(DataLoader[Any]):
         self._shares.epoch = _Epoch(range(0), range(0))  # frees the last order first
         epoch = _Epoch(self._order(), self._starts(self._position), rank, world_size)
         self._shares.epoch, self._under_way = epoch, epoch.starts
-        self.generator.manual_seed(_mixed(self._seed, self.epoch, self._position, rank + 1))
+        self.generator.manual_seed(seeds.mixed(self._seed, self.epoch, self._position, rank + 1))
         # torch draws its workers' seed on the default device, which a CPU generator can't serve.
         with nullcontext() if pytorch.default_device_type() == "cpu" else CPU:
             return _Batches(self, epoch._replace(order=range(len(epoch.order))), super().__iter__())
@@ -194,7 +190,7 @@ class Loader(DataLoader[Any]):
             return broadcast(self._sampled_order())
         if not self._shuffle:
             return range(self._count())
-        generator = torch.Generator().manual_seed(_mixed(self._seed, self.epoch))
+        generator = torch.Generator().manual_seed(seeds.mixed(self._seed, self.epoch))
         return torch.randperm(self._count(), generator=generator, device=CPU).numpy()
 
     def _sampled_order(self) -> Any:
@@ -258,30 +254,10 @@ class _Batches:
 def _draw(sampler: Any, seed: int, epoch: int) -> Any:
     if hasattr(sampler, "set_epoch"):
         sampler.set_epoch(epoch)
-    with _seeded(_mixed(seed, epoch)):
+    with seeds.seeded(seeds.mixed(seed, epoch)):
         head = list(itertools.islice(keys := iter(sampler), 1))
         kind = numpy.int64 if head and hasattr(head[0], "__index__") else object
         order = numpy.fromiter(itertools.chain(head, keys), kind)
     if len(order) != len(sampler):
         raise ValueError(f"the sampler's length is {len(sampler)}, but it gave {len(order)} items")
     return order
-
-
-def _mixed(*numbers: int) -> int:
-    """One seed. With a sum, a run's second epoch would be the first of the next seed's run."""
-    return int(numpy.random.SeedSequence(numbers).generate_state(1)[0])
-
-
-@contextmanager
-def _seeded(seed: int) -> Iterator[None]:
-    """Inside, the global generators give the same numbers in every rank and after a resume."""
-    states = torch.get_rng_state(), numpy.random.get_state(legacy=False), random.getstate()
-    try:
-        torch.default_generator.manual_seed(seed)
-        numpy.random.seed(seed)
-        random.seed(seed)
-        yield
-    finally:
-        torch.set_rng_state(states[0])
-        numpy.random.set_state(states[1])
-        random.setstate(states[2])

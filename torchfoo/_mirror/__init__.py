@@ -13,5 +13,5 @@ since its own import. To find that, a module is recorded as its import ends, and
     In both         changes, contents, spares, settings, random_state, log_records
 
 Runs in: the caller and the ranks.
-May import: _pickling, _world, _cluster, _protocol, and the basics.
+May import: _pickling, _world, _helpers, _cluster, _protocol, and the basics.
 """

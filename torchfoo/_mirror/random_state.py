@@ -8,10 +8,9 @@ import numpy.random
 import torch
 
 from torchfoo._cluster import devices
+from torchfoo._helpers import seeds
 
-# torch has no flag for "seeded". Its own seeds are 64 random bits, or 53 for CUDA, and people's are
-# small.
-_SMALL, _SMALL_FOR_CUDA = 1 << 48, 1 << 32
+_SMALL_FOR_CUDA = 1 << 32  # its own seeds are only 53 random bits
 
 State = dict[str, Any]  # has "cpu" if torch was seeded there, and "cuda" likewise
 
@@ -65,15 +64,10 @@ def capture(parts: Collection[str] | None = None, held: CudaState | None = None)
 
 
 def _seeded_parts(cuda_seed: int | None) -> list[str]:
-    def is_below(limit: int, seed: int) -> bool:  # negative ones wrap around
-        return not limit <= seed % (1 << 64) < (1 << 64) - limit
-
     cpu_seed = torch.initial_seed()
-    parts = ["cpu"] if is_below(_SMALL, cpu_seed) else []
-    limit = _SMALL if cuda_seed == cpu_seed else _SMALL_FOR_CUDA
-    if cuda_seed is not None and is_below(limit, cuda_seed):
-        parts.append("cuda")
-    return parts
+    cpu = seeds.is_chosen(cpu_seed)
+    cuda = cuda_seed is not None and seeds.is_chosen(cuda_seed, _SMALL_FOR_CUDA)
+    return ["cpu"] * cpu + ["cuda"] * (cuda or (cpu and cuda_seed == cpu_seed))
 
 
 def start_from(state: State) -> None:

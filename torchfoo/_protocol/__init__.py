@@ -20,6 +20,7 @@
             ◀──────────────── Returned, Quit or Raising, Raised
     map     Items ────────────────▶ Items, to a free rank ────▶
             ◀─────────── Unanswered ◀─────────────────── Answer
+                                    ◀───────────────── HandBack
             Pause ────────────────────────────────────────────▶
     idle    Drop, Surroundings, ResetGroup ───────────────────▶
     close   Close or Stop ────────▶ Exit ─────────────────────▶ clean up

@@ -146,6 +146,10 @@ class Items(NamedTuple):
     items: list[tuple[int, Parcel]]
 
 
+class HandBack(NamedTuple):
+    """From a rank to its agent: the items have proved slow, so it leaves the rest of them."""
+
+
 class Pause(NamedTuple):
     """Ends a "work" step, once each rank has answered the items that it has."""
 

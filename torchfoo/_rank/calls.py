@@ -3,10 +3,13 @@
 import os
 import signal
 import socket
+import sys
 import threading
+import time
+import traceback
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from typing import Any, NoReturn
 
 from torchfoo._cluster import devices, network
 from torchfoo._errors import debug, tell
@@ -21,6 +24,7 @@ from torchfoo._protocol.messages import (
     Answer,
     Attach,
     Effects,
+    HandBack,
     Items,
     Outcome,
     Parcel,
@@ -40,6 +44,8 @@ from torchfoo._watch.activity import users_threads
 from torchfoo._world import callbacks
 from torchfoo._world.conclusion import describe_error
 from torchfoo._world.invocation import Invocation, take_paused
+
+_LONGEST_HANDFUL = 0.05  # seconds, after which a map's items go back, for any free rank to take
 
 
 class WatchThread:
@@ -97,7 +103,7 @@ class CallRunner:
         if attach.listener:
             self._listener = socket.socket(fileno=os.dup(attach.listener.fd))
         self._on_sigint: Any = self._raise_interrupt
-        self._group_was_reset = False
+        self._pid, self._group_was_reset = os.getpid(), False
         self._is_first, self._saw_sigint = True, False
         self._seeded: list[str] = []  # the parts of the random state that the caller sent
 
@@ -181,9 +187,10 @@ class CallRunner:
         """Answer the items of a map, until another command comes."""
         rank, device, connection = self._setup.rank, current_device(), self._connection
 
-        def attempt(item: Parcel) -> Parcel | Raised:
+        def attempt(index: int, item: Parcel) -> Parcel | Raised:
             try:
-                value = self._interruptibly(running.apply, self._opener.unpack(item, device))
+                value = self._opener.unpack(item, device)
+                value = self._interruptibly(running.apply, value, index)
                 return self._opener.pack(value)
             except KeyboardInterrupt:
                 raise
@@ -192,8 +199,12 @@ class CallRunner:
 
         with process_group.refusing_collectives():
             while isinstance(connection.peek(None), Items):
-                for index, item in connection.next_command().items:
-                    connection.send(Answer(rank, index, attempt(item)))
+                end = time.monotonic() + _LONGEST_HANDFUL
+                for count, (index, item) in enumerate(connection.next_command().items):
+                    if count and time.monotonic() > end:
+                        connection.send(HandBack())
+                        break
+                    connection.send(Answer(rank, index, attempt(index, item)))
 
     def _interruptibly(self, step: Callable[..., Any], *args: Any) -> Any:
         try:
@@ -206,6 +217,8 @@ class CallRunner:
                 raise KeyboardInterrupt
             return step(*args)
         finally:
+            if os.getpid() != self._pid:
+                _end_fork(sys.exc_info()[1])
             # The function may have set its own handler, which its next step gets back.
             handler = cpython.set_signal_handler(signal.SIGINT, cpython.IGNORE)
             self._on_sigint = handler or cpython.DEFAULT
@@ -246,3 +259,14 @@ class CallRunner:
             if not self._setup.runs_script:  # the command only prints it
                 raised = raised._replace(error=self._opener.pack(error))
         return raised
+
+
+def _end_fork(error: BaseException | None) -> NoReturn:
+    """A child of the user's `os.fork()` has left their code, and must not go on as the rank."""
+    code = error.code if isinstance(error, SystemExit) else error
+    if isinstance(code, BaseException):
+        traceback.print_exception(code)
+    elif not isinstance(code, int | None):
+        print(code, file=sys.stderr)
+    process.flush()
+    os._exit(code or 0 if isinstance(code, int | None) else 1)

@@ -7,12 +7,12 @@ import inspect
 import uuid
 import weakref
 from collections.abc import Callable, Generator, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, NoReturn, TypeVar
 
 import torch
 
-from torchfoo._helpers import mistakes, transfer
+from torchfoo._helpers import mistakes, seeds, transfer
 from torchfoo._protocol.messages import CallMode
 from torchfoo._world.optimizers import follow_parameters
 
@@ -76,6 +76,8 @@ class Invocation:
         self.stateful = list(stateful_arguments(call)) if mode.in_place else []
         self.state: Any = None  # in a rank that torchfoo started: its globals and modes, if paused
         self._generator: Generator[Any, Any, Any] | None = None
+        # Seeded ranks have equal generators, and would give a map's items the same numbers.
+        self._seed = seeds.draw() if mode.maps and seeds.is_chosen(torch.initial_seed()) else None
 
     def step(self, how: str = "send", value: Any = None) -> tuple[bool, Any]:
         """Whether it has yielded, and its value. `how` is "send", "throw" or "close"."""
@@ -114,10 +116,11 @@ class Invocation:
         finally:
             _running.remove(self)
 
-    def apply(self, item: Any) -> Any:
-        """For a map: call the function with `item` as its first argument."""
+    def apply(self, item: Any, index: int) -> Any:
+        """For a map: call the function with `item` in place of its first argument."""
         func, args, kwargs = self._call
-        return Invocation(Call(func, (item, *args[1:]), kwargs), _PLAIN).step()[1]
+        with nullcontext() if self._seed is None else seeds.seeded(seeds.mixed(self._seed, index)):
+            return Invocation(Call(func, (item, *args[1:]), kwargs), _PLAIN).step()[1]
 
     def states(self) -> list[Any]:
         return [each.state_dict() for each in self.stateful]

@@ -4,10 +4,12 @@ It is a generator's call. Each step is a round: every rank gets the same few ite
 after another from a counter in the store, and yields its results.
 """
 
+import copy
 import itertools
 import sys
 import time
 from collections.abc import Callable, Generator, Iterator
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch.distributed as dist
@@ -47,6 +49,7 @@ def in_rounds(
     try:
         step = world.submit(Call(_work, (call.func, *call.args[1:]), call.kwargs), mode)
         size, each = len(values_of(step)), 2
+        items = map(_copy, items) if size > 1 else items
         while batch := list(itertools.islice(items, size * each if size > 1 else 1)):
             key = f"map/{next(_round_numbers)}" if size > 1 else None
             step = world.resume(mode, "send", (batch, key))
@@ -62,6 +65,13 @@ def in_rounds(
             values_of(world.resume(mode, "close", None))
 
 
+def _copy(item: Any) -> Any:
+    """A round reads ahead, and the source may go on to change what it gave."""
+    with suppress(Exception):
+        return copy.deepcopy(item)
+    return item
+
+
 def _in_order(shares: list[_Share], hostnames: list[str]) -> list[ItemResult]:
     results: dict[int, ItemResult] = {}
     for rank, (share, host) in enumerate(zip(shares, hostnames, strict=True)):
@@ -73,20 +83,22 @@ def _in_order(shares: list[_Share], hostnames: list[str]) -> list[ItemResult]:
 
 
 def _work(func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Generator[Any, Any, None]:
-    share, running = None, Invocation(Call(func, (None, *args), kwargs), new_mode())
+    share, first = None, 0  # the index of the round's first item
+    running = Invocation(Call(func, (None, *args), kwargs), new_mode(maps=True))
     while True:
         items, key = yield share
         results, tracebacks, largest, start = {}, {}, 1, time.monotonic()
         with process_group.refusing_collectives():
             for index in _claim(len(items), key):
                 try:
-                    results[index] = ItemResult(running.apply(items[index]))
+                    results[index] = ItemResult(running.apply(items[index], first + index))
                 except Exception as error:
                     results[index] = ItemResult(None, error)
                     if key:  # it will travel, which drops its traceback
                         tracebacks[index] = describe_error(0, error, "call").traceback
                 largest = max(largest, _size((items[index], results[index])) if key else 0)
         share = _Share(results, tracebacks, len(items), time.monotonic() - start, largest)
+        first += len(items)
 
 
 def _claim(count: int, key: str | None) -> Iterator[int]:
