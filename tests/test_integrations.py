@@ -14,11 +14,6 @@ import torchfoo as tfoo
 pytestmark = [pytest.mark.integration, pytest.mark.leaves_files]
 
 
-@pytest.fixture(autouse=True)
-def offline(monkeypatch):
-    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
-
-
 class Recorder(nn.Linear):
     def __init__(self):
         super().__init__(1, 1)
