@@ -156,6 +156,10 @@ def seed(number: int) -> None:
     torch.cuda.manual_seed_all(number)
 
 
+def seed_selected(number: int) -> None:
+    torch.cuda.manual_seed(number)
+
+
 def seeding() -> tuple[object, int | None]:
     """Without starting CUDA: what changes with each new seed until it starts, and that seed."""
     if has_started():

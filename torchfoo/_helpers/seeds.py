@@ -35,7 +35,7 @@ def seeded(seed: int) -> Iterator[None]:
         numpy.random.seed(seed)
         random.seed(seed)
         if on_gpu is not None:
-            torch.cuda.manual_seed(seed)
+            devices.seed_selected(seed)
         yield
     finally:
         torch.set_rng_state(states[0])
