@@ -259,7 +259,8 @@ def test_one_command_on_each_host():
         start("torchfoo", *options, "--node-rank", n, "--nproc-per-node", n + 1, path)
         for n in (0, 1)
     ]
-    assert [host.communicate()[0] for host in hosts] == ["", ""]
+    outputs = [host.communicate()[0] for host in hosts]
+    assert [host.returncode for host in hosts] == [0, 0], outputs
     assert take_reports() == {f"report-{n}": [[host, 3]] for n, host in enumerate("011")}
 
 

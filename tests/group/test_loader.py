@@ -320,7 +320,7 @@ def test_no_sync_holds_gradients_back_until_the_last_pass(kind):
         wrapped = fully_shard(model) if kind == "fsdp" else model
         wrapped = tfoo.make_ddp(model) if kind in ("ddp", "compiled") else wrapped
         wrapped = torch.compile(wrapped, backend="eager") if kind == "compiled" else wrapped
-        inputs, found = torch.full((2,), 1.0 + tfoo.get_rank(), device=device), []
+        inputs, found = torch.full((2,), 1 + tfoo.get_rank(), device=device).double(), []
         for is_last in False, True:
             with tfoo.no_sync(wrapped, enabled=not is_last):
                 with tfoo.no_sync(wrapped):
@@ -332,4 +332,5 @@ def test_no_sync_holds_gradients_back_until_the_last_pass(kind):
         return found
 
     expected = {"plain": [1, 2], "fsdp": [None, 3]}.get(kind, [1, 3])
-    assert tfoo.parallelize(2)(accumulate)(nn.Linear(2, 2)) == expected
+    # In float32, torch 2.8's FSDP2 sums over gloo where it should average.
+    assert tfoo.parallelize(2)(accumulate)(nn.Linear(2, 2).double()) == expected

@@ -111,7 +111,7 @@ class _Notebook:
     def _take_number(self, wrapper: Any, _: None) -> None:
         """Every rank of a group makes its wrappers in the same order."""
         group = wrapper.process_group
-        number = group.get_group_store().add(f"torchfoo/wrappers/{group.rank()}", 1)
+        number = pytorch.store_of(group).add(f"torchfoo/wrappers/{group.rank()}", 1)
         self._prefix = f"torchfoo/notes/{number}"
 
     def run(self, take_note: Callable[[Any, Any], None], wrapper: Any, subject: Any) -> None:
@@ -176,7 +176,7 @@ class _Notebook:
 
     def _send(self, group: Any) -> str | None:
         """Leave the notes that are ready. Returns a mistake, if this rank is the one to tell."""
-        store, ranks = group.get_group_store(), range(min(group.size(), _RANKS_COMPARED))
+        store, ranks = pytorch.store_of(group), range(min(group.size(), _RANKS_COMPARED))
         while self._unsent and all(each.is_ready() for each in self._unsent[0].samples):
             name, facts, samples, judge = self._unsent.pop(0)
             key, arrays = f"{self._prefix}/{name}", [each.value.numpy() for each in samples]
@@ -187,8 +187,8 @@ class _Notebook:
             found = judge([pickle.loads(store.get(each)) for each in keys])
             for each in (key, *keys):
                 store.delete_key(each)
-            everyone: Any = torch.distributed.group.WORLD
-            if found and everyone.get_group_store().add(f"torchfoo/warned/{_calls}", 1) == 1:
+            everyones = pytorch.store_of(torch.distributed.group.WORLD)
+            if found and everyones.add(f"torchfoo/warned/{_calls}", 1) == 1:
                 return found
         return None
 

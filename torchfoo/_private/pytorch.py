@@ -106,6 +106,12 @@ def members(group: Any) -> list[int]:
     return list(c10d._world.pg_group_ranks.get(group, ()))
 
 
+def store_of(group: Any) -> Any:
+    if hasattr(group, "get_group_store"):  # torch 2.8 lacks it
+        return group.get_group_store()
+    return c10d._get_process_group_store(group)
+
+
 @_with_groups(_nothing)
 def backend_for(group: Any, device: torch.device) -> Any:
     with suppress(RuntimeError):  # a group that is written in Python has none
@@ -285,6 +291,9 @@ def retire_meshes() -> None:
         kind = torch.distributed.device_mesh.DeviceMesh
         for mesh in (each for each in gc.get_objects() if type(each) is kind):
             mesh._thread_id = -id(mesh)  # one of the fields that equality compares
+        with suppress(AttributeError):  # torch 2.8 doesn't compare the meshes in a list of tensors
+            dispatcher = sys.modules["torch.distributed.tensor"].DTensor._op_dispatcher
+            dispatcher.sharding_propagator.propagate_op_sharding.cache.cache_clear()
 
 
 @_with_groups(_nothing)

@@ -17,6 +17,7 @@ import torch.distributed as dist
 from torchfoo._errors import WorkerError
 from torchfoo._group import process_group
 from torchfoo._helpers import containers
+from torchfoo._private import pytorch
 from torchfoo._world.conclusion import describe_error
 from torchfoo._world.interface import World, values_of
 from torchfoo._world.invocation import Call, Invocation, new_mode
@@ -105,13 +106,12 @@ def _claim(count: int, key: str | None) -> Iterator[int]:
     if key is None:
         yield from range(count)
         return
-    info, everyone = process_group.group_info(), dist.group.WORLD
-    store = info.store if info else everyone.get_group_store()  # type: ignore[union-attr]
+    info = process_group.group_info()
+    store = info.store if info else pytorch.store_of(dist.group.WORLD)
+    size = len(info.roster.locations) if info else dist.get_world_size()
     while (index := store.add(key, 1) - 1) < count:
         yield index
-    if store.add(f"{key}/done", 1) == (
-        len(info.roster.locations) if info else dist.get_world_size()
-    ):
+    if store.add(f"{key}/done", 1) == size:
         store.delete_key(key)
         store.delete_key(f"{key}/done")
 
