@@ -80,12 +80,15 @@ def test_on_gpus(session, four=(), two=()):
     session.run(*four, "pytest", *SIDE_BY_SIDE, "-m", marks, *(session.posargs or ranks))
     if not session.posargs:
         session.run(*two, "pytest", "--numprocesses=2", "-m", "example and not integration")
+        session.run(
+            *two, "pytest", "--numprocesses=2", "-m", "integration", "tests/test_command.py"
+        )
 
 
 @nox.session
 def gpu(session):
     """Run the tests on real GPUs. One is enough for most; with four, nothing skips."""
-    install(session, "test", torch=CUDA_TORCH)
+    install(session, "test", "trainers", torch=CUDA_TORCH)
     session.run("python", "-c", "import torch; assert torch.cuda.is_available(), 'no usable GPU'")
     test_on_gpus(session)
 
@@ -93,7 +96,9 @@ def gpu(session):
 @nox.session
 def simulated(session):
     """Run those tests on simulated GPUs. Needs g++. `-- cluster` adds Slurm, `-- soak` soaks."""
-    install(session, "test", "cluster", torch=CUDA_TORCH, options=["-e", "tests/simgpu"])
+    install(
+        session, "test", "cluster", "trainers", torch=CUDA_TORCH, options=["-e", "tests/simgpu"]
+    )
     session.env["SIMGPU_SPIN"] = "0"  # there are more ranks than cores
     four, two = (("simgpu", f"--gpus={count}", "--") for count in (4, 2))
     if session.posargs[:1] == ["soak"]:
