@@ -178,7 +178,7 @@ def test_items_keep_their_value_and_class(ranks):
 
 def test_a_data_loader_and_tensors_on_the_ranks_device(ranks):
     data = torch.arange(40_000.0).view(8, -1)
-    loader = torch.utils.data.DataLoader(data, 3, num_workers=1)
+    loader = torch.utils.data.DataLoader(data, 3, num_workers=1, multiprocessing_context="fork")
     found = ranks.map(lambda x, one: x.to(one.device) + one, loader, (ranks.keep(ones),))
     assert torch.equal(torch.cat(list(found)).cpu(), data + 1)
 

@@ -247,7 +247,9 @@ def test_each_ranks_workers_have_seeds_of_their_own():
         def draw(_):
             return torch.rand(()).item()
 
-        loader = tfoo.make_loader(range(4), 2, num_workers=2, collate_fn=draw)
+        loader = tfoo.make_loader(
+            range(4), 2, num_workers=2, collate_fn=draw, multiprocessing_context="fork"
+        )
         return [*loader, *loader]
 
     assert len({draw for each in tfoo.launch(draws, world_size=2) for draw in each}) == 8

@@ -47,7 +47,7 @@ HARMLESS = {
         del zoo.net, zoo.holders, zoo.Zoo
         gc.collect()
         assert net() is None
-        zoo.rows.resize(10)
+        vars(zoo).pop("rows").resize(10)
     ''',
     "no mapped file is read": '''
         import numpy

@@ -1,7 +1,6 @@
 """A change that the caller made to an imported object, and how a rank makes it too."""
 
 import importlib
-import inspect
 import itertools
 from collections import OrderedDict, deque
 from collections.abc import Callable
@@ -17,6 +16,10 @@ from torchfoo._pickling.reducers import is_atom
 # or a position among a container's `members`.
 Path = tuple[Any, ...]
 _CONTAINERS = (OrderedDict, dict, list, tuple, set, frozenset, deque)
+# A metaclass can't get in the way of these.
+mro, class_dict, class_flags, weakref_offset = (
+    vars(type)[f"__{name}__"].__get__ for name in ("mro", "dict", "flags", "weakrefoffset")
+)
 
 
 class Mark(Enum):
@@ -94,12 +97,24 @@ def read(owner: Any, step: Any) -> Any:
 
 
 def peek(owner: Any, step: Any) -> Any:
-    """`read`, but it runs no property or `__getattr__` of the user's."""
-    if type(step) is str:
-        found = inspect.getattr_static(owner, step, Mark.ABSENT)
-        if id(type(found)) not in map(id, (GetSetDescriptorType, MemberDescriptorType)):
-            return found
-    return read(owner, step) if type(step) is str or container_base(type(owner)) else Mark.ABSENT
+    """`read`, but it runs none of the user's code. Even `inspect.getattr_static` may run some."""
+    if type(step) is not str:
+        return read(owner, step) if container_base(type(owner)) else Mark.ABSENT
+    if issubclass(type(owner), type):
+        return class_dict(owner).get(step, Mark.ABSENT)
+    namespace = _read_slot(owner, "__dict__")
+    if issubclass(type(namespace), dict) and dict.__contains__(namespace, step):
+        return dict.__getitem__(namespace, step)
+    return _read_slot(owner, step)
+
+
+def _read_slot(owner: Any, name: str) -> Any:
+    for cls in mro(type(owner)):
+        slot = class_dict(cls).get(name)
+        if type(slot) is GetSetDescriptorType or type(slot) is MemberDescriptorType:
+            with suppress(AttributeError, ValueError):  # it is empty
+                return slot.__get__(owner)
+    return Mark.ABSENT
 
 
 def write(owner: Any, step: Any, value: Any) -> None:

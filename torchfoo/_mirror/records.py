@@ -25,6 +25,7 @@ from argparse import Namespace
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Iterator
 from enum import Enum, IntEnum, auto
+from functools import partial
 from pathlib import PurePath
 from types import (
     BuiltinFunctionType,
@@ -44,7 +45,15 @@ import numpy
 import torch
 
 from torchfoo._mirror import changes, contents
-from torchfoo._mirror.changes import Change, Mark, Path
+from torchfoo._mirror.changes import (
+    Change,
+    Mark,
+    Path,
+    class_dict,
+    class_flags,
+    mro,
+    weakref_offset,
+)
 from torchfoo._mirror.contents import Contents, MappedFiles, Unread
 from torchfoo._pickling import scripts
 from torchfoo._pickling.pickler import Pickler, can_pickle
@@ -68,10 +77,6 @@ _SPECIAL_ATTRIBUTES = {
     type: ("__bases__",),
 }
 _IMMUTABLE_TYPE = 1 << 8  # a flag that no class written in Python has
-# A metaclass can't get in the way of these.
-_mro, _class_dict, _flags, _weak = (
-    vars(type)[f"__{name}__"].__get__ for name in ("mro", "dict", "flags", "weakrefoffset")
-)
 
 
 class _Role(Enum):
@@ -167,7 +172,7 @@ class Reader:
     def kind(self, obj: object) -> _Kind:
         cls = type(obj)
         if id(cls) not in self._kinds:
-            self._kinds[id(cls)] = _study(cls, self._is_own(_class_dict(cls).get("__module__")))
+            self._kinds[id(cls)] = _study(cls, self._is_own(class_dict(cls).get("__module__")))
         return self._kinds[id(cls)]
 
     def role(self, obj: Any) -> _Role:
@@ -180,7 +185,7 @@ class Reader:
             is_own = self._is_own(obj.__globals__.get("__name__")) or self._is_own(obj.__module__)
             return _Role.PARTS if is_own else _Role.IDENTITY
         if issubclass(cls, type):
-            is_own = self._is_own(_class_dict(obj).get("__module__"))
+            is_own = self._is_own(class_dict(obj).get("__module__"))
             return _Role.PARTS if is_own else _Role.IDENTITY
         if kind.role is not _Role.VALUE and kind.package and self._is_singleton(obj, kind.package):
             return _Role.IDENTITY
@@ -197,7 +202,7 @@ class Reader:
 
     def namespace(self, obj: object) -> Any:
         if issubclass(type(obj), type):
-            return gc.get_referents(_class_dict(obj))[0]
+            return gc.get_referents(class_dict(obj))[0]
         descriptor = self.kind(obj).descriptors.get("__dict__")
         return descriptor.__get__(obj) if descriptor else {}
 
@@ -241,16 +246,16 @@ def _is_bookkeeping(name: str, value: object) -> bool:
 
 
 def _study(cls: type, is_own: bool) -> _Kind:
-    classes = _mro(cls)
+    classes = mro(cls)
     found: dict[str, Any] = {}  # the class's attributes
     for each in reversed(classes):
-        found.update(_class_dict(each))
+        found.update(class_dict(each))
     descriptors = {
         name: value
         for each in classes
-        for name, value in _class_dict(each).items()
+        for name, value in class_dict(each).items()
         if (name == "__dict__" and type(value) in (GetSetDescriptorType, MemberDescriptorType))
-        or (type(value) is MemberDescriptorType and "__slots__" in _class_dict(each))
+        or (type(value) is MemberDescriptorType and "__slots__" in class_dict(each))
     }
     for special, names in _SPECIAL_ATTRIBUTES.items():
         if issubclass(cls, special):
@@ -260,12 +265,16 @@ def _study(cls: type, is_own: bool) -> _Kind:
         descriptors["__class__"] = vars(object)["__class__"]
     has_state_in_c = any(
         id(each) not in _PLAIN_IDS
-        and (_flags(each) & _IMMUTABLE_TYPE or type(_class_dict(each).get("__new__")) is type(len))
+        and (
+            class_flags(each) & _IMMUTABLE_TYPE
+            or type(class_dict(each).get("__new__")) is type(len)
+        )
         and each.__name__ != "Generic"
         for each in classes
     )
     is_hashed_by_value = found["__hash__"] not in (None, object.__hash__) and cls is not memoryview
-    is_part_of_a_class = "__get__" in found or issubclass(cls, Enum)
+    is_descriptor = "__get__" in found and not issubclass(cls, partial)  # one since Python 3.13
+    is_part_of_a_class = is_descriptor or issubclass(cls, Enum)
     if known:
         role = _Role.CONTENTS
     elif issubclass(cls, _IDENTIFIED) or (is_part_of_a_class and not is_own):
@@ -278,7 +287,7 @@ def _study(cls: type, is_own: bool) -> _Kind:
         role = _Role.HIDDEN if has_state_in_c else _Role.PARTS
     package = None if is_own else str(found.get("__module__", "builtins")).partition(".")[0]
     return _Kind(
-        role, package, not (is_own or is_plain), base, descriptors, known, bool(_weak(cls))
+        role, package, not (is_own or is_plain), base, descriptors, known, bool(weakref_offset(cls))
     )
 
 
