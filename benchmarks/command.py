@@ -24,9 +24,8 @@ def compare(script, ranks):
     for _ in range(ROUNDS):
         for name, command in COMMANDS.items():
             words = [*command, f"--nproc-per-node={ranks}", script]
-            times[name].append(
-                timed(partial(subprocess.run, words, check=True, capture_output=True))
-            )
+            run = partial(subprocess.run, words, check=True, stdout=subprocess.DEVNULL)
+            times[name].append(timed(run))
     return {name: median(each) for name, each in times.items()}
 
 
