@@ -3,6 +3,7 @@
 Prints the seconds of each call. The clock starts after this script's own imports.
 """
 
+import importlib
 import json
 import multiprocessing
 import os
@@ -27,6 +28,8 @@ def step():
 
 
 def in_group(work, **options):
+    # DDP needs it. Imported later, it keeps gloo's threads alive, and they may abort the exit.
+    importlib.import_module("torch._dynamo")
     dist.init_process_group("gloo", **options)
     result = work()
     dist.destroy_process_group()

@@ -19,7 +19,8 @@ from torchfoo import _command
 pytestmark = pytest.mark.leaves_files  # torchrun does
 
 PRELUDE = """\
-import json, os, signal, sys, time, torch, torch.distributed as dist
+import atexit, json, os, signal, sys, time, torch, torch.distributed as dist
+atexit.register(time.sleep, 0.5)  # a gloo thread that is still busy would abort the exit
 def report(value):
     with open(f"report-{os.environ['RANK']}", "a") as file:
         print(json.dumps(value), file=file)
@@ -170,8 +171,8 @@ def test_a_librarys_script_runs_as_under_torchrun(source):
 
 
 FAULTS = {
-    "exception": ("1 / 0", 1, "rank 1 on .* raised.*line 14.*ZeroDivisionError"),
-    "segfault": ("import ctypes; ctypes.string_at(0)", 139, "rank 1 .*SIGSEGV.*line 14"),
+    "exception": ("1 / 0", 1, "rank 1 on .* raised.*line 15.*ZeroDivisionError"),
+    "segfault": ("import ctypes; ctypes.string_at(0)", 139, "rank 1 .*SIGSEGV.*line 15"),
     "missing collective": ("sys.exit()", 1, "rank 1 .*left rank 0 waiting"),
     "exit": ("sys.exit(7)", 7, r"rank 1 .*sys.exit\(7\)"),
 }
