@@ -61,9 +61,9 @@ def concat_memory(gather):
     return added_bytes(lambda: gather(tensor)) / (200 * MB)
 
 
-def reduce_time():
+def reduce_time(value):
     tensor = torch.zeros(1)
-    return compare(lambda: tfoo.all_reduce(0.5), lambda: dist.all_reduce(tensor), 2000)
+    return compare(lambda: tfoo.all_reduce(value), lambda: dist.all_reduce(tensor), 2000)
 
 
 def object_memory(collective, make):
@@ -83,7 +83,8 @@ OBJECTS = {
 
 
 def main():
-    figures = {"all_reduce of a number": on_two_ranks(reduce_time)[0]}
+    figures = {"all_reduce of a number": on_two_ranks(reduce_time, 0.5)[0]}
+    figures["all_reduce of a tensor"] = on_two_ranks(reduce_time, torch.ones(1))[0]
     for size, rounds in (1000, 1000), (MB, 200), (10 * MB, 50), (200 * MB, 9):
         figures[f"all_concat to {size / MB:g} MB"] = on_two_ranks(concat_time, size, rounds)[0]
     for gather in tfoo.all_concat, raw_all_gather:
