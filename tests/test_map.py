@@ -176,6 +176,16 @@ def test_items_keep_their_value_and_class(ranks):
     assert (found, set(map(type, found))) == ([[n] for n in range(50)], {Row})
 
 
+def test_a_row_travels_without_the_rest_of_its_tensor(two):
+    def look_up(row, table):
+        return row.untyped_storage().nbytes(), table[int(row[0])]
+
+    table = torch.arange(50.0)[:, None].repeat(1, 1000)
+    sizes, rows = zip(*two.map(look_up, table, [table]), strict=True)
+    assert {*sizes, *(row.untyped_storage().nbytes() for row in rows)} == {4000}
+    assert torch.equal(torch.stack(rows), table)
+
+
 def test_a_data_loader_and_tensors_on_the_ranks_device(ranks):
     data = torch.arange(40_000.0).view(8, -1)
     loader = torch.utils.data.DataLoader(data, 3, num_workers=1, multiprocessing_context="fork")

@@ -77,7 +77,7 @@ class Feed:
                 self._has_read_all = True
                 return
             try:
-                packed = self._packer.pack(item, "the item", self._known)
+                packed = self._packer.pack_item(item, self._known)
                 self._unsent.append((self._read, self._weighed(packed)))
             except TypeError as error:
                 self._results[self._read] = ItemResult(None, error)
@@ -92,7 +92,8 @@ class Feed:
 
     def deal(self) -> Iterator[tuple[int, Items]]:
         """What to send to each host. With several, each gets only what it can soon finish."""
-        for host, ranks in enumerate(self._ranks_by_host):
+        hosts = enumerate(self._ranks_by_host)
+        for host, ranks in sorted(hosts, key=lambda each: self._at_host[each[0]] / each[1]):
             times, now = self._answered_at[host], time.monotonic()
             while times and times[0] < now - _RECENT:
                 times.popleft()

@@ -221,8 +221,8 @@ class CallOpener:
     def _note_classes(self, sent: list[Any]) -> None:
         self._known.update(filter(inspect.isclass, sent))
 
-    def pack(self, value: Any) -> Parcel:
-        return parcel.pack_result(value, self._known)
+    def pack(self, value: Any, cuts_views: bool = False) -> Parcel:
+        return parcel.pack_result(value, self._known, cuts_views)
 
     def unpack(self, sent: Parcel, device: torch.device) -> Any:
         """A value from `CallPacker.pack`."""

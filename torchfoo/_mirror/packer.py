@@ -185,12 +185,17 @@ class CallPacker:
             if len(self._classes) > _CLASSES_HELD:
                 del self._classes[next(iter(self._classes))]
 
-    def pack(self, value: Any, label: str = "the value", known: set[Any] | None = None) -> Parcel:
-        """A value for the ranks, in mid-call. They have the `known` definitions, or this call's."""
-        if plain := parcel.pack_if_plain(value):
-            return plain
-        known = self.definitions if known is None else known
+    def pack(self, value: Any, label: str = "the value") -> Parcel:
+        """A value for the ranks, in mid-call."""
+        return parcel.pack_if_plain(value) or self._pack(value, label, self.definitions, False)
+
+    def pack_item(self, item: Any, known: set[Any]) -> Parcel:
+        """For a map, whose call has sent the `known` definitions."""
+        return parcel.pack_if_plain(item) or self._pack(item, "the item", known, cuts_views=True)
+
+    def _pack(self, value: Any, label: str, known: set[Any], cuts_views: bool) -> Parcel:
         pickler = Pickler(Purpose.VALUE, known, self._same_host, self._main)
+        pickler.packing.cuts_views = cuts_views
         with checks.naming_failure([(label, value)], pickler):
             pickler.dump(value)
         self._hold_classes(pickler.definitions)

@@ -159,10 +159,11 @@ def unpack(parcel: Parcel, device: torch.device = CPU, refill: bool = False) -> 
         return load(file, [as_array(storage_of(entry)).data for entry in buffers])
 
 
-def pack_result(value: Any, known: Container[Any]) -> Parcel:
+def pack_result(value: Any, known: Container[Any], cuts_views: bool = False) -> Parcel:
     if plain := pack_if_plain(value):
         return plain
     pickler = Pickler(Purpose.ANSWER, known)
+    pickler.packing.cuts_views = cuts_views
     with naming_failure([("the result", value)], pickler):
         pickler.dump(value)
     return pack(pickler)

@@ -75,6 +75,7 @@ class Packing:
     share: bool  # the ranks are on this host
     alone: bool  # there is only one
     can_pickle: Callable[[Any], bool]
+    cuts_views: bool = False  # a small view goes without the rest of its storage
     resizable: set[int] = dataclasses.field(default_factory=set)  # storages not to be mapped
     in_models: set[int] = dataclasses.field(default_factory=set)  # ids of models' tensors
     tensors: list[Any] = dataclasses.field(default_factory=list)  # that require grad
@@ -231,8 +232,18 @@ def refuse(reason: str, *_: object) -> NoReturn:
     raise pickle.PicklingError(reason)
 
 
+def _is_small_view(tensor: torch.Tensor) -> bool:
+    if type(tensor) is not torch.Tensor or tensor.layout != torch.strided or tensor.is_nested:
+        return False
+    return tensor.untyped_storage().nbytes() > 2 * tensor.nbytes
+
+
 def _reduce_tensor(tensor: torch.Tensor, packing: Packing) -> Any:
     kind = type(tensor)
+    if packing.cuts_views and _is_small_view(tensor) and not vars(tensor):
+        stays_shared = packing.share and tensor.is_cpu and tensor.is_shared()
+        if not stays_shared:
+            return _same, (tensor.detach().clone().requires_grad_(tensor.requires_grad),)
     extras = packing.sendable(
         {name: hooks for name, hooks in pytorch.hooks(tensor).items() if hooks}
     )

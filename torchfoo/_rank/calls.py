@@ -191,7 +191,7 @@ class CallRunner:
             try:
                 value = self._opener.unpack(item, device)
                 value = self._interruptibly(running.apply, value, index)
-                return self._opener.pack(value)
+                return self._opener.pack(value, cuts_views=True)
             except KeyboardInterrupt:
                 raise
             except BaseException as error:
