@@ -418,6 +418,8 @@ EVERYWHERE = """
         assert list(scaled)[1:] == list(range(30, 594, 6))
         reused = (row for row in [[0]] for row[0] in range(9))
         assert list(ranks.map(sum, reused)) == list(range(9))
+        size_of = lambda row: row.untyped_storage().nbytes()
+        assert set(ranks.map(size_of, torch.ones(9, 2))) == {8}
         (refusal,) = ranks.map(tfoo.all_gather, "a", return_exceptions=True)
         assert "can make no collective" in str(refusal)
         seen += model.get().weight.item(), ranks.run(tfoo.all_reduce, 1, "sum")

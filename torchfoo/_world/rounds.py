@@ -12,6 +12,7 @@ from collections.abc import Callable, Generator, Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+import torch
 import torch.distributed as dist
 
 from torchfoo._errors import WorkerError
@@ -69,7 +70,9 @@ def in_rounds(
 def _copy(item: Any) -> Any:
     """A round reads ahead, and the source may go on to change what it gave."""
     with suppress(Exception):
-        return copy.deepcopy(item)
+        # `deepcopy` would copy a row's whole tensor.
+        tensors = (each for each in containers.leaves(item).values() if type(each) is torch.Tensor)
+        return copy.deepcopy(item, {id(each): each.clone() for each in tensors})
     return item
 
 
