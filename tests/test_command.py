@@ -163,6 +163,7 @@ def test_a_script_that_uses_torchfoo_runs_as_under_torchrun():
 
 @pytest.mark.example
 @pytest.mark.integration
+@pytest.mark.skipif(torch.cuda.device_count() == 1, reason="these take a GPU for each rank")
 @pytest.mark.parametrize("source", [TRAINER, FABRIC], ids=["Trainer", "Fabric"])
 def test_a_librarys_script_runs_as_under_torchrun(source):
     reports = under_both(write(source, prelude=PRELUDE))
