@@ -16,7 +16,7 @@ import torch
 
 from torchfoo._mirror.log_records import Forwarder
 from torchfoo._mirror.mirror import MIRROR
-from torchfoo._mirror.opener import CallOpener
+from torchfoo._mirror.opener import CallOpener, Wishes
 from torchfoo._mirror.packer import CallPacker
 from torchfoo._world.invocation import Call
 
@@ -46,11 +46,16 @@ def milliseconds(step, times):
 
 
 def pack_call(packer=None):
-    return (packer or CallPacker(same_host=True)).pack_call(Call(empty, (), {}))
+    packer = packer or CallPacker(same_host=True, lasting=False)
+    packed, _ = packer.pack_call(Call(empty, (), {}), in_place=True)
+    packer.confirm(missed=())
+    return packed
 
 
 def first_and_later():
-    return {"first call": milliseconds(pack_call, 1), "later calls": milliseconds(pack_call, 21)}
+    found = {"first call": milliseconds(pack_call, 1), "later calls": milliseconds(pack_call, 11)}
+    packer = CallPacker(same_host=True)
+    return {**found, "on live ranks": milliseconds(lambda: pack_call(packer), 21)}
 
 
 def modules():
@@ -114,7 +119,7 @@ def in_rank():
     logger, answer = logging.getLogger("benchmark"), opener.pack({"loss": 0.5})
     found = {
         "prepare and open": milliseconds(
-            lambda: (opener.prepare(packed, False), opener.open(packed, CPU)), 1000
+            lambda: (opener.prepare(packed, False), opener.open(packed, CPU, Wishes())), 1000
         ),
         "pack a small value": milliseconds(lambda: opener.pack({"loss": 0.5}), 1000),
         "unpack a small value": milliseconds(lambda: opener.unpack(answer, CPU), 1000),

@@ -19,6 +19,7 @@ HERE = Path(__file__).resolve().parent
 ROUNDS, RANKS = int(sys.argv[1]) if sys.argv[1:] else 3, (2, 8)
 WARM, C10D, STATIC = "torchfoo, warm", "elastic_launch, c10d", "elastic_launch, static"
 STAYS_WARM = (WARM, C10D, STATIC, "accelerate")
+SCRIPTS = ("packing.py", "state.py", "collectives.py", "loader.py")
 
 
 def measure(script, *arguments, prefix=(sys.executable,)):
@@ -83,7 +84,7 @@ def table(header, rows):
 
 def main():
     compileall.compile_dir(HERE.parent / "torchfoo", quiet=1)  # as an install would
-    others = {script: measure(script) for script in ("packing.py", "collectives.py", "loader.py")}
+    others = {script: measure(script) for script in SCRIPTS}
     others |= {name: measure("maps.py", name) for name in ("items", "balance", "tensors", "memory")}
     others["command.py"] = measure("command.py")
     first, later = time_calls()

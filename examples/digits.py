@@ -3,7 +3,7 @@
 import torch
 from sklearn.datasets import load_digits
 from torch import nn
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import TensorDataset
 
 import torchfoo as tfoo
 
@@ -18,19 +18,8 @@ def save(model, path):
     torch.save(model.state_dict(), path)
 
 
-@torch.no_grad()
-def accuracy(model, data):
-    """Each rank scores its own share. Shares may differ in size, so this leaves DDP out."""
-    model.eval()
-    right = []
-    for images, labels in DataLoader(tfoo.shard(data), batch_size=256):
-        right += (model(images.to(tfoo.current_device())).argmax(1).cpu() == labels).tolist()
-    right = tfoo.all_concat(right)
-    return sum(right) / len(right)
-
-
 @tfoo.parallelize(world_size=torch.cuda.device_count() or 2)
-def train(model, data, held_out, epochs):
+def train(model, data, epochs):
     device, ddp = tfoo.current_device(), tfoo.make_ddp(model)
     optimizer = torch.optim.AdamW(ddp.parameters(), lr=3e-3)
     loader = tfoo.make_loader(data, batch_size=128, shuffle=True)  # 128 in all, on any ranks
@@ -45,7 +34,6 @@ def train(model, data, held_out, epochs):
         if epoch % 5 == 0:
             log(f"epoch {epoch:2}  loss {tfoo.all_reduce(loss):.3f}")
             save(model, "digits.pt")
-    return model, accuracy(model, held_out)
 
 
 torch.manual_seed(0)
@@ -55,5 +43,9 @@ parts = torch.randperm(len(images)).tensor_split([360])
 held_out, used = (TensorDataset(images[part], labels[part]) for part in parts)
 
 model = nn.Sequential(nn.Linear(64, 256), nn.ReLU(), nn.Linear(256, 10))
-model, score = train(model, used, held_out, epochs=30)
+train(model, used, epochs=30)
+
+images, labels = held_out.tensors
+guesses = model.cpu().eval()(images).argmax(1)  # the call has trained this very model
+score = (guesses == labels).float().mean()
 print(f"held-out accuracy: {score:.1%}")

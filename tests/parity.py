@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib
+import random
 import re
 import sys
 import textwrap
@@ -9,6 +10,8 @@ import types
 import warnings
 from pathlib import Path
 
+import likeness
+import numpy
 import pytest
 import support
 import torch
@@ -55,12 +58,34 @@ def new_script():
 
 
 def check(program):
-    """Ranks go first, since the plain call changes the program's own objects."""
-    with new_script() as run:
-        script = run(
-            f"{program}\nranks = tfoo.launch(main, globals().get('args', ()), world_size=2)"
-        )
-        view = script.get("view", lambda result: result)
-        expected = view(script["main"](*script.get("args", ())))
-        for result in map(view, script["ranks"]):
-            assert result == expected, f"a rank gave {result}, and the plain call {expected}"
+    """Run it twice, with the same seeds: with a plain call, and with one on two ranks.
+
+    Each rank's result must be the plain call's, and so must all that the caller holds afterwards.
+    """
+    plain = _outcome(program, "plain", "[main(*args)] * 2")
+    parallel = _outcome(program, "parallel", "list(tfoo.launch(main, args, world_size=2))")
+    found = likeness.differences(parallel, plain)
+    assert not found, "two ranks against the plain call:\n" + "\n".join(found[:5])
+
+
+def _outcome(program, folder, call):
+    Path(folder).mkdir()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(folder)
+        with new_script() as run:
+            torch.manual_seed(0)
+            script = run("context.callback(torch.set_num_threads, torch.get_num_threads())")
+            torch.set_num_threads(1)  # or sums would differ in their last bits
+            numpy.random.seed(0)
+            random.seed(0)
+            given = set(script)
+            script = run(f"args = ()\n{program}\nresults = {call}")
+            own = ["__main__", *likeness.modules_under(Path.cwd())]
+            results = script.pop("results")
+            held = {name: script[name] for name in script.keys() - given if name[0] != "_"}
+            state = likeness.describe((sorted(held.items()), *map(sys.modules.get, own[1:])), own)
+            # A view may change its result, which in a plain call is one object.
+            view = script.get("view", lambda result: result)
+            viewed = {id(result): result for result in results}
+            viewed = {key: likeness.describe(view(result), own) for key, result in viewed.items()}
+            return {"results": [viewed[id(result)] for result in results], "state": state}

@@ -231,7 +231,7 @@ def test_a_function_in_an_imported_module_shares_that_modules_globals(module):
 
     library.RATE = 5
     assert list(tfoo.launch(library.train)) == [(5, [True], "first"), (5, [True], None)]
-    assert library.calls == []
+    assert library.calls == [True]
 
 
 def test_changes_to_that_modules_globals_reach_its_methods(module):
@@ -252,7 +252,8 @@ def test_changes_to_that_modules_globals_reach_its_methods(module):
     import fitting
 
     fitting.rng, fitting.SCALE = fitting.numpy.random.default_rng(42), 5
-    assert fitting.Fitter().fit() == fitting.Fitter().step()
+    draws = fitting.numpy.random.default_rng(42).random(2).tolist()
+    assert [fitting.Fitter().fit(), fitting.Fitter().step()] == [(5, each, None) for each in draws]
     fitting.out = threading.Lock()
     with pytest.raises(tfoo.LaunchError, match=r"fitting\.out is a lock, which can't be pickled"):
         fitting.Fitter().fit()

@@ -156,7 +156,7 @@ def test_a_torch_without_its_private_apis_still_runs_a_call_and_warns_once():
         for _ in range(2):
             optimizer = torch.optim.SGD(model.parameters(), lr=1)
             (both,) = tfoo.parallelize(2, timeout=60)(train)(model, optimizer)
-            assert both == [model.bias - 1] * 2
+            assert both == [model.bias] * 2
     """
     errors = run(sys.executable, write(source, "copy/script.py")).stderr
     assert errors.count("this torch lacks") == 1

@@ -425,7 +425,9 @@ EVERYWHERE = """
         seen += model.get().weight.item(), ranks.run(tfoo.all_reduce, 1, "sum")
     seen += tfoo.parallelize(**options)(train)(build(), tfoo.on_caller(id)).send(None), max(logged)
     fill = lambda model: model.weight.fill_(5 + tfoo.get_rank())
-    tfoo.parallelize(in_place=True, **options)(fill)(model := build())
+    tfoo.parallelize(**options)(fill)(model := build())
+    assert model.weight.item() == 5 + tfoo.get_rank()
+    assert tfoo.parallelize(**options)(lambda model: model)(model) is model
     sys.stdout.write(f"{[*seen, model.weight.item()]}\\n")
 """
 EVERYWHERE_PRINTS = "[3.0, 6.0, True, 6.0, 2, 3.0, 6.0, 5.0]\n"

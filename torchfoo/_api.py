@@ -92,7 +92,7 @@ def parallelize(  # type: ignore[misc]
     ssh_command: str | Sequence[str] | None = None,
     python: str | os.PathLike[str] | None = None,
     rank_env: Mapping[str, str] | None = None,
-    in_place: bool = False,
+    in_place: bool = True,
     devices: int | str | torch.device | Iterable[int | str | torch.device] | None = None,
 ) -> Any:
     """Make a function run on every rank of a process group, by default one per GPU.
@@ -103,7 +103,7 @@ def parallelize(  # type: ignore[misc]
     devices: One GPU for each rank, like `[2, 3]`, or `"cpu"`.
     backend: `"auto"` is nccl on GPUs and else gloo. `"none"` leaves the group to the function.
     force: Give even a lone rank a process and a group. Otherwise it runs in the caller.
-    in_place: Load rank 0's final state into the models and optimizers among the arguments.
+    in_place: Make rank 0's changes in the caller's objects. With `False`, ranks have copies.
     timeout: Seconds for which a rank may keep others waiting. The default is torch's.
     grace_period: Seconds that a rank has to stop when asked, before it is killed.
     max_restarts: How often to start all ranks afresh after a failure.

@@ -11,14 +11,22 @@ from typing import Any
 @contextmanager
 def paused_gc() -> Iterator[None]:
     """Hold the collector off: a big import makes many objects and almost no garbage."""
+    with without_collections():
+        try:
+            yield
+        finally:
+            if gc.get_freeze_count() < 1000:  # no more than Python's own
+                gc.freeze()
+                gc.unfreeze()  # they now count as old, so the next small collection skips them
+
+
+@contextmanager
+def without_collections() -> Iterator[None]:
     enabled = gc.isenabled()
     gc.disable()
     try:
         yield
     finally:
-        if gc.get_freeze_count() < 1000:  # no more than Python's own
-            gc.freeze()
-            gc.unfreeze()  # they now count as old, so the next small collection skips them
         if enabled:
             gc.enable()
 

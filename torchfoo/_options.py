@@ -77,7 +77,7 @@ class Options:
     ssh_command: tuple[str, ...] = ("ssh",)
     python: str | None = None
     rank_env: dict[str, str] | None = None
-    in_place: bool = False
+    in_place: bool = True
     devices: tuple[int, ...] | None = None  # empty for the CPU
     # Only the `torchfoo` command sets these two.
     is_command: bool = False

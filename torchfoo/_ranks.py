@@ -61,7 +61,7 @@ class Ranks:
         """Call `func(*args, **kwargs)` on every rank, and have each hold on to its own value."""
         __tracebackhide__ = True
         call = self._checked_call(Call(func, args, kwargs))
-        mode = new_mode(keep=True, in_place=self._in_place)
+        mode = new_mode(keep=True)
         name = getattr(func, "__name__", type(func).__name__)
         kept = Kept(mode.number, f"what {name} returned, on {self._ranks}", self._fetch)
         self._world.kept.add(mode.number)

@@ -143,3 +143,22 @@ def test_the_command_sends_its_script(project, how):
     )
     assert (done.returncode, done.stderr.count("# my line")) == (1, 1)
     assert done.stderr.startswith("torchfoo: rank 1 on node2 raised")
+
+
+def test_what_an_import_reads_of_its_host_stays_and_the_rest_is_the_callers(project):
+    source = """
+        import os, socket, uuid, torch
+        HOST, RUN = socket.gethostname(), uuid.uuid4().hex
+        SCRATCH = os.environ.get("SSH_CONNECTION", "none")
+        CODES, seen = torch.randn(3), []
+        def read():
+            seen.append(HOST)
+            return HOST, SCRATCH != "none", RUN, CODES.tolist()
+    """
+    write(source, "place.py", prelude="")
+    source = """
+        import place
+        assert tfoo.launch(place.read, hostnames="node2")[0] == ("node2", True, *place.read()[2:])
+        print(place.seen)
+    """
+    assert run(PYTHON, write(source)).stdout == "['node2', 'node1']\n"

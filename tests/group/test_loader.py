@@ -93,7 +93,7 @@ def test_a_run_that_is_killed_on_three_ranks_goes_on_with_two(more, crash_at):
     with pytest.raises(tfoo.WorkerDiedError):
         tfoo.parallelize(3)(train)(*arguments, seed=5, crash_at=crash_at, **options)
     assert torch.load("last.pt")["loader"]["epoch"] == (crash_at - 1) // 4
-    resumed = tfoo.parallelize(2)(train)(*arguments, **options)
+    resumed = tfoo.parallelize(2, in_place=False)(train)(*arguments, **options)
     assert_same(resumed, plain_loop(*arguments, shuffle=True, seed=5))
 
 

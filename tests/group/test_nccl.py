@@ -57,7 +57,7 @@ def fsdp(model):
     ("wrap", "optimizer"), [(tfoo.make_ddp, sgd), (fsdp, adam)], ids=["DDP", "FSDP2"]
 )
 def test_training_across_a_checkpoint_matches_one_process(two, wrap, optimizer):
-    @tfoo.parallelize(**two)
+    @tfoo.parallelize(**two, in_place=False)
     def train(model, batches):
         model = wrap(model)
         state = {"model": model, "optimizer": optimizer(model)}

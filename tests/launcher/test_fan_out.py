@@ -61,7 +61,7 @@ PODS = """
     late = outcome(in_last(lambda: time.sleep(3600)), timeout=2)
     assert "in barrier" in late and "time.sleep(3600)" in late, late
     assert outcome(in_last(os.abort)).startswith("WorkerDiedError: rank 2")
-    with tfoo.Ranks(workers_per_host=[1, 2], in_place=True) as ranks:
+    with tfoo.Ranks(workers_per_host=[1, 2]) as ranks:
         try:
             sys.exit(ranks.run(in_last(lambda: 1 / 0)) or 1)
         except ZeroDivisionError as error:
@@ -74,7 +74,8 @@ PODS = """
         for n in ranks.run(count, net, tfoo.on_caller(logged.append)):
             if n == 1:
                 break
-        assert (net.bias.item(), sorted(logged)) == (5, {"0": [0, 0], "1": [1, 1, 2, 2]}[pod])
+        assert net.bias.item() == 5 + int(pod)
+        assert sorted(logged) == {"0": [0, 0], "1": [1, 1, 2, 2]}[pod]
         assert ranks.run(place) == places[0]
     kill_pod = tfoo.on_caller(lambda: os.kill(os.getpid(), 9))
 

@@ -61,12 +61,12 @@ HARMLESS = {
         import corpus
     ''',
     "data is read once": """
-        from torchfoo._mirror import contents
+        from torchfoo._mirror import birthmarks
         module("clips", "import numpy\\nCLIPS, KNOWN = [numpy.ones(9) for _ in range(99)], {}")
         module("later", "import clips\\nfrom clips import *\\nFIRST = KNOWN['x'] = CLIPS[0]")
         import clips
         read = []
-        monkeypatch.setattr(contents, "_digest_memory", lambda *args: read.append(args))
+        monkeypatch.setattr(birthmarks, "_sample", lambda *args: read.append(args))
         import later
         assert read == []
     """,
@@ -79,7 +79,7 @@ def test_the_import_hook_is_harmless(case):
         run(HARMLESS[case])
         from torchfoo._mirror.mirror import MIRROR
 
-        assert all(each.record for each in MIRROR.imports.values() if each.module_id)
+        assert all(each.is_marked for each in MIRROR.imports.values() if each.module_id)
 
 
 @pytest.mark.gpu

@@ -17,7 +17,7 @@ from torchfoo._world.invocation import Call
 CPU = torch.device("cpu")
 SERVER = """
 import pickle, sys, types, torch
-from torchfoo._mirror.opener import CallOpener
+from torchfoo._mirror.opener import CallOpener, Wishes
 from torchfoo._pickling.parcel import to_bytes
 
 records, cpu, sys.modules["kept"] = [], torch.device("cpu"), types.ModuleType("kept")
@@ -26,7 +26,7 @@ while source.peek(1):
     packed, value = pickle.load(source)
     try:
         opener.prepare(packed, False)
-        call = opener.open(packed, cpu)
+        call = opener.open(packed, cpu, Wishes()).call
         extra = [opener.unpack(value, cpu)] if value else []
         answer = call.func(*call.args, *extra)
     except Exception as error:
@@ -45,11 +45,12 @@ class Rank:
         self.process = subprocess.Popen(command, stdin=-1, stdout=-1, env=env)
 
     def run(self, func, *args, send=None):
-        packed = self.packer.pack_call(Call(func, args, {}))
+        packed, _ = self.packer.pack_call(Call(func, args, {}))
         packed = packed._replace(parcel=Parcel(to_bytes(packed.parcel)))
         self.process.stdin.write(pickle.dumps((packed, send and self.packer.pack(send))))
         self.process.stdin.flush()
         answer, self.records = pickle.load(self.process.stdout)
+        self.packer.confirm(missed=())
         if isinstance(value := self.packer.unpack(Parcel(answer)), Exception):
             raise value
         return value

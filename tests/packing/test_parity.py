@@ -68,17 +68,18 @@ def test_what_an_import_works_out_stays_the_ranks_own():
     assert found["ranks"][1] == (2, {"rank": 1, "lr": 0.5}, {"rank": 1, "lr": 0.5})
 
 
-def test_unchanged_state_and_unused_data_are_not_sent():
+def test_data_that_the_call_does_not_reach_is_not_sent():
     with parity.new_script() as script:
         found = script("""
-            module("data", "TABLE, WEIGHTS = list(range(10**5)), torch.ones(10**6)")
+            module("data", "N, TABLE, WEIGHTS = 1, list(range(10**5)), torch.ones(10**6)")
             import data
             DATA, ROWS = torch.ones(10**6), list(range(10**5))
             def unused(): return DATA, ROWS
-            def main(): return len(data.TABLE), globals()["unu" + str(1)]
+            def main(): return data.N, globals()["unu" + str(1)]
         """)
-        packed = CallPacker(True).pack_call(Call(found["main"], (), {}))
-    assert len(to_bytes(packed.parcel)) + len(packed.spares["__main__"][2]) < 50_000
+        packed, _ = CallPacker(True).pack_call(Call(found["main"], (), {}))
+    parcels = map(to_bytes, [packed.parcel, *packed.other_values])
+    assert sum(map(len, [*parcels, packed.modules, packed.spares["__main__"][2]])) < 50_000
 
 
 EARLY = """
@@ -129,7 +130,7 @@ def test_changes_travel_with_no_source_and_from_before_torchfoos_import(way):
 
 
 def test_an_optimizer_that_has_lost_its_model_is_named(recwarn):
-    train = tfoo.parallelize(2)(lambda model, optimizer: model)
+    train = tfoo.parallelize(2, in_place=False)(lambda model, optimizer: model)
     model = nn.Linear(1, 1)
     optimizer = torch.optim.SGD(model.parameters())
     model = train(model, optimizer)
@@ -182,7 +183,7 @@ def test_a_global_that_the_call_cannot_reach_never_fails_it():
                 assert ranks.run(app.rate) == 2
                 cases = (app.uses_shard, 2, "shape"), (app.uses_cache, None, "no num")
                 for func, own, words in cases:
-                    words = f"changed app.* keeps its own.*{words}"
+                    words = f"caller's app.* keeps its own.*{words}"
                     with pytest.warns(RuntimeWarning, match=words) as told:
                         assert ranks.run(func) == own
                     assert len(told) == 1
@@ -215,34 +216,60 @@ def main(): return data.read()
 ''')
 
 
-def test_a_text_that_each_import_works_out_anew_is_named_once():
+def test_what_an_import_names_anew_is_the_callers_beside_what_is_the_ranks_own():
     with parity.new_script() as script:
         script('''
             module("place", "RANK = tfoo.get_rank()")
             module("derived", "from place import RANK\\nNAME = f'rank{RANK}'")
             module("paths", """
-                import pathlib, uuid
-                cfg, UNUSED = {"out": pathlib.Path(uuid.uuid4().hex)}, uuid.uuid4().hex
-                @tfoo.parallelize(2)
-                def work(): return cfg["out"]
+                import dataclasses, pathlib, uuid
+                import place
+                OUT = pathlib.Path(os.environ.get("NOT_SET", "runs"), uuid.uuid4().hex)
+                CODES, SHARE = torch.randn(3), torch.arange(4)[place.RANK :: 2]
+                @dataclasses.dataclass
+                class Config:
+                    rank: int = place.RANK
+                    run: str = dataclasses.field(default_factory=lambda: uuid.uuid4().hex)
+                cfg = Config()
+                def read(): return OUT, CODES.tolist(), cfg.run, cfg.rank, SHARE.tolist()
             """)
-            import derived, paths, pytest
+            import derived, paths
             with tfoo.Ranks(2) as ranks:
                 assert ranks.run(lambda: tfoo.all_gather(derived.NAME)) == ["rank0", "rank1"]
-                with pytest.warns(RuntimeWarning, match=r"own paths.cfg\\['out'\\], ") as told:
-                    assert ranks.run(paths.work) == ranks.run(paths.work) != paths.cfg["out"]
-                assert len(told) == 1
-                paths.cfg["out"] = "given"
-                assert ranks.run(paths.work) == "given"
+                second = lambda: tfoo.all_gather(paths.read())[1]
+                assert ranks.run(second) == (*paths.read()[:3], 1, [1, 3])
+                paths.cfg.rank = 7
+                paths.SHARE += 10
+                assert ranks.run(second)[3:] == (7, [10, 12])
+                paths.cfg.rank = 0
+                assert ranks.run(second)[3] == 1
+                assert ranks.run(lambda cfg: tfoo.all_gather(cfg.rank), paths.cfg) == [0, 0]
         ''')
+
+
+def test_what_an_import_reads_from_a_variable_that_differs_stays_the_ranks_own():
+    with parity.new_script() as script:
+        found = script('''
+            module("conf", """
+                def read(name): return os.getenv(name, "unset")
+                GIVEN = read("GIVEN")
+                OPTIONS = {"lr": 0.1}
+                if "LATER" in os.environ:
+                    OPTIONS.update(later=True)
+            """)
+            import conf
+            conf.OPTIONS["lr"] = 0.5
+            monkeypatch.setenv("LATER", "1")
+            read = lambda: (conf.GIVEN, conf.OPTIONS)
+            ranks = tfoo.launch(read, world_size=2, env={"GIVEN": "x"})
+        ''')
+    assert found["ranks"][1] == ("x", {"lr": 0.5, "later": True})
 
 
 def test_a_paused_generator_keeps_its_modes_and_globals():
     with parity.new_script() as script:
         script("""
-            module("conf", "LR = 1")
-            import conf
-            conf.LR, STEP = 2, 0
+            STEP = 0
             def modes():
                 autocast = torch.is_autocast_enabled("cpu")
                 return torch.is_grad_enabled(), torch.is_inference_mode_enabled(), autocast
@@ -250,15 +277,15 @@ def test_a_paused_generator_keeps_its_modes_and_globals():
                 global STEP
                 with mode():
                     while True:
-                        STEP, conf.LR = STEP + 1, 2 * conf.LR
-                        yield STEP, conf.LR, modes()
+                        STEP += 1
+                        yield STEP, modes()
             with tfoo.Ranks(2) as ranks:
                 first = ranks.run(train, torch.enable_grad)
                 second = ranks.run(train, torch.inference_mode)
                 for step in (1, 2, 3):
-                    assert next(first) == (step, 2 << step, (True, False, False))
-                    assert next(second) == (step, 2 << step, (False, True, False))
-                    assert ranks.run(lambda: (STEP, conf.LR, modes())) == (0, 2, modes())
+                    assert next(first) == (step, (True, False, False))
+                    assert next(second) == (step, (False, True, False))
+                    assert ranks.run(lambda: (STEP, modes())) == (0, modes())
                     with torch.inference_mode(), torch.autocast("cpu"):
                         assert ranks.run(modes) == modes()
         """)

@@ -2,6 +2,7 @@
 
 import random
 
+import likeness
 import parity
 import pytest
 
@@ -98,4 +99,5 @@ def test_ranks_see_a_random_module_as_the_caller_does(first_seed):
             for _ in range(6):
                 change(rng, script["m"])
                 func = script[rng.choice(["direct", "by_name"])]
-                assert ranks.run(func) == func(), (seed, source)
+                found = likeness.differences(ranks.run(func), func())
+                assert not found, seed

@@ -46,7 +46,7 @@ def test_ddp_gives_the_weights_of_one_process_and_leaves_the_callers_model(start
     model, data = Net(), torch.randn(8, 4)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
     before = copy.deepcopy(model.state_dict())
-    trained = tfoo.parallelize(2)(fit)(model, optimizer, data)
+    trained = tfoo.parallelize(2, in_place=False)(fit)(model, optimizer, data)
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
     assert type(trained) is Net
     assert trained.first.weight is trained.second.weight
@@ -71,7 +71,7 @@ def test_each_rank_has_its_own_copy_and_views_stay_tied(size):
         return base, view, array
 
     base, array = torch.zeros(size), numpy.zeros(size)
-    results = tfoo.launch(change, (base, base[4:8], array), world_size=2)
+    results = tfoo.launch(change, (base, base[4:8], array), world_size=2, in_place=False)
     for rank, (whole, view, changed) in enumerate(results):
         assert view.tolist() == [rank + 1] * 4
         assert changed.sum() == (rank + 1) * size
@@ -98,7 +98,7 @@ class Config:
 
 
 def test_many_kinds_of_value_make_the_round_trip():
-    echo = tfoo.parallelize(2)(lambda value: value)
+    echo = tfoo.parallelize(2, in_place=False)(lambda value: value)
     config = Config(Pair(1, Colour.RED))
     assert echo(config) == config
     assert echo(config).pair.b is Colour.RED
@@ -255,7 +255,7 @@ def test_a_large_model_behaves_as_an_ordinary_one():
         storage.resize_(storage.nbytes() * 2)
         return model
 
-    back = exercise(tfoo.parallelize(2)(exercise)(model)).to(torch.float64)
+    back = exercise(tfoo.parallelize(2, in_place=False)(exercise)(model)).to(torch.float64)
     torch.testing.assert_close(back[1].weight.float(), model[1].weight + 2)
     assert len(back.history) == 4 * MIB
 
@@ -286,7 +286,7 @@ def test_hundreds_of_shared_tensors_all_stay_shared():
 def test_thousands_of_tensors_need_few_descriptors():
     source = """
         tensors = [torch.full((20_000,), float(i)) for i in range(3000)]
-        echo = tfoo.parallelize(2)(lambda tensors: tensors)
+        echo = tfoo.parallelize(2, in_place=False)(lambda tensors: tensors)
         print(sum(t[0].item() for t in echo(tensors)) == sum(range(3000)))
     """
     done = script(source, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256)))

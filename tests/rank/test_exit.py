@@ -61,7 +61,7 @@ def test_what_is_left_open_ends_up_whole(start_method, capfd):
         void install(void) { atexit(hook); }
     """
     run("cc", "-shared", "-fPIC", "-o", "hook.so", write(source, "hook.c", prelude=""))
-    tfoo.launch(leave_writers_open)
+    tfoo.launch(leave_writers_open, in_place=False)
     with zipfile.ZipFile("a.zip") as archive, tarfile.open("a.tgz") as stream:
         assert archive.read("row") == stream.extractfile("row").read() == b"1"
     with shelve.open("shelf") as shelf:
@@ -160,7 +160,7 @@ def test_a_step_that_blocks_costs_neither_hooks_nor_files(block):
         KEPT.append(Metrics())
         block()
 
-    tfoo.launch(work, grace_period=1)
+    tfoo.launch(work, grace_period=1, in_place=False)
     assert (Path("hook").read_text(), Path("metrics").read_text()) == ("ran", "[1]!")
 
 

@@ -152,7 +152,7 @@ class Agent:
                 self._start(message)
             case messages.Drop() | messages.Surroundings() | messages.ResetGroup() if self.ranks:
                 self.ranks.send(message)
-            case messages.Pause() if self.ranks:
+            case messages.Pause() | messages.Fetch() | messages.Forget() if self.ranks:
                 self.ranks.send(message)
             case messages.Items() if self.ranks:
                 self.ranks.add_items(message)

@@ -33,8 +33,13 @@ class Services:
     """Every request gets one `Reply`, unless a signal breaks in. Only prompts are ever queued."""
 
     def __init__(
-        self, packer: CallPacker, signals: Signals, send: Callable[[int, Reply], None]
+        self,
+        packer: CallPacker,
+        signals: Signals,
+        send: Callable[[int, Reply], None],
+        before_callback: Callable[[], None],
     ) -> None:
+        self._before_callback = before_callback
         self._packer, self._signals, self._send = packer, signals, send
         self.prompts = PromptQueue()
         self._passed_over: set[str] = set()
@@ -80,6 +85,7 @@ class Services:
         """Whether the function has returned, and its value or exception."""
         try:
             args, kwargs = self._packer.unpack(question.arguments)
+            self._before_callback()
             return True, self._packer.pack(callbacks.find(question.token)(*args, **kwargs))
         except Interrupted:
             raise

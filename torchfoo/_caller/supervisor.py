@@ -4,6 +4,7 @@ import enum
 import logging
 import math
 import signal
+from collections.abc import Callable
 from typing import Any
 
 from torchfoo._caller.agents import Agents, refusal
@@ -54,7 +55,12 @@ class Supervisor:
     """
 
     def __init__(
-        self, options: Options, packer: CallPacker, output: OutputRelay, signals: Signals
+        self,
+        options: Options,
+        packer: CallPacker,
+        output: OutputRelay,
+        signals: Signals,
+        before_callback: Callable[[], None],
     ) -> None:
         self.state = State.NEW
         self.hostnames: list[str] = []  # by rank
@@ -65,7 +71,8 @@ class Supervisor:
         self.gave_up = False  # the last step was a map's, and its last items were interrupted
         self.agents = Agents(options, signals)
         self._options, self._output, self._signals = options, output, signals
-        self._services = Services(packer, signals, self.agents.send_to)
+        self._services = Services(packer, signals, self.agents.send_to, before_callback)
+        self._fetched: messages.Fetched | None = None
         self._packer = packer
         self._overstayed: set[int] = set()
         self._cautions: set[str] = set()  # those that have been given
@@ -89,6 +96,11 @@ class Supervisor:
     @property
     def ranks_by_host(self) -> list[int]:
         return [len(start.ranks) for start in self._starts]
+
+    @property
+    def first_rank(self) -> int:
+        """Of those that this process has started."""
+        return self.setup.rank
 
     @property
     def can_be_left(self) -> bool:
@@ -149,6 +161,21 @@ class Supervisor:
         if self.state is State.IDLE and self._reports.death:
             self._end(Stop(signal.SIGTERM))
         return self._reports.death
+
+    def fetch(self, request: messages.Fetch) -> messages.Fetched | None:
+        """For idle ranks. If they fail at it, or are stopped, they end."""
+        self._fetched = None
+        self.agents.send(request)
+        while self.state is State.IDLE and not (self._fetched or self._reports.death):
+            self._listen()
+        fetched, self._fetched = self._fetched, None
+        # A rank that has failed to gather leaves the others waiting for it.
+        is_broken = fetched is None or (fetched.error and request.gathers)
+        if is_broken and self.state is State.IDLE:
+            self._end(Stop(signal.SIGTERM))
+        if self.state is State.ENDING:
+            self._await_exits()
+        return fetched
 
     def reset_group_if_broken(self) -> bool:
         """For idle ranks. Their next step makes a new one."""
@@ -307,6 +334,9 @@ class Supervisor:
                 return self._output.record(message)
             case Request():
                 return self._serve(host, message)
+            case messages.Fetched():
+                self._fetched = self._fetched or message
+                return None
             case Resumed():
                 self._services.prompts.resumed(message)
             case Raised():

@@ -2,6 +2,7 @@
 
 import os
 import sys
+import threading
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -12,6 +13,7 @@ from torchfoo._caller.feed import Feed
 from torchfoo._caller.layout import Layout
 from torchfoo._caller.output import OutputRelay
 from torchfoo._caller.signals import Interrupted, Signals
+from torchfoo._caller.states import Arrival, CallStates
 from torchfoo._caller.supervisor import State, Supervisor
 from torchfoo._cluster import devices, environment
 from torchfoo._errors import LaunchError, debug, log, tell
@@ -21,17 +23,20 @@ from torchfoo._protocol import messages
 from torchfoo._protocol.messages import (
     CallMode,
     Exited,
+    Fetch,
     Raised,
     Resume,
     Returned,
     Submit,
     Surroundings,
 )
+from torchfoo._state.originals import Originals
 from torchfoo._watch.diagnosis import Cause, Lost, Reports, after_sigterm
 from torchfoo._watch.stuck import Stuck
 from torchfoo._world import callbacks
 from torchfoo._world.conclusion import conclude, error_of, stacks, why_ended
 from torchfoo._world.interface import (
+    NOT_GATHERED,
     NOT_UPDATED,
     REMADE,
     UNSURE,
@@ -42,7 +47,7 @@ from torchfoo._world.interface import (
     World,
     with_processes,
 )
-from torchfoo._world.invocation import Call, stateful_arguments
+from torchfoo._world.invocation import Call
 
 
 class SupervisedWorld(World):
@@ -53,6 +58,9 @@ class SupervisedWorld(World):
     - A failure ends the ranks, unless they are `reusable` and have all come back to idle.
     """
 
+    _supervisor_class = Supervisor
+    _is_one_of_several = False  # each host has a caller
+
     def __init__(self, layout: Layout, reusable: bool) -> None:
         if sys.platform == "win32":
             raise LaunchError(
@@ -60,13 +68,14 @@ class SupervisedWorld(World):
             )
         layout.meeting_request()  # refuses a bad MASTER_PORT
         self._layout, self._options, self._reusable = layout, layout.options, reusable
-        self._packer = CallPacker(layout.all_here, layout.is_one_rank)
+        self._packer = CallPacker(layout.all_here, layout.is_one_rank, reusable, self._options.env)
         self._signals = Signals()
         self._output = OutputRelay(self._options.show_ranks)
         self._supervisor: Supervisor | None = None
         self._restarts = 0
         self._restart_command: Submit | None = None
-        self._stateful: dict[int, list[Any]] = {}  # by call, the arguments for `in_place`
+        self._states = CallStates()
+        self._lock = threading.RLock()  # any thread's use of a tensor may fetch
         self._held_by_ranks: list[object] = []  # `on_caller` wrappers, which must outlive the call
         self._surroundings = SurroundingsTracker(layout)
         with_processes.add(self)
@@ -82,14 +91,17 @@ class SupervisedWorld(World):
             self._signals.__exit__()
 
     def submit(self, call: Call, mode: CallMode) -> Step:
+        mode = mode._replace(keeps_globals=self._reusable, per_host=self._is_one_of_several)
+
         def pack() -> Submit:
-            submit = Submit(self._pack_call(call), mode)
+            packed, originals = self._pack_call(call, mode.in_place)
+            submit = Submit(packed, mode._replace(in_place=originals is not None))
             if self._options.log_dir and mode.logged:
                 self._output.log_to(self._options.log_dir, getattr(call.func, "__name__", "call"))
             if self._options.max_restarts:
                 self._restart_command = submit
-            if mode.in_place:
-                self._stateful[mode.number] = list(stateful_arguments(call))
+            if originals:
+                self._states.add(mode, originals)
             return submit
 
         if failure := self._pause_map():
@@ -102,10 +114,18 @@ class SupervisedWorld(World):
             return failure
         if how != "send":  # no restart after `throw` or `close`
             self._restart_command = None
-        step = self._step(lambda: Resume(mode, how, self._packer.pack(value)), mode)
-        if how == "close":
-            self._stateful.pop(mode.number, None)
-        return step
+        mode = mode._replace(per_host=self._is_one_of_several)
+
+        def pack() -> Resume:
+            sent = self._packer.pack(value)
+            edits = self._states.edits_for_ranks(mode)
+            return Resume(mode, how, sent, self._packer.pack(edits) if edits else None)
+
+        try:
+            return self._step(pack, mode)
+        finally:
+            if how == "close":
+                self._states.drop(mode)
 
     def new_feed(self, mode: CallMode, most: int) -> Feed:
         """For the map that has just been submitted."""
@@ -159,6 +179,7 @@ class SupervisedWorld(World):
 
     def close(self) -> None:
         self.ended, self._restart_command = self.ended or "they were closed", None
+        self._states.drop_all()
         if self.is_inherited or sys.is_finalizing():  # then an exit hook has closed them
             return
         with self._signals, suppress(Interrupted):  # Ctrl-C itself is raised on the way out
@@ -175,7 +196,7 @@ class SupervisedWorld(World):
 
         With no command, this goes on following a map's step.
         """
-        with self._signals:
+        with self._lock, self._signals:
             try:
                 step = self._run(self._signals.interruptible(pack), mode)
                 while isinstance(step, Failure) and self._may_restart(step.error):
@@ -189,8 +210,10 @@ class SupervisedWorld(World):
             if interrupt := self._signals.take_interrupt():
                 step = Failure(interrupt)
             # A generator that has failed is yet to be closed, which brings its state.
-            if isinstance(step, Success) or not mode.streams:
-                self._stateful.pop(mode.number, None)
+            if isinstance(step, Success) or not mode.streams or self.ended:
+                self._states.drop(mode)
+            elif isinstance(step, Paused):
+                self._states.pause(mode, self._fetch)
             if self._supervisor:
                 self._supervisor.cause = None  # it may hold a file
             return step
@@ -203,30 +226,121 @@ class SupervisedWorld(World):
         if command:
             self._output.begin(len(supervisor.hostnames))
             supervisor.begin(command, recall=self._reusable or mode.in_place)
-        reports = supervisor.follow()
+        with self._states.running(mode):
+            reports = supervisor.follow()
         if reports is None or (supervisor.gave_up and supervisor.state is State.IDLE):
             return Paused([], [])
         try:
-            self._apply_effects(reports, mode)
-            return self._conclude(supervisor, reports, mode)
+            self._apply_effects(reports, is_a_call=isinstance(command, Submit))
+            first = reports.outcomes.get(supervisor.first_rank)
+            arrival = self._states.arrival(mode, first.effects.changes if first else None)
+            step = self._conclude(supervisor, reports, mode, arrival)
+            if not (isinstance(step, Failure) and self._may_restart(step.error)):
+                self._take_state(reports, mode, step, arrival)
+            return step
         finally:
             reports.outcomes.clear()  # their files would live as long as the user's traceback
             reports.failures.clear()
             reports.raised.clear()
 
-    def _pack_call(self, call: Call) -> messages.PackedCall:
-        return self._packer.pack_call(call)
+    def _take_state(self, reports: Reports, mode: CallMode, step: Step, arrival: Arrival) -> None:
+        """Make rank 0's changes in the caller's objects, however the step has ended."""
+        assert self._supervisor
+        error = step.error if isinstance(step, Failure) else None
+        own = reports.outcomes.get(self._supervisor.first_rank)
+        notes = arrival.apply(is_paused=isinstance(own, Returned) and own.yielded)
+        # Rank 0 speaks for all, since the callers of several hosts must act alike.
+        changes = reports.outcomes[0].effects.changes if 0 in reports.outcomes else None
+        has_shards = changes is not None and changes.has_shards
+        if has_shards and isinstance(step, Success):
+            notes += self._fetch_last(mode)
+        else:
+            if has_shards and error:
+                notes.append(NOT_GATHERED)
+            if any(each.effects.awaits_fetch for each in reports.outcomes.values()):
+                self._forget(mode)
+        tell(notes, error)
+
+    def _forget(self, mode: CallMode) -> None:
+        if self._supervisor and self._supervisor.state is State.IDLE:
+            self._supervisor.agents.send(messages.Forget(mode.number))
+
+    def _fetch_last(self, mode: CallMode) -> list[str]:
+        """The call has ended well, so a failure here is only a warning."""
+        try:
+            changes = self._ask_for_state(Fetch(mode.number, gathers=True, is_last=True))
+        except RuntimeError as error:
+            return [f"a sharded model couldn't be gathered into the caller's: {error}"]
+        return self._states.arrival(mode, changes).apply(is_paused=False, is_gathered=True)
+
+    def _fetch(self, mode: CallMode) -> None:
+        """The caller is about to use an object of a generator that is paused."""
+        with self.turn_to_fetch(), self._lock:
+            if not self._states.is_stale(mode):  # another thread has fetched meanwhile
+                return
+            if self._states.is_running(mode) or self.is_inherited:
+                self._states.unmark(mode)  # `on_caller`, or a fork, has the state of the last fetch
+                return
+            if self._states.is_running(None):
+                raise RuntimeError(
+                    "this object belongs to a paused generator, whose state can't be fetched "
+                    "while its ranks are busy with the call that this is a part of"
+                )
+            if failure := self._pause_map():
+                raise failure.error
+            self._states.unmark(mode)
+            with self._signals:
+                notes = self._fetch_paused(mode)
+        tell(notes, None)
+
+    def _fetch_paused(self, mode: CallMode) -> list[str]:
+        changes = self._ask_for_state(Fetch(mode.number, gathers=False, is_last=False))
+        notes = self._states.arrival(mode, changes).apply(is_paused=True)
+        if not changes.has_shards:
+            return notes
+        if mode.per_host:
+            raise RuntimeError(
+                "a sharded model can't be fetched from a paused generator under a launcher with "
+                "workers_per_host, since every host would have to ask at once. Gather it in the "
+                "function, and yield that"
+            )
+        changes = self._ask_for_state(Fetch(mode.number, gathers=True, is_last=False))
+        return notes + self._states.arrival(mode, changes).apply(is_paused=True, is_gathered=True)
+
+    def _ask_for_state(self, request: Fetch) -> messages.Changes:
+        self.check_open()
+        assert self._supervisor
+        fetched = self._supervisor.fetch(request)
+        if self._supervisor.state is not State.IDLE:
+            self.ended = "they failed, or were stopped, as they sent their state"
+            self._supervisor.close()
+        if fetched is None or fetched.changes is None:
+            reason = fetched.error if fetched else self.ended
+            raise RuntimeError(f"the ranks' state can't be fetched: {reason}")
+        return fetched.changes
+
+    def _pack_call(
+        self, call: Call, in_place: bool
+    ) -> tuple[messages.PackedCall, Originals | None]:
+        return self._packer.pack_call(call, in_place)
 
     def _new_supervisor(self) -> Supervisor:
-        return Supervisor(self._options, self._packer, self._output, self._signals)
+        about = self._options, self._packer, self._output, self._signals
+        return self._supervisor_class(*about, self._states.before_callback)
 
-    def _conclude(self, supervisor: Supervisor, reports: Reports, mode: CallMode) -> Step:
+    def _conclude(
+        self, supervisor: Supervisor, reports: Reports, mode: CallMode, arrival: Arrival
+    ) -> Step:
+        def unpack(parcel: messages.Parcel) -> Any:
+            is_with_changes = parcel == messages.WITH_CHANGES
+            return arrival.value() if is_with_changes else self._packer.unpack(parcel)
+
         cause, hostnames = self._cause(supervisor, reports), supervisor.hostnames
-        about = self._packer.unpack, supervisor.setup.timeout, self._output.log_file
+        about = unpack, supervisor.setup.timeout, self._output.log_file
         step = conclude(reports, cause, hostnames, *about)
         error = step.error if cause and isinstance(step, Failure) else None
         debug("the step ends with %s", repr(error)[:200] if error else type(step).__name__)
-        # A generator that is paused in rank 0 gives its `in_place` state only as it is closed.
+        # A generator that is paused in rank 0 gives its state only as it is closed.
         wanted = self._reusable or (mode.streams and (mode.in_place or error is None))
         goes_on = wanted and supervisor.state is State.IDLE
         notes = []
@@ -244,24 +358,25 @@ class SupervisedWorld(World):
 
     def _doubts(self, supervisor: Supervisor, reports: Reports, mode: CallMode) -> list[str]:
         """What the user must know of the weights that a call has left, if it was cut short."""
-        first, wanted = reports.outcomes.get(0), self._stateful.get(mode.number)
+        first = reports.outcomes.get(supervisor.first_rank)
+        wanted = self._states.is_expected(mode)
         paused = isinstance(first, Returned) and first.yielded  # they come as it is closed
-        if wanted and not paused and not (first and first.effects.states):
+        if wanted and not paused and not (first and first.effects.changes):
             return [] if reports.starting else [NOT_UPDATED]
         on_gpus = supervisor.setup.backend == "none" or devices.uses_nccl(supervisor.setup.backend)
         return [UNSURE] * bool(supervisor.aborted and on_gpus and (self._reusable or wanted))
 
-    def _apply_effects(self, reports: Reports, mode: CallMode) -> None:
-        """What the ranks leave behind in the caller, however the call has ended."""
+    def _apply_effects(self, reports: Reports, is_a_call: bool) -> None:
+        """What the ranks leave behind in the caller, however the step has ended."""
+        outcomes = reports.outcomes.values()
+        has_failed_early = any(each.stage == "start" for each in reports.raised.values())
+        if is_a_call and reports.all_reported and not has_failed_early:
+            self._packer.confirm({name for each in outcomes for name in each.effects.missed})
         tokens = {token for each in reports.outcomes.values() for token in each.effects.callbacks}
         self._held_by_ranks = [callbacks.by_token.get(token) for token in tokens]
-        if first := reports.outcomes.get(0):
-            if first.effects.random:
-                self._packer.streams.go_on_from(first.effects.random)
-            if first.effects.states:
-                states = self._packer.unpack(first.effects.states)
-                for target, state in zip(self._stateful.get(mode.number, ()), states, strict=False):
-                    target.load_state_dict(state)
+        first = reports.outcomes.get(0)
+        if first and first.effects.random:
+            self._packer.streams.go_on_from(first.effects.random)
 
     def _cause(self, supervisor: Supervisor, reports: Reports) -> Cause | BaseException | None:
         """Why the step has failed, if it has."""
@@ -297,7 +412,8 @@ class SupervisedWorld(World):
         self._restarts += 1
         limit, cause = self._options.max_restarts, error.__cause__ or error
         log.warning("Restarting all ranks (%d of %d), because %s", self._restarts, limit, cause)
-        return self._restart_command
+        written = self._states.restart(self._restart_command.mode)
+        return self._restart_command._replace(written=written)
 
 
 class SurroundingsTracker:

@@ -9,7 +9,7 @@ import torch
 from torch.utils.data import IterableDataset, Subset
 
 from torchfoo._cluster.devices import CPU
-from torchfoo._helpers import containers, transfer
+from torchfoo._helpers import containers, per_rank, transfer
 from torchfoo._helpers.collectives import all_gather, all_reduce
 from torchfoo._helpers.helpers import current_device, get_rank, get_world_size
 
@@ -27,12 +27,18 @@ def shard(data: Any) -> Any:
             "shard takes a sequence, tensor, array or map-style data set, whose items have "
             f"positions; this {type(data).__name__} has none"
         )
-    own = share_of(range(len(data)), get_rank(), get_world_size())
+    places = share_of(range(len(data)), get_rank(), get_world_size())
+    share = _cut(data, places)
+    per_rank.note_share(data, share)
+    return share
+
+
+def _cut(data: Any, places: range) -> Any:
     if isinstance(data, list | tuple | range | str | bytes | torch.Tensor | numpy.ndarray):
-        return data[own.start : own.stop]
+        return data[places.start : places.stop]
     if hasattr(data, "iloc"):  # pandas indexes by label
-        return data.iloc[own.start : own.stop]
-    return Subset(data, own)
+        return data.iloc[places.start : places.stop]
+    return Subset(data, places)
 
 
 def share_of(places: range, rank: int, world_size: int) -> range:

@@ -36,6 +36,7 @@ from torchfoo._protocol.messages import (
     Stack,
 )
 from torchfoo._protocol.progress import Progress
+from torchfoo._state.originals import Originals
 from torchfoo._watch.diagnosis import Cause, Lost, Reports
 from torchfoo._watch.stuck import Stuck
 from torchfoo._world.conclusion import cannot_unpickle
@@ -80,46 +81,6 @@ class FanOutLayout(Layout):
 
     def gpus_by_host(self, hellos: list[Hello]) -> list[int]:
         return [process.gpus for process in self.others.processes]
-
-
-class FanOutWorld(SupervisedWorld):
-    def __init__(self, layout: FanOutLayout, reusable: bool) -> None:
-        super().__init__(layout, reusable)
-        self._others: OtherHosts | None = layout.others
-
-    def _pack_call(self, call: Call) -> messages.PackedCall:
-        """No host starts a call unless all can, or their ranks would be in different calls."""
-        try:
-            packed = super()._pack_call(call)
-        except Exception:
-            with suppress(LaunchError):
-                self._hosts_that_failed(own_failure=True)
-            raise
-        if failed := self._hosts_that_failed(own_failure=False):
-            raise LaunchError(f"can't go on without {failed[0]}, which couldn't send this call")
-        return packed
-
-    def _hosts_that_failed(self, own_failure: bool) -> list[str]:
-        assert self._others
-        try:
-            failures = self._others.gather(own_failure)
-        except Interrupted:  # the others may have this vote, and go ahead
-            self.ended = "a call was cut short"
-            raise
-        hosts = zip(self._others.processes, failures, strict=True)
-        return [process.host for process, failed in hosts if failed]
-
-    def _new_supervisor(self) -> Supervisor:
-        return _FanOutSupervisor(self._options, self._packer, self._output, self._signals)
-
-    def close(self) -> None:
-        others, self._others = None if self.is_inherited else self._others, None
-        with self._signals, suppress(Interrupted):
-            try:
-                super().close()
-            finally:
-                if others:
-                    self._signals.interruptible(others.leave)
 
 
 class _FanOutSupervisor(Supervisor):
@@ -195,7 +156,9 @@ class _FanOutSupervisor(Supervisor):
         def repacked(parcel: Parcel | None) -> Parcel | None:
             return Parcel(freeze(self._packer.unpack(parcel))) if parcel else None
 
-        effects = outcome.effects._replace(states=repacked(outcome.effects.states))
+        changes = outcome.effects.changes  # they are for this host's objects alone
+        changes = changes and messages.Changes(messages.WITH_CHANGES, changes.has_shards)
+        effects = outcome.effects._replace(changes=changes)
         if isinstance(outcome, Returned):
             return outcome._replace(effects=effects, value=repacked(outcome.value))
         if isinstance(outcome, Raised):
@@ -238,3 +201,45 @@ class _FanOutSupervisor(Supervisor):
             for index in others.gone.keys() - self._lost:
                 self._lost.add(index)
                 super()._note(Lost(sum(others.workers[:index]), 1, others.gone[index]))
+
+
+class FanOutWorld(SupervisedWorld):
+    _supervisor_class = _FanOutSupervisor
+    _is_one_of_several = True
+
+    def __init__(self, layout: FanOutLayout, reusable: bool) -> None:
+        super().__init__(layout, reusable)
+        self._others: OtherHosts | None = layout.others
+
+    def _pack_call(
+        self, call: Call, in_place: bool
+    ) -> tuple[messages.PackedCall, Originals | None]:
+        """No host starts a call unless all can, or their ranks would be in different calls."""
+        try:
+            packed = super()._pack_call(call, in_place)
+        except Exception:
+            with suppress(LaunchError):
+                self._hosts_that_failed(own_failure=True)
+            raise
+        if failed := self._hosts_that_failed(own_failure=False):
+            raise LaunchError(f"can't go on without {failed[0]}, which couldn't send this call")
+        return packed
+
+    def _hosts_that_failed(self, own_failure: bool) -> list[str]:
+        assert self._others
+        try:
+            failures = self._others.gather(own_failure)
+        except Interrupted:  # the others may have this vote, and go ahead
+            self.ended = "a call was cut short"
+            raise
+        hosts = zip(self._others.processes, failures, strict=True)
+        return [process.host for process, failed in hosts if failed]
+
+    def close(self) -> None:
+        others, self._others = None if self.is_inherited else self._others, None
+        with self._signals, suppress(Interrupted):
+            try:
+                super().close()
+            finally:
+                if others:
+                    self._signals.interruptible(others.leave)

@@ -1,5 +1,6 @@
 """A call in a process that is one rank of a launcher's job."""
 
+import functools
 import importlib
 import os
 import socket
@@ -15,10 +16,10 @@ from torchfoo._cluster.clock import Clock
 from torchfoo._cluster.identity import LauncherRank
 from torchfoo._errors import WorkerError, WorkerStuckError, debug, tell, warn
 from torchfoo._group import placement, process_group
-from torchfoo._launcher import rendezvous
+from torchfoo._launcher import rendezvous, returned
 from torchfoo._launcher.peers import Peers
 from torchfoo._options import Options
-from torchfoo._pickling.parcel import freeze, unpack
+from torchfoo._pickling.parcel import freeze
 from torchfoo._private import pytorch
 from torchfoo._protocol.messages import CallMode, Effects, Outcome, Parcel, Quit, Raised, Returned
 from torchfoo._protocol.progress import Progress
@@ -87,10 +88,8 @@ class LauncherWorld(World):
             reports.note(each, 0, our_doing=each.rank != rank or peers.interrupter.has_interrupted)
         cause = self._cause(peers, reports, running.mode.number, how)
         is_own = cause.rank == rank if isinstance(cause, Raised) else not cause and error
-        step = conclude(reports, error if is_own else cause, peers.hosts, _unpack)
-        if rank > 0 and not cause and (states := reports.outcomes[0].effects.states):
-            for target, state in zip(running.stateful, _unpack(states), strict=False):
-                target.load_state_dict(state)
+        unpack = functools.partial(returned.unpack, running=running, rank=rank)
+        step = conclude(reports, error if is_own else cause, peers.hosts, unpack)
         is_broken = any(aborted for _, aborted in exchanged) or reports.has_knock_on
         if cause and (is_broken or not are_in_step(reports.progress.values())):
             tell(self._remake_group(), step.error if isinstance(step, Failure) else None)
@@ -114,10 +113,8 @@ class LauncherWorld(World):
                     waits.await_gpu("returned", awaits_all)
                     return Quit(rank, progress, Effects(), 0), error
                 waits.await_gpu("yielded" if yielded else "returned", awaits_all and not yielded)
-            gives_states = rank == 0 and running.stateful and not yielded
-            effects = Effects(states=Parcel(freeze(running.states())) if gives_states else None)
-            parcel = Parcel(freeze(value)) if rank == 0 or running.mode.gather else None
-            return Returned(rank, progress, effects, parcel, yielded), None
+            parcel = returned.pack(value, running, rank)
+            return Returned(rank, progress, Effects(), parcel, yielded), None
         except BaseException as error:
             raised = describe_error(rank, error, "call", quickly=True)
             text = f"raised {raised.summary[:2000]}"
@@ -125,7 +122,7 @@ class LauncherWorld(World):
                 first = peers.announce(rank, text)
                 if first and is_knock_on(raised):
                     raise first from None
-                tell([UNSURE] * (running.mode.in_place and self._uses_nccl), error)
+                tell([UNSURE] * bool(returned.models_of(running) and self._uses_nccl), error)
                 raise
             if not peers.interrupter.has_interrupted:
                 peers.announce_trouble(rank, text)
@@ -228,10 +225,6 @@ class LauncherWorld(World):
             and not self._failed
         ):
             warn("destroying the process group took longer than grace_period, so it was aborted")
-
-
-def _unpack(parcel: Parcel) -> Any:
-    return unpack(parcel).parts[0]
 
 
 def _variables(

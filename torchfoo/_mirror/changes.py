@@ -1,147 +1,141 @@
-"""A change that the caller made to an imported object, and how a rank makes it too."""
+"""What the caller sends of its modules: edits of the user's own, and patches of installed ones."""
 
 import importlib
-import itertools
-from collections import OrderedDict, deque
-from collections.abc import Callable
 from contextlib import suppress
 from enum import Enum
-from types import GetSetDescriptorType, MemberDescriptorType, ModuleType
+from types import ModuleType
 from typing import Any, NamedTuple
 
-from torchfoo._mirror import contents
-from torchfoo._pickling.reducers import is_atom
-
-# A path is a module's name, and then steps. A step is an attribute's name, `(key,)` for an item,
-# or a position among a container's `members`.
-Path = tuple[Any, ...]
-_CONTAINERS = (OrderedDict, dict, list, tuple, set, frozenset, deque)
-# A metaclass can't get in the way of these.
-mro, class_dict, class_flags, weakref_offset = (
-    vars(type)[f"__{name}__"].__get__ for name in ("mro", "dict", "flags", "weakrefoffset")
-)
+from torchfoo._mirror.outline import Global, Path
+from torchfoo._state.parts import Mark
 
 
-class Mark(Enum):
-    ABSENT = "in place of a value: there is no such attribute or item"
-    CONTENTS = "in place of a step: all that a list, a tensor or the like holds"
+class Twin(NamedTuple):
+    """Names the object that a rank's own import has made."""
+
+    path: Path
+    class_name: str
+
+
+Key = Twin | int
+
+
+class Signal(Enum):
+    AS_IMPORTED = "in place of a value: what the rank's own import had put there"
+    CACHED = "in place of a step: the values in the one object that a cached function holds"
+
+
+class Reference(NamedTuple):
+    """In place of a value: the object that has this key."""
+
+    key: Key
+
+
+class ModuleEdit(NamedTuple):
+    root: Global  # under which the object is
+    key: Key
+    step: Any
+    value: Any
+    as_imported: bool  # so that it yields to what the rank's import has worked out for itself
+
+
+class Introduction(NamedTuple):
+    """Gives an object that has come by value the number by which later edits name it."""
+
+    number: int
+    obj: Any
+
+
+class ModuleValues(NamedTuple):
+    """What a call says of the user's modules, beside the edits that are in its parcels."""
+
+    plain: list[ModuleEdit]
+    in_the_call: list[Global]  # those that depend on the call's own parcel
+    in_others: list[list[Global]]  # likewise, for each of the other parcels
+    used: list[Global]  # the user is told if a rank can't take one of these
+    watched: list[Key]  # rank 0's changes to these objects come back
+    forgotten: list[int]  # the numbers of objects that have left the modules
+
+
+class Imports(NamedTuple):
+    """What a rank imports, and what it must know to tell its own values from the caller's."""
+
+    plug_ins: list[str]
+    # Each module's name, its import's number, the caller's changes that it may have read, and the
+    # variables that the caller has changed since.
+    modules: list[tuple[str, int, dict[tuple[Path, Any], Any], list[str]]]
+    differing: list[str]  # more variables that a rank doesn't share with the caller
+    gpus: int
+
+
+def name_of(path: Path) -> str:
+    """As the user would write it."""
+    name = path[0]
+    for step in path[1:]:
+        if type(step) is str:
+            name += f".{step}"
+        elif type(step) is tuple:
+            name += f"[{step[0]!r}]"
+        elif type(step) is int:
+            name += f"[{step}]"
+    return name
 
 
 class Change(NamedTuple):
+    """Of an installed module. Its steps are attributes' names, or `(key,)` for an item."""
+
     path: Path
     step: Any
     value: Any
 
     @property
     def name(self) -> str:
-        """As the user would write it."""
-        steps = [step for step in (*self.path[1:], self.step) if step is not Mark.CONTENTS]
-        words = (
-            f".{s}" if type(s) is str else f"[{s[0] if type(s) is tuple else s!r}]" for s in steps
-        )
-        return self.path[0] + "".join(words)
+        return name_of((*self.path, self.step))
 
 
-def container_base(kind: type) -> Any:
-    """Its built-in base. Going through that runs none of a subclass's code."""
-    return next((base for base in _CONTAINERS if issubclass(kind, base)), None)
-
-
-def members(container: Any, base: Any) -> list[Any]:
-    """Of a dict, its keys and values by turns."""
-    if issubclass(base, dict):
-        # An `OrderedDict` hashes its keys as it lists them, which may run their code.
-        base = base if all(map(is_atom, dict.keys(container))) else dict
-        return list(itertools.chain.from_iterable(base.items(container)))
-    return list(base.__iter__(container))
-
-
-def follow(obj: Any, steps: Path, take_step: Callable[[Any, Any], Any]) -> Any:
-    for step in steps:
-        if (obj := take_step(obj, step)) is Mark.ABSENT:
-            break
-    return obj
-
-
-def find(path: Path, *default: Any) -> Any:
-    """In a rank: the object that its own import made."""
-    try:
-        if (obj := follow(importlib.import_module(path[0]), path[1:], read)) is Mark.ABSENT:
-            raise ImportError(f"this rank's import made no {Change(path, Mark.CONTENTS, 0).name}")
-    except ImportError:
-        if not default:
-            raise
-        return default[0]
+def find(path: Path) -> Any:
+    obj = importlib.import_module(path[0])
+    for step in path[1:]:
+        obj = read(obj, step)
+        if obj is Mark.ABSENT:
+            raise LookupError(f"this rank has no {name_of(path)}")
     return obj
 
 
 def read(owner: Any, step: Any) -> Any:
-    kind = type(owner)
-    with suppress(AttributeError, LookupError, TypeError, ValueError):
-        if type(step) is str:
-            if issubclass(kind, type):
-                return vars(owner)[step]
-            get = getattr if issubclass(kind, ModuleType) else object.__getattribute__
-            return get(owner, step)
-        base = container_base(kind)
-        if step is Mark.CONTENTS:
-            found = contents.of(kind)
-            return found.read(owner) if found else members(owner, base)
-        if type(step) is int:
-            is_indexed = base in (list, tuple, deque)
-            return base.__getitem__(owner, step) if is_indexed else members(owner, base)[step]
-        if base is set:
+    with suppress(AttributeError, LookupError):
+        if type(step) is tuple and isinstance(owner, set):
             return True if step[0] in owner else Mark.ABSENT
-        return dict.get(owner, step[0], Mark.ABSENT) if base else owner[step[0]]
-    return Mark.ABSENT
-
-
-def peek(owner: Any, step: Any) -> Any:
-    """`read`, but it runs none of the user's code. Even `inspect.getattr_static` may run some."""
-    if type(step) is not str:
-        return read(owner, step) if container_base(type(owner)) else Mark.ABSENT
-    if issubclass(type(owner), type):
-        return class_dict(owner).get(step, Mark.ABSENT)
-    namespace = _read_slot(owner, "__dict__")
-    if issubclass(type(namespace), dict) and dict.__contains__(namespace, step):
-        return dict.__getitem__(namespace, step)
-    return _read_slot(owner, step)
-
-
-def _read_slot(owner: Any, name: str) -> Any:
-    for cls in mro(type(owner)):
-        slot = class_dict(cls).get(name)
-        if type(slot) is GetSetDescriptorType or type(slot) is MemberDescriptorType:
-            with suppress(AttributeError, ValueError):  # it is empty
-                return slot.__get__(owner)
+        if type(step) is tuple:
+            return owner.get(step[0], Mark.ABSENT)
+        if isinstance(owner, type):
+            return vars(owner)[step]
+        if type(owner) is ModuleType:  # its `__getattr__` may do much
+            return vars(owner)[step]
+        if isinstance(owner, ModuleType):
+            return getattr(owner, step)
+        return object.__getattribute__(owner, step)
     return Mark.ABSENT
 
 
 def write(owner: Any, step: Any, value: Any) -> None:
-    """Skips the owner's own `__setattr__` and `__setitem__`: they have run in the caller."""
-    remove, base = value is Mark.ABSENT, container_base(type(owner))
+    """Skips the owner's own `__setattr__`, which has run in the caller."""
+    remove = value is Mark.ABSENT
     if remove and read(owner, step) is Mark.ABSENT:
         return
-    if step is Mark.CONTENTS:
-        _write_contents(owner, base, value)
-    elif type(step) is str:
-        base = type if isinstance(owner, type) else object
+    if type(step) is str:
+        base: Any = type if isinstance(owner, type) else object
         if isinstance(owner, ModuleType):  # torch's configuration keeps its values elsewhere
             base = type(owner)
-        base.__delattr__(owner, step) if remove else base.__setattr__(owner, step, value)
-    elif base is set:
-        owner.remove(step[0]) if remove else owner.add(step[0])
+        if remove:
+            base.__delattr__(owner, step)
+        else:
+            base.__setattr__(owner, step, value)
+    elif isinstance(owner, set) and remove:
+        owner.remove(step[0])
+    elif isinstance(owner, set):
+        owner.add(step[0])
+    elif remove:
+        del owner[step[0]]
     else:
-        base.__delitem__(owner, step[0]) if remove else base.__setitem__(owner, step[0], value)
-
-
-def _write_contents(owner: Any, base: Any, value: Any) -> None:
-    if found := contents.of(type(owner)):
-        found.write(owner, value)
-        return
-    base.clear(owner)
-    if issubclass(base, dict):
-        for key, item in zip(value[::2], value[1::2], strict=True):
-            base.__setitem__(owner, key, item)
-    else:
-        (set.update if base is set else base.extend)(owner, value)
+        owner[step[0]] = value

@@ -37,7 +37,7 @@ def capture() -> dict[str, Any]:
     handlers = {name: logger.handlers for name, logger in used.items() if logger.handlers}
     return {
         "logger levels": {name: (g.level, g.propagate, g.disabled) for name, g in used.items()},
-        "log handlers": {name: min(map(_least_level, each)) for name, each in handlers.items()},
+        "log handlers": {name: _least_level(each) for name, each in handlers.items()},
         # A rank's import of the module that opens one of these would empty it.
         "log files": [
             handler.baseFilename
@@ -48,8 +48,12 @@ def capture() -> dict[str, Any]:
     }
 
 
-def _least_level(handler: logging.Handler) -> int:
-    return _NEVER if type(handler) is logging.NullHandler else handler.level
+def _least_level(handlers: list[logging.Handler]) -> int:
+    least = _NEVER
+    for handler in handlers:
+        if handler.level < least and type(handler) is not logging.NullHandler:
+            least = handler.level
+    return least
 
 
 def _signature(handler: logging.Handler) -> tuple[str, str]:

@@ -3,26 +3,24 @@
 import dataclasses
 import itertools
 import os
+import re
 import sys
 import threading
+from contextlib import suppress
 from importlib.machinery import ModuleSpec, PathFinder
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 from torchfoo._errors import debug, warn
-from torchfoo._mirror import literals
+from torchfoo._mirror.birthmarks import Birthmarks, mark_of
 from torchfoo._mirror.changes import Change
+from torchfoo._mirror.outline import Path
 from torchfoo._mirror.patches import Patches, RunningCode
 from torchfoo._mirror.random_state import CudaState
-from torchfoo._mirror.records import Comparison, Depth, Homes, Reader, Record
 from torchfoo._mirror.spares import Spares
 from torchfoo._pickling import scripts
 from torchfoo._pickling.reducers import is_atom
 from torchfoo._private import cpython
-
-# An import starts with a look at the other modules, since it may read what the caller has changed
-# in them. To keep that quick, it looks at only so many references in each. And only the script's
-# first imports look at all modules; the rest look at the latest.
-_MOST_REFERENCES, _THOROUGH_IMPORTS, _LATEST_MODULES = 5000, 32, 16
 
 
 @dataclasses.dataclass
@@ -30,10 +28,15 @@ class Import:
     """One of the user's own modules."""
 
     number: int  # a reload gets a new one
-    preceded_by: list[Change]  # plain values that the caller had changed, which it may have read
-    module_id: int | None = None  # these two are set as the import ends
-    record: Record | None = None
-    is_late: bool = False  # it had ended before torchfoo saw it
+    environment: dict[Any, Any]  # as it began
+    named: list[str]  # the earlier modules of the user's that its source names
+    libraries: list[str]  # the other modules that it imports names from
+    # Plain values that the caller had changed in the named modules, and that it may have read.
+    preceded_by: dict[tuple[Path, Any], Any]
+    module_id: int | None = None  # the rest is set as the import ends
+    foreign: set[str] = dataclasses.field(default_factory=set)  # globals that are libraries'
+    new_code: list[CodeType] | None = None  # its functions', until a call has looked for patches
+    is_marked: bool = False
     is_new: bool = True  # no call has been packed since
 
 
@@ -47,12 +50,14 @@ class Mirror:
     def __init__(self) -> None:
         self.lock = threading.RLock()
         self.imports: dict[str, Import] = {}  # in the order that they started
-        self.homes, self.code, self.cuda = Homes(), RunningCode(), CudaState()
+        self.birthmarks = Birthmarks()
+        self.code = RunningCode()
+        self.cuda = CudaState()
         self.spares: dict[str, Spares] = {}  # by script
         self._patches: Patches | None = None
-        self._numbers, self._outermost = itertools.count(), itertools.count()
-        self._running: set[str] = set()  # the imports that are under way
-        self._untouched: list[str] = []  # modules that only those imports can have changed
+        self._numbers = itertools.count()
+        self._environment: dict[Any, Any] = {}  # at the last import. Most imports share it.
+        self._by_last_name: dict[str, set[str]] = {}
         self._seen: set[str] = set()  # the modules that `_catch_up` has looked at
         self._seen_count = 0  # the size of `sys.modules` then
 
@@ -73,61 +78,71 @@ class Mirror:
             cpython.report_import(spec, self._on_import, is_reload=target is not None)
         return spec
 
-    def _on_import(self, name: str, is_starting: bool) -> None:
+    def _on_import(self, spec: ModuleSpec, is_starting: bool) -> None:
         try:
-            self._start(name) if is_starting else self._end(name)
+            if is_starting:
+                self._start(spec)
+            else:
+                self._end(spec.name)
         except Exception:  # the import must go on as it would without torchfoo
-            debug("can't record the module %s", name, exc_info=True)
+            debug("can't mark the module %s", spec.name, exc_info=True)
 
-    def _start(self, name: str) -> None:
-        self._forget(name)
-        is_outermost, others = not self._running, list(self.imports)
-        self._running.add(name)
-        self.imports[name] = entry = Import(next(self._numbers), [])
-        if not is_outermost or next(self._outermost) >= _THOROUGH_IMPORTS:
-            others = others[-_LATEST_MODULES:]
-        looks = {other: self._looks_unchanged(other) for other in others}
-        if is_outermost:
-            self._untouched = [other for other, unchanged in looks.items() if unchanged]
-        for other, unchanged in looks.items():
-            if unchanged is False:
-                entry.preceded_by += self._plain_changes(other)
+    def _start(self, spec: ModuleSpec) -> None:
+        self._forget(spec.name)
+        entry = self._new_entry(spec)
+        for name in entry.named:
+            for birthmark, step, value in self.birthmarks.changes_near_the_top(name):
+                # Of other values only the fact is kept, so that nothing stays alive.
+                entry.preceded_by[birthmark.path, step] = value if is_atom(value) else ...
+
+    def _new_entry(self, spec: ModuleSpec) -> Import:
+        source = ""
+        with suppress(OSError, AttributeError):
+            source = spec.loader.get_data(spec.origin).decode("latin-1")  # type: ignore[union-attr]
+        words = self._by_last_name.keys() & re.findall(r"\w+", source)
+        named = [name for word in words for name in self._by_last_name[word]]
+        libraries = re.findall(r"\bfrom +([\w.]+) +import\b", source)
+        environment = cpython.raw_environment()
+        if environment != self._environment:
+            self._environment = environment
+        entry = Import(next(self._numbers), self._environment, named, libraries, {})
+        self.imports[spec.name] = entry
+        self._by_last_name.setdefault(spec.name.rpartition(".")[2], set()).add(spec.name)
+        return entry
 
     def _end(self, name: str) -> None:
-        self._running.discard(name)
-        if name in self.imports and scripts.is_own_module(name, finished=True):
-            self.record(name)
-            self._untouched += [name] if self._running else []
-        else:  # the import failed
-            self._forget(name)
-        # What one import does to other modules, such as filling a registry, a rank's does too.
-        while self._untouched and not self._running:
-            if self._looks_unchanged(other := self._untouched.pop()) is False:
-                self.record(other)
+        if name not in self.imports or not scripts.is_own_module(name, finished=True):
+            self._forget(name)  # the import has failed
+            return
+        entry = self.imports[name]
+        self._mark(entry, sys.modules[name])
+        # What this import has done to other modules, a rank's does too.
+        for other in self._named_at_the_end(entry, sys.modules[name]):
+            for birthmark, step, value in self.birthmarks.changes_near_the_top(other):
+                before = entry.preceded_by.get((birthmark.path, step), entry)
+                if before is not ... and mark_of(before) != mark_of(value):
+                    birthmark.marks[step] = mark_of(value)
 
-    def _looks_unchanged(self, name: str) -> bool | None:
-        entry, module = self.imports.get(name), sys.modules.get(name)
-        if not (entry and entry.record and entry.module_id == id(module)):
-            return None
-        return entry.record.looks_unchanged(module, _MOST_REFERENCES)
+    def _named_at_the_end(self, entry: Import, module: ModuleType) -> set[str]:
+        """With those that its own import has brought in."""
+        held = {value.__name__ for value in vars(module).values() if type(value) is ModuleType}
+        return {*entry.named, *entry.libraries, *held} & self.imports.keys() - {module.__name__}
 
-    def _plain_changes(self, name: str) -> list[Change]:
-        """Those that need no import to be unpickled, and so can be made ahead of one."""
-        record: Any = self.imports[name].record
-        reader, module = Reader(self.homes), sys.modules[name]
-        roots = {**record.top.parts, **reader.parts(module)}
-        found = (f for r in roots for f in Comparison(reader, record, module, r, Depth.NONE).found)
-        return [each.change for each in found if is_atom(each.change.value)]
-
-    def record(self, name: str) -> None:
-        entry, module = self.imports[name], sys.modules[name]
+    def _mark(self, entry: Import, module: ModuleType) -> None:
         entry.module_id = id(module)
-        entry.record = Record(name, module, self.homes, entry.record)
+        for name in entry.libraries:
+            if scripts.origin(name) != "user" and name in sys.modules:
+                theirs = getattr(sys.modules[name], "__dict__", {})
+                entry.foreign.update(
+                    key for key, value in vars(module).items() if theirs.get(key, entry) is value
+                )
+        nodes = self.birthmarks.take(module, entry.foreign)
+        entry.new_code = [node.obj.__code__ for node in nodes if type(node.obj) is FunctionType]
+        entry.is_marked = True
 
     def _forget(self, name: str) -> None:
-        entry = self.imports.pop(name, None)
-        for key in entry.record.homes if entry and entry.record else ():
-            self.homes.by_id.pop(key, None)
+        self.imports.pop(name, None)
+        self.birthmarks.forget(name)
 
     def _catch_up(self) -> None:
         """Take in the modules that were imported before torchfoo, or not through the hook."""
@@ -143,36 +158,32 @@ class Mirror:
         self._seen.update(new)
         own = [name for name in new if scripts.is_own_module(name, finished=True)]
         for name in sorted(own, key=lambda name: cpython.is_importing(sys.modules[name])):
-            is_running = cpython.is_importing(module := sys.modules[name])
-            self.imports[name] = Import(next(self._numbers), [], is_late=not is_running)
-            if is_running and module.__spec__:
-                self._running.add(name)
-                cpython.report_import(module.__spec__, self._on_import, is_reload=False)
+            spec = sys.modules[name].__spec__
+            assert spec
+            self._new_entry(spec)
+            if cpython.is_importing(sys.modules[name]):
+                cpython.report_import(spec, self._on_import, is_reload=False)
             else:
-                self._on_import(name, is_starting=False)
-        self._untouched.clear()
+                self._on_import(spec, is_starting=False)
 
     def imports_for_call(self) -> dict[str, Import]:
         """The finished imports, brought up to date."""
         self._catch_up()
         imports = {name: entry for name, entry in self.imports.copy().items() if entry.module_id}
-        early: list[Change] = []
         for name, entry in imports.items():
-            is_new, entry.is_new = entry.is_new, False
-            if is_new and not entry.record:
-                warn(f"the ranks miss any change to the module {name}, which couldn't be recorded")
-            if not (is_new and entry.record):
+            if not entry.is_new:
                 continue
-            self.code.words |= entry.record.words  # one of its functions may have made a patch
-            if entry.is_late:
-                early += literals.mark_early_changes(entry.record, sys.modules[name], self.homes)
-            else:
-                entry.preceded_by += early
+            entry.is_new = False
+            if not entry.is_marked:
+                warn(f"the ranks miss any change to the module {name}, which couldn't be read")
+            self.code.read_functions(entry.new_code or [])  # one of them may have made a patch
+            entry.new_code = None
         return imports
 
     def patches(self, namespaces: list[dict[str, Any]]) -> list[Change]:
         if not (self._patches and self._patches.still_hold()):
-            self._patches = Patches(self.code, namespaces)
+            own = [vars(sys.modules[name]) for name in self.imports.copy() if name in sys.modules]
+            self._patches = Patches(self.code, namespaces + own)
         return self._patches.found
 
 

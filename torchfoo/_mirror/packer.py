@@ -1,101 +1,157 @@
 """In the caller: packing the calls of one set of ranks, and opening their answers.
 
-Each packed call is whole. It relies on no earlier one, so fresh ranks can open it, and one that
-fails spoils no other.
+Only the values of the user's modules build on earlier calls, so fresh ranks can open the first.
 """
 
 import inspect
 import multiprocessing
+import os
 import pickle
+from collections.abc import Collection
 from types import FunctionType, ModuleType
 from typing import Any
 
 from torchfoo import _imports
-from torchfoo._errors import LaunchError, debug, warn
+from torchfoo._cluster import devices, environment
+from torchfoo._errors import debug, warn
 from torchfoo._mirror import patches, random_state, settings, spares
-from torchfoo._mirror.changes import Change, Mark
+from torchfoo._mirror.changes import Change, Imports
+from torchfoo._mirror.delivery import Delivery, Mentions, OnlyTwins
 from torchfoo._mirror.mirror import MIRROR, Import
-from torchfoo._mirror.reach import Global, Reach
-from torchfoo._mirror.records import Depth, Found
-from torchfoo._pickling import checks, definitions, parcel, scripts
-from torchfoo._pickling.pickler import Pickler, can_pickle
-from torchfoo._pickling.reducers import Deferred, Purpose
+from torchfoo._mirror.outline import Global
+from torchfoo._mirror.shipment import FIX, Shipment, cannot_pickle
+from torchfoo._pickling import checks, definitions, parcel, scripts, views
+from torchfoo._pickling.pickler import KeyedPickler, Pickler
+from torchfoo._pickling.reducers import Deferred, Purpose, is_atom
+from torchfoo._private import cpython
 from torchfoo._protocol.messages import PackedCall, Parcel
+from torchfoo._state import stale
+from torchfoo._state.originals import Originals
 from torchfoo._world.invocation import Call, Kept
 
 _CLASSES_HELD = 1000
-_FIX = "Create it inside the function, or call it through tfoo.on_caller."
 
 
 class CallPacker:
-    """`same_host` says that all ranks are on this machine, and `alone` that there is only one."""
+    """`same_host` says that all ranks are on this machine, and `alone` that there is only one.
 
-    def __init__(self, same_host: bool, alone: bool = False) -> None:
-        self._same_host, self._alone = same_host, alone
+    `lasting` ranks may get more calls. `own_variables` are those that the user sets for the ranks.
+    """
+
+    def __init__(
+        self,
+        same_host: bool,
+        alone: bool = False,
+        lasting: bool = True,
+        own_variables: Collection[str] = (),
+    ) -> None:
+        self._same_host = same_host
+        self._alone = alone
+        self._lasting = lasting
+        self._own_variables = list(own_variables)
         self._main: dict[str, Any] | None = None
         self.streams = random_state.Streams(MIRROR.cuda)
         self._settings = settings.Capturer()
+        self._delivery = Delivery(lasting)
+        self._is_confirmed = True  # the ranks have opened the last call
+        self._imports: tuple[object, bytes] = None, b""  # what they were pickled from, and that
         # Answers refer to definitions by token, so they must stay alive: the present call's, and
         # the classes that ranks may keep instances of.
         self.definitions: set[Any] = set()
         self._classes: dict[type, None] = {}
         self._spares: dict[str, spares.Spares] = {}
         self._script_globals: dict[Global, int] = {}  # their ids, as they were last sent
-        self._ever_compared: set[Global] = set()  # a kept object may lead to any of these
+        self._ever_reached: set[Global] = set()  # a kept object may lead to any of these
 
-    def pack_call(self, call: Call) -> PackedCall:
+    def pack_call(self, call: Call, in_place: bool = False) -> tuple[PackedCall, Originals | None]:
+        """With `in_place`, also the objects that rank 0's changes are for, if there can be any."""
         checks.check_arguments(call)
-        with MIRROR.lock:
+        with MIRROR.lock, _imports.without_collections():
             namespaces = MIRROR.code.read_stack()
-            self._main, imports = namespaces[0], MIRROR.imports_for_call()
-            pickler = self._new_pickler()
-            sent = self._dump_call(call, pickler)
-            patched = self._dump_patches(pickler, namespaces)
-            reach, changed = self._dump_reached(call, pickler, imports)
-            checks.check_optimizers(pickler, (sent, patched, changed), MIRROR.homes.of)
-            others = [self._pack_apart(found) for found in reach.other_changes() if found]
-            for name in reach.only_seem_changed:  # so that the quick check does next time
-                MIRROR.record(name)
+            self._main = namespaces[0]
+            imports = MIRROR.imports_for_call()
+            if not self._is_confirmed:
+                self._delivery.start_afresh()
+            pickler, sent = self._dump_call(call, imports)
+            shipment = Shipment(self._delivery, call, pickler, self._new_pickler)
+            rebound = self._rebound(pickler)
+            pickler.dump([pickler.packing.unwrapped, rebound])
+            patched = self._patches(pickler, namespaces)
+            if patched:
+                pickler.dump(patched)
+            self._is_confirmed = False
+            reached = shipment.add_reached(self._ever_reached if Kept in pickler.classes else ())
+            self._ever_reached.update(reached)
+            shipment.add_others()
+            modules, by_key = shipment.finish(in_place, with_globals=not self._lasting)
+            checks.check_optimizers(pickler, (sent, rebound, patched), self._delivery.is_in_modules)
+            self._hold_definitions(pickler, shipment)
             self._update_spares(pickler)
-            plug_ins = [(name, 0, list[Change]()) for name in MIRROR.code.side_effect_imports()]
             packed = PackedCall(
                 parcel.pack(pickler),
-                list(filter(None, others)),
-                [each.name for each in changed if (*each.path, each.step)[:2] in reach.used],
+                shipment.other_parcels,
+                modules,
                 {script: each.packed for script, each in self._spares.items()},
                 pickler.finds_globals or "__subclasses__" in MIRROR.code.words,
-                pickle.dumps(plug_ins + [(n, e.number, e.preceded_by) for n, e in imports.items()]),
-                pickle.dumps(reach.texts()),
+                self._pack_imports(imports),
                 self._settings.capture(),
                 *self.streams.capture(),
                 bytes(multiprocessing.current_process().authkey) if self._same_host else None,
             )
         debug(
             "packed %s: %d bytes, with %d definitions, %d imports of yours, %d patches and the "
-            "changes %s",
+            "globals %s",
             getattr(call.func, "__name__", "a call"),
-            sum(map(parcel.size, [packed.parcel, *packed.other_changes])),
+            sum(map(parcel.size, [packed.parcel, *packed.other_values])),
             *map(len, (self.definitions, imports, patched)),
-            packed.used_changes,
+            reached,
         )
-        return packed
+        has_arguments = not all(map(is_atom, (*call.args, *call.kwargs.values())))
+        if not in_place or not (has_arguments or by_key or _may_change_something(call, pickler)):
+            return packed, None
+        has_state = has_arguments or bool(pickler.packing.in_models)
+        return packed, Originals(pickler, packed.parcel, by_key, has_state)
+
+    def confirm(self, missed: Collection[Global]) -> None:
+        """All ranks have opened the last call. Some couldn't take the `missed` globals."""
+        self._is_confirmed = True
+        self._delivery.note_missed(missed)
 
     def _new_pickler(self) -> Pickler:
-        imported = MIRROR.homes.stand_in_for
-        return Pickler(Purpose.CALL, (), self._same_host, self._main, imported, self._alone)
+        kind = KeyedPickler if self._delivery.survey.nodes else Pickler
+        keys = Mentions(self._delivery)
+        pickler = kind(Purpose.CALL, (), self._same_host, self._main, keys, self._alone)
+        pickler.by_value = self._delivery.survey.new_definitions
+        return pickler
 
-    def _dump_call(self, call: Call, pickler: Pickler) -> object:
+    def _dump_call(self, call: Call, imports: dict[str, Import]) -> tuple[Pickler, object]:
         """The parcel's first part. One pickler makes all, so that an optimizer keeps its model."""
-        pickler.words = {a for a in (*call.args, *call.kwargs.values()) if type(a) is str}
-        args = tuple(map(pickler.as_imported, call.args))
-        kwargs = {name: pickler.as_imported(value) for name, value in call.kwargs.items()}
-        # The script is there because unpickling it makes its stand-in.
-        first = pickler.script_of(self._main or {}), call.func, args, kwargs
-        with checks.naming_failure(checks.labelled(call), pickler):
-            pickler.dump(first)
-        checks.check_graphs(pickler.packing)
-        pickler.dump(rebound := self._rebound(pickler))
-        return first, rebound
+        numbers = {name: entry.number for name, entry in imports.items()}
+        foreign = {name: entry.foreign for name, entry in imports.items() if entry.is_marked}
+        wholes: dict[int, Any] = {}
+        while True:
+            fetches = stale.count_fetches()
+            self._delivery.start_call(numbers, foreign, MIRROR.birthmarks)
+            pickler = self._new_pickler()
+            pickler.packing.wholes = wholes
+            pickler.words = {a for a in (*call.args, *call.kwargs.values()) if type(a) is str}
+            # The script is there because unpickling it makes its stand-in.
+            script = pickler.script_of(self._main or {})
+            first = script, call.func, call.args, tuple(call.kwargs.items())
+            try:
+                with checks.naming_failure(checks.labelled(call), pickler):
+                    pickler.dump(first)
+            except TypeError:
+                if stale.count_fetches() == fetches:
+                    raise
+            # If pickling has fetched a paused generator's state, objects have changed under it.
+            if stale.count_fetches() != fetches:
+                continue
+            # Only now is it known which arrays share memory.
+            if not wholes and (wholes := views.wholes_of(pickler.packing.arrays)):
+                continue
+            checks.check_graphs(pickler.packing)
+            return pickler, first
 
     def _rebound(self, pickler: Pickler) -> list[Deferred]:
         """Globals of earlier calls that have a new value. Objects that ranks keep may use them."""
@@ -104,61 +160,41 @@ class CallPacker:
             namespace = pickler.namespace(script)
             if name in namespace and id(value := namespace[name]) != sent:
                 if pickler.can_pickle(value) and (stand_in := pickler.script_of(namespace)):
-                    values = {name: pickler.as_imported(value)}
-                    found.append(Deferred(definitions.define, stand_in, values))
+                    found.append(Deferred(definitions.define, stand_in, {name: value}))
                 self._script_globals[script, name] = id(value)
         return found
 
-    def _dump_patches(self, pickler: Pickler, namespaces: list[dict[str, Any]]) -> list[Change]:
+    def _patches(self, pickler: Pickler, namespaces: list[dict[str, Any]]) -> list[Change]:
         found = [*MIRROR.patches(namespaces), *patches.library_settings()]
         if found and not pickler.can_pickle(found):
-            for change in [change for change in found if not pickler.can_pickle(change)]:
-                _warn_of(change)
-                found = [other for other in found if other is not change]
-        return _dump_changes([Found(change, None, True) for change in found], pickler)
+            found = [change for change in found if _can_travel(change, pickler)]
+        # `functools.wraps` gives a patch the name of the function that a rank still has there.
+        named_so = {id(each.value) for each in found if _is_named_for_its_place(each)}
+        pickler.by_value = pickler.by_value | named_so
+        return found
 
-    def _dump_reached(
-        self, call: Call, pickler: Pickler, imports: dict[str, Import]
-    ) -> tuple[Reach, list[Change]]:
-        """The changes that the call can reach. Their values may lead it to more."""
-        func = inspect.unwrap(call.func) if type(call.func) is FunctionType else None
-        module = scripts.home(func) if type(func) is FunctionType else None
-        records = {name: entry.record for name, entry in imports.items() if entry.record}
-        reach, changed = Reach(records, MIRROR.homes, module.__name__ if module else None), []
-        reach.add_words(pickler.words)
-        for argument in (*call.args, *call.kwargs.values()):  # it gets the caller's values
-            if path := MIRROR.homes.of(argument):
-                reach.use(path[:2], Depth.WHOLE if callable(argument) else Depth.TAKE_VALUES)
-        while True:
-            for obj in (*pickler.definitions, *pickler.named):
-                reach.follow(obj)
-            for name in list(pickler.imported):  # an import may have drawn its data at random
-                reach.use(name, Depth.TAKE_DATA)
-            for name in self._ever_compared if Kept in pickler.classes else ():
-                reach.compare(name, Depth.WHOLE)
-            if not (new := reach.new_changes()):
-                break
-            for name, found in new.items():
-                sendable, missed = _sort_by_pickling(found, pickler)
-                for change in missed if name in reach.used else ():
-                    if module and change.path == (module.__name__,):
-                        raise LaunchError(f"{_cannot_pickle(change)}. {_FIX}")
-                    _warn_of(change)
-                changed += _dump_changes(sendable, pickler)
-        self._ever_compared.update(reach.compared)
+    def _pack_imports(self, imports: dict[str, Import]) -> bytes:
+        plug_ins = MIRROR.code.side_effect_imports()
+        variables = cpython.raw_environment() if imports else {}
+        source = plug_ins, [entry.number for entry in imports.values()], variables
+        if source != self._imports[0]:
+            modules = []
+            for name, entry in imports.items():
+                preceded_by = {k: v for k, v in entry.preceded_by.items() if v is not ...}
+                changed = environment.differences(entry.environment, variables)
+                modules.append((name, entry.number, preceded_by, list(map(os.fsdecode, changed))))
+            differing = list(self._own_variables)
+            if not self._same_host:
+                differing += os.environ.keys() - environment.for_other_hosts(os.environ).keys()
+            packed = Imports(plug_ins, modules, differing, devices.count())
+            self._imports = source, pickle.dumps(packed)
+        return self._imports[1]
+
+    def _hold_definitions(self, pickler: Pickler, shipment: Shipment) -> None:
         for name in pickler.globals:
             self._script_globals[name] = id(pickler.namespace(name[0]).get(name[1]))
-        self.definitions = set()
-        self._hold(pickler.definitions)
-        return reach, changed
-
-    def _pack_apart(self, found: list[Found]) -> Parcel | None:
-        """Changes that the call doesn't reach. If one won't unpickle, nothing else fails."""
-        pickler = self._new_pickler()
-        if not _dump_changes(_sort_by_pickling(found, pickler)[0], pickler):
-            return None
-        self._hold(pickler.definitions)
-        return parcel.pack(pickler)
+        self.definitions = {*pickler.definitions, *shipment.other_definitions}
+        self._hold_classes([*pickler.definitions, *shipment.other_definitions])
 
     def _update_spares(self, pickler: Pickler) -> None:
         for script in {"__main__", *self._spares, *(script for script, _ in pickler.globals)}:
@@ -168,15 +204,11 @@ class CallPacker:
             current = MIRROR.spares.get(script)
             if not (current and current.are_current(namespace)):
                 with _imports.paused_gc():
-                    current = spares.Spares(namespace, self._main, MIRROR.homes)
+                    current = spares.Spares(namespace, self._main, OnlyTwins(self._delivery))
                 MIRROR.spares[script] = current
             if current is not self._spares.get(script):
                 self._spares[script] = current
                 self._hold_classes(current.definitions)
-
-    def _hold(self, sent: list[Any]) -> None:
-        self.definitions.update(sent)
-        self._hold_classes(sent)
 
     def _hold_classes(self, sent: list[Any]) -> None:
         for cls in filter(inspect.isclass, sent):
@@ -205,43 +237,29 @@ class CallPacker:
         return parcel.unpack(answer).parts[0]
 
 
-def _sort_by_pickling(found: list[Found], pickler: Pickler) -> tuple[list[Found], list[Change]]:
-    """Those that can travel, and those that can't and that the user must be told of."""
-    sendable, missed, can_copy = [], [], {id(None): True}
-    all_can = pickler.can_pickle([each.change for each in found])
-    for each in found:
-        change, value = each.change, each.change.value
-        if type(value) is ModuleType and value.__name__ == f"{change.path[0]}.{change.step}":
-            continue  # a submodule's import put it there
-        # A library's object that can't be pickled, a writer say, stays the rank's own.
-        if id(each.within) not in can_copy:
-            can_copy[id(each.within)] = can_pickle(each.within)
-        if can_copy[id(each.within)] and (all_can or pickler.can_pickle(change)):
-            sendable.append(each)
-        elif each.is_certain and each.within is None and not each.is_of_same_class:
-            missed.append(change)
-    return sendable, missed
+def _may_change_something(call: Call, pickler: Pickler) -> bool:
+    """Of a call with plain arguments. A question to live ranks often holds nothing but code."""
+    if type(call.func) is not FunctionType or pickler.assigned or pickler.finds_globals:
+        return True
+    for func in pickler.definitions:
+        if type(func) is not FunctionType or func.__closure__ or func.__kwdefaults__ or vars(func):
+            return True
+        if scripts.sets_attributes(func.__code__) or not all(map(is_atom, func.__defaults__ or ())):
+            return True
+    used = (pickler.namespace(script)[name] for script, name in pickler.globals)
+    return not all(is_atom(each) or type(each) in (FunctionType, ModuleType) for each in used)
 
 
-def _dump_changes(found: list[Found], pickler: Pickler) -> list[Change]:
-    """Add them to the parcel as one part, each with whether the next call must undo it."""
-    changes, dumped = [each.change for each in found], []
-    for (path, step, value), each in zip(changes, found, strict=True):
-        if type(value) is FunctionType and value.__name__ == step and scripts.is_own_code(value):
-            pickler.by_value.add(id(value))  # `functools.wraps` gave it the old one's name
-        if step is Mark.CONTENTS and type(value) is list:
-            value = list(map(pickler.as_imported, value))
-        else:
-            value = pickler.as_imported(value)
-        dumped.append((Change(path, step, value), each.is_certain))
-    if dumped:
-        pickler.dump(dumped)
-    return changes
+def _can_travel(change: Change, pickler: Pickler) -> bool:
+    if pickler.can_pickle(change):
+        return True
+    text = cannot_pickle(change.name, change.value)
+    warn(f"{text}, so ranks have what their own imports make. {FIX}")
+    return False
 
 
-def _warn_of(change: Change) -> None:
-    warn(f"{_cannot_pickle(change)}, so ranks have what their own imports make. {_FIX}")
-
-
-def _cannot_pickle(change: Change) -> str:
-    return f"{change.name} is a {type(change.value).__name__}, which can't be pickled"
+def _is_named_for_its_place(change: Change) -> bool:
+    is_function = type(change.value) is FunctionType
+    return (
+        is_function and change.value.__name__ == change.step and scripts.is_own_code(change.value)
+    )

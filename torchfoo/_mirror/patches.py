@@ -16,10 +16,14 @@ from types import CodeType, FrameType, ModuleType
 from typing import Any
 
 from torchfoo._errors import warn
-from torchfoo._mirror.changes import Change, Path
+from torchfoo._mirror.changes import Change
+from torchfoo._mirror.outline import Path
 from torchfoo._pickling import scripts
+from torchfoo._pickling.reducers import is_atom
 from torchfoo._private import cpython, libraries
 
+_STORE_ATTR = dis.opmap["STORE_ATTR"]
+_SETTERS = {"setattr", "patch"}
 _LEFT_ALONE = ("sys", "torchfoo")  # `sys` holds each process's own streams and hooks
 
 
@@ -28,8 +32,8 @@ class RunningCode:
 
     def __init__(self) -> None:
         self.words: set[str] = set()  # every name and short string
-        # Each `owner.name = ...`, and whether it is at the top level of its file.
-        self.assigned: dict[tuple[str, str], bool] = {}
+        self.assigned: set[tuple[str, str]] = set()  # each `owner.name = ...`
+        self.quoted: set[str] = set()  # the strings in code that may give them to `setattr`
         self._imported: dict[tuple[str, str], None] = {}  # by `__main__`: a module, and its word
         self._used: set[str] = set()  # the words that `__main__` uses
         self._read = weakref.WeakValueDictionary[int, CodeType]()
@@ -55,6 +59,13 @@ class RunningCode:
         self._read_cells(libraries.notebook_cells(main))
         return [main, *namespaces.values()]
 
+    def read_functions(self, functions: list[CodeType]) -> None:
+        """Of a module. A rank's own import does what its top level has done."""
+        for code in functions:
+            self.words.update(code.co_names)
+            if _STORE_ATTR in code.co_code[::2] or not _SETTERS.isdisjoint(code.co_names):
+                self._read_code(code, is_main=False)
+
     def _read_cells(self, cells: list[str]) -> None:
         for cell in cells[self._cells_read if self._cells_read <= len(cells) else 0 :]:
             if re.search(r"\bimport\b|\.\w+ *=[^=]", cell):
@@ -70,11 +81,13 @@ class RunningCode:
         for part in scripts.nested_code(code):
             last = ""  # the name that was loaded last, which owns an attribute that is stored
             module = member = ""  # of the import statement that this is in
+            if not _SETTERS.isdisjoint(part.co_names):
+                texts = (each for each in part.co_consts if type(each) is str)
+                self.quoted.update(text.rpartition(".")[2] for text in texts)
             for step in dis.get_instructions(part):
                 name, word = step.opname, step.argval
                 if name == "STORE_ATTR":
-                    before = self.assigned.get((last, word))
-                    self.assigned[last, word] = before or part.co_name == "<module>"
+                    self.assigned.add((last, word))
                 elif name == "IMPORT_NAME" and is_main:
                     module, member = word, ""
                 elif name == "IMPORT_FROM":
@@ -114,16 +127,19 @@ class Patches:
                 value = table[name]
                 self._slots.append((table, name))
                 pending.append((name, value))
-                # An assignment in a function may never have run, so there only callables count.
-                at_top_level = code.assigned.get((word, name))
-                assigned = at_top_level or (at_top_level is not None and callable(value))
-                if assigned or scripts.is_own_code(value):
+                # If the assignment has never run, a rank only gets the value that it has anyway.
+                is_assigned = (word, name) in code.assigned or (
+                    name in code.quoted and is_atom(value)
+                )
+                if is_assigned or scripts.is_own_code(value):
                     found[path, name] = Change(path, name, value)
         self.found = list(found.values())
         self._sizes, self._values = self._measure(), self._look()
 
     def _measure(self) -> list[int]:
-        return list(map(len, (self._code.words, self._code.assigned, sys.modules, *self._tables)))
+        code = self._code
+        sized: list[Any] = [code.words, code.assigned, code.quoted, sys.modules, *self._tables]
+        return list(map(len, sized))
 
     def _look(self) -> list[Any]:
         return [table.get(name) for table, name in self._slots]

@@ -5,66 +5,62 @@ the call, and again only when one changes. Unpacking them may import much, so a 
 name is looked up, or until an object that it keeps may use one that has changed.
 """
 
-import io
 import os
 from collections.abc import Callable
 from contextlib import suppress
-from types import FunctionType, SimpleNamespace
+from types import FunctionType
 from typing import Any
 
-import torch
-
-from torchfoo._mirror.records import Comparison, Depth, Homes, Reader, Record
+from torchfoo._mirror.survey import Watch
 from torchfoo._pickling import definitions, parcel, scripts
-from torchfoo._pickling.pickler import Pickler, can_pickle
+from torchfoo._pickling.pickler import KeyedPickler, Keys, Pickler, SmallPickler, can_pickle
 from torchfoo._pickling.reducers import LRU_CACHE, Deferred, Purpose
+from torchfoo._private import cpython
 from torchfoo._protocol.messages import Parcel
+from torchfoo._state import fingerprints, ledger, parts
+from torchfoo._state.parts import Kind
 
-_SMALL = 1 << 16
 _DEFINITIONS = (type, FunctionType, LRU_CACHE)
+_WATCHED = (Kind.PLAIN, Kind.FUNCTION, Kind.CLASS)
+_COMPARED = (Kind.TENSOR, Kind.ARRAY, Kind.OWN_WAY)
 Packed = tuple[bytes, str, bytes]  # a version, the names with spaces between, and the parcel
-
-
-class _SmallFile(io.BytesIO):
-    def write(self, data: Any) -> int:
-        if self.tell() + memoryview(data).nbytes > _SMALL:
-            raise OverflowError
-        return super().write(data)
-
-
-class _SmallPickler(Pickler):
-    new_file = _SmallFile
 
 
 class Spares:
     """In the caller: those of one script."""
 
-    def __init__(self, namespace: dict[str, Any], main: Any, homes: Homes) -> None:
-        self._namespace, self._homes, script = namespace, homes, namespace["__name__"]
+    def __init__(self, namespace: dict[str, Any], main: Any, keys: Keys) -> None:
+        self._namespace = namespace
         self._defined = self._list_definitions()
         self._names = dict.fromkeys(self._defined)  # and the globals that they use
-        pickler = Pickler(Purpose.SPARE, (), True, main, homes.stand_in_for)
+        pickler = KeyedPickler(Purpose.SPARE, (), True, main, keys)
         small = self._gather_small(pickler)
-        self._ids, self._small = self._list_ids(), SimpleNamespace(**small)
-        self._record = Record(script, self._small, homes)
+        self._ids = self._list_ids()
         stand_in = pickler.script_of(namespace)
-        values = ({name: pickler.as_imported(value)} for name, value in small.items())
-        pickler.dump([Deferred(definitions.define, stand_in, each) for each in values])
+        pickler.dump([Deferred(definitions.define, stand_in, {k: v}) for k, v in small.items()])
         self.packed: Packed = os.urandom(8), " ".join(small), parcel.to_bytes(parcel.pack(pickler))
         self.definitions = pickler.definitions
+        # What is only pickled as a whole is compared so. The rest is watched, which is quicker.
+        by_value = set(map(id, pickler.definitions))
+        objects = ledger.without_named(cpython.pickled_objects(pickler), by_value).values()
+        self._watch = Watch(obj for obj in objects if parts.kind_of(obj) in _WATCHED)
+        self._data = [obj for obj in objects if parts.kind_of(obj) in _COMPARED]
+        self._digest = self._digest_data()
+
+    def _digest_data(self) -> bytes:
+        return fingerprints.of(self._data, lambda obj: False) if self._data else b""
 
     def _gather_small(self, pickler: Pickler) -> dict[str, Any]:
         """The definitions and, in turn, the globals that they use, less what is large or fails."""
         small, pending, script = {}, list(self._defined), self._namespace["__name__"]
         for name in pending:  # it grows meanwhile
-            probe = pickler.probe(_SmallPickler)
+            probe = pickler.probe(SmallPickler)
             with suppress(Exception):
-                probe.dump(probe.as_imported(self._namespace[name]))
-                if not (probe.storages or probe.buffers):
-                    small[name] = self._namespace[name]
-                    new = [n for s, n in probe.globals if s == script and n not in self._names]
-                    self._names.update(dict.fromkeys(new))
-                    pending += new
+                probe.dump(self._namespace[name])
+                small[name] = self._namespace[name]
+                new = [n for s, n in probe.globals if s == script and n not in self._names]
+                self._names.update(dict.fromkeys(new))
+                pending += new
         return small
 
     def _list_definitions(self) -> list[str]:
@@ -77,20 +73,18 @@ class Spares:
     def are_current(self, namespace: dict[str, Any]) -> bool:
         if namespace is not self._namespace or self._defined != self._list_definitions():
             return False
-        if self._ids != self._list_ids() or not self._record.looks_unchanged(self._small):
+        if self._ids != self._list_ids() or not self._watch.is_unchanged():
             return False
-        record, reader = self._record, Reader(self._homes)
-        return not any(
-            Comparison(reader, record, self._small, name, Depth.GLANCE).found
-            for name in record.with_data
-        )
+        return self._digest == self._digest_data()
 
 
 class Receiver:
     """In a rank: one script's spares. It is the `__getattr__` of the script's stand-in."""
 
-    def __init__(self, script: str, device: torch.device, note: Callable[[Any], object]) -> None:
-        self._module, self._device, self._note = scripts.stand_in(script, {}), device, note
+    def __init__(self, script: str, unpack: Callable[[Parcel, bool], object]) -> None:
+        """`unpack` also takes whether to refill the definitions that are here already."""
+        self._module = scripts.stand_in(script, {})
+        self._unpack_parcel = unpack
         self._version, self._names, self._data = b"", "", b""
         vars(self._module)["__getattr__"] = self
 
@@ -107,7 +101,7 @@ class Receiver:
     def _unpack(self, refill: bool) -> None:
         data, self._data = self._data, b""
         if data:
-            self._note(parcel.unpack(Parcel(data), self._device, refill).definitions)
+            self._unpack_parcel(Parcel(data), refill)
 
     def __call__(self, name: str) -> Any:
         if not name.startswith("__") and name in self._names.split():

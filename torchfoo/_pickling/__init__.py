@@ -3,5 +3,5 @@
 Start at parcel.py.
 
 Runs in: the caller and the ranks. An agent never unpacks anything.
-May import: _world, _cluster, _protocol, and the basics.
+May import: _world, _helpers, _cluster, _protocol, and the basics.
 """

@@ -12,7 +12,7 @@ import torch
 
 from torchfoo._errors import warn
 from torchfoo._pickling import definitions, scripts
-from torchfoo._pickling.pickler import Pickler
+from torchfoo._pickling.pickler import KeyedPickler, Pickler
 from torchfoo._pickling.reducers import Packing, Purpose, is_sharded, is_trainer
 from torchfoo._world.invocation import Call
 
@@ -31,8 +31,10 @@ class _Probe(Pickler):
 
     holders: set[int]
 
-    def persistent_id(self, obj: object) -> int | None:
-        return 0 if id(obj) in self.holders else None
+    def persistent_id(self, obj: object) -> Any:
+        if id(obj) in self.holders:
+            return 0
+        return self.keys.key_of(obj) if self.keys else None
 
 
 @contextmanager
@@ -74,7 +76,7 @@ def _first_failing(
         probe = pickler.probe(_Probe)
         probe.holders = set(map(id, holders))
         try:
-            probe.dump(probe.as_imported(obj))
+            probe.dump(obj)
         except Exception as error:
             if not holders or str(error) == str(cause):
                 return label, obj, error
@@ -101,11 +103,17 @@ def _parts(obj: Any) -> Iterator[tuple[str, Any]]:
 
 def check_arguments(call: Call) -> None:
     plain = isinstance(call.func, FunctionType) and not hasattr(call.func, "__wrapped__")
-    if plain and (signature := _signature(call.func)):
+    if plain and not _fits_exactly(call) and (signature := _signature(call.func)):
         try:
             signature.bind(*call.args, **call.kwargs)
         except TypeError as error:
             raise TypeError(f"{call.func.__name__}() can't take these arguments: {error}") from None
+
+
+def _fits_exactly(call: Call) -> bool:
+    """The usual case, which needs no signature. Making one is a tenth of the cost of packing."""
+    code = call.func.__code__
+    return len(call.args) == code.co_argcount and not (call.kwargs or code.co_kwonlyargcount)
 
 
 def _signature(func: Callable[..., Any]) -> inspect.Signature | None:
@@ -125,7 +133,7 @@ def labelled(call: Call) -> Iterator[tuple[str, Any]]:
     yield f"function {getattr(call.func, '__name__', call.func)}", call.func
 
 
-class _WithoutOptimizers(Pickler):
+class _WithoutOptimizers(KeyedPickler):
     def reducer_override(self, obj: Any) -> Any:
         if issubclass(type(obj), torch.optim.Optimizer):
             return tuple, ()
@@ -155,7 +163,7 @@ def check_optimizers(
         if ids.isdisjoint(map(id, rest.packing.tensors)):
             warn(
                 f"the parameters of the {type(optimizer).__name__} optimizer belong to nothing "
-                "else in this call, so its steps will change no model. A returned model is a "
-                "copy: return the optimizer with it, pass in_place=True, or create the optimizer "
+                "else in this call, so its steps will change no model. With in_place=False a "
+                "returned model is a copy: return the optimizer with it, or create the optimizer "
                 "inside the function."
             )

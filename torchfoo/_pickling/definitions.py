@@ -176,3 +176,6 @@ def _fill_class(cls: Any, state: Any) -> None:
         libraries.set_class_state(cls, attributes)
         for name, values in extras.items():
             vars(cls[name]).update(values)
+
+
+REBUILDERS = (define, new_cell, _reuse_or_make, _new_function, _fill_function)

@@ -4,6 +4,7 @@ The file holds a zero byte, the storages and buffers, the pickle, an index, and 
 offset. A small object with no large parts needs no file: its parcel is just the pickle.
 """
 
+import functools
 import io
 import linecache
 import mmap
@@ -40,16 +41,37 @@ class _Entry(NamedTuple):
     device: str = "cpu"
 
 
+class LargeParts(NamedTuple):
+    """One process's own storages and buffers, of those that are in a parcel's file."""
+
+    storages: dict[int, torch.UntypedStorage]  # by key
+    buffers: list[Any]
+    mapped: set[int]  # the addresses of those that are mappings of the file
+
+
+class Notes(NamedTuple):
+    """They come ahead of the pickle."""
+
+    parts: int
+    globals: list[tuple[str, str]]  # the scripts' globals that the definitions use
+    assigned: list[tuple[str, str]]  # and those that they may assign
+    sources: dict[str, list[str]]
+    next_hook_id: int
+
+
 class Unpacked(NamedTuple):
     parts: list[Any]
     definitions: list[Any]  # those that came by value
-    globals: list[tuple[str, str]]  # the scripts' globals that those use
+    notes: Notes
     error: Exception | None  # why a part after the first, and so all later ones, are missing
+    unpickler: pickle.Unpickler | None  # its memo holds every object
+    large: LargeParts
 
 
-def pack(pickler: Pickler) -> Parcel:
+def pack(pickler: Pickler, may_map: bool = True) -> Parcel:
     """The parcel of all that the pickler has dumped."""
-    notes = pickler.parts, list(pickler.globals), pickler.sources, RemovableHandle.next_id
+    names = list(pickler.globals), list(pickler.assigned)
+    notes = pickler.parts, *names, pickler.sources, RemovableHandle.next_id
     head, body, packing = pickle.dumps(notes), pickler.file, pickler.packing
     if not (pickler.storages or pickler.buffers or len(head) + body.tell() >= _FILE_FROM):
         return Parcel(head + body.getvalue())
@@ -66,7 +88,8 @@ def pack(pickler: Pickler) -> Parcel:
             elif handle:
                 entries[key] = _Entry("share", handle, size)
             else:
-                how = "map" if size >= map_from and key not in packing.resizable else "copy"
+                is_mapped = may_map and size >= map_from and key not in packing.resizable
+                how = "map" if is_mapped else "copy"
                 offset = _append(out, as_array(on_cpu(storage)).data)
                 entries[key] = _Entry(how, offset, size, storage.device.type)
         buffers = [_Entry("map", _append(out, data), data.nbytes) for data in pickler.buffers]
@@ -74,6 +97,10 @@ def pack(pickler: Pickler) -> Parcel:
         out.write(body.getbuffer())
         out.write(_TRAILER.pack(_append(out, pickle.dumps(index))))
     return Parcel(file, tuple(shared))
+
+
+def large_parts_of(pickler: Pickler) -> LargeParts:
+    return LargeParts(pickler.storages, pickler.buffers, set())
 
 
 def pack_if_plain(value: Any) -> Parcel | None:
@@ -91,55 +118,58 @@ def _append(out: BinaryIO, data: Any) -> int:
 
 
 class _Unpickler(pickle.Unpickler):
-    lookup: Callable[..., torch.UntypedStorage]
+    def __init__(
+        self, file: Any, large: LargeParts, device: torch.device, find: Callable[[Any], Any] | None
+    ) -> None:
+        self._find = find
+        self._lookup = functools.partial(_look_up_storage, large.storages, device)
+        super().__init__(file, buffers=large.buffers)
 
     def find_class(self, module: str, name: str) -> Any:
         found = super().find_class(module, name)
-        return self.lookup if found is stored else found
+        return self._lookup if found is stored else found
+
+    def persistent_load(self, key: Any) -> Any:
+        assert self._find
+        return self._find(key)
 
 
-def unpack(parcel: Parcel, device: torch.device = CPU, refill: bool = False) -> Unpacked:
-    """GPU tensors land on `device`. With `refill`, as for a call, known definitions are updated."""
+def _look_up_storage(
+    large: dict[int, torch.UntypedStorage],
+    device: torch.device,
+    where: int | bytes,
+    origin: str = "cpu",
+) -> torch.UntypedStorage:
+    """A large storage by its key, or a small one from its bytes."""
+    if isinstance(where, int):
+        return large[where]
+    storage = torch.UntypedStorage(len(where), device=CPU)
+    as_array(storage).data[:] = where
+    if origin != device.type or device == CPU:
+        return storage
+    return copy_storage(storage, device)
+
+
+def unpack(
+    parcel: Parcel,
+    device: torch.device = CPU,
+    refill: bool = False,
+    find: Callable[[Any], Any] | None = None,
+) -> Unpacked:
+    """GPU tensors land on `device`. With `refill`, as for a call, known definitions are updated.
+
+    `find` gives the object for a key of a `KeyedPickler`.
+    """
+    large = LargeParts({}, [], set())
     if not isinstance(parcel.content, File) and parcel.content[:1] == _PLAIN_MARK:
-        return Unpacked([pickle.loads(parcel.content[1:])], [], [], None)
-    storages: dict[int, torch.UntypedStorage] = {}
-
-    def lookup(where: int | bytes, origin: str = "cpu") -> torch.UntypedStorage:
-        """A large storage by its key, or a small one from its bytes."""
-        if isinstance(where, int):
-            return storages[where]
-        storage = torch.UntypedStorage(len(where), device=CPU)
-        as_array(storage).data[:] = where
-        if origin != device.type or device == CPU:
-            return storage
-        return copy_storage(storage, device)
-
-    def load(file: Any, buffers: list[Any]) -> Unpacked:
-        count, names, sources, hook_id = pickle.load(file)
-        for name, lines in sources.items():  # a notebook's cells, or a script on another host
-            linecache.cache[name] = (0, None, lines, name)
-        if hook_id > RemovableHandle.next_id:  # or a new hook would replace one that came along
-            RemovableHandle.next_id = hook_id
-        unpickler = _Unpickler(file, buffers=buffers)
-        unpickler.lookup = lookup
-        with definitions.unpacking(refill) as arrived:
-            parts = [unpickler.load()]
-            try:
-                parts.extend(unpickler.load() for _ in range(count - 1))
-            except Exception as error:
-                return Unpacked(parts, arrived, names, error)
-        return Unpacked(parts, arrived, names, None)
-
-    if isinstance(parcel.content, File):
-        content = parcel.content
-    elif parcel.content[:1] == _FILE_MARK:  # it came from `to_bytes`
-        content = scratch_file()
-        content.append(parcel.content)
-    else:
-        return load(io.BytesIO(parcel.content), [])
-    size = content.size()
-    # Unlike `mmap.mmap`, this mapping keeps no descriptor open while its tensors live.
-    whole: Any = torch.UntypedStorage.from_file(f"/dev/fd/{content.fd}", False, size)
+        value = pickle.loads(parcel.content[1:])
+        return Unpacked([value], [], Notes(1, [], [], {}, 0), None, None, large)
+    content = _file_of(parcel)
+    if content is None:
+        assert not isinstance(parcel.content, File)
+        file = io.BytesIO(parcel.content)
+        return _load(file, _Unpickler(file, large, device, find), large, refill)
+    whole = _map(content)
 
     def storage_of(entry: _Entry) -> torch.UntypedStorage:
         if entry.how == "share":
@@ -148,15 +178,66 @@ def unpack(parcel: Parcel, device: torch.device = CPU, refill: bool = False) -> 
         storage = whole[entry.where : entry.where + entry.size]
         target = device if entry.device == device.type else CPU
         if entry.how == "map" and target == CPU:
+            large.mapped.add(storage.data_ptr())
             return storage
         return copy_storage(storage, target)
 
-    with mmap.mmap(content.fd, size, access=mmap.ACCESS_READ) as file:
-        (offset,) = _TRAILER.unpack(file[-_TRAILER.size :])
-        entries, buffers, start = pickle.loads(file[offset:])
-        storages.update((key, storage_of(entry)) for key, entry in entries.items())
-        file.seek(start)
-        return load(file, [as_array(storage_of(entry)).data for entry in buffers])
+    with mmap.mmap(content.fd, whole.nbytes(), access=mmap.ACCESS_READ) as mapped:
+        entries, buffers, start = _read_index(mapped)
+        large.storages.update((key, storage_of(entry)) for key, entry in entries.items())
+        large.buffers.extend(as_array(storage_of(entry)).data for entry in buffers)
+        mapped.seek(start)
+        return _load(mapped, _Unpickler(mapped, large, device, find), large, refill)
+
+
+def _load(file: Any, unpickler: _Unpickler, large: LargeParts, refill: bool) -> Unpacked:
+    notes = Notes(*pickle.load(file))
+    for name, lines in notes.sources.items():  # a notebook's cells, or a script on another host
+        linecache.cache[name] = (0, None, lines, name)
+    if notes.next_hook_id > RemovableHandle.next_id:  # or a new hook would replace one that came
+        RemovableHandle.next_id = notes.next_hook_id
+    with definitions.unpacking(refill) as arrived:
+        parts = [unpickler.load()]
+        try:
+            parts.extend(unpickler.load() for _ in range(notes.parts - 1))
+        except Exception as error:
+            return Unpacked(parts, arrived, notes, error, unpickler, large)
+    return Unpacked(parts, arrived, notes, None, unpickler, large)
+
+
+def _file_of(parcel: Parcel) -> File | None:
+    if isinstance(parcel.content, File):
+        return parcel.content
+    if parcel.content[:1] != _FILE_MARK:
+        return None
+    file = scratch_file()  # the parcel came from `to_bytes`
+    file.append(parcel.content)
+    return file
+
+
+def _map(file: File) -> Any:
+    """Unlike `mmap.mmap`, this mapping keeps no descriptor open while its tensors live."""
+    return torch.UntypedStorage.from_file(f"/dev/fd/{file.fd}", False, file.size())
+
+
+def _read_index(file: Any) -> tuple[dict[int, _Entry], list[_Entry], int]:
+    (offset,) = _TRAILER.unpack(file[-_TRAILER.size :])
+    return pickle.loads(file[offset:])
+
+
+def map_again(parcel: Parcel) -> LargeParts:
+    """The large parts as they have travelled, whatever has been written to them since."""
+    content = _file_of(parcel)
+    assert content
+    whole = _map(content)
+    entries, buffers, _ = _read_index(as_array(whole).data)
+    large = LargeParts({}, [], set())
+    for key, entry in entries.items():
+        if entry.how != "share":
+            large.storages[key] = whole[entry.where : entry.where + entry.size]
+    for entry in buffers:
+        large.buffers.append(as_array(whole[entry.where : entry.where + entry.size]).data)
+    return large
 
 
 def pack_result(value: Any, known: Container[Any], cuts_views: bool = False) -> Parcel:

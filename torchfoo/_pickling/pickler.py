@@ -10,28 +10,39 @@ import re
 import sys
 from collections.abc import Callable, Container, Iterable
 from types import FunctionType, ModuleType
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import cloudpickle
 import torch
 
 from torchfoo._cluster.devices import on_cpu
 from torchfoo._pickling import definitions, reducers, scripts
-from torchfoo._pickling.reducers import Deferred, Packing, Purpose, Rule
+from torchfoo._pickling.reducers import Deferred, Packing, Purpose
 from torchfoo._private import pytorch
 
 _INLINE_STORAGE, _INLINE_BUFFER = 1 << 14, 1 << 16
 _HEAP_TYPE = 1 << 9  # the flag of a class that isn't built in
+# Our functions that rebuild a definition. Working out that they go by name would take a while.
+_IN_EVERY_CALL = frozenset(map(id, (scripts.stand_in, *definitions.REBUILDERS)))
 
 P = TypeVar("P", bound="Pickler")
+
+
+class Keys(Protocol):
+    """Names the objects that the other side has already."""
+
+    def key_of(self, obj: Any) -> Any:
+        """`None` if the object has to be pickled."""
+
+    def for_a_probe(self) -> "Keys":
+        """Gives the same keys, and keeps its notes apart."""
 
 
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     """Leaves large storages and buffers out of the pickle, and lists them.
 
     The `known` definitions are those that the other side has; they go as tokens. `main` is the
-    script's namespace, in the caller. `stand_in_for` may put something in an object's place, if a
-    rank's own import has made it too. Each `dump` adds a part.
+    script's namespace, in the caller. Only a `KeyedPickler` uses `keys`. Each `dump` adds a part.
     """
 
     def __init__(
@@ -40,9 +51,10 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         known: Container[Any] = (),
         share: bool = False,
         main: dict[str, Any] | None = None,
-        stand_in_for: "Callable[[Any, Pickler], Deferred | None] | None" = None,
+        keys: Keys | None = None,
         alone: bool = False,
     ) -> None:
+        self.keys = keys
         self.file = self.new_file()
         self.buffers = buffers = list[memoryview]()
 
@@ -61,12 +73,11 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self.globals: set[tuple[str, str]] = set()  # scripts' names that the definitions use
         self.named: list[Any] = []  # the functions, classes and modules sent by name
         self.classes: set[type] = set()  # of all objects but the built-in ones
-        self.imported: set[tuple[str, str]] = set()  # modules' globals that have had stand-ins
-        self.by_value: set[int] = set()  # ids of functions whose names a rank's import won't have
+        self.assigned: set[tuple[str, str]] = set()  # and those that they may assign
+        self.by_value = frozenset[int]()  # ids of definitions that a rank's import won't have
         self.words: set[str] = set()  # strings among the arguments, which may name a global
         self.finds_globals = False
         self._purpose, self._known, self._main = purpose, known, main
-        self._stand_in_for = stand_in_for
         self._replacements: dict[int, tuple[Any, Deferred]] = {}
 
     def new_file(self) -> io.BytesIO:
@@ -78,17 +89,22 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def probe(self, kind: type[P]) -> P:
         """An empty pickler that works like this one."""
-        return kind(self._purpose, (), True, self._main, self._stand_in_for, self.packing.alone)
+        keys = self.keys and self.keys.for_a_probe()
+        probe = kind(self._purpose, self._known, True, self._main, keys, self.packing.alone)
+        probe.by_value = self.by_value
+        return probe
 
     def can_pickle(self, obj: object) -> bool:
         try:
-            (probe := self.probe(Pickler)).dump(probe.as_imported(obj))
+            self.probe(type(self)).dump(obj)
         except Exception:
             return False
         return True
 
     def reducer_override(self, obj: Any) -> Any:
         kind: Any = type(obj)
+        if kind is Deferred or id(obj) in _IN_EVERY_CALL:
+            return NotImplemented
         if kind is FunctionType or issubclass(kind, type):
             return self._reduce_definition(obj)
         if issubclass(kind, ModuleType):
@@ -97,10 +113,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return self._reduce_storage(obj)
         if kind is reducers.LRU_CACHE and scripts.is_script(obj.__module__):
             return _new_cached, (obj.__wrapped__, obj.cache_parameters())
-        if self._stand_in_for and (stand_in := self._stand_in_for(obj, self)):
-            return stand_in.__reduce__()
         self.classes.add(kind)
-        rule = _rule_for(kind)
+        rule = reducers.rule_for(kind)
         return NotImplemented if rule is None else rule(obj, self.packing)
 
     def _once(self, obj: object, func: Callable[..., Any], *args: Any) -> Deferred:
@@ -108,12 +122,6 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if id(obj) not in self._replacements:
             self._replacements[id(obj)] = obj, Deferred(func, *args)
         return self._replacements[id(obj)][1]
-
-    def as_imported(self, value: Any) -> Any:
-        """Pickle asks no reducer about a dict, list or set, so its stand-in is put in here."""
-        if self._stand_in_for and type(value) in (dict, list, set):
-            return self._stand_in_for(value, self) or value
-        return value
 
     def namespace(self, module: str) -> dict[str, Any]:
         if module == "__main__" and self._main:
@@ -131,7 +139,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def _goes_by_name(self, obj: Any) -> bool:
         # Under a launcher, every rank has run the script, and so an answer can name its parts.
         other_side_lacks_scripts = self._purpose is not Purpose.ANSWER or scripts.in_started_rank
-        if id(obj) in self.by_value or (other_side_lacks_scripts and _is_from_script(obj)):
+        if id(obj) in self.by_value or (other_side_lacks_scripts and scripts.is_from_script(obj)):
             return False
         return scripts.find_by_name(obj) is obj
 
@@ -178,6 +186,10 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             self.sources[code.co_filename] = linecache.getlines(code.co_filename)
             if real.get(func.__name__) is func:
                 names.append(func.__name__)  # plain pickle, as in DataLoader, goes by name
+            assigned = scripts.assigned_globals(code)
+            self.assigned.update((real["__name__"], name) for name in assigned)
+            # A rank needs the old value to tell whether it has changed it.
+            names += [name for name in assigned if name in real and reducers.is_atom(real[name])]
             if not scripts.FINDS_GLOBALS.isdisjoint(names):
                 self.finds_globals = True  # so send any global that it might spell out
                 names += [*scripts.words_in(code), *self.words]
@@ -200,9 +212,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             self.globals.update((real["__name__"], name) for name in names)
             if self._purpose is Purpose.SPARE:  # they are packed one by one, if they are small
                 return None
-        return Deferred(
-            definitions.define, namespace, {n: self.as_imported(real[n]) for n in names}
-        )
+        return Deferred(definitions.define, namespace, {name: real[name] for name in names})
 
     def _reduce_module(self, module: ModuleType) -> Any:
         name = module.__name__
@@ -229,10 +239,35 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return pytorch.typed, (self._replacements[key][1], dtype)
 
 
-def _is_from_script(obj: Any) -> bool:
-    """`functools.wraps` gives a function another's `__module__`, so its globals count too."""
-    home = obj.__globals__.get("__name__", "") if type(obj) is FunctionType else obj.__module__
-    return scripts.is_script(home) or (home != obj.__module__ and scripts.is_script(obj.__module__))
+class KeyedPickler(Pickler):
+    """A class of its own, since asking about every object makes pickling slower."""
+
+    @property
+    def persistent_id(self) -> Callable[[Any], Any]:
+        assert self.keys
+        return self.keys.key_of
+
+
+class _SmallFile(io.BytesIO):
+    def write(self, data: Any) -> int:
+        if self.tell() + memoryview(data).nbytes > _INLINE_BUFFER:
+            raise OverflowError
+        return super().write(data)
+
+
+class SmallPickler(KeyedPickler):
+    """Raises `OverflowError` as soon as its pickle proves large."""
+
+    new_file = _SmallFile
+
+    def persistent_id(self, obj: Any) -> Any:
+        if self.storages or self.buffers:
+            raise OverflowError
+        return self.keys.key_of(obj) if self.keys else None
+
+    def dump(self, obj: Any) -> None:
+        super().dump(obj)
+        self.persistent_id(None)
 
 
 def _header(namespace: dict[str, Any]) -> dict[str, Any]:
@@ -251,15 +286,6 @@ def _submodules(values: Iterable[Any], words: frozenset[str]) -> list[Any]:
     return found[start:] + [Deferred(reducers.import_lazily, f"lazy import {n}") for n in lazy]
 
 
-@functools.lru_cache(maxsize=256)
-def _rule_for(kind: type) -> Rule | None:
-    if reducers.is_sharded(kind):
-        return reducers.refuse_sharded
-    rules = reducers.RULES
-    keys = (key for cls in kind.__mro__ for key in (cls, f"{cls.__module__}.{cls.__name__}"))
-    return next((rules[key] for key in keys if key in rules), None)
-
-
 def _new_cached(func: Callable[..., Any], parameters: dict[str, Any]) -> Any:
     return functools.lru_cache(**parameters)(func)
 
@@ -271,3 +297,12 @@ def stored(*where: Any) -> torch.UntypedStorage:
 
 def can_pickle(obj: object) -> bool:
     return Pickler(Purpose.VALUE).can_pickle(obj)
+
+
+def is_small(obj: object) -> bool:
+    """One that can't be pickled counts as small, since nothing of it will travel."""
+    try:
+        SmallPickler(Purpose.SPARE).dump(obj)
+    except Exception as error:
+        return not isinstance(error, OverflowError)
+    return True

@@ -23,11 +23,14 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.nn.utils import parametrize
 
 from torchfoo._cluster.devices import as_tensor
+from torchfoo._helpers import per_rank
+from torchfoo._helpers.helpers import current_device
+from torchfoo._pickling import views
 from torchfoo._private import cpython, libraries, pytorch
 from torchfoo._world.optimizers import follow_parameters
 
 LRU_CACHE = type(functools.cache(len))
-_ATOMS = frozenset(map(id, (str, int, float, bool, bytes, complex, type(None))))
+ATOMS = frozenset(map(id, (str, int, float, bool, bytes, complex, type(None))))
 # The exceptions whose parts are being tried. One of those parts may lead back to its exception.
 _being_tried = contextvars.ContextVar[frozenset[int]]("being_tried", default=frozenset())
 _REAL_FILES = io.TextIOWrapper, io.BufferedReader, io.BufferedWriter, io.BufferedRandom, io.FileIO
@@ -36,7 +39,7 @@ _SHARDED = {"DTensor", "ShardedTensor", "FSDPModule", "FullyShardedDataParallel"
 
 def is_atom(value: object) -> bool:
     """By id, since hashing a class may run the code of its metaclass."""
-    return id(type(value)) in _ATOMS
+    return id(type(value)) in ATOMS
 
 
 def set_attributes(obj: object, attributes: dict[str, Any]) -> None:
@@ -61,7 +64,7 @@ def is_trainer(kind: type) -> bool:
 class Purpose(Enum):
     """What a pickle is made for."""
 
-    CALL = "a call, which brings the changes to the user's modules"
+    CALL = "a call, with the values of the user's modules"
     SPARE = "the script's definitions that a call doesn't mention"
     VALUE = "a value for the ranks, in mid-call"
     ANSWER = "a value from a rank"
@@ -80,6 +83,9 @@ class Packing:
     in_models: set[int] = dataclasses.field(default_factory=set)  # ids of models' tensors
     tensors: list[Any] = dataclasses.field(default_factory=list)  # that require grad
     optimizers: list[Any] = dataclasses.field(default_factory=list)
+    arrays: list[Any] = dataclasses.field(default_factory=list)
+    wholes: dict[int, Any] = dataclasses.field(default_factory=dict)  # see views.wholes_of
+    unwrapped: list[Any] = dataclasses.field(default_factory=list)  # modules that DDP had wrapped
 
     def sendable(self, extras: dict[str, Any]) -> dict[str, Any]:
         """A hook that can't be pickled fails a call, but mustn't cost a run its result."""
@@ -96,6 +102,29 @@ class Deferred:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return self.func, self.args
+
+
+class Copy:
+    """Unpickles as a copy of `obj`, though the other side has `obj` itself."""
+
+    def __init__(self, obj: Any) -> None:
+        self.obj = obj
+
+    def __reduce__(self) -> Any:
+        return self.obj.__reduce_ex__(5)
+
+
+def data_of(tensor: torch.Tensor) -> torch.Tensor:
+    """A plain tensor on the same memory, whatever the class of `tensor`."""
+    with pytorch.without_modes():
+        return torch.Tensor.detach(tensor)
+
+
+def _reduce_array(array: Any, packing: Packing) -> Any:
+    if id(array) in packing.wholes:
+        return views.reduce_view(array, packing.wholes[id(array)])
+    packing.arrays.append(array)
+    return NotImplemented
 
 
 def _reduce_memmap(array: Any, packing: Packing) -> Any:
@@ -164,13 +193,34 @@ def _reduce_file(file: Any, packing: Packing) -> Any:
     is_here = packing.share and isinstance(name, str) and os.path.exists(name)
     if is_here and not isinstance(file, io.TextIOWrapper) and _is_same_file(file, name):
         return _reopen, (os.path.abspath(name), file.tell())
-    # A text file's `tell` counts bytes, and fails after `next`. So count what is left.
-    left = len(file.read())
+    unread = count_unread(file)
     file.seek(0)
     content = file.read()
+    leave_unread(file, unread)
+    place = len(content) - unread
+    return _file_copy, (content, place), {"name": name}, None, None, set_attributes
+
+
+def count_unread(file: Any) -> int:
+    """In bytes or characters. A text file's `tell` counts bytes, and fails after `next`."""
+    if isinstance(file, io.TextIOWrapper):
+        unread = len(file.read())
+        leave_unread(file, unread)
+        return unread
+    place = file.tell()
+    end = file.seek(0, os.SEEK_END)
+    file.seek(place)
+    return end - place
+
+
+def leave_unread(file: Any, unread: int) -> None:
+    if not isinstance(file, io.TextIOWrapper):
+        file.seek(file.seek(0, os.SEEK_END) - unread)
+        return
     file.seek(0)
-    file.read(len(content) - left)
-    return _file_copy, (content, len(content) - left), {"name": name}, None, None, set_attributes
+    length = len(file.read())
+    file.seek(0)
+    file.read(length - unread)
 
 
 def _is_same_file(file: Any, path: str) -> bool:
@@ -183,8 +233,20 @@ def _reopen(path: str, place: int) -> Any:
     return file
 
 
+class FileCopy:
+    """What a file that is open for reading becomes, where the file itself can't be opened."""
+
+
+class _TextCopy(io.StringIO, FileCopy):
+    pass
+
+
+class _BytesCopy(io.BytesIO, FileCopy):
+    pass
+
+
 def _file_copy(content: str | bytes, place: int) -> Any:
-    file = io.StringIO(content, newline="") if isinstance(content, str) else io.BytesIO(content)
+    file = _TextCopy(content, newline="") if isinstance(content, str) else _BytesCopy(content)
     file.seek(place)
     return file
 
@@ -249,7 +311,7 @@ def _reduce_tensor(tensor: torch.Tensor, packing: Packing) -> Any:
     )
     if tensor.requires_grad:
         packing.tensors.append(tensor)
-        if packing.purpose is not Purpose.ANSWER and tensor.is_leaf and tensor.grad is not None:
+        if tensor.is_leaf and tensor.grad is not None:
             extras["grad"] = tensor.grad
     plain = kind is torch.Tensor or kind.__reduce_ex__ is torch.nn.Parameter.__reduce_ex__
     if not plain or (kind in (torch.Tensor, torch.nn.Parameter) and not extras):
@@ -261,6 +323,8 @@ def _reduce_tensor(tensor: torch.Tensor, packing: Packing) -> Any:
 def _reduce_model(model: torch.nn.Module, packing: Packing) -> Any:
     if isinstance(model, DistributedDataParallel):
         return _same, (model.module,)
+    if per_rank.was_unwrapped(model):
+        packing.unwrapped.append(model)
     reduced: Any = NotImplemented
     # A parametrized model has a class of its own, which refuses to be pickled.
     if pytorch.is_parametrized(model):
@@ -304,6 +368,12 @@ def _fill_optimizer(optimizer: torch.optim.Optimizer, state: dict[str, Any]) -> 
     follow_parameters(optimizer)
 
 
+def _reduce_device(device: torch.device, packing: Packing) -> Any:
+    if device is per_rank.DEVICE and packing.purpose is not Purpose.ANSWER:
+        return current_device, ()
+    return NotImplemented
+
+
 def refuse_sharded(obj: object, packing: Packing) -> Any:
     refuse(
         f"a {type(obj).__name__} holds only this rank's shard. Gather it on every rank first, with "
@@ -323,6 +393,7 @@ RULES: dict[type | str, Rule] = {
     io.IOBase.__base__: _reduce_file,  # type: ignore[dict-item]
     weakref.ref: _reduce_weakref,
     cpython.LAZY_IMPORT: lambda lazy, _: (import_lazily, (cpython.lazy_statement(lazy),)),
+    numpy.ndarray: _reduce_array,
     numpy.memmap: _reduce_memmap,
     # It holds a lock before Python 3.12.
     functools.cached_property: lambda p, _: (type(p), (p.func,), {"attrname": p.attrname}),
@@ -338,8 +409,37 @@ RULES: dict[type | str, Rule] = {
     ),
     libraries.ABSL_FLAG: lambda flag, _: (object.__new__, (type(flag),), vars(flag)),
     **dict.fromkeys(libraries.TRAINERS, _reduce_trainer),
+    torch.device: _reduce_device,
     torch.Tensor: _reduce_tensor,
     torch.nn.Module: _reduce_model,
     torch.optim.Optimizer: _reduce_optimizer,
     libraries.TRAINING_ARGUMENTS: _reduce_training_arguments,
 }
+
+
+_RULES_BY_ID = {id(key): rule for key, rule in RULES.items() if isinstance(key, type)}
+
+
+def _find_rule(kind: type) -> Rule | None:
+    """By id, since hashing a class may run the code of its metaclass."""
+    if is_sharded(kind):
+        return refuse_sharded
+    for cls in kind.__mro__:
+        rule = _RULES_BY_ID.get(id(cls)) or RULES.get(f"{cls.__module__}.{cls.__name__}")
+        if rule:
+            return rule
+    return None
+
+
+rule_for = functools.lru_cache(maxsize=256)(_find_rule)
+
+
+def is_per_process(kind: type) -> bool:
+    """Whether its instances are refused, or arrive as something else than a copy."""
+    copying = (
+        *(_reduce_tensor, _reduce_model, _reduce_optimizer, _reduce_device),
+        *(_reduce_exception, _reduce_array, _reduce_memmap, _reduce_training_arguments),
+    )
+    if kind is io.StringIO or kind is io.BytesIO:
+        return False
+    return _find_rule(kind) not in (None, *copying)

@@ -160,8 +160,24 @@ def nested_code(code: CodeType) -> Iterator[CodeType]:
 
 @functools.lru_cache(maxsize=8192)
 def global_names(code: CodeType) -> list[str]:
+    """Those that must be there for the code to run."""
+    return _operands(code, ("LOAD_GLOBAL", "LOAD_NAME", "DELETE_GLOBAL"))
+
+
+@functools.lru_cache(maxsize=8192)
+def assigned_globals(code: CodeType) -> list[str]:
+    return _operands(code, ("STORE_GLOBAL", "DELETE_GLOBAL"))
+
+
+@functools.lru_cache(maxsize=8192)
+def sets_attributes(code: CodeType) -> bool:
+    by_statement = _operands(code, ("STORE_ATTR", "DELETE_ATTR"))
+    return bool(by_statement) or not words_in(code).isdisjoint({"setattr", "vars", "__dict__"})
+
+
+def _operands(code: CodeType, operations: tuple[str, ...]) -> list[str]:
     steps = (step for part in nested_code(code) for step in dis.get_instructions(part))
-    return list(dict.fromkeys(s.argval for s in steps if s.opname in ("LOAD_GLOBAL", "LOAD_NAME")))
+    return list(dict.fromkeys(step.argval for step in steps if step.opname in operations))
 
 
 @functools.lru_cache(maxsize=8192)
@@ -177,3 +193,9 @@ def search_path(whole: bool) -> list[str]:
     """`sys.path` for a rank: all of it, or for another interpreter the user's own folders."""
     folders = [os.path.abspath(entry) for entry in sys.path if isinstance(entry, str)]
     return folders if whole else [f for f in folders if os.path.isdir(f) and not is_installed(f)]
+
+
+def is_from_script(obj: Any) -> bool:
+    """`functools.wraps` gives a function another's `__module__`, so its globals count too."""
+    home = obj.__globals__.get("__name__", "") if type(obj) is FunctionType else obj.__module__
+    return is_script(home) or (home != obj.__module__ and is_script(obj.__module__))

@@ -5,12 +5,14 @@ import atexit
 import concurrent.futures.thread
 import ctypes
 import gc
+import itertools
 import logging
 import multiprocessing
 import multiprocessing.resource_tracker
 import multiprocessing.spawn
 import multiprocessing.util
 import os
+import pickle
 import sys
 import threading
 import types
@@ -47,8 +49,8 @@ set_signal_handler, get_signal_handler = _signal.signal, _signal.getsignal
 IGNORE, DEFAULT = _signal.SIG_IGN, _signal.SIG_DFL
 
 
-def report_import(spec: Any, report: Callable[[str, bool], None], is_reload: bool) -> None:
-    """Call `report(name, is_starting)` as a module's code starts, and again as it ends.
+def report_import(spec: Any, report: Callable[[Any, bool], None], is_reload: bool) -> None:
+    """Call `report(spec, is_starting)` as a module's code starts, and again as it ends.
 
     This goes by importlib's flag on the spec. A wrapped loader would miss an import that is under
     way, and add a frame to tracebacks. Only a reload needs one, since it sets no flag.
@@ -60,15 +62,15 @@ def report_import(spec: Any, report: Callable[[str, bool], None], is_reload: boo
             if name == "_initializing":
                 if not value:
                     super().__setattr__("__class__", ModuleSpec)
-                report(self.name, value)
+                report(self, value)
 
     def reload(module: ModuleType) -> None:
         del spec.loader.exec_module
-        report(spec.name, True)
+        report(spec, True)
         try:
             spec.loader.exec_module(module)
         finally:
-            report(spec.name, False)
+            report(spec, False)
 
     if is_reload:
         spec.loader.exec_module = reload
@@ -76,9 +78,34 @@ def report_import(spec: Any, report: Callable[[str, bool], None], is_reload: boo
         spec.__class__ = Reporting
 
 
-def addresses(objects: tuple[Any, ...]) -> bytes:
-    """Their ids, straight from the tuple's memory. Calling `id` on each takes ten times as long."""
+def have_same_members(first: tuple[Any, ...], second: tuple[Any, ...]) -> bool:
+    """By identity, straight from the tuples' memory. `is` on each takes ten times as long."""
+    return _addresses(first) == _addresses(second)
+
+
+def _addresses(objects: tuple[Any, ...]) -> bytes:
     return ctypes.string_at(id(objects) + tuple.__basicsize__, len(objects) * tuple.__itemsize__)
+
+
+def pickled_objects(pickler: pickle.Pickler) -> dict[int, Any]:
+    """By their numbers in its memo, which the unpickler's memo gives them too."""
+    return dict(pickler.memo.copy().values())
+
+
+def unpickled_objects(unpickler: pickle.Unpickler) -> dict[int, Any]:
+    return unpickler.memo.copy()
+
+
+def drop_unreferenced(table: dict[int, Any]) -> None:
+    """Remove the objects that only `table` keeps alive, be it by way of each other."""
+    (alone,) = map(sys.getrefcount, {0: object()}.values())
+    while True:
+        is_alone = map(alone.__eq__, map(sys.getrefcount, table.values()))
+        keys = list(itertools.compress(table, is_alone))
+        if not keys:
+            return
+        for key in keys:
+            del table[key]
 
 
 def raw_environment() -> dict[Any, Any]:

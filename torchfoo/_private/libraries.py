@@ -72,10 +72,12 @@ def _global_hook_names(module: Any) -> list[str]:
 
 def _global_hooks(module: Any) -> _Entries:
     for name in _global_hook_names(module):
-        if isinstance(table := getattr(module, name), dict):
+        table = getattr(module, name)
+        if not isinstance(table, dict):
+            if table is not None:
+                yield (), name, table
+        elif table:  # nearly all are empty, and this runs at every call
             yield from _items((name,), table)
-        elif table is not None:
-            yield (), name, table
 
 
 @functools.cache

@@ -13,7 +13,7 @@ import re
 import sys
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from datetime import timedelta
 from types import FrameType
 from typing import Any, NamedTuple, TypeVar
@@ -400,12 +400,70 @@ def hooks(tensor: torch.Tensor) -> dict[str, Any]:
     return {n: getattr(tensor, n) for n in ("_backward_hooks", "_post_accumulate_grad_hooks")}
 
 
+def set_hooks(tensor: torch.Tensor, name: str, table: dict[int, Any]) -> None:
+    """`name` is a key of `hooks`. An existing table is kept, since its handles refer to it."""
+    if getattr(tensor, name) is None:
+        setattr(tensor, name, OrderedDict())
+    getattr(tensor, name).clear()
+    getattr(tensor, name).update(table)
+
+
 @_with_modes(nullcontext)
 @contextmanager
 def without_modes() -> Iterator[None]:
     """Inside, reading a tensor runs no code of a subclass, or of a mode like `FakeTensorMode`."""
     with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
         yield
+
+
+def tensor_tables(module: torch.nn.Module) -> list[dict[str, Any]]:
+    """The dicts in which `Module.to` and sharding replace its tensors."""
+    return [vars(module)[name] for name in ("_parameters", "_buffers") if name in vars(module)]
+
+
+def fsdp_modules() -> list[Any]:
+    """All that `fully_shard` has been applied to, in this process."""
+    registry = sys.modules.get("torch.distributed._composable_state")
+    modules = list(getattr(registry, "_module_state_mapping", ()))
+    return [module for module in modules if hasattr(type(module), "reshard")]
+
+
+@contextmanager
+def without_fsdp(sharded: list[Any]) -> Iterator[None]:
+    """Inside, these modules lack the class, the attributes and the hooks that FSDP2 has added."""
+    with ExitStack() as undo:
+        for module in {part for each in sharded for part in each.modules()}:
+            attributes = vars(module)
+            tables = [v for k, v in attributes.items() if "_hooks" in k and isinstance(v, dict)]
+            # A hook has the same key in each table that says something of it.
+            hook_keys = [key for table in tables for key in table if _is_fsdp_hook(table[key])]
+            for table in tables:
+                undo.enter_context(_without_keys(table, hook_keys))
+            marks = "__composable_api", "_is_fsdp_managed_module", "_fsdp_use_orig_params"
+            undo.enter_context(
+                _without_keys(attributes, [name for name in attributes if name.startswith(marks)])
+            )
+        for module in sharded:
+            undo.callback(setattr, module, "__class__", type(module))
+            module.__class__ = type(module).__bases__[-1]
+        yield
+
+
+def _is_fsdp_hook(hook: Any) -> bool:
+    wrapped = getattr(hook, "hook", hook)  # as a hook of `load_state_dict` is
+    return str(getattr(wrapped, "__module__", "")).startswith("torch.distributed.fsdp")
+
+
+@contextmanager
+def _without_keys(table: dict[Any, Any], keys: list[Any]) -> Iterator[None]:
+    whole = dict(table)
+    for key in keys:
+        table.pop(key, None)
+    try:
+        yield
+    finally:
+        table.clear()
+        table.update(whole)
 
 
 def compiled_in_place(model: torch.nn.Module) -> dict[str, Any]:
@@ -477,3 +535,7 @@ def resume_within(loader: Any, context: AbstractContextManager[None]) -> None:
 
     if getattr(loader, "next_iter_state", None) is not None:
         loader._get_iterator = get_iterator
+
+
+def is_loader_iterator(kind: type) -> bool:
+    return any(cls.__name__ == "_BaseDataLoaderIter" for cls in kind.__mro__)

@@ -22,7 +22,9 @@
             ◀─────────── Unanswered ◀─────────────────── Answer
                                     ◀───────────────── HandBack
             Pause ────────────────────────────────────────────▶
-    idle    Drop, Surroundings, ResetGroup ───────────────────▶
+    idle    Drop, Forget, Surroundings, ResetGroup ───────────▶
+            Fetch ────────────────────────────────────────────▶
+            ◀────────────────────────────────────────── Fetched
     close   Close or Stop ────────▶ Exit ─────────────────────▶ clean up
                                     ◀───────────────── Imported
             ◀─────────────────────────────────────── Overstayed

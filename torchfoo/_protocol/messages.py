@@ -60,13 +60,12 @@ class Parcel(NamedTuple):
 class PackedCall(NamedTuple):
     """A function with its arguments, and all of the caller's state that it may depend on."""
 
-    parcel: Parcel  # the call, and the changes to modules that it reaches
-    other_changes: list[Parcel]
-    used_changes: list[str]  # by name. The user is told if a rank can't make one of these.
+    parcel: Parcel  # the call, and the values of the user's modules that it reaches
+    other_values: list[Parcel]  # of the globals that it doesn't reach, one each
+    modules: bytes  # a `ModuleValues`
     spares: dict[str, tuple[bytes, str, bytes]]  # by script: definitions that it doesn't mention
     needs_spares: bool  # its code looks definitions up in a way that a rank can't notice
     imports: bytes
-    texts: bytes  # what the caller's imports have worked out, for a rank to compare with its own
     settings: bytes
     random: dict[str, Any]  # empty if the caller never seeded torch
     random_number: int  # while it stays the same, ranks keep their own random streams
@@ -114,12 +113,14 @@ class Start(NamedTuple):
 class CallMode(NamedTuple):
     """How a call is to be run."""
 
-    number: int = 0  # names a generator while it is paused, or the objects that are kept
+    number: int = 0  # names a generator while it is paused, or the objects that a call has left
     gather: bool = False  # every rank sends its value, not rank 0 alone
     streams: bool = False  # the function is a generator function
     maps: bool = False  # the function is called for each item, in steps that "work"
     keep: bool = False
-    in_place: bool = False
+    in_place: bool = False  # what the function changes in the caller's objects comes back
+    keeps_globals: bool = False  # but not what it changes in the globals of modules
+    per_host: bool = False  # each host has a caller, which gets that from the host's first rank
     logged: bool = True  # False for our own calls, which get no folder in `log_dir`
     awaits_all: bool = True  # False: some generator has left operations running
 
@@ -129,6 +130,7 @@ class Submit(NamedTuple):
 
     call: PackedCall
     mode: CallMode
+    written: tuple[int, ...] = ()  # after a restart: the objects that have had earlier ranks' state
 
 
 class Resume(NamedTuple):
@@ -137,6 +139,21 @@ class Resume(NamedTuple):
     mode: CallMode
     how: str  # "send", "throw" or "close"; or "work" on a map's items, until the next command
     value: Parcel
+    edits: Parcel | None = None  # what the caller has changed meanwhile
+
+
+class Fetch(NamedTuple):
+    """Asks idle ranks for the state of a call. Rank 0 sends `Fetched`."""
+
+    number: int
+    gathers: bool  # all ranks first gather its sharded tensors
+    is_last: bool  # the call has ended, and the ranks then drop its objects
+
+
+class Forget(NamedTuple):
+    """Has the ranks drop the objects of a call that has ended, since no `Fetch` will come."""
+
+    number: int
 
 
 class Items(NamedTuple):
@@ -303,13 +320,33 @@ class Record(NamedTuple):
     handled: list[tuple[str, str]]  # handlers of the rank's own that took it
 
 
+class Changes(NamedTuple):
+    """What rank 0 has changed in the caller's objects."""
+
+    parcel: Parcel  # its first part is the step's value, which may refer to those objects
+    has_shards: bool = False  # more will come if the ranks gather them
+    left_out: tuple[str, ...] = ()  # what can't travel, by name
+
+
+# In place of a value that is the first part of `Changes`.
+WITH_CHANGES = Parcel(b"")
+
+
+class Fetched(NamedTuple):
+    rank: int
+    changes: Changes | None
+    error: str | None = None
+
+
 class Effects(NamedTuple):
     """What the caller takes in, however the step has ended."""
 
     random: dict[str, Any] | None = None
-    states: Parcel | None = None  # for `in_place`
+    changes: Changes | None = None
     callbacks: tuple[tuple[str, int], ...] = ()  # the `on_caller` wrappers that the rank holds
     saw_sigint: bool = False
+    awaits_fetch: bool = False  # the rank holds the call's objects until `Fetch` or `Forget`
+    missed: tuple[tuple[str, str], ...] = ()  # the modules' globals that it couldn't take
 
 
 class Returned(NamedTuple):

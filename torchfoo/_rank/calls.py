@@ -23,7 +23,11 @@ from torchfoo._protocol.files import File
 from torchfoo._protocol.messages import (
     Answer,
     Attach,
+    CallMode,
+    Changes,
     Effects,
+    Fetch,
+    Fetched,
     HandBack,
     Items,
     Outcome,
@@ -39,6 +43,7 @@ from torchfoo._protocol.messages import (
 from torchfoo._protocol.progress import Progress
 from torchfoo._rank import patches, process, sources
 from torchfoo._rank.process import Rank
+from torchfoo._rank.states import CallStates
 from torchfoo._watch import waits
 from torchfoo._watch.activity import users_threads
 from torchfoo._world import callbacks
@@ -106,10 +111,13 @@ class CallRunner:
         self._pid, self._group_was_reset = os.getpid(), False
         self._is_first, self._saw_sigint = True, False
         self._seeded: list[str] = []  # the parts of the random state that the caller sent
+        self._missed: tuple[tuple[str, str], ...] = ()  # by the call that has just been opened
+        self.states = CallStates(rank)
 
     def run(self, command: Submit | Resume) -> Outcome:
-        rank, stage, running = self._setup.rank, "start", None
+        rank, stage = self._setup.rank, "start"
         self._saw_sigint = False
+        self._missed = ()
         try:
             self._watch.begin()
             if isinstance(command, Submit):
@@ -119,23 +127,28 @@ class CallRunner:
                     self._join_group()
                 stage, running, how = "call", take_paused(command.mode), command.how
                 running.mode = command.mode
-                self._opener.resume(running.state)
+                self.states.resume(command)
                 sent = self._opener.unpack(command.value, current_device())
             stage = "call"
             if how == "work":
                 how = "send"
                 self._work(running)
-            yielded, value = self._interruptibly(running.step, how, sent)
+            with self.states.watching(command.mode):
+                yielded, value = self._interruptibly(running.step, how, sent)
             ending = "yielded" if yielded else "returned"
             waits.await_gpu(ending, command.mode.awaits_all and not yielded)
             stage = "result"
-            parcel = self._opener.pack(value) if rank == 0 or command.mode.gather else None
-            effects = self._effects(None if yielded else running, finished=not yielded)
+            parcel, changes = self.states.pack(command.mode, value, yielded)
+            effects = self._effects(command.mode, changes, finished=not yielded)
             return Returned(rank, self._watch.end(), effects, parcel, yielded)
         except BaseException as error:
-            return self._failed(error, stage, running)
+            return self._failed(error, stage, command.mode)
         finally:
             process.flush()
+
+    def fetch(self, request: Fetch) -> Fetched | None:
+        # The shards of a group that has been given up can't be gathered.
+        return self.states.fetch(request, can_gather=not self._group_was_reset)
 
     def reset_group(self) -> None:
         process_group.leave_group(self._setup.grace_period, abort=True)
@@ -149,7 +162,7 @@ class CallRunner:
         joined = self._join_group()
         try:
             device = devices.CPU if self._setup.runs_script else current_device()
-            call = self._opener.open(submit.call, device, submit.mode.streams)
+            call, self._missed = self.states.open(submit, device)
         finally:
             if joined:  # or one rank's slow imports would count against another's `timeout`
                 process_group.await_all(joined)
@@ -157,9 +170,7 @@ class CallRunner:
         patches.apply(patches.BEFORE_EACH_CALL, self._rank)
         if submit.mode.streams:
             patches.track_collectives()
-        running = Invocation(call, submit.mode)
-        running.state = self._opener.current
-        return running
+        return Invocation(call, submit.mode)
 
     def _join_group(self) -> process_group.GroupInfo | None:
         setup, self._group_was_reset = self._setup, False
@@ -227,24 +238,28 @@ class CallRunner:
         self._saw_sigint = True
         raise KeyboardInterrupt
 
-    def _effects(self, ended: Invocation | None, finished: bool) -> Effects:
-        first = self._setup.rank == 0
+    def _effects(self, mode: CallMode, changes: Changes | None, finished: bool) -> Effects:
+        gives_random = self._setup.rank == 0 and finished and self._seeded
         return Effects(
-            random_state.capture(self._seeded) if first and finished and self._seeded else None,
-            self._opener.pack(ended.states()) if first and ended and ended.stateful else None,
+            random_state.capture(self._seeded) if gives_random else None,
+            changes,
             tuple(callbacks.by_token),
             self._saw_sigint or self._on_sigint != self._raise_interrupt,  # the user's own handler
+            finished and self.states.holds(mode),
+            self._missed,
         )
 
-    def _failed(self, error: BaseException, stage: str, running: Invocation | None) -> Outcome:
+    def _failed(self, error: BaseException, stage: str, mode: CallMode) -> Outcome:
         rank, effects = self._setup.rank, Effects()
         quits = isinstance(error, SystemExit) and stage == "call"
         with suppress(Exception):  # as after an error that has left the GPU unusable
             if not quits and devices.has_started():
                 self._connection.send(Raising(describe_error(rank, error, stage, quickly=True)))
             elif isinstance(error, SystemExit) and not error.code:
-                waits.await_gpu("returned", bool(running and running.mode.awaits_all))
-            effects = self._effects(running, finished=stage != "start")
+                waits.await_gpu("returned", mode.awaits_all)
+            changes = self.states.pack_after_error(mode)
+            effects = self._effects(mode, changes, finished=stage != "start")
+        self.states.forget_unless_paused(mode)
         if quits and isinstance(error, SystemExit):
             code = error.code if isinstance(error.code, int | None) else str(error.code)
             return Quit(rank, self._watch.end(), effects, code)

@@ -31,7 +31,8 @@ def _serve(line: socket.socket) -> NoReturn:
     process.redirect(attach, connection)
     setup = attach.setup
     process.take_environment(setup)
-    rank = Rank(setup, connection, CallOpener(setup.rank, connection.send_in_order))
+    variables = None if setup.own_host else setup.env
+    rank = Rank(setup, connection, CallOpener(setup.rank, connection.send_in_order, variables))
     patches.apply(patches.AT_START, rank)
     runner = CallRunner(rank, attach, WatchThread(rank, attach.aborts))
     exiting = Exiting(setup, connection)
@@ -42,6 +43,12 @@ def _serve(line: socket.socket) -> NoReturn:
         match command := connection.next_command():
             case messages.Submit() | messages.Resume():
                 connection.send(runner.run(command))
+            case messages.Fetch():
+                if fetched := runner.fetch(command):
+                    connection.send(fetched)
+                del fetched
+            case messages.Forget():
+                runner.states.forget(command.number)
             case messages.Drop():
                 invocation.forget(command.number)
                 if not isinstance(connection.peek(0.02), messages.Drop):  # once for them all

@@ -2,7 +2,8 @@
 
 import os
 import weakref
-from collections.abc import Generator
+from collections.abc import Callable, Generator
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 from torchfoo._protocol.messages import CallMode
@@ -15,9 +16,12 @@ REMADE = (
 )
 UNSURE = (
     "The GPUs went on with the work that was queued behind an aborted collective, perhaps an "
-    "optimizer's step. So kept and in_place weights may not be those of the last whole step."
+    "optimizer's step. So the weights may not be those of the last whole step."
 )
-NOT_UPDATED = "The in_place arguments are as they were, since rank 0 couldn't send its state."
+NOT_UPDATED = "The caller's objects lack what the call has changed, since rank 0 couldn't send it."
+NOT_GATHERED = (
+    "A sharded model can't come back from a call that has failed, so the caller's is as it was."
+)
 
 
 class Success(NamedTuple):
@@ -54,6 +58,9 @@ class World:
 
     ended: str | None = None  # why it can take no more calls
     is_inherited = False  # this process is a fork of the one that has the ranks, and leaves them be
+
+    # A fetch for a paused generator comes from wherever the caller uses a tensor, and runs in this.
+    turn_to_fetch: Callable[[], AbstractContextManager[object]] = staticmethod(nullcontext)
 
     def submit(self, call: Call, mode: CallMode) -> Step:
         """Run a call on every rank, to its end or its first `yield`."""

@@ -72,9 +72,7 @@ class Invocation:
     """One call. `step` runs it to its end, or to its next `yield`."""
 
     def __init__(self, call: Call, mode: CallMode) -> None:
-        self.mode, self._call = mode, call
-        self.stateful = list(stateful_arguments(call)) if mode.in_place else []
-        self.state: Any = None  # in a rank that torchfoo started: its globals and modes, if paused
+        self.mode, self.call = mode, call
         self._generator: Generator[Any, Any, Any] | None = None
         # Seeded ranks have equal generators, and would give a map's items the same numbers.
         self._seed = seeds.draw() if mode.maps and seeds.is_chosen(torch.initial_seed()) else None
@@ -88,7 +86,7 @@ class Invocation:
             if self._generator is None:
                 if len(_running) == 1:  # not for a nested call, which only one rank may make
                     mistakes.start_call()
-                func, args, kwargs = self._call
+                func, args, kwargs = self.call
                 args = tuple(map(_own_object, args))
                 kwargs = {name: _own_object(value) for name, value in kwargs.items()}
                 for argument in (*args, *kwargs.values()):
@@ -118,17 +116,18 @@ class Invocation:
 
     def apply(self, item: Any, index: int) -> Any:
         """For a map: call the function with `item` in place of its first argument."""
-        func, args, kwargs = self._call
+        func, args, kwargs = self.call
         with nullcontext() if self._seed is None else seeds.seeded(seeds.mixed(self._seed, index)):
             return Invocation(Call(func, (item, *args[1:]), kwargs), _PLAIN).step()[1]
-
-    def states(self) -> list[Any]:
-        return [each.state_dict() for each in self.stateful]
 
 
 def take_paused(mode: CallMode) -> Invocation:
     """A rank whose generator has already failed gets one that does nothing."""
     return _paused.pop(mode.number, None) or Invocation(Call(_nothing, (), {}), mode)
+
+
+def is_paused(mode: CallMode) -> bool:
+    return mode.number in _paused
 
 
 def _nothing() -> Iterator[None]:
@@ -149,19 +148,6 @@ def forget(number: int | None = None) -> None:
     """Free one kept object, or all."""
     for key in list(_kept) if number is None else [number]:
         _kept.pop(key, None)
-
-
-def stateful_arguments(call: Call) -> Iterator[Any]:
-    """The models, optimizers and the like among the arguments, and in their lists and dicts."""
-    pending, seen = [*call.args, *call.kwargs.values()], set()
-    while pending:
-        item = pending.pop()
-        kind = type(item)
-        if hasattr(kind, "state_dict") and hasattr(kind, "load_state_dict"):
-            yield item
-        elif isinstance(item, list | tuple | dict) and id(item) not in seen:
-            seen.add(id(item))
-            pending += item.values() if isinstance(item, dict) else item
 
 
 def _explain(error: Exception) -> None:

@@ -39,7 +39,7 @@ class LocalWorld(World):
         devices.release_claims(self)
 
     def submit(self, call: Call, mode: CallMode) -> Step:
-        return self._step(invocation.Invocation(call, mode._replace(in_place=False)), "send", None)
+        return self._step(invocation.Invocation(call, mode), "send", None)
 
     def resume(self, mode: CallMode, how: str, value: Any) -> Step:
         return self._step(invocation.take_paused(mode), how, value)

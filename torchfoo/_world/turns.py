@@ -3,7 +3,7 @@
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from typing import Any
 
 from torchfoo._protocol.messages import CallMode
@@ -28,6 +28,11 @@ class ThreadSafeWorld(World):
         # A list, so that every process of a launcher closes these generators in the same order.
         self._paused: list[CallMode] = []
         self.kept: set[int] = set()  # the numbers of the objects that the ranks hold
+        world.turn_to_fetch = self._turn_unless_held
+
+    def _turn_unless_held(self) -> AbstractContextManager[None]:
+        """Packing a call is a use of its tensors too."""
+        return nullcontext() if self._holder == threading.get_ident() else self.turn()
 
     @property
     def ended(self) -> str | None:  # type: ignore[override]

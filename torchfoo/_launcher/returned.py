@@ -1,0 +1,67 @@
+"""Under a launcher: a step's value, in which a model that was passed in stays that very model.
+
+Each process keeps its own rank's state. But all must get the same value, so a model that rank 0
+returns takes rank 0's `state_dict()` in the others.
+"""
+
+from typing import Any
+
+import torch
+
+from torchfoo._pickling import parcel, reducers
+from torchfoo._pickling.checks import naming_failure
+from torchfoo._pickling.pickler import KeyedPickler
+from torchfoo._pickling.reducers import Purpose
+from torchfoo._protocol.messages import Parcel
+from torchfoo._world.invocation import Invocation
+
+
+def models_of(running: Invocation) -> list[torch.nn.Module]:
+    """Those among the arguments, unless the call is to have copies."""
+    _, args, kwargs = running.call
+    arguments = [*args, *kwargs.values()] if running.mode.in_place else []
+    return [each for each in arguments if isinstance(each, torch.nn.Module)]
+
+
+class _Models:
+    """Their keys are their indices."""
+
+    def __init__(self, models: list[torch.nn.Module]) -> None:
+        self._models = models
+        self._indices = {id(model): index for index, model in enumerate(models)}
+        self.met: dict[int, torch.nn.Module] = {}
+
+    def key_of(self, obj: Any) -> int | None:
+        index = self._indices.get(id(obj))
+        if index is not None:
+            self.met[index] = obj
+        return index
+
+    def for_a_probe(self) -> "_Models":
+        return _Models(self._models)
+
+
+def pack(value: Any, running: Invocation, rank: int) -> Parcel | None:
+    if rank > 0 and not running.mode.gather:
+        return None
+    if rank > 0 or not models_of(running):
+        return Parcel(parcel.freeze(value))
+    models = _Models(models_of(running))
+    pickler = KeyedPickler(Purpose.ANSWER, keys=models)
+    with naming_failure([("the result", value)], pickler):
+        pickler.dump(value)
+        whole = {index: model for index, model in models.met.items() if not _is_sharded(model)}
+        pickler.dump({index: model.state_dict() for index, model in whole.items()})
+    return Parcel(parcel.to_bytes(parcel.pack(pickler)))
+
+
+def _is_sharded(model: torch.nn.Module) -> bool:
+    return any(reducers.is_sharded(type(each)) for each in (*model.modules(), *model.parameters()))
+
+
+def unpack(sent: Parcel, running: Invocation, rank: int) -> Any:
+    models = models_of(running)
+    value, *states = parcel.unpack(sent, find=models.__getitem__).parts
+    for index, state in states[0].items() if states and rank > 0 else ():
+        models[index].load_state_dict(state, strict=False)
+    return value

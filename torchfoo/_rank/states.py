@@ -1,0 +1,134 @@
+"""The calls whose objects this rank holds: the one that runs, and those yet to be asked for."""
+
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, NamedTuple
+
+import torch
+
+from torchfoo._errors import debug, summarize
+from torchfoo._helpers.helpers import current_device
+from torchfoo._mirror.opener import CallState, Wishes
+from torchfoo._protocol.messages import (
+    WITH_CHANGES,
+    CallMode,
+    Changes,
+    Fetch,
+    Fetched,
+    Parcel,
+    Resume,
+    Submit,
+)
+from torchfoo._rank.process import Rank
+from torchfoo._state.copies import Copies
+from torchfoo._state.shards import gather_shards
+from torchfoo._world import invocation
+from torchfoo._world.invocation import Call
+
+
+class _Held(NamedTuple):
+    state: CallState | None  # of a generator
+    copies: Copies | None  # if its changes come back
+    reports: bool  # from this rank
+
+
+class CallStates:
+    def __init__(self, rank: Rank) -> None:
+        self._setup = rank.setup
+        self._opener = rank.opener
+        self._held: dict[int, _Held] = {}  # by the call's number
+
+    def open(
+        self, submit: Submit, device: torch.device
+    ) -> tuple[Call, tuple[tuple[str, str], ...]]:
+        """Also returns the modules' globals that this rank couldn't take."""
+        mode = submit.mode
+        self.forget(mode.number)
+        first = self._setup.local_rank if mode.per_host else self._setup.rank
+        reports = mode.in_place and first == 0
+        wishes = Wishes(mode.streams, mode.in_place, reports, mode.keeps_globals)
+        opened = self._opener.open(submit.call, device, wishes)
+        if opened.copies and reports:
+            opened.copies.doubt(submit.written)
+        self._held[mode.number] = _Held(opened.state, opened.copies, reports)
+        return opened.call, opened.missed
+
+    def resume(self, command: Resume) -> None:
+        held = self._held.get(command.mode.number)
+        if held is None:  # the generator has failed in this rank
+            return
+        self._opener.resume(held.state)
+        if held.copies and command.edits:
+            held.copies.take(self._opener.unpack(command.edits, current_device()))
+
+    def watching(self, mode: CallMode) -> AbstractContextManager[None]:
+        held = self._held.get(mode.number)
+        return held.copies.watching() if held and held.copies else nullcontext()
+
+    def holds(self, mode: CallMode) -> bool:
+        return mode.number in self._held
+
+    def forget(self, number: int) -> None:
+        self._held.pop(number, None)
+
+    def forget_unless_paused(self, mode: CallMode) -> None:
+        if not invocation.is_paused(mode):
+            self.forget(mode.number)
+
+    def pack(
+        self, mode: CallMode, value: Any, yielded: bool
+    ) -> tuple[Parcel | None, Changes | None]:
+        """The step's value if the caller wants it, and the changes if they come from this rank."""
+        held = self._held.get(mode.number)
+        wants_value = self._setup.rank == 0 or mode.gather
+        if not (held and held.copies and held.reports):
+            parcel = self._opener.pack(value) if wants_value else None
+            may_have_to_gather = held and held.copies and held.copies.may_hold_shards()
+            if not (yielded or may_have_to_gather):
+                self.forget(mode.number)
+            return parcel, None
+        if mode.per_host:  # the value is for other hosts' callers too
+            parcel = self._opener.pack(value) if wants_value else None
+            changes = self._pack_changes(held.copies, None, yielded)
+        else:
+            parcel = WITH_CHANGES
+            changes = self._pack_changes(held.copies, value, yielded)
+        if not (yielded or changes.has_shards or (mode.per_host and held.copies.may_hold_shards())):
+            self.forget(mode.number)
+        return parcel, changes
+
+    def _pack_changes(self, copies: Copies, value: Any, yielded: bool) -> Changes:
+        try:
+            return copies.pack_yield(value) if yielded else copies.pack_all(value, is_last=True)
+        except Exception as error:
+            debug("can't pack the changes", exc_info=True)
+            parcel = self._opener.pack(value)  # this raises again if the value is at fault
+            return Changes(parcel, left_out=(f"the call's objects ({summarize(error)})",))
+
+    def pack_after_error(self, mode: CallMode) -> Changes | None:
+        held = self._held.get(mode.number)
+        if invocation.is_paused(mode):  # what it has yielded can't be pickled; it is yet to close
+            return None
+        changes = None
+        if held and held.copies and held.reports:
+            changes = held.copies.pack_all(None, is_last=True)
+        self.forget(mode.number)
+        return changes
+
+    def fetch(self, request: Fetch, can_gather: bool) -> Fetched | None:
+        """Only the rank that reports answers, or one that fails."""
+        held = self._held.get(request.number)
+        if request.is_last:
+            self.forget(request.number)
+        reports = held is not None and held.reports
+        if not (reports or request.gathers):
+            return None
+        try:
+            copies = held.copies if held else None
+            if held:
+                self._opener.resume(held.state)
+            gathered = gather_shards(copies, reports) if request.gathers and can_gather else None
+            if not (copies and reports):
+                return None
+            return Fetched(self._setup.rank, copies.pack_all(None, request.is_last, gathered))
+        except Exception as error:
+            return Fetched(self._setup.rank, None, f"rank {self._setup.rank}: {summarize(error)}")

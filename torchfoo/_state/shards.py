@@ -1,0 +1,49 @@
+"""In every rank: gathering the sharded tensors of a call's state, for the caller."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from torchfoo._helpers.collectives import all_gather, broadcast
+from torchfoo._helpers.containers import is_dtensor
+from torchfoo._private import pytorch
+from torchfoo._state.copies import Copies
+
+
+def gather_shards(copies: Copies | None, keeps: bool) -> dict[int, torch.Tensor]:
+    """The whole tensors, by the ids of this rank's shards, if it `keeps` them.
+
+    A tensor is left out unless every rank of its mesh has one like it at the same path.
+    """
+    if not dist.is_initialized():  # the function has destroyed its own group
+        return {}
+    for module in pytorch.fsdp_modules():
+        module.reshard()
+    with pytorch.without_fsdp(pytorch.fsdp_modules()):
+        paths = broadcast(copies.paths_to_shards() if copies and dist.get_rank() == 0 else [])
+        finder = copies.finder() if copies else None
+        own = [finder.find(path) if finder else None for path in paths]
+    by_rank = all_gather([_describe(tensor) for tensor in own])
+    whole = {}
+    for index, tensor in enumerate(own):
+        description = by_rank[0][index]
+        ranks = description[0] if description else []
+        is_complete = all(by_rank[rank][index] == description for rank in ranks)
+        if is_complete and dist.get_rank() in ranks:
+            gathered = _full_tensor(tensor)
+            if keeps:
+                whole[id(tensor)] = gathered.to("cpu", copy=True)
+    return whole
+
+
+def _describe(tensor: Any) -> tuple[list[int], Any, Any] | None:
+    if not is_dtensor(tensor):
+        return None
+    return tensor.device_mesh.mesh.flatten().tolist(), tuple(tensor.shape), tensor.dtype
+
+
+def _full_tensor(tensor: Any) -> torch.Tensor:
+    """With `CPUOffloadPolicy` a shard is on the CPU, where nccl can't gather it."""
+    with torch.no_grad():
+        return tensor.detach().to(tensor.device_mesh.device_type).full_tensor()
