@@ -3,6 +3,7 @@ import sys
 import tempfile
 import time
 
+import numpy
 import psutil
 import pytest
 import support
@@ -48,6 +49,7 @@ def clean_room(request, monkeypatch, tmp_path, tmp_path_factory):
         hide_gpus(monkeypatch)
     torch.default_generator.seed()
     torch.cuda.seed_all()
+    numpy.random.set_bit_generator(numpy.random.MT19937())
     yield
     if request.node.get_closest_marker("cluster"):
         torchfoo.shutdown()

@@ -10,7 +10,7 @@ import sys
 
 import pytest
 import torch
-from support import ROOT, run, write
+from support import ROOT, run, start, write
 
 import torchfoo as tfoo
 from torchfoo._cluster import identity
@@ -34,6 +34,21 @@ def test_the_first_example(monkeypatch):
     assert "[rank 1]" not in done.stdout
     assert float(re.search(r"held-out accuracy: ([\d.]+)%", done.stdout)[1]) > 95
     assert "0.weight" in torch.load("digits.pt")
+
+
+@pytest.mark.slow
+@pytest.mark.cpu
+def test_the_language_model_has_the_same_losses_after_a_kill_and_on_other_ranks(monkeypatch):
+    command = sys.executable, ROOT / "examples/language_model.py", "--steps=30"
+    whole = run(*command, "--checkpoint=whole.pt").stdout.splitlines()
+    monkeypatch.setenv("TORCHFOO_WORLD_SIZE", "3")
+    with start(*command) as process:
+        before = [process.stdout.readline().strip() for _ in range(13)]
+        process.kill()
+    monkeypatch.setenv("TORCHFOO_WORLD_SIZE", "2")
+    after = run(*command).stdout.splitlines()
+    assert (before, len(after) in (11, 22), after) == (whole[:13], True, whole[-len(after) :])
+    assert float(whole[-1].split()[-1]) < 3.5
 
 
 @pytest.mark.integration

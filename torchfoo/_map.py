@@ -100,8 +100,8 @@ def _as_they_come(
     mode, items, fed_at = new_mode(streams=True, maps=True), iter(batches), 0.0
     try:
         with world.turn():
-            values_of(world.submit_in_turn(call, mode))
-            feed = ranks.new_feed(mode, most)
+            seed = values_of(world.submit_in_turn(call, mode))[0]
+            feed = ranks.new_feed(mode, most, seed)
         while not (feed.is_finished or feed.failure):
             if not feed.has_result or time.monotonic() - fed_at > _LONGEST_AWAY:
                 feed.read(items)

@@ -20,8 +20,8 @@ from torchfoo._helpers.helpers import (
     get_world_size,
     rank_zero_only,
 )
-from torchfoo._helpers.loader import make_loader
 from torchfoo._helpers.shares import all_concat, shard
+from torchfoo._loader.loader import make_loader
 
 __all__ = [
     "all_concat",

@@ -333,3 +333,22 @@ def test_a_data_set_that_is_only_read_is_not_copied_again():
         assert next(values)[0] - in_rank < 64 * MIB
         assert private() - in_caller < 64 * MIB
         assert memory_files() < (256 + 8) * MIB
+
+
+def test_a_ranks_share_of_the_data_does_not_become_every_ranks():
+    with parity.new_script() as script:
+        script("""
+            module("shares", "DATA = list(range(4))[tfoo.get_rank() :: tfoo.get_world_size()]")
+            import shares, types
+            from torch.utils import data
+            def fit(self):
+                shares.DATA.reverse()
+                self.loader = self.loader or data.DataLoader(
+                    range(4), sampler=data.DistributedSampler(range(4), shuffle=False)
+                )
+                return tfoo.all_gather([sorted(shares.DATA), torch.cat([*self.loader]).tolist()])
+            self = types.SimpleNamespace(loader=None)
+            for _ in range(2):
+                assert tfoo.parallelize(2)(fit)(self) == [[[0, 2]] * 2, [[1, 3]] * 2]
+            assert shares.DATA == [0, 1, 2, 3]
+        """)

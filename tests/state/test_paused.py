@@ -14,6 +14,7 @@ import pytest
 import support
 import torch
 from torch import nn
+from torch.nn.utils import prune
 
 import torchfoo as tfoo
 from torchfoo._caller.supervisor import Supervisor
@@ -219,6 +220,7 @@ def test_a_restart_takes_back_what_the_earlier_ranks_had_sent():
         if tfoo.get_restart_count() == 0:
             extra += 1
             model.eval()
+        model.weight.grad = torch.ones(1, 1)
         for step in count(model):
             yield step
             if tfoo.get_restart_count() == 0:
@@ -253,3 +255,51 @@ def test_a_class_is_not_told_of_its_stale_subclass():
     model = Registered(1, 1)
     assert [model.in_features for _ in on_two(count)(model)] == [1, 1, 1]
     assert Registered.known == []
+
+
+def roll_back(model, optimizer, saved):
+    model.load_state_dict(saved[0])
+    optimizer.load_state_dict(saved[1])
+    optimizer.param_groups[0]["lr"] /= 2
+
+
+def unfreeze(model, optimizer, saved):
+    optimizer.add_param_group({"params": model[1].parameters(), "lr": 0.5})
+
+
+CHANGES = {
+    "a rollback": roll_back,
+    "a new group": unfreeze,
+    "a cleared state": lambda model, optimizer, saved: optimizer.state.clear(),
+    "a new buffer": lambda model, *_: setattr(model[1], "running_mean", torch.ones(2).double()),
+    "pruning": lambda model, *_: prune.l1_unstructured(model[0], "weight", 0.5),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_change_to_a_models_or_an_optimizers_structure_reaches_the_ranks(change):
+    def train(model, optimizer, data):
+        for _ in range(4):
+            model.zero_grad()
+            model(data).sin().sum().backward()
+            optimizer.step()
+            yield
+
+    def run(train):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2)).double()
+        optimizer = torch.optim.SGD(model[0].parameters(), lr=0.1, momentum=0.9)
+        for step, _ in enumerate(train(model, optimizer, torch.randn(3, 2).double())):
+            if step == 0:
+                saved = copy.deepcopy((model.state_dict(), optimizer.state_dict()))
+            elif step == 1:
+                CHANGES[change](model, optimizer, saved)
+            optimizer.param_groups[-1]["lr"] *= 0.9
+        return model.state_dict(), optimizer.state_dict()["state"]
+
+    torch.testing.assert_close(run(on_two(train)), run(train))
+
+
+def test_the_type_of_a_stale_model_makes_a_plain_one():
+    for _ in on_two(count)(model := zeroed(), 1):
+        assert type(type(model)(1, 1)) is nn.Linear

@@ -28,12 +28,14 @@ class Feed:
     def __init__(
         self,
         mode: CallMode,
+        seed: int | None,
         most: int,
         ranks_by_host: list[int],
         packer: CallPacker,
         rebuild_error: Callable[[Raised], BaseException],
     ) -> None:
         self.mode = mode
+        self.seed = seed  # for the items' random numbers
         self.failure: BaseException | None = None  # why there will be no more answers
         self.unanswered: dict[int, int] = {}  # by rank: the item at which it died or was stopped
         self._most, self._ranks_by_host, self._ranks = most, ranks_by_host, sum(ranks_by_host)

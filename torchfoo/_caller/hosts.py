@@ -52,10 +52,10 @@ class Host(NamedTuple):
         """What ranks on this host get: the caller's variables as they are now, and `env`."""
         callers = environment.unpatched() if is_env_taken(options.env) else os.environ
         if self.via != "local":
-            return environment.for_other_hosts(callers) | options.env
+            return _with_hash_seed(environment.for_other_hosts(callers) | options.env)
         # If a launcher started the caller, its store isn't these ranks'.
         own = {k: v for k, v in callers.items() if not k.startswith("TORCHELASTIC_")}
-        return own | options.env
+        return _with_hash_seed(own | options.env)
 
     def search_path(self) -> list[str]:
         return scripts.search_path(whole=self.via == "local" and self.same_python)
@@ -141,3 +141,10 @@ def _host(name: str, via: str, options: Options) -> Host:
         gpus = [f"--gpus={_gpus_on(name)}"] if _gpus_on(name) else []
         command = [*_SRUN.split(), *gpus, f"--nodelist={name}", "--", *command]
     return Host(name, tuple(command), via, python == sys.executable)
+
+
+def _with_hash_seed(variables: dict[str, str]) -> dict[str, str]:
+    """So that `list(set(labels))` has one order in all ranks, and again in a run that resumes."""
+    if variables.get("PYTHONHASHSEED") in (None, "", "random"):
+        return variables | {"PYTHONHASHSEED": "1"}
+    return variables

@@ -5,7 +5,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from torchfoo._protocol.messages import CallMode, Changes
+from torchfoo._mirror.packer import CallPacker
+from torchfoo._protocol.messages import CallMode, Changes, Parcel
 from torchfoo._state.originals import Originals, Received
 
 _STILL_SHARDED = (
@@ -98,9 +99,9 @@ class CallStates:
         if mode.number in self._originals:
             self._originals[mode.number].unmark()
 
-    def edits_for_ranks(self, mode: CallMode) -> list[Any]:
+    def edits_for_ranks(self, mode: CallMode, packer: CallPacker) -> Parcel | None:
         originals = self._originals.get(mode.number)
-        return originals.edits_for_ranks() if originals else []
+        return originals.edits_for_ranks(packer.pickler_for_edits) if originals else None
 
     def restart(self, mode: CallMode) -> tuple[int, ...]:
         """Returns the numbers of the objects that have had the earlier ranks' state."""

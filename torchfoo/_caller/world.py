@@ -118,8 +118,7 @@ class SupervisedWorld(World):
 
         def pack() -> Resume:
             sent = self._packer.pack(value)
-            edits = self._states.edits_for_ranks(mode)
-            return Resume(mode, how, sent, self._packer.pack(edits) if edits else None)
+            return Resume(mode, how, sent, self._states.edits_for_ranks(mode, self._packer))
 
         try:
             return self._step(pack, mode)
@@ -127,7 +126,7 @@ class SupervisedWorld(World):
             if how == "close":
                 self._states.drop(mode)
 
-    def new_feed(self, mode: CallMode, most: int) -> Feed:
+    def new_feed(self, mode: CallMode, most: int, seed: int | None) -> Feed:
         """For the map that has just been submitted."""
         assert self._supervisor
         about = self._supervisor.hostnames, self._packer.unpack, self._output.log_file
@@ -136,7 +135,7 @@ class SupervisedWorld(World):
             self._output.keep(raised.rank, raised.traceback + "\n")
             return error_of(raised, *about)
 
-        return Feed(mode, most, self._supervisor.ranks_by_host, self._packer, rebuild)
+        return Feed(mode, seed, most, self._supervisor.ranks_by_host, self._packer, rebuild)
 
     def advance(self, feed: Feed) -> None:
         """Keep the ranks at work on a map, until it has a result, wants items or has failed."""
@@ -148,7 +147,7 @@ class SupervisedWorld(World):
             if failure := self._pause_map():
                 raise failure.error
             self._supervisor.feed = feed
-            command = Resume(feed.mode, "work", self._packer.pack(None))
+            command = Resume(feed.mode, "work", self._packer.pack(feed.seed))
         if isinstance(step := self._step(lambda: command, feed.mode), Failure):
             feed.failure = step.error
         if self._supervisor.state is not State.IN_CALL:  # as when Ctrl-C came before the step began

@@ -2,19 +2,16 @@
 
 import io
 import os
-import random
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import numpy
 import torch
 
 from torchfoo import _checks
 from torchfoo._checkpoint import archive, values
-from torchfoo._cluster import devices
-from torchfoo._helpers import containers, transfer
+from torchfoo._helpers import containers, pieces, seeds, transfer
 from torchfoo._helpers.collectives import broadcast
 from torchfoo._helpers.helpers import get_local_rank, get_rank
 from torchfoo._private import pytorch
@@ -171,15 +168,12 @@ def _loaders(per_rank: State) -> Loaders:
 
 def _capture_random(loaders: Loaders) -> dict[str, Any]:
     """A rank's random state. Files on disk depend on this form."""
-    state = numpy.random.get_state(legacy=False)
-    arrays = {
-        p: v.tolist() for p, v in containers.leaves(state).items() if type(v) is numpy.ndarray
-    }
+    state = pieces.programs_state()
     return {
-        "torch": torch.get_rng_state(),
-        "gpu": devices.random_state(),
-        "numpy": containers.replaced(state, arrays),
-        "python": random.getstate(),
+        "torch": state.torch,
+        "gpu": state.gpu,
+        "numpy": seeds.with_lists(state.numpy),
+        "python": state.python,
         "loaders": {k: v.generator.get_state() for k, v in loaders.items() if v.generator},
     }
 
@@ -199,11 +193,8 @@ def _undoing_draws(loaders: Loaders) -> Iterator[None]:
 
 
 def _restore_random(state: dict[str, Any], loaders: Loaders) -> None:
-    torch.set_rng_state(state["torch"])
-    if state["gpu"] is not None:
-        devices.set_random_state(state["gpu"])
-    numpy.random.set_state(state["numpy"])
-    random.setstate(state["python"])
+    saved = seeds.State(state["torch"], state["gpu"], state["numpy"], state["python"])
+    pieces.set_programs_state(saved)
     for label, loader in loaders.items():
         if loader.generator and label in state["loaders"]:
             loader.generator.set_state(state["loaders"][label])

@@ -1,7 +1,8 @@
 """Noticing that all ranks train on the same batches, or that their weights drift apart.
 
-In a wrapper's first steps, each rank leaves notes in the group's store. The last to leave one
-compares them, so no rank waits for another. A note from a GPU is left once it has arrived.
+In a wrapper's first steps, and now and then after them, each rank leaves notes in the group's
+store. The last to leave one compares them, so no rank waits for another. A note from a GPU is left
+once it has arrived.
 
 Only the wrapper gets a hook, since the model may be copied or saved. Optimizers share a global one.
 """
@@ -28,7 +29,7 @@ from torchfoo._private import pytorch
 _RANKS_COMPARED = 8  # the first of the group, which keeps the store's traffic small
 _INPUTS_NOTED = 4  # forward passes
 _STEPS_NOTED = (1, 2, 4)  # of each optimizer. A warm-up's first step may change nothing.
-_MOST_PASSES = 256  # a loop that hasn't stepped an optimizer by then may have none
+_STEPS_BETWEEN_NOTES = 128  # after those
 _SAMPLES = 1 << 13  # numbers in a note
 
 _SAME_BATCHES = (
@@ -38,7 +39,8 @@ _SAME_BATCHES = (
 _WEIGHTS_DIFFER = (
     "the ranks' weights differ after an optimizer step, in {!r} for one, so gradients aren't being "
     "averaged. Call what make_ddp returned, and not the module inside it. Add, unfreeze or load "
-    "parameters before make_ddp, and give every rank the same optimizer settings"
+    "parameters before make_ddp, and give every rank the same optimizer settings: a scheduler "
+    "that goes by the loss needs its all_reduce"
 )
 
 
@@ -49,7 +51,7 @@ class _Note(NamedTuple):
     judge: Callable[[list[Any]], str | None]  # takes each rank's facts and samples
 
 
-_notebooks = weakref.WeakKeyDictionary[Any, "_Notebook"]()  # by wrapper, in its first steps
+_notebooks = weakref.WeakKeyDictionary[Any, "_Notebook"]()  # by wrapper
 _step_hook: Any = None
 _calls = 0
 
@@ -70,15 +72,12 @@ def look_for(wrapper: DistributedDataParallel) -> None:
 
 
 def _before_forward(wrapper: Any, args: Any, kwargs: Any) -> None:
-    global _step_hook
     if torch.compiler.is_compiling() or not (notebook := _notebooks.get(wrapper)):
         return
     notebook.run(notebook.note_inputs, wrapper, (args, kwargs))
     if notebook.is_done:
         notebook.hook.remove()
         del _notebooks[wrapper]
-    if not _notebooks:  # not in `_after_step`, where torch is iterating over the hooks
-        _step_hook = _step_hook.remove()
 
 
 def _after_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
@@ -96,7 +95,10 @@ class _Notebook:
         frame = users_frame()
         self._line = frame.f_code.co_filename, frame.f_lineno, frame.f_globals.get("__name__", "")
         self._prefix = ""
-        self._passes, self._steps = 0, Counter[object]()
+        self._passes = 0
+        self._steps = Counter[object]()  # by what is stepped
+        self._stepped = weakref.WeakKeyDictionary[Any, int | None]()  # that, by optimizer
+        self._has_failed = False
         self._inputs: list[tuple[Any, devices.Readback]] = []
         self._unsent: list[_Note] = []
         self._wants_steps, self._has_stepped = True, False  # the latter, since the last pass
@@ -106,7 +108,7 @@ class _Notebook:
     @property
     def is_done(self) -> bool:
         wants_more = self._wants_steps or self._passes < _INPUTS_NOTED
-        return self._passes > _MOST_PASSES or not (wants_more or self._unsent)
+        return self._has_failed or not (wants_more or self._unsent)
 
     def _take_number(self, wrapper: Any, _: None) -> None:
         """Every rank of a group makes its wrappers in the same order."""
@@ -122,8 +124,10 @@ class _Notebook:
             found = self._send(wrapper.process_group)
         except Exception:  # a check must never fail a run, as when the store's host has left
             debug("make_ddp stops its checks", exc_info=True)
-            self._passes, found = _MOST_PASSES + 1, None
+            self._has_failed = True
+            found = None
         if found:
+            self._wants_steps = False
             warnings.warn_explicit(f"make_ddp: {found}", UserWarning, *self._line)
 
     def note_inputs(self, wrapper: Any, inputs: Any) -> None:
@@ -154,28 +158,28 @@ class _Notebook:
         self._has_stepped = True
         if not self._wants_steps:
             return
-        stepped = {id(each) for group in optimizer.param_groups for each in group["params"]}
-        weights = {
-            name: weight
-            for name, weight in wrapper.module.named_parameters()
-            if id(weight) in stepped and _is_plain_tensor(weight) and weight.is_floating_point()
-            if name not in wrapper.parameters_to_ignore
-        }
-        if not weights:
+        if optimizer not in self._stepped:
+            names = list(_weights_stepped(wrapper, optimizer))
+            # With this key, the optimizers inside ZeroRedundancyOptimizer are never compared.
+            self._stepped[optimizer] = _hash([type(optimizer).__name__, *names]) if names else None
+        key = self._stepped[optimizer]
+        if key is None:
             return
-        # With this key, the optimizers inside ZeroRedundancyOptimizer are never compared.
-        self._steps[key := _hash([type(optimizer).__name__, *weights])] += 1
+        self._steps[key] += 1
+        step = self._steps[key]
         is_synced = self._is_synced(wrapper) and wrapper.require_backward_grad_sync
         if not (is_synced and pytorch.averages_plainly(wrapper)):  # then weights may well differ
             self._wants_steps = False
-        elif (step := self._steps[key]) in _STEPS_NOTED:
+        elif step in _STEPS_NOTED or step % _STEPS_BETWEEN_NOTES == 0:
+            weights = _weights_stepped(wrapper, optimizer)
             facts = {name: torch.finfo(weight.dtype).eps for name, weight in weights.items()}
             samples = [_read(_sample, list(weights.values()))]
             self._unsent.append(_Note(f"{key}/{step}", facts, samples, _judge_weights))
-            self._wants_steps = step < max(_STEPS_NOTED)
 
     def _send(self, group: Any) -> str | None:
         """Leave the notes that are ready. Returns a mistake, if this rank is the one to tell."""
+        if not self._unsent:
+            return None
         store, ranks = pytorch.store_of(group), range(min(group.size(), _RANKS_COMPARED))
         while self._unsent and all(each.is_ready() for each in self._unsent[0].samples):
             name, facts, samples, judge = self._unsent.pop(0)
@@ -191,6 +195,16 @@ class _Notebook:
             if found and everyones.add(f"torchfoo/warned/{_calls}", 1) == 1:
                 return found
         return None
+
+
+def _weights_stepped(wrapper: Any, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
+    stepped = {id(each) for group in optimizer.param_groups for each in group["params"]}
+    return {
+        name: weight
+        for name, weight in wrapper.module.named_parameters()
+        if id(weight) in stepped and _is_plain_tensor(weight) and weight.is_floating_point()
+        if name not in wrapper.parameters_to_ignore
+    }
 
 
 def _is_plain_tensor(value: Any) -> bool:

@@ -9,7 +9,7 @@ import torch
 from torch.utils.data import IterableDataset, Subset
 
 from torchfoo._cluster.devices import CPU
-from torchfoo._helpers import containers, per_rank, transfer
+from torchfoo._helpers import containers, per_rank, pieces, transfer
 from torchfoo._helpers.collectives import all_gather, all_reduce
 from torchfoo._helpers.helpers import current_device, get_rank, get_world_size
 
@@ -149,5 +149,6 @@ class _PassGradientBack(torch.autograd.Function):
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, gradient: torch.Tensor) -> Any:
+        pieces.note_weight_is_needless()
         share = all_reduce(gradient, "sum")[ctx.rows]
         return share.reshape(ctx.shape).to(ctx.device, copy=True), None, None

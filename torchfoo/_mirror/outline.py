@@ -204,7 +204,8 @@ class Walker:
             return Role.KEPT
         if not is_own and _is_descriptor(cls):
             return Role.KEPT
-        is_a_value = traits.is_hashed_by_value and not is_own
+        # A UUID is one. OmegaConf's nodes are hashed by value too, but change.
+        is_a_value = traits.is_hashed_by_value and not (is_own or traits.namespace)
         if traits.has_state_in_c or is_a_value or (traits.has_own_reduce and not is_own):
             return Role.OPAQUE
         return Role.ENTERED

@@ -21,7 +21,7 @@ from torchfoo._mirror.mirror import MIRROR, Import
 from torchfoo._mirror.outline import Global
 from torchfoo._mirror.shipment import FIX, Shipment, cannot_pickle
 from torchfoo._pickling import checks, definitions, parcel, scripts, views
-from torchfoo._pickling.pickler import KeyedPickler, Pickler
+from torchfoo._pickling.pickler import KeyedPickler, Keys, Pickler
 from torchfoo._pickling.reducers import Deferred, Purpose, is_atom
 from torchfoo._private import cpython
 from torchfoo._protocol.messages import PackedCall, Parcel
@@ -148,7 +148,9 @@ class CallPacker:
             if stale.count_fetches() != fetches:
                 continue
             # Only now is it known which arrays share memory.
-            if not wholes and (wholes := views.wholes_of(pickler.packing.arrays)):
+            if not wholes and (
+                wholes := views.wholes_of(pickler.packing.arrays, pickler.packing.lent.values())
+            ):
                 continue
             checks.check_graphs(pickler.packing)
             return pickler, first
@@ -220,6 +222,10 @@ class CallPacker:
     def pack(self, value: Any, label: str = "the value") -> Parcel:
         """A value for the ranks, in mid-call."""
         return parcel.pack_if_plain(value) or self._pack(value, label, self.definitions, False)
+
+    def pickler_for_edits(self, keys: Keys) -> Pickler:
+        """For what the caller changes while a generator is paused."""
+        return KeyedPickler(Purpose.VALUE, self.definitions, self._same_host, self._main, keys)
 
     def pack_item(self, item: Any, known: set[Any]) -> Parcel:
         """For a map, whose call has sent the `known` definitions."""

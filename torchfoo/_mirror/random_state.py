@@ -1,6 +1,5 @@
-"""Random state, as under torchrun: alike in all ranks if the script seeded torch, else not."""
+"""Random state, as under torchrun: alike in all ranks if the script has seeded it, else not."""
 
-import random
 from collections.abc import Collection
 from typing import Any
 
@@ -8,11 +7,11 @@ import numpy.random
 import torch
 
 from torchfoo._cluster import devices
-from torchfoo._helpers import seeds
+from torchfoo._helpers import pieces, seeds
 
 _SMALL_FOR_CUDA = 1 << 32  # its own seeds are only 53 random bits
 
-State = dict[str, Any]  # has "cpu" if torch was seeded there, and "cuda" likewise
+State = dict[str, Any]  # has "torch", "numpy", "python" and "cuda", if they count as seeded
 
 
 class CudaState:
@@ -38,8 +37,7 @@ class Streams:
 
     def go_on_from(self, state: State) -> None:
         """Continue from rank 0's random state. The next call needn't send it back."""
-        if "cpu" in state:
-            _restore_cpu(state["cpu"])
+        _restore_cpu(state)
         if "cuda" in state and state["cuda"][1]:
             devices.set_random_state(_to_tensor(state["cuda"][1]), may_start=False)
             self._cuda.seeding, self._cuda.state = devices.seeding()[0], state["cuda"]
@@ -50,33 +48,45 @@ def capture(parts: Collection[str] | None = None, held: CudaState | None = None)
     """The state of these parts, or else of those that the user has seeded."""
     seeding, cuda_seed = devices.seeding()
     parts = _seeded_parts(cuda_seed) if parts is None else parts
-    state: State = {}
-    if "cpu" in parts:
-        kind, keys, *rest = numpy.random.get_state()
-        numpys = kind, keys.tolist(), *rest  # type: ignore[attr-defined]
-        state["cpu"] = _to_bytes(torch.get_rng_state()), numpys, random.getstate()
+    if not parts:
+        return {}
+    now = pieces.programs_state()
+    # In plain values, which can be compared, and which an agent can pass on.
+    plain = {
+        "torch": _to_bytes(now.torch),
+        "numpy": seeds.with_lists(now.numpy),
+        "python": now.python,
+    }
+    state = {name: value for name, value in plain.items() if name in parts}
     if "cuda" in parts:  # its seed, and its state if there is one yet
-        if (current := devices.random_state()) is not None:
-            state["cuda"] = cuda_seed, _to_bytes(current)
+        if now.gpu is not None:
+            state["cuda"] = cuda_seed, _to_bytes(now.gpu)
         else:
             state["cuda"] = (held and held.seeding is seeding and held.state) or (cuda_seed, None)
     return state
 
 
 def _seeded_parts(cuda_seed: int | None) -> list[str]:
-    cpu_seed = torch.initial_seed()
-    cpu = seeds.is_chosen(cpu_seed)
-    cuda = cuda_seed is not None and seeds.is_chosen(cuda_seed, _SMALL_FOR_CUDA)
-    return ["cpu"] * cpu + ["cuda"] * (cuda or (cpu and cuda_seed == cpu_seed))
+    """`random` keeps no sign of having been seeded, so it goes with either of the others."""
+    parts = []
+    cpu_seed = pieces.programs_torch_seed()
+    if seeds.is_chosen(cpu_seed):
+        parts += ["torch", "numpy", "python"]
+    elif pieces.is_numpy_seeded():
+        parts += ["numpy", "python"]
+    is_chosen_for_cuda = cuda_seed is not None and seeds.is_chosen(cuda_seed, _SMALL_FOR_CUDA)
+    if is_chosen_for_cuda or ("torch" in parts and cuda_seed == cpu_seed):
+        parts.append("cuda")
+    return parts
 
 
 def start_from(state: State) -> None:
     """In a rank: take the caller's state, or shed the one that a fork came with."""
-    if "cpu" in state:
-        _restore_cpu(state["cpu"])
-    else:
+    if "torch" not in state:
         torch.default_generator.seed()
+    if "numpy" not in state:
         numpy.random.seed()
+    _restore_cpu(state)
     if "cuda" in state:
         seed, cuda = state["cuda"]
         devices.seed(seed)
@@ -84,10 +94,13 @@ def start_from(state: State) -> None:
             devices.set_random_state(_to_tensor(cuda))
 
 
-def _restore_cpu(state: tuple[bytes, Any, Any]) -> None:
-    torch.set_rng_state(_to_tensor(state[0]))
-    numpy.random.set_state(state[1])
-    random.setstate(state[2])
+def _restore_cpu(state: State) -> None:
+    if "numpy" not in state:
+        return
+    now = pieces.programs_state()._replace(gpu=None, numpy=state["numpy"], python=state["python"])
+    if "torch" in state:
+        now = now._replace(torch=_to_tensor(state["torch"]))
+    pieces.set_programs_state(now)
 
 
 def _to_bytes(state: torch.Tensor) -> bytes:

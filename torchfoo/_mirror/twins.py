@@ -56,6 +56,8 @@ class Twins:
     def depends_on_rank(self, key: Key) -> bool:
         if not isinstance(key, Twin) or len(key.path) == 1:
             return False
+        if "_parameters" in key.path or "_buffers" in key.path:  # DDP makes them rank 0's anyway
+            return False
         return self._own_values.cause_of(key.path) is Cause.RANK
 
     def introduce(self, objects: Iterable[tuple[int, Any]]) -> None:

@@ -229,6 +229,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def _reduce_storage(self, storage: Any) -> Any:
         untyped, dtype = pytorch.untyped(storage)
         key = pytorch.storage_identity(untyped)
+        if not untyped.resizable() and untyped.device.type == "cpu":
+            self.packing.lent[key] = untyped
         stays_shared = self.packing.share and untyped.device.type == "cpu" and untyped.is_shared()
         if untyped.nbytes() >= _INLINE_STORAGE or stays_shared:
             self.storages[key] = untyped

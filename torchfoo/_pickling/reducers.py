@@ -86,6 +86,7 @@ class Packing:
     arrays: list[Any] = dataclasses.field(default_factory=list)
     wholes: dict[int, Any] = dataclasses.field(default_factory=dict)  # see views.wholes_of
     unwrapped: list[Any] = dataclasses.field(default_factory=list)  # modules that DDP had wrapped
+    lent: dict[int, Any] = dataclasses.field(default_factory=dict)  # storages that numpy may view
 
     def sendable(self, extras: dict[str, Any]) -> dict[str, Any]:
         """A hook that can't be pickled fails a call, but mustn't cost a run its result."""

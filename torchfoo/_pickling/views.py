@@ -1,10 +1,13 @@
-"""Keeping numpy arrays that share memory tied, as torch's pickling does for tensors."""
+"""Keeping numpy arrays tied to the arrays and tensors whose memory they share."""
 
+import bisect
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection
 from typing import Any
 
 import numpy
+
+from torchfoo._cluster.devices import as_tensor
 
 Span = tuple[int, int]  # addresses: of the first byte, and past the last
 
@@ -41,8 +44,48 @@ def _new_view(
     return view
 
 
-def wholes_of(arrays: Iterable[Any]) -> dict[int, Any]:
-    """For each array that overlaps another, by id: a contiguous array around all of them."""
+def wholes_of(arrays: list[Any], storages: Collection[Any] = ()) -> dict[int, Any]:
+    """For each array that shares its memory, by id: a contiguous array around it.
+
+    `storages` are those of the tensors that may share theirs, as after `torch.from_numpy`.
+    """
+    return _wholes_among(arrays) | _storages_around(arrays, storages)
+
+
+def _storages_around(arrays: list[Any], storages: Collection[Any]) -> dict[int, Any]:
+    if not arrays:
+        return {}
+    wholes = sorted(map(_view_of, storages), key=lambda each: each.ctypes.data)
+    starts = [whole.ctypes.data for whole in wholes]
+    found = {}
+    for array in filter(can_be_tied, arrays if wholes else ()):
+        start, end = span_of(array)
+        index = bisect.bisect(starts, start) - 1
+        if index >= 0 and end <= starts[index] + wholes[index].nbytes:
+            found[id(array)] = wholes[index]
+    return found
+
+
+class _StorageView(numpy.ndarray):
+    """All of a storage's bytes. It unpickles as an array on the storage's copy."""
+
+    storage: Any
+
+    def __reduce_ex__(self, _: object) -> tuple[Any, ...]:
+        return _array_on, (as_tensor(self.storage),)
+
+
+def _view_of(storage: Any) -> _StorageView:
+    view = _array_on(as_tensor(storage)).view(_StorageView)
+    view.storage = storage
+    return view
+
+
+def _array_on(tensor: Any) -> Any:
+    return tensor.numpy()
+
+
+def _wholes_among(arrays: list[Any]) -> dict[int, Any]:
     by_owner = defaultdict(list)
     for array in arrays:
         by_owner[id(_owner_of(array))].append(array)

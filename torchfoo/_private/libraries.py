@@ -77,7 +77,12 @@ def _global_hooks(module: Any) -> _Entries:
             if table is not None:
                 yield (), name, table
         elif table:  # nearly all are empty, and this runs at every call
-            yield from _items((name,), table)
+            yield from (each for each in _items((name,), table) if not _is_ours(each[2]))
+
+
+def _is_ours(hook: Any) -> bool:
+    """Each process registers those for itself."""
+    return str(getattr(hook, "__module__", "")).startswith("torchfoo.")
 
 
 @functools.cache
@@ -191,3 +196,15 @@ def pytest_explainer() -> Callable[..., str | None] | None:
 def set_pytest_explainer(explain: Callable[..., str | None]) -> None:
     if util := sys.modules.get("_pytest.assertion.util"):
         util._reprcompare = explain  # type: ignore[attr-defined]
+
+
+def has_shuffle_buffer(stream: Any) -> bool:
+    """Of a Hugging Face stream. Its state lacks the buffer's items, which a resume would lose."""
+    pending = [getattr(stream, "_ex_iterable", None)]
+    while pending:
+        step = pending.pop()
+        if type(step).__name__ == "BufferShuffledExamplesIterable":
+            return True
+        if step is not None:
+            pending += [getattr(step, "ex_iterable", None), *getattr(step, "ex_iterables", ())]
+    return False

@@ -537,5 +537,22 @@ def resume_within(loader: Any, context: AbstractContextManager[None]) -> None:
         loader._get_iterator = get_iterator
 
 
-def is_loader_iterator(kind: type) -> bool:
-    return any(cls.__name__ == "_BaseDataLoaderIter" for cls in kind.__mro__)
+def is_iterator_of_persistent_workers(obj: object) -> bool:
+    is_iterator = type(obj).__name__ == "_MultiProcessingDataLoaderIter"
+    return is_iterator and vars(obj).get("_persistent_workers", False)
+
+
+def persistent_buffers(module: torch.nn.Module) -> list[tuple[str, Any]]:
+    """Its own. `state_dict` would tell too, but runs hooks, and takes ten times as long."""
+    attributes = vars(module)
+    buffers = attributes.get("_buffers")
+    if not buffers:
+        return []
+    caches = attributes.get("_non_persistent_buffers_set", ())
+    return [(name, tensor) for name, tensor in buffers.items() if name not in caches]
+
+
+def has_compiled() -> bool:
+    """Whether `torch.compile` has been applied to anything in this process."""
+    backends = getattr(sys.modules.get("torch._dynamo.eval_frame"), "cached_backends", {})
+    return any(backends.values())  # `torch.compiler.disable` leaves `None` there

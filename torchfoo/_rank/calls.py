@@ -132,7 +132,7 @@ class CallRunner:
             stage = "call"
             if how == "work":
                 how = "send"
-                self._work(running)
+                self._work(running, seed=sent)
             with self.states.watching(command.mode):
                 yielded, value = self._interruptibly(running.step, how, sent)
             ending = "yielded" if yielded else "returned"
@@ -194,14 +194,14 @@ class CallRunner:
                 device=device,
             )
 
-    def _work(self, running: Invocation) -> None:
+    def _work(self, running: Invocation, seed: int | None) -> None:
         """Answer the items of a map, until another command comes."""
         rank, device, connection = self._setup.rank, current_device(), self._connection
 
         def attempt(index: int, item: Parcel) -> Parcel | Raised:
             try:
                 value = self._opener.unpack(item, device)
-                value = self._interruptibly(running.apply, value, index)
+                value = self._interruptibly(running.apply, value, index, seed)
                 return self._opener.pack(value, cuts_views=True)
             except KeyboardInterrupt:
                 raise

@@ -49,6 +49,9 @@ class CallStates:
         opened = self._opener.open(submit.call, device, wishes)
         if opened.copies and reports:
             opened.copies.doubt(submit.written)
+            opened.copies.arguments.update(
+                map(id, (*opened.call.args, *opened.call.kwargs.values()))
+            )
         self._held[mode.number] = _Held(opened.state, opened.copies, reports)
         return opened.call, opened.missed
 
@@ -58,7 +61,7 @@ class CallStates:
             return
         self._opener.resume(held.state)
         if held.copies and command.edits:
-            held.copies.take(self._opener.unpack(command.edits, current_device()))
+            held.copies.take(command.edits, current_device())
 
     def watching(self, mode: CallMode) -> AbstractContextManager[None]:
         held = self._held.get(mode.number)

@@ -5,7 +5,7 @@ mutable ones. What differs from it later travels as edits, which name known obje
 
     In the caller   originals     the objects that a call has reached; start here
                     stale         makes their first use fetch, while a generator is paused
-                    placement     puts what comes back on the caller's devices
+                    loop_edits    finds what the caller then changes for the ranks
     In a rank       copies        this rank's copies of them
                     known         their numbers
                     moves         knows a tensor again after it has moved to a GPU
@@ -14,6 +14,7 @@ mutable ones. What differs from it later travels as edits, which name known obje
     In both         snapshot      finds what has changed in many objects
                     parts         reads and writes one object, without the objects in it
                     memory        compares and writes the bytes of tensors and arrays
+                    placement     puts arriving tensors on the devices of their owners
                     fingerprints  compares what can only be pickled as a whole
                     ledger        numbers, and paths to what only rank 0 has numbered
 

@@ -17,8 +17,8 @@ from torchfoo._pickling import parcel, views
 from torchfoo._pickling.checks import naming_failure
 from torchfoo._pickling.reducers import data_of, is_atom
 from torchfoo._private import cpython, pytorch
-from torchfoo._protocol.messages import Changes
-from torchfoo._state import ledger, moves, outgoing, parts, stale
+from torchfoo._protocol.messages import Changes, Parcel
+from torchfoo._state import ledger, moves, outgoing, parts, placement, stale
 from torchfoo._state.known import KnownObjects
 from torchfoo._state.ledger import Finder, Numbering, Path
 from torchfoo._state.memory import SentBytes
@@ -38,6 +38,7 @@ class Copies:
         self._definitions = definitions
         self._tables = ledger.BY_KEY + 1  # how many have been numbered
         self._later: set[int] = set()  # the numbers that only this rank has
+        self.arguments: set[int] = set()  # the ids of the call's
         self._paths: dict[int, Path] = {}  # by number, where the number alone won't do
         self._shares = per_rank.Shares()
         self._wrapper_check = per_rank.WrapperCheck(unwrapped)
@@ -163,6 +164,7 @@ class Copies:
     ) -> Changes:
         edits, left_out = self._replace_rebuilt(edits)
         edits = [edit for edit in edits if not outgoing.is_ranks_own(edit, self._shares)]
+        edits = [edit for edit in edits if not self._known.is_a_ranks_share(edit)]
         has_shards = False
         try:
             self._dump_edits(pickler, edits)
@@ -228,7 +230,8 @@ class Copies:
                 continue
             replaced.add(id(target))
             holders = self._snapshot.holders(target)
-            if not holders:
+            # Any other that has no holder has been replaced, and is of no more use.
+            if not holders and (id(target) in self.arguments or self._known.is_a_global(target)):
                 left_out.append(f"{type(target).__name__} (it can't be changed in place)")
             number = self._known.number_of(target)
             assert number is not None
@@ -324,13 +327,13 @@ class Copies:
     def finder(self) -> Finder:
         return Finder(self._known.find)
 
-    def take(self, edits: list[tuple[Path, Any, Any]]) -> None:
+    def take(self, sent: Parcel, device: torch.device) -> None:
         """Make the changes that the caller has made while the generator was paused."""
-        finder = Finder(self._known.find)
-        targets = [finder.find(path) for path, _, _ in edits]
-        for target, (_, step, value) in zip(targets, edits, strict=True):
-            if target is Mark.ABSENT:
-                continue
+        finder = self.finder()
+        edits = [Edit(*each) for each in parcel.unpack(sent, device, find=finder.find).parts[0]]
+        edits = [edit for edit in edits if edit.target is not Mark.ABSENT]
+        placement.follow_devices([edit for edit in edits if edit.step is not Mark.DATA])
+        for target, step, value, _ in edits:
             if step is Mark.DATA:
                 _write_values(target, value)
                 self._snapshot.doubt(storage_of(target), ())
@@ -340,6 +343,19 @@ class Copies:
                 parts.write(target, step, value)
             # The caller's value is no longer the snapshot's, to which the function may go back.
             self._snapshot.doubt(target, [step])
+        for target, step, _, _ in edits:
+            if step == "state" and isinstance(target, torch.optim.Optimizer):
+                _place_state(target)
+
+
+def _place_state(optimizer: torch.optim.Optimizer) -> None:
+    """After the caller's `load_state_dict`."""
+    for parameter, state in optimizer.state.items():
+        for name, value in state.items():
+            is_like_it = isinstance(value, torch.Tensor) and value.shape == parameter.shape
+            if is_dtensor(parameter) and is_like_it and not is_dtensor(value):
+                state[name] = _placed_like(parameter, value)
+    placement.place_optimizer_state([optimizer])
 
 
 def _is_meta_parameter(obj: Any) -> bool:

@@ -99,11 +99,26 @@ class KnownObjects:
         self._arrays: list[Any] = []
         self._array_spans: list[tuple[int, int, int]] | None = None  # made at first need
         self._take_in(table, sent)
+        self._namespaces = unknown
         self._unknown_ids = set(map(id, unknown))
 
     def edits(self, only: Iterable[Any] | None = None) -> list[Edit]:
         found = self.snapshot.edits(only)
         return [edit for edit in found if id(edit.target) not in self._unknown_ids]
+
+    def is_a_ranks_share(self, edit: Edit) -> bool:
+        """Whether it would replace the caller's data with what rank 0's import made of it."""
+        if not self.ranks_own:
+            return False
+        number = self.number_of(edit.target)
+        if number is None or max(number, ~number) not in self.ranks_own:
+            return False
+        if edit.step is Mark.MEMBERS:
+            return bool(edit.before)  # one that began empty is a log
+        return edit.step is Mark.MEMORY or edit.step is Mark.DATA
+
+    def is_a_global(self, obj: object) -> bool:
+        return any(each is obj for namespace in self._namespaces for each in namespace.values())
 
     def add(self, table: dict[int, Any], sent: SentBytes) -> None:
         self._take_in(table, sent)

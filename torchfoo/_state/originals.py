@@ -8,11 +8,10 @@ import torch
 
 from torchfoo._errors import summarize
 from torchfoo._pickling import parcel
-from torchfoo._pickling.pickler import Pickler
-from torchfoo._pickling.reducers import data_of, is_atom
+from torchfoo._pickling.pickler import Keys, Pickler
 from torchfoo._private import cpython
 from torchfoo._protocol.messages import Changes, Parcel
-from torchfoo._state import ledger, memory, parts, placement, stale
+from torchfoo._state import ledger, loop_edits, memory, parts, placement, stale
 from torchfoo._state.ledger import Numbering, Path
 from torchfoo._state.memory import SentBytes
 from torchfoo._state.outgoing import name_of
@@ -113,7 +112,7 @@ class Originals:
             return []
         conflicts = self._conflicts(edits)
         with torch.inference_mode(False), torch.no_grad():
-            placement.follow_callers_devices(edits)
+            placement.follow_devices(edits)
             left_out += _write(edits)
             placement.place_optimizer_state(self._all_optimizers(unpacked) if edits else [])
         if len(unpacked.parts) > 3:
@@ -205,6 +204,8 @@ class Originals:
         self.unmark()
         self._forget([n for n in self._objects() if max(n, ~n) >= ledger.FIRST_LATER])
         self._paths.clear()
+        if self._snapshot:  # what holds a forgotten tensor would seem changed by the caller
+            self._snapshot.accept(self._snapshot.edits(), None)
         return tuple(n for n in self._written if max(n, ~n) < ledger.FIRST_LATER)
 
     @property
@@ -224,47 +225,27 @@ class Originals:
         if self._stale:
             self._stale.unmark()
 
-    def edits_for_ranks(self) -> list[tuple[Path, Any, Any]]:
+    def edits_for_ranks(self, new_pickler: Callable[[Keys], Pickler]) -> Parcel | None:
         """What the caller's loop has changed in optimizers' groups, and in what it has fetched."""
         if not (self._snapshot and self._stale):
-            return []
-        groups = [group for optimizer in self._optimizers for group in optimizer.param_groups]
-        edits = [edit for edit in self._snapshot.edits(groups) if edit.step != ("params",)]
-        sent = [(edit.target, edit.step, edit.value) for edit in edits]
+            return None
+        edits = self._snapshot.edits(loop_edits.groups_of(self._optimizers))
+        rewritten: list[Edit] = []
         if not self._stale.is_marked:
-            fetched_edits, fetched_sent = self._edits_of_fetched()
-            edits += fetched_edits
-            sent += fetched_sent
-        self._snapshot.accept(edits, None)
-        numbers = [self._numbers[id(target)] for target, _, _ in sent]
-        self._written.update(numbers)
-        return [
-            (self._paths.get(number, (number,)), step, value)
-            for number, (_, step, value) in zip(numbers, sent, strict=True)
-        ]
-
-    def _edits_of_fetched(self) -> tuple[list[Edit], list[tuple[Any, Any, Any]]]:
-        """Those of tensors, and of modules' plain attributes. Also, in the form for the ranks."""
-        assert self._snapshot
-        singly = self._snapshot.compared_singly()
-        tensors = [obj for obj in singly if parts.kind_of(obj) is Kind.TENSOR]
-        modules = [obj for obj in singly if issubclass(type(obj), torch.nn.Module)]
-        edits = [edit for edit in self._snapshot.edits(modules) if is_atom(edit.value)]
-        for edit in self._snapshot.edits(tensors):
-            if edit.step in ("requires_grad", "grad", Mark.DATA):
-                edits.append(edit)
-        sent = [(edit.target, edit.step, edit.value) for edit in edits]
-        for edit in edits:
-            if edit.step is Mark.DATA:  # so that its later changes show
-                self._snapshot.add(by_class(filter(None, [storage_of(edit.target)])))
-        storages = {id(storage): storage for storage in map(storage_of, tensors) if storage}
-        rewritten = self._snapshot.memory_edits(storages.values())
-        rewritten_ids = {id(edit.target) for edit in rewritten}
-        # Each rank has its own storages, so the bytes go as the values of each tensor on them.
-        for tensor in tensors:
-            if id(storage_of(tensor)) in rewritten_ids:
-                sent.append((tensor, Mark.DATA, data_of(tensor)))
-        return edits + rewritten, sent
+            singly = self._snapshot.compared_singly()
+            edits = loop_edits.of_models_and_optimizers(self._snapshot, singly)
+            rewritten = loop_edits.of_memory(self._snapshot, singly, edits)
+        if not (edits or rewritten):
+            return None
+        pickler = new_pickler(loop_edits.Paths(self._numbers, self._paths))
+        # What can't travel, like a hook that writes to the caller's log, is the caller's own.
+        if not pickler.can_pickle([edit[:3] for edit in edits]):
+            edits = [edit for edit in edits if pickler.can_pickle(edit[:3])]
+        sent = edits + loop_edits.as_tensors_values(self._snapshot, rewritten)
+        pickler.dump([edit[:3] for edit in sent])
+        self._snapshot.accept(edits + rewritten, None)
+        self._written.update(self._numbers[id(edit.target)] for edit in sent)
+        return parcel.pack(pickler)
 
 
 def _write(edits: list[Edit]) -> list[str]:

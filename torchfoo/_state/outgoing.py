@@ -9,6 +9,7 @@ from typing import Any
 import numpy
 import torch
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import DistributedSampler
 
 from torchfoo._helpers import per_rank
 from torchfoo._helpers.helpers import current_device
@@ -108,7 +109,9 @@ class StatePickler(KeyedPickler):
             return reducers.data_of, (self._whole(obj.tensor),)
         if id(obj) in self.unsharded or reducers.is_sharded(kind):
             return self._reduce_shard(obj)
-        if pytorch.is_loader_iterator(kind):  # a loader with persistent workers keeps one
+        if pytorch.is_iterator_of_persistent_workers(obj):  # its loader makes a new one at need
+            return type(None), ()
+        if issubclass(kind, DistributedSampler):
             raise _Blocked(Obstacle.RANKS_OWN)
         return super().reducer_override(obj)
 

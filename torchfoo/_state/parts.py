@@ -29,6 +29,7 @@ import torch
 
 from torchfoo._helpers.containers import is_dtensor
 from torchfoo._pickling import reducers, scripts
+from torchfoo._pickling.pickler import can_pickle
 from torchfoo._pickling.reducers import is_atom
 from torchfoo._private import pytorch
 
@@ -432,12 +433,27 @@ def _write_order(mapping: Any, keys: list[Any]) -> None:
 
 def _write_state(obj: Any, state: Any) -> None:
     """In a state that is a dict, `Mark.ABSENT` stands for an entry that couldn't travel."""
-    if type(state) is dict:
-        present = reduce(obj)[2] or {}
-        for name in present.keys() - state.keys():
-            attributes_of(obj).pop(name, None)
-        sent = {name: value for name, value in state.items() if value is not Mark.ABSENT}
-        state = {name: present[name] for name in present.keys() & state.keys()} | sent
+    if type(state) is not dict:
+        _set_state(obj, state)
+        return
+    attributes = attributes_of(obj)
+    # A class leaves its open file or its lock out of its state, but this object still has it.
+    handles = {
+        name: value
+        for name, value in attributes.items()
+        if state.get(name) is None and not (is_atom(value) or can_pickle(value))
+    }
+    present = {}
+    with suppress(Exception):  # a GradScaler refuses, if earlier edits show it in mid-step
+        present = dict(reduce(obj)[2])
+    for name in present.keys() - state.keys():
+        attributes.pop(name, None)
+    sent = {name: value for name, value in state.items() if value is not Mark.ABSENT}
+    _set_state(obj, {name: present[name] for name in present.keys() & state.keys()} | sent)
+    attributes_of(obj).update(handles)
+
+
+def _set_state(obj: Any, state: Any) -> None:
     if hasattr(type(obj), "__setstate__"):
         obj.__setstate__(state)
         return

@@ -1,6 +1,6 @@
-"""In the caller: putting tensors that have come back on the devices of those that they belong to.
+"""Putting tensors that have arrived on the devices of those that they belong to.
 
-They all arrive on the CPU, where any other stays.
+Any other stays where it has landed, which in the caller is the CPU.
 """
 
 from typing import Any
@@ -10,7 +10,7 @@ from torchfoo._state.parts import Kind, Mark
 from torchfoo._state.snapshot import Edit
 
 
-def follow_callers_devices(edits: list[Edit]) -> None:
+def follow_devices(edits: list[Edit]) -> None:
     """For a tensor's new data or gradient, and for a tensor that takes another's place."""
     readings: dict[int, dict[Any, Any]] = {}
     for target, step, value, _ in edits:

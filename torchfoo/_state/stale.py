@@ -80,6 +80,10 @@ class _Stale:
     def __init_subclass__(cls) -> None:
         """Keeps the real class's own from running, which might register the subclass."""
 
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        """For `type(model)(...)`."""
+        return cls.__bases__[-1](*args, **kwargs)
+
     def __getattribute__(self, name: str) -> Any:
         if name == "__class__":  # `isinstance` asks for it
             return real_class(self)

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Generic, NamedTuple, NoReturn, TypeVar
 
 import torch
 
-from torchfoo._helpers import mistakes, seeds, transfer
+from torchfoo._helpers import mistakes, pieces, seeds, transfer
 from torchfoo._protocol.messages import CallMode
 from torchfoo._world.optimizers import follow_parameters
 
@@ -26,6 +26,10 @@ _PLAIN = CallMode()
 _NOTES = {
     "initialize the default process group twice": (
         'torchfoo has made the group already. Delete this call, or pass backend="none".'
+    ),
+    "Expected more than 1 value per channel": (
+        "A short last batch of make_loader's can leave a rank one item, the more likely the larger "
+        "the world size is. Pass drop_last=True."
     ),
     "process group has not been initialized": (
         'In a world of one, and with backend="none", torchfoo makes no group. Pass force=True to '
@@ -74,8 +78,6 @@ class Invocation:
     def __init__(self, call: Call, mode: CallMode) -> None:
         self.mode, self.call = mode, call
         self._generator: Generator[Any, Any, Any] | None = None
-        # Seeded ranks have equal generators, and would give a map's items the same numbers.
-        self._seed = seeds.draw() if mode.maps and seeds.is_chosen(torch.initial_seed()) else None
 
     def step(self, how: str = "send", value: Any = None) -> tuple[bool, Any]:
         """Whether it has yielded, and its value. `how` is "send", "throw" or "close"."""
@@ -114,10 +116,13 @@ class Invocation:
         finally:
             _running.remove(self)
 
-    def apply(self, item: Any, index: int) -> Any:
-        """For a map: call the function with `item` in place of its first argument."""
+    def apply(self, item: Any, index: int, seed: int | None) -> Any:
+        """For a map: call the function with `item` in place of its first argument.
+
+        `seed` is rank 0's `draw_seed_for_map()`.
+        """
         func, args, kwargs = self.call
-        with nullcontext() if self._seed is None else seeds.seeded(seeds.mixed(self._seed, index)):
+        with nullcontext() if seed is None else seeds.seeded(seeds.mixed(seed, index)):
             return Invocation(Call(func, (item, *args[1:]), kwargs), _PLAIN).step()[1]
 
 
@@ -134,7 +139,13 @@ def _nothing() -> Iterator[None]:
     yield from ()
 
 
+def draw_seed_for_map() -> int | None:
+    """Seeded ranks have equal generators, and would give a map's items the same numbers."""
+    return seeds.draw() if seeds.is_chosen(pieces.programs_torch_seed()) else None
+
+
 def _until_closed() -> Any:
+    yield draw_seed_for_map()
     while True:
         yield
 

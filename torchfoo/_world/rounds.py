@@ -21,7 +21,7 @@ from torchfoo._helpers import containers
 from torchfoo._private import pytorch
 from torchfoo._world.conclusion import describe_error
 from torchfoo._world.interface import World, values_of
-from torchfoo._world.invocation import Call, Invocation, new_mode
+from torchfoo._world.invocation import Call, Invocation, draw_seed_for_map, new_mode
 
 MOST_BYTES = 64 << 20  # of items or results that wait, for each rank
 _ROUND_SECONDS = 2.0
@@ -51,10 +51,11 @@ def in_rounds(
     try:
         step = world.submit(Call(_work, (call.func, *call.args[1:]), call.kwargs), mode)
         size, each = len(values_of(step)), 2
+        seed = values_of(step)[0]
         items = map(_copy, items) if size > 1 else items
         while batch := list(itertools.islice(items, size * each if size > 1 else 1)):
             key = f"map/{next(_round_numbers)}" if size > 1 else None
-            step = world.resume(mode, "send", (batch, key))
+            step = world.resume(mode, "send", (batch, key, seed))
             shares: list[_Share] = values_of(step)
             if any(share.items != len(batch) for share in shares):
                 raise ValueError("under a launcher, every process must give map the same items")
@@ -87,15 +88,16 @@ def _in_order(shares: list[_Share], hostnames: list[str]) -> list[ItemResult]:
 
 
 def _work(func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Generator[Any, Any, None]:
-    share, first = None, 0  # the index of the round's first item
+    share: Any = draw_seed_for_map()  # this is yielded first, in a share's place
+    first = 0  # the index of the round's first item
     running = Invocation(Call(func, (None, *args), kwargs), new_mode(maps=True))
     while True:
-        items, key = yield share
+        items, key, seed = yield share
         results, tracebacks, largest, start = {}, {}, 1, time.monotonic()
         with process_group.refusing_collectives():
             for index in _claim(len(items), key):
                 try:
-                    results[index] = ItemResult(running.apply(items[index], first + index))
+                    results[index] = ItemResult(running.apply(items[index], first + index, seed))
                 except Exception as error:
                     results[index] = ItemResult(None, error)
                     if key:  # it will travel, which drops its traceback

@@ -8,7 +8,7 @@ import random
 import numpy
 import pytest
 import torch
-from support import run, torchrun, write
+from support import ROOT, run, torchrun, write
 from torch import nn
 from torch.utils import data as torch_data
 
@@ -125,13 +125,14 @@ def test_a_resume_with_dropout_is_the_same_bit_for_bit():
         optimizer = torch.optim.AdamW(model.parameters())
         loader = tfoo.make_loader(data, 4, shuffle=True)
         state = {"model": model, "optimizer": optimizer, "loader": loader}
-        tfoo.load_checkpoint(path, state, per_rank={})
+        tfoo.load_checkpoint(path, state)
         for step, rows in enumerate(rows for _ in range(loader.epoch, 3) for rows in loader):
             optimizer.zero_grad()
             (model(rows.to(tfoo.current_device())).mean() * loader.loss_weight).backward()
             optimizer.step()
-            tfoo.save_checkpoint(path, state, per_rank={})
+            tfoo.save_checkpoint(path, state)
             if step == crash_at and not tfoo.get_restart_count():
+                tfoo.barrier()
                 os._exit(1)
         return model.module[1].weight
 
@@ -186,7 +187,7 @@ def test_every_order_is_the_same_on_two_ranks_and_after_a_load():
 
     def joined(order):
         loader = make(order)
-        found = [[tfoo.all_concat(batch).tolist() for batch in loader] for _ in range(3)]
+        found = [[loader.gather(batch).tolist() for batch in loader] for _ in range(3)]
         return found, tfoo.all_gather(loader.state_dict())
 
     with tfoo.Ranks(2) as ranks:
@@ -209,12 +210,68 @@ def test_a_load_reads_nothing_that_it_skips_and_a_break_ends_the_epoch():
             return index
 
     read, first, second = [], *(tfoo.make_loader(Data(), 3, shuffle=True) for _ in range(2))
-    seen = next(iter(first)).tolist()
+    seen = [item for batch in itertools.islice(first, 2) for item in batch.tolist()]
     second.load_state_dict(first.state_dict())
     assert sorted(itertools.chain(seen, *epochs(second, 1)[0])) == sorted(read) == list(range(10))
     assert (first.epoch, second.epoch) == (0, 1)
     assert epochs(first) == epochs(second)
     assert isinstance(first, torch_data.DataLoader) and first.batch_size == 3
+
+
+def test_a_position_that_an_earlier_release_has_saved_goes_on_in_its_order():
+    loaders = {
+        "shuffled": tfoo.make_loader(range(14), 4, shuffle=True),
+        "sampled": tfoo.make_loader(range(14), 4, sampler=torch_data.RandomSampler(range(14))),
+    }
+    tfoo.load_checkpoint(ROOT / "tests/data/loader.pt", loaders)
+    assert epochs(loaders["shuffled"]) == [
+        [[9, 7, 10, 5], [2, 11, 4, 8], [3, 12]],
+        [[9, 10, 1, 5], [7, 0, 13, 3], [12, 11, 6, 8], [4, 2]],
+    ]
+    assert epochs(loaders["sampled"]) == [
+        [[3, 7, 6, 5], [10, 2, 1, 11], [0, 8]],
+        [[9, 7, 4, 0], [8, 6, 13, 12], [5, 11, 2, 1], [10, 3]],
+    ]
+
+
+def test_only_the_first_peek_is_free_and_only_without_a_step():
+    loader, same = (tfoo.make_loader(range(8), 2, shuffle=True, seed=0) for _ in range(2))
+    first, second, third = epochs(same, 3)
+    assert next(iter(loader)).tolist() == first[0]
+    assert loader.state_dict()["position"] == 0
+    assert [next(iter(loader)).tolist() for _ in range(2)] == [first[0], second[0]]
+    loader.load_state_dict({"seed": 0, "epoch": 1, "position": 2})
+    assert next(iter(loader)).tolist() == second[1]
+    assert epochs(loader, 1) == [second[1:]]
+    loader.load_state_dict({"seed": 0, "epoch": 1, "position": 0})
+    next(iter(loader))
+    torch.optim.SGD([torch.zeros(1)]).step()
+    assert loader.state_dict()["position"] == 2
+    assert epochs(loader, 1) == [third]
+
+
+def test_a_batch_sampler_gives_the_whole_batches_and_resumes():
+    batches = [[3], [0, 1, 2, 4, 5], [], [6, 7]]
+
+    def take(position):
+        loader = tfoo.make_loader(range(8), batch_sampler=batches)
+        loader.load_state_dict({"seed": 0, "epoch": 0, "position": position})
+        return [(loader.gather(batch).tolist(), loader.loss_weight) for batch in loader]
+
+    with tfoo.Ranks(2) as ranks:
+        assert ranks.run(take, 0) == [([3], 2), ([0, 1, 2, 4, 5], 1.2), ([6, 7], 1)]
+        assert ranks.run(take, 6) == [([6, 7], 1)]
+
+
+def test_a_resume_in_mid_epoch_needs_data_of_the_same_length():
+    old, new = (tfoo.make_loader(range(length), 5) for length in (10, 11))
+    batches = iter(old)
+    next(batches)
+    with pytest.raises(ValueError, match=r'over 10 items.* now has 11.*"position": 0'):
+        new.load_state_dict(old.state_dict())
+    next(batches)
+    new.load_state_dict(old.state_dict())  # that epoch is over, but for the code after its loop
+    assert list(map(len, epochs(new))) == [0, 3]
 
 
 def test_zip_ends_the_epoch_of_both_loaders():
@@ -270,10 +327,14 @@ def test_what_only_ranks_can_see_is_refused_on_all(length, batch_size, words):
 @pytest.mark.parametrize(
     ("options", "words"),
     [
-        ({"data": torch_data.ChainDataset([])}, "plain DataLoader"),
-        ({"data": iter([1])}, "map-style"),
+        ({"data": torch_data.ChainDataset([]), "shuffle": True}, "stream decides its own order"),
+        ({"data": iter([1])}, "iterated anew"),
+        ({"presplit": True}, "presplit is for a stream"),
+        ({"batch_size": None}, "needs a batch_size"),
+        ({"micro_batch_size": 0}, "micro_batch_size must be at least 1"),
+        ({"count": 3}, "count must be a function"),
         ({"sampler": torch_data.DistributedSampler([1], 1, 0)}, "shuffle=True"),
-        ({"batch_sampler": [[0]]}, "pass a sampler"),
+        ({"batch_sampler": [[0]]}, "leave out batch_size"),
         ({"sampler": itertools.count()}, "has a length"),
         ({"sampler": [0], "shuffle": True}, "leave shuffle out"),
         ({"in_order": False}, "one order"),
