@@ -1,8 +1,7 @@
-"""Measures the collectives and checkpoint loading on two CPU ranks. Prints JSON."""
+"""Measures the collectives on two CPU ranks. Prints JSON."""
 
 import json
 import re
-import tempfile
 import time
 from pathlib import Path
 from statistics import median
@@ -71,10 +70,6 @@ def object_memory(collective, make):
     return added_bytes(lambda: collective(value)) / MB
 
 
-def load_memory(path):
-    return added_bytes(lambda: tfoo.load_checkpoint(path)) / path.stat().st_size
-
-
 OBJECTS = {
     "tensor": lambda size: torch.ones(size, dtype=torch.uint8),
     "array": lambda size: numpy.ones(size, "u1"),
@@ -93,12 +88,6 @@ def main():
         for kind, make in OBJECTS.items():
             name = f"{collective.__name__} of a 200 MB {kind}, MB by rank"
             figures[name] = list(on_two_ranks(object_memory, collective, make))
-    with tempfile.TemporaryDirectory() as folder:
-        for count in 1, 2000:
-            state = {index: torch.ones(50 * MB // count) for index in range(count)}
-            tfoo.save_checkpoint(path := Path(folder, "state.pt"), state)
-            name = f"load_checkpoint of {count} tensors, memory in files by rank"
-            figures[name] = list(on_two_ranks(load_memory, path))
     print(json.dumps(figures))
 
 

@@ -1,4 +1,5 @@
 import os
+import signal
 import sys
 import tempfile
 import time
@@ -12,6 +13,8 @@ import torch
 import torchfoo
 
 support.adopt_orphans()
+# A shell's background job inherits an ignored SIGINT, and so would all that the tests start.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 GPUS = torch.cuda.device_count()

@@ -51,6 +51,21 @@ def test_the_language_model_has_the_same_losses_after_a_kill_and_on_other_ranks(
     assert float(whole[-1].split()[-1]) < 3.5
 
 
+@pytest.mark.example
+@pytest.mark.slow
+def test_the_big_model_has_the_same_losses_when_it_resumes_on_one_rank():
+    def losses(steps, ranks, path):
+        options = f"--steps={steps}", f"--checkpoint={path}", "--width=32"
+        env = {"TORCHFOO_WORLD_SIZE": str(ranks)}
+        output = run(sys.executable, ROOT / "examples/big_model.py", *options, env=env).stdout
+        return [float(loss) for loss in re.findall(r"loss (\S+)", output)]
+
+    whole = losses(8, 2, "whole.pt")
+    assert losses(4, 2, "last.pt") + losses(8, 1, "last.pt") == pytest.approx(whole, abs=2e-3)
+    assert (len(whole), whole[-1] < whole[0]) == (8, True)
+    assert os.path.exists("last.1.pt")
+
+
 @pytest.mark.integration
 def test_the_sweep():
     output = run(sys.executable, ROOT / "examples/sweep.py").stdout
@@ -71,9 +86,9 @@ def follow_tutorial(step, *more):
 @pytest.mark.example
 @pytest.mark.slow
 def test_the_tutorial_on_one_machine():
-    for step, start in enumerate(["epoch 9: ", "epoch 9 on 2 ranks", "epoch 9 on 2 ranks"], 1):
+    for step, text in enumerate(["epoch 9: ", "epoch 9 on 2 ranks", "epoch 9 on 2 ranks"], 1):
         lines = follow_tutorial(step, "--batch-size", "128")
-        assert (len(lines), lines[-1][: len(start)]) == (10, start)
+        assert (len(lines), lines[-1][: len(text)]) == (10, text)
         assert float(lines[-1].split()[-1]) < 0.05
     assert torch.load("model.pt")["model"].keys() == torch.load("snapshot.pt")["model"].keys()
     # The last script goes on from the third's snapshot, and ends where an unbroken run does.

@@ -11,6 +11,7 @@ from torchfoo._helpers.collectives import (
     rank_zero_first,
 )
 from torchfoo._helpers.ddp import make_ddp, no_sync
+from torchfoo._helpers.fsdp import make_fsdp
 from torchfoo._helpers.helpers import (
     current_device,
     get_local_rank,
@@ -39,6 +40,7 @@ __all__ = [
     "is_distributed",
     "load_checkpoint",
     "make_ddp",
+    "make_fsdp",
     "make_loader",
     "no_sync",
     "parallelize",

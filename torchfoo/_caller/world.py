@@ -15,6 +15,7 @@ from torchfoo._caller.output import OutputRelay
 from torchfoo._caller.signals import Interrupted, Signals
 from torchfoo._caller.states import Arrival, CallStates
 from torchfoo._caller.supervisor import State, Supervisor
+from torchfoo._checkpoint import background
 from torchfoo._cluster import devices, environment
 from torchfoo._errors import LaunchError, debug, log, tell
 from torchfoo._mirror.packer import CallPacker
@@ -91,6 +92,7 @@ class SupervisedWorld(World):
             self._signals.__exit__()
 
     def submit(self, call: Call, mode: CallMode) -> Step:
+        background.finish()  # the ranks may load what the caller is still writing
         mode = mode._replace(keeps_globals=self._reusable, per_host=self._is_one_of_several)
 
         def pack() -> Submit:

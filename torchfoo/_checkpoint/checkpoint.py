@@ -1,63 +1,146 @@
-"""Saving and loading checkpoints: what each rank does, and how they agree on a failure."""
+"""Saving and loading checkpoints: what each rank does."""
 
-import io
+import functools
+import itertools
 import os
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+import re
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from torchfoo import _checks
-from torchfoo._checkpoint import archive, values
-from torchfoo._helpers import containers, pieces, seeds, transfer
+from torchfoo._checkpoint import archive, background, files, host_copy, own_state, restore, values
+from torchfoo._checkpoint.agreement import together
+from torchfoo._checkpoint.archive import Record
+from torchfoo._helpers import sharded, transfer
 from torchfoo._helpers.collectives import broadcast
 from torchfoo._helpers.helpers import get_local_rank, get_rank
-from torchfoo._private import pytorch
 
 State = Mapping[str, Any]
-Loaders = dict[str, Any]  # by their labels
+
+
+class _Destination(NamedTuple):
+    path: Path  # as the user has named it
+    keep: int
+    wait: bool
+
+    def save(self, records: Iterable[Record]) -> None:
+        target = Path(os.path.realpath(self.path))  # now, since the directory may change
+        if self.wait:
+            self._write(target, records)
+        else:
+            copies = [record.copy() for record in records]
+            background.start(functools.partial(self._write, target, copies))
+
+    def _write(self, target: Path, records: Iterable[Record]) -> None:
+        try:
+            with files.replacing(target, self.keep) as file:
+                archive.write(file, records)
+        except OSError as error:
+            text = f"can't save the checkpoint: {error.strerror or error}"
+            raise OSError(error.errno, text, str(self.path)) from error
 
 
 def save_checkpoint(
     path: str | os.PathLike[str],
     state: State,
     *,
+    keep: int = 1,
+    wait: bool = True,
     per_host: bool = False,
     per_rank: State | None = None,
 ) -> None:
-    """Write `state` to `path` atomically: on rank 0, or with `per_host` on each host's first.
+    """Write `state` to `path` atomically. Values that have `state_dict()` are stored as that.
 
-    Values that have `state_dict()` are stored as that. `per_rank` is what differs between ranks,
-    and is stored with each one's random state. Only with it, or with sharded state, is this a
-    collective.
+    keep: With 3, the two saves before `last.pt` stay, as `last.1.pt` and `last.2.pt`.
+    wait: If `False`, return once the state is copied. The next save or load, or the end of the call
+        or the process, waits for the write and raises its error.
+    per_host: Each host's first rank writes, and not rank 0 alone.
+    per_rank: What differs between ranks. It is stored with each one's random state.
+
+    This is a collective only with `per_rank`, or with sharded state.
     """
-    target = _path(path)
-    _check_dicts(state=state, per_rank={} if per_rank is None else per_rank)
-    writes = (get_local_rank() if _checks.flag("per_host", per_host) else get_rank()) == 0
-    gathers = any(map(values.is_sharded, values.holders(state, "state_dict").values()))
-    if per_rank is None and not gathers:
-        if writes:
-            archive.write(target, values.on_cpu(_unsharded("state", state)), [])
-        return
+    destination = _Destination(
+        _path(path), _checks.integer("keep", keep, 1), _checks.flag("wait", wait)
+    )
+    _check_dicts(state, per_rank)
+    own_number = get_local_rank() if _checks.flag("per_host", per_host) else get_rank()
+    writes = own_number == 0
+    if per_rank is not None or values.has_shards(state):
+        _save_together(destination, state, per_rank, writes)
+    elif writes:
+        background.finish()
+        destination.save(archive.to_records(values.unsharded("state", state), ()))
+
+
+def _save_together(
+    destination: _Destination, state: State, per_rank: State | None, writes: bool
+) -> None:
+    has_shards = values.has_shards(state)
     content = {}
-    with _together():
-        if gathers:
+    own = b""
+    with together():
+        background.finish()
+        if has_shards:
             content = values.plain(dict(state), "state")
         elif writes:
-            content = _unsharded("state", state)
-        own = b"" if per_rank is None else _record(state, per_rank)
-    if gathers:
+            content = values.unsharded("state", state)
+        if per_rank is not None:
+            _require_other_keys(state, per_rank)
+            own = own_state.to_bytes(per_rank)
+    if has_shards:
         _require_same_dtensors(content)
-    content, records = values.on_cpu(content, keep=writes), []
-    for src in range(transfer.rank_and_size()[1] if own else 0):
-        record = transfer.broadcast_bytes(own, src)
+    rank_records = _gather_rank_records(own, writes) if own else []
+    gathered = _gather_dtensors(content)
+    with together():
+        try:
+            if writes:
+                records = archive.to_records(content, gathered)
+                destination.save(itertools.chain(records, rank_records))
+        except Exception:
+            _take_part(gathered)
+            raise
+        _take_part(gathered)
+
+
+def _gather_dtensors(content: dict[str, Any]) -> Iterator[tuple[Any, torch.Tensor]]:
+    for tensor in values.dtensors(content).values():
+        yield tensor, sharded.gather(tensor)
+
+
+def _take_part(gathered: Iterator[object]) -> None:
+    """Each gather is a collective, whether or not this rank has a use for it."""
+    while next(gathered, None):
+        pass
+
+
+def _gather_rank_records(own: bytes, writes: bool) -> list[Record]:
+    _, world_size = transfer.rank_and_size()
+    records = []
+    for rank in range(world_size):
+        data = transfer.broadcast_bytes(own, rank)
         if writes:
-            records.append(record)
-    with _together():
-        if writes:
-            archive.write(target, content, records)
+            records.append(archive.rank_record(rank, data))
+    return records
+
+
+def _require_other_keys(state: State, per_rank: State) -> None:
+    both = [key for key in per_rank if key in state]
+    if both:
+        raise ValueError(f"{both} can't be in both state and per_rank, which load as one dict")
+
+
+def _require_same_dtensors(content: dict[str, Any]) -> None:
+    own = [(path, tuple(tensor.shape)) for path, tensor in values.dtensors(content).items()]
+    rank_zeros = broadcast(own)
+    with together():
+        if own != rank_zeros:
+            raise ValueError(
+                f"ranks 0 and {get_rank()} have different sharded tensors, as pipeline stages do; "
+                "save them with torch.distributed.checkpoint"
+            )
 
 
 def load_checkpoint(
@@ -65,136 +148,45 @@ def load_checkpoint(
 ) -> dict[str, Any] | None:
     """Give every rank the dict at `path`, or `None` if there is no file. This is a collective.
 
-    Values of `state` and `per_rank` that have `load_state_dict()` are restored in place. With
-    `per_rank`, so is this rank's random state, and the dict also has this rank's own entries.
+    `state` and `per_rank` are restored in place: their models, optimizers, tensors and arrays, and
+    the numbers, strings and lists at their top level. With `per_rank`, so is this rank's random
+    state, and the dict also has this rank's own entries.
     """
-    target, state = _path(path), {} if state is None else state
-    _check_dicts(state=state, per_rank={} if per_rank is None else per_rank)
-    (rank, size), prefix = transfer.rank_and_size(), f"can't load the checkpoint {target}"
-    with _together(prefix):
+    source = _path(path)
+    state = {} if state is None else state
+    _check_dicts(state, per_rank)
+    prefix = f"can't load the checkpoint {source}"
+    with together():
+        background.finish()
+    with together(prefix):
         # After a restart, rank 0 may be on a host that has no copy while another host has one.
-        found = (get_rank() == 0 or get_local_rank() == 0) and archive.exists(target)
-    holders = transfer.gather_small(found, "load_checkpoint")
-    if not any(holders):
+        looks = get_rank() == 0 or get_local_rank() == 0
+        has_file = looks and files.exists(source)
+    have_file = transfer.gather_small(has_file, "load_checkpoint")
+    if not any(have_file):
         return None
-    reader = holders.index(True)
-    saved, records = dict[str, Any](), list[Any]()
-    with _together(prefix):
-        if rank == reader:
-            saved, records = archive.read(target, with_records=per_rank is not None)
-            if per_rank is not None and len(records) != size:
-                raise ValueError(
-                    f"it has per_rank state for {len(records) or 'no'} ranks, and this run has "
-                    f"{size}. Leave per_rank out to load the rest"
-                )
-    saved = broadcast(saved, reader)
-    for owner in range(0 if per_rank is None else size):
-        record = broadcast(records.pop(0) if records else None, reader)
-        if owner == rank:
-            own: Any = record
-    with _together(prefix):
-        values.restore("state", state, saved)
+    with host_copy.opened(source, have_file.index(True), prefix) as copy, together(prefix):
+        saved = archive.read(copy.file, copy.path)
         if per_rank is not None:
-            values.restore("per_rank", per_rank, own["state"])
-            _resume_random(own["random"], _loaders(per_rank))
-            saved.update(own["state"])
+            record = archive.read_rank_record(copy.file, *transfer.rank_and_size())
+    with together(prefix):
+        restore.restore("state", state, saved)
+        if per_rank is not None:
+            saved.update(own_state.resume(per_rank, record))
     return saved
 
 
 def _path(path: object) -> Path:
-    return Path(os.path.expanduser(_checks.text("path", path)))
+    text = _checks.text("path", path)
+    if re.match(r"\w\w+://", text):  # it would become a local folder of that name
+        raise ValueError(f"path must name a file on a mounted file system, not a URL: {text!r}")
+    return Path(os.path.expanduser(text))
 
 
-def _check_dicts(**arguments: object) -> None:
-    for name, value in arguments.items():
-        if not isinstance(value, Mapping):
-            like = "{'model': model}" if name == "state" else "{'loader': loader}"
-            raise TypeError(f"{name} must be a dict, like {like}, not {type(value).__name__}")
-
-
-@contextmanager
-def _together(prefix: str | None = None) -> Iterator[None]:
-    """If the block fails on any rank, it fails on all: with `prefix`, as a `RuntimeError`."""
-    failure, report = None, None
-    try:
-        yield
-    except Exception as error:
-        kinds = (kind for kind in (TypeError, ValueError, OSError) if isinstance(error, kind))
-        failure, report = error, (next(kinds, RuntimeError), type(error).__name__, str(error))
-    for kind, name, reason in filter(
-        None, transfer.gather_small(report, "saving or loading a checkpoint")
-    ):
-        if prefix:
-            raise RuntimeError(f"{prefix}: {name}: {reason}") from failure
-        raise failure or kind(reason)
-
-
-def _unsharded(name: str, state: State) -> dict[str, Any]:
-    content = values.plain(dict(state), name)
-    for path in values.dtensors(content):
-        raise TypeError(
-            f"{containers.label(name, path)} is sharded, but the other ranks don't know to gather "
-            "it. Put its model, its optimizer or its state_dict() in state"
-        )
-    return content
-
-
-def _require_same_dtensors(content: dict[str, Any]) -> None:
-    own = [(path, tuple(tensor.shape)) for path, tensor in values.dtensors(content).items()]
-    first = broadcast(own)
-    with _together():
-        if own != first:
-            raise ValueError(
-                f"ranks 0 and {get_rank()} have different sharded tensors, as pipeline stages do; "
-                "save them with torch.distributed.checkpoint"
-            )
-
-
-def _record(state: State, per_rank: State) -> bytes:
-    if both := [key for key in per_rank if key in state]:
-        raise ValueError(f"{both} can't be in both state and per_rank, which load as one dict")
-    content = values.on_cpu(_unsharded("per_rank", per_rank))  # first: a loader may draw a seed
-    random = _capture_random(_loaders(per_rank))
-    torch.save({"state": content, "random": random}, file := io.BytesIO())
-    return file.getvalue()
-
-
-def _loaders(per_rank: State) -> Loaders:
-    targets = values.targets(per_rank).items()
-    return {
-        containers.label("", p): v for p, v in targets if isinstance(v, torch.utils.data.DataLoader)
-    }
-
-
-def _capture_random(loaders: Loaders) -> dict[str, Any]:
-    """A rank's random state. Files on disk depend on this form."""
-    state = pieces.programs_state()
-    return {
-        "torch": state.torch,
-        "gpu": state.gpu,
-        "numpy": seeds.with_lists(state.numpy),
-        "python": state.python,
-        "loaders": {k: v.generator.get_state() for k, v in loaders.items() if v.generator},
-    }
-
-
-def _resume_random(state: dict[str, Any], loaders: Loaders) -> None:
-    _restore_random(state, loaders)
-    # A loader draws a seed as it resumes, which the unbroken run didn't, and dropout would drift.
-    for label, loader in loaders.items():
-        pytorch.resume_within(loader, _undoing_draws({label: loader}))
-
-
-@contextmanager
-def _undoing_draws(loaders: Loaders) -> Iterator[None]:
-    state = _capture_random(loaders)
-    yield
-    _restore_random(state, loaders)
-
-
-def _restore_random(state: dict[str, Any], loaders: Loaders) -> None:
-    saved = seeds.State(state["torch"], state["gpu"], state["numpy"], state["python"])
-    pieces.set_programs_state(saved)
-    for label, loader in loaders.items():
-        if loader.generator and label in state["loaders"]:
-            loader.generator.set_state(state["loaders"][label])
+def _check_dicts(state: object, per_rank: object) -> None:
+    if not isinstance(state, Mapping):
+        kind = type(state).__name__
+        raise TypeError(f"state must be a dict, like {{'model': model}}, not {kind}")
+    if not isinstance(per_rank, Mapping | None):
+        kind = type(per_rank).__name__
+        raise TypeError(f"per_rank must be a dict, like {{'loader': loader}}, not {kind}")

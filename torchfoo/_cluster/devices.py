@@ -1,6 +1,7 @@
 """The one module that touches CUDA: finding GPUs, waiting for them, and their random state."""
 
 import ctypes
+import math
 import os
 import threading
 from collections import Counter
@@ -8,6 +9,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import NamedTuple
 
+import numpy
 import torch
 
 from torchfoo._private import pytorch
@@ -116,6 +118,18 @@ class Readback:
 
     def is_ready(self) -> bool:
         return self._copied is None or self._copied.query()
+
+
+def scratch(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """`torch.empty`, for a large tensor that is soon freed.
+
+    On the CPU torch asks for aligned memory, which glibc seldom reuses, so a loop keeps growing.
+    numpy doesn't, and it asks for huge pages, which are quicker to fill.
+    """
+    size = math.prod(shape) * dtype.itemsize
+    if device != CPU or size < 1 << 20:
+        return torch.empty(tuple(shape), dtype=dtype, device=device)
+    return torch.from_numpy(numpy.empty(size, numpy.uint8)).view(dtype).view(tuple(shape))
 
 
 def as_tensor(storage: torch.UntypedStorage) -> torch.Tensor:

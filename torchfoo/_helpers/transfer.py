@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 from torch.utils.hooks import unserializable_hook
 
-from torchfoo._cluster.devices import CPU, Readback, as_tensor
+from torchfoo._cluster.devices import CPU, Readback, as_tensor, scratch
 from torchfoo._errors import WorkerStuckError, describe_mismatch, tell, users_line, warn
 from torchfoo._group.process_group import can_communicate, group_info
 from torchfoo._helpers.helpers import current_device
@@ -58,7 +58,7 @@ def broadcast_into(pieces: Sequence[Piece], src: int, group: Any = None) -> None
     if group is None and not can_communicate():
         return
     rank, device = (dist.get_rank(), carrier(CPU)) if group is None else (group.rank(), CPU)
-    stage = torch.empty(min(sum(map(len, pieces)), _CHUNK), dtype=torch.uint8, device=device)
+    stage = scratch([min(sum(map(len, pieces)), _CHUNK)], torch.uint8, device)
     for chunk in _chunks(pieces, len(stage)):
         if rank == src:
             _pack(chunk, stage)

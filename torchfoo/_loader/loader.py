@@ -245,8 +245,10 @@ class Loader(DataLoader[Any]):
         state: dict[str, Any] = {"seed": self._seed, "epoch": epoch, "position": position}
         if not self._is_stream:
             state["length"] = self._length()
-        elif position:
-            state["streams"] = progress
+        else:
+            # torch.distributed.checkpoint loads only the keys that a fresh loader has. It takes a
+            # tuple for one value, and a list of dicts for many.
+            state["streams"] = tuple(progress) if position and progress else ()
         return state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:

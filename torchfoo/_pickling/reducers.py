@@ -25,9 +25,9 @@ from torch.nn.utils import parametrize
 from torchfoo._cluster.devices import as_tensor
 from torchfoo._helpers import per_rank
 from torchfoo._helpers.helpers import current_device
+from torchfoo._helpers.optimizers import follow_parameters
 from torchfoo._pickling import views
 from torchfoo._private import cpython, libraries, pytorch
-from torchfoo._world.optimizers import follow_parameters
 
 LRU_CACHE = type(functools.cache(len))
 ATOMS = frozenset(map(id, (str, int, float, bool, bytes, complex, type(None))))

@@ -439,7 +439,8 @@ def without_fsdp(sharded: list[Any]) -> Iterator[None]:
             hook_keys = [key for table in tables for key in table if _is_fsdp_hook(table[key])]
             for table in tables:
                 undo.enter_context(_without_keys(table, hook_keys))
-            marks = "__composable_api", "_is_fsdp_managed_module", "_fsdp_use_orig_params"
+            # `make_fsdp` sets the last on a module that is on the meta device.
+            marks = "__composable_api", "_is_fsdp_managed", "_fsdp_use_orig_params", "to_empty"
             undo.enter_context(
                 _without_keys(attributes, [name for name in attributes if name.startswith(marks)])
             )
@@ -451,7 +452,8 @@ def without_fsdp(sharded: list[Any]) -> Iterator[None]:
 
 def _is_fsdp_hook(hook: Any) -> bool:
     wrapped = getattr(hook, "hook", hook)  # as a hook of `load_state_dict` is
-    return str(getattr(wrapped, "__module__", "")).startswith("torch.distributed.fsdp")
+    home = str(getattr(wrapped, "__module__", ""))
+    return home.startswith("torch.distributed.fsdp") or home.endswith((".fsdp", ".unfilled"))
 
 
 @contextmanager
@@ -464,6 +466,43 @@ def _without_keys(table: dict[Any, Any], keys: list[Any]) -> Iterator[None]:
     finally:
         table.clear()
         table.update(whole)
+
+
+def offloaded_parameters(module: torch.nn.Module) -> set[int]:
+    """The ids of those of its sharded parameters that FSDP2 keeps on the CPU."""
+    found = set()
+    for part in module.modules():
+        if hasattr(type(part), "_get_fsdp_state"):
+            state = part._get_fsdp_state()  # type: ignore[operator]
+            # Older releases have at most one group.
+            groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
+            for group in filter(None, groups):
+                found |= {id(p.sharded_param) for p in group.fsdp_params if p.offload_to_cpu}
+    return found
+
+
+def map_tensors(change: Callable[[torch.Tensor], torch.Tensor], value: Any) -> Any:
+    """Through the same kinds of container as FSDP2 goes, to cast inputs and outputs."""
+    from torch.distributed.utils import _apply_to_tensors
+
+    return _apply_to_tensors(change, value)
+
+
+def is_view(tensor: torch.Tensor) -> bool:
+    return tensor._base is not None
+
+
+def own_parameters(module: torch.nn.Module) -> dict[str, Any]:
+    """The module's own table. Unlike `setattr`, it takes a tensor that is no `Parameter`."""
+    return module._parameters
+
+
+def saved_storage_id(storage: Any, key: int, size: int) -> tuple[Any, ...]:
+    """How `torch.save`'s pickle names the record `key`, of `size` bytes and this storage's type."""
+    if isinstance(storage, torch.UntypedStorage):
+        return "storage", torch.UntypedStorage, str(key), "cpu", size
+    kind = getattr(torch, storage._pickle_storage_type())
+    return "storage", kind, str(key), "cpu", size // storage.dtype.itemsize
 
 
 def compiled_in_place(model: torch.nn.Module) -> dict[str, Any]:

@@ -41,9 +41,12 @@ class File:
         return b"".join(self.chunks(1 << 30))  # Linux reads under 2 GiB at a time
 
 
-def scratch_file() -> File:
-    """A nameless file. On Linux it is memory that the size of /dev/shm doesn't limit."""
-    if _memfd_create and (fd := _memfd_create(b"torchfoo", _MFD_CLOEXEC)) >= 0:
+def scratch_file(label: str = "torchfoo") -> File:
+    """A nameless file. On Linux it is memory that the size of /dev/shm doesn't limit.
+
+    There `label` shows in /proc.
+    """
+    if _memfd_create and (fd := _memfd_create(label.encode(), _MFD_CLOEXEC)) >= 0:
         return File(fd)
     with tempfile.TemporaryFile() as file:
         return File(os.dup(file.fileno()))

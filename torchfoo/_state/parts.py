@@ -27,6 +27,7 @@ from typing import Any, NamedTuple
 import numpy
 import torch
 
+from torchfoo._helpers import unfilled
 from torchfoo._helpers.containers import is_dtensor
 from torchfoo._pickling import reducers, scripts
 from torchfoo._pickling.pickler import can_pickle
@@ -482,4 +483,7 @@ def _take_parts(obj: Any, copy: Any) -> None:
 def _write_data(tensor: Any, data: torch.Tensor) -> None:
     if tensor.is_leaf and not (data.is_floating_point() or data.is_complex()):
         tensor.requires_grad = False  # or torch would refuse integers
-    tensor.data = data
+    if tensor.is_meta and not data.is_meta:  # as after `load_checkpoint`
+        unfilled.give_data(tensor, data)
+    else:
+        tensor.data = data

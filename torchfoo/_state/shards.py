@@ -5,6 +5,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from torchfoo._helpers import sharded
 from torchfoo._helpers.collectives import all_gather, broadcast
 from torchfoo._helpers.containers import is_dtensor
 from torchfoo._private import pytorch
@@ -31,7 +32,7 @@ def gather_shards(copies: Copies | None, keeps: bool) -> dict[int, torch.Tensor]
         ranks = description[0] if description else []
         is_complete = all(by_rank[rank][index] == description for rank in ranks)
         if is_complete and dist.get_rank() in ranks:
-            gathered = _full_tensor(tensor)
+            gathered = sharded.gather(tensor)
             if keeps:
                 whole[id(tensor)] = gathered.to("cpu", copy=True)
     return whole
@@ -41,9 +42,3 @@ def _describe(tensor: Any) -> tuple[list[int], Any, Any] | None:
     if not is_dtensor(tensor):
         return None
     return tensor.device_mesh.mesh.flatten().tolist(), tuple(tensor.shape), tensor.dtype
-
-
-def _full_tensor(tensor: Any) -> torch.Tensor:
-    """With `CPUOffloadPolicy` a shard is on the CPU, where nccl can't gather it."""
-    with torch.no_grad():
-        return tensor.detach().to(tensor.device_mesh.device_type).full_tensor()

@@ -12,9 +12,10 @@ from typing import TYPE_CHECKING, Any, Generic, NamedTuple, NoReturn, TypeVar
 
 import torch
 
-from torchfoo._helpers import mistakes, pieces, seeds, transfer
+from torchfoo._checkpoint import background
+from torchfoo._helpers import mistakes, pieces, precision, seeds, transfer
+from torchfoo._helpers.optimizers import follow_parameters
 from torchfoo._protocol.messages import CallMode
-from torchfoo._world.optimizers import follow_parameters
 
 # What this process holds as a rank, by the number of the call that made it.
 _kept: dict[int, Any] = {}
@@ -34,6 +35,10 @@ _NOTES = {
     "process group has not been initialized": (
         'In a world of one, and with backend="none", torchfoo makes no group. Pass force=True to '
         "get one, or use torchfoo's helpers, which need none."
+    ),
+    "environment variable RANK expected": (
+        "In a world of one, torchfoo makes no group. Pass force=True to get one, or use make_fsdp "
+        "and torchfoo's other helpers, which need none."
     ),
 }
 
@@ -78,6 +83,7 @@ class Invocation:
     def __init__(self, call: Call, mode: CallMode) -> None:
         self.mode, self.call = mode, call
         self._generator: Generator[Any, Any, Any] | None = None
+        self._casts = precision.CallsCasts()
 
     def step(self, how: str = "send", value: Any = None) -> tuple[bool, Any]:
         """Whether it has yielded, and its value. `how` is "send", "throw" or "close"."""
@@ -85,36 +91,53 @@ class Invocation:
             transfer.forget_gathered()  # by a step that failed
         _running.append(self)
         try:
-            if self._generator is None:
-                if len(_running) == 1:  # not for a nested call, which only one rank may make
-                    mistakes.start_call()
-                func, args, kwargs = self.call
-                args = tuple(map(_own_object, args))
-                kwargs = {name: _own_object(value) for name, value in kwargs.items()}
-                for argument in (*args, *kwargs.values()):
-                    if issubclass(type(argument), torch.optim.Optimizer):
-                        follow_parameters(argument)
-                result = _until_closed() if self.mode.maps else func(*args, **kwargs)
-                if self.mode.keep:
-                    _kept[self.mode.number] = result
-                    return False, None
-                if not self.mode.streams:
-                    return False, result
-                self._generator = result
-            if how == "close":
-                self._generator.close()
-                return False, None
-            try:
-                result = getattr(self._generator, how)(value)
-            except StopIteration as stop:
-                return False, stop.value
-            _paused[self.mode.number] = self
-            return True, result
-        except (ValueError, RuntimeError) as error:
-            _explain(error)
+            with self._casts:
+                yielded, result = self._advance(how, value)
+            if not yielded:
+                background.finish()
+        except BaseException as error:
+            if isinstance(error, ValueError | RuntimeError):
+                _explain(error)
+            self._casts.remove()
+            background.finish_after(error)
             raise
         finally:
             _running.remove(self)
+        if yielded:
+            _paused[self.mode.number] = self
+            return True, result
+        if self.mode.keep:
+            _kept[self.mode.number] = result
+            return False, None
+        self._casts.remove()
+        return False, result
+
+    def _advance(self, how: str, value: Any) -> tuple[bool, Any]:
+        if self._generator is None:
+            result = self._call()
+            if self.mode.keep or not self.mode.streams:
+                return False, result
+            self._generator = result
+        if how == "close":
+            self._generator.close()
+            return False, None
+        try:
+            return True, getattr(self._generator, how)(value)
+        except StopIteration as stop:
+            return False, stop.value
+
+    def _call(self) -> Any:
+        if len(_running) == 1:  # not for a nested call, which only one rank may make
+            mistakes.start_call()
+        func, args, kwargs = self.call
+        args = tuple(map(_own_object, args))
+        kwargs = {name: _own_object(value) for name, value in kwargs.items()}
+        for argument in (*args, *kwargs.values()):
+            if issubclass(type(argument), torch.optim.Optimizer):
+                follow_parameters(argument)
+        if self.mode.maps:
+            return _until_closed()
+        return func(*args, **kwargs)
 
     def apply(self, item: Any, index: int, seed: int | None) -> Any:
         """For a map: call the function with `item` in place of its first argument.

@@ -7,17 +7,16 @@ import os
 import resource
 import signal
 import sys
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy
 import pytest
 import torch
-from support import ROOT, run, until
+from support import ROOT, run
 from torch import nn
 
 import torchfoo as tfoo
-from torchfoo._checkpoint import archive
+from torchfoo._checkpoint import files
 
 
 def net():
@@ -138,23 +137,14 @@ def test_loading_runs_no_pickled_code():
 
 
 def test_a_save_leaves_the_unfinished_file_of_another_run_alone():
-    class Slow(str):
-        def __reduce__(self):
-            Path("writing").touch()
-            until(Path("go on").exists)
-            return str, ()
-
-    with ThreadPoolExecutor() as pool:
-        first = pool.submit(archive.write, Path("state.pt"), {"run": 1, "x": Slow()}, [])
-        until(Path("writing").exists)
+    with files.replacing(Path("state.pt"), keep=1) as file:
         (unfinished,) = Path().glob(".*.partial")
         for content in (b"", b"begun"):
             unfinished.write_bytes(content)
             tfoo.save_checkpoint("state.pt", {"run": 2})
             assert unfinished.exists()
-        Path("go on").touch()
-        first.result()
-    assert torch.load("state.pt", weights_only=False)["run"] == 1
+        torch.save({"run": 1}, file)
+    assert torch.load("state.pt")["run"] == 1
 
 
 def test_another_hosts_unfinished_file_goes_only_when_it_is_old():
