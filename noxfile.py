@@ -75,7 +75,7 @@ def test_on_gpus(session, four=(), two=()):
     """The tests of ranks, and the docs. `four` and `two` are commands that give that many GPUs."""
     ranks = ["tests/group", "tests/launcher", "tests/test_generators.py", "tests/test_ranks.py"]
     ranks += ["tests/test_map.py", "tests/test_serving.py", "tests/state", "tests/loader"]
-    ranks += ["tests/checkpoints"]
+    ranks += ["tests/checkpoints", "tests/test_no_harm.py", "tests/test_nothing_is_kept.py"]
     ranks += [f"tests/caller/test_{name}.py" for name in ("failures", "restarts", "signals")]
     marks = "not (cluster or integration or cpu) and (gpu or not slow)"
     session.run(*four, "pytest", *SIDE_BY_SIDE, "-m", marks, *(session.posargs or ranks))

@@ -5,7 +5,9 @@ import os
 import re
 import signal
 import socket
+import subprocess
 import sys
+import warnings
 from pathlib import Path
 
 import pexpect
@@ -14,7 +16,7 @@ import torch
 from support import files, run, start, torchrun, write
 
 import torchfoo as tfoo
-from torchfoo import _command
+from torchfoo._cli import command, flags
 
 pytestmark = pytest.mark.leaves_files  # torchrun does
 
@@ -229,10 +231,10 @@ def test_sigterm_reaches_the_scripts_handler():
         report("started")
         time.sleep(3600)
     """
-    command = start("torchfoo", "-n", 2, write(source, prelude=PRELUDE))
+    process = start("torchfoo", "-n", 2, write(source, prelude=PRELUDE))
     files("report-*", 2)
-    command.terminate()
-    assert (command.communicate()[0], command.returncode) == ("", -signal.SIGTERM)
+    process.terminate()
+    assert (process.communicate()[0], process.returncode) == ("", -signal.SIGTERM)
     assert list(take_reports().values()) == [["started", "saved"]] * 2
 
 
@@ -252,25 +254,79 @@ def test_a_breakpoint_and_ctrl_c_in_a_terminal():
 
 @pytest.mark.slow
 @pytest.mark.cpu
-def test_one_command_on_each_host():
+@pytest.mark.parametrize("way", ["static", "loopback for host 0", "static endpoint", "c10d"])
+def test_one_command_on_each_host(way):
     with socket.create_server(("127.0.0.1", 0)) as probe:
-        options = "--nnodes=2", f"--master-port={probe.getsockname()[1]}"
+        port = probe.getsockname()[1]
+
+    def options(host):
+        return {
+            "static": f"--master-port={port} --node-rank {host}",
+            "loopback for host 0": f"--master_port {port} --node-rank {host} "
+            f"--master-addr 127.0.0.{1 + host}",
+            "static endpoint": f"--rdzv-endpoint 127.0.0.1:{port} --node-rank {host}",
+            "c10d": f"--rdzv_backend=c10d --rdzv_endpoint=127.0.0.1:{port} --rdzv_id=7",
+        }[way].split()
+
     source = "join(); dist.barrier(); report([os.environ['GROUP_RANK'], dist.get_world_size()])"
     path = write(source, prelude=PRELUDE)
+    counts = (2, 2) if way == "c10d" else (1, 2)  # there either host may come first
     hosts = [
-        start("torchfoo", *options, "--node-rank", n, "--nproc-per-node", n + 1, path)
-        for n in (0, 1)
+        start("torchfoo", "--nnodes=2", *options(host), "--nproc-per-node", count, path)
+        for host, count in enumerate(counts)
     ]
     outputs = [host.communicate()[0] for host in hosts]
     assert [host.returncode for host in hosts] == [0, 0], outputs
-    assert take_reports() == {f"report-{n}": [[host, 3]] for n, host in enumerate("011")}
+    by_rank = "0" * counts[0] + "1" * counts[1]
+    assert take_reports() == {f"report-{n}": [[h, len(by_rank)]] for n, h in enumerate(by_rank)}
+
+
+@pytest.mark.slow
+@pytest.mark.cpu
+def test_a_pasted_torchrun_line():
+    source = """
+        rank = os.environ["RANK"]
+        print("out", rank, os.environ["ROLE_NAME"], os.environ["TORCHELASTIC_RUN_ID"])
+        print("err", rank, file=sys.stderr)
+        report(b"spawn_main" in open("/proc/self/cmdline", "rb").read())
+    """
+    line = "--nnode 1 --nproc 2 --rdzv_backend c10d --rdzv_endpoint localhost:0 --rdzv_id job "
+    line += "--role trainer -r 3 --tee 0:1,1:2 --monitor-interval 5 --start-method spawn"
+    done = run("torchfoo", *line.split(), write(source, prelude=PRELUDE))
+    first, errors = done.stderr.split("\n", 1)
+    folder = first.removeprefix("torchfoo: the log files are in ")
+    assert (done.stdout, errors) == ("out 0 trainer job\n", "[rank 1] err 1\n")
+    assert "out 1 trainer job" in next(Path(folder).glob("*/rank1.log")).read_text()
+    assert list(take_reports().values()) == [[True]] * 2
+
+
+@pytest.mark.slow
+@pytest.mark.cpu
+def test_rank_zeros_bytes_go_through_unchanged():
+    data = bytes(range(256)) * 1000 + "é".encode()[:1]
+    Path("data").write_bytes(data)
+    source = "os.environ['RANK'] == '0' and sys.stdout.buffer.write(open('data', 'rb').read())"
+    line = ["torchfoo", "-n2", write(source, prelude=PRELUDE)]
+    assert subprocess.run(line, stdout=subprocess.PIPE, timeout=170).stdout == data
+
+
+@pytest.mark.slow
+@pytest.mark.cpu
+def test_a_closed_stdout_is_one_line():
+    line = ["torchfoo", "-n2", write("while True: print(1)", prelude=PRELUDE)]
+    with subprocess.Popen(line, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        process.stdout.readline()
+        process.stdout.close()
+        errors = process.stderr.read().decode()
+    assert (process.returncode, errors.count("\n")) == (1, 1), errors
+    assert errors.startswith("torchfoo: can't write the ranks' output")
 
 
 def in_this_process(monkeypatch, capsys, *arguments):
     monkeypatch.setattr(sys, "argv", ["torchfoo", *arguments])
     monkeypatch.setattr(sys, "path", list(sys.path))
     with pytest.raises(SystemExit) as caught:
-        _command.main()
+        command.main()
     return caught.value.code, "".join(capsys.readouterr())
 
 
@@ -283,17 +339,24 @@ def in_this_process(monkeypatch, capsys, *arguments):
         ("-m email", "no module 'email' to run"),
         ("-n 0 script.py", "--world-size must be at least 1"),
         ("-n", "expected one argument"),
-        ("--nproc 2 script.py", "unknown option --nproc"),
+        ("--nprocs=secret script.py", "unknown option --nprocs; "),
+        ("--master 2 script.py", "could be --master-addr or --master-port"),
+        ("--tee 4 script.py", "--tee takes 0, 1, 2 or 3"),
+        ("--rdzv-backend etcd script.py", "--rdzv-backend must be one of"),
         ("--nproc-per-node=many script.py", "--nproc-per-node must be an integer"),
         ("--nproc-per-node=2 --workers-per-host=2 script.py", "not both"),
         ("--nnodes=1:4 script.py", "no range"),
         ("--nnodes=2 --node-rank=2 script.py", "--node-rank must be from 0 to 1"),
         ("--nnodes=3 --hostnames=a,b script.py", "hosts 3, but it is 2"),
         ("--env COLOUR script.py", "NAME=VALUE"),
-        ("--rdzv_endpoint a:1 script.py", "use --hostnames"),
+        ("--nnodes=2 --rdzv_backend c10d script.py", "needs an --rdzv-endpoint"),
+        ("--no_python script.py", "give a Python script"),
+        ("-n 2 --log-dir /dev/null/x script.py", "--log-dir can't be used"),
+        pytest.param("-n 2 --show-ranks 5 script.py", "--show-ranks has 5", marks=pytest.mark.slow),
     ],
 )
 def test_bad_input_is_one_line(monkeypatch, capsys, arguments, words):
+    monkeypatch.setattr(warnings, "showwarning", warnings.showwarning)
     write("")
     status, output = in_this_process(monkeypatch, capsys, *arguments.split())
     assert (status, output.count("\n")) == (2, 1)
@@ -307,9 +370,11 @@ def test_help_and_version_and_every_flag_of_torchruns(monkeypatch, capsys):
     )
     status, text = in_this_process(monkeypatch, capsys, "--help")
     assert status == 0
-    assert all(action.help for action in _command._make_parser()._actions)
+    assert all(action.help for action in flags.make_parser()._actions)
     if torch.__version__ < "2.15":  # a later flag gets the general refusal
         from torch.distributed.run import get_args_parser
 
         for flag in (a.option_strings[0] for a in get_args_parser()._actions if a.option_strings):
-            assert re.search(rf"\s{flag}\b", text) or "isn't taken" in _command._refusal(flag), flag
+            if not re.search(rf"\s{flag}\b", text):
+                with pytest.raises(ValueError, match="isn't taken"):
+                    flags.spelled_out([flag])

@@ -133,34 +133,15 @@ def test_private_apis_and_cuda_are_used_in_one_place():
     assert found == []
 
 
-@pytest.mark.cpu
-def test_a_torch_without_its_private_apis_still_runs_a_call_and_warns_once():
-    """A copy of the package asks for each private name with a suffix, which no torch has."""
-    shutil.copytree(PACKAGE, "copy/torchfoo")
-    path = Path("copy/torchfoo/_private/pytorch.py")
-    private = r"(?<=[.\"])(?!_C\b|_world\b|_dynamo\")(_[a-zA-Z]\w+|pg_\w+)"
-    path.write_text(re.sub(private, r"\1_gone", path.read_text()))
+@pytest.mark.slow
+def test_an_unsupported_torch_is_one_error_at_the_start():
     source = """
-        import warnings
-
-        def train(model, optimizer):
-            ddp = tfoo.make_ddp(model)
-            ddp(torch.ones(1)).backward()
-            optimizer.step()
-            rank = tfoo.get_rank()
-            (torch.distributed.send if rank else torch.distributed.recv)(torch.ones(1), 1 - rank)
-            yield tfoo.all_gather(model.bias.data)
-
-        torch.manual_seed(0)
-        model = torch.nn.Linear(1, 1)
-        for _ in range(2):
-            optimizer = torch.optim.SGD(model.parameters(), lr=1)
-            (both,) = tfoo.parallelize(2, timeout=60)(train)(model, optimizer)
-            assert both == [model.bias] * 2
+        del torch._C._distributed_c10d._dump_fr_trace_json
+        tfoo.parallelize(2)(print)("ran")
     """
-    errors = run(sys.executable, write(source, "copy/script.py")).stderr
-    assert errors.count("this torch lacks") == 1
-    assert "_dump_fr_trace_json_gone, so a missing operation is found only at the timeout" in errors
+    done = run(sys.executable, write(source), check=False)
+    assert re.search(r"LaunchError: .* doesn't support torch .*_dump_fr_trace_json", done.stderr)
+    assert not done.stdout
 
 
 def test_help_explains_every_option():

@@ -132,7 +132,7 @@ def parallelize(  # type: ignore[misc]
             with choose_world(options) as world:
                 step = world.submit(Call(func, args, kwargs), CallMode(in_place=options.in_place))
             if isinstance(step, Failure):
-                raise step.error
+                raise step.take()
             assert isinstance(step, Success)
             return step.values[0]
 
@@ -178,7 +178,7 @@ def launch(
     with choose_world(checked) as world:
         step = world.submit(call, CallMode(gather=True, in_place=checked.in_place))
     if isinstance(step, Failure):
-        raise step.error
+        raise step.take()
     assert isinstance(step, Success)
     return Results(*step)
 

@@ -7,13 +7,15 @@ import socket
 import threading
 from typing import Any
 
+import torch
+
 from torchfoo import _checks, _options
 from torchfoo._caller.hosts import Host, choose_hosts
 from torchfoo._caller.layout import Layout
 from torchfoo._caller.world import SupervisedWorld
 from torchfoo._cluster import devices, environment, identity
 from torchfoo._cluster.identity import LauncherRank
-from torchfoo._errors import debug, warn
+from torchfoo._errors import LaunchError, debug, warn
 from torchfoo._group import placement, process_group
 from torchfoo._helpers import helpers
 from torchfoo._launcher.fan_out import FanOutLayout, FanOutWorld
@@ -23,6 +25,7 @@ from torchfoo._launcher.other_hosts import meet
 from torchfoo._options import Options
 from torchfoo._pickling import scripts
 from torchfoo._private import pytorch
+from torchfoo._protocol.messages import VERSION
 from torchfoo._world.interface import World
 from torchfoo._world.local import LocalWorld, is_env_taken
 
@@ -30,16 +33,20 @@ _claiming_env = threading.Lock()
 
 
 def choose_world(options: Options, reusable: bool = False) -> World:
-    _warn_of_missing_apis()
+    _require_supported_torch()
     world, reason = _first_that_fits(options.resolved(), reusable)
     debug("chose a %s, since %s", type(world).__name__, reason)
     return world
 
 
 @functools.cache
-def _warn_of_missing_apis() -> None:
-    if losses := [f"{', '.join(names)}, so {lost}" for lost, names in pytorch.MISSING.items()]:
-        warn(f"this torch lacks {'; and '.join(losses)}. A newer torchfoo may do without them")
+def _require_supported_torch() -> None:
+    missing = pytorch.missing()
+    if missing:
+        raise LaunchError(
+            f"torchfoo {VERSION} doesn't support torch {torch.__version__}, which lacks "
+            f"{', '.join(missing)}. Install a torch from 2.8 to 2.14, or a newer torchfoo"
+        )
 
 
 def _first_that_fits(options: Options, reusable: bool) -> tuple[World, str]:
@@ -48,6 +55,8 @@ def _first_that_fits(options: Options, reusable: bool) -> tuple[World, str]:
         _check_live_group(options)
         return SharedLauncherWorld.another() or NestedWorld(), "a group is up already"
     me = identity.detect(os.environ)
+    if me is None and options.launcher != "local":
+        _refuse_unhonoured_launcher()
     options = dataclasses.replace(options, workers_per_host=_workers(options, me))
     # A world of one that we gave a process is no launcher's job, though it has the variables.
     alone_in_ours = scripts.in_started_rank and me and me.world_size == 1
@@ -60,11 +69,17 @@ def _first_that_fits(options: Options, reusable: bool) -> tuple[World, str]:
     return world, "no launcher gives ranks, and the options or the GPUs call for processes"
 
 
+def _refuse_unhonoured_launcher() -> None:
+    reason = identity.unhonoured(os.environ)
+    if reason:  # each of the job's processes would train alone
+        raise LaunchError(f"{reason}. To have each process run by itself, pass launcher='local'")
+
+
 def _workers(options: Options, me: LauncherRank | None) -> Any:
     """`workers_per_host`, or the default that a launcher's job implies."""
     if options.workers_per_host or options.devices or options.launcher == "local":
         return options.workers_per_host
-    is_pod = me.launcher == "Kubeflow" if me else _checks.variable("PET_NNODES") == "1"
+    is_pod = me.launcher == "Kubeflow" if me else _checks.variable("PET_NNODES") in ("1", "1:1")
     is_alone = not me or me.world_size == 1
     if is_alone and (options.world_size or options.hostnames):
         return None

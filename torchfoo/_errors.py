@@ -106,6 +106,27 @@ def is_ours(frame: FrameType) -> bool:
     return frame.f_code.co_filename.startswith(os.path.dirname(__file__) + os.sep)
 
 
+def release_our_frames(error: BaseException) -> None:
+    """Drop the locals of our own finished frames, which the tracebacks of `error` hold.
+
+    Some of those locals hold the error. In that cycle the user's frames, and all their tensors,
+    would stay alive until a collection.
+    """
+    errors = [error]
+    for each in errors:  # it grows
+        for linked in (each.__cause__, each.__context__):
+            if linked is not None and not any(linked is known for known in errors):
+                errors.append(linked)
+        frames = [frame for frame, _ in traceback.walk_tb(each.__traceback__)]
+        if frames and frames[0].f_back:
+            frames += [frame for frame, _ in traceback.walk_stack(frames[0].f_back)]
+        for frame in frames:
+            is_generator = frame.f_code.co_flags & inspect.CO_GENERATOR  # it may only be paused
+            if is_ours(frame) and not is_generator:
+                with contextlib.suppress(RuntimeError):  # it is still running
+                    frame.clear()
+
+
 def users_frame(frame: FrameType | None = None) -> FrameType:
     """The innermost that is neither ours nor torch's, from `frame` or from here."""
     found: Any = frame or inspect.currentframe()

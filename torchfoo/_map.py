@@ -1,14 +1,15 @@
 """`Ranks.map`: from items to batches, to the ranks, and back to single results in their order."""
 
+import itertools
 import time
 from collections import deque
 from collections.abc import Generator, Iterator, Sequence
-from contextlib import closing
 from typing import Any
 
 import numpy
 import torch
 
+from torchfoo._caller.feed import Feed
 from torchfoo._caller.world import SupervisedWorld
 from torchfoo._errors import WorkerDiedError, tell
 from torchfoo._world.interface import values_of
@@ -64,8 +65,14 @@ def results_of(
         results = _as_they_come(world, world.inner, call, batches, most)
     else:
         results = in_rounds(world, call, iter(batches), most)
-    with closing(results):
-        for number, (value, error) in enumerate(results):
+    # A traceback holds this frame, so no local may still hold an error when the frame has ended.
+    error: BaseException | None = None
+    try:
+        for number in itertools.count():
+            try:
+                value, error = next(results)
+            except StopIteration:
+                break
             length = batches.lengths.popleft()
             if error is not None:
                 tell([f"It came from {batches.name(number, length)} of the map."], error)
@@ -77,8 +84,12 @@ def results_of(
                 yield from value
             else:
                 yield value
-    if batches.error:
-        raise batches.error
+        error, batches.error = batches.error, None
+        if error:
+            raise error
+    finally:
+        del error
+        results.close()
 
 
 def _check_length(value: Any, length: int, name: str) -> None:
@@ -113,12 +124,17 @@ def _as_they_come(
                 yield feed.take()
         while feed.has_result and isinstance(feed.failure, Exception):  # not after Ctrl-C
             yield feed.take()
-        if isinstance(error := feed.failure, WorkerDiedError) and error.rank in feed.unanswered:
-            number = feed.unanswered[error.rank]
-            name = batches.name(number, batches.lengths[number - feed.taken])
-            error.args = (f"{error}\n\nIt had {name} of the map.",)
-        if error:
-            raise error
+        if feed.failure:
+            _name_unanswered_item(feed, batches)
+            raise feed.take_failure()
     finally:
         if not world.ended:
             values_of(world.resume(mode, "close", None))
+
+
+def _name_unanswered_item(feed: Feed, batches: _Batches) -> None:
+    error = feed.failure
+    if isinstance(error, WorkerDiedError) and error.rank in feed.unanswered:
+        number = feed.unanswered[error.rank]
+        name = batches.name(number, batches.lengths[number - feed.taken])
+        error.args = (f"{error}\n\nIt had {name} of the map.",)

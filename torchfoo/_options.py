@@ -8,7 +8,7 @@ import re
 import shlex
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import timedelta
-from typing import Any, Literal, TypedDict
+from typing import Any, Literal, NamedTuple, TypedDict
 
 import torch
 
@@ -56,6 +56,15 @@ class LaunchOptions(RanksOptions, total=False):
     world_size: int | str | None
 
 
+class CommandOptions(NamedTuple):
+    """What only the `torchfoo` command takes."""
+
+    variables: dict[str, str]  # in the place of torchfoo's own, such as ROLE_NAME
+    shows: Callable[[int, str], bool]  # whether a local rank's "stdout" or "stderr" is shown
+    hides_a_stream: bool  # so the two must be kept apart
+    forks: bool
+
+
 @dataclasses.dataclass(frozen=True)
 class Options:
     world_size: int | None = None
@@ -66,7 +75,7 @@ class Options:
     timeout: float | None = None
     grace_period: float = 10
     max_restarts: int = 0
-    env: dict[str, str] = dataclasses.field(default_factory=dict)
+    env: dict[str, str] = dataclasses.field(default_factory=dict, repr=False)  # secrets
     show_ranks: frozenset[int] | None = None
     log_dir: str | None = None
     start_method: str | None = None
@@ -79,9 +88,11 @@ class Options:
     rank_env: dict[str, str] | None = None
     in_place: bool = True
     devices: tuple[int, ...] | None = None  # empty for the CPU
-    # Only the `torchfoo` command sets these two.
-    is_command: bool = False
-    show_local_ranks: frozenset[int] | None = None
+    command: CommandOptions | None = None
+
+    @property
+    def is_command(self) -> bool:
+        return self.command is not None
 
     @property
     def on_cpu(self) -> bool:
@@ -251,13 +262,22 @@ def _command(name: str, value: Any) -> tuple[str, ...]:
 
 
 def _mapping(name: str, value: Any) -> dict[str, str]:
+    """No error shows a value, which may be a secret, nor a name that may have one in it."""
     if not isinstance(value, Mapping):
-        raise TypeError(f"{name} must be a dict, not {value!r}")
+        raise TypeError(f"{name} must be a dict, not a {type(value).__name__}")
     for key, item in value.items():
+        if not isinstance(key, str):
+            raise TypeError(f"a name in {name} must be a string, not a {type(key).__name__}")
+        if not key.strip() or "=" in key or "\0" in key:
+            raise ValueError(
+                f"a name in {name} can't be an environment variable's: it is blank, or holds an = "
+                "or a NUL"
+            )
         if not isinstance(item, str | int | float | os.PathLike):
-            raise TypeError(f"{name}[{key!r}] must be a string, a number or a path, not {item!r}")
-        if "=" in _checks.text(f"a name in {name}", key) or "\0" in str(item):
-            raise ValueError(f"{name}[{key!r}] can't be an environment variable")
+            kind = type(item).__name__
+            raise TypeError(f"{name}[{key!r}] must be a string, a number or a path, not a {kind}")
+        if "\0" in str(item):
+            raise ValueError(f"{name}[{key!r}] can't be an environment variable: it holds a NUL")
     return {key: str(item) for key, item in value.items()}
 
 

@@ -68,7 +68,7 @@ def a_layer_added_late():
 
 def healthy():
     fit(ddp := wrapped(), sgd(ddp))
-    assert not ddp._forward_pre_hooks
+    assert not ddp.module._forward_pre_hooks  # the model may be copied or saved
 
 
 def constant_inputs():

@@ -5,7 +5,7 @@ import time
 from collections import deque
 from collections.abc import Hashable
 
-from torchfoo._protocol.messages import Items, Parcel, Resume
+from torchfoo._protocol.messages import MOST_BYTES, Items, Parcel, Resume
 
 # Quick items go to a rank several at a time: as many as it gets through in about this long.
 _HANDFUL_SECONDS, _LARGEST_HANDFUL = 0.002, 64
@@ -24,8 +24,13 @@ class ItemQueue:
         self._stop_at = -1.0  # only items before this index are handed out
         self._unanswered: dict[Hashable, deque[tuple[int, Parcel]]] = {}  # by rank
         self._last: dict[Hashable, tuple[int, float]] = {}  # by rank: how many it got, and when
+        self._taken: dict[int, int] = {}  # by map: how many of its results the user has had
+        self._untaken: dict[int, dict[int, int]] = {}  # by map and item: a large result's bytes
 
     def add(self, items: Items) -> None:
+        self._taken[items.number] = items.taken
+        untaken = self._untaken.get(items.number, {}).items()
+        self._untaken[items.number] = {item: size for item, size in untaken if item >= items.taken}
         self._waiting.setdefault(items.number, deque()).extend(items.items)
 
     def note_command(self, command: object) -> None:
@@ -34,10 +39,13 @@ class ItemQueue:
         if isinstance(command, Resume) and command.how == "work":
             self._current, self._stop_at = command.mode.number, math.inf
         elif isinstance(command, Resume) and command.how == "close":
-            self._waiting.pop(command.mode.number, None)
+            for table in (self._waiting, self._taken, self._untaken):
+                table.pop(command.mode.number, None)
 
-    def note_answer(self, rank: Hashable) -> None:
-        self._unanswered[rank].popleft()
+    def note_answer(self, rank: Hashable, size: int) -> None:
+        index, _ = self._unanswered[rank].popleft()
+        if size:
+            self._untaken[self._current][index] = size
 
     def take_back(self, rank: Hashable) -> None:
         waiting = *self._unanswered.pop(rank), *self._waiting[self._current]
@@ -53,10 +61,19 @@ class ItemQueue:
         self._stop_at = min(self._stop_at, -1 if index is None else index)
         return index
 
+    def _has_too_many_results(self) -> bool:
+        """That wait for the user. Each rank may have one more under way, of the largest size."""
+        sizes = self._untaken[self._current].values()
+        if len(sizes) <= self._ranks:
+            return False
+        return sum(sizes) + self._ranks * max(sizes) > self._ranks * MOST_BYTES
+
     def take(self, rank: Hashable) -> Items | None:
         """The next for this rank, if it is free."""
         waiting = self._waiting.get(self._current)
         if not waiting or waiting[0][0] >= self._stop_at or self._unanswered.get(rank):
+            return None
+        if self._has_too_many_results() and waiting[0][0] > self._taken[self._current]:
             return None
         count, given_at = self._last.get(rank, (0, 0.0))
         now = time.monotonic()

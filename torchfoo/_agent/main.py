@@ -21,7 +21,7 @@ import torch
 from torchfoo._agent import store, warm
 from torchfoo._agent.ranks import HOLD_TIME, RankProcesses
 from torchfoo._agent.torchrun import TorchrunProcesses
-from torchfoo._cluster import cpu_cores, devices, environment, network
+from torchfoo._cluster import cpu_cores, devices, network
 from torchfoo._cluster.clock import Clock
 from torchfoo._errors import LaunchError
 from torchfoo._private import cpython
@@ -145,7 +145,7 @@ class Agent:
                 self.last_prepare, self.engaged = message, True
                 self.caller.send(self._prepare(message.preload))
             case Listen():
-                address, port, listener = network.open_meeting_point(*message)
+                address, port, listener, _ = network.open_meeting_point(*message)
                 self.listener = File(listener.detach()) if listener else None
                 self.caller.send(Listening(address, port))
             case messages.Start():
@@ -160,6 +160,8 @@ class Agent:
                 self.ranks.interrupt(message.stacks)
             case messages.Abort() if self.ranks:
                 self.ranks.abort()
+            case messages.Describe() if self.ranks:
+                self.ranks.describe()
             case Reply() if self.ranks:
                 self.ranks.reply(message)
             case messages.Forward() if self.ranks:
@@ -208,16 +210,13 @@ class Agent:
         if self.warm:
             for setup in start.ranks:
                 setup.env.update(self.warm.written)
-        if self.listener and first.env.get(environment.AGENT_STORE):
+        if self.listener and first.is_store_served:
             address, port = first.env["MASTER_ADDR"], int(first.env["MASTER_PORT"])
             self._store, self.listener = store.serve(self.listener, address, port), None
         self.ranks = kind(start, self.caller, self.listener)
-        # The command has imported torch already, and so have we. A third time would make it slower
-        # than torchrun. But a lone rank is spawned, so that numpy gets all its threads, as there.
-        forks_script = first.runs_script and first.world_size > 1
-        if forks_script:
+        if start.forks_script:
             cpython.prepare_exit_hooks_for_forks()
-        self.ranks.start(fork=forks_script or bool(self.warm and not self.warm.spoiled_by))
+        self.ranks.start(fork=start.forks_script or bool(self.warm and not self.warm.spoiled_by))
 
     def _finish(self) -> None:
         self._store = None

@@ -73,9 +73,10 @@ class RankProcess:
             self._files += [ours, theirs]
             outputs.append(theirs)
         stdout, stderr = outputs[0], outputs[-1]  # one, if the caller's are one
-        aborts, self._aborts = map(File, os.pipe())
+        orders, self._orders = map(File, os.pipe())
+        os.set_blocking(self._orders.fd, False)
         listener = listener if first else None
-        self.channel.send(Attach(self.setup, stdout, stderr, self._dump, aborts, listener))
+        self.channel.send(Attach(self.setup, stdout, stderr, self._dump, orders, listener))
 
     def ready(self) -> set[int]:
         """The descriptors that can be read now."""
@@ -109,9 +110,9 @@ class RankProcess:
         with suppress(ProcessLookupError):
             os.kill(self.pid, number)
 
-    def abort_operations(self) -> None:
-        with suppress(BrokenPipeError):
-            os.write(self._aborts.fd, b"!")
+    def tell_watch_thread(self, order: bytes) -> None:
+        with suppress(BrokenPipeError, BlockingIOError):  # it is gone, or can't get the GIL
+            os.write(self._orders.fd, order)
 
     def kill(self) -> None:
         """Its children too."""
@@ -127,6 +128,13 @@ def _terminal(size: tuple[int, int]) -> tuple[int, int]:
     tty.setraw(theirs)
     fcntl.ioctl(theirs, termios.TIOCSWINSZ, struct.pack("4H", *size, 0, 0))
     return ours, theirs
+
+
+def _weight_of(answer: Any) -> int:
+    """A small one, which is sealed, counts for nothing: the caller bounds their number."""
+    if type(answer) is Sealed or not isinstance(answer.value, messages.Parcel):
+        return 0
+    return answer.value.weight()
 
 
 class RankProcesses:
@@ -219,7 +227,7 @@ class RankProcesses:
         onward: list[Any] = rank.read_output() if not ready.isdisjoint(rank.pipes) else []
         for message in received:
             if type_of(message) is messages.Answer:
-                self._items.note_answer(rank)
+                self._items.note_answer(rank, _weight_of(message))
             elif issubclass(type_of(message), Outcome):
                 rank.state = State.IDLE
                 onward += self._unanswered(rank)
@@ -290,7 +298,11 @@ class RankProcesses:
 
     def abort(self) -> None:
         for rank in self._in_call():
-            rank.abort_operations()
+            rank.tell_watch_thread(messages.ABORT_BYTE)
+
+    def describe(self) -> None:
+        for rank in self.alive:
+            rank.tell_watch_thread(messages.DESCRIBE_BYTE)
 
     def _in_call(self) -> list[RankProcess]:
         return [rank for rank in self.alive if rank.state is State.IN_CALL]

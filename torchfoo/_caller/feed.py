@@ -7,15 +7,21 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from torchfoo._mirror.packer import CallPacker
-from torchfoo._pickling import parcel
-from torchfoo._protocol.files import File
-from torchfoo._protocol.messages import Answer, CallMode, Items, Parcel, Raised, Unanswered
+from torchfoo._protocol.messages import (
+    MOST_BYTES,
+    Answer,
+    CallMode,
+    Items,
+    Parcel,
+    Raised,
+    Unanswered,
+)
 from torchfoo._world.conclusion import cannot_unpickle
-from torchfoo._world.rounds import MOST_BYTES, ItemResult
+from torchfoo._world.rounds import ItemResult
 
-_FILE_BYTES = MOST_BYTES // 16  # what a file counts as at least, since descriptors are scarce too
 _READING_TIME = 0.002  # seconds, after which the items that have been read are sent
 _RECENT = 0.1  # seconds
+_LARGE = 1 << 14  # bytes. An agent counts no result that is smaller.
 
 
 class Feed:
@@ -46,6 +52,8 @@ class Feed:
         self._unsent = deque[tuple[int, Parcel]]()
         self._results: dict[int, ItemResult] = {}
         self._at_host = [0] * len(ranks_by_host)
+        self._told_taken = [0] * len(ranks_by_host)
+        self._last_large = -1  # the last item whose result was large
         self._answered_at = [deque[float](maxlen=most * ranks) for ranks in ranks_by_host]
 
     @property
@@ -86,10 +94,7 @@ class Feed:
             self._read += 1
 
     def _weighed(self, packed: Parcel) -> Parcel:
-        size = parcel.size(packed)
-        if packed.shared or isinstance(packed.content, File):
-            size = max(size + sum(map(File.size, packed.shared)), _FILE_BYTES)
-        self._largest = max(size, 0.99 * self._largest)
+        self._largest = max(packed.weight(), 0.99 * self._largest)
         return packed
 
     def deal(self) -> Iterator[tuple[int, Items]]:
@@ -100,9 +105,14 @@ class Feed:
             while times and times[0] < now - _RECENT:
                 times.popleft()
             most = math.inf if ranks == self._ranks else 2 * ranks + len(times)
-            if (count := int(min(len(self._unsent), most - self._at_host[host]))) > 0:
+            count = int(max(min(len(self._unsent), most - self._at_host[host]), 0))
+            # An agent holds items back while too many large results haven't been taken.
+            may_hold_back = self._told_taken[host] < min(self.taken, self._last_large + 1)
+            if count or may_hold_back:
                 self._at_host[host] += count
-                yield host, Items(self.mode.number, [self._unsent.popleft() for _ in range(count)])
+                self._told_taken[host] = self.taken
+                items = [self._unsent.popleft() for _ in range(count)]
+                yield host, Items(self.mode.number, items, self.taken)
 
     def note(self, host: int, message: Answer | Unanswered) -> None:
         if isinstance(message, Unanswered):
@@ -111,6 +121,8 @@ class Feed:
         self._answered += 1
         self._at_host[host] -= 1
         self._answered_at[host].append(time.monotonic())
+        if isinstance(message.value, Parcel) and message.value.weight() >= _LARGE:
+            self._last_large = max(self._last_large, message.item)
         self._results[message.item] = self._open(message)
 
     def _open(self, answer: Answer) -> ItemResult:
@@ -124,3 +136,9 @@ class Feed:
     def take(self) -> ItemResult:
         self.taken += 1
         return self._results.pop(self.taken - 1)
+
+    def take_failure(self) -> BaseException:
+        """To raise it. Its traceback then holds this, which must no longer hold it."""
+        failure, self.failure = self.failure, None
+        assert failure
+        return failure

@@ -77,6 +77,12 @@ def make_starts(layout: Layout, agents: Agents, restarts: int) -> list[Start]:
         if any(gpus) and not (on_gpus or options.is_command):  # a script places itself
             warn(placement.too_few_gpus(world_size))
 
+    command = options.command
+    commands_variables = command.variables if command else {}
+    streams = terminals(apart=command is not None and command.hides_a_stream)
+    # The command has imported torch already, and so has the agent. A third time would make it
+    # slower than torchrun. But a lone rank is spawned, so that numpy gets all its threads.
+    forks_script = command is not None and command.forks and world_size > 1
     torchrun, meeting = None, None
     if options.launcher == "torchrun":
         torchrun = _torchrun_options(options, layout.meeting_request())
@@ -91,8 +97,9 @@ def make_starts(layout: Layout, agents: Agents, restarts: int) -> list[Start]:
         env["TORCHELASTIC_RESTART_COUNT"] = str(restarts + layout.restarts_before)
         env["TORCHELASTIC_MAX_RESTARTS"] = str(options.max_restarts)
         may_use_nccl = on_gpus and world_size > 1 and plan.backend != "gloo"
-        if meeting and (may_use_nccl or options.is_command):
-            env[environment.AGENT_STORE] = "True"  # the first agent serves it
+        is_store_served = meeting is not None and (may_use_nccl or options.is_command)
+        if is_store_served and options.is_command:
+            env[environment.AGENT_STORE] = "True"  # as under torchrun
         visible = _claim_gpus(agents, host, gpus[index] if on_gpus else 0, count, options)
         shares = max(count, gpus[index])  # other calls may come for the other GPUs
         if threads := cpu_cores.per_rank(hello.cores, shares, env, host.via == "local"):
@@ -115,11 +122,12 @@ def make_starts(layout: Layout, agents: Agents, restarts: int) -> list[Start]:
                 subgroups_too=options.timeout is not None,
                 grace_period=options.grace_period,
                 threads=threads,
-                env=env | environment.for_rank(place, on_gpus, meeting),
+                env=env | environment.for_rank(place, on_gpus, meeting) | commands_variables,
                 own_host=host.via == "local",
                 path=path,
                 in_notebook=services.in_notebook(),
                 runs_script=options.is_command,
+                is_store_served=is_store_served,
                 visible=visible,
                 gpu=_own_gpu(options, place.local_rank),
             )
@@ -133,7 +141,7 @@ def make_starts(layout: Layout, agents: Agents, restarts: int) -> list[Start]:
             plan.backend,
             "{}:{}".format(*meeting) if meeting else "torchrun's store",
         )
-        starts.append(Start(ranks, terminals(), torchrun))
+        starts.append(Start(ranks, streams, torchrun, forks_script))
     return starts
 
 

@@ -7,11 +7,12 @@ import re
 import sys
 import tempfile
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
 
 from torchfoo._mirror import log_records
-from torchfoo._protocol.messages import Output, Record
+from torchfoo._options import Options
+from torchfoo._protocol.messages import Output, RankSetup, Record
 
 _Decoder = codecs.getincrementaldecoder("utf-8")
 _LOG_FORMAT = logging.Formatter("%(asctime)s %(levelname)s %(name)s: %(message)s")
@@ -21,15 +22,16 @@ _ERASE_ROWS = re.compile(r"\r\x1b\[2K(\x1b\[1A\x1b\[2K)*")  # how rich starts ea
 _MOVES = re.compile(r"\x1b\[[\d;?]*[A-Za-ln-z]")  # every escape but colour
 
 
-def terminals() -> dict[str, tuple[int, int] | None]:
+def terminals(apart: bool) -> dict[str, tuple[int, int] | None]:
     """The caller's streams, with the size of those that are terminals.
 
-    If both lead to one place, ranks get a single stream too, which keeps their order.
+    If both lead to one place, ranks get a single stream too, which keeps their order, unless the
+    two must be kept `apart`.
     """
     found: dict[str, tuple[int, int] | None] = {"stdout": None, "stderr": None}
     with suppress(AttributeError, OSError, ValueError):
         unredirected = (sys.stdout, sys.stderr) == (sys.__stdout__, sys.__stderr__)
-        if unredirected and os.path.sameopenfile(1, 2):
+        if unredirected and not apart and os.path.sameopenfile(1, 2):
             del found["stderr"]
     for name in found:
         with suppress(AttributeError, OSError, ValueError):
@@ -42,12 +44,17 @@ def terminals() -> dict[str, tuple[int, int] | None]:
 class OutputRelay:
     """Shows what the ranks print and log as it comes, and keeps all of it under `log_dir`."""
 
-    def __init__(self, show_ranks: frozenset[int] | None) -> None:
-        self.show_ranks: Collection[int] | None = show_ranks
+    def __init__(self, options: Options) -> None:
+        self._show_ranks = options.show_ranks
+        self._command = options.command
+        self._local_ranks: dict[int, int] = {}
         self._folder: str | None = None
-        self._screens = {name: Screen(name) for name in ("stdout", "stderr")}
+        self._screens = {name: Screen(name, options.is_command) for name in ("stdout", "stderr")}
         self._sources: dict[tuple[int, str], tuple[codecs.IncrementalDecoder, Lines]] = {}
         self._last_logged: dict[int, tuple[object, ...]] = {}
+
+    def note_ranks(self, setups: list[RankSetup]) -> None:
+        self._local_ranks = {setup.rank: setup.local_rank for setup in setups}
 
     def log_to(self, log_dir: str, name: str) -> None:
         """Make the folder for one call."""
@@ -71,17 +78,19 @@ class OutputRelay:
             with open(path, "ab") as file:
                 file.write(data.encode(errors="replace") if isinstance(data, str) else data)
 
-    def _shows(self, rank: int) -> bool:
-        return self.show_ranks is None or rank in self.show_ranks
+    def _shows(self, rank: int, stream: str = "stderr") -> bool:
+        if self._command and not self._command.shows(self._local_ranks[rank], stream):
+            return False
+        return self._show_ranks is None or rank in self._show_ranks
 
     def output(self, message: Output) -> None:
         self.keep(message.rank, message.data)
-        if self._shows(message.rank):
+        if self._shows(message.rank, message.stream):
             self._show(*message)
 
     def _show(self, rank: int, stream: str, data: bytes, last: bool = False) -> None:
         if (rank, stream) not in self._sources:
-            self._sources[rank, stream] = _Decoder("replace"), Lines(rank)
+            self._sources[rank, stream] = _Decoder("surrogateescape"), Lines(rank)
         decoder, lines = self._sources[rank, stream]
         text = decoder.decode(data, last)
         if rank == 0:
@@ -128,18 +137,26 @@ class OutputRelay:
 class Screen:
     """One of the caller's streams. Rank 0 writes freely; others' lines go between its own."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, passes_bytes: bool) -> None:
         self._name = name
+        self._passes_bytes = passes_bytes
         self._open = ""  # rank 0's unfinished line
         self._held: list[str] = []
         self._held_size, self._held_at = 0, 0.0
 
     def _write(self, text: str) -> None:
         stream = getattr(sys, self._name)
-        if text and stream is not None:
-            encoding = getattr(stream, "encoding", None) or "utf-8"
-            stream.write(text.encode(encoding, "replace").decode(encoding))
+        if not text or stream is None:
+            return
+        data = text.encode(errors="surrogateescape")  # the rank's own bytes
+        encoding = getattr(stream, "encoding", None) or "utf-8"
+        is_process_stream = stream is getattr(sys, f"__{self._name}__")
+        if is_process_stream and (self._passes_bytes or codecs.lookup(encoding).name == "utf-8"):
             stream.flush()
+            stream.buffer.write(data)
+        else:  # as a notebook's, which takes only text
+            stream.write(data.decode(errors="replace").encode(encoding, "replace").decode(encoding))
+        stream.flush()
 
     def _take_held(self) -> str:
         text, self._held, self._held_size = "".join(self._held), [], 0

@@ -23,7 +23,7 @@ from torchfoo._protocol.messages import Exited, Raised, Request, Resumed, Stop
 from torchfoo._protocol.progress import Progress
 from torchfoo._watch.activity import log_slow_exit
 from torchfoo._watch.diagnosis import SETTLE, Cause, Lost, Reports, diagnose
-from torchfoo._watch.stuck import LeftRunning, Stuck, are_in_step
+from torchfoo._watch.stuck import LeftRunning, Stuck, are_in_step, is_stalled_on_gpu, left_unmatched
 
 TICK = 0.05
 _EVENTS = {
@@ -78,6 +78,7 @@ class Supervisor:
         self._cautions: set[str] = set()  # those that have been given
         self._clock, self._steps, self._interrupts = Clock(), 0, 0
         self._recalled_at: float | None = None
+        self._described_at = 0.0
         self._last_progress: dict[int, Progress] = {}
 
     def start(self, layout: Layout, restarts: int, reusable: bool) -> None:
@@ -87,10 +88,9 @@ class Supervisor:
         for index, start in enumerate(self._starts):
             self.agents.send_to(index, start)
             self.hostnames += [layout.hosts[index].name] * len(start.ranks)
-        if (local := self._options.show_local_ranks) is not None:
-            setups = (setup for start in self._starts for setup in start.ranks)
-            self._output.show_ranks = {each.rank for each in setups if each.local_rank in local}
-        self._left_running = LeftRunning(reusable)
+        self._output.note_ranks([setup for start in self._starts for setup in start.ranks])
+        self._left_running = LeftRunning()
+        self._reusable = reusable
         self.state = State.IDLE
 
     @property
@@ -208,7 +208,8 @@ class Supervisor:
         reports = self._reports
         if reports.all_went_well:
             ends = [outcome.progress for outcome in reports.outcomes.values()]
-            if stuck := self._left_running.check(*self._step, bool(reports.yielded), ends):
+            found = left_unmatched(ends, self._reusable)
+            if stuck := self._left_running.check(*self._step, bool(reports.yielded), found):
                 self._fail(stuck)
             else:
                 self.state = State.IDLE
@@ -222,6 +223,10 @@ class Supervisor:
         elif self._clock.now() > self._give_up_at:
             self._recall(stacks=False)
             self.gave_up = True
+        elif self._clock.now() > self._described_at + 0.5:
+            self._described_at = self._clock.now()
+            if is_stalled_on_gpu(reports.progress.values(), reports.progress):
+                self.agents.send(messages.Describe())
 
     def _awaits_earlier_items(self) -> bool:
         """A map's results up to a dead rank's item are still given, if they can still come."""

@@ -71,7 +71,7 @@ class SupervisedWorld(World):
         self._layout, self._options, self._reusable = layout, layout.options, reusable
         self._packer = CallPacker(layout.all_here, layout.is_one_rank, reusable, self._options.env)
         self._signals = Signals()
-        self._output = OutputRelay(self._options.show_ranks)
+        self._output = OutputRelay(self._options)
         self._supervisor: Supervisor | None = None
         self._restarts = 0
         self._restart_command: Submit | None = None
@@ -147,7 +147,7 @@ class SupervisedWorld(World):
             if feed.has_result or feed.is_finished:  # don't restart ranks that a call has paused
                 return
             if failure := self._pause_map():
-                raise failure.error
+                raise failure.take()
             self._supervisor.feed = feed
             command = Resume(feed.mode, "work", self._packer.pack(feed.seed))
         if isinstance(step := self._step(lambda: command, feed.mode), Failure):
@@ -288,7 +288,7 @@ class SupervisedWorld(World):
                     "while its ranks are busy with the call that this is a part of"
                 )
             if failure := self._pause_map():
-                raise failure.error
+                raise failure.take()
             self._states.unmark(mode)
             with self._signals:
                 notes = self._fetch_paused(mode)

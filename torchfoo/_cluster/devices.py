@@ -32,6 +32,15 @@ def select(device: torch.device) -> None:
         torch.cuda.set_device(device)
 
 
+def select_one_in_use(preferred: torch.device) -> None:
+    """A thread starts on GPU 0, where its first CUDA call would make a context."""
+    if not has_started():
+        return
+    in_use = [gpu(index) for index in range(count()) if pytorch.has_context(index)]
+    if in_use:
+        select(preferred if preferred in in_use else in_use[0])
+
+
 def selecting(index: int) -> AbstractContextManager[object]:
     """For this thread alone."""
     return torch.cuda.device(index)

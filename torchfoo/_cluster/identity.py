@@ -28,10 +28,12 @@ class LauncherRank(NamedTuple):
 
 def _is_pod(env: Env) -> bool:
     """Its variables are arguments for torchrun, whose ranks inherit them, and so do ours."""
-    count, place = env["PET_NNODES"], env["PET_NODE_RANK"]
-    if env.get("LOCAL_RANK") or not count.isdigit():
+    count = _count_of_pods(env["PET_NNODES"])
+    if env.get("LOCAL_RANK") or count is None:
         return False
-    return env["RANK"] == place if env.get("RANK") else int(count) > 1
+    if env.get("RANK"):  # the older operator
+        return env["RANK"] == env["PET_NODE_RANK"]
+    return count > 1
 
 
 # Innermost first: inside a Slurm job, torchrun's and mpirun's ranks inherit Slurm's values.
@@ -72,6 +74,42 @@ def register(rank_env: Mapping[str, str]) -> None:
 def detect(env: Env) -> LauncherRank | None:
     """This process's place in a launcher's job, or `None` if no launcher started it."""
     return next((found for _, found in _matches(env)), None)
+
+
+def unhonoured(env: Env) -> str | None:
+    """Where `detect` finds no launcher: why variables that state a larger world are of no use."""
+    pods = env.get("PET_NNODES", "").strip()
+    if _count_of_pods(pods) is None and ":" in pods:
+        return (
+            f"PET_NNODES={pods} asks for an elastic job, but torchfoo's number of ranks is fixed. "
+            "Start this script with torchrun there"
+        )
+    if (_count_of_pods(pods) or 1) > 1:
+        return (
+            f"PET_NNODES={pods} asks for several pods, but no PET_NODE_RANK numbers this one. "
+            "Start this script with torchrun there"
+        )
+    size = env.get("WORLD_SIZE", "").strip()
+    places = [name for name in ("RANK", "NODE_RANK") if env.get(name, "").strip().isdigit()]
+    if size.isdigit() and int(size) > 1 and places:
+        lacking = "MASTER_ADDR" if "RANK" in places else "RANK"
+        return (
+            f"WORLD_SIZE={size} and {places[0]} say that this process is one of several, but "
+            f"{lacking} isn't set. Set it, or unset those two"
+        )
+    if (_number(env, "PALS_RANKID") or 0) > 0 or (_number(env, "PALS_LOCAL_SIZE") or 1) > 1:
+        return "Cray PALS has started several ranks, but doesn't say how many. Set WORLD_SIZE"
+    for row in LAUNCHERS:
+        is_own_name = row.world_size.startswith(("OMPI_", "MV2_", "JSM_"))
+        if is_own_name and (_number(env, row.world_size) or 1) > 1 and not env.get(row.rank):
+            return f"{row.world_size}={env[row.world_size]} is set, but {row.rank} isn't"
+    return None
+
+
+def _count_of_pods(text: str) -> int | None:
+    """torchrun takes a number, or a range. `None` unless that is one number."""
+    least, _, most = text.strip().partition(":")
+    return int(least) if least.isdigit() and most in ("", least) else None
 
 
 def describe(env: Env) -> str:
@@ -139,6 +177,8 @@ def _number(env: Env, name: str) -> int | None:
         return None
     if name == "SLURM_GTIDS":  # the ranks on this host
         return len(text.split(","))
+    if name == "PET_NNODES":
+        return _count_of_pods(text)
     if name == "SM_HOSTS":
         return len(sagemaker_hosts(env))
     if name == "SM_CURRENT_HOST":

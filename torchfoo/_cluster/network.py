@@ -24,6 +24,7 @@ class MeetingPoint(NamedTuple):
     address: str
     port: int
     listener: socket.socket | None = None  # in rank 0, if the port is bound already
+    is_served: bool = False  # by another process than rank 0
 
 
 def requested(address: Any, port: Any, env: Mapping[str, str]) -> tuple[str | None, int | None]:

@@ -30,35 +30,45 @@ def open_store(
     point: network.MeetingPoint, rank: int, world_size: int, timeout: timedelta
 ) -> "tuple[dist.Store, int]":
     """Wait for all ranks. Returns a store with no keys yet, and how many came before it."""
-    global _last_store
-    address, port, listener = point
-    if _last_store is not None and _last_store[0] == (address, port):
-        store = _last_store[1]
-        store.set_timeout(timeout)
-    else:
-        torchrun_serves = os.environ.get(environment.AGENT_STORE) == "True"
-        fd = None
-        if rank == 0 and not (torchrun_serves and str(port) == os.environ.get("MASTER_PORT")):
-            if world_size == 1 and not listener:
-                address = network.LOOPBACK
-            listener = listener or network.listen(network.store_interface(address), port)
-            port, fd = listener.getsockname()[1], os.dup(listener.fileno())
-            if not point.listener:
-                listener.close()
-        store = dist.TCPStore(
-            address,
-            port,
-            is_master=fd is not None,
-            timeout=timeout,
-            wait_for_workers=False,
-            multi_tenant=True,
-            master_listen_fd=fd,
-        )
-        _last_store = ((address, port), store) if world_size > 1 or point.listener else None
+    store = connect(point, rank == 0, world_size, timeout)
     # A store that lives on still has the keys of earlier groups.
     store = dist.PrefixStore(f"torchfoo/{world_size}", store)
     number = _agree_on_round(store, rank, world_size)
     return dist.PrefixStore(str(number), store), number - 1
+
+
+def connect(
+    point: network.MeetingPoint, is_first: bool, world_size: int, timeout: timedelta
+) -> "dist.Store":
+    """The first rank also serves the store, unless another process does."""
+    global _last_store
+    address, port, listener, is_served = point
+    if _last_store is not None and _last_store[0] == (address, port):
+        _last_store[1].set_timeout(timeout)
+        return _last_store[1]
+    has_agent = os.environ.get(environment.AGENT_STORE) == "True"
+    is_torchruns = has_agent and str(port) == os.environ.get("MASTER_PORT")
+    fd = None
+    if is_first and not (is_served or is_torchruns):
+        if world_size == 1 and not listener:
+            address = network.LOOPBACK
+        listener = listener or network.listen(network.store_interface(address), port)
+        port = listener.getsockname()[1]
+        fd = os.dup(listener.fileno())
+        if not point.listener:
+            listener.close()
+    store = dist.TCPStore(
+        address,
+        port,
+        is_master=fd is not None,
+        timeout=timeout,
+        wait_for_workers=False,
+        multi_tenant=True,
+        master_listen_fd=fd,
+    )
+    lives_on = world_size > 1 or point.listener
+    _last_store = ((address, port), store) if lives_on else None
+    return store
 
 
 def _agree_on_round(store: "dist.Store", rank: int, world_size: int) -> int:
@@ -121,14 +131,19 @@ def _own_gpus(device: torch.device | None) -> tuple[list[str], str | None]:
 
 
 def interface_variables(roster: Roster, rank: int) -> dict[str, str]:
-    """gloo listens on whatever the host's name resolves to, be that 127.0.1.1 or nothing."""
+    """gloo listens on whatever the host's name resolves to, be that 127.0.1.1 or nothing.
+
+    NCCL finds an interface by itself. It reads its own variable once in a process, so a value of
+    ours would also hold for a group with other hosts that the function makes.
+    """
+    if os.environ.get("GLOO_SOCKET_IFNAME"):
+        return {}
     locations, addresses, _ = roster
     outer = [address for address in addresses if address and not network.is_loopback(address)]
+    interface = None
     if len({location.host for location in locations}) == 1 and len(set(addresses)) == 1:
-        chosen = dict.fromkeys(("GLOO", "NCCL"), network.LOOPBACK_INTERFACE)
+        interface = network.LOOPBACK_INTERFACE
     elif outer:
         own = addresses[rank] if addresses[rank] in outer else network.source_address(outer[0])
-        chosen = {"GLOO": network.interface_with(own or "") or ""}
-    else:
-        chosen = {}
-    return {f"{library}_SOCKET_IFNAME": name for library, name in chosen.items() if name}
+        interface = network.interface_with(own or "")
+    return {"GLOO_SOCKET_IFNAME": interface} if interface else {}

@@ -49,7 +49,7 @@ def can_communicate() -> bool:
     """`is_distributed`, for collectives. After an abort they mustn't act as a world of one."""
     if _aborted:
         raise RuntimeError("the process group was aborted, because this call is being ended")
-    if _in_map.get():
+    if not torch.compiler.is_compiling() and _in_map.get():  # which dynamo can't trace
         _refuse_collective()
     return is_distributed()
 
@@ -78,10 +78,20 @@ def _refuse_collective() -> None:
     )
 
 
+def select_device_in_thread() -> None:
+    """For a thread of ours, before it may reach CUDA. A script has chosen its GPU by itself."""
+    if _group_info:
+        device = _group_info.device
+    else:
+        bound = dist.group.WORLD.bound_device_id if dist.group.WORLD else None
+        device = bound or devices.gpu(int(os.environ.get("LOCAL_RANK") or 0))
+    devices.select_one_in_use(device)
+
+
 def abort_nccl() -> None:
     """torch then forgets the group, though the user's function may still be running."""
     global _aborted, _ever_aborted
-    devices.select(_group_info.device if _group_info else devices.CPU)  # a thread starts on GPU 0
+    select_device_in_thread()
     _aborted = _ever_aborted = True
     pytorch.abort_group()
 
@@ -165,13 +175,15 @@ def join(
     limit = None if timeout is None else timedelta(seconds=timeout)
     store_limit = max(limit or dist.constants.default_pg_timeout, timedelta(seconds=start_time))
     store, earlier_joins = meeting.open_store(point, rank, world_size, store_limit)
+    if point.is_served or backend == "none":  # for a group that the function makes from env://
+        pytorch.only_connect_to(point.port)
     if earlier_joins:
         pytorch.retire_meshes()
     roster = meeting.introduce(store, rank, world_size, local_rank, point.address, device)
     device, backend, sharing = _choose_device(roster, rank, device, backend)
     devices.select(device)
     with ExitStack() as undo:  # subgroups need these variables too, so they stay until cleanup
-        undo.enter_context(environment.patched(_variables(roster, rank, backend, sharing)))
+        undo.enter_context(environment.patched(_variables(roster, rank, sharing)))
         if backend == "none":
             pytorch.avoid_earlier_group_names(earlier_joins)
         else:
@@ -190,7 +202,7 @@ def prepare_for_script(
     """Set the variables that the script's own group will need. CUDA is left for it to start."""
     store, _ = meeting.open_store(point, rank, world_size, timedelta(seconds=START_TIME))
     roster = meeting.introduce(store, rank, world_size, local_rank, point.address, devices.CPU)
-    environment.update(_variables(roster, rank, "none", sharing=False))
+    environment.update(_variables(roster, rank, sharing=False))
 
 
 def _make_group(
@@ -242,16 +254,13 @@ def _choose_device(
     return device, backend, sharing
 
 
-def _variables(roster: Roster, rank: int, backend: str, sharing: bool) -> dict[str, str]:
+def _variables(roster: Roster, rank: int, sharing: bool) -> dict[str, str]:
     """What torch and NCCL read as a group is made."""
-    defaults = meeting.interface_variables(roster, rank)
-    if "TORCH_NCCL_TRACE_BUFFER_SIZE" not in os.environ:
-        defaults["TORCH_FR_BUFFER_SIZE"] = "2000"  # hangs show in the recorder, which 2.8 has off
-    variables = {name: value for name, value in defaults.items() if not os.environ.get(name)}
+    variables = meeting.interface_variables(roster, rank)
+    if not (os.environ.get("TORCH_FR_BUFFER_SIZE") or "TORCH_NCCL_TRACE_BUFFER_SIZE" in os.environ):
+        variables["TORCH_FR_BUFFER_SIZE"] = "2000"  # hangs show in the recorder, which 2.8 has off
     if sharing:  # NCCL refuses two ranks on one GPU, unless it takes them for two hosts
         variables["NCCL_HOSTID"] = f"torchfoo-rank-{rank}"
-    if backend == "none":  # as under torchrun: torch's rank 0 shares our store, and opens no port
-        variables[environment.AGENT_STORE] = "True"
     return variables
 
 
@@ -303,11 +312,9 @@ def leave_group(patience: float, after_failure: bool = False, abort: bool = Fals
 
 
 def _finishes(step: Callable[[], None], seconds: float) -> bool:
-    info = group_info()
-
     def run() -> None:
         with suppress(Exception):
-            devices.select(info.device if info else devices.CPU)  # a new thread starts on GPU 0
+            select_device_in_thread()
             step()
 
     thread = threading.Thread(target=run, name=OUR_THREADS, daemon=True)

@@ -2,12 +2,13 @@
 
 In a wrapper's first steps, and now and then after them, each rank leaves notes in the group's
 store. The last to leave one compares them, so no rank waits for another. A note from a GPU is left
-once it has arrived.
+once it has arrived. Notes are JSON, since anyone who reaches the store's port can write there.
 
 Only the wrapper gets a hook, since the model may be copied or saved. Optimizers share a global one.
 """
 
-import pickle
+import base64
+import json
 import warnings
 import weakref
 import zlib
@@ -183,12 +184,13 @@ class _Notebook:
         store, ranks = pytorch.store_of(group), range(min(group.size(), _RANKS_COMPARED))
         while self._unsent and all(each.is_ready() for each in self._unsent[0].samples):
             name, facts, samples, judge = self._unsent.pop(0)
-            key, arrays = f"{self._prefix}/{name}", [each.value.numpy() for each in samples]
-            store.set(f"{key}/{group.rank()}", pickle.dumps((facts, arrays)))
+            key = f"{self._prefix}/{name}"
+            tables = [_to_text(each.value) for each in samples]
+            store.set(f"{key}/{group.rank()}", json.dumps([facts, tables]))
             if store.add(key, 1) < len(ranks):
                 continue
             keys = [f"{key}/{rank}" for rank in ranks]
-            found = judge([pickle.loads(store.get(each)) for each in keys])
+            found = judge([json.loads(store.get(each)) for each in keys])
             for each in (key, *keys):
                 store.delete_key(each)
             everyones = pytorch.store_of(torch.distributed.group.WORLD)
@@ -235,18 +237,25 @@ def _summary(tensor: torch.Tensor, width: int) -> torch.Tensor:
     return torch.cat([_sample(tensor, width), tensor.sum(dtype=torch.float64)[None]])
 
 
+def _to_text(table: torch.Tensor) -> str:
+    """As a list, its numbers would take a hundred times as long."""
+    return base64.b64encode(table.numpy().tobytes()).decode()
+
+
 def _judge_inputs(notes: list[Any]) -> str | None:
-    by_rank = [(facts, [table.tobytes() for table in tables]) for facts, tables in notes]
-    changes = len(set(by_rank[0][1])) > 1
-    return _SAME_BATCHES if changes and all(each == by_rank[0] for each in by_rank) else None
+    _, tables = notes[0]
+    inputs_change = len(set(tables)) > 1
+    return _SAME_BATCHES if inputs_change and all(each == notes[0] for each in notes) else None
 
 
 def _judge_weights(notes: list[Any]) -> str | None:
     """The last bits may differ between unlike GPUs, or with stochastic rounding."""
-    (precisions, (first,)), *others = notes
+    precisions, _ = notes[0]
+    numbers = [numpy.frombuffer(base64.b64decode(text)) for _, (text,) in notes]
+    first, *others = (each.reshape(len(precisions), -1) for each in numbers)
     for row, (name, precision) in enumerate(precisions.items()):
         allowed = 8 * precision * abs(first[row]).max()
         with numpy.errstate(all="ignore"):
-            if any((abs(table[row] - first[row]) > allowed).any() for _, (table,) in others):
+            if any((abs(table[row] - first[row]) > allowed).any() for table in others):
                 return _WEIGHTS_DIFFER.format(name)
     return None

@@ -72,7 +72,9 @@ class FanOutLayout(Layout):
 
     def meeting_request(self) -> Listen:
         """On any port, since the launcher's processes have taken the one that the user chose."""
-        one_host = all(network.is_loopback(each.address or "") for each in self.others.processes)
+        processes = self.others.processes
+        is_loopback = all(network.is_loopback(each.address or "") for each in processes)
+        one_host = is_loopback and len({each.meets_at for each in processes}) == 1
         return Listen(self.others.address, 0, one_host, insist=False)
 
     def meeting_point(self, agents: Agents, hellos: list[Hello]) -> Listening:

@@ -15,8 +15,10 @@ from torchfoo._cluster import cpu_cores, devices, environment
 from torchfoo._cluster.clock import Clock
 from torchfoo._cluster.identity import LauncherRank
 from torchfoo._errors import WorkerError, WorkerStuckError, debug, tell, warn
-from torchfoo._group import placement, process_group
+from torchfoo._group import placement, process_group, signing
+from torchfoo._helpers.transfer import carrier
 from torchfoo._launcher import rendezvous, returned
+from torchfoo._launcher.exchange import Ending, Exchange
 from torchfoo._launcher.peers import Peers
 from torchfoo._options import Options
 from torchfoo._pickling.parcel import freeze
@@ -29,7 +31,6 @@ from torchfoo._watch.diagnosis import Reports, is_knock_on
 from torchfoo._watch.stuck import (
     LeftRunning,
     Stuck,
-    are_in_step,
     find_uneven_yield,
 )
 from torchfoo._world.conclusion import conclude, describe_error
@@ -50,7 +51,7 @@ class LauncherWorld(World):
         self._undo = ExitStack()
         self._peers: Peers | None = None
         self._failed = False
-        self._left_running = LeftRunning(reusable)
+        self._left_running = LeftRunning()
         self._tracks_collectives = False
         with_processes.add(self)
 
@@ -69,29 +70,41 @@ class LauncherWorld(World):
 
     def _step(self, running: Invocation, how: str, sent: Any) -> Step:
         """Run this rank's part, learn how every rank's has ended, and conclude as they all do."""
-        peers, rank = self._peers, self._me.rank
+        peers = self._peers
         assert peers
         # These hold unless all ranks come to the meeting below.
         self._failed, self.ended = True, "a call failed, and some rank didn't come back to idle"
         outcome, error = self._run(peers, running, how, sent)
+        try:
+            return self._conclude(peers, running, how, outcome, error)
+        finally:
+            del error  # its traceback holds this frame
+
+    def _conclude(
+        self,
+        peers: Peers,
+        running: Invocation,
+        how: str,
+        outcome: Outcome,
+        error: BaseException | None,
+    ) -> Step:
+        rank = self._me.rank
         progress = waits.snapshot(rank, not users_threads(but=peers.older_threads))
-        senders = self._me.world_size if running.mode.gather or error else 1
-        own = outcome._replace(progress=progress), peers.interrupter.has_aborted
-        exchanged = peers.exchange(own, senders)
-        if None in exchanged:  # that process has closed its ranks
+        all_may_tell = running.mode.gather or error is not None
+        ending = self._exchange.end_step(outcome, progress, all_may_tell)
+        if ending.leaver is not None:
             text = "has left these ranks. Every process must make the same calls on them."
-            peers.announce(exchanged.index(None), text, is_stuck=True)
-            return Failure(peers.blame(exchanged.index(None), text, is_stuck=True))
+            peers.announce(ending.leaver, text, is_stuck=True)
+            return Failure(peers.blame(ending.leaver, text, is_stuck=True))
         self._failed, self.ended = False, None
-        reports = Reports(len(exchanged), 0, first=False)
-        for each, _ in exchanged:
+        reports = Reports(len(ending.outcomes), 0, first=False)
+        for each in ending.outcomes:
             reports.note(each, 0, our_doing=each.rank != rank or peers.interrupter.has_interrupted)
-        cause = self._cause(peers, reports, running.mode.number, how)
+        cause = self._cause(peers, reports, ending, running.mode.number, how)
         is_own = cause.rank == rank if isinstance(cause, Raised) else not cause and error
         unpack = functools.partial(returned.unpack, running=running, rank=rank)
         step = conclude(reports, error if is_own else cause, peers.hosts, unpack)
-        is_broken = any(aborted for _, aborted in exchanged) or reports.has_knock_on
-        if cause and (is_broken or not are_in_step(reports.progress.values())):
+        if cause and (reports.has_knock_on or not ending.is_group_fit):
             tell(self._remake_group(), step.error if isinstance(step, Failure) else None)
         elif self._left_running.abandoned:
             tell(self._remake_group()[:1], None)
@@ -132,17 +145,19 @@ class LauncherWorld(World):
             return raised, error
 
     def _cause(
-        self, peers: Peers, reports: Reports, number: int, how: str
+        self, peers: Peers, reports: Reports, ending: Ending, number: int, how: str
     ) -> Raised | Stuck | WorkerError | None:
         """Why the step has failed, if it has. Every process comes to the same answer."""
         if reports.raised:
             trouble = peers.last_trouble()
-            assert trouble
-            is_hang = isinstance(trouble, WorkerStuckError)
-            return trouble if is_hang else reports.raised[trouble.rank]
+            if isinstance(trouble, WorkerStuckError):
+                return trouble
+            first = reports.raised.get(trouble.rank) if trouble else None
+            return first or reports.raised[min(reports.raised)]
         uneven = find_uneven_yield(reports.yielded, reports.world_size)
-        ends = reports.progress.values()
-        return uneven or self._left_running.check(number, how, bool(reports.yielded), ends)
+        return uneven or self._left_running.check(
+            number, how, bool(reports.yielded), ending.unmatched
+        )
 
     def _remake_group(self) -> list[str]:
         """Returns what the user must know of that."""
@@ -165,8 +180,7 @@ class LauncherWorld(World):
         with self._undo:
             if peers and not self._failed:
                 self._await_threads(peers)
-                peers.meet(None)
-                peers.part()
+                self._exchange.leave()
 
     def _join(self) -> process_group.GroupInfo:
         options, me = self._options, self._me
@@ -200,9 +214,11 @@ class LauncherWorld(World):
             torch.set_num_threads(threads)
         locations, addresses, _ = group.roster
         hosts = [location.host for location in locations]
+        signer = _agree_on_key(group, me)
         self._peers = Peers(
-            group.store, hosts, addresses, me.rank, options.grace_period, self._reusable
+            group.store, signer, hosts, addresses, me.rank, options.grace_period, self._reusable
         )
+        self._exchange = Exchange(self._peers, group.store, me.rank, self._reusable)
         undo.callback(self._peers.close)
 
     def _await_threads(self, peers: Peers) -> None:
@@ -225,6 +241,13 @@ class LauncherWorld(World):
             and not self._failed
         ):
             warn("destroying the process group took longer than grace_period, so it was aborted")
+
+
+def _agree_on_key(group: process_group.GroupInfo, me: LauncherRank) -> signing.Signer:
+    if group.backend != "none":
+        return signing.agree_on_key(torch.distributed.group.WORLD, carrier(devices.CPU))
+    gloo = signing.bare_gloo_group(group.store, "key", me.rank, me.world_size)
+    return signing.agree_on_key(gloo, devices.CPU)
 
 
 def _variables(

@@ -2,7 +2,6 @@
 
 import json
 import os
-import pickle
 import socket
 import time
 from collections import Counter
@@ -15,8 +14,9 @@ import torch.distributed as dist
 from torchfoo._cluster import devices, environment, identity, network
 from torchfoo._cluster.identity import LauncherRank
 from torchfoo._errors import LaunchError, WorkerError
-from torchfoo._group import process_group
-from torchfoo._group.meeting import open_store
+from torchfoo._group import process_group, signing
+from torchfoo._group.meeting import Roster, interface_variables, open_store
+from torchfoo._group.placement import RankLocation
 from torchfoo._launcher import rendezvous
 from torchfoo._launcher.peers import Peers
 from torchfoo._options import Options
@@ -27,6 +27,7 @@ _CHUNK = 1 << 22  # the store takes values of up to 8 MiB
 class Process(NamedTuple):
     host: str
     address: str | None  # from which it reaches the first
+    meets_at: str  # the first's address, as this one knows it
     alone: bool  # on its host, as far as the launcher says
     gpus: int
     workers: int | list[int] | str  # its own `workers_per_host`
@@ -49,9 +50,10 @@ def meet(options: Options, me: LauncherRank) -> "OtherHosts | None":
         gpus = 0 if options.on_cpu else devices.count()
     alone = not me.local_rank and me.local_size in (None, 1)
     address = network.source_address(meeting.address)
-    own = socket.gethostname(), address, alone, gpus, options.workers_per_host
+    own = socket.gethostname(), address, meeting.address, alone, gpus, options.workers_per_host
     store.set(f"process/{me.rank}", json.dumps(own))
-    processes = [Process(*json.loads(store.get(f"process/{n}"))) for n in range(me.world_size)]
+    rows = store.multi_get([f"process/{n}" for n in range(me.world_size)])
+    processes = [Process(*json.loads(row)) for row in rows]
     store.set(f"has read/{me.rank}", "")
     if me.rank == 0:  # an error below would take the store away
         store.wait([f"has read/{n}" for n in range(me.world_size)])
@@ -107,15 +109,20 @@ class OtherHosts:
         self._store, self._next = store, 1
         self._votes: list[list[Any]] = [[] for _ in processes]
         hosts, addresses = [each.host for each in processes], [each.address for each in processes]
+        roster = Roster([RankLocation(host, 0, []) for host in hosts], addresses, None)
+        with environment.patched(interface_variables(roster, index) | options.env):
+            group = signing.bare_gloo_group(store, "key", index, len(processes))
+        self._signer = signing.agree_on_key(group, devices.CPU)
+        self._key_group = group  # closing it could cut another host's key short
         self._peers = Peers(
-            store, hosts, addresses, index, options.grace_period, ends_process=False
+            store, self._signer, hosts, addresses, index, options.grace_period, ends_process=False
         )
 
     def write(self, message: object) -> None:
-        data = pickle.dumps(message)
-        starts = range(0, len(data), _CHUNK)
         with suppress(dist.DistError):  # `read` will say that the store is gone
             entry = self._store.add("entries", 1)
+            data = self._signer.dumps(f"{entry} from {self.index}", message)
+            starts = range(0, len(data), _CHUNK)
             for number, start in enumerate(starts):
                 self._store.set(f"{entry}/{number}", data[start : start + _CHUNK])  # type: ignore[arg-type]
             self._store.set(str(entry), f"{self.index} {len(starts)}")
@@ -128,7 +135,8 @@ class OtherHosts:
                 sender, chunks = map(int, self._store.get(entry).split())
                 keys = [f"{entry}/{number}" for number in range(chunks)]
                 if sender != self.index:
-                    self._take(sender, pickle.loads(b"".join(map(self._store.get, keys))))
+                    data = b"".join(map(self._store.get, keys))
+                    self._take(sender, self._signer.loads(f"{entry} from {sender}", data))
                 self._next += 1
                 if self._store.add(f"{entry}/readers", 1) == len(self.processes):
                     for key in (*keys, entry, f"{entry}/readers"):
@@ -161,7 +169,8 @@ class OtherHosts:
         try:
             self.write(_Left())
             with suppress(WorkerError):
-                self._peers.meet(None)
+                self._peers.meet(None, len)
                 self._peers.part()
         finally:
             self._peers.close()
+            self._key_group = None

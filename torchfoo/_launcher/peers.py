@@ -3,35 +3,35 @@
 srun, for one, lets the other tasks run on when one fails.
 """
 
-import io
 import os
-import pickle
 import signal
-import socket
 import sys
 import threading
 import time
 import traceback
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
-from typing import Any
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, TypeVar
 
 import torch.distributed as dist
 
-from torchfoo._cluster import network
 from torchfoo._cluster.clock import Clock
-from torchfoo._errors import LaunchError, WorkerError, WorkerStuckError
-from torchfoo._group import process_group
+from torchfoo._errors import WorkerError, WorkerStuckError, debug
 from torchfoo._group.process_group import OUR_THREADS
-from torchfoo._helpers.transfer import broadcast_bytes
+from torchfoo._group.signing import Signer
+from torchfoo._launcher.board import Board, Notice, Posted
+from torchfoo._launcher.interrupter import Interrupter
+from torchfoo._launcher.lifeline import Lifeline
 from torchfoo._private import cpython
-from torchfoo._protocol.channel import wait
 from torchfoo._protocol.progress import Progress
 from torchfoo._watch import stuck, waits
 from torchfoo._watch.activity import users_threads
 
-_THROUGH_STORE = 1 << 20  # bytes, of all ranks together
+T = TypeVar("T")
+
+_TICK = 2 * waits.TICK
 _PATIENCE = 3.0  # seconds for this rank to come to an end by itself, after another has failed
+_SAME_FAILURE_TIME = 0.75  # seconds in which this rank may yet fail as another has
 
 
 class Peers:
@@ -48,6 +48,7 @@ class Peers:
     def __init__(
         self,
         store: "dist.Store",
+        signer: Signer,
         hosts: list[str],
         addresses: list[str | None],
         rank: int,
@@ -55,103 +56,73 @@ class Peers:
         recovers: bool = False,
         ends_process: bool = True,
     ) -> None:
-        self._recovers, self._ends_process = recovers, ends_process
-        self.hosts, self._rank, self._grace_period = hosts, rank, grace_period
-        # A connection of its own: the group's may be busy.
-        self.store: dist.Store = store.clone()  # type: ignore[attr-defined]
+        self.hosts = hosts
         self.older_threads = threading.enumerate()
         self.interrupter = Interrupter()
-        self._meetings = 0
-        self._published: Progress | None = None
-        self._awaited_gpu_before = -1  # the last meeting that this rank's GPU kept it from
-        self._sockets = ExitStack()
-        self._lifeline = self._tie(addresses)
+        # A connection of its own, since the group's may be busy.
+        self._store: Any = store.clone()  # type: ignore[attr-defined]
+        self._signer = signer
+        self._rank = rank
+        self._grace_period = grace_period
+        self._recovers = recovers
+        self._ends_process = ends_process
+        self._meetings = 0  # that have ended
+        self._is_at_meeting = False
+        self._sees_stall = False  # as it did when it last judged
+        self._board = Board(self._store, rank, len(hosts))
+        self._lifeline = Lifeline(self._store, hosts, addresses, rank)
         self._done = threading.Event()
         self._thread = threading.Thread(target=self._watch, name=OUR_THREADS, daemon=True)
         self._thread.start()
 
-    def _tie(self, addresses: list[str | None]) -> list[int]:
-        """A connection to the next rank, which nobody accepts. It is reset when that rank dies.
+    def meet(self, report: object, summarize: Callable[[list[Any]], T]) -> T:
+        """Wait for every rank, however long, or raise a failure.
 
-        A heartbeat would take a rank that holds the GIL for dead.
+        The last to arrive reads all the reports, and every rank gets its summary of them.
         """
-        port, following = 0, self._rank + 1
-        if self._rank and (address := addresses[self._rank]):  # the store shows rank 0's death
-            with suppress(LaunchError):
-                port = self._sockets.enter_context(network.listen(address, 0)).getsockname()[1]
-        self.store.set(f"lifeline/{self._rank}", str(port))
-        if following == len(addresses) or not (address := addresses[following]):
-            return []
-        port = int(self.store.get(f"lifeline/{following}"))
-        near = self.hosts[self._rank] == self.hosts[following]
-        if port and (near or not network.is_loopback(address)):
-            with suppress(OSError):  # a firewall
-                line = socket.create_connection((address, port), _PATIENCE)
-                return [self._sockets.enter_context(line).fileno()]
-        return []
+        key = f"meeting/{self._meetings}"
+        self._is_at_meeting = True
+        try:
+            self._store.set(f"report/{self._rank}", self._signer.dumps(key, report))
+            if self._store.add(key, 1) == len(self.hosts):
+                self._post_summary(key, summarize)
+            pause = 0.0001
+            while not self._store.check([f"{key}/summary"]):
+                self._raise_any_failure()
+                time.sleep(pause)
+                pause = min(pause * 1.3, waits.TICK)
+            summary = self._signer.loads(f"{key}/summary", self._store.get(f"{key}/summary"))
+        except dist.DistError:
+            raise self._store_is_gone() from None
+        finally:
+            self._is_at_meeting = False
+        self._meetings += 1
+        return summary
 
-    def meet(self, report: object) -> list[Any]:
-        """Wait for every rank, however long, and return their small reports, or raise a failure."""
-        key, size = f"meeting/{self._meetings}", len(self.hosts)
-        pause, finished = 0.0001, False
-        with suppress(dist.DistError):
-            self._append(f"{key}/reports", (self._rank, report))
-            arrived = self.store.add(key, 1)
-            while arrived < size:
-                if failure := self.failure():
-                    raise failure
-                if pause > 0.05 and not finished and not users_threads(but=self.older_threads):
-                    finished = True
-                    self._append(f"{key}/finished", waits.last_report(self._rank))
-                time.sleep(pause := min(pause * 1.3, waits.TICK))
-                arrived = self.store.add(key, 0)
-            reports = dict(self._read(f"{key}/reports"))
-            if self._rank == 0 and self._meetings:  # every rank is past the last meeting
-                for suffix in ("", "/reports", "/finished", "/trouble"):
-                    self.store.delete_key(f"meeting/{self._meetings - 1}{suffix}")
-            self._meetings += 1
-            return [reports[rank] for rank in range(size)]
-        raise self._store_is_gone()
+    def _post_summary(self, key: str, summarize: Callable[[list[Any]], object]) -> None:
+        signed = self._store.multi_get([f"report/{rank}" for rank in range(len(self.hosts))])
+        summary = summarize([self._signer.loads(key, each) for each in signed])
+        self._store.set(f"{key}/summary", self._signer.dumps(f"{key}/summary", summary))
+        if self._meetings:  # every rank is past the last meeting
+            for suffix in ("", "/summary", "/trouble"):
+                self._store.delete_key(f"meeting/{self._meetings - 1}{suffix}")
 
-    def exchange(self, value: object, senders: int) -> list[Any]:
-        """`meet`, for a value that may be large in as many as `senders` ranks.
-
-        A large one goes over a gloo group of its own, which the user's code can't see.
-        """
-        data, group = pickle.dumps(value), None
-        is_large = len(data) > max(_THROUGH_STORE / senders, 4096)
-        found = self.meet(len(data) if is_large else data)
-        if None in found:
-            return found
-        for sender in [rank for rank, each in enumerate(found) if isinstance(each, int)]:
-            store = dist.PrefixStore(f"after/{self._meetings}", self.store)
-            timeout = dist.constants.default_pg_timeout
-            group = group or dist.ProcessGroupGloo(store, self._rank, len(found), timeout)
-            found[sender] = broadcast_bytes(data if sender == self._rank else b"", sender, group)
-        return list(map(pickle.loads, found))
-
-    def _append(self, key: str, value: object) -> None:
-        self.store.append(key, pickle.dumps(value))  # type: ignore[attr-defined]
-
-    def _read(self, key: str) -> list[Any]:
-        data = io.BytesIO(self.store.get(key) if self.store.check([key]) else b"")
-        values = []
-        while data.tell() < len(data.getbuffer()):
-            values.append(pickle.load(data))
-        return values
+    def _raise_any_failure(self) -> None:
+        if self.failure():
+            raise self.failure() or self._store_is_gone()
 
     def part(self) -> None:
         """After the last meeting. Until all have stopped watching, an exit looks like a failure."""
         self._stop_watching()
         with suppress(dist.DistError):  # rank 0 takes the store with it, once it has seen all
-            parted = self.store.add("parted", 1)
+            parted = self._store.add("parted", 1)
             while parted < len(self.hosts) and not self.failure():
                 time.sleep(0.002)
-                parted = self.store.add("parted", 0)
+                parted = self._store.add("parted", 0)
 
     def close(self) -> None:
         self._stop_watching()
-        self._sockets.close()
+        self._lifeline.close()
 
     def _stop_watching(self) -> None:
         self._done.set()
@@ -160,24 +131,26 @@ class Peers:
     def announce(self, rank: int, text: str, is_stuck: bool = False) -> WorkerError | None:
         """Tell the others of a failure. Returns another rank's, if that came first."""
         with suppress(dist.DistError):
-            self._append("failures", (rank, text, is_stuck))
+            self._board.post_notice("failure", Notice(rank, text, is_stuck))
         failure = self.failure()
-        return failure if failure and failure.rank != self._rank else None
+        if failure and failure.rank != self._rank:
+            return failure
+        return None
 
     def announce_trouble(self, rank: int, text: str, is_stuck: bool = False) -> None:
-        self._append(f"meeting/{self._meetings}/trouble", (rank, text, is_stuck))
+        self._board.post_notice(f"meeting/{self._meetings}/trouble", Notice(rank, text, is_stuck))
 
     def last_trouble(self) -> WorkerError | None:
         """The first that was announced before the last meeting."""
-        trouble = self._read(f"meeting/{self._meetings - 1}/trouble")
-        return self.blame(*trouble[0]) if trouble else None
+        notice = self._board.notice(f"meeting/{self._meetings - 1}/trouble")
+        return self.blame(*notice) if notice else None
 
     def failure(self) -> WorkerError | None:
         try:
-            failures = self._read("failures")
+            notice = self._board.notice("failure")
         except dist.DistError:
             return self._store_is_gone()
-        return self.blame(*failures[0]) if failures else None
+        return self.blame(*notice) if notice else None
 
     def _store_is_gone(self) -> WorkerError:
         return self.blame(0, "is gone, and the ranks' store with it")
@@ -190,57 +163,78 @@ class Peers:
     def _watch(self) -> None:
         """The thread: look for a failure twice a second, and then see to it that this rank ends."""
         watch = waits.Watch(self._rank, self._grace_period, self.older_threads)
-        clock, calm_at = Clock(), 0.0
-        while not (failure := self.failure()):
-            if self._done.wait(2 * waits.TICK):
+        clock = Clock()
+        calm_at = 0.0
+        while not self.failure():
+            if self._done.wait(_TICK):
                 return
-            if self._lifeline and wait(self._lifeline, [], 0):
+            if self._lifeline.is_cut():
                 self.announce(self._rank + 1, "died")
-            meeting, own = self._meetings, watch.sample()
-            with suppress(dist.DistError):
-                self._look_for_hang(meeting, own)
-                trouble = self._recovers and self._read(f"meeting/{meeting}/trouble")
-                if not (trouble and self.interrupter.in_function and meeting == self._meetings):
+            meeting = self._meetings  # first, so that a sample never counts for a later meeting
+            own = watch.sample(self._is_finished)
+            try:
+                self._look_for_hang(Posted(meeting, own), watch)
+                trouble = self._trouble_for_function(meeting)
+                if trouble:
+                    self._end_function(trouble, own, clock.now() - calm_at)
+                else:
                     calm_at = clock.now()
-                elif clock.now() - calm_at > self._grace_period + 1:
-                    self.announce(*trouble[0])
-                elif clock.now() - calm_at > 0.75:  # it may be about to fail in the same way
-                    self.interrupter.insist(own.blocked and self._needs_others(own))
-        if self._ends_process and not self._done.wait(_PATIENCE):
-            text = f"torchfoo: ending rank {self._rank}, because {failure}"
-            print(text, file=sys.stderr, flush=True)
-            os.kill(os.getpid(), signal.SIGTERM)
-            if not self._done.wait(self._grace_period):
-                os._exit(1)
+            except Exception:  # the store is gone, or holds what no rank wrote
+                debug("rank %d's watch skips a tick", self._rank, exc_info=True)
+        if self._ends_process:
+            self._end_process()
 
-    def _publish(self, meeting: int, own: Progress) -> None:
-        if own != self._published:
-            self._published = own
-            self.store.set(f"progress/{self._rank}", pickle.dumps(own))  # type: ignore[arg-type]
-        if own.awaits_gpu and self._awaited_gpu_before != meeting:
-            self._awaited_gpu_before = meeting
-            self._append(f"meeting/{meeting}/finished", own)
+    def _is_finished(self) -> bool:
+        return self._is_at_meeting and not users_threads(but=self.older_threads)
 
-    def _everyones_progress(self) -> dict[int, Progress]:
-        return {p.rank: p for n in range(len(self.hosts)) for p in self._read(f"progress/{n}")}
+    def _trouble_for_function(self, meeting: int) -> Notice | None:
+        trouble = self._board.notice(f"meeting/{meeting}/trouble") if self._recovers else None
+        is_still_in_it = self.interrupter.in_function and meeting == self._meetings
+        return trouble if is_still_in_it else None
 
-    def _needs_others(self, own: Progress) -> bool:
-        return bool(stuck.needs(own, self._everyones_progress()))
+    def _end_function(self, trouble: Notice, own: Progress, seconds: float) -> None:
+        """`seconds` have passed since the trouble began."""
+        if seconds > self._grace_period + 1:
+            self.announce(*trouble)
+        elif seconds <= _SAME_FAILURE_TIME or self.interrupter.has_aborted:
+            pass
+        elif not self.interrupter.has_interrupted:
+            self.interrupter.interrupt()
+        elif own.blocked:
+            posted = self._board.everyones_progress()
+            if stuck.needs(own, {rank: each.progress for rank, each in posted.items()}):
+                self.interrupter.abort()
 
-    def _look_for_hang(self, meeting: int, own: Progress) -> None:
-        self._publish(meeting, own)
-        # torch enforces the timeout, but its clock doesn't run while nccl connects.
-        overdue = [wait for wait in own.waits if wait.seconds > wait.timeout + 1]
-        if not (own.blocked or overdue):
+    def _end_process(self) -> None:
+        failure = self.failure()
+        if self._done.wait(_PATIENCE):
             return
-        finished = {each.rank: each for each in self._read(f"meeting/{meeting}/finished")}
-        if self._rank in finished and not own.awaits_gpu:
-            return
-        found = stuck.find_abandoned([own], finished)
-        if own.collectives and not found:
-            found = stuck.find_mismatch({**self._everyones_progress(), **finished}.values())
-        if overdue and not found:
-            found = stuck.find_late(self._rank, overdue, self._everyones_progress(), finished)
+        print(f"torchfoo: ending rank {self._rank}, because {failure}", file=sys.stderr, flush=True)
+        os.kill(os.getpid(), signal.SIGTERM)
+        if not self._done.wait(self._grace_period):
+            os._exit(1)
+
+    def _look_for_hang(self, own: Posted, watch: waits.Watch) -> None:
+        self._board.post_progress(own)
+        if own.progress.finished:
+            has_judge = self._board.look_at_judge()
+        elif own.progress.blocked or _overdue(own.progress):
+            has_judge = True
+            if self._board.try_to_judge(self._sees_stall):
+                self._judge(own.meeting)
+        else:
+            has_judge = False
+            self._sees_stall = False
+        if has_judge and (self._board.judge_sees_stall or self._sees_stall):
+            watch.describe_collectives()
+
+    def _judge(self, meeting: int) -> None:
+        """Look at everyone's progress, on behalf of all."""
+        posted = self._board.everyones_progress().values()
+        everyone = {each.progress.rank: each.progress for each in posted}
+        current = [each.progress for each in posted if each.meeting == meeting]
+        self._sees_stall = stuck.is_stalled_on_gpu(current, everyone)
+        found = _find_hang(current, everyone)
         if found:
             stack = "".join(traceback.format_stack(cpython.main_frame()))
             text = f"{stuck.explain(found)}\n\nRank {self._rank} is at:\n{stack}"
@@ -248,42 +242,16 @@ class Peers:
             announce(found.rank, text, is_stuck=True)
 
 
-class Interrupter:
-    """Brings this rank back from a call that has failed in another.
+def _overdue(progress: Progress) -> list[stuck.Wait]:
+    """torch enforces the timeout, but its clock doesn't run while nccl connects."""
+    return [wait for wait in progress.waits if wait.seconds > wait.timeout + 1]
 
-    It interrupts the user's function, and no code of ours, if that runs in the main thread.
-    """
 
-    def __init__(self) -> None:
-        self.in_function = False
-        self.has_interrupted = self.has_aborted = False
-
-    @contextmanager
-    def allowed(self) -> Iterator[None]:
-        """Around the user's function. SIGURG is otherwise unused, and harmless if it comes late."""
-        self.has_interrupted = self.has_aborted = False
-        self._in_main = threading.current_thread() is threading.main_thread()
-        previous = signal.signal(signal.SIGURG, self._raise) if self._in_main else None
-        try:
-            self.in_function = True
-            yield
-        finally:
-            self.in_function = False
-            if self._in_main:
-                signal.signal(signal.SIGURG, previous or signal.SIG_DFL)
-
-    def _raise(self, *_: object) -> None:
-        if self.in_function:
-            raise KeyboardInterrupt
-
-    def insist(self, blocked: bool) -> None:
-        """Interrupt the function, and if it is `blocked` the next time, abort its operations."""
-        if not self.has_interrupted:
-            self.has_interrupted = True
-            if self._in_main:
-                signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGURG)
-        elif (
-            blocked and not self.has_aborted
-        ):  # it waits in a collective, and can't notice a signal
-            self.has_aborted = True
-            process_group.abort_operations()
+def _find_hang(current: list[Progress], everyone: dict[int, Progress]) -> stuck.Stuck | None:
+    """`current` leaves out the ranks whose last word is from an earlier step."""
+    finished = {each.rank: each for each in current if each.finished or each.awaits_gpu}
+    waiters = [each for each in current if not each.finished]
+    found = stuck.find_abandoned(waiters, finished) or stuck.find_mismatch(current)
+    for waiter in waiters:
+        found = found or stuck.find_late(waiter.rank, _overdue(waiter), everyone, finished)
+    return found

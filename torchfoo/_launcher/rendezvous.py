@@ -6,11 +6,16 @@ import socket
 import sys
 import zlib
 from collections.abc import Callable
+from contextlib import suppress
+from datetime import timedelta
+
+import torch.distributed as dist
 
 from torchfoo._cluster import identity, network, slurm
 from torchfoo._cluster.identity import LauncherRank
 from torchfoo._cluster.network import MeetingPoint
 from torchfoo._errors import LaunchError
+from torchfoo._group import meeting
 from torchfoo._options import Options
 
 _FIRST_PORT, _PORTS = 10000, 20000  # below those that the kernel hands out
@@ -28,11 +33,51 @@ def find(me: LauncherRank, options: Options) -> MeetingPoint:
         env |= {n: env.get(n) or env.get(f"PET_{n}", "") for n in ("MASTER_ADDR", "MASTER_PORT")}
     address, port = network.requested(options.master_addr, options.master_port, env)
     if address and port:
-        return MeetingPoint(address, port)
+        is_first_pod = me.launcher == "Kubeflow" and me.rank == 0
+        return _everywhere(address, port) if is_first_pod else MeetingPoint(address, port)
     if _found is None:
         one_host = me.local_size == me.world_size
         _found = _agree(me, address or (network.LOOPBACK if one_host else None), port)
     return _found._replace(address=address or _found.address, port=port or _found.port)
+
+
+def _everywhere(address: str, port: int) -> MeetingPoint:
+    """For the first of several hosts, which may know itself by a loopback address."""
+    global _found
+    if _found is None or _found[:2] != (address, port):
+        _found = MeetingPoint(address, port, network.listen("", port))
+    return _found
+
+
+def take_a_number(
+    address: str, port: int, job: str, hosts: int, serves: bool | None, timeout: timedelta
+) -> int:
+    """This host's, in a job whose hosts know only a common endpoint, as with torchrun's c10d.
+
+    The first process that can listen at the endpoint serves the store there, and is host 0.
+    """
+    point = MeetingPoint(address, port)
+    if serves:
+        point = _everywhere(address, port)
+    elif serves is None and (network.is_this_machine(address) or network.can_listen_on(address)):
+        with suppress(LaunchError):  # another of the job's processes is on this machine
+            point = _everywhere(address, port)
+    is_first = point.listener is not None
+    try:
+        store = meeting.connect(point, is_first, hosts, timeout)
+        if is_first:
+            store.set("torchfoo/job", job)
+            return 0
+        is_same_job = store.get("torchfoo/job").decode(errors="replace") == job
+        number = store.add("torchfoo/hosts", 1) if is_same_job else None
+    except dist.DistError as error:
+        reason = str(error).partition("\n")[0]
+        raise LaunchError(f"no host of this job answers at {address}:{port}: {reason}") from None
+    if number is None:
+        raise LaunchError(f"a job with another --rdzv-id has the endpoint {address}:{port}")
+    if number >= hosts:
+        raise LaunchError(f"the job at {address}:{port} has its {hosts} hosts already")
+    return number
 
 
 def _agree(me: LauncherRank, address: str | None, port: int | None) -> MeetingPoint:

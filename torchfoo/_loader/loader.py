@@ -382,7 +382,7 @@ class Loader(DataLoader[Any]):
     def _is_newest(self, iteration: int) -> bool:
         return self._is_under_way and iteration == self._iterations
 
-    def _note_batch(self, iteration: int, batch: Batch) -> None:
+    def note_batch(self, iteration: int, batch: Batch) -> None:
         if not self._is_newest(iteration):
             return
         state = vars(self)  # a DataLoader's `__setattr__` is slow
@@ -400,7 +400,7 @@ class Loader(DataLoader[Any]):
             self._may_be_a_peek = False
             self._before_peek = None
 
-    def _note_left(self, iteration: int, source: Source) -> bool:
+    def note_left(self, iteration: int, source: Source) -> bool:
         """Its iterator has been dropped. Returns whether that was a peek, as far as is known."""
         if not self._is_newest(iteration):
             return False
@@ -445,7 +445,7 @@ class _Iterator:
         return True
 
     def __del__(self) -> None:
-        is_a_peek = self._loader._note_left(self._number, self._source)
+        is_a_peek = self._loader.note_left(self._number, self._source)
         self._stop_noting_modules()
         self._iteration.close(lingers=self._given == 1 and not is_a_peek)
 
@@ -464,7 +464,7 @@ class _Iterator:
             self._iteration.close()
             raise StopIteration
         self._given += 1
-        self._loader._note_batch(self._number, batch)
+        self._loader.note_batch(self._number, batch)
         if self._given == 1 and not self._local.has_compared_weights:
             self._local.modules_run = ModulesRun()
         key = *self._key, batch.start

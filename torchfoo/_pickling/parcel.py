@@ -30,7 +30,8 @@ _FILE_MARK, _PLAIN_MARK = b"\0", b"\1"  # no pickle starts with these
 _TRAILER = struct.Struct("!Q")
 _ALIGNMENT = 64
 _FILE_FROM = 1 << 15
-# A mapped tensor keeps the whole file alive, and a caller may keep a result for long.
+# A mapped tensor keeps the whole file alive, and Linux allows a process 65,530 mappings. A caller
+# may keep many results, and for long.
 _MAP_ARGUMENTS_FROM, _MAP_RESULTS_FROM = 1 << 16, 1 << 20
 
 
@@ -92,7 +93,10 @@ def pack(pickler: Pickler, may_map: bool = True) -> Parcel:
                 how = "map" if is_mapped else "copy"
                 offset = _append(out, as_array(on_cpu(storage)).data)
                 entries[key] = _Entry(how, offset, size, storage.device.type)
-        buffers = [_Entry("map", _append(out, data), data.nbytes) for data in pickler.buffers]
+        buffers = []
+        for data in pickler.buffers:
+            how = "map" if data.nbytes >= map_from else "copy"
+            buffers.append(_Entry(how, _append(out, data), data.nbytes))
         index = entries, buffers, _append(out, head)
         out.write(body.getbuffer())
         out.write(_TRAILER.pack(_append(out, pickle.dumps(index))))

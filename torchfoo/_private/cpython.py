@@ -21,7 +21,7 @@ from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 from importlib.machinery import ModuleSpec
 from types import FrameType, ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 # What `lazy import` binds a name to until its first use, since Python 3.15.
 LAZY_IMPORT: type = getattr(types, "LazyImportType", type("LazyImportType", (), {}))
@@ -118,12 +118,30 @@ def calling_frame() -> FrameType:
     return sys._getframe(2)
 
 
-def frame_of(thread: threading.Thread) -> FrameType | None:
+def _frame_of(thread: threading.Thread) -> FrameType | None:
+    """Never this thread's own. A local that held it would make a cycle, and keep every frame."""
+    if thread is threading.current_thread():
+        return None
     return sys._current_frames().get(thread.ident or 0)
 
 
 def main_frame() -> FrameType | None:
-    return frame_of(threading.main_thread())
+    """For another thread. While that holds it, the locals of the user's function stay alive."""
+    return _frame_of(threading.main_thread())
+
+
+class Position(NamedTuple):
+    module: str
+    code: types.CodeType
+    instruction: int
+
+
+def position_of(thread: threading.Thread) -> Position | None:
+    """Where another thread is, in a form that keeps none of its objects alive."""
+    frame = _frame_of(thread)
+    if frame is None:
+        return None
+    return Position(str(frame.f_globals.get("__name__")), frame.f_code, frame.f_lasti)
 
 
 def hand_to_children(name: str, obj: object) -> None:
@@ -184,8 +202,8 @@ def finalize(obj: object) -> None:
 
 def is_idle_pool_worker(thread: threading.Thread) -> bool:
     """A `ThreadPoolExecutor` keeps its threads until exit. One with a task is in a deeper frame."""
-    frame = frame_of(thread)
-    return frame is not None and frame.f_code is concurrent.futures.thread._worker.__code__
+    position = position_of(thread)
+    return position is not None and position.code is concurrent.futures.thread._worker.__code__
 
 
 @contextmanager

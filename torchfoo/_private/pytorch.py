@@ -1,7 +1,6 @@
 """Every private API of torch's that torchfoo uses.
 
-Each is tested for here, once, by name. Where a torch lacks one, the functions that need it give way
-to plainer ones, and `MISSING` says what that costs.
+Every torch that it supports has them all. `missing` tells of one that doesn't.
 """
 
 import functools
@@ -13,10 +12,10 @@ import re
 import sys
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from datetime import timedelta
 from types import FrameType
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed.distributed_c10d as c10d
@@ -25,78 +24,50 @@ import torch.distributed.distributed_c10d as c10d
 DYNAMO = "torch._dynamo"
 # What some releases of torch import in a process's first training step, at 8 ms a rank.
 LAZY_IMPORTS = ("torch.profiler._cupti_monitor",)
-F = TypeVar("F", bound=Callable[..., Any])
-MISSING: dict[str, list[str]] = {}  # by what is lost: the names that this torch lacks
-
-
-def _needs(lost: str, *names: str) -> Callable[[Callable[..., Any]], Callable[[F], F]]:
-    """Gives a decorator, which takes the function that stands in if one of `names` is missing."""
-    for name in names:
-        try:
-            operator.attrgetter(name)(torch)
-        except AttributeError:
-            MISSING.setdefault(lost, []).append(f"torch.{name}")
-    return lambda otherwise: lambda func: otherwise if lost in MISSING else func  # type: ignore[return-value]
-
-
 _C10D = "distributed.distributed_c10d"
-_with_groups = _needs(
-    "a missing operation is found only at the timeout",
+# Those that would otherwise fail late, or in a thread where nobody sees it.
+_NEEDED = (
     *(f"{_C10D}._world.{name}" for name in ("pg_names", "pg_group_ranks", "pg_coalesce_state")),
     *(f"{_C10D}._world.{name}" for name in ("default_pg", "group_count")),
-    f"{_C10D}._new_process_group_helper",
     *(f"{_C10D}.ProcessGroup.{n}" for n in ("_get_backend", "_device_types", "_end_coalescing")),
+    f"{_C10D}._new_process_group_helper",
+    f"{_C10D}._get_default_timeout",
+    f"{_C10D}._process_group_name",
+    f"{_C10D}._abort_process_group",
     f"{_C10D}.Work._source_rank",
     "_C._distributed_c10d.Backend._get_sequence_number_for_group",
     "_C._distributed_c10d._dump_fr_trace_json",
-)
-_with_timeouts = _needs("subgroups get torch's default timeout", f"{_C10D}._get_default_timeout")
-_with_operations = _needs(
-    "a collective in a map is found only at the timeout",
-    *("_C._dispatch_get_all_op_names", "DispatchKey", f"{_C10D}._process_group_name"),
-)
-_with_abort = _needs("an error in mid-collective ends Ranks", f"{_C10D}._abort_process_group")
-_with_skipping = _needs(
-    "torch.compile may trace torchfoo's wrappers of sends",
-    *(f"_C._dynamo.eval_frame.{name}" for name in ("_FrameAction", "_FrameExecStrategy")),
+    "_C._dispatch_get_all_op_names",
+    "_C._dynamo.eval_frame._FrameExecStrategy",
     "_C._dynamo.eval_frame.set_code_exec_strategy",
-)
-_with_seeds = _needs("a seed reaches GPUs only once CUDA has started", "cuda._lazy_seed_tracker")
-_with_modes = _needs(
-    "imports and calls may run a mode's code, or make a CUDA context",
-    "overrides._get_current_function_mode_stack",
     "_C.DisableTorchFunction",
     "_C._DisableTorchDispatch",
-)
-_with_storages = _needs(
-    "tensors travel with torch's warning about TypedStorage",
+    "cuda._lazy_seed_tracker",
+    "overrides._get_current_function_mode_stack",
+    "Tensor._post_accumulate_grad_hooks",
+    "Tensor._make_subclass",
     "UntypedStorage._cdata",
-    "TypedStorage._deepcopy",  # a sign of the class whose instances have `_untyped_storage`
+    "UntypedStorage._new_shared_fd_cpu",
+    "nn.utils.parametrize._inject_new_class",
+    "optim.Optimizer._patch_step_function",
+    "utils.data.DataLoader._get_iterator",
+    "_utils._validate_loaded_sparse_tensors",
 )
-_with_sharing = _needs(
-    "shared tensors arrive as copies",
-    *(f"UntypedStorage.{name}" for name in ("_get_shared_fd", "_new_shared_fd_cpu")),
-    *(f"UntypedStorage.{name}" for name in ("_share_filename_cpu_", "_new_shared_filename_cpu")),
-)
-_with_hooks = _needs(
-    "tensors' hooks don't travel, and a change to a large tensor that no name leads to is missed",
-    *(f"Tensor.{name}" for name in ("_backward_hooks", "_post_accumulate_grad_hooks")),
-    *(f"Tensor.{name}" for name in ("_version", "_make_subclass")),
-)
-_with_injecting = _needs(
-    "parametrized models can't travel",
-    *(f"nn.utils.parametrize.{name}" for name in ("_inject_new_class", "_inject_property")),
-)
-_with_step_hooks = _needs("optimizers' hooks may not run", "optim.Optimizer._patch_step_function")
-_with_sparse = _needs("gathered sparse tensors are kept", "_utils._validate_loaded_sparse_tensors")
-_with_loaders = _needs("a resumed loader draws anew", "utils.data.DataLoader._get_iterator")
+# In the unsharded parameter, FSDP2 notes a number that is unique only in its own process.
+FSDP_MARK = "_fsdp_orig_uid"
 
 
-def _nothing(*_: object) -> None:
-    pass
+def missing() -> list[str]:
+    """What this torch lacks."""
+    found = []
+    for name in _NEEDED:
+        try:
+            operator.attrgetter(name)(torch)
+        except AttributeError:
+            found.append(f"torch.{name}")
+    return found
 
 
-@_with_groups(dict)
 def groups() -> dict[str, Any]:
     """The groups that this rank is in, by name. A name is the same in every rank."""
     return {name: group for group, name in list(c10d._world.pg_names.items())}
@@ -112,14 +83,12 @@ def store_of(group: Any) -> Any:
     return c10d._get_process_group_store(group)
 
 
-@_with_groups(_nothing)
 def backend_for(group: Any, device: torch.device) -> Any:
     with suppress(RuntimeError):  # a group that is written in Python has none
         return group._get_backend(device)
     return None
 
 
-@_with_groups(lambda group: [])
 def backends(group: Any) -> list[Any]:
     found = (backend_for(group, device) for device in group._device_types)
     return list({backend.name(): backend for backend in found if backend}.values())
@@ -140,10 +109,8 @@ def timeout_of(backend: Any) -> float:
     return timeout.total_seconds() if timeout else math.inf
 
 
-@_with_groups(list)
-def batch_methods() -> list[str]:
-    """Of a group: those that post a batch of sends and receives, and give their one `Work`."""
-    return ["_end_coalescing"]
+# A group's method that posts a batch of sends and receives, and gives their one `Work`.
+BATCH_METHOD = "_end_coalescing"
 
 
 def is_batching(group: Any) -> bool:
@@ -202,14 +169,12 @@ def recorded_collectives(backend: str) -> list[Entry]:
     return found
 
 
-@_with_groups(_nothing)
 def splits() -> tuple[str, int] | None:
     """The default group's name and the number of groups begun, if each is split from that one."""
     world: Any = c10d._world.default_pg
     return (world.group_name, c10d._world.group_count) if world and world.bound_device_id else None
 
 
-@_with_groups(_nothing)
 def group_being_made(frame: FrameType | None) -> tuple[str, list[int], float] | None:
     """The name, members and timeout of the subgroup that `new_group` is connecting."""
     while frame and frame.f_globals is vars(c10d):
@@ -221,7 +186,6 @@ def group_being_made(frame: FrameType | None) -> tuple[str, list[int], float] | 
     return None
 
 
-@_with_timeouts(nullcontext)
 @contextmanager
 def default_timeout(seconds: float | None) -> Iterator[None]:
     """Subgroups and device meshes that set no timeout get torch's default, not their parent's."""
@@ -234,7 +198,6 @@ def default_timeout(seconds: float | None) -> Iterator[None]:
         c10d._get_default_timeout = original
 
 
-@_with_groups(nullcontext)
 @contextmanager
 def watching_default_group(on_read: Callable[[], object]) -> Iterator[None]:
     """`get_rank`, `is_initialized` and their kin all read this one property."""
@@ -247,7 +210,6 @@ def watching_default_group(on_read: Callable[[], object]) -> Iterator[None]:
         world.default_pg = original
 
 
-@_with_operations(nullcontext)
 @contextmanager
 def checking_operations(check: Callable[[], object]) -> Iterator[None]:
     """Call `check` ahead of each new group, collective, send and receive, even one from C++.
@@ -281,6 +243,30 @@ def _operation_names() -> list[str]:
     return [name for space, _, name in names if space == "c10d"]
 
 
+_served_port: int | None = None
+
+
+def only_connect_to(port: int) -> None:
+    """From now on `init_process_group` takes it that a store on this port is served already.
+
+    torch's variable for that holds for every port, and for the programs that a rank starts.
+    """
+    global _served_port
+    rendezvous: Any = sys.modules["torch.distributed.rendezvous"]
+    original = rendezvous._create_c10d_store
+
+    def create_store(
+        hostname: str, port: int, rank: int, world_size: int, timeout: timedelta, *more: Any
+    ) -> Any:
+        if port != _served_port:
+            return original(hostname, port, rank, world_size, timeout, *more)
+        return torch.distributed.TCPStore(hostname, port, world_size, False, timeout)
+
+    if _served_port is None:
+        rendezvous._create_c10d_store = create_store
+    _served_port = port
+
+
 def retire_meshes() -> None:
     """Make the meshes of an earlier default group unequal to any new one.
 
@@ -296,13 +282,11 @@ def retire_meshes() -> None:
             dispatcher.sharding_propagator.propagate_op_sharding.cache.cache_clear()
 
 
-@_with_groups(_nothing)
 def avoid_earlier_group_names(earlier_runs: int) -> None:
     """Groups are named by a count, and one would find the keys of its namesake in a store."""
     c10d._world.group_count = 10000 * earlier_runs
 
 
-@_with_skipping(_nothing)
 def skip_frames_of(*funcs: Any) -> None:
     """dynamo won't compile these or what they call, unless it is tracing their caller."""
     frames: Any = torch._C._dynamo.eval_frame
@@ -323,13 +307,11 @@ def averages_plainly(ddp: Any) -> bool:
     return not (joining or getattr(ddp, "_comm_hooks", True))
 
 
-@_with_abort(_nothing)
 def abort_group() -> None:
     """Destroying an nccl group waits for collectives that a failed peer will never join."""
     c10d._abort_process_group()
 
 
-@_with_seeds(lambda: (None, None))
 def pending_cuda_seeding() -> tuple[object, int | None]:
     """The last seeding call that waits for CUDA to start, and its seed if it names one."""
     calls = [call[0] for call in torch.cuda._lazy_seed_tracker.get_calls() if call]
@@ -339,7 +321,6 @@ def pending_cuda_seeding() -> tuple[object, int | None]:
     return calls[-1], cells["seed"].cell_contents if "seed" in cells else None
 
 
-@_with_modes(lambda: torch.get_default_device().type)
 def default_device_type() -> str:
     """`torch.get_default_device` makes a tensor to learn the index, and so a CUDA context."""
     modes = reversed(torch.overrides._get_current_function_mode_stack())
@@ -347,13 +328,11 @@ def default_device_type() -> str:
     return next((mode.device.type for mode in modes if isinstance(mode, kind)), "cpu")
 
 
-@_with_storages(id)
 def storage_identity(storage: torch.UntypedStorage) -> int:
     """Tied tensors have one storage. Its address won't do: empty storages all have the same."""
     return storage._cdata
 
 
-@_with_storages(lambda storage: (storage.untyped(), getattr(storage, "dtype", torch.uint8)))
 def untyped(storage: Any) -> tuple[torch.UntypedStorage, torch.dtype]:
     """Tensors are always rebuilt from a `TypedStorage`, whose public methods all warn."""
     if isinstance(storage, torch.UntypedStorage):  # of a newer dtype, such as float8
@@ -361,12 +340,10 @@ def untyped(storage: Any) -> tuple[torch.UntypedStorage, torch.dtype]:
     return storage._untyped_storage, storage.dtype
 
 
-@_with_storages(lambda storage, dtype: torch.TypedStorage(wrap_storage=storage, dtype=dtype))
 def typed(storage: torch.UntypedStorage, dtype: torch.dtype) -> torch.TypedStorage:
     return torch.TypedStorage(wrap_storage=storage, dtype=dtype, _internal=True)
 
 
-@_with_sharing(_nothing)
 def shared_handle(storage: torch.UntypedStorage) -> int | tuple[Any, ...] | None:
     """The descriptor or name behind a `share_memory_()` storage.
 
@@ -388,13 +365,11 @@ def open_shared(handle: int | tuple[Any, ...], size: int) -> torch.UntypedStorag
     return torch.UntypedStorage._new_shared_filename_cpu(*handle)
 
 
-@_with_hooks(lambda tensor: 0)
 def version(tensor: torch.Tensor) -> int:
     """Counts a tensor's in-place changes."""
     return 0 if tensor.is_inference() else tensor._version
 
 
-@_with_hooks(lambda tensor: {})
 def hooks(tensor: torch.Tensor) -> dict[str, Any]:
     """The attributes that may hold a tensor's hooks. torch's pickling drops them."""
     return {n: getattr(tensor, n) for n in ("_backward_hooks", "_post_accumulate_grad_hooks")}
@@ -408,7 +383,6 @@ def set_hooks(tensor: torch.Tensor, name: str, table: dict[int, Any]) -> None:
     getattr(tensor, name).update(table)
 
 
-@_with_modes(nullcontext)
 @contextmanager
 def without_modes() -> Iterator[None]:
     """Inside, reading a tensor runs no code of a subclass, or of a mode like `FakeTensorMode`."""
@@ -488,6 +462,11 @@ def map_tensors(change: Callable[[torch.Tensor], torch.Tensor], value: Any) -> A
     return _apply_to_tensors(change, value)
 
 
+def has_context(gpu: int) -> bool:
+    """Whether this process has a CUDA context there. Asking makes none."""
+    return torch._C._cuda_hasPrimaryContext(gpu)  # type: ignore[attr-defined]
+
+
 def is_view(tensor: torch.Tensor) -> bool:
     return tensor._base is not None
 
@@ -510,13 +489,11 @@ def compiled_in_place(model: torch.nn.Module) -> dict[str, Any]:
     return {k: v for k in ["_compiled_call_impl"] if (v := vars(model).get(k)) is not None}
 
 
-@_with_hooks(lambda kind, data, grad: data.as_subclass(kind).detach_().requires_grad_(grad))
 def new_leaf(kind: type, data: torch.Tensor, requires_grad: bool) -> torch.Tensor:
     """A subclass's own `__new__` may want other arguments, and `as_subclass` makes a view."""
     return torch.Tensor._make_subclass(kind, data, requires_grad)
 
 
-@_with_injecting(_nothing)
 def is_parametrized(model: torch.nn.Module) -> bool:
     named_so = type(model).__name__.startswith("Parametrized")  # quicker than torch's own test
     return named_so and torch.nn.utils.parametrize.is_parametrized(model)
@@ -531,7 +508,6 @@ def new_parametrized(kind: Any, names: list[str]) -> torch.nn.Module:
     return model
 
 
-@_with_step_hooks(lambda kind: [])
 def hooked_classes(kind: type) -> list[type]:
     """An optimizer's class gets a `step` that runs hooks when its first instance is made."""
     return [cls for cls in kind.__mro__ if hasattr(vars(cls).get("step"), "hooked")]
@@ -557,13 +533,11 @@ def renamed(weights: Mapping[str, Any], rename: Callable[[str], str]) -> dict[st
     return result
 
 
-@_with_sparse(_nothing)
 def release_sparse_tensors() -> None:
     """torch keeps every unpickled sparse tensor in a list, until `torch.load` calls this."""
     torch._utils._validate_loaded_sparse_tensors()
 
 
-@_with_loaders(_nothing)
 def resume_within(loader: Any, context: AbstractContextManager[None]) -> None:
     """A `StatefulDataLoader` takes up its loaded state at its next `iter()`, with no hook there."""
 

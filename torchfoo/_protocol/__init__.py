@@ -17,6 +17,7 @@
             Interrupt ────────────▶ Interrupt, then SIGINT ───▶
             ◀──────────────── Stack
             Abort ────────────────▶ a byte ───────────────────▶ make collectives fail
+            Describe ─────────────▶ a byte ───────────────────▶ read nccl's collectives
             ◀──────────────── Returned, Quit or Raising, Raised
     map     Items ────────────────▶ Items, to a free rank ────▶
             ◀─────────── Unanswered ◀─────────────────── Answer

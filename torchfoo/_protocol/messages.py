@@ -12,6 +12,8 @@ from torchfoo._protocol.progress import Progress
 
 VERSION = "0.3.0"
 
+MOST_BYTES = 64 << 20  # of a map's items or results that wait, for each rank
+
 # An agent prints this line, and from there on its stream carries frames.
 GREETING = b"torchfoo-agent "
 # Schedulers warn with these, so they are passed on to the ranks. Windows has neither.
@@ -56,6 +58,13 @@ class Parcel(NamedTuple):
     content: File | bytes | memoryview
     shared: tuple[File, ...] = ()
 
+    def weight(self) -> int:
+        """In bytes, for `MOST_BYTES`. A file counts for more, since descriptors are scarce too."""
+        if not isinstance(self.content, File) and not self.shared:
+            return len(self.content)
+        files = [each for each in (self.content, *self.shared) if isinstance(each, File)]
+        return max(sum(map(File.size, files)), MOST_BYTES // 16)
+
 
 class PackedCall(NamedTuple):
     """A function with its arguments, and all of the caller's state that it may depend on."""
@@ -98,6 +107,7 @@ class RankSetup(NamedTuple):
     path: list[str]
     in_notebook: bool
     runs_script: bool  # for the `torchfoo` command
+    is_store_served: bool  # by the first host's agent, and not by rank 0
     visible: Sequence[int] | None  # which of the host's GPUs it sees, in this order
     gpu: int | None  # its own among those, if the user has listed them
 
@@ -108,6 +118,7 @@ class Start(NamedTuple):
     ranks: list[RankSetup]
     terminals: dict[str, tuple[int, int] | None]  # by stream: the caller's rows and columns
     torchrun: list[str] | None  # options for the torchrun that starts the ranks, if one does
+    forks_script: bool  # the command's ranks are forks of the agent
 
 
 class CallMode(NamedTuple):
@@ -161,6 +172,7 @@ class Items(NamedTuple):
 
     number: int
     items: list[tuple[int, Parcel]]
+    taken: int = 0  # how many of the map's results the user has had
 
 
 class HandBack(NamedTuple):
@@ -193,6 +205,10 @@ class Interrupt(NamedTuple):
 
 class Abort(NamedTuple):
     """Makes the operations that interrupted ranks are blocked in fail."""
+
+
+class Describe(NamedTuple):
+    """Has the ranks add their nccl collectives to their `Progress`, since they are stalled."""
 
 
 class ResetGroup(NamedTuple):
@@ -271,8 +287,12 @@ class Attach(NamedTuple):
     stdout: File
     stderr: File
     dump: File  # for faulthandler
-    aborts: File  # a pipe that carries a byte for each `Abort`
+    orders: File  # a pipe to the watch thread, which carries the bytes below
     listener: File | None  # for rank 0: the socket on which the ranks meet
+
+
+ABORT_BYTE = b"!"
+DESCRIBE_BYTE = b"?"
 
 
 class Exit(NamedTuple):

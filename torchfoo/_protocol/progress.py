@@ -51,5 +51,6 @@ class Progress:
     finished: bool = False  # its function has ended, and has left no thread that might communicate
     awaits_gpu: str = ""  # it has "returned" or "yielded" likewise, but its GPU still has work
     taken_at: float = field(default=0.0, compare=False)  # by the rank's own clock
-    collectives: tuple[Collective, ...] = ()  # recent ones, if it is `blocked` or has long finished
+    is_stuck_on_gpu: bool = False  # it is `blocked`, and an nccl collective seems unfinished
+    collectives: tuple[Collective, ...] = ()  # recent ones; nccl's only if it has been asked
     line: str = ""  # the user's, where it is blocked in those

@@ -21,6 +21,8 @@ from torchfoo._private import cpython
 from torchfoo._protocol.channel import wait
 from torchfoo._protocol.files import File
 from torchfoo._protocol.messages import (
+    ABORT_BYTE,
+    DESCRIBE_BYTE,
     Answer,
     Attach,
     CallMode,
@@ -57,12 +59,14 @@ class WatchThread:
     """Sends `Progress` whenever it changes, from `begin` until the rank has finished.
 
     A rank has finished when its function has ended, and so have the threads that it started.
-    From then until the next `begin`, this thread uses no CPU. It also obeys `Abort`, since the
-    main thread may be blocked.
+    From then until the next `begin`, this thread uses no CPU, except to await orders on a GPU.
+    It obeys `Abort` and `Describe`, since the main thread may be blocked.
     """
 
-    def __init__(self, rank: Rank, aborts: File) -> None:
-        self._setup, self._connection, self._aborts = rank.setup, rank.connection, aborts
+    def __init__(self, rank: Rank, orders: File) -> None:
+        self._setup = rank.setup
+        self._connection = rank.connection
+        self._orders = orders
         self._in_function = False
         self._begun = threading.Event()
         threading.Thread(target=self._report, name=OUR_THREADS, daemon=True).start()
@@ -80,18 +84,32 @@ class WatchThread:
 
     def _report(self) -> None:
         while self._begun.wait():
-            watch, sent = waits.Watch(self._setup.rank, self._setup.grace_period), None
+            watch = waits.Watch(self._setup.rank, self._setup.grace_period)
+            sent = None
             while not (sent and sent.finished):
-                if wait([self._aborts.fd], [], waits.TICK) and os.read(self._aborts.fd, 64):
-                    try:
-                        process_group.abort_operations()
-                    except Exception:
-                        debug("rank %d can't abort", self._setup.rank, exc_info=True)
+                self._obey(watch)
                 self._begun.clear()
-                if (progress := watch.sample(self._is_finished)) != sent:
-                    self._connection.send(sent := progress)
-            if devices.has_started() and not self._begun.wait(2):  # a peer may be stuck
-                self._connection.send(waits.last_report(self._setup.rank))
+                progress = watch.sample(self._is_finished)
+                if progress != sent:
+                    self._connection.send(progress)
+                    sent = progress
+            while devices.has_started() and not self._begun.is_set():
+                if self._obey(watch):
+                    self._connection.send(watch.sample(self._is_finished))
+
+    def _obey(self, watch: waits.Watch) -> bool:
+        """Wait for a tick, or for orders. Returns whether any came."""
+        if not wait([self._orders.fd], [], waits.TICK):
+            return False
+        orders = os.read(self._orders.fd, 4096)
+        if DESCRIBE_BYTE in orders:
+            watch.describe_collectives()
+        if ABORT_BYTE in orders:
+            try:
+                process_group.abort_operations()
+            except Exception:
+                debug("rank %d can't abort", self._setup.rank, exc_info=True)
+        return True
 
 
 class CallRunner:
@@ -177,7 +195,7 @@ class CallRunner:
         if process_group.is_distributed() or not setup.joins:
             return None
         address, port = setup.env["MASTER_ADDR"], int(setup.env["MASTER_PORT"])
-        meeting = network.MeetingPoint(address, port, self._listener)
+        meeting = network.MeetingPoint(address, port, self._listener, setup.is_store_served)
         place = setup.rank, setup.world_size, setup.local_rank
         device = None if setup.gpu is None else devices.gpu(setup.gpu)
         with process.without_chatter():
@@ -211,11 +229,16 @@ class CallRunner:
         with process_group.refusing_collectives():
             while isinstance(connection.peek(None), Items):
                 end = time.monotonic() + _LONGEST_HANDFUL
+                was_large = False
                 for count, (index, item) in enumerate(connection.next_command().items):
-                    if count and time.monotonic() > end:
+                    # The agent decides whether there is room for more large results.
+                    if count and (was_large or time.monotonic() > end):
                         connection.send(HandBack())
                         break
-                    connection.send(Answer(rank, index, attempt(index, item)))
+                    value = attempt(index, item)
+                    was_large = isinstance(value, Parcel) and isinstance(value.content, File)
+                    connection.send(Answer(rank, index, value))
+                    del value
 
     def _interruptibly(self, step: Callable[..., Any], *args: Any) -> Any:
         try:

@@ -34,7 +34,7 @@ def _serve(line: socket.socket) -> NoReturn:
     variables = None if setup.own_host else setup.env
     rank = Rank(setup, connection, CallOpener(setup.rank, connection.send_in_order, variables))
     patches.apply(patches.AT_START, rank)
-    runner = CallRunner(rank, attach, WatchThread(rank, attach.aborts))
+    runner = CallRunner(rank, attach, WatchThread(rank, attach.orders))
     exiting = Exiting(setup, connection)
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # it is for the user's function alone
     while True:

@@ -159,7 +159,10 @@ def redirect(attach: Attach, connection: RankConnection) -> None:
     os.dup2(attach.stderr.fd, 2)
     for fd, name in ((1, "stdout"), (2, "stderr")):
         file = _Stream(fd, connection)
-        stream = io.TextIOWrapper(file, "utf-8", "backslashreplace", write_through=True)
+        encoding, errors = "utf-8", "backslashreplace"  # for the caller to decode
+        if attach.setup.runs_script:  # whose bytes the command passes on as they are
+            encoding, errors = getattr(sys, name).encoding, getattr(sys, name).errors
+        stream = io.TextIOWrapper(file, encoding, errors, write_through=True)
         setattr(sys, name, stream)
         setattr(sys, f"__{name}__", stream)
     faulthandler.enable(attach.dump.fd)

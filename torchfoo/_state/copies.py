@@ -165,6 +165,7 @@ class Copies:
         edits, left_out = self._replace_rebuilt(edits)
         edits = [edit for edit in edits if not outgoing.is_ranks_own(edit, self._shares)]
         edits = [edit for edit in edits if not self._known.is_a_ranks_share(edit)]
+        edits = [edit for edit in edits if edit.step != pytorch.FSDP_MARK]
         has_shards = False
         try:
             self._dump_edits(pickler, edits)

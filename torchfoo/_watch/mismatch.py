@@ -2,10 +2,9 @@
 
 import re
 from collections.abc import Mapping
-from types import FrameType
 
 from torchfoo._errors import is_ours, users_frame, users_line
-from torchfoo._private import pytorch
+from torchfoo._private import cpython, pytorch
 from torchfoo._protocol.progress import Collective
 
 _NEAR = 32  # of each group, so many are reported on either side of the oldest unfinished one
@@ -41,8 +40,11 @@ def _describe(place: tuple[str, str, int], entry: pytorch.Entry) -> Collective |
     return Collective(place, (kind[0], *inputs), text, entry.is_done)
 
 
-def line_and_helper(frame: FrameType) -> str:
+def main_threads_line() -> str:
     """A helper is named, since it may be made of other collectives than its name says."""
+    frame = cpython.main_frame()
+    if frame is None:
+        return ""
     inner, outer = frame, users_frame(frame)
     while inner is not outer and inner.f_back and inner.f_back is not outer:
         inner = inner.f_back

@@ -136,7 +136,7 @@ def counting_messages() -> Iterator[None]:
 
     ways = {"send": "to", "recv": "from", "recv_anysource": "from"}
     wrappers = {name: posting(name, way) for name, way in ways.items()}
-    wrappers |= {name: batching(name) for name in pytorch.batch_methods()}
+    wrappers[pytorch.BATCH_METHOD] = batching(pytorch.BATCH_METHOD)
     with _wrapped(dist.ProcessGroup, wrappers), _wrapped(dist.Work, {"wait": wait}):
         yield
 
@@ -150,7 +150,8 @@ def _post_batch(group: Any, post: Callable[..., Any], args: Any, kwargs: Any) ->
 
 def _post(group: Any, post: Callable[..., Any], args: Any, kwargs: Any, way: str) -> Any:
     """Post a send or a receive, and work out what it needs of whom."""
-    if kwargs or not (backend := pytorch.backend_for(group, args[0][0].device)):
+    backend = None if kwargs else pytorch.backend_for(group, args[0][0].device)
+    if not (backend and pytorch.members(group)):  # as for a group that torch's world doesn't list
         return post(group, *args, **kwargs)
     notes, on_gpu = _notes_on(group), devices.uses_nccl(backend.name())
     tag = ON_GPU if on_gpu else args[-1] % _TAG_CLASSES  # nccl ignores tags

@@ -97,6 +97,17 @@ def find_mismatch(ranks: Collection[Progress]) -> Stuck | None:
     return None
 
 
+def is_stalled_on_gpu(current: Collection[Progress], ranks: Mapping[int, Progress]) -> bool:
+    """Whether a rank is stuck in a collective, though it isn't waiting for one that still works.
+
+    Only then is it worth reading which collectives the ranks are in.
+    """
+    stuck = [each for each in current if each.is_stuck_on_gpu]
+    at_rest = [each for each in current if each.blocked or each.finished]
+    nobody_works = len(at_rest) == len(ranks)
+    return any(nobody_works or not needs(each, ranks) for each in stuck)
+
+
 def _most_missed(left_waiting: Mapping[int, set[int]]) -> Stuck | None:
     if not left_waiting:
         return None
@@ -186,6 +197,25 @@ def are_in_step(ranks: Collection[Progress]) -> bool:
     return all_have_groups and not (receives_from_any or find_unmatched(ranks))
 
 
+class Unmatched(NamedTuple):
+    is_known: bool  # it isn't while a thread may yet do its part
+    stuck: Stuck | None
+
+
+def left_unmatched(ranks: Collection[Progress], reusable: bool) -> Unmatched:
+    """At a step's end: a rank that hasn't joined an operation which could meet a later one."""
+
+    def matters(group: str, counter: str) -> bool:
+        # gloo matches messages by tag, and a daemon thread may be using a subgroup.
+        if counter == "gloo":
+            return reusable and group == "0"
+        return "nccl" in counter or counter.endswith(ON_GPU)
+
+    if not all(rank.finished for rank in ranks):
+        return Unmatched(False, None)
+    return Unmatched(True, find_unmatched(ranks, matters))
+
+
 class LeftRunning:
     """Keeps what one call has posted from meeting the next call's, on one set of ranks.
 
@@ -193,8 +223,7 @@ class LeftRunning:
     peer has joined. So a call must end with the ranks' counts in step. A paused generator needn't.
     """
 
-    def __init__(self, reusable: bool) -> None:
-        self._reusable = reusable
+    def __init__(self) -> None:
         self._generator: int | None = None  # the one that has left the counts out of step
         self.abandoned = False  # the last step closed it like that, so the group must be remade
 
@@ -202,19 +231,17 @@ class LeftRunning:
         """Whether nothing should still be running if this step of call `number` is its last."""
         return self._generator is None or (self._generator == number and how != "close")
 
-    def check(
-        self, number: int, how: str, yielded: bool, ranks: Collection[Progress]
-    ) -> Stuck | None:
+    def check(self, number: int, how: str, yielded: bool, found: Unmatched) -> Stuck | None:
         """After a step that went well in every rank: the one that left out an operation."""
         self.abandoned = False
-        if not all(rank.finished for rank in ranks):  # a thread may yet do its part
+        if not found.is_known:
             return None
-        if not (unmatched := find_unmatched(ranks, self._matters)):
+        if not found.stuck:
             self._generator = None
         elif yielded:
             self._generator = self._generator or number
         elif self.may_await_all(number, how):
-            return unmatched
+            return found.stuck
         else:
             self.abandoned = self._generator == number
         return None
@@ -222,12 +249,6 @@ class LeftRunning:
     def forget(self) -> None:
         """The group has been given up."""
         self._generator = None
-
-    def _matters(self, group: str, counter: str) -> bool:
-        # gloo matches messages by tag, and a daemon thread may be using a subgroup.
-        if counter == "gloo":
-            return self._reusable and group == "0"
-        return "nccl" in counter or counter.endswith(ON_GPU)
 
 
 def explain(stuck: Stuck, yielded: bool = False) -> str:

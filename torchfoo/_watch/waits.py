@@ -8,15 +8,13 @@ None of this rests on a backend's errors: nccl raises none when a peer has left.
   posted. That blames nobody wrongly, since a peer is blamed only if its own counts fall short.
 
 A CUDA call from the side thread could spoil a graph that another thread is capturing. So it reads
-nccl's entries, which queries events, only once a collective has been stuck for a second.
+nccl's entries, which queries events, only when whoever sees all ranks has found them stalled.
 """
 
 import dataclasses
 import threading
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import suppress
-from types import FrameType
 
 import torch
 import torch.distributed as dist
@@ -24,14 +22,14 @@ import torch.distributed as dist
 from torchfoo._cluster import devices
 from torchfoo._cluster.clock import Clock
 from torchfoo._errors import debug
-from torchfoo._group.process_group import OUR_THREADS
+from torchfoo._group.process_group import OUR_THREADS, select_device_in_thread
 from torchfoo._helpers import transfer
 from torchfoo._helpers.helpers import current_device
 from torchfoo._private import cpython, pytorch
 from torchfoo._protocol.progress import MADE, SPLITS, Progress, Wait
 from torchfoo._watch import operations
 from torchfoo._watch.activity import Activity, cpu_time, users_threads
-from torchfoo._watch.mismatch import describe, line_and_helper
+from torchfoo._watch.mismatch import describe, main_threads_line
 
 TICK = 0.25
 _NEWEST_SHOWN = (2, 16)  # the tests have shown the watch to see gloo's waits up to this torch
@@ -49,8 +47,7 @@ _awaiting_gpu: tuple[str, bool] = ("", False)
 def sees_every_wait(backend: str, env: Mapping[str, str]) -> bool:
     sizes = (env.get(f"TORCH_{name}_BUFFER_SIZE") for name in ("FR", "NCCL_TRACE"))
     version = tuple(map(int, torch.__version__.split(".")[:2]))
-    is_shown = version <= _NEWEST_SHOWN and not pytorch.MISSING
-    return backend == "gloo" and "0" not in sizes and is_shown
+    return backend == "gloo" and "0" not in sizes and version <= _NEWEST_SHOWN
 
 
 def await_gpu(ending: str, everything: bool) -> None:
@@ -83,15 +80,6 @@ def snapshot(rank: int, finished: bool) -> Progress:
     return Progress(rank, taken_at=time.monotonic(), finished=finished, counts=_counts())
 
 
-def last_report(rank: int) -> Progress:
-    """Of a rank that has finished, with the collectives that others may still be stuck in."""
-    found = snapshot(rank, finished=True)
-    with suppress(Exception):  # the rank may be leaving its group
-        entries = pytorch.recorded_collectives("nccl") if devices.has_started() else []
-        found = dataclasses.replace(found, collectives=describe("nccl", entries, found.counts))
-    return found
-
-
 class Watch:
     """Call `sample` about every `TICK` seconds. `older_threads` are none of the function's."""
 
@@ -106,6 +94,11 @@ class Watch:
         self._seen: dict[str, float] = {}  # the same, for this sample
         self._last_read: dict[str, tuple[object, list[pytorch.Entry]]] = {}  # by backend
         self._main_cpu_time: int | None = None
+        self._is_asked = False
+
+    def describe_collectives(self) -> None:
+        """Have the next sample say which nccl collectives this rank is in, or was in last."""
+        self._is_asked = True
 
     def sample(self, is_finished: Callable[[], bool] = lambda: False) -> Progress:
         try:
@@ -113,6 +106,8 @@ class Watch:
         except Exception:  # another thread may be making or destroying a group
             debug("rank %d's watch skips a sample", self._rank, exc_info=True)
             return Progress(self._rank)
+        finally:
+            self._is_asked = False
 
     def _age(self, state: object) -> float:
         """For how long every sample has seen this state."""
@@ -126,7 +121,7 @@ class Watch:
             ending = ""
         self._now, self._first_seen, self._seen = self._clock.now(), self._seen, {}
         counts = _counts()
-        still = self._age((_main_position(), counts))
+        still = self._age((cpython.position_of(threading.main_thread()), counts))
         blocking = *operations.blocking_waits(), *_making_group()
         waits = [wait._replace(seconds=self._age(wait)) for wait in blocking]
         waits += self._waits_in_gloo(counts)
@@ -141,12 +136,19 @@ class Watch:
         found = Progress(
             self._rank, counts, tuple(waits), blocked, idle, finished, ending, taken_at
         )
-        if not (blocked and (frame := cpython.main_frame())):
+        if finished:  # others may still be stuck in its last collectives
+            collectives = describe("nccl", self._nccl_entries(counts), counts)
+            return dataclasses.replace(found, collectives=collectives)
+        if not blocked:
             return found
+        is_stuck_on_gpu = bool(posted) and self._seems_stuck_in_nccl()
         collectives = describe("gloo", self._stuck_in_gloo()[0], counts)
-        collectives += describe("nccl", self._entries_if_stuck_in_nccl(counts, frame), counts)
-        line = "the end of its step" if ending else line_and_helper(frame)
-        return dataclasses.replace(found, collectives=collectives, line=line)
+        if is_stuck_on_gpu:
+            collectives += describe("nccl", self._nccl_entries(counts), counts)
+        line = "the end of its step" if ending else main_threads_line()
+        return dataclasses.replace(
+            found, is_stuck_on_gpu=is_stuck_on_gpu, collectives=collectives, line=line
+        )
 
     def _entries(self, backend: str, state: object) -> list[pytorch.Entry]:
         """Reading them can take 0.1 s, so it is done once for each `state`."""
@@ -171,32 +173,34 @@ class Watch:
                 awaited = operations.last_awaited(groups[name], "gloo", count) == count
                 yield Wait(peers, name, "gloo", count, entry.timeout, seconds, awaited=awaited)
 
-    def _entries_if_stuck_in_nccl(self, counts: Counts, frame: FrameType) -> list[pytorch.Entry]:
-        statuses = pytorch.unfinished_statuses("nccl")
-        may_be_connecting = frame.f_globals.get("__name__") in _POSTING_MODULES
-        if may_be_connecting or any(self._age(status) >= 1 for status in statuses):
-            return self._entries("nccl", (statuses, counts))
-        return []
+    def _seems_stuck_in_nccl(self) -> bool:
+        position = cpython.position_of(threading.main_thread())
+        may_be_connecting = position is not None and position.module in _POSTING_MODULES
+        ages = [self._age(status) for status in pytorch.unfinished_statuses("nccl")]
+        return may_be_connecting or any(age >= 1 for age in ages)
+
+    def _nccl_entries(self, counts: Counts) -> list[pytorch.Entry]:
+        last_state, entries = self._last_read.get("nccl", (None, []))
+        if not (devices.has_started() and (self._is_asked or entries)):
+            return []
+        state = pytorch.unfinished_statuses("nccl"), counts
+        if not self._is_asked:
+            return entries if state == last_state else []
+        select_device_in_thread()
+        return self._entries("nccl", state)
 
     def _held_up(self, still: float) -> float:
         """For how long something has shown that an operation on the GPU may be unfinished."""
         signs: list[object] = pytorch.unfinished_statuses("nccl")
         for thread in threading.enumerate():  # one that stays in one call of torch's
-            frame = cpython.frame_of(thread)
-            module = frame.f_globals.get("__name__", "") if frame else ""
-            in_torch = module.startswith(("torch.", operations.__name__))
-            if frame and in_torch and thread.name != OUR_THREADS:
-                signs.append((thread.ident, frame.f_code, frame.f_lasti))
+            position = cpython.position_of(thread)
+            is_in_torch = position and position.module.startswith(("torch.", operations.__name__))
+            if is_in_torch and thread.name != OUR_THREADS:
+                signs.append((thread.ident, position))
         # A thread that waits for CUDA, as in `.item()`, spins.
         before, self._main_cpu_time = self._main_cpu_time, cpu_time(threading.main_thread())
         spinning = self._age("spinning") if self._main_cpu_time != before else 0
         return max([min(spinning, still), *map(self._age, signs)])
-
-
-def _main_position() -> object:
-    """Not its frame: holding that would keep its locals alive, such as a dropped DDP wrapper."""
-    frame = cpython.main_frame()
-    return frame and (frame.f_code, frame.f_lasti)
 
 
 def _making_group() -> list[Wait]:

@@ -47,8 +47,11 @@ def conclude(
         return Failure(cause)
     if cause:
         return Failure(_Errors(reports, hostnames, unpack, log_file).build(cause, timeout))
-    if isinstance(first := reports.outcomes[0], Quit):
-        return Failure(SystemExit(first.code))
+    exits = [
+        outcome for _, outcome in sorted(reports.outcomes.items()) if isinstance(outcome, Quit)
+    ]
+    if len(exits) == reports.world_size:
+        return Failure(SystemExit(exits[0].code))
     values = []
     for rank, outcome in sorted(reports.outcomes.items()):
         parcel = outcome.value if isinstance(outcome, Returned) else None

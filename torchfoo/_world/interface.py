@@ -6,6 +6,7 @@ from collections.abc import Callable, Generator
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
+from torchfoo._errors import release_our_frames
 from torchfoo._protocol.messages import CallMode
 from torchfoo._world import invocation
 from torchfoo._world.invocation import Call
@@ -34,10 +35,19 @@ class Paused(NamedTuple):
     hostnames: list[str]
 
 
-class Failure(NamedTuple):
+class Failure:
     """Returned and not raised, so that the user's traceback has just one frame of ours."""
 
-    error: BaseException
+    def __init__(self, error: BaseException) -> None:
+        self.error = error
+
+    def take(self) -> BaseException:
+        """To raise it. Its traceback then holds a frame that holds this, which must let go of it.
+
+        In such a cycle the call's arguments would stay alive until a collection.
+        """
+        release_our_frames(self.error)
+        return vars(self).pop("error")
 
 
 Step = Success | Paused | Failure
@@ -46,7 +56,7 @@ Step = Success | Paused | Failure
 def values_of(step: Step) -> list[Any]:
     __tracebackhide__ = True  # for pytest
     if isinstance(step, Failure):
-        raise step.error
+        raise step.take()
     return step.values
 
 
@@ -125,5 +135,5 @@ def stream(world: World, call: Call, mode: CallMode) -> Generator[Any, Any, Any]
         if not isinstance(step, Success) and not world.ended:  # some ranks may be paused still
             world.resume(mode, "close", None)
     if isinstance(step, Failure):
-        raise step.error
+        raise step.take()
     return step.values[0]

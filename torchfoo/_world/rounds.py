@@ -8,6 +8,7 @@ import copy
 import itertools
 import sys
 import time
+from collections import deque
 from collections.abc import Callable, Generator, Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -15,15 +16,15 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-from torchfoo._errors import WorkerError
+from torchfoo._errors import WorkerError, release_our_frames
 from torchfoo._group import process_group
 from torchfoo._helpers import containers
 from torchfoo._private import pytorch
+from torchfoo._protocol.messages import MOST_BYTES
 from torchfoo._world.conclusion import describe_error
 from torchfoo._world.interface import World, values_of
 from torchfoo._world.invocation import Call, Invocation, draw_seed_for_map, new_mode
 
-MOST_BYTES = 64 << 20  # of items or results that wait, for each rank
 _ROUND_SECONDS = 2.0
 _round_numbers = itertools.count()  # alike in all of a launcher's processes
 
@@ -53,16 +54,27 @@ def in_rounds(
         size, each = len(values_of(step)), 2
         seed = values_of(step)[0]
         items = map(_copy, items) if size > 1 else items
-        while batch := list(itertools.islice(items, size * each if size > 1 else 1)):
+        first = 0  # the index of the round's first item
+        batch: list[Any] = []
+        while True:
+            wanted = size * each if size > 1 else 1
+            batch += itertools.islice(items, max(wanted - len(batch), 0))
+            if not batch:
+                break
             key = f"map/{next(_round_numbers)}" if size > 1 else None
-            step = world.resume(mode, "send", (batch, key, seed))
+            step = world.resume(mode, "send", _Round(batch, first, key, seed))
             shares: list[_Share] = values_of(step)
             if any(share.items != len(batch) for share in shares):
                 raise ValueError("under a launcher, every process must give map the same items")
             by_time = each * _ROUND_SECONDS / max(1e-6, *(share.seconds for share in shares))
             by_size = MOST_BYTES / max(share.largest for share in shares)
             each = int(max(min(2 * each, max(by_time, 8), by_size, most), 1))
-            yield from _in_order(shares, getattr(step, "hostnames", []))
+            results = _in_order(shares, getattr(step, "hostnames", []))
+            del step, shares  # an error's traceback holds this frame, which mustn't hold the error
+            first += len(results)
+            batch = batch[len(results) :]  # these are left if the results have turned out large
+            while results:
+                yield results.popleft()
     finally:
         if not world.ended:
             values_of(world.resume(mode, "close", None))
@@ -77,44 +89,68 @@ def _copy(item: Any) -> Any:
     return item
 
 
-def _in_order(shares: list[_Share], hostnames: list[str]) -> list[ItemResult]:
+def _in_order(shares: list[_Share], hostnames: list[str]) -> deque[ItemResult]:
     results: dict[int, ItemResult] = {}
     for rank, (share, host) in enumerate(zip(shares, hostnames, strict=True)):
         results |= share.results
         for index, text in share.tracebacks.items():
             error: Any = results[index].error
             error.__cause__ = WorkerError(f"rank {rank} on {host} raised:\n\n{text}", rank, host)
-    return [results[index] for index in range(len(results))]
+    return deque(results[index] for index in range(len(results)))
+
+
+class _Round(NamedTuple):
+    items: list[Any]
+    first: int  # the index of its first item in the map
+    key: str | None  # of its counter in the store, if there are several ranks
+    seed: int | None
 
 
 def _work(func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Generator[Any, Any, None]:
-    share: Any = draw_seed_for_map()  # this is yielded first, in a share's place
-    first = 0  # the index of the round's first item
     running = Invocation(Call(func, (None, *args), kwargs), new_mode(maps=True))
+    current = yield draw_seed_for_map()
     while True:
-        items, key, seed = yield share
-        results, tracebacks, largest, start = {}, {}, 1, time.monotonic()
-        with process_group.refusing_collectives():
-            for index in _claim(len(items), key):
-                try:
-                    results[index] = ItemResult(running.apply(items[index], first + index, seed))
-                except Exception as error:
-                    results[index] = ItemResult(None, error)
-                    if key:  # it will travel, which drops its traceback
-                        tracebacks[index] = describe_error(0, error, "call").traceback
-                largest = max(largest, _size((items[index], results[index])) if key else 0)
-        share = _Share(results, tracebacks, len(items), time.monotonic() - start, largest)
-        first += len(items)
+        current = yield _without_cycles(_work_on(running, current))
 
 
-def _claim(count: int, key: str | None) -> Iterator[int]:
+def _work_on(running: Invocation, current: _Round) -> _Share:
+    results = {}
+    tracebacks = {}
+    sizes: list[int] = []  # of the results, in bytes
+    largest = 1
+    start = time.monotonic()
+    with process_group.refusing_collectives():
+        for index in _claim(len(current.items), current.key, lambda: sum(sizes) < MOST_BYTES):
+            item = current.items[index]
+            try:
+                results[index] = ItemResult(
+                    running.apply(item, current.first + index, current.seed)
+                )
+            except Exception as error:
+                results[index] = ItemResult(None, error)
+                if current.key:  # it will travel, which drops its traceback
+                    tracebacks[index] = describe_error(0, error, "call").traceback
+            if current.key:
+                sizes.append(_size(results[index]))
+                largest = max(largest, _size(item) + sizes[-1])
+    return _Share(results, tracebacks, len(current.items), time.monotonic() - start, largest)
+
+
+def _without_cycles(share: _Share) -> _Share:
+    for _, error in share.results.values():
+        if error is not None:
+            release_our_frames(error)
+    return share
+
+
+def _claim(count: int, key: str | None, has_room: Callable[[], bool]) -> Iterator[int]:
     if key is None:
         yield from range(count)
         return
     info = process_group.group_info()
     store = info.store if info else pytorch.store_of(dist.group.WORLD)
     size = len(info.roster.locations) if info else dist.get_world_size()
-    while (index := store.add(key, 1) - 1) < count:
+    while has_room() and (index := store.add(key, 1) - 1) < count:
         yield index
     if store.add(f"{key}/done", 1) == size:
         store.delete_key(key)

@@ -1,0 +1,135 @@
+"""The command's flags, and how they may be spelled."""
+
+import argparse
+from typing import NoReturn
+
+from torchfoo._protocol.messages import VERSION
+
+# Each option's value, and what it means.
+OURS = {
+    "world_size": ("N", "the number of ranks (default: one for each GPU)"),
+    "devices": ("LIST", "one GPU for each rank, like 2,3, or cpu"),
+    "hostnames": ("LIST", "the hosts to run on (default: this one, or the Slurm job's nodes)"),
+    "workers_per_host": ("N", "the ranks on each host: one number, one for each host, or gpu"),
+    "launcher": ("NAME", "who starts the ranks: auto, local, ssh, slurm or torchrun"),
+    "master_addr": ("HOST", "where the ranks meet (default: the first host)"),
+    "master_port": ("PORT", "the port on which they meet (default: a free one)"),
+    "timeout": ("SECONDS", "how long a rank may keep others waiting (default: torch's)"),
+    "grace_period": ("SECONDS", "how long a rank has to stop before it is killed (default: 10)"),
+    "max_restarts": ("N", "how often to start all ranks afresh after a failure"),
+    "show_ranks": ("LIST", "the ranks whose output is shown (default: all)"),
+    "log_dir": ("FOLDER", "where each run gets a folder, with a log file for each rank"),
+    "env": ("NAME=VALUE", "an environment variable for the ranks; may be repeated"),
+    "ssh_command": ("COMMAND", "the command that reaches another host, with its options"),
+    "python": ("PATH", "the interpreter on each host (default: the path of this one)"),
+}
+_TORCHRUNS = {
+    "nproc_per_node": ("N", "like --workers-per-host; it also takes cpu and auto"),
+    "nnodes": ("N", "the number of hosts, if you run this command on each"),
+    "node_rank": ("N", "this host's number among those (default: 0)"),
+    "rdzv_backend": ("NAME", "static, or c10d to have the hosts number themselves"),
+    "rdzv_endpoint": ("HOST:PORT", "where the hosts meet"),
+    "rdzv_id": ("NAME", "the job's name, and its ranks' TORCHELASTIC_RUN_ID"),
+    "rdzv_conf": ("KEY=VALUE,...", "is_host and join_timeout count"),
+    "local_addr": ("HOST", "on one machine, like --master-addr"),
+    "role": ("NAME", "the ranks' ROLE_NAME"),
+    "redirects": ("STREAMS", "keep these only in the log files: 1, 2, 3 for both, or like 0:1,1:3"),
+    "tee": ("STREAMS", "keep these in the log files, and show them too"),
+    "local_ranks_filter": ("LIST", "show the output of these ranks of each host"),
+    "start_method": ("NAME", "spawn starts each rank afresh, as profilers need (default: fork)"),
+    "monitor_interval": ("SECONDS", "the longest time to notice a rank's end, which is at once"),
+    "shutdown_timeout": ("SECONDS", "like --grace-period"),
+}
+_TORCHRUNS_SWITCHES = {
+    "standalone": "run on this machine alone",
+    "module": "run a module, like python -m",
+    "run_path": "run the script in the rank's own interpreter, as is always done",
+}
+_SHORT = {"world_size": "-n", "module": "-m", "redirects": "-r", "tee": "-t"}
+# torchrun's other flags, and what to do instead.
+_REFUSED = {
+    "logs_specs": "use --log-dir and --show-ranks",
+    "duplicate_stdout_filters": "use --log-dir",
+    "duplicate_stderr_filters": "use --log-dir",
+    "no_python": "give a Python script, or use torchrun",
+    "virtual_local_rank": "use --devices, or torchrun",
+    "numa_binding": "use torchrun",
+    "event_log_handler": "leave it out",
+    "signals_to_handle": "leave it out, since SIGTERM, SIGUSR1 and SIGUSR2 reach the ranks",
+}
+_SHARED = ("master_addr", "master_port", "max_restarts", "log_dir", "help")  # torchrun's too
+_WITHOUT_VALUE = {*_TORCHRUNS_SWITCHES, "help", "version"}
+
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"torchfoo: {message}\n")
+
+
+def flag_of(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def _spellings(name: str) -> list[str]:
+    return [_SHORT[name], flag_of(name)] if name in _SHORT else [flag_of(name)]
+
+
+def make_parser() -> Parser:
+    parser = Parser(
+        "torchfoo",
+        "torchfoo [options] (script.py | -m module) [arguments ...]",
+        "Run a script on every rank, as torchrun does. By default there is one rank for each GPU.",
+        allow_abbrev=False,
+    )
+    parser.add_argument("command", nargs=argparse.REMAINDER, help="the script, and its arguments")
+    parser.add_argument("--version", action="version", version=f"torchfoo {VERSION}")
+    for name, (value, meaning) in OURS.items():
+        action = "append" if name == "env" else "store"
+        parser.add_argument(*_spellings(name), action=action, metavar=value, help=meaning)
+    torchruns = parser.add_argument_group("torchrun's options")
+    for name, meaning in _TORCHRUNS_SWITCHES.items():
+        torchruns.add_argument(*_spellings(name), action="store_true", help=meaning)
+    for name, (value, meaning) in _TORCHRUNS.items():
+        torchruns.add_argument(*_spellings(name), metavar=value, help=meaning)
+    return parser
+
+
+def spelled_out(words: list[str]) -> list[str]:
+    """The command line with each flag before the script in its full form, with hyphens."""
+    takes_value = {short for name, short in _SHORT.items() if name not in _WITHOUT_VALUE}
+    result: list[str] = []
+    is_value = False
+    for index, word in enumerate(words):
+        if is_value:
+            is_value = False
+        elif word == "--" or not word.startswith("-"):  # the rest is the script's
+            return result + words[index:]
+        elif word.startswith("--"):
+            flag, equals, value = word.partition("=")
+            name = _full_name(flag)
+            word = flag_of(name) + equals + value
+            is_value = not equals and name not in _WITHOUT_VALUE
+        elif word[:2] in (*_SHORT.values(), "-h"):
+            is_value = word in takes_value
+        else:
+            raise ValueError(f"unknown option {word[:2]}; see --help")
+        result.append(word)
+    return result
+
+
+def _full_name(flag: str) -> str:
+    """Only torchrun's flags can be shortened, so that a line that works there works here."""
+    given = flag.removeprefix("--").replace("-", "_")
+    torchruns = [*_TORCHRUNS, *_TORCHRUNS_SWITCHES, *_REFUSED, *_SHARED]
+    if given in (*OURS, *torchruns, "version"):
+        names = [given]
+    else:
+        names = [name for name in torchruns if name.startswith(given)]
+    if not names:
+        raise ValueError(f"unknown option {flag}; see --help")
+    if len(names) > 1:
+        raise ValueError(f"{flag} could be {' or '.join(map(flag_of, names))}")
+    (name,) = names
+    if name in _REFUSED:
+        raise ValueError(f"torchrun's {flag_of(name)} isn't taken; {_REFUSED[name]}")
+    return name

@@ -1,0 +1,107 @@
+"""What a launcher's ranks post for each other in their store: progress and failures, as JSON.
+
+Anyone who reaches the store's port can write there, so nothing here is unpickled. In each tick a
+rank makes a few requests, and only one rank reads everyone's progress. So the store's load grows
+no faster than the world.
+"""
+
+import dataclasses
+import itertools
+import json
+from contextlib import suppress
+from typing import NamedTuple
+
+import torch.distributed as dist
+
+from torchfoo._protocol.progress import Collective, Progress, Wait
+
+_MALFORMED = (ValueError, TypeError, KeyError)
+_STALLED = " stalled"  # at the end of the judge's token
+
+
+class Notice(NamedTuple):
+    """Of a failure."""
+
+    rank: int
+    text: str
+    is_stuck: bool
+
+
+class Posted(NamedTuple):
+    meeting: int  # the one that the rank was on its way to
+    progress: Progress
+
+
+class Board:
+    """One rank's access. Any method may raise `DistError`, once the store is gone."""
+
+    def __init__(self, store: "dist.Store", rank: int, world_size: int) -> None:
+        self._store = store
+        self._rank = rank
+        self._world_size = world_size
+        self._posted: Posted | None = None
+        self._token = ""  # the judge's, as this rank last saw it
+        self._token_numbers = itertools.count()
+        self.post_progress(Posted(0, Progress(rank)))
+
+    def post_notice(self, key: str, notice: Notice) -> None:
+        """Only the first under a key counts."""
+        self._store.compare_set(key, "", json.dumps(notice))
+
+    def notice(self, key: str) -> Notice | None:
+        if not self._store.check([key]):
+            return None
+        with suppress(*_MALFORMED):
+            notice = Notice(*json.loads(self._store.get(key)))
+            if notice.rank in range(self._world_size):
+                return notice
+        return None
+
+    def post_progress(self, posted: Posted) -> None:
+        if posted != self._posted:
+            self._posted = posted
+            fields = dataclasses.asdict(posted.progress)
+            text = json.dumps([posted.meeting, fields], default=list)  # for a range of ranks
+            self._store.set(f"progress/{self._rank}", text)
+
+    def everyones_progress(self) -> dict[int, Posted]:
+        keys = [f"progress/{rank}" for rank in range(self._world_size)]
+        if not self._store.check(keys):  # a rank is still starting
+            return {}
+        found = {}
+        for rank, text in enumerate(self._store.multi_get(keys)):
+            with suppress(*_MALFORMED):
+                found[rank] = _parse_progress(text)
+        return found
+
+    def try_to_judge(self, is_stalled: bool) -> bool:
+        """Whether this rank is the one to look for a hang in this tick.
+
+        The judge changes a token in each tick. A rank that finds it unchanged takes over.
+        """
+        own = f"{self._rank}/{next(self._token_numbers)}"
+        if is_stalled:
+            own += _STALLED
+        self._token = self._store.compare_set("judge", self._token, own).decode(errors="replace")
+        return self._token == own
+
+    def look_at_judge(self) -> bool:
+        """For a rank that won't judge. Returns whether a judge has been at work since it looked."""
+        before = self._token
+        if self._store.check(["judge"]):
+            self._token = self._store.get("judge").decode(errors="replace")
+        return self._token != before
+
+    @property
+    def judge_sees_stall(self) -> bool:
+        return self._token.endswith(_STALLED)
+
+
+def _parse_progress(text: bytes) -> Posted:
+    meeting, fields = json.loads(text)
+    fields["waits"] = tuple(Wait(*each) for each in fields["waits"])
+    fields["collectives"] = tuple(
+        Collective(tuple(place), tuple(signature), *rest)
+        for place, signature, *rest in fields["collectives"]
+    )
+    return Posted(meeting, Progress(**fields))

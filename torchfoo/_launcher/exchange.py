@@ -1,0 +1,104 @@
+"""Under a launcher: how every rank learns how a step has ended in all of them."""
+
+import pickle
+from typing import Any, NamedTuple
+
+import torch.distributed as dist
+
+from torchfoo._group.signing import bare_gloo_group
+from torchfoo._helpers.transfer import broadcast_bytes
+from torchfoo._launcher.peers import Peers
+from torchfoo._protocol.messages import Effects, Outcome, Returned
+from torchfoo._protocol.progress import Progress
+from torchfoo._watch import stuck
+
+_THROUGH_STORE = 1 << 20  # bytes, of all ranks' outcomes together
+_ALWAYS_SMALL = 4096  # bytes
+
+
+class _Report(NamedTuple):
+    progress: Progress
+    yielded: bool
+    has_aborted: bool
+    outcome: bytes | int | None  # its pickle, or a large one's size. `None` if it tells nothing.
+
+
+class _Summary(NamedTuple):
+    """Its size doesn't grow with the world's, unless the ranks all have something to tell."""
+
+    leaver: int | None
+    outcomes: dict[int, bytes | int]
+    yielded: bool  # as all have whose outcomes are left out
+    is_group_fit: bool
+    unmatched: stuck.Unmatched
+
+
+class Ending(NamedTuple):
+    leaver: int | None  # a rank that has closed its ranks, in place of making this call
+    outcomes: list[Outcome]
+    is_group_fit: bool  # no rank has aborted it, or is out of step
+    unmatched: stuck.Unmatched
+
+
+class Exchange:
+    def __init__(self, peers: Peers, store: "dist.Store", rank: int, reusable: bool) -> None:
+        self._peers = peers
+        self._store = store
+        self._rank = rank
+        self._reusable = reusable
+        self._groups_made = 0
+
+    def end_step(self, own: Outcome, progress: Progress, all_may_tell: bool) -> Ending:
+        """`all_may_tell`: other ranks may have as large an outcome as this one."""
+        size = len(self._peers.hosts)
+        data = pickle.dumps(own)
+        limit = max(_THROUGH_STORE / size, _ALWAYS_SMALL) if all_may_tell else _THROUGH_STORE
+        outcome: bytes | int | None = data
+        if isinstance(own, Returned) and own.value is None:
+            outcome = None
+        elif len(data) > limit:
+            outcome = len(data)
+        yielded = isinstance(own, Returned) and own.yielded
+        report = _Report(progress, yielded, self._peers.interrupter.has_aborted, outcome)
+        summary = self._peers.meet(report, self._summarize)
+        told = self._fetch_large(summary.outcomes, data)
+        outcomes = [
+            pickle.loads(told[rank]) if rank in told else _silent_outcome(rank, summary.yielded)
+            for rank in range(size)
+        ]
+        return Ending(summary.leaver, outcomes, summary.is_group_fit, summary.unmatched)
+
+    def leave(self) -> None:
+        self._peers.meet(None, self._summarize)
+        self._peers.part()
+
+    def _summarize(self, reports: list[Any]) -> _Summary:
+        if None in reports:
+            return _Summary(reports.index(None), {}, False, False, stuck.Unmatched(False, None))
+        yielded = reports[-1].yielded
+        outcomes = {}
+        for rank, report in enumerate(reports):
+            if report.outcome is not None:
+                outcomes[rank] = report.outcome
+            elif report.yielded != yielded:
+                outcomes[rank] = pickle.dumps(_silent_outcome(rank, report.yielded))
+        ends = [report.progress for report in reports]
+        is_fit = stuck.are_in_step(ends) and not any(report.has_aborted for report in reports)
+        return _Summary(None, outcomes, yielded, is_fit, stuck.left_unmatched(ends, self._reusable))
+
+    def _fetch_large(self, outcomes: dict[int, Any], own: bytes) -> dict[int, Any]:
+        """They go over a gloo group of their own, since the store takes only small values."""
+        senders = [rank for rank, outcome in outcomes.items() if isinstance(outcome, int)]
+        if not senders:
+            return outcomes
+        self._groups_made += 1
+        name = f"outcomes/{self._groups_made}"
+        group = bare_gloo_group(self._store, name, self._rank, len(self._peers.hosts))
+        return outcomes | {
+            sender: broadcast_bytes(own if sender == self._rank else b"", sender, group)
+            for sender in senders
+        }
+
+
+def _silent_outcome(rank: int, yielded: bool) -> Returned:
+    return Returned(rank, Progress(rank), Effects(), None, yielded)

@@ -1,0 +1,48 @@
+"""Noticing that the next rank has died, through a connection to it that nobody accepts.
+
+The kernel resets it when that rank dies. A heartbeat would take a rank that holds the GIL for dead.
+"""
+
+import socket
+from contextlib import ExitStack, suppress
+
+import torch.distributed as dist
+
+from torchfoo._cluster import network
+from torchfoo._errors import LaunchError
+from torchfoo._protocol.channel import wait
+
+_CONNECTING_TIME = 3.0
+
+
+class Lifeline:
+    def __init__(
+        self, store: "dist.Store", hosts: list[str], addresses: list[str | None], rank: int
+    ) -> None:
+        self._sockets = ExitStack()
+        self._to_next: socket.socket | None = None
+        own_address = addresses[rank] if rank else None  # the store shows rank 0's death
+        store.set(f"lifeline/{rank}", str(self._listen(own_address)))
+        following = rank + 1
+        address = addresses[following] if following < len(addresses) else None
+        if address is None:
+            return
+        port = int(store.get(f"lifeline/{following}"))
+        is_reachable = hosts[rank] == hosts[following] or not network.is_loopback(address)
+        if port and is_reachable:
+            with suppress(OSError):  # a firewall
+                line = socket.create_connection((address, port), _CONNECTING_TIME)
+                self._to_next = self._sockets.enter_context(line)
+
+    def _listen(self, address: str | None) -> int:
+        """Returns the port, or 0 if there is none."""
+        if address:
+            with suppress(LaunchError):
+                return self._sockets.enter_context(network.listen(address, 0)).getsockname()[1]
+        return 0
+
+    def is_cut(self) -> bool:
+        return self._to_next is not None and bool(wait([self._to_next.fileno()], [], 0))
+
+    def close(self) -> None:
+        self._sockets.close()
