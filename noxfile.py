@@ -73,17 +73,16 @@ def integrations(session):
 
 def test_on_gpus(session, four=(), two=()):
     """The tests of ranks, and the docs. `four` and `two` are commands that give that many GPUs."""
-    ranks = ["tests/group", "tests/launcher", "tests/test_generators.py", "tests/test_ranks.py"]
-    ranks += ["tests/test_map.py", "tests/test_serving.py", "tests/state", "tests/loader"]
-    ranks += ["tests/checkpoints", "tests/test_no_harm.py", "tests/test_nothing_is_kept.py"]
-    ranks += [f"tests/caller/test_{name}.py" for name in ("failures", "restarts", "signals")]
+    ranks = [f"tests/{name}" for name in ("system", "watch", "train", "launcher", "payload/state")]
+    for name in ("generators", "ranks", "no_harm", "nothing_is_kept"):
+        ranks.append(f"tests/test_{name}.py")
+    for name in ("failures", "restarts", "signals", "map", "serving"):
+        ranks.append(f"tests/caller/test_{name}.py")
     marks = "not (cluster or integration or cpu) and (gpu or not slow)"
     session.run(*four, "pytest", *SIDE_BY_SIDE, "-m", marks, *(session.posargs or ranks))
     if not session.posargs:
         session.run(*two, "pytest", "--numprocesses=2", "-m", "example and not integration")
-        session.run(
-            *two, "pytest", "--numprocesses=2", "-m", "integration", "tests/test_command.py"
-        )
+        session.run(*two, "pytest", "--numprocesses=2", "-m", "integration", "tests/command")
 
 
 @nox.session

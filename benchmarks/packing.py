@@ -14,11 +14,11 @@ from pathlib import Path
 
 import torch
 
-from torchfoo._mirror.log_records import Forwarder
-from torchfoo._mirror.mirror import MIRROR
-from torchfoo._mirror.opener import CallOpener, Wishes
-from torchfoo._mirror.packer import CallPacker
-from torchfoo._world.invocation import Call
+from torchfoo._payload.call import Call
+from torchfoo._payload.mirror.log_records import Forwarder
+from torchfoo._payload.mirror.mirror import MIRROR
+from torchfoo._payload.mirror.opener import CallOpener, Wishes
+from torchfoo._payload.mirror.packer import CallPacker
 
 CPU = torch.device("cpu")
 MODULE = """

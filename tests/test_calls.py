@@ -377,7 +377,7 @@ def test_the_address_and_port_come_from_options_or_the_environment(monkeypatch):
 
 @pytest.mark.cpu
 def test_ranks_share_the_cores_unless_the_user_set_a_thread_count(monkeypatch):
-    from torchfoo._cluster import cpu_cores
+    from torchfoo._system import cpu_cores
 
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
     monkeypatch.delenv("MKL_NUM_THREADS", raising=False)

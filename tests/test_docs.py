@@ -13,8 +13,8 @@ import torch
 from support import ROOT, run, start, write
 
 import torchfoo as tfoo
-from torchfoo._cluster import identity
-from torchfoo._mirror import settings as caller_settings
+from torchfoo._payload.mirror import settings as caller_settings
+from torchfoo._system import identity
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 TUTORIAL = sorted((ROOT / "examples/tutorial").glob("*.py"))

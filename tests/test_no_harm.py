@@ -25,7 +25,7 @@ def test_one_ranks_exit_is_its_none(leaver):
 @pytest.mark.cpu
 @tfoo.parallelize(2)
 def test_messages_on_a_group_that_torchs_world_does_not_list():
-    from torchfoo._private import pytorch
+    from torchfoo._system.private import pytorch
 
     rank, store = dist.get_rank(), dist.PrefixStore("own", pytorch.store_of(dist.group.WORLD))
     group, gloo = dist.ProcessGroup(store, rank, 2), dist.ProcessGroup.BackendType.GLOO

@@ -223,3 +223,13 @@ def test_a_bare_queue_or_lock_points_to_a_manager(name):
     bare = getattr(multiprocessing.get_context("fork"), name)()
     with pytest.raises(TypeError, match=r"argument 'shared'.*multiprocessing\.Manager\(\)"):
         tfoo.launch(lambda shared: None, kwargs={"shared": bare})
+
+
+def test_options_that_would_do_nothing_are_refused(monkeypatch):
+    with pytest.raises(TypeError, match="launch takes no force"):
+        tfoo.launch(print, force=True)
+    with pytest.raises(ValueError, match="preload is for the warm process"):
+        tfoo.parallelize(preload="json", start_method="spawn")
+    monkeypatch.delenv("TORCHFOO_START_METHOD")
+    with pytest.raises(ValueError, match="preload is for the warm process"):
+        tfoo.launch(print, preload="json")

@@ -18,7 +18,7 @@ from torchfoo import _options
 
 PACKAGE = ROOT / "torchfoo"
 SOURCES = sorted(PACKAGE.rglob("*.py"))
-BASICS = {"_checks", "_errors", "_imports", "_private"}
+BASICS = {"_checks", "_errors", "_imports"}
 
 
 def module_name(path):
@@ -40,12 +40,12 @@ def test_imports_run_one_way():
     graphlib.TopologicalSorter(graph).prepare()  # raises on a cycle
 
 
-@pytest.mark.parametrize("init", sorted(PACKAGE.glob("*/__init__.py")), ids=module_name)
+@pytest.mark.parametrize("init", sorted(PACKAGE.glob("*/**/__init__.py")), ids=module_name)
 def test_a_folder_imports_only_what_it_says(init):
     text = ast.get_docstring(ast.parse(init.read_text()))
     assert "Runs in: " in text
     rule = text.partition("May import: ")[2]
-    allowed = {init.parent.name, *re.findall(r"\b_\w+", rule)}
+    allowed = {init.relative_to(PACKAGE).parts[0], *re.findall(r"\b_\w+", rule)}
     if "the basics" in rule:
         allowed |= BASICS
     used = {name.split(".")[1] for path in init.parent.glob("*.py") for name in imports_of(path)}
@@ -86,7 +86,9 @@ def test_a_type_checker_sees_the_decorated_functions_signature():
 
 def test_the_lists_of_options_agree():
     names = inspect.signature(tfoo.parallelize).parameters.keys()
-    assert names == _options.LaunchOptions.__annotations__.keys() == _options._CHECKS.keys()
+    assert names == _options._CHECKS.keys()
+    assert names - _options.LaunchOptions.__annotations__.keys() == {"force"}
+    assert names - _options.RanksOptions.__annotations__.keys() == {"world_size", "max_restarts"}
 
 
 @pytest.mark.parametrize("way", ["path", "wheel", "git"])
@@ -124,7 +126,7 @@ def test_private_apis_and_cuda_are_used_in_one_place():
     }
     own |= {"_replace", "_asdict", "_exit"}  # public, despite their names
     found = []
-    for path in (path for path in SOURCES if path.parent.name != "_private"):
+    for path in (path for path in SOURCES if path.parent.name != "private"):
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.Attribute):
                 private = re.fullmatch(r"_[a-zA-Z]\w*", node.attr) and node.attr not in own

@@ -7,10 +7,10 @@ with _imports.paused_gc():
     from torchfoo._api import Results, launch
     from torchfoo._caller.agents import shutdown
     from torchfoo._errors import LaunchError, WorkerDiedError, WorkerError, WorkerStuckError
+    from torchfoo._payload.kept import Kept
     from torchfoo._protocol.messages import VERSION as _VERSION
+    from torchfoo._rank.callbacks import on_caller
     from torchfoo._ranks import Ranks
-    from torchfoo._world.callbacks import on_caller
-    from torchfoo._world.invocation import Kept
     from torchfoo.dist import *  # noqa: F403
 
 __version__ = _VERSION

@@ -1,5 +1,5 @@
 """`python -m torchfoo`."""
 
-from torchfoo._cli.command import main
+from torchfoo._command.main import main
 
 main()

@@ -6,18 +6,15 @@ import os
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import closing
-from datetime import timedelta
 from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeVar, overload
 
-import torch
-
-from torchfoo import _checks
-from torchfoo._cluster import identity
+from torchfoo._caller.interface import Failure, Success, World, stream
 from torchfoo._dispatch import choose_world
-from torchfoo._options import LaterOptions, LaunchOptions, Options
+from torchfoo._options import LaunchOptions, Options, ParallelizeOptions, with_all_options
+from torchfoo._payload.call import Call, is_generator_function, new_mode
+from torchfoo._payload.kept import Kept
 from torchfoo._protocol.messages import CallMode
-from torchfoo._world.interface import Failure, Success, World, stream
-from torchfoo._world.invocation import Call, Kept, is_generator_function, new_mode
+from torchfoo._system import identity
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack  # Python 3.10 lacks it
@@ -69,31 +66,15 @@ def parallelize(
     master_port: int | str | None = None,
     backend: str = "auto",
     force: bool = False,
-    **options: "Unpack[LaterOptions]",
+    **options: "Unpack[ParallelizeOptions]",
 ) -> Callable[[Callable[P, R]], Callable[P, R]]: ...
-def parallelize(  # type: ignore[misc]
+def parallelize(
     world_size: Any = None,
     master_addr: str | None = None,
     master_port: int | str | None = None,
     backend: str = "auto",
     force: bool = False,
-    *,
-    timeout: float | timedelta | None = None,
-    grace_period: float | timedelta = 10,
-    max_restarts: int = 0,
-    env: Mapping[str, Any] | None = None,
-    show_ranks: int | Iterable[int] | None = None,
-    log_dir: str | os.PathLike[str] | None = None,
-    start_method: str | None = None,
-    preload: str | Iterable[str] | None = None,
-    launcher: str | None = None,
-    hostnames: str | Iterable[str] | None = None,
-    workers_per_host: int | str | Sequence[int] | None = None,
-    ssh_command: str | Sequence[str] | None = None,
-    python: str | os.PathLike[str] | None = None,
-    rank_env: Mapping[str, str] | None = None,
-    in_place: bool = True,
-    devices: int | str | torch.device | Iterable[int | str | torch.device] | None = None,
+    **options: Any,
 ) -> Any:
     """Make a function run on every rank of a process group, by default one per GPU.
 
@@ -120,40 +101,43 @@ def parallelize(  # type: ignore[misc]
     python: The interpreter to run on each host. The default has the path of the caller's.
     rank_env: An unknown launcher's variables, like `{"RANK": "ME", "WORLD_SIZE": "US"}`.
     """
-    given = dict(locals())
-    bare = given.pop("world_size") if callable(world_size) else None
-    options = checked_options(Options(), given)
+    options.update(master_addr=master_addr, master_port=master_port, backend=backend, force=force)
+    if callable(world_size):  # it is used without parentheses
+        return _decorated(world_size, checked_options(_DEFAULTS, options))
+    checked = checked_options(_DEFAULTS, {"world_size": world_size, **options})
+    return functools.partial(_decorated, options=checked)
 
-    def decorate(func: Callable[P, R]) -> Callable[P, R]:
-        _check_function(func)
 
-        def parallel(*args: Any, **kwargs: Any) -> Any:
-            __tracebackhide__ = True  # for pytest
-            with choose_world(options) as world:
-                step = world.submit(Call(func, args, kwargs), CallMode(in_place=options.in_place))
-            if isinstance(step, Failure):
-                raise step.take()
-            assert isinstance(step, Success)
-            return step.values[0]
+vars(parallelize)["__signature__"] = with_all_options(inspect.signature(parallelize))
 
-        def parallel_generator(*args: Any, **kwargs: Any) -> Any:
-            __tracebackhide__ = True
-            mode = new_mode(streams=True, in_place=options.in_place)
-            with closing(choose_world(options)) as world:  # a `with world` would hold the signals
-                values = stream(world, Call(func, args, kwargs), mode)
-                at_exit = at_the_end(world, _close_if_paused, values, world)
-                try:
-                    return (yield from values)
-                finally:
-                    at_exit.detach()
 
-        wrapper = parallel_generator if is_generator_function(func) else parallel
-        functools.update_wrapper(wrapper, func)
-        # It names its owner, since `functools.wraps` copies it on to outer decorators.
-        vars(wrapper)["_torchfoo"] = wrapper, func, options
-        return wrapper
+def _decorated(func: Callable[..., Any], options: Options) -> Callable[..., Any]:
+    _check_function(func)
 
-    return decorate if bare is None else decorate(bare)
+    def parallel(*args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True  # for pytest
+        with choose_world(options) as world:
+            step = world.run_call(Call(func, args, kwargs), CallMode(in_place=options.in_place))
+        if isinstance(step, Failure):
+            raise step.take()
+        return step.values[0]
+
+    def parallel_generator(*args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        mode = new_mode(streams=True, in_place=options.in_place)
+        with closing(choose_world(options)) as world:  # a `with world` would hold the signals
+            values = stream(world, Call(func, args, kwargs), mode)
+            at_exit = at_the_end(world, _close_if_paused, values, world)
+            try:
+                return (yield from values)
+            finally:
+                at_exit.detach()
+
+    wrapper = parallel_generator if is_generator_function(func) else parallel
+    functools.update_wrapper(wrapper, func)
+    # It names its owner, since `functools.wraps` copies it on to outer decorators.
+    vars(wrapper)["_torchfoo"] = wrapper, func, options
+    return wrapper
 
 
 def launch(
@@ -173,10 +157,11 @@ def launch(
             f"{getattr(func, '__name__', func)} is a generator function, which launch can't run; "
             "decorate it with parallelize"
         )
-    _checks.flag("force", options.get("force", True))
+    if "force" in options:
+        raise TypeError("launch takes no force, since it always makes a group")
     checked = checked_options(base, {**options, "force": True})
     with choose_world(checked) as world:
-        step = world.submit(call, CallMode(gather=True, in_place=checked.in_place))
+        step = world.run_call(call, CallMode(gather=True, in_place=checked.in_place))
     if isinstance(step, Failure):
         raise step.take()
     assert isinstance(step, Success)

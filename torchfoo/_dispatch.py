@@ -9,25 +9,24 @@ from typing import Any
 
 import torch
 
-from torchfoo import _checks, _options
+from torchfoo import _checks, _option_values, _options
 from torchfoo._caller.hosts import Host, choose_hosts
+from torchfoo._caller.interface import World
 from torchfoo._caller.layout import Layout
+from torchfoo._caller.local import LocalWorld, is_env_taken
 from torchfoo._caller.world import SupervisedWorld
-from torchfoo._cluster import devices, environment, identity
-from torchfoo._cluster.identity import LauncherRank
 from torchfoo._errors import LaunchError, debug, warn
-from torchfoo._group import placement, process_group
-from torchfoo._helpers import helpers
 from torchfoo._launcher.fan_out import FanOutLayout, FanOutWorld
 from torchfoo._launcher.join import LauncherWorld
 from torchfoo._launcher.nested import NestedWorld, SharedLauncherWorld
 from torchfoo._launcher.other_hosts import meet
 from torchfoo._options import Options
-from torchfoo._pickling import scripts
-from torchfoo._private import pytorch
+from torchfoo._payload.pickling import scripts
 from torchfoo._protocol.messages import VERSION
-from torchfoo._world.interface import World
-from torchfoo._world.local import LocalWorld, is_env_taken
+from torchfoo._system import devices, environment, identity, placement, process_group
+from torchfoo._system.identity import LauncherRank
+from torchfoo._system.private import pytorch
+from torchfoo._train import place
 
 _claiming_env = threading.Lock()
 
@@ -86,13 +85,13 @@ def _workers(options: Options, me: LauncherRank | None) -> Any:
     text = _checks.variable("PET_NPROC_PER_NODE")
     # The older operator sets RANK too, and then only a number counts in its WORLD_SIZE.
     if is_pod and text and (text.isdigit() or not _checks.variable("RANK")):
-        return _options.nproc("PET_NPROC_PER_NODE", text, options.on_cpu)
+        return _option_values.nproc("PET_NPROC_PER_NODE", text, options.on_cpu)
     return (1 if options.on_cpu else "gpu") if options.is_command and not is_alone else None
 
 
 def _check_live_group(options: Options) -> None:
-    options.check_world_size(helpers.get_world_size(), "the live group has")
-    workers, actual = options.workers_per_host, helpers.get_local_world_size()
+    options.check_world_size(place.get_world_size(), "the live group has")
+    workers, actual = options.workers_per_host, place.get_local_world_size()
     allowed = workers if isinstance(workers, tuple) else [workers]
     if workers not in (None, "gpu") and actual not in allowed:
         raise ValueError(
@@ -152,7 +151,7 @@ def _in_this_process(options: Options, me: LauncherRank | None) -> World | None:
 
 
 def _is_only_this_machine(hosts: list[Host]) -> bool:
-    return [host.via for host in hosts] == ["local"]
+    return len(hosts) == 1 and hosts[0].is_local
 
 
 def _needs_process(options: Options) -> bool:

@@ -6,13 +6,14 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from torchfoo import _checks
 from torchfoo._api import at_the_end, checked_call, checked_options, undecorated
+from torchfoo._caller.interface import stream, values_of
+from torchfoo._caller.map import results_of
+from torchfoo._caller.turns import ThreadSafeWorld
 from torchfoo._dispatch import choose_world
-from torchfoo._map import results_of
 from torchfoo._options import Options, RanksOptions
+from torchfoo._payload.call import Call, MapCall, is_generator_function, new_mode
+from torchfoo._payload.kept import Kept
 from torchfoo._protocol.messages import CallMode
-from torchfoo._world.interface import stream, values_of
-from torchfoo._world.invocation import Call, Kept, is_generator_function, new_mode
-from torchfoo._world.turns import ThreadSafeWorld
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack  # Python 3.10 lacks it
@@ -39,7 +40,7 @@ class Ranks:
         self._world = ThreadSafeWorld(choose_world(checked, reusable=True))
         at_the_end(self, self._world.close_soon)
         try:
-            start = self._world.submit(Call(_start, (), {}), CallMode(gather=True, logged=False))
+            start = self._world.run_call(Call(_start, (), {}), CallMode(gather=True, logged=False))
             self._size = len(values_of(start))
         except BaseException:
             self.close()
@@ -55,7 +56,7 @@ class Ranks:
         if is_generator_function(call.func):
             mode = new_mode(streams=True, in_place=self._in_place)
             return self._keeping_alive(stream(self._world, call, mode))
-        return values_of(self._world.submit(call, CallMode(in_place=self._in_place)))[0]
+        return values_of(self._world.run_call(call, CallMode(in_place=self._in_place)))[0]
 
     def keep(self, func: Callable[..., R], /, *args: Any, **kwargs: Any) -> Kept[R]:
         """Call `func(*args, **kwargs)` on every rank, and have each hold on to its own value."""
@@ -67,7 +68,7 @@ class Ranks:
         self._world.kept.add(mode.number)
         finalizer = at_the_end(kept, self._world.drop, mode.number)
         try:
-            values_of(self._world.submit(call, mode))
+            values_of(self._world.run_call(call, mode))
         except BaseException:
             finalizer()  # some ranks may have made their object
             raise
@@ -100,8 +101,8 @@ class Ranks:
             call = Call(MethodType(call.func, call.args[0]), call.args[1:], call.kwargs)
         size = None if batch_size is None else _checks.integer("batch_size", batch_size, 1)
         goes_on = _checks.flag("return_exceptions", return_exceptions)
-        call = call._replace(args=(None, *call.args))
-        return self._keeping_alive(results_of(self._world, call, iter(items), size, goes_on))
+        results = results_of(self._world, MapCall(*call), iter(items), size, goes_on)
+        return self._keeping_alive(results)
 
     def close(self) -> None:
         """End the ranks, and free all that they keep."""
@@ -142,7 +143,7 @@ class Ranks:
         return (yield from values)
 
     def _fetch(self, kept: Kept[Any]) -> Any:
-        return values_of(self._world.submit(Call(_same, (kept,), {}), CallMode(logged=False)))[0]
+        return values_of(self._world.run_call(Call(_same, (kept,), {}), CallMode(logged=False)))[0]
 
 
 def _start() -> None:

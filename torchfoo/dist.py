@@ -1,18 +1,20 @@
 """The helpers, the two group functions and `parallelize`."""
 
 from torchfoo._api import parallelize
-from torchfoo._checkpoint.checkpoint import load_checkpoint, save_checkpoint
-from torchfoo._group.process_group import cleanup_distributed, is_distributed, setup_distributed
-from torchfoo._helpers.collectives import (
+from torchfoo._system.process_group import cleanup_distributed, is_distributed, setup_distributed
+from torchfoo._train.checkpoints.checkpoint import load_checkpoint, save_checkpoint
+from torchfoo._train.collectives.basic import (
     all_gather,
     all_reduce,
     barrier,
     broadcast,
     rank_zero_first,
 )
-from torchfoo._helpers.ddp import make_ddp, no_sync
-from torchfoo._helpers.fsdp import make_fsdp
-from torchfoo._helpers.helpers import (
+from torchfoo._train.collectives.shares import all_concat, shard
+from torchfoo._train.data.loader import make_loader
+from torchfoo._train.models.ddp import make_ddp, no_sync
+from torchfoo._train.models.fsdp import make_fsdp
+from torchfoo._train.place import (
     current_device,
     get_local_rank,
     get_local_world_size,
@@ -21,8 +23,6 @@ from torchfoo._helpers.helpers import (
     get_world_size,
     rank_zero_only,
 )
-from torchfoo._helpers.shares import all_concat, shard
-from torchfoo._loader.loader import make_loader
 
 __all__ = [
     "all_concat",

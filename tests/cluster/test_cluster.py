@@ -20,7 +20,7 @@ from test_ranks import EVERYWHERE, EVERYWHERE_PRINTS
 
 import torchfoo as tfoo
 from torchfoo._caller import connection
-from torchfoo._cluster import slurm
+from torchfoo._system import slurm
 
 pytestmark = [pytest.mark.cluster, pytest.mark.leaves_files]
 

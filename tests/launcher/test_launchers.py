@@ -13,10 +13,10 @@ from support import run, start, torchrun, write
 
 import torchfoo as tfoo
 from torchfoo._caller.hosts import choose_hosts
-from torchfoo._cluster import environment, identity, slurm
-from torchfoo._group.placement import RankLocation
 from torchfoo._launcher import join
 from torchfoo._options import Options
+from torchfoo._system import environment, identity, slurm
+from torchfoo._system.placement import RankLocation
 
 SRUN = "SLURM_PROCID=3 SLURM_STEP_ID=0 SLURM_STEP_NUM_TASKS=4 SLURM_LOCALID=1 SLURM_GTIDS=2,3"
 OPEN_MPI = "OMPI_COMM_WORLD_RANK=1 OMPI_COMM_WORLD_SIZE=2 OMPI_COMM_WORLD_LOCAL_RANK=0"
@@ -276,4 +276,4 @@ def test_the_nodes_that_a_call_takes_when_the_callers_has_no_gpu(monkeypatch, op
     monkeypatch.setattr(slurm, "gpus_by_node", lambda job: {"a": 0, "b": 4, "c": 1})
     checked = Options().updated({"launcher": "auto", **options})
     hosts = choose_hosts(checked, checked.world_size)
-    assert "".join("a" if host.via == "local" else host.name for host in hosts) == expected
+    assert "".join("a" if host.is_local else host.name for host in hosts) == expected

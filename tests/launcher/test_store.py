@@ -13,12 +13,12 @@ import torch.distributed as dist
 from support import run, torchrun, write
 
 import torchfoo as tfoo
-from torchfoo._cluster import network
-from torchfoo._group.signing import Signer
 from torchfoo._launcher.exchange import Exchange
 from torchfoo._launcher.peers import Peers
 from torchfoo._protocol.messages import Effects, Parcel, Returned
 from torchfoo._protocol.progress import Progress, Wait
+from torchfoo._system import network
+from torchfoo._system.signing import Signer
 from torchfoo._watch import waits
 
 

@@ -8,7 +8,7 @@ import pytest
 
 from torchfoo._caller.output import Lines
 from torchfoo._protocol.channel import Channel
-from torchfoo._protocol.files import File, scratch_file
+from torchfoo._system.files import File, scratch_file
 
 
 @pytest.mark.parametrize("local", [True, False])

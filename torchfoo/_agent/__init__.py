@@ -1,5 +1,11 @@
 """The agent: one process on each host, which starts, stops and reaps the ranks there.
 
+    main       obeys the caller; start here
+    ranks      the ranks' processes; `torchrun` has a real torchrun start them
+    items      a map's items, which wait here for a free rank
+    store      serves the ranks' store
+    warm       what a warm agent imports ahead of its ranks
+
 Runs in: an agent.
-May import: _rank, _pickling, _world, _cluster, _protocol, and the basics.
+May import: _rank, _payload, _protocol, _system, and the basics.
 """

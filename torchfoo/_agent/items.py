@@ -5,14 +5,14 @@ import time
 from collections import deque
 from collections.abc import Hashable
 
-from torchfoo._protocol.messages import MOST_BYTES, Items, Parcel, Resume
+from torchfoo._protocol.messages import MOST_BYTES, Action, Items, Parcel, Resume
 
 # Quick items go to a rank several at a time: as many as it gets through in about this long.
 _HANDFUL_SECONDS, _LARGEST_HANDFUL = 0.002, 64
 
 
 class ItemQueue:
-    """Hands items out in their order, while the ranks are in a map's "work" step.
+    """Hands items out in their order, while the ranks are in a map's step.
 
     A map's items stay here between its steps, until it is closed.
     """
@@ -20,7 +20,7 @@ class ItemQueue:
     def __init__(self, ranks: int) -> None:
         self._ranks = ranks
         self._waiting: dict[int, deque[tuple[int, Parcel]]] = {}  # by map
-        self._current = 0  # the map of the last "work" step
+        self._current = 0  # the map of the last step of `Action.WORK`
         self._stop_at = -1.0  # only items before this index are handed out
         self._unanswered: dict[Hashable, deque[tuple[int, Parcel]]] = {}  # by rank
         self._last: dict[Hashable, tuple[int, float]] = {}  # by rank: how many it got, and when
@@ -34,11 +34,11 @@ class ItemQueue:
         self._waiting.setdefault(items.number, deque()).extend(items.items)
 
     def note_command(self, command: object) -> None:
-        """One that has gone to all ranks. Any but "work" ends their work."""
+        """One that has gone to all ranks. Any but `Action.WORK` ends their work."""
         self._stop_at = -1
-        if isinstance(command, Resume) and command.how == "work":
+        if isinstance(command, Resume) and command.action is Action.WORK:
             self._current, self._stop_at = command.mode.number, math.inf
-        elif isinstance(command, Resume) and command.how == "close":
+        elif isinstance(command, Resume) and command.action is Action.CLOSE:
             for table in (self._waiting, self._taken, self._untaken):
                 table.pop(command.mode.number, None)
 

@@ -21,14 +21,14 @@ import torch
 from torchfoo._agent import store, warm
 from torchfoo._agent.ranks import HOLD_TIME, RankProcesses
 from torchfoo._agent.torchrun import TorchrunProcesses
-from torchfoo._cluster import cpu_cores, devices, network
-from torchfoo._cluster.clock import Clock
 from torchfoo._errors import LaunchError
-from torchfoo._private import cpython
 from torchfoo._protocol import messages
 from torchfoo._protocol.channel import Channel, Sealed, wait
-from torchfoo._protocol.files import File
 from torchfoo._protocol.messages import GREETING, VERSION, Hello, Listen, Listening, Prepare, Reply
+from torchfoo._system import cpu_cores, devices, network
+from torchfoo._system.clock import Clock
+from torchfoo._system.files import File
+from torchfoo._system.private import cpython
 
 _BACKLOG = 1 << 20  # bytes of output beyond which the ranks wait for the caller
 _REACH_TIMEOUT = 20
@@ -140,7 +140,7 @@ class Agent:
     def _obey(self, message: Any) -> None:
         match message:
             case Sealed() | messages.Submit() | messages.Resume() if self.ranks:
-                self.ranks.submit(message)
+                self.ranks.relay_step(message)
             case Prepare():
                 self.last_prepare, self.engaged = message, True
                 self.caller.send(self._prepare(message.preload))

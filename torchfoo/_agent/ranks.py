@@ -5,7 +5,7 @@ import fcntl
 import itertools
 import math
 import os
-import select
+import selectors
 import signal
 import socket
 import struct
@@ -19,11 +19,16 @@ from typing import Any
 import torch.multiprocessing
 
 from torchfoo._agent.items import ItemQueue
-from torchfoo._cluster import environment
-from torchfoo._cluster.clock import Clock
 from torchfoo._protocol import messages
-from torchfoo._protocol.channel import PACKETS, Channel, Sealed, send_packet, send_to_all, type_of
-from torchfoo._protocol.files import File, scratch_file
+from torchfoo._protocol.channel import (
+    PACKETS,
+    Channel,
+    Sealed,
+    Selector,
+    send_packet,
+    send_to_all,
+    type_of,
+)
 from torchfoo._protocol.messages import (
     Attach,
     Outcome,
@@ -34,9 +39,12 @@ from torchfoo._protocol.messages import (
     Running,
     Stack,
 )
+from torchfoo._rank import invocation
 from torchfoo._rank.main import main as rank_main
 from torchfoo._rank.process import STACK_SIGNAL
-from torchfoo._world import invocation
+from torchfoo._system import environment
+from torchfoo._system.clock import Clock
+from torchfoo._system.files import File, scratch_file
 
 _CHUNK = 1 << 16
 HOLD_TIME = 0.001  # seconds for which results wait for others, to wake the caller once for all
@@ -60,8 +68,8 @@ class RankProcess:
         self.pipes: dict[int, str] = {}  # each descriptor's stream
         self._dump = scratch_file()
         self._files: list[File] = []  # both ends of the pipes, held open
-        self._poll = select.poll()
-        self._poll.register(channel.read_fd, select.POLLIN)
+        self._selector = Selector()
+        self._selector.register(channel.read_fd, selectors.EVENT_READ)
 
     def attach(self, terminals: dict[str, tuple[int, int] | None], listener: File | None) -> None:
         first, outputs = self.setup.rank == 0, []
@@ -69,7 +77,7 @@ class RankProcess:
             ours, theirs = map(File, _terminal(size) if size and first else os.pipe())
             os.set_blocking(ours.fd, False)
             self.pipes[ours.fd] = stream
-            self._poll.register(ours.fd, select.POLLIN)
+            self._selector.register(ours.fd, selectors.EVENT_READ)
             self._files += [ours, theirs]
             outputs.append(theirs)
         stdout, stderr = outputs[0], outputs[-1]  # one, if the caller's are one
@@ -78,13 +86,28 @@ class RankProcess:
         listener = listener if first else None
         self.channel.send(Attach(self.setup, stdout, stderr, self._dump, orders, listener))
 
+    def note_step_begun(self) -> None:
+        self.state = State.IN_CALL
+
+    def note_step_ended(self) -> None:
+        self.state = State.IDLE
+
+    def dismiss(self, deadline: float, after_failure: bool) -> None:
+        """A rank that is still in its call reads `Exit` when that ends."""
+        self.channel.send(messages.Exit(after_failure))
+        self.deadline = min(self.deadline, deadline)
+
+    def kill_for_deadline(self) -> None:
+        self.deadline = math.inf
+        self.kill()
+
     def ready(self) -> set[int]:
         """The descriptors that can be read now."""
-        return {fd for fd, _ in self._poll.poll(0)}
+        return {key.fd for key, _ in self._selector.select(0)}
 
     def close_channel(self) -> None:
         if not self.channel.closed:
-            self._poll.unregister(self.channel.read_fd)
+            self._selector.unregister(self.channel.read_fd)
             self.channel.close()
 
     def read_output(self, limit: int = 32) -> list[Output]:
@@ -206,8 +229,7 @@ class RankProcesses:
                 self.caller.send(*rank.read_output(limit=1))
             if now > rank.deadline:
                 self.caller.send(messages.Overstayed(rank.setup.rank))
-                rank.deadline = math.inf
-                rank.kill()
+                rank.kill_for_deadline()
             if (code := self.exit_code(rank, child_ended)) is not None:
                 self.reap(rank, code)
         if self.caller.held and (now - self._held_at >= HOLD_TIME or not self._in_call()):
@@ -229,14 +251,14 @@ class RankProcesses:
             if type_of(message) is messages.Answer:
                 self._items.note_answer(rank, _weight_of(message))
             elif issubclass(type_of(message), Outcome):
-                rank.state = State.IDLE
+                rank.note_step_ended()
                 onward += self._unanswered(rank)
             elif isinstance(message, messages.HandBack):
                 self._items.take_back(rank)
                 self._give_items(*self.alive)
                 continue
             elif isinstance(message, Running):
-                rank.state = State.IN_CALL
+                rank.note_step_begun()
             elif isinstance(message, messages.Imported):
                 self.imported = message
                 continue
@@ -250,7 +272,7 @@ class RankProcesses:
         self._give_items(rank)
         if all(type(message) is Sealed for message in onward):
             self._held_at = self._held_at if self.caller.held else self.clock.now()
-            self.caller.held += [message.frame for message in onward]
+            self.caller.hold(onward)
         else:
             self.caller.send(*onward)
         return len(received) >= _BATCH
@@ -269,10 +291,10 @@ class RankProcesses:
         item = self._items.note_leaving(rank)
         return [] if item is None else [messages.Unanswered(rank.setup.rank, item)]
 
-    def submit(self, command: object) -> None:
+    def relay_step(self, command: object) -> None:
         for rank in self.alive:
             if rank.state is State.IDLE:
-                rank.state = State.IN_CALL
+                rank.note_step_begun()
         self.send(command)
 
     def send(self, command: object) -> None:
@@ -313,9 +335,7 @@ class RankProcesses:
             self._dismiss(rank, max(rank.setup.timeout, rank.setup.grace_period + 3), False)
 
     def _dismiss(self, rank: RankProcess, patience: float, after_failure: bool) -> None:
-        """A rank that is still in its call reads `Exit` when that ends."""
-        rank.channel.send(messages.Exit(after_failure))
-        rank.deadline = min(rank.deadline, self.clock.now() + patience)
+        rank.dismiss(self.clock.now() + patience, after_failure)
 
     def stop(self, number: int, stacks: bool = False, spare_idle: bool = False) -> None:
         if self.stopping and number != signal.SIGKILL:

@@ -10,7 +10,7 @@ import traceback
 
 import torch.distributed as dist
 
-from torchfoo._protocol.files import File
+from torchfoo._system.files import File
 
 
 def serve(listener: File, address: str, port: int) -> File:

@@ -58,9 +58,9 @@ class TorchrunProcesses(RankProcesses):
     def _one_died(self) -> bool:
         return any(rank.state is not State.IDLE for rank in self.reaped)
 
-    def submit(self, submit: object) -> None:
-        self._first_call = None if self._all_arrived else submit
-        super().submit(submit)
+    def relay_step(self, command: object) -> None:
+        self._first_call = None if self._all_arrived else command
+        super().relay_step(command)
 
     def forward(self, number: int) -> None:
         # torchrun reports the first death that it sees, and then stops the other ranks itself.

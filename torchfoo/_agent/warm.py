@@ -13,12 +13,12 @@ from contextlib import contextmanager, suppress
 from typing import NoReturn
 
 from torchfoo import _imports
-from torchfoo._cluster import devices, environment
-from torchfoo._pickling import scripts
-from torchfoo._private import cpython, pytorch
+from torchfoo._payload.pickling import scripts
 from torchfoo._protocol.channel import wait
 from torchfoo._protocol.messages import Imported
 from torchfoo._rank.exiting import skip_earlier_c_handlers
+from torchfoo._system import devices, environment
+from torchfoo._system.private import cpython, pytorch
 
 _ALWAYS = (pytorch.DYNAMO, "numpy.random")
 _LEARNING_TIME = 60  # seconds, after which the remaining modules are left to the ranks

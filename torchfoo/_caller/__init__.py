@@ -1,6 +1,21 @@
-"""Ranks that torchfoo starts: reaching their hosts, supervising them, and naming what went wrong.
+"""The caller: the process in which a decorated function is called.
+
+    Any world      interface      what every kind of world offers; start here
+                   local          a world of one, in this process
+                   turns          lets any thread use a world
+                   conclusion     from the ranks' outcomes to a value or an error
+                   map            `Ranks.map`; `rounds` runs it where no caller feeds the ranks
+    Our own ranks  world          packs each call, and restarts it
+                   supervisor     the event loop, for `rank_set`, `step` and `map_turn`
+                   feed           a map's items and results
+                   states         the calls whose changes have yet to come back
+                   hosts, layout  which hosts there are, and which ranks each gets
+                   agents         one `connection` to each host, with its `heartbeat`
+                   services       answers the ranks' requests, with `sources` for code
+                   output         shows and keeps what the ranks print and log
+                   signals        holds the caller's signals back
+                   surroundings   the variables that live ranks follow
 
 Runs in: the caller.
-May import: _options, _mirror, _state, _pickling, _world, _watch, _checkpoint, _helpers, _group,
-_cluster, _protocol, and the basics.
+May import: _options, _rank, _payload, _watch, _train, _protocol, _system, and the basics.
 """

@@ -14,11 +14,11 @@ from torchfoo._caller.connection import AgentConnection, Gone, State, close_all
 from torchfoo._caller.hosts import Host
 from torchfoo._caller.signals import Interrupted, Signals
 from torchfoo._caller.sources import is_own_package
-from torchfoo._cluster import cpu_cores, devices, environment
 from torchfoo._errors import LaunchError, debug
 from torchfoo._options import Options
 from torchfoo._protocol.channel import wait
 from torchfoo._protocol.messages import Hello, Refused
+from torchfoo._system import cpu_cores, devices, environment
 
 
 class Agents:
@@ -131,7 +131,7 @@ def _acquire(host: Host, options: Options, fresh: bool = False) -> AgentConnecti
     variables = host.variables(options)
     warm = options.start_method == "forkserver" and options.launcher != "torchrun"
     # Another host's copy of the user's own code may be missing or old, so its ranks import that.
-    preload = tuple(n for n in options.preload if host.via == "local" or not is_own_package(n))
+    preload = tuple(n for n in options.preload if host.is_local or not is_own_package(n))
     key = _key(host, preload, variables) if warm else None
     connection = _take(key) if key and not fresh else None
     debug("%s an agent on %s", "reusing" if connection else "starting", host.name)
@@ -142,7 +142,7 @@ def _acquire(host: Host, options: Options, fresh: bool = False) -> AgentConnecti
 
 
 def _key(host: Host, preload: tuple[str, ...], variables: dict[str, str]) -> _Key:
-    fixed = environment.fixed_at_start(variables, bool(preload) or host.via != "local")
+    fixed = environment.fixed_at_start(variables, bool(preload) or not host.is_local)
     path = tuple(host.search_path()) if preload else ()
     return _Key(host, preload, path, fixed, _umask(), cpu_cores.affinity())
 

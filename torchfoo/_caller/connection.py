@@ -13,12 +13,12 @@ from contextlib import ExitStack, suppress
 from typing import Any, NamedTuple
 
 from torchfoo._caller import heartbeat
-from torchfoo._caller.hosts import PYTHON_MARK, Host
-from torchfoo._cluster import slurm
-from torchfoo._cluster.clock import Clock
+from torchfoo._caller.hosts import PYTHON_MARK, Host, Route
 from torchfoo._errors import LaunchError, describe_exit, log
 from torchfoo._protocol.channel import HEADER, Channel, frame_of, wait
 from torchfoo._protocol.messages import GREETING, VERSION, Done, Heartbeat, Hello, Prepare
+from torchfoo._system import slurm
+from torchfoo._system.clock import Clock
 
 SILENCE = 30.0  # seconds without a word after which a link to another host is dead
 IDLE = 300.0  # seconds for which a warm agent waits
@@ -58,7 +58,7 @@ class AgentConnection:
         self._clock, self._heard, self._asked_slurm = Clock(), 0.0, 0.0
         self._heartbeat: subprocess.Popen[bytes] | None = None
         ours, theirs = socket.socketpair()
-        local = host.via == "local"
+        local = host.is_local
         # Between hosts, each direction has a socket of its own.
         ours_out, theirs_in = (ours, theirs) if local else socket.socketpair()
         with ours, theirs, ours_out, theirs_in:
@@ -133,13 +133,13 @@ class AgentConnection:
 
     def _check_silence(self) -> list[Gone]:
         """Give up on another host that has said nothing for too long."""
-        if self.host.via == "local" or self.state is State.DONE:
+        if self.host.is_local or self.state is State.DONE:
             return []
         importing = self.state is not State.ENGAGED and PYTHON_MARK in self._banner
         limit = _IMPORT_TIME if importing and not self.reused else SILENCE
         now = self._clock.now()
         # A node's prolog holds up its first step, and nothing shows that. srun ends if it is down.
-        if self.host.via == "slurm" and PYTHON_MARK not in self._banner:
+        if self.host.via is Route.SLURM and PYTHON_MARK not in self._banner:
             limit = _PROLOG_TIME
             if now - self._heard > SILENCE and not self._said_why:
                 self._said_why = True
@@ -219,7 +219,7 @@ class AgentConnection:
         while self._stderr_fds and time.monotonic() < end:
             if wait(self._stderr_fds, [], 0.05):
                 self._read_stderr()
-            elif self.host.via != "local" and self.process.poll() is not None:
+            elif not self.host.is_local and self.process.poll() is not None:
                 return True  # what holds it is ssh's connection master
         with suppress(subprocess.TimeoutExpired):  # or SIGKILL might take its exit code's place
             self.process.wait(0 if self._stderr_fds else 1)

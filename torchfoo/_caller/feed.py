@@ -6,7 +6,9 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from torchfoo._mirror.packer import CallPacker
+from torchfoo._caller.conclusion import cannot_unpickle
+from torchfoo._caller.rounds import ItemResult
+from torchfoo._payload.mirror.packer import CallPacker
 from torchfoo._protocol.messages import (
     MOST_BYTES,
     Answer,
@@ -16,8 +18,6 @@ from torchfoo._protocol.messages import (
     Raised,
     Unanswered,
 )
-from torchfoo._world.conclusion import cannot_unpickle
-from torchfoo._world.rounds import ItemResult
 
 _READING_TIME = 0.002  # seconds, after which the items that have been read are sent
 _RECENT = 0.1  # seconds
@@ -97,7 +97,7 @@ class Feed:
         self._largest = max(packed.weight(), 0.99 * self._largest)
         return packed
 
-    def deal(self) -> Iterator[tuple[int, Items]]:
+    def assign_items(self) -> Iterator[tuple[int, Items]]:
         """What to send to each host. With several, each gets only what it can soon finish."""
         hosts = enumerate(self._ranks_by_host)
         for host, ranks in sorted(hosts, key=lambda each: self._at_host[each[0]] / each[1]):
@@ -136,6 +136,9 @@ class Feed:
     def take(self) -> ItemResult:
         self.taken += 1
         return self._results.pop(self.taken - 1)
+
+    def fail(self, error: BaseException) -> None:
+        self.failure = error
 
     def take_failure(self) -> BaseException:
         """To raise it. Its traceback then holds this, which must no longer hold it."""

@@ -1,5 +1,6 @@
 """Which hosts a call uses. A host is no more than the command that starts its agent."""
 
+import enum
 import os
 import re
 import shlex
@@ -7,10 +8,10 @@ import socket
 import sys
 from typing import NamedTuple
 
-from torchfoo._cluster import environment, network, slurm
+from torchfoo._caller.local import is_env_taken
 from torchfoo._options import Options
-from torchfoo._pickling import scripts
-from torchfoo._world.local import is_env_taken
+from torchfoo._payload.pickling import scripts
+from torchfoo._system import environment, network, slurm
 
 PYTHON_MARK = b"torchfoo-python "
 
@@ -32,14 +33,24 @@ _STEP_OPTIONS = re.compile(
 )
 
 
+class Route(enum.Enum):
+    LOCAL = "local"
+    SSH = "ssh"
+    SLURM = "slurm"
+
+
 class Host(NamedTuple):
     name: str
     command: tuple[str, ...]
-    via: str  # "local", "ssh" or "slurm"
+    via: Route
     same_python: bool
 
+    @property
+    def is_local(self) -> bool:
+        return self.via is Route.LOCAL
+
     def command_environment(self) -> dict[str, str]:
-        if self.via != "slurm":
+        if self.via is not Route.SLURM:
             return dict(os.environ)
         return {  # srun hands its whole environment on
             name: value
@@ -51,14 +62,14 @@ class Host(NamedTuple):
     def variables(self, options: Options) -> dict[str, str]:
         """What ranks on this host get: the caller's variables as they are now, and `env`."""
         callers = environment.unpatched() if is_env_taken(options.env) else os.environ
-        if self.via != "local":
+        if not self.is_local:
             return _with_hash_seed(environment.for_other_hosts(callers) | options.env)
         # If a launcher started the caller, its store isn't these ranks'.
         own = {k: v for k, v in callers.items() if not k.startswith("TORCHELASTIC_")}
         return _with_hash_seed(own | options.env)
 
     def search_path(self) -> list[str]:
-        return scripts.search_path(whole=self.via == "local" and self.same_python)
+        return scripts.search_path(whole=self.is_local and self.same_python)
 
 
 def choose_hosts(options: Options, world_size: int | None) -> list[Host]:
@@ -82,20 +93,20 @@ def choose_hosts(options: Options, world_size: int | None) -> list[Host]:
         names = options.hostnames or (nodes[:1] if options.devices else nodes)
         if options.launcher == "slurm" and (outside := set(names) - set(nodes)):
             raise ValueError(f"hostnames has {min(outside)!r}, which is not in the allocation")
-        return [_host(name, options.launcher, options) for name in names]
+        return [_host(name, Route(options.launcher), options) for name in names]
     if options.launcher == "auto" and options.hostnames:
         return [_host(name, _way_to(name, nodes), options) for name in options.hostnames]
     if options.launcher == "auto" and nodes:
         names = _choose_nodes(nodes, options, world_size)
         if len(names) > 1 or not _is_own_node(names[0]):
-            return [_host(name, "slurm", options) for name in names]
-    return [_host(socket.gethostname(), "local", options)]
+            return [_host(name, Route.SLURM, options) for name in names]
+    return [_host(socket.gethostname(), Route.LOCAL, options)]
 
 
-def _way_to(name: str, nodes: list[str]) -> str:
+def _way_to(name: str, nodes: list[str]) -> Route:
     if name in nodes:
-        return "local" if _is_own_node(name) else "slurm"
-    return "local" if network.is_this_machine(name) else "ssh"
+        return Route.LOCAL if _is_own_node(name) else Route.SLURM
+    return Route.LOCAL if network.is_this_machine(name) else Route.SSH
 
 
 def _gpus_on(node: str) -> int:
@@ -131,13 +142,15 @@ def _choose_nodes(nodes: list[str], options: Options, world_size: int | None) ->
     return nodes[:1]  # too few GPUs, so the ranks will run on the CPU
 
 
-def _host(name: str, via: str, options: Options) -> Host:
+def _host(name: str, via: Route, options: Options) -> Host:
     python = options.python or sys.executable
     python = f"./{python}" if python.startswith("-") else python  # a path, never an option
-    command = [python, "-c", _BOOTSTRAP, "local" if via == "local" else "remote"]
-    if via == "ssh":  # ssh gives its command to a shell
+    command = [python, "-c", _BOOTSTRAP, "local" if via is Route.LOCAL else "remote"]
+    if via is Route.SSH:  # ssh gives its command to a shell
         command = [*options.ssh_command, name, f"exec {shlex.join(command)}"]
-    elif via == "slurm":  # `--whole` leaves out GPUs, and the job's own request may not fit a node
+    elif (
+        via is Route.SLURM
+    ):  # `--whole` leaves out GPUs, and the job's own request may not fit a node
         gpus = [f"--gpus={_gpus_on(name)}"] if _gpus_on(name) else []
         command = [*_SRUN.split(), *gpus, f"--nodelist={name}", "--", *command]
     return Host(name, tuple(command), via, python == sys.executable)

@@ -5,13 +5,20 @@ import os
 
 from torchfoo._caller import services
 from torchfoo._caller.agents import Agents
-from torchfoo._caller.hosts import Host
+from torchfoo._caller.hosts import Host, Route
 from torchfoo._caller.output import terminals
-from torchfoo._cluster import cpu_cores, devices, environment, identity, network
 from torchfoo._errors import debug, name_ranks, warn
-from torchfoo._group import placement, process_group
 from torchfoo._options import Options
 from torchfoo._protocol.messages import Hello, Listen, Listening, RankSetup, Start
+from torchfoo._system import (
+    cpu_cores,
+    devices,
+    environment,
+    identity,
+    network,
+    placement,
+    process_group,
+)
 from torchfoo._watch import waits
 
 
@@ -29,7 +36,7 @@ class Layout:
 
     @property
     def all_here(self) -> bool:
-        return all(host.via == "local" for host in self.hosts)
+        return all(host.is_local for host in self.hosts)
 
     @property
     def is_one_rank(self) -> bool:
@@ -53,14 +60,19 @@ class Layout:
 
     def meeting_point(self, agents: Agents, hellos: list[Hello]) -> Listening:
         request = self.meeting_request()
-        if not (request.address or request.one_host) and self.hosts[0].via == "local":
+        if not (request.address or request.one_host) and self.hosts[0].is_local:
             # The other hosts know where the caller's ssh came from.
             for host, hello in zip(self.hosts, hellos, strict=True):
                 address = hello.caller_address
-                if host.via == "ssh" and address and network.can_listen_on(address):
+                if host.via is Route.SSH and address and network.can_listen_on(address):
                     request = request._replace(address=address)
                     break
         return agents.ask_first(request, Listening)
+
+    def hostnames(self, ranks_by_host: list[int]) -> list[str]:
+        """By rank."""
+        pairs = zip(self.hosts, ranks_by_host, strict=True)
+        return [host.name for host, count in pairs for _ in range(count)]
 
     def gpus_by_host(self, hellos: list[Hello]) -> list[int]:
         return [0 if self.options.on_cpu else hello.gpus for hello in hellos]
@@ -102,7 +114,7 @@ def make_starts(layout: Layout, agents: Agents, restarts: int) -> list[Start]:
             env[environment.AGENT_STORE] = "True"  # as under torchrun
         visible = _claim_gpus(agents, host, gpus[index] if on_gpus else 0, count, options)
         shares = max(count, gpus[index])  # other calls may come for the other GPUs
-        if threads := cpu_cores.per_rank(hello.cores, shares, env, host.via == "local"):
+        if threads := cpu_cores.per_rank(hello.cores, shares, env, host.is_local):
             env["OMP_NUM_THREADS"] = str(threads)
         first, path = sum(plan.workers[:index]), host.search_path()
         places = [
@@ -123,7 +135,7 @@ def make_starts(layout: Layout, agents: Agents, restarts: int) -> list[Start]:
                 grace_period=options.grace_period,
                 threads=threads,
                 env=env | environment.for_rank(place, on_gpus, meeting) | commands_variables,
-                own_host=host.via == "local",
+                own_host=host.is_local,
                 path=path,
                 in_notebook=services.in_notebook(),
                 runs_script=options.is_command,
@@ -135,7 +147,7 @@ def make_starts(layout: Layout, agents: Agents, restarts: int) -> list[Start]:
         ]
         debug(
             "%s (%s, %d GPUs, %d cores) gets %s, on %s over %s, meeting at %s",
-            *(host.name, host.via, hello.gpus, hello.cores),
+            *(host.name, host.via.value, hello.gpus, hello.cores),
             name_ranks(place.rank for place in places),
             f"the GPUs {(visible or [*range(count)])[:count]}" if on_gpus else "the CPU",
             plan.backend,
@@ -162,7 +174,7 @@ def _claim_gpus(
     agents: Agents, host: Host, gpus: int, ranks: int, options: Options
 ) -> list[int] | None:
     """What a host's ranks are to see. Theirs come first, since libraries use `cuda:LOCAL_RANK`."""
-    env, name = host.variables(options), None if host.via == "local" else host.name
+    env, name = host.variables(options), None if host.is_local else host.name
     if options.devices is not None:
         devices.claim(agents, options.devices, ranks, env, name)
         return list(dict.fromkeys(options.devices))

@@ -10,8 +10,8 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
 
-from torchfoo._mirror import log_records
 from torchfoo._options import Options
+from torchfoo._payload.mirror import log_records
 from torchfoo._protocol.messages import Output, RankSetup, Record
 
 _Decoder = codecs.getincrementaldecoder("utf-8")

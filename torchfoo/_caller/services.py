@@ -10,8 +10,7 @@ from typing import Any, NamedTuple
 from torchfoo._caller import sources
 from torchfoo._caller.signals import Interrupted, Signals
 from torchfoo._errors import log
-from torchfoo._mirror.packer import CallPacker
-from torchfoo._private import libraries
+from torchfoo._payload.mirror.packer import CallPacker
 from torchfoo._protocol.messages import (
     Callback,
     Compare,
@@ -24,7 +23,8 @@ from torchfoo._protocol.messages import (
     Request,
     Resumed,
 )
-from torchfoo._world import callbacks
+from torchfoo._rank import callbacks
+from torchfoo._system.private import libraries
 
 _STEP_TIME = 1.0  # a stepping rank keeps its turn this long; its step may need the other ranks
 

@@ -4,12 +4,12 @@ import ctypes
 import os
 import signal
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any, TypeVar
 
-from torchfoo._private import cpython
 from torchfoo._protocol.messages import USER_SIGNALS
+from torchfoo._system.private import cpython
 
 T = TypeVar("T")
 
@@ -70,6 +70,16 @@ class Signals:
             signal.raise_signal(signal.SIGTERM)
         if interrupt:
             raise interrupt
+
+    def take_pending(self) -> Iterator[int]:
+        while self.pending:  # a handler may add to it meanwhile
+            yield self.pending.pop(0)
+
+    def note_interrupt(self, error: BaseException, is_pending: bool) -> None:
+        """Have the call end with `error`. If that `is_pending`, it is handled as Ctrl-C is."""
+        self.interrupt = error
+        if is_pending:
+            self.pending.append(signal.SIGINT)
 
     def take_interrupt(self) -> BaseException | None:
         interrupt, self.interrupt = self.interrupt, None

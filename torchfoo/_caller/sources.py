@@ -6,7 +6,7 @@ from contextlib import suppress
 from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 
-from torchfoo._pickling import scripts
+from torchfoo._payload.pickling import scripts
 from torchfoo._protocol.messages import ListModules, OwnModule
 
 

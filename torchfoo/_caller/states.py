@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from torchfoo._mirror.packer import CallPacker
+from torchfoo._payload.mirror.packer import CallPacker
+from torchfoo._payload.state.originals import Originals, Received
 from torchfoo._protocol.messages import CallMode, Changes, Parcel
-from torchfoo._state.originals import Originals, Received
 
 _STILL_SHARDED = (
     "a sharded tensor hasn't come back, since the ranks' group is gone, or a rank holds no part of "

@@ -1,48 +1,44 @@
-"""Supervising one set of ranks: starting them, following each call, and ending them."""
+"""The caller's event loop: it listens to the agents and to signals, and passes each event on.
 
-import enum
+What it passes them to has three lifetimes: the ranks (`RankSet`), one step (`RunningStep`), and a
+map's turn (`MapTurn`).
+"""
+
 import logging
-import math
 import signal
 from collections.abc import Callable
 from typing import Any
 
-from torchfoo._caller.agents import Agents, refusal
+from torchfoo._caller.agents import refusal
 from torchfoo._caller.connection import Gone
 from torchfoo._caller.feed import Feed
-from torchfoo._caller.layout import Layout, make_starts
+from torchfoo._caller.layout import Layout
+from torchfoo._caller.map_turn import MapTurn
 from torchfoo._caller.output import OutputRelay
+from torchfoo._caller.rank_set import RankSet, State
 from torchfoo._caller.services import Services
 from torchfoo._caller.signals import Interrupted, Signals
-from torchfoo._cluster.clock import Clock
-from torchfoo._errors import LaunchError, debug, log, name_ranks, warn
-from torchfoo._mirror.packer import CallPacker
+from torchfoo._caller.step import RunningStep
+from torchfoo._errors import debug, log, name_ranks, warn
 from torchfoo._options import Options
+from torchfoo._payload.mirror.packer import CallPacker
 from torchfoo._protocol import messages
-from torchfoo._protocol.messages import Exited, Raised, Request, Resumed, Stop
+from torchfoo._protocol.messages import Action, Exited, Raised, Request, Resumed, Stop
 from torchfoo._protocol.progress import Progress
+from torchfoo._system.clock import Clock
 from torchfoo._watch.activity import log_slow_exit
-from torchfoo._watch.diagnosis import SETTLE, Cause, Lost, Reports, diagnose
-from torchfoo._watch.stuck import LeftRunning, Stuck, are_in_step, is_stalled_on_gpu, left_unmatched
+from torchfoo._watch.diagnosis import Cause, Lost, Reports, diagnose
+from torchfoo._watch.stuck import LeftRunning, left_unmatched
 
-TICK = 0.05
-_EVENTS = {
+TICK = 0.05  # seconds
+_LOG_LINES = {
     messages.Running: "rank {m.rank} has started",
     messages.Returned: "rank {m.rank} has returned or yielded",
-    messages.Raised: "rank {m.rank} has raised, at the stage {m.stage}",
+    messages.Raised: "rank {m.rank} has raised, at the stage {m.stage.name}",
     messages.Quit: "rank {m.rank} has called sys.exit",
     messages.Exited: "rank {m.rank} has exited, with the code {m.code}",
     messages.Done: "no rank is left on {host}",
 }
-
-
-class State(enum.Enum):
-    NEW = enum.auto()
-    IDLE = enum.auto()
-    IN_CALL = enum.auto()
-    RECALLING = enum.auto()  # the ranks have been interrupted, and may yet come back to idle
-    ENDING = enum.auto()  # they have been told to exit
-    CLOSED = enum.auto()
 
 
 class Supervisor:
@@ -54,6 +50,8 @@ class Supervisor:
     - After `close` no process is left but warm agents, in whatever state it was called.
     """
 
+    step: RunningStep  # the latest, from the first `begin` on
+
     def __init__(
         self,
         options: Options,
@@ -61,232 +59,204 @@ class Supervisor:
         output: OutputRelay,
         signals: Signals,
         before_callback: Callable[[], None],
+        reusable: bool,
     ) -> None:
-        self.state = State.NEW
-        self.hostnames: list[str] = []  # by rank
-        self.cause: Cause | LaunchError | None = None  # of the last call's failure
-        self.terminated = False  # SIGTERM came, to the caller or to an agent
-        self.aborted = False  # in the last call, unfinished operations were made to fail
-        self.feed: Feed | None = None  # while the ranks work on a map
-        self.gave_up = False  # the last step was a map's, and its last items were interrupted
-        self.agents = Agents(options, signals)
-        self._options, self._output, self._signals = options, output, signals
-        self._services = Services(packer, signals, self.agents.send_to, before_callback)
-        self._fetched: messages.Fetched | None = None
+        self.ranks = RankSet(options, signals)
+        self.map: MapTurn | None = None
+        self.was_terminated = False  # SIGTERM came, to the caller or to an agent
+        self._options = options
         self._packer = packer
-        self._overstayed: set[int] = set()
-        self._cautions: set[str] = set()  # those that have been given
-        self._clock, self._steps, self._interrupts = Clock(), 0, 0
-        self._recalled_at: float | None = None
-        self._described_at = 0.0
-        self._last_progress: dict[int, Progress] = {}
-
-    def start(self, layout: Layout, restarts: int, reusable: bool) -> None:
-        self.agents.start(layout.hosts)
-        self._starts = make_starts(layout, self.agents, restarts)
-        self.setup = self._starts[0].ranks[0]
-        for index, start in enumerate(self._starts):
-            self.agents.send_to(index, start)
-            self.hostnames += [layout.hosts[index].name] * len(start.ranks)
-        self._output.note_ranks([setup for start in self._starts for setup in start.ranks])
-        self._left_running = LeftRunning()
+        self._output = output
+        self._signals = signals
         self._reusable = reusable
-        self.state = State.IDLE
+        self._services = Services(packer, signals, self.ranks.agents.send_to, before_callback)
+        self._clock = Clock()
+        self._left_running = LeftRunning()
+        self._steps_begun = 0
+        self._ctrl_c_count = 0  # in this step
+        self._fetched: messages.Fetched | None = None
+        self._overstayed: set[int] = set()  # the ranks whose exit was cut short
+        self._cautions_given: set[str] = set()
 
     @property
-    def ranks_by_host(self) -> list[int]:
-        return [len(start.ranks) for start in self._starts]
-
-    @property
-    def first_rank(self) -> int:
-        """Of those that this process has started."""
-        return self.setup.rank
+    def is_idle(self) -> bool:
+        return self.ranks.state is State.IDLE
 
     @property
     def can_be_left(self) -> bool:
-        return self.state is State.IDLE or bool(self.feed and self.state is State.IN_CALL)
+        """Whether the ranks can do without the caller's attention."""
+        is_at_map = self.map is not None and self.ranks.state is State.IN_STEP
+        return self.is_idle or is_at_map
 
-    def begin(self, command: messages.Submit | messages.Resume, recall: bool) -> None:
-        """Start one step of a call. With `recall`, a failure needn't end the ranks."""
-        self._reports = Reports(len(self.hostnames), self._clock.now(), self._steps == 0)
-        self._steps += 1
-        self._reports.progress = self._last_progress
-        self.cause, self._recalled_at, self.aborted, self.gave_up = None, None, False, False
-        self._may_recall, self._give_up_at = recall, math.inf
-        self._is_pausing = False
-        how = command.how if isinstance(command, messages.Resume) else "send"
-        self._step = command.mode.number, how
-        if not self._left_running.may_await_all(*self._step):
+    def start(self, layout: Layout, restarts: int) -> None:
+        self.ranks.start(layout, restarts)
+        self._output.note_ranks(self.ranks.setups)
+
+    def begin(
+        self, command: messages.Submit | messages.Resume, may_recall: bool, feed: Feed | None
+    ) -> None:
+        """Start one step: of a map, if there is a `feed`.
+
+        With `may_recall`, a failure needn't end the ranks.
+        """
+        now = self._clock.now()
+        if self._steps_begun:
+            reports = self.step.reports.for_next_step(now)
+        else:
+            reports = Reports(len(self.ranks.hostnames), now, first=True)
+        self._steps_begun += 1
+        number = command.mode.number
+        action = command.action if isinstance(command, messages.Resume) else Action.SEND
+        self.step = RunningStep(self.ranks, reports, self._clock, number, action, may_recall)
+        if feed:
+            self.map = MapTurn(feed, self.ranks.agents, self._clock)
+        if not self._left_running.expects_quiet_gpu(number, action):
             command = command._replace(mode=command.mode._replace(awaits_all=False))
-        self.agents.send(command)
-        self.state = State.IN_CALL
+        self.ranks.begin_step(command)
 
     def follow(self) -> Reports | None:
-        """Wait for the step's end. In a map, return `None` early if it has or wants something."""
-        while self.state in (State.IN_CALL, State.RECALLING):
-            for host, items in self.feed.deal() if self.feed else ():
-                self.agents.send_to(host, items)
-            self._listen(0 if self._map_is_ready() else TICK)
-            if self.state is State.IN_CALL:
+        """Wait for the step's end. In a map, return `None` early if the user has work to do."""
+        while self.ranks.state in (State.IN_STEP, State.RECALLING):
+            if self.map:
+                self.map.send_items()
+            self._listen(0 if self._map_needs_user() else TICK)
+            if self.ranks.state is State.IN_STEP:
                 self._decide()
-            if self.state is State.RECALLING:
-                self._follow_recall()
-            if self._map_is_ready():
+            if self.ranks.state is State.RECALLING:
+                self._services.prompts.clear()  # the ranks that asked have been interrupted
+                self.step.follow_recall()
+            if self._map_needs_user():
                 return None
-        if self.state is State.ENDING:
+        if self.ranks.state is State.ENDING:
             self._await_exits()
         self._output.finish()
-        self._interrupts, self.feed = 0, None
-        # A rank reports only what changes, and nothing at all while it holds the GIL.
-        self._last_progress = {
-            rank: Progress(rank, each.counts, taken_at=each.taken_at)
-            for rank, each in self._reports.progress.items()
-        }
-        return self._reports
+        self._ctrl_c_count = 0
+        self.map = None
+        return self.step.reports
 
-    def _map_is_ready(self) -> bool:
-        if not self.feed or self._is_pausing or self.state is not State.IN_CALL:
+    def _map_needs_user(self) -> bool:
+        return self.map is not None and self.ranks.state is State.IN_STEP and self.map.needs_user
+
+    def _decide(self) -> None:
+        """Whether the step has ended, well or badly."""
+        reports = self.step.reports
+        if reports.all_went_well:
+            self._end_step()
+            return
+        if self._services.prompts.active and not reports.failures:
+            self._services.serve_prompt()
+            reports.restart_clock(self._clock.now())  # a wait for the user is no hang
+            return
+        if self._awaits_earlier_items():
+            return
+        cause = diagnose(reports, self._clock.now(), self.ranks.first)
+        if cause:
+            self._fail(cause)
+        elif self.map and self.map.is_overdue:
+            self.step.abandon()
+        else:
+            self.step.ask_about_stall()
+
+    def _end_step(self) -> None:
+        """Every rank has ended it well, but one may have left an operation unmatched."""
+        step = self.step
+        ends = [outcome.progress for outcome in step.reports.outcomes.values()]
+        unmatched = left_unmatched(ends, self._reusable)
+        has_yielded = bool(step.reports.yielded)
+        stuck = self._left_running.check(step.call_number, step.action, has_yielded, unmatched)
+        if stuck:
+            self._fail(stuck)
+        else:
+            self.ranks.end_step()
+
+    def _awaits_earlier_items(self) -> bool:
+        """A map's results up to a dead rank's item are still given, if they can still come."""
+        if not self.map:
             return False
-        return self.feed.has_result or self.feed.wants_items or self.feed.is_finished
+        reports = self.step.reports
+        if reports.outcomes or self._services.prompts.active or isinstance(reports.death, Lost):
+            return False
+        return self.map.feed.awaits_earlier_items
 
-    def pause_map(self, for_good: bool) -> None:
-        """Have its step end. Items that nobody wants any more are interrupted, if they are slow."""
-        self.agents.send(messages.Pause())
-        self._is_pausing = True
-        self._give_up_at = self._clock.now() + (SETTLE if for_good else math.inf)
+    def _fail(self, cause: Cause) -> None:
+        self.step.fail(cause)
+
+    def forget_cause(self) -> None:
+        if self._steps_begun:
+            self.step.forget_cause()
 
     def notice_death(self) -> Cause | None:
         """Between calls, and without waiting. Unless they work on a map, the other ranks end."""
         self._listen(0)
-        if self.state is State.IDLE and self._reports.death:
-            self._end(Stop(signal.SIGTERM))
-        return self._reports.death
+        death = self.step.reports.death
+        if death and self.is_idle:
+            self.ranks.terminate()
+        return death
 
     def fetch(self, request: messages.Fetch) -> messages.Fetched | None:
         """For idle ranks. If they fail at it, or are stopped, they end."""
         self._fetched = None
-        self.agents.send(request)
-        while self.state is State.IDLE and not (self._fetched or self._reports.death):
+        self.ranks.agents.send(request)
+        while self.is_idle and not (self._fetched or self.step.reports.death):
             self._listen()
-        fetched, self._fetched = self._fetched, None
+        fetched = self._fetched
+        self._fetched = None
         # A rank that has failed to gather leaves the others waiting for it.
         is_broken = fetched is None or (fetched.error and request.gathers)
-        if is_broken and self.state is State.IDLE:
-            self._end(Stop(signal.SIGTERM))
-        if self.state is State.ENDING:
+        if is_broken and self.is_idle:
+            self.ranks.terminate()
+        if self.ranks.state is State.ENDING:
             self._await_exits()
         return fetched
 
     def reset_group_if_broken(self) -> bool:
-        """For idle ranks. Their next step makes a new one."""
-        if broken := self._is_group_broken():
-            self.aborted = True
-            self._left_running.forget()
-            debug("giving up the group")
-            self.agents.send(messages.ResetGroup())
-        return broken
+        """For idle ranks. Their next step makes a new one. Returns whether it was broken."""
+        if not self._is_group_broken():
+            return False
+        debug("giving up the group")
+        self.step.note_abort()
+        self._left_running.forget()
+        self.ranks.agents.send(messages.ResetGroup())
+        return True
 
     def _is_group_broken(self) -> bool:
-        if self._recalled_at is None:
-            return self._left_running.abandoned
-        failed = self.aborted or self._reports.has_knock_on
-        return failed or not are_in_step(self._reports.progress.values())
+        if self.step.was_recalled:
+            return self.step.has_broken_group
+        return self._left_running.abandoned
 
     def close(self, after_failure: bool = False) -> None:
         try:
-            if self.state is State.IDLE and after_failure:
-                self._end(Stop(signal.SIGTERM))
+            if self.is_idle and after_failure:
+                self.ranks.terminate()
                 self._await_exits()
-            elif self.state is State.IDLE:
-                self._end(messages.Close())
+            elif self.is_idle:
+                self.ranks.end(messages.Close())
                 self._await_slow_exits()
         finally:
-            self.state = State.CLOSED
-            self.agents.close()
-
-    def _decide(self) -> None:
-        reports = self._reports
-        if reports.all_went_well:
-            ends = [outcome.progress for outcome in reports.outcomes.values()]
-            found = left_unmatched(ends, self._reusable)
-            if stuck := self._left_running.check(*self._step, bool(reports.yielded), found):
-                self._fail(stuck)
-            else:
-                self.state = State.IDLE
-        elif self._services.prompts.active and not reports.failures:
-            self._services.serve_prompt()
-            reports.clock_from = self._clock.now()
-        elif self._awaits_earlier_items():
-            pass
-        elif cause := diagnose(reports, self._clock.now(), self.setup):
-            self._fail(cause)
-        elif self._clock.now() > self._give_up_at:
-            self._recall(stacks=False)
-            self.gave_up = True
-        elif self._clock.now() > self._described_at + 0.5:
-            self._described_at = self._clock.now()
-            if is_stalled_on_gpu(reports.progress.values(), reports.progress):
-                self.agents.send(messages.Describe())
-
-    def _awaits_earlier_items(self) -> bool:
-        """A map's results up to a dead rank's item are still given, if they can still come."""
-        reports = self._reports
-        stopped = reports.outcomes or self._services.prompts.active or type(reports.death) is Lost
-        return bool(self.feed and not stopped and self.feed.awaits_earlier_items)
-
-    def _fail(self, cause: Cause) -> None:
-        self.cause, stacks = cause, isinstance(cause, Stuck)
-        if self._may_recall and not self._reports.death:
-            self._recall(stacks)
-        else:
-            self._end(Stop(signal.SIGTERM, stacks))
-
-    def _recall(self, stacks: bool) -> None:
-        self.state, self._recalled_at = State.RECALLING, self._clock.now()
-        self._services.prompts.clear()
-        if not self._reports.all_reported:
-            debug("interrupting the ranks")
-            self.agents.send(messages.Interrupt(stacks))
-
-    def _follow_recall(self) -> None:
-        reports, grace_period = self._reports, self._options.grace_period
-        waited = self._clock.now() - (self._recalled_at or 0)
-        if reports.death:
-            self._end(Stop(signal.SIGTERM))
-        elif reports.all_reported:
-            self.state = State.IDLE
-        elif self.gave_up:
-            pass  # a mere `break` mustn't cost the ranks their lives, however long an item takes
-        elif waited > grace_period:
-            self._end(Stop(signal.SIGKILL, spare_idle=True))
-        elif not self.aborted and (reports.all_blocked or waited > grace_period * 0.8):
-            self.aborted = True  # a rank that waits in a collective can't notice a signal
-            debug("aborting the ranks' unfinished operations")
-            self.agents.send(messages.Abort())
-
-    def _end(self, order: Stop | messages.Close) -> None:
-        debug("ending the ranks: %s", order)
-        self.state = State.ENDING
-        self.agents.send(order)
+            self.ranks.close()
 
     def _await_exits(self) -> None:
-        while not self.agents.all_done:
+        while not self.ranks.agents.all_done:
             self._listen()
         self._output.finish()
 
     def _await_slow_exits(self) -> None:
+        """The ranks' threads and exit hooks may take their time, and the user is told of that."""
+        agents = self.ranks.agents
+        exits = self.step.reports.exits
+        own_ranks = {setup.rank for setup in self.ranks.setups}
         slow_from = self._clock.now() + self._options.grace_period + 2
-        while not self.agents.all_done and self._clock.now() < slow_from:
+        while not agents.all_done and self._clock.now() < slow_from:
             self._listen()
-        # Under fan-out, other hosts' ranks have a supervisor of their own.
-        own = {setup.rank for start in self._starts for setup in start.ranks}
-        working = own - self._reports.exits.keys() - self._overstayed
-        if working and not self.agents.all_done:
-            log_slow_exit(working, self.setup.timeout)
+        still_working = own_ranks - exits.keys() - self._overstayed
+        if still_working and not agents.all_done:
+            log_slow_exit(still_working, self.ranks.first.timeout)
         self._await_exits()
-        exits = self._reports.exits
-        died = [rank for rank in own - self._overstayed if rank not in exits or exits[rank].code]
-        if died and not (self._signals.interrupt or self.terminated):
+
+        exited_well = {rank for rank, each in exits.items() if each.code == 0}
+        died = own_ranks - exited_well - self._overstayed
+        was_stopped = self._signals.interrupt or self.was_terminated
+        if died and not was_stopped:
             warn(
                 f"{name_ranks(died)} returned, but died before finishing its exit; what its "
                 "threads and exit hooks were writing may be incomplete"
@@ -298,97 +268,108 @@ class Supervisor:
             )
 
     def _listen(self, timeout: float = TICK) -> None:
-        while self._signals.pending:
-            self._on_signal(self._signals.pending.pop(0))
-        for host, message in self.agents.poll(timeout):
+        for number in self._signals.take_pending():
+            self._on_signal(number)
+        for host, message in self.ranks.agents.poll(timeout):
             self._on_message(host, message)
         self._output.tick()
 
     def _on_signal(self, number: int) -> None:
         if number in messages.USER_SIGNALS:
-            self.agents.send(messages.Forward(number))
+            self.ranks.agents.send(messages.Forward(number))
         elif number == signal.SIGTERM:
-            self.terminated = True
-            self._end(Stop(signal.SIGTERM))
+            self.was_terminated = True
+            self.ranks.terminate()
         else:
             self._on_ctrl_c()
 
     def _on_ctrl_c(self) -> None:
-        self._interrupts += 1
-        if self._interrupts > 2:  # not even a kill was answered
+        """The first interrupts the ranks, the second kills them, and the third leaves them."""
+        self._ctrl_c_count += 1
+        if self._ctrl_c_count > 2:
             raise Interrupted
-        if self._interrupts == 2:
-            self._end(Stop(signal.SIGKILL))
-        elif self.state is State.IN_CALL and not self._reports.starting:
-            self._recall(stacks=True)
-        elif self.gave_up:
-            self.gave_up, self._recalled_at = False, self._clock.now()
-        elif self.state is not State.RECALLING:
-            self._end(Stop(signal.SIGINT, stacks=True))
+        if self._ctrl_c_count == 2:
+            self.ranks.end(Stop(signal.SIGKILL))
+        elif self.ranks.state is State.IN_STEP and not self.step.reports.starting:
+            self.step.recall(wants_stacks=True)
+        elif self.step.is_abandoned:
+            self.step.start_grace_period()
+        elif self.ranks.state is not State.RECALLING:
+            self.ranks.end(Stop(signal.SIGINT, stacks=True))
 
     def _on_message(self, host: int, message: Any) -> None:
-        connection = self.agents.connections[host]
-        if log.isEnabledFor(logging.DEBUG) and type(message) in _EVENTS:
-            debug("%s", _EVENTS[type(message)].format(m=message, host=connection.host.name))
+        connection = self.ranks.agents.connections[host]
+        if log.isEnabledFor(logging.DEBUG) and type(message) in _LOG_LINES:
+            debug("%s", _LOG_LINES[type(message)].format(m=message, host=connection.host.name))
         match message:
-            case messages.Answer() | messages.Unanswered() if self.feed:
-                return self.feed.note(host, message)
+            case messages.Answer() | messages.Unanswered():
+                if self.map:
+                    self.map.feed.note(host, message)
             case messages.Output():
-                return self._output.output(message)
+                self._output.output(message)
             case messages.Record():
-                return self._output.record(message)
+                self._output.record(message)
             case Request():
-                return self._serve(host, message)
-            case messages.Fetched():
-                self._fetched = self._fetched or message
-                return None
+                self._serve(host, message)
             case Resumed():
                 self._services.prompts.resumed(message)
-            case Raised():
-                self._output.keep(message.rank, message.traceback + "\n")
-            case messages.Stack():
-                self._output.keep(message.rank, message.dump)
-            case Exited(rank, 0) if self._is_a_scripts_end(rank):
-                last = self._reports.progress.get(rank, Progress(rank))
-                last = Progress(rank, last.counts, taken_at=last.taken_at)
-                self._note(messages.Returned(rank, last, messages.Effects(), None, False))
-                return self._reports.note(message, self._clock.now(), our_doing=True)
-            case Exited():
-                message = message._replace(stderr=connection.stderr)
-            case messages.Caution(text) if text not in self._cautions:
-                self._cautions.add(text)
-                self._warn(text)
-            case messages.Overstayed(rank):
-                self._overstayed.add(rank)
+            case messages.Fetched():
+                self._fetched = self._fetched or message
+            case messages.Caution():
+                self._give_caution(message.text)
+            case messages.Overstayed():
+                self._overstayed.add(message.rank)
             case messages.Terminated():
                 self._on_signal(signal.SIGTERM)
-            # Under torchrun, the ranks' exits come ahead of the reason for them.
-            case messages.Refused() if self.state is State.IN_CALL or type(self.cause) is Exited:
-                self.cause = refusal(connection, message)
-                self._end(Stop(signal.SIGKILL))
+            case messages.Refused():
+                # Under torchrun, the ranks' exits come ahead of the reason for them.
+                if self.ranks.state is State.IN_STEP or isinstance(self.step.cause, Exited):
+                    self.step.fail_to_start(refusal(connection, message))
+            case Raised():
+                self._output.keep(message.rank, message.traceback + "\n")
+                self._note(message)
+            case messages.Stack():
+                self._output.keep(message.rank, message.dump)
+                self._note(message)
+            case Exited() if self._is_a_scripts_end(message):
+                self._note_scripts_end(message)
+            case Exited():
+                self._note(message._replace(stderr=connection.stderr))
             case Gone():
-                first_rank = self._starts[host].ranks[0].rank
-                message = Lost(first_rank, connection.process.returncode, message.reason)
-        self._note(message)
+                rank = self.ranks.first_on(host).rank
+                self._note(Lost(rank, connection.process.returncode, message.reason))
+            case _:
+                self._note(message)
 
-    def _is_a_scripts_end(self, rank: int) -> bool:
-        """torchrun counts `os._exit(0)` as a success. But as a launcher it hides the real code."""
-        has_code = self._options.is_command and self._options.launcher != "torchrun"
-        return has_code and rank in self._reports.running - self._reports.outcomes.keys()
+    def _note(self, event: Any) -> None:
+        self.step.note(event)
 
-    def _warn(self, text: str) -> None:
+    def _is_a_scripts_end(self, exited: Exited) -> bool:
+        """torchrun counts a script's `os._exit(0)` as a success."""
+        is_code_known = self._options.launcher != "torchrun"  # which hides it from the agent
+        if not (self._options.is_command and is_code_known and exited.code == 0):
+            return False
+        reports = self.step.reports
+        return exited.rank in reports.running and exited.rank not in reports.outcomes
+
+    def _note_scripts_end(self, exited: Exited) -> None:
+        last = self.step.reports.progress.get(exited.rank, Progress(exited.rank))
+        effects = messages.Effects()
+        self._note(messages.Returned(exited.rank, last.counts_alone(), effects, None, False))
+        self.step.note(exited, is_expected=True)
+
+    def _give_caution(self, text: str) -> None:
+        if text in self._cautions_given:
+            return
+        self._cautions_given.add(text)
         try:
             warn(text)
         except Warning as error:  # the user's filter raised it, so end the call as Ctrl-C does
-            self._signals.interrupt = error
-            self._signals.pending.append(signal.SIGINT)
-
-    def _note(self, message: Any) -> None:
-        # Once the ranks have been interrupted, what befalls them is our doing.
-        self._reports.note(message, self._clock.now(), our_doing=self.state is not State.IN_CALL)
+            self._signals.note_interrupt(error, is_pending=True)
 
     def _serve(self, host: int, request: Request) -> None:
         began = self._clock.now()
         self._services.serve(host, request)
-        if self._clock.now() - began > 1:  # the caller kept the ranks waiting, and no rank did
-            self._reports.clock_from = self._clock.now()
+        ended = self._clock.now()
+        if ended - began > 1:  # the caller kept the ranks waiting, and no rank did
+            self.step.reports.restart_clock(ended)

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import torch.distributed as dist
 
-from torchfoo._protocol.progress import Collective, Progress, Wait
+from torchfoo._protocol.progress import Collective, Progress, StepEnd, Wait
 
 _MALFORMED = (ValueError, TypeError, KeyError)
 _STALLED = " stalled"  # at the end of the judge's token
@@ -61,6 +61,8 @@ class Board:
         if posted != self._posted:
             self._posted = posted
             fields = dataclasses.asdict(posted.progress)
+            if posted.progress.awaits_gpu:
+                fields["awaits_gpu"] = posted.progress.awaits_gpu.value
             text = json.dumps([posted.meeting, fields], default=list)  # for a range of ranks
             self._store.set(f"progress/{self._rank}", text)
 
@@ -104,4 +106,6 @@ def _parse_progress(text: bytes) -> Posted:
         Collective(tuple(place), tuple(signature), *rest)
         for place, signature, *rest in fields["collectives"]
     )
+    if fields["awaits_gpu"]:
+        fields["awaits_gpu"] = StepEnd(fields["awaits_gpu"])
     return Posted(meeting, Progress(**fields))

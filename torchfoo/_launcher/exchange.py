@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
-from torchfoo._group.signing import bare_gloo_group
-from torchfoo._helpers.transfer import broadcast_bytes
 from torchfoo._launcher.peers import Peers
 from torchfoo._protocol.messages import Effects, Outcome, Returned
 from torchfoo._protocol.progress import Progress
+from torchfoo._system.signing import bare_gloo_group
+from torchfoo._train.collectives.transfer import broadcast_bytes
 from torchfoo._watch import stuck
 
 _THROUGH_STORE = 1 << 20  # bytes, of all ranks' outcomes together

@@ -9,17 +9,19 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from torchfoo._caller.agents import Agents
+from torchfoo._caller.conclusion import cannot_unpickle
 from torchfoo._caller.hosts import choose_hosts
 from torchfoo._caller.layout import Layout
+from torchfoo._caller.rank_set import State
 from torchfoo._caller.signals import Interrupted
-from torchfoo._caller.supervisor import TICK, State, Supervisor
+from torchfoo._caller.supervisor import TICK, Supervisor
 from torchfoo._caller.world import SupervisedWorld
-from torchfoo._cluster import network
 from torchfoo._errors import LaunchError, summarize
-from torchfoo._helpers.helpers import get_restart_count
 from torchfoo._launcher.other_hosts import OtherHosts
 from torchfoo._options import Options
-from torchfoo._pickling.parcel import freeze
+from torchfoo._payload.call import Call
+from torchfoo._payload.pickling.parcel import freeze
+from torchfoo._payload.state.originals import Originals
 from torchfoo._protocol import messages
 from torchfoo._protocol.messages import (
     Effects,
@@ -34,13 +36,13 @@ from torchfoo._protocol.messages import (
     Returned,
     Running,
     Stack,
+    Stage,
 )
 from torchfoo._protocol.progress import Progress
-from torchfoo._state.originals import Originals
+from torchfoo._system import network
+from torchfoo._train.place import get_restart_count
 from torchfoo._watch.diagnosis import Cause, Lost, Reports
 from torchfoo._watch.stuck import Stuck
-from torchfoo._world.conclusion import cannot_unpickle
-from torchfoo._world.invocation import Call
 
 _PROGRESS_EVERY = 0.5  # seconds
 _FIRST_PAUSE = 0.0005  # seconds before asking the store for the other hosts' outcomes
@@ -81,6 +83,10 @@ class FanOutLayout(Layout):
         own = None if self.others.index else agents.ask_first(self.meeting_request(), Listening)
         return Listening(self.others.address, self.others.gather(own)[0].port)
 
+    def hostnames(self, ranks_by_host: list[int]) -> list[str]:
+        pairs = zip(self.others.processes, self.others.workers, strict=True)
+        return [process.host for process, count in pairs for _ in range(count)]
+
     def gpus_by_host(self, hellos: list[Hello]) -> list[int]:
         return [process.gpus for process in self.others.processes]
 
@@ -88,7 +94,7 @@ class FanOutLayout(Layout):
 class _FanOutSupervisor(Supervisor):
     """Hosts may be a step apart, so events travel with their restart's and their step's number."""
 
-    def start(self, layout: Layout, restarts: int, reusable: bool) -> None:
+    def start(self, layout: Layout, restarts: int) -> None:
         assert isinstance(layout, FanOutLayout)
         self._others: OtherHosts = layout.others
         self._restarts = restarts
@@ -96,14 +102,12 @@ class _FanOutSupervisor(Supervisor):
         self._progress: dict[int, Progress] = {}  # the latest, until it is sent
         self._sent_at = 0.0
         self._pause = TICK
-        super().start(layout, restarts, reusable)
-        hosts = zip(self._others.processes, self._others.workers, strict=True)
-        self.hostnames = [process.host for process, count in hosts for _ in range(count)]
+        super().start(layout, restarts)
 
     def follow(self) -> Reports | None:
         self._lost: set[int] = set()
         reports = super().follow()
-        if reports and (isinstance(self.cause, Stuck) or self._signals.interrupt):
+        if reports and (isinstance(self.step.cause, Stuck) or self._signals.interrupt):
             self._await_stacks(reports)
         return reports
 
@@ -118,7 +122,7 @@ class _FanOutSupervisor(Supervisor):
     def _is_group_broken(self) -> bool:
         """All hosts must agree. They have the same outcomes, and so all vote or none does."""
         own = super()._is_group_broken()
-        if self._reports.all_went_well and not self._reports.saw_sigint:
+        if self.step.reports.all_went_well and not self.step.reports.saw_sigint:
             return own
         with suppress(LaunchError):  # a host is gone, as the next call will say
             return any(self._others.gather(own))
@@ -131,7 +135,7 @@ class _FanOutSupervisor(Supervisor):
             except Exception as error:  # so that every host fails alike
                 text = summarize(cannot_unpickle(message.rank, error))
                 message = Raised(
-                    message.rank, message.progress, Effects(), "result", text, text, None
+                    message.rank, message.progress, Effects(), Stage.RESULT, text, text, None
                 )
                 self._outbox.append(message)
             self._pause = _FIRST_PAUSE
@@ -179,30 +183,42 @@ class _FanOutSupervisor(Supervisor):
 
     def _send(self) -> None:
         events = [*self._progress.values(), *self._outbox]
-        self._others.write(_Batch((self._restarts, self._steps), events))
+        self._others.write(_Batch(self._place(), events))
         self._progress, self._outbox, self._sent_at = {}, [], time.monotonic()
 
+    def _place(self) -> tuple[int, int]:
+        return self._restarts, self._steps_begun
+
     def _receive(self) -> None:
-        others, now = self._others, (self._restarts, self._steps)
+        others = self._others
         others.read()
-        due = [batch for batch in others.inbox if batch.step <= now]
-        others.inbox = [batch for batch in others.inbox if batch.step > now]
-        for step, events in due:
-            for event in events:
+        now = self._place()
+        for batch in others.take_messages(lambda batch: batch.step <= now):
+            for event in batch.events:
                 is_death = isinstance(event, Exited | Lost)  # which lasts beyond its step
-                if step == now and isinstance(event, _Diagnosed):
-                    if self.state is State.IN_CALL:
-                        super()._fail(event.cause)
-                elif step == now and isinstance(event, _CtrlC):
-                    if self.state is State.IN_CALL and not self._signals.interrupt:
-                        self._signals.interrupt = KeyboardInterrupt()
-                        self._recall(stacks=True)
-                elif step == now or (is_death and step[0] == self._restarts):
-                    super()._note(event)
-        if not others.inbox:  # a host that has left after a later step has done its part in this
-            for index in others.gone.keys() - self._lost:
-                self._lost.add(index)
-                super()._note(Lost(sum(others.workers[:index]), 1, others.gone[index]))
+                if batch.step == now:
+                    self._on_other_hosts_event(event)
+                elif is_death and batch.step[0] == self._restarts:
+                    self.step.note(event)
+        if others.has_messages:  # a host that has left after a later step has done its part in this
+            return
+        for index in others.gone.keys() - self._lost:
+            self._lost.add(index)
+            first_rank = sum(others.workers[:index])
+            self.step.note(Lost(first_rank, 1, others.gone[index]))
+
+    def _on_other_hosts_event(self, event: Any) -> None:
+        is_running = self.ranks.state is State.IN_STEP
+        match event:
+            case _Diagnosed():
+                if is_running:
+                    self.step.fail(event.cause)
+            case _CtrlC():
+                if is_running and not self._signals.interrupt:
+                    self._signals.note_interrupt(KeyboardInterrupt(), is_pending=False)
+                    self.step.recall(wants_stacks=True)
+            case _:
+                self.step.note(event)
 
 
 class FanOutWorld(SupervisedWorld):

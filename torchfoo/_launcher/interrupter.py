@@ -5,7 +5,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from torchfoo._group import process_group
+from torchfoo._system import process_group
 
 
 class Interrupter:

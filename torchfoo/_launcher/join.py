@@ -11,31 +11,38 @@ from typing import Any
 import torch
 
 from torchfoo import _imports
-from torchfoo._cluster import cpu_cores, devices, environment
-from torchfoo._cluster.clock import Clock
-from torchfoo._cluster.identity import LauncherRank
+from torchfoo._caller.conclusion import conclude
+from torchfoo._caller.interface import REMADE, UNSURE, Failure, Step, World, with_processes
 from torchfoo._errors import WorkerError, WorkerStuckError, debug, tell, warn
-from torchfoo._group import placement, process_group, signing
-from torchfoo._helpers.transfer import carrier
 from torchfoo._launcher import rendezvous, returned
 from torchfoo._launcher.exchange import Ending, Exchange
 from torchfoo._launcher.peers import Peers
 from torchfoo._options import Options
-from torchfoo._pickling.parcel import freeze
-from torchfoo._private import pytorch
-from torchfoo._protocol.messages import CallMode, Effects, Outcome, Parcel, Quit, Raised, Returned
-from torchfoo._protocol.progress import Progress
+from torchfoo._payload.call import Call
+from torchfoo._payload.pickling.parcel import freeze
+from torchfoo._protocol.messages import (
+    Action,
+    CallMode,
+    Effects,
+    Outcome,
+    Parcel,
+    Quit,
+    Raised,
+    Returned,
+    Stage,
+)
+from torchfoo._protocol.progress import Progress, StepEnd
+from torchfoo._rank.errors import describe_error
+from torchfoo._rank.invocation import Invocation, take_paused
+from torchfoo._system import cpu_cores, devices, environment, placement, process_group, signing
+from torchfoo._system.clock import Clock
+from torchfoo._system.identity import LauncherRank
+from torchfoo._system.private import pytorch
+from torchfoo._train.collectives.transfer import carrier
 from torchfoo._watch import operations, waits
 from torchfoo._watch.activity import log_slow_exit, users_threads
 from torchfoo._watch.diagnosis import Reports, is_knock_on
-from torchfoo._watch.stuck import (
-    LeftRunning,
-    Stuck,
-    find_uneven_yield,
-)
-from torchfoo._world.conclusion import conclude, describe_error
-from torchfoo._world.interface import REMADE, UNSURE, Failure, Step, World, with_processes
-from torchfoo._world.invocation import Call, Invocation, take_paused
+from torchfoo._watch.stuck import LeftRunning, Stuck, find_uneven_yield
 
 
 class LauncherWorld(World):
@@ -55,7 +62,7 @@ class LauncherWorld(World):
         self._tracks_collectives = False
         with_processes.add(self)
 
-    def submit(self, call: Call, mode: CallMode) -> Step:
+    def run_call(self, call: Call, mode: CallMode) -> Step:
         if self._peers is None:
             self._start()
         elif not process_group.is_distributed():
@@ -63,20 +70,20 @@ class LauncherWorld(World):
         if mode.streams and not self._tracks_collectives:
             self._undo.enter_context(operations.tracking_collectives())
             self._tracks_collectives = True
-        return self._step(Invocation(call, mode), "send", None)
+        return self._step(Invocation(call, mode), Action.SEND, None)
 
-    def resume(self, mode: CallMode, how: str, value: Any) -> Step:
-        return self._step(take_paused(mode), how, value)
+    def resume(self, mode: CallMode, action: Action, value: Any) -> Step:
+        return self._step(take_paused(mode), action, value)
 
-    def _step(self, running: Invocation, how: str, sent: Any) -> Step:
+    def _step(self, running: Invocation, action: Action, sent: Any) -> Step:
         """Run this rank's part, learn how every rank's has ended, and conclude as they all do."""
         peers = self._peers
         assert peers
         # These hold unless all ranks come to the meeting below.
         self._failed, self.ended = True, "a call failed, and some rank didn't come back to idle"
-        outcome, error = self._run(peers, running, how, sent)
+        outcome, error = self._run(peers, running, action, sent)
         try:
-            return self._conclude(peers, running, how, outcome, error)
+            return self._conclude(peers, running, action, outcome, error)
         finally:
             del error  # its traceback holds this frame
 
@@ -84,7 +91,7 @@ class LauncherWorld(World):
         self,
         peers: Peers,
         running: Invocation,
-        how: str,
+        action: Action,
         outcome: Outcome,
         error: BaseException | None,
     ) -> Step:
@@ -100,7 +107,7 @@ class LauncherWorld(World):
         reports = Reports(len(ending.outcomes), 0, first=False)
         for each in ending.outcomes:
             reports.note(each, 0, our_doing=each.rank != rank or peers.interrupter.has_interrupted)
-        cause = self._cause(peers, reports, ending, running.mode.number, how)
+        cause = self._cause(peers, reports, ending, running.mode.number, action)
         is_own = cause.rank == rank if isinstance(cause, Raised) else not cause and error
         unpack = functools.partial(returned.unpack, running=running, rank=rank)
         step = conclude(reports, error if is_own else cause, peers.hosts, unpack)
@@ -111,25 +118,30 @@ class LauncherWorld(World):
         return step
 
     def _run(
-        self, peers: Peers, running: Invocation, how: str, sent: Any
+        self, peers: Peers, running: Invocation, action: Action, sent: Any
     ) -> tuple[Outcome, BaseException | None]:
         """How the step has ended in this rank, and its exception."""
-        rank, awaits_all = self._me.rank, self._left_running.may_await_all(running.mode.number, how)
+        rank, awaits_all = (
+            self._me.rank,
+            self._left_running.expects_quiet_gpu(running.mode.number, action),
+        )
         progress = Progress(rank)  # taken later
         try:
             with peers.interrupter.allowed() if self._reusable else nullcontext():
                 try:
-                    yielded, value = running.step(how, sent)
+                    yielded, value = running.step(action, sent)
                 except SystemExit as error:
                     if error.code:
                         raise
-                    waits.await_gpu("returned", awaits_all)
+                    waits.await_gpu(StepEnd.RETURNED, awaits_all)
                     return Quit(rank, progress, Effects(), 0), error
-                waits.await_gpu("yielded" if yielded else "returned", awaits_all and not yielded)
+                waits.await_gpu(
+                    StepEnd.YIELDED if yielded else StepEnd.RETURNED, awaits_all and not yielded
+                )
             parcel = returned.pack(value, running, rank)
             return Returned(rank, progress, Effects(), parcel, yielded), None
         except BaseException as error:
-            raised = describe_error(rank, error, "call", quickly=True)
+            raised = describe_error(rank, error, Stage.CALL, quickly=True)
             text = f"raised {raised.summary[:2000]}"
             if not self._reusable:
                 first = peers.announce(rank, text)
@@ -145,7 +157,7 @@ class LauncherWorld(World):
             return raised, error
 
     def _cause(
-        self, peers: Peers, reports: Reports, ending: Ending, number: int, how: str
+        self, peers: Peers, reports: Reports, ending: Ending, number: int, action: Action
     ) -> Raised | Stuck | WorkerError | None:
         """Why the step has failed, if it has. Every process comes to the same answer."""
         if reports.raised:
@@ -156,7 +168,7 @@ class LauncherWorld(World):
             return first or reports.raised[min(reports.raised)]
         uneven = find_uneven_yield(reports.yielded, reports.world_size)
         return uneven or self._left_running.check(
-            number, how, bool(reports.yielded), ending.unmatched
+            number, action, bool(reports.yielded), ending.unmatched
         )
 
     def _remake_group(self) -> list[str]:

@@ -8,9 +8,9 @@ from contextlib import ExitStack, suppress
 
 import torch.distributed as dist
 
-from torchfoo._cluster import network
 from torchfoo._errors import LaunchError
 from torchfoo._protocol.channel import wait
+from torchfoo._system import network
 
 _CONNECTING_TIME = 3.0
 

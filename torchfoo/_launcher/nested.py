@@ -3,13 +3,13 @@
 import socket
 from typing import Any
 
-from torchfoo._helpers.collectives import all_gather
-from torchfoo._pickling.parcel import freeze, thaw
-from torchfoo._protocol.messages import CallMode
-from torchfoo._world import invocation
-from torchfoo._world.interface import Failure, Step, World
-from torchfoo._world.invocation import Call
-from torchfoo._world.local import LocalWorld
+from torchfoo._caller.interface import Failure, Step, World
+from torchfoo._caller.local import LocalWorld
+from torchfoo._payload.call import Call, is_running
+from torchfoo._payload.pickling.parcel import freeze, thaw
+from torchfoo._protocol.messages import Action, CallMode
+from torchfoo._rank import invocation
+from torchfoo._train.collectives.basic import all_gather
 
 
 class NestedWorld(LocalWorld):
@@ -18,9 +18,9 @@ class NestedWorld(LocalWorld):
     def __init__(self) -> None:
         super().__init__({})
 
-    def _step(self, running: invocation.Invocation, how: str, value: Any) -> Step:
-        step = super()._step(running, how, value)
-        if isinstance(step, Failure) or not running.mode.gather or how == "close":
+    def _step(self, running: invocation.Invocation, action: Action, value: Any) -> Step:
+        step = super()._step(running, action, value)
+        if isinstance(step, Failure) or not running.mode.gather or action is Action.CLOSE:
             return step
         pairs = all_gather((freeze(step.values[0]), socket.gethostname()))
         return type(step)([thaw(data) for data, _ in pairs], [host for _, host in pairs])
@@ -42,7 +42,7 @@ class SharedLauncherWorld(World):
     @classmethod
     def another(cls) -> World | None:
         """A new hold on the open world, unless this call comes from inside one of its functions."""
-        return cls(cls._holds[-1]._world) if cls._holds and not invocation.is_running() else None
+        return cls(cls._holds[-1]._world) if cls._holds and not is_running() else None
 
     @property
     def ended(self) -> str | None:  # type: ignore[override]
@@ -55,11 +55,11 @@ class SharedLauncherWorld(World):
     def has_ended(self) -> bool:
         return bool(self.ended) or self._world.has_ended()
 
-    def submit(self, call: Call, mode: CallMode) -> Step:
-        return self._world.submit(call, mode)
+    def run_call(self, call: Call, mode: CallMode) -> Step:
+        return self._world.run_call(call, mode)
 
-    def resume(self, mode: CallMode, how: str, value: Any) -> Step:
-        return self._world.resume(mode, how, value)
+    def resume(self, mode: CallMode, action: Action, value: Any) -> Step:
+        return self._world.resume(mode, action, value)
 
     def close(self) -> None:
         if self in self._holds:

@@ -5,21 +5,21 @@ import os
 import socket
 import time
 from collections import Counter
+from collections.abc import Callable
 from contextlib import suppress
 from datetime import timedelta
 from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
-from torchfoo._cluster import devices, environment, identity, network
-from torchfoo._cluster.identity import LauncherRank
 from torchfoo._errors import LaunchError, WorkerError
-from torchfoo._group import process_group, signing
-from torchfoo._group.meeting import Roster, interface_variables, open_store
-from torchfoo._group.placement import RankLocation
 from torchfoo._launcher import rendezvous
 from torchfoo._launcher.peers import Peers
 from torchfoo._options import Options
+from torchfoo._system import devices, environment, identity, network, process_group, signing
+from torchfoo._system.identity import LauncherRank
+from torchfoo._system.meeting import Roster, interface_variables, open_store
+from torchfoo._system.placement import RankLocation
 
 _CHUNK = 1 << 22  # the store takes values of up to 8 MiB
 
@@ -105,7 +105,7 @@ class OtherHosts:
         self.processes, self.workers, self.index = processes, workers, index
         self.address = address  # of the first host, as this one knows it
         self.gone: dict[int, str] = {}  # by process, why
-        self.inbox: list[Any] = []
+        self._inbox: list[Any] = []
         self._store, self._next = store, 1
         self._votes: list[list[Any]] = [[] for _ in processes]
         hosts, addresses = [each.host for each in processes], [each.address for each in processes]
@@ -128,7 +128,7 @@ class OtherHosts:
             self._store.set(str(entry), f"{self.index} {len(starts)}")
 
     def read(self) -> None:
-        """Add what the others have written to `inbox`."""
+        """Take in what the others have written."""
         failure = self._peers.failure()
         with suppress(dist.DistError):
             while self._store.check([entry := str(self._next)]):
@@ -144,13 +144,22 @@ class OtherHosts:
         if failure:
             self.gone.setdefault(failure.rank, "the launcher's process there has died")
 
+    @property
+    def has_messages(self) -> bool:
+        return bool(self._inbox)
+
+    def take_messages(self, is_due: Callable[[Any], bool]) -> list[Any]:
+        due = [message for message in self._inbox if is_due(message)]
+        self._inbox = [message for message in self._inbox if not is_due(message)]
+        return due
+
     def _take(self, sender: int, message: object) -> None:
         if isinstance(message, _Vote):
             self._votes[sender].append(message.value)
         elif isinstance(message, _Left):
             self.gone[sender] = "the launcher's process there has left the call; see its output"
         else:
-            self.inbox.append(message)
+            self._inbox.append(message)
 
     def gather(self, value: Any) -> list[Any]:
         """Every process's value."""

@@ -15,15 +15,15 @@ from typing import Any, TypeVar
 
 import torch.distributed as dist
 
-from torchfoo._cluster.clock import Clock
 from torchfoo._errors import WorkerError, WorkerStuckError, debug
-from torchfoo._group.process_group import OUR_THREADS
-from torchfoo._group.signing import Signer
 from torchfoo._launcher.board import Board, Notice, Posted
 from torchfoo._launcher.interrupter import Interrupter
 from torchfoo._launcher.lifeline import Lifeline
-from torchfoo._private import cpython
 from torchfoo._protocol.progress import Progress
+from torchfoo._system.clock import Clock
+from torchfoo._system.private import cpython
+from torchfoo._system.process_group import OUR_THREADS
+from torchfoo._system.signing import Signer
 from torchfoo._watch import stuck, waits
 from torchfoo._watch.activity import users_threads
 

@@ -11,12 +11,11 @@ from datetime import timedelta
 
 import torch.distributed as dist
 
-from torchfoo._cluster import identity, network, slurm
-from torchfoo._cluster.identity import LauncherRank
-from torchfoo._cluster.network import MeetingPoint
 from torchfoo._errors import LaunchError
-from torchfoo._group import meeting
 from torchfoo._options import Options
+from torchfoo._system import identity, meeting, network, slurm
+from torchfoo._system.identity import LauncherRank
+from torchfoo._system.network import MeetingPoint
 
 _FIRST_PORT, _PORTS = 10000, 20000  # below those that the kernel hands out
 

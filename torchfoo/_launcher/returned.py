@@ -8,12 +8,12 @@ from typing import Any
 
 import torch
 
-from torchfoo._pickling import parcel, reducers
-from torchfoo._pickling.checks import naming_failure
-from torchfoo._pickling.pickler import KeyedPickler
-from torchfoo._pickling.reducers import Purpose
+from torchfoo._payload.pickling import parcel, reducers
+from torchfoo._payload.pickling.checks import naming_failure
+from torchfoo._payload.pickling.pickler import KeyedPickler
+from torchfoo._payload.pickling.reducers import Purpose
 from torchfoo._protocol.messages import Parcel
-from torchfoo._world.invocation import Invocation
+from torchfoo._rank.invocation import Invocation
 
 
 def models_of(running: Invocation) -> list[torch.nn.Module]:

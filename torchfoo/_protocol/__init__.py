@@ -36,5 +36,5 @@ At any time an agent may send `Refused` or `Terminated`, and between hosts both 
 `Heartbeat`. After `Done` a warm agent waits for the next `Prepare`.
 
 Runs in: all three.
-May import: the basics.
+May import: _system, and the basics.
 """

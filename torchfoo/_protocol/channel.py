@@ -11,7 +11,7 @@ import io
 import os
 import pickle
 import pkgutil
-import select
+import selectors
 import socket
 import struct
 import sys
@@ -20,8 +20,8 @@ from collections import deque
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any, NamedTuple
 
-from torchfoo._protocol.files import File, scratch_file
 from torchfoo._protocol.messages import Answer, Record, Resume, Returned, Submit
+from torchfoo._system.files import File, scratch_file
 
 HEADER = struct.Struct("!cQ")
 _MESSAGE = b"M"
@@ -43,6 +43,9 @@ _FILES_PER_FRAME = 128  # Linux takes 253 descriptors at a time
 Frame = tuple[bytes, list[File]]
 # For a rank's socket, which its threads and forks share: the kernel keeps each packet whole.
 PACKETS = socket.SOCK_SEQPACKET if sys.platform == "linux" else socket.SOCK_STREAM
+
+# Unlike epoll's, these hold no descriptor that a fork would share. macOS's poll refuses terminals.
+Selector = selectors.PollSelector if sys.platform == "linux" else selectors.SelectSelector
 
 _channels: "weakref.WeakSet[Channel]" = weakref.WeakSet()
 
@@ -186,15 +189,13 @@ class Inbox:
 
 def wait(readers: Collection[int], writers: Collection[int], timeout: float | None) -> set[int]:
     """Wait for any of the descriptors, and return those that can be read."""
-    if sys.platform == "darwin":  # its poll() refuses terminals
-        return set(select.select(readers, writers, [], timeout)[0])
-    poll = select.poll()
-    for fd in readers:
-        poll.register(fd, select.POLLIN)
-    for fd in writers:
-        poll.register(fd, select.POLLOUT | (select.POLLIN if fd in readers else 0))
-    ready = poll.poll(None if timeout is None else timeout * 1000)
-    return {fd for fd, events in ready if events != select.POLLOUT}
+    with Selector() as selector:
+        for fd in {*readers, *writers}:
+            events = selectors.EVENT_READ if fd in readers else 0
+            if fd in writers:
+                events |= selectors.EVENT_WRITE
+            selector.register(fd, events)
+        return {key.fd for key, events in selector.select(timeout) if events & selectors.EVENT_READ}
 
 
 def _write(to: socket.socket, data: bytes | memoryview, files: list[File]) -> int:
@@ -244,6 +245,9 @@ class Channel:
             else:
                 self._queue(*dumps(message))
         self.release()
+
+    def hold(self, messages: Iterable[Sealed]) -> None:
+        self.held += [message.frame for message in messages]
 
     def release(self) -> None:
         if self.held:

@@ -3,12 +3,13 @@
 Messages hold built-in values only. Users' objects travel packed, so an agent never loads one.
 """
 
+import enum
 import signal
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from torchfoo._protocol.files import File
 from torchfoo._protocol.progress import Progress
+from torchfoo._system.files import File
 
 VERSION = "0.3.0"
 
@@ -127,7 +128,7 @@ class CallMode(NamedTuple):
     number: int = 0  # names a generator while it is paused, or the objects that a call has left
     gather: bool = False  # every rank sends its value, not rank 0 alone
     streams: bool = False  # the function is a generator function
-    maps: bool = False  # the function is called for each item, in steps that "work"
+    maps: bool = False  # the function is called for each item, in steps of `Action.WORK`
     keep: bool = False
     in_place: bool = False  # what the function changes in the caller's objects comes back
     keeps_globals: bool = False  # but not what it changes in the globals of modules
@@ -144,11 +145,20 @@ class Submit(NamedTuple):
     written: tuple[int, ...] = ()  # after a restart: the objects that have had earlier ranks' state
 
 
+class Action(enum.Enum):
+    """What is done with a generator. A call's first step counts as `SEND`."""
+
+    SEND = enum.auto()
+    THROW = enum.auto()
+    CLOSE = enum.auto()
+    WORK = enum.auto()  # on a map's items, until the next command
+
+
 class Resume(NamedTuple):
     """Goes on with a paused generator. Each rank sends one `Outcome`."""
 
     mode: CallMode
-    how: str  # "send", "throw" or "close"; or "work" on a map's items, until the next command
+    action: Action
     value: Parcel
     edits: Parcel | None = None  # what the caller has changed meanwhile
 
@@ -180,7 +190,7 @@ class HandBack(NamedTuple):
 
 
 class Pause(NamedTuple):
-    """Ends a "work" step, once each rank has answered the items that it has."""
+    """Ends a map's step, once each rank has answered the items that it has."""
 
 
 class Drop(NamedTuple):
@@ -386,11 +396,17 @@ class Quit(NamedTuple):
     code: int | str | None
 
 
+class Stage(enum.Enum):
+    START = enum.auto()  # joining the group, and unpacking the call
+    CALL = enum.auto()
+    RESULT = enum.auto()  # packing what it gave
+
+
 class Raised(NamedTuple):
     rank: int
     progress: Progress
     effects: Effects
-    stage: str  # "start", "call" or "result"
+    stage: Stage
     summary: str
     traceback: str
     error: Parcel | None

@@ -1,5 +1,6 @@
 """How far a rank has come, and what it waits for."""
 
+import enum
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -40,6 +41,11 @@ class Collective(NamedTuple):
     is_done: bool  # nccl may finish one rank's part of a mismatch
 
 
+class StepEnd(enum.Enum):
+    RETURNED = "returned"
+    YIELDED = "yielded"
+
+
 @dataclass(frozen=True)
 class Progress:
     rank: int
@@ -49,8 +55,11 @@ class Progress:
     blocked: bool = False  # it has waits, and its main thread has stood still for a second
     idle: bool = False  # it has done no work for `grace_period`
     finished: bool = False  # its function has ended, and has left no thread that might communicate
-    awaits_gpu: str = ""  # it has "returned" or "yielded" likewise, but its GPU still has work
+    awaits_gpu: StepEnd | None = None  # it has ended its step likewise, but its GPU still has work
     taken_at: float = field(default=0.0, compare=False)  # by the rank's own clock
     is_stuck_on_gpu: bool = False  # it is `blocked`, and an nccl collective seems unfinished
     collectives: tuple[Collective, ...] = ()  # recent ones; nccl's only if it has been asked
     line: str = ""  # the user's, where it is blocked in those
+
+    def counts_alone(self) -> "Progress":
+        return Progress(self.rank, self.counts, taken_at=self.taken_at)

@@ -1,6 +1,18 @@
-"""The life of a rank that torchfoo started: its calls, its line to the agent, and its exit.
+"""A rank: calling the user's function, and the life of a process that is started for that.
 
-Runs in: a rank.
-May import: _state, _mirror, _pickling, _world, _watch, _helpers, _group, _cluster, _protocol, and
-the basics.
+    In any rank         invocation   calls the function; no other file does
+                        errors       describes what it has raised
+                        callbacks    `on_caller`
+                        silence      hides the output of a world of one
+    In a started one    main         its life; start here
+                        calls        runs each step, and reports how it went
+                        states       what it keeps of a call, to tell what has changed
+                        process      its line to the agent, its streams and its environment
+                        patches      `breakpoint()`, `input()` and their kin
+                        sources      imports the caller's modules on another host
+                        script       runs the command's script
+                        exiting      its exit
+
+Runs in: a rank, which in a world of one is the caller's process.
+May import: _payload, _watch, _train, _protocol, _system, and the basics.
 """

@@ -11,18 +11,13 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NoReturn
 
-from torchfoo._cluster import devices, network
 from torchfoo._errors import debug, tell
-from torchfoo._group import process_group
-from torchfoo._group.process_group import OUR_THREADS, START_TIME
-from torchfoo._helpers.helpers import current_device
-from torchfoo._mirror import random_state
-from torchfoo._private import cpython
+from torchfoo._payload.mirror import random_state
 from torchfoo._protocol.channel import wait
-from torchfoo._protocol.files import File
 from torchfoo._protocol.messages import (
     ABORT_BYTE,
     DESCRIBE_BYTE,
+    Action,
     Answer,
     Attach,
     CallMode,
@@ -40,17 +35,22 @@ from torchfoo._protocol.messages import (
     Resume,
     Returned,
     Running,
+    Stage,
     Submit,
 )
-from torchfoo._protocol.progress import Progress
-from torchfoo._rank import patches, process, sources
+from torchfoo._protocol.progress import Progress, StepEnd
+from torchfoo._rank import callbacks, patches, process, sources
+from torchfoo._rank.errors import describe_error
+from torchfoo._rank.invocation import Invocation, take_paused
 from torchfoo._rank.process import Rank
 from torchfoo._rank.states import CallStates
+from torchfoo._system import devices, network, process_group
+from torchfoo._system.files import File
+from torchfoo._system.private import cpython
+from torchfoo._system.process_group import OUR_THREADS, START_TIME
+from torchfoo._train.place import current_device
 from torchfoo._watch import waits
 from torchfoo._watch.activity import users_threads
-from torchfoo._world import callbacks
-from torchfoo._world.conclusion import describe_error
-from torchfoo._world.invocation import Invocation, take_paused
 
 _LONGEST_HANDFUL = 0.05  # seconds, after which a map's items go back, for any free rank to take
 
@@ -133,29 +133,29 @@ class CallRunner:
         self.states = CallStates(rank)
 
     def run(self, command: Submit | Resume) -> Outcome:
-        rank, stage = self._setup.rank, "start"
+        rank, stage = self._setup.rank, Stage.START
         self._saw_sigint = False
         self._missed = ()
         try:
             self._watch.begin()
             if isinstance(command, Submit):
-                running, how, sent = self._open(command), "send", None
+                running, action, sent = self._open(command), Action.SEND, None
             else:
                 if self._group_was_reset:
                     self._join_group()
-                stage, running, how = "call", take_paused(command.mode), command.how
-                running.mode = command.mode
+                stage, running, action = Stage.CALL, take_paused(command.mode), command.action
+                running.change_mode(command.mode)
                 self.states.resume(command)
                 sent = self._opener.unpack(command.value, current_device())
-            stage = "call"
-            if how == "work":
-                how = "send"
+            stage = Stage.CALL
+            if action is Action.WORK:
+                action = Action.SEND
                 self._work(running, seed=sent)
             with self.states.watching(command.mode):
-                yielded, value = self._interruptibly(running.step, how, sent)
-            ending = "yielded" if yielded else "returned"
+                yielded, value = self._interruptibly(running.step, action, sent)
+            ending = StepEnd.YIELDED if yielded else StepEnd.RETURNED
             waits.await_gpu(ending, command.mode.awaits_all and not yielded)
-            stage = "result"
+            stage = Stage.RESULT
             parcel, changes = self.states.pack(command.mode, value, yielded)
             effects = self._effects(command.mode, changes, finished=not yielded)
             return Returned(rank, self._watch.end(), effects, parcel, yielded)
@@ -224,7 +224,7 @@ class CallRunner:
             except KeyboardInterrupt:
                 raise
             except BaseException as error:
-                return self._describe(error, "call")
+                return self._describe(error, Stage.CALL)
 
         with process_group.refusing_collectives():
             while isinstance(connection.peek(None), Items):
@@ -272,23 +272,23 @@ class CallRunner:
             self._missed,
         )
 
-    def _failed(self, error: BaseException, stage: str, mode: CallMode) -> Outcome:
+    def _failed(self, error: BaseException, stage: Stage, mode: CallMode) -> Outcome:
         rank, effects = self._setup.rank, Effects()
-        quits = isinstance(error, SystemExit) and stage == "call"
+        quits = isinstance(error, SystemExit) and stage is Stage.CALL
         with suppress(Exception):  # as after an error that has left the GPU unusable
             if not quits and devices.has_started():
                 self._connection.send(Raising(describe_error(rank, error, stage, quickly=True)))
             elif isinstance(error, SystemExit) and not error.code:
-                waits.await_gpu("returned", mode.awaits_all)
+                waits.await_gpu(StepEnd.RETURNED, mode.awaits_all)
             changes = self.states.pack_after_error(mode)
-            effects = self._effects(mode, changes, finished=stage != "start")
+            effects = self._effects(mode, changes, finished=stage is not Stage.START)
         self.states.forget_unless_paused(mode)
         if quits and isinstance(error, SystemExit):
             code = error.code if isinstance(error.code, int | None) else str(error.code)
             return Quit(rank, self._watch.end(), effects, code)
         return self._describe(error, stage)._replace(progress=self._watch.end(), effects=effects)
 
-    def _describe(self, error: BaseException, stage: str) -> Raised:
+    def _describe(self, error: BaseException, stage: Stage) -> Raised:
         raised = describe_error(self._setup.rank, error, stage)
         if sources.finder and isinstance(error, ModuleNotFoundError | FileNotFoundError):
             tell([sources.NOT_SENT], error)

@@ -17,16 +17,16 @@ from contextlib import suppress
 from itertools import takewhile
 from typing import Any, NoReturn
 
-from torchfoo._cluster import environment
 from torchfoo._errors import debug
-from torchfoo._group import process_group
-from torchfoo._group.process_group import OUR_THREADS
-from torchfoo._pickling import scripts
-from torchfoo._private import cpython, pytorch
+from torchfoo._payload import kept
+from torchfoo._payload.pickling import scripts
 from torchfoo._protocol.messages import Imported, Overstayed, RankSetup
+from torchfoo._rank import invocation
 from torchfoo._rank.process import RankConnection, flush
+from torchfoo._system import environment, process_group
+from torchfoo._system.private import cpython, pytorch
+from torchfoo._system.process_group import OUR_THREADS
 from torchfoo._watch import waits
-from torchfoo._world import invocation
 
 _C_HANDLERS_TIME = 60
 _DEFINITIONS = (type, types.ModuleType, types.FunctionType, str, int, float)
@@ -66,7 +66,7 @@ class Exiting:
             functools.partial(
                 process_group.leave_group, self._setup.grace_period / 2, after_failure
             ),
-            invocation.forget,
+            kept.forget,
             self._clear_modules,
             flush,
         ]

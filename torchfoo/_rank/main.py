@@ -7,13 +7,13 @@ import socket
 import traceback
 from typing import NoReturn
 
-from torchfoo._mirror.opener import CallOpener
+from torchfoo._payload import kept
+from torchfoo._payload.mirror.opener import CallOpener
 from torchfoo._protocol import messages
 from torchfoo._rank import patches, process
 from torchfoo._rank.calls import CallRunner, WatchThread
 from torchfoo._rank.exiting import Exiting
 from torchfoo._rank.process import Rank, RankConnection
-from torchfoo._world import invocation
 
 
 def main(_: int, line: socket.socket) -> NoReturn:
@@ -50,7 +50,7 @@ def _serve(line: socket.socket) -> NoReturn:
             case messages.Forget():
                 runner.states.forget(command.number)
             case messages.Drop():
-                invocation.forget(command.number)
+                kept.forget(command.number)
                 if not isinstance(connection.peek(0.02), messages.Drop):  # once for them all
                     gc.collect()  # models and optimizers are often in cycles
             case messages.Surroundings():

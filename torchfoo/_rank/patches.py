@@ -13,13 +13,12 @@ from types import FrameType
 from typing import Any
 
 from torchfoo import _imports
-from torchfoo._helpers.helpers import current_device
-from torchfoo._private import cpython, libraries, pytorch
 from torchfoo._protocol.messages import Callback, Compare, Display, Prompt, Resumed
-from torchfoo._rank import sources
+from torchfoo._rank import callbacks, invocation, sources
 from torchfoo._rank.process import Rank, RankConnection
+from torchfoo._system.private import cpython, libraries, pytorch
+from torchfoo._train.place import current_device
 from torchfoo._watch import operations
-from torchfoo._world import callbacks, invocation
 
 _DISPLAY_MODULE = "IPython.core.display_functions"
 Patch = Callable[[Rank], None]

@@ -6,7 +6,7 @@ import io
 import multiprocessing
 import os
 import re
-import select
+import selectors
 import signal
 import socket
 import sys
@@ -18,11 +18,9 @@ from typing import Any, NamedTuple, NoReturn
 
 import torch
 
-from torchfoo._cluster import devices, environment
-from torchfoo._mirror.opener import CallOpener
-from torchfoo._pickling import scripts
-from torchfoo._protocol.channel import PACKETS, Inbox, send_packet
-from torchfoo._protocol.files import File, scratch_file
+from torchfoo._payload.mirror.opener import CallOpener
+from torchfoo._payload.pickling import scripts
+from torchfoo._protocol.channel import PACKETS, Inbox, Selector, send_packet
 from torchfoo._protocol.messages import (
     USER_SIGNALS,
     Attach,
@@ -32,6 +30,8 @@ from torchfoo._protocol.messages import (
     Request,
     Surroundings,
 )
+from torchfoo._system import devices, environment
+from torchfoo._system.files import File, scratch_file
 
 STACK_SIGNAL = signal.SIGURG  # harmless to a rank that has no handler yet
 _CHATTER = re.compile(rb".*(hostname of the client socket cannot|\[Gloo\] Rank \d+ is conn).*\n")
@@ -53,8 +53,8 @@ class RankConnection:
         line.set_inheritable(False)
         self._socket, self._commands = line, Inbox(line)
         self._records_in_flight = False
-        self._has_more = select.poll()
-        self._has_more.register(line, select.POLLIN)
+        self._has_more = Selector()
+        self._has_more.register(line, selectors.EVENT_READ)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """For a spawned child, which may then `ask`."""
@@ -68,14 +68,14 @@ class RankConnection:
 
     def peek(self, seconds: float | None) -> Any:
         """The next command, which stays the next, or `None` if none comes within `seconds`."""
-        if not self._commands.waiting and self._has_more.poll(seconds and seconds * 1000):
+        if not self._commands.waiting and self._has_more.select(seconds):
             self._commands.waiting.appendleft(self.next_command())
         return next(iter(self._commands.waiting), None)
 
     def is_interrupted(self) -> bool:
         """Whether an order to leave the function is among the commands that have come."""
         try:
-            while self._has_more.poll(0):
+            while self._has_more.select(0):
                 self._commands.waiting += self._commands.read()
         except EOFError:
             _die()

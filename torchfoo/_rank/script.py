@@ -8,11 +8,11 @@ from importlib.machinery import SourceFileLoader
 from types import CodeType, ModuleType
 from typing import Any
 
-from torchfoo._mirror.mirror import MIRROR
-from torchfoo._pickling import scripts
-from torchfoo._private import cpython
-from torchfoo._rank import sources
-from torchfoo._world import callbacks, invocation
+from torchfoo._payload.call import outside_calls
+from torchfoo._payload.mirror.mirror import MIRROR
+from torchfoo._payload.pickling import scripts
+from torchfoo._rank import callbacks, sources
+from torchfoo._system.private import cpython
 
 
 class Script:
@@ -28,7 +28,7 @@ class Script:
         if scripts.in_started_rank:
             _become_a_launchers_process()
             sys.excepthook = default_hook = _DefaultHook()
-        with invocation.outside_calls():
+        with outside_calls():
             main, code = self._load_file(self.path) if self.path else self._load_module()
             vars(main).update(__name__="__main__", __builtins__=builtins)
             sys.modules["__main__"] = sys.modules["__mp_main__"] = main

@@ -14,10 +14,10 @@ from importlib.machinery import ModuleSpec, SourceFileLoader
 from importlib.util import decode_source, spec_from_file_location
 from typing import Any, NamedTuple
 
-from torchfoo._pickling import scripts
-from torchfoo._private import cpython
+from torchfoo._payload.pickling import scripts
 from torchfoo._protocol.messages import ListModules, OwnModule, ReadSource
 from torchfoo._rank.process import RankConnection
+from torchfoo._system.private import cpython
 
 NOT_SENT = (
     "torchfoo sends other hosts only your own Python source: no data files, compiled extensions or "

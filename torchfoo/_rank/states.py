@@ -6,8 +6,10 @@ from typing import Any, NamedTuple
 import torch
 
 from torchfoo._errors import debug, summarize
-from torchfoo._helpers.helpers import current_device
-from torchfoo._mirror.opener import CallState, Wishes
+from torchfoo._payload.call import Call
+from torchfoo._payload.mirror.opener import CallState, Wishes
+from torchfoo._payload.state.copies import Copies
+from torchfoo._payload.state.shards import gather_shards
 from torchfoo._protocol.messages import (
     WITH_CHANGES,
     CallMode,
@@ -18,11 +20,9 @@ from torchfoo._protocol.messages import (
     Resume,
     Submit,
 )
+from torchfoo._rank import invocation
 from torchfoo._rank.process import Rank
-from torchfoo._state.copies import Copies
-from torchfoo._state.shards import gather_shards
-from torchfoo._world import invocation
-from torchfoo._world.invocation import Call
+from torchfoo._train.place import current_device
 
 
 class _Held(NamedTuple):

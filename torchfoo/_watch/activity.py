@@ -6,10 +6,10 @@ import time
 from collections.abc import Collection, Iterable
 from contextlib import suppress
 
-from torchfoo._cluster.clock import Clock
 from torchfoo._errors import log, name_ranks
-from torchfoo._group.process_group import OUR_THREADS
-from torchfoo._private import cpython
+from torchfoo._system.clock import Clock
+from torchfoo._system.private import cpython
+from torchfoo._system.process_group import OUR_THREADS
 
 
 def users_threads(but: Collection[threading.Thread] = ()) -> list[threading.Thread]:

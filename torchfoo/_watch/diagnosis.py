@@ -4,7 +4,6 @@ import signal
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from torchfoo._group.process_group import START_TIME
 from torchfoo._protocol.messages import (
     Exited,
     Outcome,
@@ -15,9 +14,12 @@ from torchfoo._protocol.messages import (
     Returned,
     Running,
     Stack,
+    Stage,
 )
-from torchfoo._protocol.progress import Progress, Wait
+from torchfoo._protocol.progress import Progress, StepEnd, Wait
+from torchfoo._system.process_group import START_TIME
 from torchfoo._watch.stuck import (
+    Fault,
     Stuck,
     find_abandoned,
     find_late,
@@ -55,7 +57,7 @@ class Reports:
     last_waits: dict[int, Progress] = field(default_factory=dict)  # the last report with a wait
     outcomes: dict[int, Outcome] = field(default_factory=dict)
     raised: dict[int, Raised] = field(default_factory=dict)  # also where only `Raising` has come
-    awaited_gpu: dict[int, str] = field(default_factory=dict)  # after it "returned" or "yielded"
+    awaited_gpu: dict[int, StepEnd] = field(default_factory=dict)
     exits: dict[int, Exited] = field(default_factory=dict)
     stacks: dict[int, Stack] = field(default_factory=dict)
     death: Exited | Lost | None = None  # the first, or else the loss of a whole host
@@ -90,6 +92,20 @@ class Reports:
             self.death = event
         if isinstance(event, Quit | Exited | Lost) and not our_doing:
             self.failures.append((now, event))
+
+    def for_next_step(self, now: float) -> "Reports":
+        """With the last counts, since a rank reports nothing while it holds the GIL."""
+        progress = {rank: each.counts_alone() for rank, each in self.progress.items()}
+        return Reports(self.world_size, now, first=False, progress=progress)
+
+    def restart_clock(self, now: float) -> None:
+        self.clock_from = now
+
+    def drop_parcels(self) -> None:
+        """Their files would live as long as the user's traceback."""
+        self.outcomes.clear()
+        self.failures.clear()
+        self.raised.clear()
 
     @property
     def starting(self) -> set[int]:
@@ -175,7 +191,7 @@ def _hang(reports: Reports, now: float, setup: RankSetup) -> Stuck | Quit | None
         if now - reports.clock_from < max(setup.timeout, START_TIME):
             return None
         late = min(reports.starting)
-        return Stuck(late, sorted(reports.running), "late") if reports.running else None
+        return Stuck(late, sorted(reports.running), Fault.LATE) if reports.running else None
     ended = reports.outcomes
     waiters = [p for p in reports.progress.values() if p.waits and p.rank not in ended]
     if not waiters:
@@ -226,7 +242,7 @@ def _behind_timeout(reports: Reports, waiter: Progress | None) -> Stuck | None:
 
 def _behind_knock_on(reports: Reports, first: Ending) -> Cause | None:
     """No rank failed of its own accord: torch's limit ran out, or a rank destroyed its group."""
-    if not (isinstance(first, Raised) and first.stage == "call"):
+    if not (isinstance(first, Raised) and first.stage is Stage.CALL):
         return None
     if late := _behind_timeout(reports, reports.last_waits.get(first.rank)):
         return late
@@ -234,5 +250,5 @@ def _behind_knock_on(reports: Reports, first: Ending) -> Cause | None:
     others = [rank for rank in range(reports.world_size) if rank not in failed]
     left = [rank for rank in others if rank in reports.outcomes]
     if left or len(others) == 1:  # even if the watch saw nothing, nobody else can be to blame
-        return Stuck((left or others)[0], failed, "left" if left else "late")
+        return Stuck((left or others)[0], failed, Fault.LEFT if left else Fault.LATE)
     return None

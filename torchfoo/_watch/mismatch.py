@@ -4,8 +4,8 @@ import re
 from collections.abc import Mapping
 
 from torchfoo._errors import is_ours, users_frame, users_line
-from torchfoo._private import cpython, pytorch
 from torchfoo._protocol.progress import Collective
+from torchfoo._system.private import cpython, pytorch
 
 _NEAR = 32  # of each group, so many are reported on either side of the oldest unfinished one
 _KIND = re.compile("all(reduce|gather|toall)|reducescatter|reduce|broadcast|gather|scatter|barrier")

@@ -20,9 +20,9 @@ from typing import Any
 
 import torch.distributed as dist
 
-from torchfoo._cluster import devices
-from torchfoo._private import pytorch
 from torchfoo._protocol.progress import ON_GPU, Wait, message_counter
+from torchfoo._system import devices
+from torchfoo._system.private import pytorch
 
 _TAG_CLASSES = 64  # tags share counters, since a program may use a new one in every step
 _COLLECTIVE = re.compile(r"_?(all_?(reduce|gather|to_?all)|reduce|broadcast|gather|scatter|barr)")
@@ -45,7 +45,7 @@ _from_any = weakref.WeakKeyDictionary[Any, tuple[Any, int | str]]()  # by `Work`
 _numbers = weakref.WeakKeyDictionary[Any, tuple[_Notes, str, int]]()  # by a collective's `Work`
 _batches: dict[int, list[Wait]] = {}  # by thread: the needs of nccl's open batch of messages
 _blocked_on: dict[int, list[Wait]] = {}  # by thread
-streams_used: set[Any] = set()  # those that wait for an operation, since the last step's end
+_streams_used: set[Any] = set()  # those that wait for an operation, since the last step's end
 
 
 def _notes_on(group: Any) -> _Notes:
@@ -96,9 +96,15 @@ def _block_on(needs: list[Wait], step: Callable[..., Any], *args: Any, **kwargs:
         _blocked_on.pop(threading.get_ident(), None)
 
 
+def take_streams_used() -> set[Any]:
+    streams = set(_streams_used)
+    _streams_used.difference_update(streams)
+    return streams
+
+
 def _note_stream() -> None:
     if devices.has_started():
-        streams_used.add(devices.current_stream())
+        _streams_used.add(devices.current_stream())
 
 
 @contextmanager

@@ -4,12 +4,14 @@ A rank is blamed only if a peer's unfinished operation is known to need it: the 
 which count that rank must reach, and the rank has not reached it, or has posted another there.
 """
 
+import enum
 import re
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping
 from typing import NamedTuple
 
 from torchfoo._errors import describe_mismatch, name_ranks
+from torchfoo._protocol.messages import Action
 from torchfoo._protocol.progress import (
     MADE,
     ON_GPU,
@@ -32,13 +34,22 @@ def is_knock_on_text(summary: str) -> bool:
     return bool(_KNOCK_ON.search(summary[:2000]))
 
 
+class Fault(enum.Enum):
+    """What the rank that others wait for has done."""
+
+    LEFT = enum.auto()  # it has returned or yielded
+    LATE = enum.auto()
+    LATE_ON_GPU = enum.auto()  # it is late, and waits for its own GPU
+    CYCLE = enum.auto()  # it waits for one of them
+    MISMATCH = enum.auto()  # it is in another collective than theirs
+    YIELDED_MORE = enum.auto()
+    YIELDED_LESS = enum.auto()
+
+
 class Stuck(NamedTuple):
     rank: int  # the one they wait for
     waiters: list[int]
-    # It has "left" (returned or yielded), is "late", is late and waits for its "gpu", waits for
-    # one of them in a "cycle", or has "yielded more" or "yielded less" often. Or there is
-    # a "mismatch" between its collective and theirs.
-    why: str
+    why: Fault
     details: str = ""
 
 
@@ -93,7 +104,7 @@ def find_mismatch(ranks: Collection[Progress]) -> Stuck | None:
             doing = {
                 r: f"{found[r].text}, {blocked.get(r, 'and has ended its step')}" for r in found
             }
-            return Stuck(odd, others, "mismatch", describe_mismatch(doing))
+            return Stuck(odd, others, Fault.MISMATCH, describe_mismatch(doing))
     return None
 
 
@@ -112,7 +123,7 @@ def _most_missed(left_waiting: Mapping[int, set[int]]) -> Stuck | None:
     if not left_waiting:
         return None
     rank = max(left_waiting, key=lambda rank: len(left_waiting[rank]))
-    return Stuck(rank, sorted(left_waiting[rank]), "left")
+    return Stuck(rank, sorted(left_waiting[rank]), Fault.LEFT)
 
 
 def find_late(
@@ -134,14 +145,18 @@ def find_late(
     # In a cycle none is first. The likeliest to be at fault is the one that most others need.
     needed_by = Counter(rank for each in ranks.values() for rank in set(needs(each, ranks)))
     likeliest = max(chain, key=lambda rank: needed_by[rank])
-    return Stuck(likeliest, sorted({*chain, *needed_by} - {likeliest}), "cycle")
+    return Stuck(likeliest, sorted({*chain, *needed_by} - {likeliest}), Fault.CYCLE)
 
 
-def _why_late(late: Progress, has_ended: bool) -> str:
+def _why_late(late: Progress, has_ended: bool) -> Fault:
     if has_ended:
-        return "left"
+        return Fault.LEFT
     # Its peers have posted all that it needs. But on a GPU that may be queued behind a wait for it.
-    return "gpu" if late.blocked and any(wait.is_on_gpu for wait in late.waits) else "late"
+    return (
+        Fault.LATE_ON_GPU
+        if late.blocked and any(wait.is_on_gpu for wait in late.waits)
+        else Fault.LATE
+    )
 
 
 def needs(progress: Progress, ranks: Mapping[int, Progress]) -> list[int]:
@@ -155,8 +170,8 @@ def find_uneven_yield(yielded: Collection[int], world_size: int) -> Stuck | None
     if not (yielded and returned):
         return None
     if len(yielded) < len(returned):
-        return Stuck(min(yielded), returned, "yielded more")
-    return Stuck(returned[0], sorted(yielded), "yielded less")
+        return Stuck(min(yielded), returned, Fault.YIELDED_MORE)
+    return Stuck(returned[0], sorted(yielded), Fault.YIELDED_LESS)
 
 
 def find_unmatched(
@@ -227,11 +242,11 @@ class LeftRunning:
         self._generator: int | None = None  # the one that has left the counts out of step
         self.abandoned = False  # the last step closed it like that, so the group must be remade
 
-    def may_await_all(self, number: int, how: str) -> bool:
+    def expects_quiet_gpu(self, number: int, action: Action) -> bool:
         """Whether nothing should still be running if this step of call `number` is its last."""
-        return self._generator is None or (self._generator == number and how != "close")
+        return self._generator is None or (self._generator == number and action is not Action.CLOSE)
 
-    def check(self, number: int, how: str, yielded: bool, found: Unmatched) -> Stuck | None:
+    def check(self, number: int, action: Action, yielded: bool, found: Unmatched) -> Stuck | None:
         """After a step that went well in every rank: the one that left out an operation."""
         self.abandoned = False
         if not found.is_known:
@@ -240,7 +255,7 @@ class LeftRunning:
             self._generator = None
         elif yielded:
             self._generator = self._generator or number
-        elif self.may_await_all(number, how):
+        elif self.expects_quiet_gpu(number, action):
             return found.stuck
         else:
             self.abandoned = self._generator == number
@@ -254,25 +269,26 @@ class LeftRunning:
 def explain(stuck: Stuck, yielded: bool = False) -> str:
     """What follows the name of the rank, in an error."""
     waiters = name_ranks(stuck.waiters) if stuck.waiters else "a collective"
-    if stuck.why == "left":
+    if stuck.why is Fault.LEFT:
         return (
             f"has {'yielded' if yielded else 'returned'}, and left {waiters} waiting for it. Every "
             "rank must make the same collective calls; look for one inside rank_zero_only or an "
             "`if` on the rank, or for ranks with different numbers of batches."
         )
-    if stuck.why == "late":
+    if stuck.why is Fault.LATE:
         return f"has kept {waiters} waiting past the timeout."
-    if stuck.why == "gpu":
+    if stuck.why is Fault.LATE_ON_GPU:
         return (
             f"has kept {waiters} waiting past the timeout, and waits for its own GPU. Unless a "
             "kernel is that slow, they wait for each other, and must make their collective calls, "
             "sends and receives in the same order."
         )
-    if stuck.why == "mismatch":
+    if stuck.why is Fault.MISMATCH:
         return f"and {waiters} {stuck.details}"
-    if stuck.why == "cycle":
+    if stuck.why is Fault.CYCLE:
         return (
             f"and {waiters} wait for each other. They must make their collective calls, sends and "
             "receives in the same order."
         )
-    return f"has {stuck.why} often than {waiters}. Every rank must yield equally often."
+    comparison = "more" if stuck.why is Fault.YIELDED_MORE else "less"
+    return f"has yielded {comparison} often than {waiters}. Every rank must yield equally often."

@@ -19,14 +19,14 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 import torch
 import torch.distributed as dist
 
-from torchfoo._cluster import devices
-from torchfoo._cluster.clock import Clock
 from torchfoo._errors import debug
-from torchfoo._group.process_group import OUR_THREADS, select_device_in_thread
-from torchfoo._helpers import transfer
-from torchfoo._helpers.helpers import current_device
-from torchfoo._private import cpython, pytorch
-from torchfoo._protocol.progress import MADE, SPLITS, Progress, Wait
+from torchfoo._protocol.progress import MADE, SPLITS, Progress, StepEnd, Wait
+from torchfoo._system import devices
+from torchfoo._system.clock import Clock
+from torchfoo._system.private import cpython, pytorch
+from torchfoo._system.process_group import OUR_THREADS, select_device_in_thread
+from torchfoo._train.collectives import transfer
+from torchfoo._train.place import current_device
 from torchfoo._watch import operations
 from torchfoo._watch.activity import Activity, cpu_time, users_threads
 from torchfoo._watch.mismatch import describe, main_threads_line
@@ -41,7 +41,7 @@ _POSTING_MODULES = (
 Counts = dict[str, dict[str, int]]
 
 # While `await_gpu` runs: how the step has ended, and whether it waits for every stream.
-_awaiting_gpu: tuple[str, bool] = ("", False)
+_awaiting_gpu: tuple[StepEnd | None, bool] = (None, False)
 
 
 def sees_every_wait(backend: str, env: Mapping[str, str]) -> bool:
@@ -50,20 +50,20 @@ def sees_every_wait(backend: str, env: Mapping[str, str]) -> bool:
     return backend == "gloo" and "0" not in sizes and version <= _NEWEST_SHOWN
 
 
-def await_gpu(ending: str, everything: bool) -> None:
-    """Wait, without the GIL, for the work that a step has queued. It has "returned" or "yielded".
+def await_gpu(ending: StepEnd, everything: bool) -> None:
+    """Wait, without the GIL, for the work that a step has queued.
 
     Without `everything`, that leaves out the operations that nothing has waited for.
     """
     global _awaiting_gpu
     if not devices.has_started() or (device := current_device()) == devices.CPU:
         return
-    streams, operations.streams_used = operations.streams_used, set()
+    streams = operations.take_streams_used()
     try:
         _awaiting_gpu = ending, everything
         devices.synchronize(device, None if everything else streams)
     finally:
-        _awaiting_gpu = "", False
+        _awaiting_gpu = None, False
     transfer.check_gathered()
 
 
@@ -118,7 +118,7 @@ class Watch:
         # These three come before the counts, which are final if the rank has ended its step.
         taken_at, finished, (ending, everything) = time.monotonic(), is_finished(), _awaiting_gpu
         if ending and users_threads(but=self._older_threads):
-            ending = ""
+            ending = None
         self._now, self._first_seen, self._seen = self._clock.now(), self._seen, {}
         counts = _counts()
         still = self._age((cpython.position_of(threading.main_thread()), counts))

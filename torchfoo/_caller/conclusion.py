@@ -1,0 +1,234 @@
+"""What a step gives: every rank's outcome becomes a value or an error, whoever started them."""
+
+import linecache
+import os
+import re
+import signal
+import textwrap
+from collections import defaultdict
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from torchfoo._caller.interface import Failure, Paused, Step, Success
+from torchfoo._errors import (
+    LaunchError,
+    WorkerDiedError,
+    WorkerError,
+    WorkerStuckError,
+    describe_exit,
+    name_ranks,
+)
+from torchfoo._protocol.messages import (
+    Exited,
+    Parcel,
+    Quit,
+    Raised,
+    Returned,
+    Stack,
+    Stage,
+)
+from torchfoo._protocol.progress import StepEnd
+from torchfoo._watch.diagnosis import Cause, Lost, Reports, Stuck, is_knock_on
+from torchfoo._watch.stuck import Fault, explain
+
+_FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
+_OUT_OF_MEMORY = (
+    "That is often the kernel's out-of-memory killer, or a scheduler's memory limit: see `dmesg` "
+    "or the job's log, and use fewer ranks or smaller batches."
+)
+
+
+def conclude(
+    reports: Reports,
+    cause: Cause | BaseException | None,
+    hostnames: list[str],
+    unpack: Callable[[Parcel], Any],
+    timeout: float = 0,
+    log_file: Callable[[int], str | None] = lambda rank: None,
+) -> Step:
+    """`cause` is why the step has failed, if it has. This changes nothing, and sends nothing."""
+    if isinstance(cause, BaseException):
+        return Failure(cause)
+    if cause:
+        return Failure(_Errors(reports, hostnames, unpack, log_file).build(cause, timeout))
+    exits = [
+        outcome for _, outcome in sorted(reports.outcomes.items()) if isinstance(outcome, Quit)
+    ]
+    if len(exits) == reports.world_size:
+        return Failure(SystemExit(exits[0].code))
+    values = []
+    for rank, outcome in sorted(reports.outcomes.items()):
+        parcel = outcome.value if isinstance(outcome, Returned) else None
+        try:
+            values.append(unpack(parcel) if parcel else None)
+        except Exception as error:
+            raise cannot_unpickle(rank, error) from error
+    return (Paused if reports.yielded else Success)(values, hostnames)
+
+
+def error_of(
+    event: Cause,
+    hostnames: list[str],
+    unpack: Callable[[Parcel], Any],
+    log_file: Callable[[int], str | None] = lambda rank: None,
+) -> BaseException:
+    """Of what has befallen one rank, whatever the others do."""
+    reports = Reports(len(hostnames), 0, first=False)
+    reports.note(event, 0, our_doing=False)
+    return _Errors(reports, hostnames, unpack, log_file).build(event, 0)
+
+
+def cannot_unpickle(rank: int, error: Exception) -> TypeError:
+    return TypeError(f"rank {rank}'s result can't be unpickled here: {error!r}")
+
+
+def _format_stack(stack: Stack | None) -> str:
+    """faulthandler's dump as a traceback of the user's frames, with their source lines."""
+    if stack is None:
+        return ""
+    threads = re.split(r"^(?=Current thread|Thread 0x|Stack \()", stack.dump, flags=re.MULTILINE)
+    thread = next((text for text in threads if text.startswith("Current")), threads[-1])
+    entries = []
+    for file, line, function in _FRAME.findall(thread):  # innermost first
+        if file == stack.call_file:
+            break
+        if file.startswith(os.path.dirname(os.path.dirname(stack.call_file)) + os.sep):  # ours
+            continue
+        entry = f'  File "{file}", line {line}, in {function}'
+        if source := linecache.getline(file, int(line)).strip():
+            entry += f"\n    {source}"
+        entries.append(entry)
+    return "\n".join(reversed(entries))
+
+
+class _Errors:
+    def __init__(
+        self,
+        reports: Reports,
+        hostnames: list[str],
+        unpack: Callable[[Parcel], Any],
+        log_file: Callable[[int], str | None],
+    ) -> None:
+        self._reports, self._hostnames = reports, hostnames
+        self._unpack, self._log_file = unpack, log_file
+
+    def build(self, cause: Cause, timeout: float) -> BaseException:
+        match cause:
+            case Raised():
+                return self._raised(cause)
+            case Quit():
+                return self._quit(cause)
+            case Exited():
+                return self._died(self._reports.exits[cause.rank])
+            case Stuck():
+                return self._stuck(cause, timeout)
+            case Lost():
+                host = self._hostnames[cause.rank]
+                text = f"the agent on {host} was lost, and its ranks with it: {cause.reason}"
+                return WorkerDiedError(*self._about(cause.rank, text), cause.code)
+
+    def _who(self, rank: int) -> str:
+        return f"rank {rank} on {self._hostnames[rank]}"
+
+    def _about(self, rank: int, text: str) -> tuple[str, int, str]:
+        if path := self._log_file(rank):
+            text += f"\n\nIts whole output is in {path}"
+        return text, rank, self._hostnames[rank]
+
+    def _raised(self, cause: Raised) -> BaseException:
+        cause, raised = self._reports.raised[cause.rank], self._reports.raised.values()
+        same = sorted(o.rank for o in raised if o.traceback == cause.traceback)
+        cause = next(o for o in raised if o.rank == same[0])
+        who = self._who(cause.rank)
+        if len(same) > 1:
+            hosts = dict.fromkeys(self._hostnames[rank] for rank in same)
+            who = f"{name_ranks(same)} on {', '.join(hosts)}"
+        if cause.stage is Stage.START:
+            text = (
+                f"{who} failed before the call, while joining the group, importing modules or "
+                f"unpickling the function and its arguments:\n\n{cause.traceback}"
+            )
+            return LaunchError(self._about(cause.rank, text)[0])
+        text = f"{who} raised:\n\n{cause.traceback}"
+        early = [o for _, o in self._reports.failures if isinstance(o, Raised)]
+        others = [o for o in early if o.rank not in same and not is_knock_on(o)]
+        text += "".join(
+            f"\n\n{self._who(o.rank)} also raised {o.summary[:300]}" for o in others[:8]
+        )
+        error: BaseException = WorkerError(*self._about(cause.rank, text))
+        with suppress(Exception):  # its class may be missing here, or refuse to load
+            rebuilt = self._unpack(cause.error) if cause.error else None
+            if isinstance(rebuilt, BaseException):
+                rebuilt.__cause__, error = error, rebuilt
+        return error
+
+    def _quit(self, cause: Quit) -> BaseException:
+        codes = [o.code or 0 for o in self._reports.outcomes.values() if isinstance(o, Quit)]
+        if codes == [cause.code or 0] * self._reports.world_size:
+            return SystemExit(cause.code)
+        cause = next(
+            (o for _, o in self._reports.failures if isinstance(o, Quit) and o.code), cause
+        )
+        text = (
+            f"{self._who(cause.rank)} called sys.exit({cause.code!r}) while other ranks went on. "
+            "Exit on every rank, or raise an exception."
+        )
+        code = 1 if isinstance(cause.code, str) else cause.code or 0
+        return WorkerDiedError(*self._about(cause.rank, text), code)
+
+    def _died(self, cause: Exited) -> WorkerDiedError:
+        text = f"{self._who(cause.rank)} died ({describe_exit(cause.code)})"
+        starting = cause.rank in self._reports.starting
+        text += " while starting." if starting else "."
+        if cause.code == -signal.SIGKILL:
+            text += f" {_OUT_OF_MEMORY}"
+        if stack := _format_stack(self._reports.stacks.get(cause.rank)):
+            text += f" It was at:\n\n{stack}"
+        elif cause.stderr and starting:
+            text += f" Its stderr:\n{cause.stderr}"
+        return WorkerDiedError(*self._about(cause.rank, text), cause.code)
+
+    def _stuck(self, cause: Stuck, timeout: float) -> WorkerStuckError:
+        reports = self._reports
+        yielded = (
+            cause.rank in reports.yielded or reports.awaited_gpu.get(cause.rank) is StepEnd.YIELDED
+        )
+        text = f"{self._who(cause.rank)} {explain(cause, yielded)}"
+        if cause.why is Fault.LATE:
+            text += f" If it is only slow, raise `timeout`, which is {timeout:g} s, or its group's."
+        return WorkerStuckError(*self._about(cause.rank, f"{text}\n\n{stacks(reports)}"))
+
+
+def stacks(reports: Reports) -> str:
+    """Where every rank was when it was stopped, with identical stacks grouped."""
+    groups = defaultdict(list)
+    for rank in range(reports.world_size):
+        groups[_where(reports, rank)].append(rank)
+    return "\n\n".join(f"{name_ranks(ranks)}:\n{where}" for where, ranks in groups.items())
+
+
+def _where(reports: Reports, rank: int) -> str:
+    if ending := reports.awaited_gpu.get(rank):
+        return f"  had {ending.value}, with work still queued on its GPU"
+    if stack := _format_stack(reports.stacks.get(rank)):
+        return stack
+    match reports.outcomes.get(rank):
+        case Raised(traceback=text):
+            return textwrap.indent(text, "  ")
+        case Returned(yielded=yielded):
+            return "  had yielded" if yielded else "  had returned"
+        case Quit():
+            return "  had exited"
+    return "  was starting" if rank in reports.starting else "  gave no stack"
+
+
+def why_ended(reports: Reports, error: BaseException) -> str:
+    """For later uses of ranks that this error has ended."""
+    headline = str(error.__cause__ or error).partition("\n")[0]
+    if isinstance(error, WorkerDiedError | LaunchError):
+        return headline
+    busy = set(range(reports.world_size)) - reports.outcomes.keys()
+    if busy:
+        return f"after {type(error).__name__}, {name_ranks(busy)} didn't come back to idle"
+    return f"a rank died after {type(error).__name__}"

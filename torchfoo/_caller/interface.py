@@ -1,0 +1,146 @@
+"""The seam between the public functions and whoever runs the ranks: start, run, close."""
+
+import os
+import weakref
+from collections.abc import Callable, Generator
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, NamedTuple
+
+from torchfoo._errors import release_our_frames
+from torchfoo._payload import kept
+from torchfoo._payload.call import Call
+from torchfoo._protocol.messages import Action, CallMode
+
+REMADE = (
+    "The process group was left in the middle of a collective, and has been made afresh. Wrappers "
+    "of the old one, such as DDP's, must be made again."
+)
+UNSURE = (
+    "The GPUs went on with the work that was queued behind an aborted collective, perhaps an "
+    "optimizer's step. So the weights may not be those of the last whole step."
+)
+NOT_UPDATED = "The caller's objects lack what the call has changed, since rank 0 couldn't send it."
+NOT_GATHERED = (
+    "A sharded model can't come back from a call that has failed, so the caller's is as it was."
+)
+
+
+class Success(NamedTuple):
+    values: list[Any]  # every rank's, or rank 0's alone
+    hostnames: list[str]
+
+
+class Paused(NamedTuple):
+    values: list[Any]  # likewise, what they have yielded
+    hostnames: list[str]
+
+
+class Failure:
+    """Returned and not raised, so that the user's traceback has just one frame of ours."""
+
+    def __init__(self, error: BaseException) -> None:
+        self.error = error
+
+    def take(self) -> BaseException:
+        """To raise it. Its traceback then holds a frame that holds this, which must let go of it.
+
+        In such a cycle the call's arguments would stay alive until a collection.
+        """
+        release_our_frames(self.error)
+        return vars(self).pop("error")
+
+
+Step = Success | Paused | Failure
+
+
+def values_of(step: Step) -> list[Any]:
+    __tracebackhide__ = True  # for pytest
+    if isinstance(step, Failure):
+        raise step.take()
+    return step.values
+
+
+class World:
+    """A set of ranks. They start with the first `run_call`, and end with `close` or a `with` block.
+
+    `_dispatch.choose_world` picks the kind. One thread uses a world at a time.
+    """
+
+    ended: str | None = None  # why it can take no more calls
+    is_inherited = False  # this process is a fork of the one that has the ranks, and leaves them be
+
+    # A fetch for a paused generator comes from wherever the caller uses a tensor, and runs in this.
+    _turn_to_fetch: Callable[[], AbstractContextManager[object]] = staticmethod(nullcontext)
+
+    def run_call(self, call: Call, mode: CallMode) -> Step:
+        """Run a call on every rank, to its end or its first `yield`."""
+        raise NotImplementedError
+
+    def resume(self, mode: CallMode, action: Action, value: Any) -> Step:
+        """Go on with a paused call, by `action`."""
+        raise NotImplementedError
+
+    def fetch_in_turns(self, turn: Callable[[], AbstractContextManager[object]]) -> None:
+        self._turn_to_fetch = turn
+
+    def disown(self) -> None:
+        """In a fork."""
+        self.is_inherited = True
+        self.ended = "this process is a fork, and only its parent can use them"
+
+    def drop(self, number: int) -> None:
+        """Free the objects that a call has kept."""
+        kept.forget(number)
+
+    def check_open(self) -> None:
+        if self.ended:
+            raise RuntimeError(f"these ranks have ended: {self.ended}")
+
+    def has_ended(self) -> bool:
+        """Between calls: look, without waiting, whether a rank has died."""
+        return self.ended is not None
+
+    def close(self) -> None:
+        """Leave nothing behind. This may be called twice."""
+
+    def __enter__(self) -> "World":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+with_processes = weakref.WeakSet[World]()  # the worlds that a fork can't use
+
+
+def _disown_in_fork() -> None:
+    for world in with_processes:
+        world.disown()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_disown_in_fork)
+
+
+def stream(world: World, call: Call, mode: CallMode) -> Generator[Any, Any, Any]:
+    """A call of a generator function, as a generator."""
+    __tracebackhide__ = True  # for pytest
+    step = world.run_call(call, mode)
+    try:
+        while isinstance(step, Paused):
+            try:
+                action, value = Action.SEND, (yield step.values[0])
+            except GeneratorExit:
+                if world.ended:
+                    raise
+                action, value = Action.CLOSE, None
+            except BaseException as error:
+                action, value = Action.THROW, error
+            world.check_open()
+            step = world.resume(mode, action, value)
+    finally:
+        if not isinstance(step, Success) and not world.ended:  # some ranks may be paused still
+            world.resume(mode, Action.CLOSE, None)
+    if isinstance(step, Failure):
+        raise step.take()
+    return step.values[0]

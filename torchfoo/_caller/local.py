@@ -1,0 +1,52 @@
+"""A world of one, in the caller's own process."""
+
+import os
+import socket
+import threading
+from contextlib import nullcontext
+from typing import Any
+
+from torchfoo._caller.interface import Paused, Step, Success, World
+from torchfoo._payload.call import Call
+from torchfoo._protocol.messages import Action, CallMode
+from torchfoo._rank import invocation, silence
+from torchfoo._system import devices, environment
+
+_with_env: dict[World, tuple[int, dict[str, str]]] = {}  # open ones, with their thread and `env`
+
+
+def is_env_taken(env: dict[str, str]) -> bool:
+    """Whether another thread's call has this process's environment, and needs it otherwise."""
+    others = (e for thread, e in _with_env.copy().values() if thread != threading.get_ident())
+    return bool(env) and any(other != env for other in others)
+
+
+class LocalWorld(World):
+    """Calls the function in the thread that submits it. Nothing is copied."""
+
+    def __init__(self, env: dict[str, str], shown: bool = True, gpus: int = 0) -> None:
+        self._env, self._shown = env, shown
+        if env:
+            _with_env[self] = threading.get_ident(), env
+        self._other_gpu: int | None = None  # if other calls use the one that is selected
+        if gpus > 1:
+            own = devices.selected_index()
+            (gpu,) = devices.claim(self, [own, *range(gpus)], 1, os.environ, in_this_thread=True)
+            self._other_gpu = None if gpu == own else gpu
+
+    def close(self) -> None:
+        _with_env.pop(self, None)
+        devices.release_claims(self)
+
+    def run_call(self, call: Call, mode: CallMode) -> Step:
+        return self._step(invocation.Invocation(call, mode), Action.SEND, None)
+
+    def resume(self, mode: CallMode, action: Action, value: Any) -> Step:
+        return self._step(invocation.take_paused(mode), action, value)
+
+    def _step(self, running: invocation.Invocation, action: Action, value: Any) -> Step:
+        output = nullcontext() if self._shown else silence.hidden()
+        gpu = nullcontext() if self._other_gpu is None else devices.selecting(self._other_gpu)
+        with environment.patched(self._env), output, gpu:
+            yielded, value = running.step(action, value)
+        return (Paused if yielded else Success)([value], [socket.gethostname()])

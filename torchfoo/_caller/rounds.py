@@ -1,0 +1,163 @@
+"""A map where no single caller feeds the ranks: in a world of one, and under a launcher.
+
+It is a generator's call. Each step is a round: every rank gets the same few items, claims one
+after another from a counter in the store, and yields its results.
+"""
+
+import copy
+import itertools
+import sys
+import time
+from collections import deque
+from collections.abc import Callable, Generator, Iterator
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from torchfoo._caller.interface import World, values_of
+from torchfoo._errors import WorkerError, release_our_frames
+from torchfoo._payload.call import Call, new_mode
+from torchfoo._protocol.messages import MOST_BYTES, Action, Stage
+from torchfoo._rank.errors import describe_error
+from torchfoo._rank.invocation import Invocation, draw_seed_for_map
+from torchfoo._system import process_group
+from torchfoo._system.private import pytorch
+from torchfoo._train import containers
+
+_ROUND_SECONDS = 2.0
+_round_numbers = itertools.count()  # alike in all of a launcher's processes
+
+
+class ItemResult(NamedTuple):
+    value: Any
+    error: BaseException | None = None
+
+
+class _Share(NamedTuple):
+    """One rank's part of a round."""
+
+    results: dict[int, ItemResult]
+    tracebacks: dict[int, str]
+    items: int  # in the whole round
+    seconds: float
+    largest: int  # in bytes
+
+
+def in_rounds(
+    world: World, call: Call, items: Iterator[Any], most: int
+) -> Generator[ItemResult, None, None]:
+    """A round has up to `most` items for each rank. All processes decide its size alike."""
+    mode = new_mode(streams=True, gather=True)
+    try:
+        step = world.run_call(Call(_work, (call.func, *call.args), call.kwargs), mode)
+        size, each = len(values_of(step)), 2
+        seed = values_of(step)[0]
+        items = map(_copy, items) if size > 1 else items
+        first = 0  # the index of the round's first item
+        batch: list[Any] = []
+        while True:
+            wanted = size * each if size > 1 else 1
+            batch += itertools.islice(items, max(wanted - len(batch), 0))
+            if not batch:
+                break
+            key = f"map/{next(_round_numbers)}" if size > 1 else None
+            step = world.resume(mode, Action.SEND, _Round(batch, first, key, seed))
+            shares: list[_Share] = values_of(step)
+            if any(share.items != len(batch) for share in shares):
+                raise ValueError("under a launcher, every process must give map the same items")
+            by_time = each * _ROUND_SECONDS / max(1e-6, *(share.seconds for share in shares))
+            by_size = MOST_BYTES / max(share.largest for share in shares)
+            each = int(max(min(2 * each, max(by_time, 8), by_size, most), 1))
+            results = _in_order(shares, getattr(step, "hostnames", []))
+            del step, shares  # an error's traceback holds this frame, which mustn't hold the error
+            first += len(results)
+            batch = batch[len(results) :]  # these are left if the results have turned out large
+            while results:
+                yield results.popleft()
+    finally:
+        if not world.ended:
+            values_of(world.resume(mode, Action.CLOSE, None))
+
+
+def _copy(item: Any) -> Any:
+    """A round reads ahead, and the source may go on to change what it gave."""
+    with suppress(Exception):
+        # `deepcopy` would copy a row's whole tensor.
+        tensors = (each for each in containers.leaves(item).values() if type(each) is torch.Tensor)
+        return copy.deepcopy(item, {id(each): each.clone() for each in tensors})
+    return item
+
+
+def _in_order(shares: list[_Share], hostnames: list[str]) -> deque[ItemResult]:
+    results: dict[int, ItemResult] = {}
+    for rank, (share, host) in enumerate(zip(shares, hostnames, strict=True)):
+        results |= share.results
+        for index, text in share.tracebacks.items():
+            error: Any = results[index].error
+            error.__cause__ = WorkerError(f"rank {rank} on {host} raised:\n\n{text}", rank, host)
+    return deque(results[index] for index in range(len(results)))
+
+
+class _Round(NamedTuple):
+    items: list[Any]
+    first: int  # the index of its first item in the map
+    key: str | None  # of its counter in the store, if there are several ranks
+    seed: int | None
+
+
+def _work(func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Generator[Any, Any, None]:
+    running = Invocation(Call(func, args, kwargs), new_mode(maps=True))
+    current = yield draw_seed_for_map()
+    while True:
+        current = yield _without_cycles(_work_on(running, current))
+
+
+def _work_on(running: Invocation, current: _Round) -> _Share:
+    results = {}
+    tracebacks = {}
+    sizes: list[int] = []  # of the results, in bytes
+    largest = 1
+    start = time.monotonic()
+    with process_group.refusing_collectives():
+        for index in _claim(len(current.items), current.key, lambda: sum(sizes) < MOST_BYTES):
+            item = current.items[index]
+            try:
+                results[index] = ItemResult(
+                    running.apply(item, current.first + index, current.seed)
+                )
+            except Exception as error:
+                results[index] = ItemResult(None, error)
+                if current.key:  # it will travel, which drops its traceback
+                    tracebacks[index] = describe_error(0, error, Stage.CALL).traceback
+            if current.key:
+                sizes.append(_size(results[index]))
+                largest = max(largest, _size(item) + sizes[-1])
+    return _Share(results, tracebacks, len(current.items), time.monotonic() - start, largest)
+
+
+def _without_cycles(share: _Share) -> _Share:
+    for _, error in share.results.values():
+        if error is not None:
+            release_our_frames(error)
+    return share
+
+
+def _claim(count: int, key: str | None, has_room: Callable[[], bool]) -> Iterator[int]:
+    if key is None:
+        yield from range(count)
+        return
+    info = process_group.group_info()
+    store = info.store if info else pytorch.store_of(dist.group.WORLD)
+    size = len(info.roster.locations) if info else dist.get_world_size()
+    while has_room() and (index := store.add(key, 1) - 1) < count:
+        yield index
+    if store.add(f"{key}/done", 1) == size:
+        store.delete_key(key)
+        store.delete_key(f"{key}/done")
+
+
+def _size(value: Any) -> int:
+    sizes = ((getattr(leaf, "nbytes", None), leaf) for leaf in containers.leaves(value).values())
+    return sum(size if isinstance(size, int) else sys.getsizeof(leaf) for size, leaf in sizes)

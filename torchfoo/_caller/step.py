@@ -1,0 +1,122 @@
+"""One step of a call, as the caller follows it: what the ranks report, and what it does then."""
+
+import signal
+from typing import Any
+
+from torchfoo._caller.rank_set import RankSet, State
+from torchfoo._errors import LaunchError, debug
+from torchfoo._protocol import messages
+from torchfoo._protocol.messages import Action, Stop
+from torchfoo._system.clock import Clock
+from torchfoo._watch.diagnosis import Cause, Reports
+from torchfoo._watch.stuck import Stuck, are_in_step, is_stalled_on_gpu
+
+_ABORT_AFTER = 0.8  # of the grace period, so that an aborted rank still has time to report
+_DESCRIBE_EVERY = 0.5  # seconds
+
+
+class RunningStep:
+    """It lasts until the next step begins, since idle ranks may still report a death."""
+
+    def __init__(
+        self,
+        ranks: RankSet,
+        reports: Reports,
+        clock: Clock,
+        call_number: int,
+        action: Action,
+        may_recall: bool,
+    ) -> None:
+        self.reports = reports
+        self.call_number = call_number
+        self.action = action
+        self.cause: Cause | LaunchError | None = None  # of its failure
+        self.has_aborted = False  # unfinished operations were made to fail
+        self.is_abandoned = False  # nobody wants its result, as after a `break` out of a map
+        self._ranks = ranks
+        self._clock = clock
+        self._may_recall = may_recall  # if not, a failure ends the ranks
+        self._recalled_at: float | None = None
+        self._described_at = 0.0
+
+    @property
+    def was_recalled(self) -> bool:
+        return self._recalled_at is not None
+
+    @property
+    def has_broken_group(self) -> bool:
+        """After a recall: whether the ranks have left operations unmatched."""
+        if self.has_aborted or self.reports.has_knock_on:
+            return True
+        return not are_in_step(self.reports.progress.values())
+
+    def note(self, event: Any, is_expected: bool = False) -> None:
+        """An event that `is_expected` is no failure, whatever it is."""
+        # Once the ranks have been interrupted, what befalls them is our doing.
+        our_doing = is_expected or self._ranks.state is not State.IN_STEP
+        self.reports.note(event, self._clock.now(), our_doing)
+
+    def note_abort(self) -> None:
+        self.has_aborted = True
+
+    def fail(self, cause: Cause) -> None:
+        self.cause = cause
+        wants_stacks = isinstance(cause, Stuck)
+        if self._may_recall and not self.reports.death:
+            self.recall(wants_stacks)
+        else:
+            self._ranks.end(Stop(signal.SIGTERM, wants_stacks))
+
+    def fail_to_start(self, error: LaunchError) -> None:
+        self.cause = error
+        self._ranks.end(Stop(signal.SIGKILL))
+
+    def forget_cause(self) -> None:
+        """Once it has become an error. It may hold a file."""
+        self.cause = None
+
+    def recall(self, wants_stacks: bool) -> None:
+        self._recalled_at = self._clock.now()
+        if self.reports.all_reported:
+            self._ranks.recall(None)
+        else:
+            self._ranks.recall(messages.Interrupt(wants_stacks))
+
+    def abandon(self) -> None:
+        """Recall the ranks, and wait for them however long that takes."""
+        self.recall(wants_stacks=False)
+        self.is_abandoned = True
+
+    def start_grace_period(self) -> None:
+        """For an abandoned step, once the user won't wait for it any more."""
+        self.is_abandoned = False
+        self._recalled_at = self._clock.now()
+
+    def follow_recall(self) -> None:
+        assert self._recalled_at is not None
+        grace_period = self._ranks.first.grace_period
+        waited = self._clock.now() - self._recalled_at
+        # A rank that waits in a collective can't notice a signal.
+        needs_abort = self.reports.all_blocked or waited > grace_period * _ABORT_AFTER
+        if self.reports.death:
+            self._ranks.terminate()
+        elif self.reports.all_reported:
+            self._ranks.end_step()
+        elif self.is_abandoned:
+            pass  # a mere `break` mustn't cost the ranks their lives, however long an item takes
+        elif waited > grace_period:
+            self._ranks.end(Stop(signal.SIGKILL, spare_idle=True))
+        elif needs_abort and not self.has_aborted:
+            debug("aborting the ranks' unfinished operations")
+            self.note_abort()
+            self._ranks.agents.send(messages.Abort())
+
+    def ask_about_stall(self) -> None:
+        """Ranks that are stalled under nccl may be in collectives that don't match."""
+        now = self._clock.now()
+        if now < self._described_at + _DESCRIBE_EVERY:
+            return
+        self._described_at = now
+        progress = self.reports.progress
+        if is_stalled_on_gpu(progress.values(), progress):
+            self._ranks.agents.send(messages.Describe())

@@ -1,0 +1,131 @@
+"""Sharing one world between the caller's threads and finalizers."""
+
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
+from typing import Any
+
+from torchfoo._caller.interface import Step, Success, World
+from torchfoo._payload.call import Call
+from torchfoo._protocol.messages import Action, CallMode
+
+
+class ThreadSafeWorld(World):
+    """Lets any thread use a world.
+
+    - Calls take turns. A generator takes one for each step, so other calls may come between.
+    - `drop` and `close_soon` never wait, since a finalizer may call them in the middle of a turn.
+      Whoever has the turn does that work before giving it up.
+    """
+
+    def __init__(self, world: World) -> None:
+        self.inner = world
+        self._lock = threading.Lock()
+        self._holder: int | None = None
+        self._chores: deque[Callable[[], None]] = deque()
+        self._closed = False
+        # A list, so that every process of a launcher closes these generators in the same order.
+        self._paused: list[CallMode] = []
+        self.kept: set[int] = set()  # the numbers of the objects that the ranks hold
+        world.fetch_in_turns(self._turn_unless_held)
+
+    def _turn_unless_held(self) -> AbstractContextManager[None]:
+        """Packing a call is a use of its tensors too."""
+        return nullcontext() if self._holder == threading.get_ident() else self.turn()
+
+    @property
+    def ended(self) -> str | None:  # type: ignore[override]
+        return self.inner.ended or ("they were closed" if self._closed else None)
+
+    @contextmanager
+    def turn(self) -> Iterator[None]:
+        if self.inner.is_inherited:  # another thread may have had the lock at the fork
+            self.check_open()
+        if self._holder == threading.get_ident():
+            raise RuntimeError("these ranks are busy with the call that this is a part of")
+        try:
+            with self._lock:
+                self._holder = threading.get_ident()
+                try:
+                    yield
+                finally:
+                    self._holder = None
+        finally:
+            self._do_chores()
+
+    def _do_chores(self) -> None:
+        while self._chores and not self.inner.is_inherited and self._lock.acquire(blocking=False):
+            try:
+                self._holder = threading.get_ident()
+                if self._chores:
+                    self._chores.popleft()()
+            finally:
+                self._holder = None
+                self._lock.release()
+
+    def run_call(self, call: Call, mode: CallMode) -> Step:
+        with self.turn():
+            self.check_open()
+            if mode.streams:
+                self._paused.append(mode)
+            return self._noted(mode, self.inner.run_call(call, mode))
+
+    def resume(self, mode: CallMode, action: Action, value: Any) -> Step:
+        if (
+            action is Action.CLOSE and self._holder == threading.get_ident()
+        ):  # the collector closes it
+            self._chores.append(lambda: self._close_generator(mode))
+            return Success([None], [])
+        with self.turn():
+            self.check_open()
+            if action is Action.CLOSE:
+                self._forget(mode)
+            return self._noted(mode, self.inner.resume(mode, action, value))
+
+    def _noted(self, mode: CallMode, step: Step) -> Step:
+        if isinstance(step, Success):
+            self._forget(mode)
+        return step
+
+    def _forget(self, mode: CallMode) -> None:
+        self._paused = [each for each in self._paused if each != mode]
+
+    def _close_generator(self, mode: CallMode) -> None:
+        self._forget(mode)
+        if not self.inner.ended:
+            self.inner.resume(mode, Action.CLOSE, None)
+
+    def drop(self, number: int) -> None:
+        self.kept.discard(number)
+        self._chores.append(lambda: self.inner.drop(number))
+        self._do_chores()
+
+    def has_ended(self) -> bool:
+        """It never waits. While another thread has the turn, that one notices a death."""
+        if self.ended or not self._lock.acquire(blocking=False):
+            return bool(self.ended)
+        try:
+            self._holder = threading.get_ident()
+            return self.inner.has_ended()
+        finally:
+            self._holder = None
+            self._lock.release()
+            self._do_chores()
+
+    def close(self) -> None:
+        if not self.inner.is_inherited:
+            with self.turn():
+                self._close()
+
+    def close_soon(self) -> None:
+        self._chores.append(self._close)
+        self._do_chores()
+
+    def _close(self) -> None:
+        self._closed = True
+        with closing(self.inner):
+            for mode in list(self._paused):
+                self._close_generator(mode)
+        while self.kept:
+            self.inner.drop(self.kept.pop())

@@ -1,0 +1,10 @@
+"""The `torchfoo` command, which runs a script that was written for torchrun.
+
+    main      from the command line to a call, and from its end to a status; start here
+    flags     which flags there are, and how they may be spelled
+    meaning   what they mean in torchfoo's own options
+
+Runs in: the caller.
+May import: _dispatch, _options, _option_values, _launcher, _caller, _rank, _payload, _protocol,
+_system, and the basics.
+"""

@@ -1,0 +1,186 @@
+"""What the command's flags, and torchrun's among them, mean in torchfoo's own options."""
+
+import argparse
+import dataclasses
+import os
+import re
+import sys
+import tempfile
+from datetime import timedelta
+from typing import Any, NamedTuple
+
+from torchfoo import _checks, _option_values
+from torchfoo._command import flags
+from torchfoo._launcher import rendezvous
+from torchfoo._options import CommandOptions, Options
+from torchfoo._system import identity, network, slurm
+
+_STATIC_PORT = 29500  # these three are torchrun's defaults
+_C10D_PORT = 29400
+_JOIN_TIME = 600
+_STREAM_BITS = {"stdout": 1, "stderr": 2}
+_ALL_RANKS = -1
+
+
+class _Hosts(NamedTuple):
+    """Of a job that runs one command on each."""
+
+    number: int
+    is_own_choice: bool  # False: torchrun's c10d, where the hosts number themselves
+
+
+def checked_options(given: argparse.Namespace) -> Options:
+    """With `--rdzv-backend c10d` this also waits for the first host, once all else is checked."""
+    chosen: dict[str, Any] = {name: getattr(given, name) for name in flags.OURS}
+    chosen["env"] = _variables(given.env or [])
+    chosen["grace_period"] = given.grace_period or given.shutdown_timeout
+    if given.nproc_per_node and given.workers_per_host:
+        raise ValueError("give --nproc-per-node or --workers-per-host, not both")
+    if given.nproc_per_node:
+        chosen["workers_per_host"] = _option_values.nproc("--nproc-per-node", given.nproc_per_node)
+    if given.monitor_interval:
+        _checks.seconds("--monitor-interval", given.monitor_interval)
+    settings = _rendezvous_settings(given.rdzv_conf)
+    hosts = _choose_hosts(given, chosen)
+    base = Options(backend="none", force=True, start_method="spawn", command=_own_options(given))
+    options = base.updated(chosen)
+    if hosts:
+        _become_a_pod(given, options, hosts, settings)
+    has_streams = any(_streams("--tee", given.tee).values()) or _hides_a_stream(given)
+    if has_streams and not options.log_dir:
+        options = dataclasses.replace(options, log_dir=tempfile.mkdtemp(prefix="torchfoo-"))
+        print(f"torchfoo: the log files are in {options.log_dir}", file=sys.stderr)
+    return options
+
+
+def _variables(entries: list[str]) -> dict[str, str]:
+    if not all("=" in entry for entry in entries):
+        raise ValueError("--env takes NAME=VALUE")  # what it was given may be a secret
+    return dict(entry.split("=", 1) for entry in entries)
+
+
+def _own_options(given: argparse.Namespace) -> CommandOptions:
+    variables = {"ROLE_NAME": given.role, "TORCHELASTIC_RUN_ID": given.rdzv_id}
+    redirected = _streams("--redirects", given.redirects)
+    teed = _streams("--tee", given.tee)
+    shown_ranks = None
+    if given.local_ranks_filter:
+        shown_ranks = _option_values.ranks("--local-ranks-filter", given.local_ranks_filter)
+
+    def shows(local_rank: int, stream: str) -> bool:
+        if shown_ranks is not None and local_rank not in shown_ranks:
+            return False
+        return _includes(teed, local_rank, stream) or not _includes(redirected, local_rank, stream)
+
+    methods = "fork", "forkserver", "spawn"
+    method = _checks.choice("--start-method", given.start_method or "fork", methods)
+    return CommandOptions(
+        {name: value for name, value in variables.items() if value},
+        shows,
+        hides_a_stream=_hides_a_stream(given),
+        forks=method != "spawn",
+    )
+
+
+def _hides_a_stream(given: argparse.Namespace) -> bool:
+    return any(_streams("--redirects", given.redirects).values())
+
+
+def _streams(flag: str, text: str | None) -> dict[int, int]:
+    """torchrun's form: by local rank, the sum of 1 for stdout and 2 for stderr."""
+    text = (text or "0").replace(" ", "")
+    if re.fullmatch("[0-3]", text):
+        return {_ALL_RANKS: int(text)}
+    if not re.fullmatch(r"\d+:[0-3](,\d+:[0-3])*", text):
+        raise ValueError(f"{flag} takes 0, 1, 2 or 3, or one for each rank like 0:1,1:3")
+    pairs = (pair.split(":") for pair in text.split(","))
+    return {int(rank): int(bits) for rank, bits in pairs}
+
+
+def _includes(streams: dict[int, int], local_rank: int, stream: str) -> bool:
+    bits = streams.get(local_rank, streams.get(_ALL_RANKS, 0))
+    return bool(bits & _STREAM_BITS[stream])
+
+
+def _choose_hosts(given: argparse.Namespace, chosen: dict[str, Any]) -> _Hosts | None:
+    """Put what torchrun's flags say of hosts into `chosen`. Returns any that meet by themselves."""
+    backend = _checks.choice("--rdzv-backend", given.rdzv_backend or "static", ("static", "c10d"))
+    if not (given.standalone or given.nnodes or given.node_rank or given.rdzv_endpoint):
+        return None
+    least, _, most = (given.nnodes or "1").partition(":")
+    if most not in ("", least):
+        raise ValueError("--nnodes takes no range, since the number of ranks is fixed")
+    count = _checks.integer("--nnodes", least, 1)
+    is_static = backend == "static"
+    if is_static:
+        _checks.integer("--node-rank", given.node_rank or 0, 0, count - 1)
+    if given.rdzv_endpoint and not given.standalone and (is_static or count > 1):
+        default_port = _STATIC_PORT if is_static else _C10D_PORT
+        chosen["master_addr"], chosen["master_port"] = _endpoint(given.rdzv_endpoint, default_port)
+
+    known = _known_number_of_hosts(given, count, is_static)
+    if known not in (None, count) or (given.standalone and count > 1):
+        raise ValueError(
+            f"--nnodes or --standalone makes the number of hosts {count}, but it is {known or 1}"
+        )
+    if known:
+        return None
+    if count == 1:
+        chosen["launcher"] = given.launcher or "local"
+        chosen["master_addr"] = chosen["master_addr"] or given.local_addr
+        return None
+    if not (is_static or (given.rdzv_endpoint and chosen["master_port"])):
+        raise ValueError("--rdzv-backend c10d needs an --rdzv-endpoint that all hosts can find")
+    return _Hosts(count, is_own_choice=is_static)
+
+
+def _known_number_of_hosts(given: argparse.Namespace, count: int, is_static: bool) -> int | None:
+    """Where something else than torchrun's flags says which hosts there are."""
+    if given.hostnames:
+        return len(given.hostnames.split(","))
+    if count == 1 or given.node_rank or not is_static:
+        return None
+    launcher = identity.detect(os.environ)
+    if launcher:
+        return launcher.world_size
+    return len(slurm.allocation(os.environ)) or None
+
+
+def _endpoint(text: str, default_port: int) -> tuple[str, int]:
+    found = re.fullmatch(r"(\[.*\]|[^:]*)(?::(.*))?", text.strip())
+    assert found  # it matches any one line
+    address = _checks.address("--rdzv-endpoint", found[1])
+    return address, _checks.port("--rdzv-endpoint's port", found[2] or default_port)
+
+
+def _rendezvous_settings(text: str | None) -> dict[str, str]:
+    entries = [entry for entry in (text or "").replace(" ", "").split(",") if entry]
+    if not all("=" in entry for entry in entries):
+        raise ValueError("--rdzv-conf takes KEY=VALUE, with commas between several")
+    return dict(entry.split("=", 1) for entry in entries)
+
+
+def _become_a_pod(
+    given: argparse.Namespace, options: Options, hosts: _Hosts, settings: dict[str, str]
+) -> None:
+    """One command on each host is what a Kubeflow pod's variables say."""
+    place = int(given.node_rank or 0) if hosts.is_own_choice else None
+    if place is None:
+        assert options.master_addr and options.master_port
+        seconds = _checks.seconds("join_timeout", settings.get("join_timeout", _JOIN_TIME))
+        serves = None
+        if "is_host" in settings:
+            serves = settings["is_host"].lower() in ("1", "true", "t", "yes", "y")
+        place = rendezvous.take_a_number(
+            options.master_addr,
+            options.master_port,
+            given.rdzv_id or "none",
+            hosts.number,
+            serves,
+            timedelta(seconds=seconds),
+        )
+    for stale in ("RANK", "LOCAL_RANK"):  # torchrun would pay them no heed either
+        os.environ.pop(stale, None)
+    os.environ.update(PET_NNODES=str(hosts.number), PET_NODE_RANK=str(place))
+    os.environ.setdefault("PET_MASTER_ADDR", network.LOOPBACK)
+    os.environ.setdefault("PET_MASTER_PORT", str(_STATIC_PORT))

@@ -1,0 +1,77 @@
+"""`Kept`, and the objects that it stands for."""
+
+import weakref
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, Generic, NoReturn, TypeVar
+
+from torchfoo._payload.call import is_running
+
+R = TypeVar("R", covariant=True)
+
+_kept: dict[int, Any] = {}  # what this process holds as a rank, by the number of its call
+
+
+def hold(number: int, value: Any) -> None:
+    _kept[number] = value
+
+
+def forget(number: int | None = None) -> None:
+    """Free one kept object, or all."""
+    for key in list(_kept) if number is None else [number]:
+        _kept.pop(key, None)
+
+
+class Kept(Generic[R]):
+    """Stands for an object that each rank holds. Dropping it frees them.
+
+    Pass it as an argument of `Ranks.run`, `keep` or `map`, and each rank gets its own object.
+    """
+
+    __module__ = "torchfoo"
+
+    def __init__(
+        self, number: int, label: str = "", fetch: Callable[["Kept[R]"], R] | None = None
+    ) -> None:
+        self._number, self._label, self._fetch = number, label, fetch
+        _handles[number] = self
+
+    def get(self) -> R:
+        """In a rank, its own object. In the caller, a copy of rank 0's."""
+        if self._fetch and not (is_running() and self._number in _kept):
+            return self._fetch(self)
+        return own_object(self)
+
+    def __repr__(self) -> str:
+        return f"<Kept: {self._label}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _handle, (self._number, self._label)
+
+    if not TYPE_CHECKING:  # a type checker should go on refusing these
+
+        def __call__(self, *_: Any, **__: Any) -> NoReturn:
+            raise TypeError(_ONLY_A_HANDLE)
+
+        __getitem__ = __iter__ = __call__
+
+        def __getattr__(self, name: str) -> NoReturn:
+            raise AttributeError(f"a Kept has no {name!r}: {_ONLY_A_HANDLE}")
+
+
+_ONLY_A_HANDLE = (
+    "a Kept only stands for the ranks' objects. Pass it as an argument, as in "
+    "ranks.run(func, kept), or take the object with its .get()"
+)
+_handles: "weakref.WeakValueDictionary[int, Kept[Any]]" = weakref.WeakValueDictionary()
+
+
+def _handle(number: int, label: str) -> Kept[Any]:
+    return _handles.get(number) or Kept(number, label)
+
+
+def own_object(argument: Any) -> Any:
+    if type(argument) is not Kept:
+        return argument
+    if argument._number not in _kept:
+        raise RuntimeError("this Kept was dropped, or belongs to other ranks; pass its .get()")
+    return _kept[argument._number]

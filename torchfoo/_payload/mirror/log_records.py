@@ -1,0 +1,184 @@
+"""Log records, from a rank to the handlers that the caller configured.
+
+Each logger that has handlers in the caller gets one forwarding handler in the rank. So logging
+sees the same tree in both, and `basicConfig` does in a rank what it would do in the caller.
+loguru's sinks are one more such logger, named None.
+"""
+
+import functools
+import importlib
+import logging
+import math
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from torchfoo._payload.pickling import parcel
+from torchfoo._protocol.messages import Record
+
+_NEVER = logging.CRITICAL + 1000
+_LOGURU_FIELDS = ("file", "function", "line", "module", "process", "thread", "time")
+_PLAIN = {str, int, float, bool, type(None)}
+_UNTOUCHED = (logging.NOTSET, True, False)
+Levels = dict[str, tuple[int, bool, bool]]  # by logger: its level, `propagate` and `disabled`
+
+
+@functools.lru_cache(maxsize=1)  # sorting out the placeholders for every call would be slow
+def _loggers_among(known: tuple[Any, ...]) -> list[logging.Logger]:
+    return [each for each in known if hasattr(each, "handlers")]
+
+
+def capture() -> dict[str, Any]:
+    """In the caller: the settings of the loggers that have been configured."""
+    known = _loggers_among(tuple(logging.root.manager.loggerDict.values()))
+    used = {g.name: g for g in known if g.handlers or g.level or g.disabled or not g.propagate}
+    used[""] = logging.root
+    used.pop("torch.__trace", None)  # any handler there turns tracing on
+    handlers = {name: logger.handlers for name, logger in used.items() if logger.handlers}
+    return {
+        "logger levels": {name: (g.level, g.propagate, g.disabled) for name, g in used.items()},
+        "log handlers": {name: _least_level(each) for name, each in handlers.items()},
+        # A rank's import of the module that opens one of these would empty it.
+        "log files": [
+            handler.baseFilename
+            for each in handlers.values()
+            for handler in each
+            if isinstance(handler, logging.FileHandler)
+        ],
+    }
+
+
+def _least_level(handlers: list[logging.Handler]) -> int:
+    least = _NEVER
+    for handler in handlers:
+        if handler.level < least and type(handler) is not logging.NullHandler:
+            least = handler.level
+    return least
+
+
+def _signature(handler: logging.Handler) -> tuple[str, str]:
+    file = handler.stream if isinstance(handler, logging.FileHandler) else None
+    return type(handler).__name__, getattr(file, "name", "")
+
+
+class Forwarder(logging.Handler):
+    """In a rank: stands for the caller's handlers of one logger."""
+
+    def __init__(self, logger: str | None, rank: int, send: Callable[[Record], object]) -> None:
+        super().__init__()
+        self._rank, self._send = rank, send
+        self._name_there, self._logger = logger, logging.getLogger(logger)
+
+    def emit(self, record: logging.LogRecord) -> None:
+        try:
+            fields = {**vars(record), "msg": record.getMessage(), "args": None, "exc_info": None}
+            if record.exc_info:
+                fields["exc_text"] = logging.Formatter().formatException(record.exc_info)
+            extras, own = {}, []
+            if not _PLAIN.issuperset(map(type, fields.values())):
+                extras = {k: _frozen(v) for k, v in fields.items() if type(v) not in _PLAIN}
+                fields = {k: v for k, v in fields.items() if k not in extras}
+            if len(self._logger.handlers) > 1 and self._name_there is not None:
+                own = [_signature(h) for h in self._logger.handlers if h is not self]
+            self._send(Record(self._rank, self._name_there, fields, extras, own))
+        except Exception:
+            self.handleError(record)
+
+
+def _frozen(value: Any) -> tuple[bytes, str]:
+    with suppress(Exception):
+        return parcel.freeze(value), repr(value)
+    return b"", repr(value)
+
+
+class Forwarding:
+    """In a rank: gives its loggers the levels of the caller's, and their handlers' forwarders."""
+
+    def __init__(self, rank: int, send: Callable[[Record], object]) -> None:
+        self._line = rank, send
+        self._forwarders: dict[str, logging.Handler] = {}
+        self._configured: set[str] = set()  # the loggers whose levels a call has set
+
+    def set_levels(self, levels: Levels) -> None:
+        self._configured.update(levels)
+        for name in self._configured:
+            level, propagate, disabled = levels.get(name, _UNTOUCHED)
+            logger = logging.getLogger(name)
+            logger.propagate, logger.disabled = propagate, disabled
+            if logger.level != level:
+                logger.setLevel(level)
+
+    def forward(self, levels: dict[str, int]) -> None:
+        """Have a `Forwarder` on each logger that has handlers in the caller."""
+        for name in self._forwarders.keys() - levels.keys():
+            logging.getLogger(name).removeHandler(self._forwarders.pop(name))
+        for name, level in levels.items():
+            if name not in self._forwarders:
+                self._forwarders[name] = Forwarder(name, *self._line)
+            self._forwarders[name].setLevel(level)
+            logging.getLogger(name).addHandler(self._forwarders[name])
+
+    def forward_loguru(
+        self, state: tuple[float, dict[str, int], list[tuple[str, bool]]] | None
+    ) -> None:
+        if state is None:
+            return
+        least, levels, activation = state
+        logger, forwarder = importlib.import_module("loguru").logger, Forwarder(None, *self._line)
+
+        def sink(message: Any) -> None:
+            entry = message.record
+            fields = {
+                "name": entry["name"],
+                "msg": entry["message"],
+                "levelname": entry["level"].name,
+            }
+            fields |= {k: entry[k] for k in _LOGURU_FIELDS} | {"levelno": entry["level"].no}
+            fields["extra"] = {
+                k: v if _frozen(v)[0] else repr(v) for k, v in entry["extra"].items()
+            }
+            forwarder.emit(logging.makeLogRecord({**fields, "exc_info": entry["exception"]}))
+
+        logger.remove()
+        for name, number in levels.items():
+            with suppress(TypeError, ValueError):  # it has that level already
+                logger.level(name, number)
+        logger.configure(activation=[("", True), *activation])
+        if least < math.inf:
+            logger.add(sink, level=least, format="{message}", backtrace=False, diagnose=False)
+
+
+def give_to_loguru(record: Any) -> None:
+    fields = {name: getattr(record, name) for name in ("name", *_LOGURU_FIELDS)}
+    logger = importlib.import_module("loguru").logger
+    level = record.levelname
+    try:
+        logger.level(level)
+    except ValueError:  # only the rank has it
+        level = record.levelno
+    extra = record.extra if isinstance(record.extra, dict) else {}
+    logger = logger.bind(**{"rank": record.rank, **extra}).patch(lambda entry: entry.update(fields))
+    logger.log(level, "\n".join(filter(None, [record.msg, record.exc_text])))
+
+
+def rebuild(message: Record) -> logging.LogRecord:
+    record = logging.makeLogRecord(message.fields)
+    vars(record).setdefault("rank", message.rank)
+    for name, (pickled, text) in message.extras.items():
+        setattr(record, name, text)
+        with suppress(Exception):
+            setattr(record, name, parcel.thaw(pickled))
+    return record
+
+
+def handlers_for(message: Record, record: logging.LogRecord) -> list[logging.Handler]:
+    """The caller's handlers, less those that a library's import has made in the rank as well."""
+    if not logging.getLogger(record.name).filter(record):
+        return []
+    handled, handlers = list(message.handled), []
+    for handler in logging.getLogger(message.logger).handlers:
+        if handled and _signature(handler) in handled:
+            handled.remove(_signature(handler))
+        elif record.levelno >= handler.level:
+            handlers.append(handler)
+    return handlers

@@ -1,0 +1,351 @@
+"""In a rank: taking on the caller's state, opening each call, and packing the answers."""
+
+import importlib
+import inspect
+import multiprocessing
+import os
+import pickle
+import weakref
+from collections.abc import Callable
+from contextlib import suppress
+from types import FunctionType
+from typing import Any, NamedTuple
+
+import torch
+
+from torchfoo import _imports
+from torchfoo._errors import debug, summarize
+from torchfoo._payload.call import Call
+from torchfoo._payload.mirror import changes, log_records, random_state, settings, spares
+from torchfoo._payload.mirror.changes import (
+    Change,
+    Imports,
+    Introduction,
+    Key,
+    ModuleEdit,
+    ModuleValues,
+    name_of,
+)
+from torchfoo._payload.mirror.mirror import MIRROR
+from torchfoo._payload.mirror.outline import Global
+from torchfoo._payload.mirror.own_values import OwnValues
+from torchfoo._payload.mirror.twins import Twins
+from torchfoo._payload.pickling import parcel, scripts
+from torchfoo._payload.state import known, ledger, parts
+from torchfoo._payload.state.copies import Copies
+from torchfoo._payload.state.memory import SentBytes
+from torchfoo._payload.state.parts import Mark
+from torchfoo._payload.state.snapshot import changed_steps
+from torchfoo._protocol.messages import Caution, PackedCall, Parcel
+from torchfoo._system import devices
+from torchfoo._system.private import cpython
+
+Slot = tuple[Any, Any, Any]  # an object, a step into it, and a value for that place
+
+
+class _Arrived(NamedTuple):
+    """What is left of a call's parcel, for telling what the function changes."""
+
+    table: dict[int, Any]
+    namespaces: list[dict[str, Any]]
+    watched: list[Key]
+    sent: SentBytes | None
+    unwrapped: list[Any]
+
+
+class Wishes(NamedTuple):
+    """What a rank needs of a call beyond running it."""
+
+    may_pause: bool = False
+    in_place: bool = False
+    reports: bool = False  # this is the rank whose changes come back
+    keeps_globals: bool = False  # those of modules don't come back
+
+
+class CallState:
+    """What a call has of its own while it is paused, and other calls run."""
+
+    def __init__(self, unpacked: parcel.Unpacked) -> None:
+        names = (*unpacked.notes.globals, *unpacked.notes.assigned)
+        self.globals = [(scripts.stand_ins[script], name) for script, name in names]
+        self.definitions = unpacked.definitions  # another call fills them with its own copies
+        self.slots: list[Slot] = []
+        self.readings: list[dict[Any, Any]] = []  # of the definitions
+        self.modes: settings.Modes | None = None
+
+
+class OpenedCall(NamedTuple):
+    call: Call
+    state: CallState | None
+    copies: Copies | None
+    missed: tuple[Global, ...]  # the modules' globals that this rank couldn't take
+
+
+class CallOpener:
+    """Owns all of the caller's state that this rank has applied. `send` reaches the caller.
+
+    `variables` are those that the caller has sent, if this is another host.
+    """
+
+    def __init__(
+        self, rank: int, send: Callable[[Any], object], variables: dict[str, str] | None = None
+    ) -> None:
+        self._send = send
+        self._variables = variables
+        self._settings = settings.Follower(log_records.Forwarding(rank, send))
+        # Each call brings all of its patches, so the last call's are undone first.
+        self._undo: list[Slot] = []
+        self._current: CallState | None = None
+        self._imports = b""
+        self._import_numbers: dict[str, int] = {}
+        self._own_values = OwnValues()
+        self._twins = Twins(self._own_values)
+        self._receivers: dict[str, spares.Receiver] = {}
+        self._random_number: int | None = None
+        # What the caller has too, and gets back by token: its classes, and this call's functions.
+        self._known: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._definitions: list[Any] = []
+        scripts.enter_rank()
+        MIRROR.stop_watching()
+        cpython.hand_to_children("torchfoo", spares.ForChildren())
+
+    def prepare(self, packed: PackedCall, imports_first: bool) -> None:
+        """Do what must come before the group is made. An import may register its backend."""
+        if packed.authkey:
+            multiprocessing.current_process().authkey = packed.authkey
+        self._leave_call()
+        self._settings.before_imports(packed.settings)
+        if imports_first:
+            self._import(packed)
+
+    def open(self, packed: PackedCall, device: torch.device, wishes: Wishes) -> OpenedCall:
+        self._import(packed)
+        with _imports.without_collections():  # a call may bring millions of objects, and no garbage
+            opened, arrived = self._take_on(packed, device, wishes)
+            if arrived is None:
+                return opened
+            # Only now has the unpickler let go of its objects.
+            known.drop_temporaries(arrived.table)
+            return opened._replace(copies=self._copies_of(arrived))
+
+    def _take_on(
+        self, packed: PackedCall, device: torch.device, wishes: Wishes
+    ) -> tuple[OpenedCall, _Arrived | None]:
+        values = ModuleValues(*pickle.loads(packed.modules))
+        self._twins.forget(values.forgotten)
+        with cpython.log_files_closed(self._settings.log_files):
+            for script, spare in packed.spares.items():
+                if script in self._receivers or packed.needs_spares:
+                    self._receiver(script, device).update(spare, packed.needs_spares)
+            self._known.difference_update([d for d in self._definitions if type(d) is FunctionType])
+            self._definitions = []
+            # These come first, so that the call's own copies of the script's globals win.
+            edits, missed = self._unpack_others(packed.other_values, values, device)
+            unpacked = self._unpack_values(packed.parcel, device)
+            # After the call and its extras, each part is a list of one class of thing.
+            extras = unpacked.parts[1] if len(unpacked.parts) > 1 else [[]]
+            lists = unpacked.parts[2:]
+            edits += self._edits_in(lists)
+            if unpacked.error:
+                missed |= self._lost_in(lists, values, unpacked.error)
+            self._apply_patches(_things_in(lists, Change))
+            missed |= self._twins.apply([*values.plain, *edits])
+        self._tell_of_missed(missed, values.used)
+        for script, spare in packed.spares.items():
+            self._receiver(script, device).update(spare, needed=False)
+        self._settings.after_imports()
+        if packed.random_number != self._random_number:
+            random_state.start_from(packed.random)
+            self._random_number = packed.random_number
+        _, func, args, kwargs = unpacked.parts[0]
+        self._current = CallState(unpacked) if wishes.may_pause else None
+        opened = OpenedCall(Call(func, args, dict(kwargs)), self._current, None, tuple(missed))
+        if not wishes.in_place:
+            return opened, None
+        _drop_what_is_only_assigned(unpacked.notes)
+        sent = None
+        if wishes.reports:
+            sent = SentBytes(packed.parcel, unpacked.large)
+            for edit in edits:
+                if edit.step is Mark.MEMORY and edit.root not in missed:
+                    sent.note_copy(self._twins.find(edit.key), edit.value)
+        table = known.unpickled(unpacked, before=extras if wishes.keeps_globals else None)
+        namespaces = known.namespaces_of(unpacked)
+        return opened, _Arrived(table, namespaces, values.watched, sent, unwrapped=extras[0])
+
+    def _copies_of(self, arrived: _Arrived) -> Copies:
+        ranks_own = set()
+        for index, key in enumerate(arrived.watched):
+            number = ledger.number(ledger.BY_KEY, index)
+            with suppress(LookupError, ImportError):
+                arrived.table[number] = self._twins.find(key)
+            if self._twins.depends_on_rank(key):
+                ranks_own.add(number)
+        compares = arrived.sent is not None
+        objects = known.KnownObjects(arrived.table, arrived.namespaces, arrived.sent, compares)
+        objects.ranks_own = ranks_own
+        return Copies(objects, self._known, arrived.unwrapped)
+
+    def _unpack_values(self, sent: Parcel, device: torch.device) -> parcel.Unpacked:
+        unpacked = parcel.unpack(sent, device, refill=True, find=self._twins.find)
+        self._definitions += unpacked.definitions
+        self._known.update(unpacked.definitions)
+        return unpacked
+
+    def _unpack_others(
+        self, parcels: list[Parcel], values: ModuleValues, device: torch.device
+    ) -> tuple[list[ModuleEdit], dict[Global, Exception]]:
+        edits = []
+        missed = {}
+        for sent, roots in zip(parcels, values.in_others, strict=True):
+            try:
+                unpacked = self._unpack_values(sent, device)
+                edits += self._edits_in(unpacked.parts)
+            except Exception as error:
+                debug("can't unpickle a global that the call doesn't use", exc_info=True)
+                missed.update(dict.fromkeys(roots, error))
+        return edits, missed
+
+    def _edits_in(self, lists: list[list[Any]]) -> list[ModuleEdit]:
+        self._twins.introduce(_things_in(lists, Introduction))
+        return _things_in(lists, ModuleEdit)
+
+    def _lost_in(
+        self, lists: list[list[Any]], values: ModuleValues, error: Exception
+    ) -> dict[Global, Exception]:
+        """The globals whose edits were in, or after, the part that couldn't be unpickled."""
+        arrived = sum(type(each[0]) is ModuleEdit for each in lists)
+        lost = values.in_the_call[arrived:]
+        if not lists and set(lost).isdisjoint(values.used):  # patches come first, if there are any
+            self._caution("patches", error)
+        return dict.fromkeys(lost, error)
+
+    def _apply_patches(self, patches: list[Change]) -> None:
+        for change in patches:
+            try:
+                owner = changes.find(change.path)
+                own = changes.read(owner, change.step)
+                are_functions = type(own) is type(change.value) is FunctionType
+                # The rank's own imports may have made the same patch.
+                if not (are_functions and own.__code__ == change.value.__code__):
+                    self._write(owner, change.step, change.value)
+            except Exception:
+                debug("can't set %s", change.name, exc_info=True)
+
+    def _tell_of_missed(self, missed: dict[Global, Exception], used: list[Global]) -> None:
+        for root in missed.keys() & used:
+            self._caution(name_of(root), missed[root])
+
+    def _caution(self, name: str, error: Exception) -> None:
+        text = f"a rank can't take the caller's {name}, and keeps its own"
+        self._send(Caution(f"{text}: {summarize(error)}"))
+
+    def resume(self, state: CallState | None) -> None:
+        """Give a paused generator its own globals and modes back, if other calls have run."""
+        if not (state and state is not self._current and state.modes):
+            return
+        self._leave_call()
+        for definition, reading in zip(state.definitions, state.readings, strict=True):
+            for step in changed_steps(parts.read(definition), reading):
+                parts.write(definition, step, reading.get(step, Mark.ABSENT))
+        for owner, step, value in state.slots:
+            self._write(owner, step, value)
+        self._settings.set_modes(state.modes)
+        self._current = state
+        state.slots = []
+        state.readings = []
+
+    def _leave_call(self) -> None:
+        if state := self._current:
+            owners = {(id(each[0]), each[1]): each[0] for each in (*self._undo, *state.globals)}
+            state.slots = [
+                (owner, step, changes.read(owner, step)) for (_, step), owner in owners.items()
+            ]
+            state.readings = list(map(parts.read, state.definitions))
+            state.modes = settings.get_modes()
+            self._current = None
+        self._settings.set_modes(settings.PLAIN_MODES)  # or arguments might be inference tensors
+        while self._undo:
+            with suppress(Exception):
+                changes.write(*self._undo.pop())
+
+    def _write(self, owner: Any, step: Any, value: Any) -> None:
+        before = changes.read(owner, step)
+        changes.write(owner, step, value)
+        self._undo.append((owner, step, before))
+
+    def _import(self, packed: PackedCall) -> None:
+        if packed.imports == self._imports:
+            return
+        importlib.invalidate_caches()
+        imports: Imports = pickle.loads(packed.imports)
+        changed_since = {name: changed for name, _, _, changed in imports.modules}
+
+        def differs(module: str, variable: str) -> bool:
+            if variable in imports.differing or variable in changed_since.get(module, ()):
+                return True
+            return variable in hosts_own
+
+        hosts_own = () if self._variables is None else os.environ.keys() - self._variables.keys()
+        new = [each for each in imports.modules if self._import_numbers.get(each[0]) != each[1]]
+        reloaded = {name for name, *_ in new if name in self._import_numbers}
+        for name in reloaded:
+            self._twins.forget_module(name)
+            self._own_values.forget_module(name)
+        with cpython.log_files_closed(self._settings.log_files), self._own_values.watching(differs):
+            for name in imports.plug_ins:
+                _import(name, again=False)
+            for name, number, preceded_by, _ in new:
+                with self._twins.as_before_an_import(preceded_by):
+                    _import(name, again=name in reloaded)
+                self._import_numbers[name] = number
+        is_other_host = self._variables is not None
+        has_gpus = bool(new and (imports.gpus or devices.count()))
+        self._own_values.study([name for name, *_ in new], is_other_host, has_gpus)
+        self._settings.note_imports()
+        self._imports = packed.imports
+
+    def _receiver(self, script: str, device: torch.device) -> spares.Receiver:
+        def unpack(sent: Parcel, refill: bool) -> None:
+            self._note_classes(parcel.unpack(sent, device, refill, self._twins.find).definitions)
+
+        if script not in self._receivers:
+            self._receivers[script] = spares.Receiver(script, unpack)
+        return self._receivers[script]
+
+    def _note_classes(self, sent: list[Any]) -> None:
+        self._known.update(filter(inspect.isclass, sent))
+
+    def pack(self, value: Any, cuts_views: bool = False) -> Parcel:
+        return parcel.pack_result(value, self._known, cuts_views)
+
+    def unpack(self, sent: Parcel, device: torch.device) -> Any:
+        """A value from `CallPacker.pack`."""
+        unpacked = parcel.unpack(sent, device)
+        self._note_classes(unpacked.definitions)
+        return unpacked.parts[0]
+
+
+def _things_in(lists: list[list[Any]], cls: type) -> list[Any]:
+    return [thing for each in lists if type(each[0]) is cls for thing in each]
+
+
+def _drop_what_is_only_assigned(notes: parcel.Notes) -> None:
+    """These globals haven't come with the call. An earlier call's value would hide a change."""
+    for script, name in set(notes.assigned) - set(notes.globals):
+        vars(scripts.stand_ins[script]).pop(name, None)
+
+
+def _import(name: str, again: bool) -> None:
+    try:
+        module = importlib.import_module(name)
+        if again:
+            importlib.reload(module)
+    except Exception as error:
+        # A host needn't have all that the caller uses. If the call needs it, it will say so.
+        missing = error.name if isinstance(error, ModuleNotFoundError) else None
+        if not any(
+            f"{name}.".startswith(f"{each}.") for each in (missing, *scripts.only_in_caller)
+        ):
+            raise
+        debug("passing over the module %s", name, exc_info=True)

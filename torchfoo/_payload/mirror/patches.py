@@ -1,0 +1,173 @@
+"""In the caller: the user's patches of installed modules and classes, and libraries' settings.
+
+Looking through everything that is installed would take 50 ms a call. So this finds the names that
+the user's code mentions, and checks only those attributes for patches.
+"""
+
+import dis
+import inspect
+import operator
+import re
+import sys
+import weakref
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from types import CodeType, FrameType, ModuleType
+from typing import Any
+
+from torchfoo._errors import warn
+from torchfoo._payload.mirror.changes import Change
+from torchfoo._payload.mirror.outline import Path
+from torchfoo._payload.pickling import scripts
+from torchfoo._payload.pickling.reducers import is_atom
+from torchfoo._system.private import cpython, libraries
+
+_STORE_ATTR = dis.opmap["STORE_ATTR"]
+_SETTERS = {"setattr", "patch"}
+_LEFT_ALONE = ("sys", "torchfoo")  # `sys` holds each process's own streams and hooks
+
+
+class RunningCode:
+    """What the user's code mentions, assigns and imports, from each call's stack so far."""
+
+    def __init__(self) -> None:
+        self.words: set[str] = set()  # every name and short string
+        self.assigned: set[tuple[str, str]] = set()  # each `owner.name = ...`
+        self.quoted: set[str] = set()  # the strings in code that may give them to `setattr`
+        self._imported: dict[tuple[str, str], None] = {}  # by `__main__`: a module, and its word
+        self._used: set[str] = set()  # the words that `__main__` uses
+        self._read = weakref.WeakValueDictionary[int, CodeType]()
+        self._cells_read = 0
+
+    def read_stack(self) -> list[dict[str, Any]]:
+        """Read the user's code that is running. Returns its namespaces, the script's first."""
+        main, namespaces = None, {}
+        frame: FrameType | None
+        for frame in (inspect.currentframe(), cpython.main_frame()):
+            while frame:
+                code, namespace, frame = frame.f_code, frame.f_globals, frame.f_back
+                if scripts.is_installed(code.co_filename) or code.co_filename.startswith("<frozen"):
+                    continue
+                is_main = namespace.get("__name__") == "__main__"
+                if is_main and main is None and code.co_name == "<module>":
+                    main = namespace  # under cProfile, it isn't that of the module `__main__`
+                namespaces[id(namespace)] = namespace
+                if id(code) not in self._read:
+                    self._read_code(code, is_main)
+                    self._read[id(code)] = code
+        main = main or vars(sys.modules["__main__"])
+        self._read_cells(libraries.notebook_cells(main))
+        return [main, *namespaces.values()]
+
+    def read_functions(self, functions: list[CodeType]) -> None:
+        """Of a module. A rank's own import does what its top level has done."""
+        for code in functions:
+            self.words.update(code.co_names)
+            if _STORE_ATTR in code.co_code[::2] or not _SETTERS.isdisjoint(code.co_names):
+                self._read_code(code, is_main=False)
+
+    def _read_cells(self, cells: list[str]) -> None:
+        for cell in cells[self._cells_read if self._cells_read <= len(cells) else 0 :]:
+            if re.search(r"\bimport\b|\.\w+ *=[^=]", cell):
+                with suppress(SyntaxError, ValueError):  # a cell that failed
+                    self._read_code(compile(cell, "<cell>", "exec"), is_main=True)
+            else:  # compiling thousands would take a second
+                self.words.update(found := re.findall(r"[^\W\d]\w*", cell))
+                self._used.update(found)
+        self._cells_read = len(cells)
+
+    def _read_code(self, code: CodeType, is_main: bool) -> None:
+        self.words.update(scripts.words_in(code))
+        for part in scripts.nested_code(code):
+            last = ""  # the name that was loaded last, which owns an attribute that is stored
+            module = member = ""  # of the import statement that this is in
+            if not _SETTERS.isdisjoint(part.co_names):
+                texts = (each for each in part.co_consts if type(each) is str)
+                self.quoted.update(text.rpartition(".")[2] for text in texts)
+            for step in dis.get_instructions(part):
+                name, word = step.opname, step.argval
+                if name == "STORE_ATTR":
+                    self.assigned.add((last, word))
+                elif name == "IMPORT_NAME" and is_main:
+                    module, member = word, ""
+                elif name == "IMPORT_FROM":
+                    member = word
+                elif name.startswith("STORE_") and module and isinstance(word, str):
+                    # `import a.b` binds `a`, but only a mention of `b` uses it.
+                    word = module.rpartition(".")[2] if module.startswith(f"{word}.") else word
+                    self._imported |= {(module, word): None, (f"{module}.{member}", word): None}
+                elif name.startswith("LOAD_"):
+                    last, module = word if isinstance(word, str) else "", ""
+                    if is_main and name != "LOAD_CONST":
+                        self._used.add(last)
+
+    def side_effect_imports(self) -> list[str]:
+        """The installed modules that the script imports but never mentions, such as plug-ins."""
+        unused = [n for n, word in self._imported if word not in self._used and n in sys.modules]
+        return [name for name in dict.fromkeys(unused) if not scripts.is_own(name)]
+
+
+class Patches:
+    """The result of one search, which holds until something that it looked at changes."""
+
+    def __init__(self, code: RunningCode, namespaces: list[dict[str, Any]]) -> None:
+        self._code = code
+        self._tables: list[Mapping[str, Any]] = []  # the namespaces that were searched
+        self._slots: list[tuple[Mapping[str, Any], str]] = []  # and the names found in them
+        pending = [item for namespace in namespaces for item in list(namespace.items())]
+        pending += [(name, sys.modules[name]) for name in code.words & sys.modules.keys()]
+        found, seen = {}, set()
+        while pending:
+            word, owner = pending.pop()
+            if (word, id(owner)) in seen or not (path := _path_of(owner)):
+                continue
+            seen.add((word, id(owner)))
+            self._tables.append(table := object.__getattribute__(owner, "__dict__"))
+            for name in code.words.intersection(table) - {"_"}:
+                value = table[name]
+                self._slots.append((table, name))
+                pending.append((name, value))
+                # If the assignment has never run, a rank only gets the value that it has anyway.
+                is_assigned = (word, name) in code.assigned or (
+                    name in code.quoted and is_atom(value)
+                )
+                if is_assigned or scripts.is_own_code(value):
+                    found[path, name] = Change(path, name, value)
+        self.found = list(found.values())
+        self._sizes, self._values = self._measure(), self._look()
+
+    def _measure(self) -> list[int]:
+        code = self._code
+        sized: list[Any] = [code.words, code.assigned, code.quoted, sys.modules, *self._tables]
+        return list(map(len, sized))
+
+    def _look(self) -> list[Any]:
+        return [table.get(name) for table, name in self._slots]
+
+    def still_hold(self) -> bool:
+        return self._sizes == self._measure() and all(map(operator.is_, self._values, self._look()))
+
+
+def _path_of(owner: Any) -> Path | None:
+    """Of an installed module or class."""
+    kind = type(owner)
+    if issubclass(kind, ModuleType):
+        path: Path = (object.__getattribute__(owner, "__dict__").get("__name__", ""),)
+    elif issubclass(kind, type) and scripts.find_by_name(owner) is owner:
+        path = (owner.__module__, *owner.__qualname__.split("."))
+    else:
+        return None
+    name = path[0]
+    if name not in sys.modules or name.partition(".")[0] in _LEFT_ALONE or scripts.is_own(name):
+        return None
+    return path
+
+
+def library_settings() -> Iterator[Change]:
+    for name, read in libraries.STATE.items():
+        try:
+            found = list(read(sys.modules[name])) if name in sys.modules else []
+        except (AttributeError, KeyError) as error:
+            warn(f"the settings in {name} can't be read, and stay in the caller: {error!r}")
+        else:
+            yield from (Change((name, *steps), step, value) for steps, step, value in found)

@@ -1,0 +1,112 @@
+"""In the caller: which globals of the user's modules a call can reach.
+
+It follows names: from the call's code to the globals that it mentions, to the functions in those,
+and so on. Such a global is *used*, and the user is told if it can't travel.
+
+Names can't show everything, as when a library builds a class that a YAML file names. So the other
+globals travel too if they are small, or show a change.
+"""
+
+import gc
+from collections.abc import Iterable
+from types import FunctionType, ModuleType
+from typing import Any
+
+from torchfoo._payload.mirror.outline import Global, Role
+from torchfoo._payload.mirror.survey import Survey
+from torchfoo._payload.pickling import scripts
+
+# Code that mentions one of these may read any global of a module that it has.
+_LOOKUPS = {"eval", "exec", "getattr", "vars", "__dict__", "getmembers", "attrgetter"}
+
+
+class Reach:
+    """Give it what the call holds, and `take_new` globals, until there are no more."""
+
+    def __init__(self, survey: Survey) -> None:
+        self.used: set[Global] = set()
+        self.reached: dict[Global, None] = {}  # also those that a lookup may find
+        self.modules: set[str] = set()  # those that the call has or names, or whose code it runs
+        self._survey = survey
+        self._held_modules: set[str] = set()  # the first two kinds
+        self._words: set[str] = set()
+        self._followed: dict[int, Any] = {}
+        self._pending: dict[Global, None] = {}
+
+    def add_words(self, words: Iterable[str]) -> None:
+        self._words.update(words)
+
+    def reach(self, name: Global) -> None:
+        if name in self._survey.nodes_of and name not in self.reached:
+            self._pending[name] = None
+
+    def use(self, name: Global) -> None:
+        self.used.add(name)
+        self.reach(name)
+
+    def follow(self, obj: Any, layers: int = 2) -> None:
+        """An object that the call has: a function, a class, a module, or what may wrap one."""
+        if id(obj) in self._followed:
+            return
+        self._followed[id(obj)] = obj
+        kind = type(obj)
+        node = self._survey.nodes.get(id(obj))
+        if node:
+            self.use(node.root)
+        if issubclass(kind, ModuleType):
+            self._held_modules.add(object.__getattribute__(obj, "__dict__").get("__name__"))
+        elif kind is FunctionType:
+            self._follow_function(obj)
+        elif issubclass(kind, type):
+            for base in obj.__bases__:
+                self.follow(base)
+        elif node and node.role in (Role.ENTERED, Role.TUPLE, Role.LARGE, Role.DATA):
+            self.follow(kind)
+        elif layers:
+            for part in gc.get_referents(obj):  # of a property or a bound method, say
+                self.follow(part, layers - 1)
+
+    def _follow_function(self, func: FunctionType) -> None:
+        module = func.__globals__.get("__name__", "")
+        if module not in self._survey.modules and not scripts.is_own(module):
+            return
+        self._words |= scripts.words_in(func.__code__)
+        self.modules.add(module)
+        names = scripts.global_names(func.__code__)
+        if not scripts.FINDS_GLOBALS.isdisjoint(names):
+            for name in list(func.__globals__):
+                self.reach((module, name))
+        for name in names:
+            self.use((module, name))
+        for name in scripts.assigned_globals(func.__code__):
+            self.reach((module, name))
+
+    def take_new(self) -> list[Global]:
+        """Those that have been reached since this was last called."""
+        new: list[Global] = []
+        while pending := self._take_pending():
+            new += pending
+            self.reached.update(pending)
+            for name in pending:
+                self.modules.add(name[0])
+                for node in self._survey.nodes_of[name]:
+                    self.follow(node.obj)
+                for obj in self._survey.others_of[name]:
+                    self.follow(obj)
+        return new
+
+    def _take_pending(self) -> dict[Global, None]:
+        modules = self._survey.modules
+        if self._words:
+            self._held_modules.update(n for n in modules if n.rpartition(".")[2] in self._words)
+        has_lookups = not _LOOKUPS.isdisjoint(self._words)
+        for module in self._held_modules.intersection(modules):
+            self.modules.add(module)
+            for root in modules[module].parts:
+                if root in self._words:
+                    self.use((module, root))
+                elif has_lookups:
+                    self.reach((module, root))
+        pending = {name: None for name in self._pending if name not in self.reached}
+        self._pending = {}
+        return pending

@@ -1,0 +1,227 @@
+"""The caller's settings. The script isn't run again, so what it set has to travel."""
+
+import functools
+import logging
+import multiprocessing
+import operator
+import os
+import pickle
+import sys
+import warnings
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any, NamedTuple
+
+import torch
+
+from torchfoo._payload.mirror import log_records
+from torchfoo._system.private import libraries, pytorch
+
+
+class Setting(NamedTuple):
+    """`get` runs in the caller and gives built-in values; `set` runs in each rank."""
+
+    get: Callable[[], Any]
+    set: Callable[[Any], object] | None = None  # left out, the rank's `Forwarding` sets it
+
+
+def _attribute(path: str) -> Setting:
+    *parents, name = path.split(".")
+
+    def put(value: Any) -> None:
+        setattr(functools.reduce(getattr, parents, torch), name, value)
+
+    return Setting(functools.partial(operator.attrgetter(path), torch), put)
+
+
+def _enter_directory(path: str) -> None:
+    os.chdir(path if os.path.isdir(path) else os.path.expanduser("~"))  # another host may lack it
+
+
+def _set_start_method(method: str | None) -> None:
+    known = method in multiprocessing.get_all_start_methods()  # a joblib worker's is "loky"
+    multiprocessing.set_start_method(method if known else None, force=True)
+
+
+class Modes(NamedTuple):
+    """What `with` blocks switch. Each call gets the caller's, and a paused one keeps its own."""
+
+    inference: bool = False
+    grad: bool = True
+    autocast: tuple[bool, ...] = (False, False)  # on each of `_DEVICES`
+    autocast_dtypes: tuple[torch.dtype, ...] = (torch.bfloat16, torch.float16)
+    autocast_cache: bool = True
+
+
+_DEVICES = "cpu", "cuda"
+PLAIN_MODES = Modes()
+
+
+def get_modes() -> Modes:
+    return Modes(
+        torch.is_inference_mode_enabled(),
+        torch.is_grad_enabled(),
+        tuple(map(torch.is_autocast_enabled, _DEVICES)),
+        tuple(map(torch.get_autocast_dtype, _DEVICES)),
+        torch.is_autocast_cache_enabled(),
+    )
+
+
+class _Named(type):
+    """Matches a warning category by name, so that a filter doesn't import its library."""
+
+    def __subclasscheck__(cls, other: type) -> bool:
+        return any(f"{c.__module__}.{c.__qualname__}" == cls.__name__ for c in other.__mro__)
+
+
+def _get_filters() -> list[tuple[Any, ...]]:
+    return [
+        (action, text, f"{category.__module__}.{category.__qualname__}", module, line)
+        for action, text, categories, module, line in warnings.filters
+        for category in (categories if isinstance(categories, tuple) else [categories])
+    ]
+
+
+def _set_filters(filters: list[tuple[Any, ...]]) -> None:
+    warnings.resetwarnings()
+    for action, text, name, module, line in filters:
+        warnings.filters.append((action, text, _Named(name, (Warning,), {}), module, line))  # type: ignore[attr-defined]
+
+
+_OF_LOGGING = Setting(dict)  # `log_records.capture` gets these, all in one pass
+_DETERMINISM = Setting(torch.get_deterministic_debug_mode, torch.set_deterministic_debug_mode)
+
+# Applied before any of the user's modules is imported.
+BEFORE_IMPORTS = {
+    "directory": Setting(os.getcwd, _enter_directory),
+    "sys.argv": Setting(lambda: list(sys.argv), lambda argv: setattr(sys, "argv", argv)),
+    "recursion limit": Setting(sys.getrecursionlimit, sys.setrecursionlimit),
+    # Left alone, DataLoader workers would start the way that the rank itself did.
+    "start method": Setting(
+        lambda: multiprocessing.get_start_method(allow_none=True), _set_start_method
+    ),
+    "logger levels": _OF_LOGGING,
+    "warning filters": Setting(_get_filters, _set_filters),
+    "log handlers": _OF_LOGGING,
+    "determinism": _DETERMINISM,  # nccl reads it as the group is made
+}
+
+# Applied after the imports, which may set them too, and in this order.
+AFTER_IMPORTS = {
+    "logger levels": _OF_LOGGING,
+    "logging.disable": Setting(lambda: logging.root.manager.disable, logging.disable),
+    "loguru": Setting(libraries.loguru_state),
+    "default dtype": Setting(torch.get_default_dtype, torch.set_default_dtype),
+    "default device": Setting(pytorch.default_device_type, torch.set_default_device),
+    "anomaly detection": Setting(torch.is_anomaly_enabled, torch.set_anomaly_enabled),
+    "determinism": _DETERMINISM,
+    "sharing strategy": Setting(
+        torch.multiprocessing.get_sharing_strategy, torch.multiprocessing.set_sharing_strategy
+    ),
+    "matmul precision": Setting(
+        torch.get_float32_matmul_precision, torch.set_float32_matmul_precision
+    ),
+    **{
+        f"torch.backends.{path}": _attribute(f"backends.{path}")
+        for path in (
+            "cudnn.enabled",
+            "cudnn.benchmark",
+            "cudnn.deterministic",
+            "cudnn.allow_tf32",
+            "mkldnn.enabled",
+            "cuda.matmul.allow_tf32",
+            "cuda.matmul.allow_fp16_reduced_precision_reduction",
+            "cuda.matmul.allow_bf16_reduced_precision_reduction",
+            "fp32_precision",
+            "cuda.matmul.fp32_precision",
+            "cudnn.fp32_precision",
+            "cudnn.conv.fp32_precision",
+            "cudnn.rnn.fp32_precision",
+        )
+    },
+}
+
+
+_ALL = BEFORE_IMPORTS | AFTER_IMPORTS
+
+
+def _read(table: dict[str, Setting]) -> dict[str, Any]:
+    values = {}
+    for name, setting in table.items():
+        try:  # noqa: SIM105, since `suppress` would take longer than most settings
+            values[name] = setting.get()
+        except (AttributeError, AssertionError, RuntimeError):
+            pass  # older torch lacks `fp32_precision`; once that is set, `allow_tf32` can't be read
+    return values
+
+
+class Capturer:
+    """In the caller: pickles the settings, so that a rank sees at a glance if none has changed."""
+
+    def __init__(self) -> None:
+        self._values, self._packed = dict[str, Any](), b""
+
+    def capture(self) -> bytes:
+        values = {**_read(_ALL), **log_records.capture(), "modes": get_modes()}
+        if values != self._values:
+            self._values, self._packed = values, pickle.dumps(values)
+        return self._packed
+
+
+class Follower:
+    """In a rank: applies the settings that the caller has changed since its last call."""
+
+    def __init__(self, logs: log_records.Forwarding) -> None:
+        self._values: dict[str, Any] = {}
+        self._packed = b""
+        self._due: set[str] = set()
+        self._inference = ExitStack()
+        self._log_setters: dict[str, Callable[[Any], None]] = {
+            "logger levels": logs.set_levels,
+            "log handlers": logs.forward,
+            "loguru": logs.forward_loguru,
+        }
+
+    @property
+    def log_files(self) -> list[str]:
+        return self._values["log files"]
+
+    def before_imports(self, packed: bytes) -> None:
+        if packed != self._packed:
+            old, self._values, self._packed = self._values, pickle.loads(packed), packed
+            changed = {k for k, v in self._values.items() if k not in old or old[k] != v}
+            self._apply(BEFORE_IMPORTS, changed)
+            self._due |= changed
+
+    def note_imports(self) -> None:
+        """A new import may have changed any setting."""
+        self._due.update(self._values)
+
+    def after_imports(self) -> None:
+        if self._due:
+            self._apply(AFTER_IMPORTS, self._due)
+            self._due.clear()
+        torch.clear_autocast_cache()  # it may hold casts of weights that have changed
+        self.set_modes(self._values["modes"])
+
+    def set_modes(self, modes: Modes) -> None:
+        if modes == get_modes():
+            return
+        self._inference.close()  # only a guard can switch this one
+        if torch.is_inference_mode_enabled() != modes.inference:
+            self._inference.enter_context(torch.inference_mode(modes.inference))
+        torch.set_grad_enabled(modes.grad)
+        for device, enabled, dtype in zip(_DEVICES, *modes[2:4], strict=True):
+            torch.set_autocast_enabled(device, enabled)
+            torch.set_autocast_dtype(device, dtype)
+        torch.set_autocast_cache_enabled(modes.autocast_cache)
+        torch.clear_autocast_cache()
+
+    def _apply(self, table: dict[str, Setting], names: set[str]) -> None:
+        for name, setting in table.items():
+            if name not in names or name not in self._values:
+                continue
+            if not setting.set:
+                self._log_setters[name](self._values[name])
+            elif _read({name: setting}) != {name: self._values[name]}:  # setting has side effects
+                setting.set(self._values[name])

@@ -1,0 +1,131 @@
+"""Spares: a script's definitions that a call doesn't mention, and the small globals that they use.
+
+A rank may still need one, as when `torch.load` looks a class up by name. They are packed apart from
+the call, and again only when one changes. Unpacking them may import much, so a rank waits until a
+name is looked up, or until an object that it keeps may use one that has changed.
+"""
+
+import os
+from collections.abc import Callable
+from contextlib import suppress
+from types import FunctionType
+from typing import Any
+
+from torchfoo._payload.mirror.survey import Watch
+from torchfoo._payload.pickling import definitions, parcel, scripts
+from torchfoo._payload.pickling.pickler import KeyedPickler, Keys, Pickler, SmallPickler, can_pickle
+from torchfoo._payload.pickling.reducers import LRU_CACHE, Deferred, Purpose
+from torchfoo._payload.state import fingerprints, ledger, parts
+from torchfoo._payload.state.parts import Kind
+from torchfoo._protocol.messages import Parcel
+from torchfoo._system.private import cpython
+
+_DEFINITIONS = (type, FunctionType, LRU_CACHE)
+_WATCHED = (Kind.PLAIN, Kind.FUNCTION, Kind.CLASS)
+_COMPARED = (Kind.TENSOR, Kind.ARRAY, Kind.OWN_WAY)
+Packed = tuple[bytes, str, bytes]  # a version, the names with spaces between, and the parcel
+
+
+class Spares:
+    """In the caller: those of one script."""
+
+    def __init__(self, namespace: dict[str, Any], main: Any, keys: Keys) -> None:
+        self._namespace = namespace
+        self._defined = self._list_definitions()
+        self._names = dict.fromkeys(self._defined)  # and the globals that they use
+        pickler = KeyedPickler(Purpose.SPARE, (), True, main, keys)
+        small = self._gather_small(pickler)
+        self._ids = self._list_ids()
+        stand_in = pickler.script_of(namespace)
+        pickler.dump([Deferred(definitions.define, stand_in, {k: v}) for k, v in small.items()])
+        self.packed: Packed = os.urandom(8), " ".join(small), parcel.to_bytes(parcel.pack(pickler))
+        self.definitions = pickler.definitions
+        # What is only pickled as a whole is compared so. The rest is watched, which is quicker.
+        by_value = set(map(id, pickler.definitions))
+        objects = ledger.without_named(cpython.pickled_objects(pickler), by_value).values()
+        self._watch = Watch(obj for obj in objects if parts.kind_of(obj) in _WATCHED)
+        self._data = [obj for obj in objects if parts.kind_of(obj) in _COMPARED]
+        self._digest = self._digest_data()
+
+    def _digest_data(self) -> bytes:
+        return fingerprints.of(self._data, lambda obj: False) if self._data else b""
+
+    def _gather_small(self, pickler: Pickler) -> dict[str, Any]:
+        """The definitions and, in turn, the globals that they use, less what is large or fails."""
+        small, pending, script = {}, list(self._defined), self._namespace["__name__"]
+        for name in pending:  # it grows meanwhile
+            probe = pickler.probe(SmallPickler)
+            with suppress(Exception):
+                probe.dump(self._namespace[name])
+                small[name] = self._namespace[name]
+                new = [n for s, n in probe.globals if s == script and n not in self._names]
+                self._names.update(dict.fromkeys(new))
+                pending += new
+        return small
+
+    def _list_definitions(self) -> list[str]:
+        items = list(self._namespace.items())
+        return [name for name, value in items if issubclass(type(value), _DEFINITIONS)]
+
+    def _list_ids(self) -> list[int]:
+        return list(map(id, map(self._namespace.get, self._names)))
+
+    def are_current(self, namespace: dict[str, Any]) -> bool:
+        if namespace is not self._namespace or self._defined != self._list_definitions():
+            return False
+        if self._ids != self._list_ids() or not self._watch.is_unchanged():
+            return False
+        return self._digest == self._digest_data()
+
+
+class Receiver:
+    """In a rank: one script's spares. It is the `__getattr__` of the script's stand-in."""
+
+    def __init__(self, script: str, unpack: Callable[[Parcel, bool], object]) -> None:
+        """`unpack` also takes whether to refill the definitions that are here already."""
+        self._module = scripts.stand_in(script, {})
+        self._unpack_parcel = unpack
+        self._version, self._names, self._data = b"", "", b""
+        vars(self._module)["__getattr__"] = self
+
+    def update(self, packed: Packed, needed: bool) -> None:
+        """Unpack now if they are `needed`, or if they replace others that may be in use."""
+        version, _, _ = packed
+        if version != self._version:
+            needed = needed or bool(self._version)
+            self._version, self._names, self._data = packed
+        if needed:
+            with suppress(Exception):  # another host may lack what only the caller uses
+                self._unpack(refill=True)
+
+    def _unpack(self, refill: bool) -> None:
+        data, self._data = self._data, b""
+        if data:
+            self._unpack_parcel(Parcel(data), refill)
+
+    def __call__(self, name: str) -> Any:
+        if not name.startswith("__") and name in self._names.split():
+            self._unpack(refill=False)
+        if name not in vars(self._module):
+            raise AttributeError(f"module {self._module.__name__!r} has no attribute {name!r}")
+        return vars(self._module)[name]
+
+
+class ForChildren:
+    """Gives a rank's spawned children, such as DataLoader workers, the script's definitions."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        found = [
+            (module, name, value)
+            for module in scripts.stand_ins.values()
+            for name, value in list(vars(module).items())
+            if issubclass(type(value), _DEFINITIONS) and can_pickle(value)
+        ]
+        (pickler := Pickler(Purpose.VALUE)).dump(found)
+        return _install, (parcel.to_bytes(parcel.pack(pickler)),)
+
+
+def _install(data: bytes) -> ForChildren:
+    for module, name, value in parcel.unpack(Parcel(data), refill=True).parts[0]:
+        setattr(module, name, value)
+    return ForChildren()

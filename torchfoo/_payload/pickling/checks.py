@@ -1,0 +1,174 @@
+"""Naming what is wrong with a call: arguments that don't fit, a part that can't be pickled, or
+one whose copy wouldn't do what the original does.
+"""
+
+import inspect
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from types import FunctionType, MethodType, ModuleType
+from typing import Any
+
+import torch
+
+from torchfoo._errors import warn
+from torchfoo._payload.call import Call, MapCall
+from torchfoo._payload.pickling import definitions, scripts
+from torchfoo._payload.pickling.pickler import KeyedPickler, Pickler
+from torchfoo._payload.pickling.reducers import Packing, Purpose, is_sharded, is_trainer
+
+_SYNCHRONISERS = ("_thread", "threading", "queue", "_queue", "multiprocessing")
+_USE_A_MANAGER = (
+    "To share a queue, lock or event with the ranks, make it with multiprocessing.Manager()."
+)
+_USE_ON_CALLER = (
+    "Create it inside the function; or, for a writer or another handle, leave it in the caller and "
+    "pass tfoo.on_caller(its.method)."
+)
+
+
+class _Probe(Pickler):
+    """Pickles an object, less the ones that hold it, so that a cycle points at no one."""
+
+    holders: set[int]
+
+    def persistent_id(self, obj: object) -> Any:
+        if id(obj) in self.holders:
+            return 0
+        return self.keys.key_of(obj) if self.keys else None
+
+
+@contextmanager
+def naming_failure(parts: Iterable[tuple[str, Any]], pickler: Pickler) -> Iterator[None]:
+    """Turn a failed pickle of the labelled `parts` into an error that names the one at fault."""
+    try:
+        yield
+    except (OSError, MemoryError):
+        raise
+    except Exception as error:
+        raise _explain(parts, error, pickler) from None
+
+
+def _explain(parts: Iterable[tuple[str, Any]], error: Exception, pickler: Pickler) -> TypeError:
+    holders: list[Any] = []
+    label, hint = "", _USE_ON_CALLER if pickler.packing.purpose is Purpose.CALL else ""
+    while len(holders) < 30 and (found := _first_failing(parts, holders, error, pickler)):
+        step, obj, error = found
+        if step[:1] in ".[" or not label:
+            label += step
+        else:
+            label = f"{step} (used by {label})"
+        holders.append(obj)
+        if type(obj).__module__.partition(".")[0] in _SYNCHRONISERS:
+            hint = f"{hint} {_USE_A_MANAGER}".strip()
+            break
+        if is_sharded(type(obj)) or is_trainer(type(obj)):
+            hint = ""  # the error says what to do
+            break
+        parts = _parts(obj)
+    return TypeError(f"{label or 'the call'} can't be pickled: {error}. {hint}".strip())
+
+
+def _first_failing(
+    parts: Iterable[tuple[str, Any]], holders: list[Any], cause: Exception, pickler: Pickler
+) -> tuple[str, Any, Exception] | None:
+    """A part is at fault only if it fails as its holder does, which may refuse for itself."""
+    for label, obj in parts:
+        probe = pickler.probe(_Probe)
+        probe.holders = set(map(id, holders))
+        try:
+            probe.dump(obj)
+        except Exception as error:
+            if not holders or str(error) == str(cause):
+                return label, obj, error
+    return None
+
+
+def _parts(obj: Any) -> Iterator[tuple[str, Any]]:
+    if isinstance(obj, Mapping):
+        yield from ((f"[{key!r}]", value) for key, value in obj.items())
+    elif isinstance(obj, list | tuple):
+        yield from ((f"[{index}]", value) for index, value in enumerate(obj))
+    elif isinstance(obj, MethodType):
+        yield from (("self", obj.__self__), (f"method {obj.__name__}", obj.__func__))
+    elif isinstance(obj, FunctionType):
+        if scripts.is_script(obj.__globals__.get("__name__", "__main__")):
+            names = filter(obj.__globals__.__contains__, scripts.global_names(obj.__code__))
+            yield from ((f"global {name!r}", obj.__globals__[name]) for name in names)
+        yield from ((f"variable {n!r}", value) for n, value in definitions.closure_of(obj).items())
+        yield "a default argument", (obj.__defaults__, obj.__kwdefaults__)
+    elif not isinstance(obj, ModuleType):
+        yield from ((f".{name}", value) for name, value in getattr(obj, "__dict__", {}).items())
+        yield f"class {type(obj).__name__}", type(obj)
+
+
+def check_arguments(call: Call) -> None:
+    is_plain = isinstance(call.func, FunctionType) and not hasattr(call.func, "__wrapped__")
+    if not is_plain:  # a decorator may change the arguments
+        return
+    count = _items_ahead(call) + len(call.args)
+    code = call.func.__code__
+    if count == code.co_argcount and not (call.kwargs or code.co_kwonlyargcount):
+        return  # the usual case. Making a signature is a tenth of the cost of packing.
+    signature = _signature(call.func)
+    try:
+        if signature:
+            signature.bind(*range(count), **call.kwargs)
+    except TypeError as error:
+        raise TypeError(f"{call.func.__name__}() can't take these arguments: {error}") from None
+
+
+def _items_ahead(call: Call) -> int:
+    return 1 if isinstance(call, MapCall) else 0
+
+
+def _signature(func: Callable[..., Any]) -> inspect.Signature | None:
+    # A built-in may have none, and since Python 3.14 an annotation may name what isn't there.
+    with suppress(TypeError, ValueError, NameError):
+        return inspect.signature(func)
+    return None
+
+
+def labelled(call: Call) -> Iterator[tuple[str, Any]]:
+    parameters = (_signature(call.func) or inspect.Signature()).parameters.values()
+    names = [repr(p.name) for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
+    for index, value in enumerate(call.args, _items_ahead(call)):
+        yield f"argument {names[index] if index < len(names) else index}", value
+    for name, value in call.kwargs.items():
+        yield f"argument {name!r}", value
+    yield f"function {getattr(call.func, '__name__', call.func)}", call.func
+
+
+class _WithoutOptimizers(KeyedPickler):
+    def reducer_override(self, obj: Any) -> Any:
+        if issubclass(type(obj), torch.optim.Optimizer):
+            return tuple, ()
+        return super().reducer_override(obj)
+
+
+def check_graphs(packing: Packing) -> None:
+    cut = [t for t in packing.tensors if not t.is_leaf and id(t) not in packing.in_models]
+    if cut and torch.is_grad_enabled():
+        warn(
+            f"a tensor of shape {tuple(cut[0].shape)} in this call is part of the caller's "
+            "autograd graph, and gradients will stop at the ranks' copy of it. Compute it inside "
+            "the function, or pass tensor.detach() if that is what you mean."
+        )
+
+
+def check_optimizers(
+    pickler: Pickler, everything: object, is_imported: Callable[[Any], object]
+) -> None:
+    for optimizer in pickler.packing.optimizers:
+        parameters = [p for g in vars(optimizer).get("param_groups", ()) for p in g["params"]]
+        ids = set(map(id, parameters))
+        if not ids or ids & pickler.packing.in_models or any(map(is_imported, parameters)):
+            continue
+        rest = pickler.probe(_WithoutOptimizers)
+        rest.dump(everything)
+        if ids.isdisjoint(map(id, rest.packing.tensors)):
+            warn(
+                f"the parameters of the {type(optimizer).__name__} optimizer belong to nothing "
+                "else in this call, so its steps will change no model. With in_place=False a "
+                "returned model is a copy: return the optimizer with it, or create the optimizer "
+                "inside the function."
+            )

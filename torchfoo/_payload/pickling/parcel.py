@@ -1,0 +1,281 @@
+"""An object as one file, whose large tensors and arrays are mapped copy-on-write, not read.
+
+The file holds a zero byte, the storages and buffers, the pickle, an index, and last the index's
+offset. A small object with no large parts needs no file: its parcel is just the pickle.
+"""
+
+import enum
+import functools
+import io
+import linecache
+import mmap
+import pickle
+import struct
+import sys
+from collections.abc import Callable, Container
+from typing import Any, BinaryIO, NamedTuple
+
+import torch
+from torch.utils.hooks import RemovableHandle
+
+from torchfoo._payload.pickling import definitions
+from torchfoo._payload.pickling.checks import naming_failure
+from torchfoo._payload.pickling.pickler import Pickler, stored
+from torchfoo._payload.pickling.reducers import Purpose, as_array, is_atom
+from torchfoo._protocol.messages import Parcel
+from torchfoo._system.devices import CPU, copy_storage, on_cpu
+from torchfoo._system.files import File, scratch_file
+from torchfoo._system.private import pytorch
+
+_FILE_MARK, _PLAIN_MARK = b"\0", b"\1"  # no pickle starts with these
+_TRAILER = struct.Struct("!Q")
+_ALIGNMENT = 64
+_FILE_FROM = 1 << 15
+# A mapped tensor keeps the whole file alive, and Linux allows a process 65,530 mappings. A caller
+# may keep many results, and for long.
+_MAP_ARGUMENTS_FROM, _MAP_RESULTS_FROM = 1 << 16, 1 << 20
+
+
+class _Way(enum.Enum):
+    """In which a storage gets into the process that unpacks it."""
+
+    MAP = enum.auto()
+    COPY = enum.auto()
+    SHARE = enum.auto()
+
+
+class _Entry(NamedTuple):
+    how: _Way
+    where: Any  # an offset; for `SHARE`, an index into the parcel's files, or a name
+    size: int
+    device: str = "cpu"
+
+
+class LargeParts(NamedTuple):
+    """One process's own storages and buffers, of those that are in a parcel's file."""
+
+    storages: dict[int, torch.UntypedStorage]  # by key
+    buffers: list[Any]
+    mapped: set[int]  # the addresses of those that are mappings of the file
+
+
+class Notes(NamedTuple):
+    """They come ahead of the pickle."""
+
+    parts: int
+    globals: list[tuple[str, str]]  # the scripts' globals that the definitions use
+    assigned: list[tuple[str, str]]  # and those that they may assign
+    sources: dict[str, list[str]]
+    next_hook_id: int
+
+
+class Unpacked(NamedTuple):
+    parts: list[Any]
+    definitions: list[Any]  # those that came by value
+    notes: Notes
+    error: Exception | None  # why a part after the first, and so all later ones, are missing
+    unpickler: pickle.Unpickler | None  # its memo holds every object
+    large: LargeParts
+
+
+def pack(pickler: Pickler, may_map: bool = True) -> Parcel:
+    """The parcel of all that the pickler has dumped."""
+    names = list(pickler.globals), list(pickler.assigned)
+    notes = pickler.parts, *names, pickler.sources, RemovableHandle.next_id
+    head, body, packing = pickle.dumps(notes), pickler.file, pickler.packing
+    if not (pickler.storages or pickler.buffers or len(head) + body.tell() >= _FILE_FROM):
+        return Parcel(head + body.getvalue())
+    map_from = _MAP_RESULTS_FROM if packing.purpose is Purpose.ANSWER else _MAP_ARGUMENTS_FROM
+    file, shared, entries = scratch_file(), list[File](), {}
+    with open(file.fd, "wb", closefd=False) as out:
+        out.write(_FILE_MARK)
+        for key, storage in pickler.storages.items():
+            size = storage.nbytes()
+            handle = pytorch.shared_handle(storage) if packing.share else None
+            if isinstance(handle, int):
+                entries[key] = _Entry(_Way.SHARE, len(shared), size)
+                shared.append(File(handle, owner=storage))
+            elif handle:
+                entries[key] = _Entry(_Way.SHARE, handle, size)
+            else:
+                is_mapped = may_map and size >= map_from and key not in packing.resizable
+                how = _Way.MAP if is_mapped else _Way.COPY
+                offset = _append(out, as_array(on_cpu(storage)).data)
+                entries[key] = _Entry(how, offset, size, storage.device.type)
+        buffers = []
+        for data in pickler.buffers:
+            how = _Way.MAP if data.nbytes >= map_from else _Way.COPY
+            buffers.append(_Entry(how, _append(out, data), data.nbytes))
+        index = entries, buffers, _append(out, head)
+        out.write(body.getbuffer())
+        out.write(_TRAILER.pack(_append(out, pickle.dumps(index))))
+    return Parcel(file, tuple(shared))
+
+
+def large_parts_of(pickler: Pickler) -> LargeParts:
+    return LargeParts(pickler.storages, pickler.buffers, set())
+
+
+def pack_if_plain(value: Any) -> Parcel | None:
+    """A number or a short text needs none of the pickler's care, which takes ten times as long."""
+    if is_atom(value) and sys.getsizeof(value) < 1000:
+        return Parcel(_PLAIN_MARK + pickle.dumps(value))
+    return None
+
+
+def _append(out: BinaryIO, data: Any) -> int:
+    out.write(bytes(-out.tell() % _ALIGNMENT))
+    offset = out.tell()
+    out.write(data)
+    return offset
+
+
+class _Unpickler(pickle.Unpickler):
+    def __init__(
+        self, file: Any, large: LargeParts, device: torch.device, find: Callable[[Any], Any] | None
+    ) -> None:
+        self._find = find
+        self._lookup = functools.partial(_look_up_storage, large.storages, device)
+        super().__init__(file, buffers=large.buffers)
+
+    def find_class(self, module: str, name: str) -> Any:
+        found = super().find_class(module, name)
+        return self._lookup if found is stored else found
+
+    def persistent_load(self, key: Any) -> Any:
+        assert self._find
+        return self._find(key)
+
+
+def _look_up_storage(
+    large: dict[int, torch.UntypedStorage],
+    device: torch.device,
+    where: int | bytes,
+    origin: str = "cpu",
+) -> torch.UntypedStorage:
+    """A large storage by its key, or a small one from its bytes."""
+    if isinstance(where, int):
+        return large[where]
+    storage = torch.UntypedStorage(len(where), device=CPU)
+    as_array(storage).data[:] = where
+    if origin != device.type or device == CPU:
+        return storage
+    return copy_storage(storage, device)
+
+
+def unpack(
+    parcel: Parcel,
+    device: torch.device = CPU,
+    refill: bool = False,
+    find: Callable[[Any], Any] | None = None,
+) -> Unpacked:
+    """GPU tensors land on `device`. With `refill`, as for a call, known definitions are updated.
+
+    `find` gives the object for a key of a `KeyedPickler`.
+    """
+    large = LargeParts({}, [], set())
+    if not isinstance(parcel.content, File) and parcel.content[:1] == _PLAIN_MARK:
+        value = pickle.loads(parcel.content[1:])
+        return Unpacked([value], [], Notes(1, [], [], {}, 0), None, None, large)
+    content = _file_of(parcel)
+    if content is None:
+        assert not isinstance(parcel.content, File)
+        file = io.BytesIO(parcel.content)
+        return _load(file, _Unpickler(file, large, device, find), large, refill)
+    whole = _map(content)
+
+    def storage_of(entry: _Entry) -> torch.UntypedStorage:
+        if entry.how is _Way.SHARE:
+            handle = parcel.shared[entry.where].fd if isinstance(entry.where, int) else entry.where
+            return pytorch.open_shared(handle, entry.size)
+        storage = whole[entry.where : entry.where + entry.size]
+        target = device if entry.device == device.type else CPU
+        if entry.how is _Way.MAP and target == CPU:
+            large.mapped.add(storage.data_ptr())
+            return storage
+        return copy_storage(storage, target)
+
+    with mmap.mmap(content.fd, whole.nbytes(), access=mmap.ACCESS_READ) as mapped:
+        entries, buffers, start = _read_index(mapped)
+        large.storages.update((key, storage_of(entry)) for key, entry in entries.items())
+        large.buffers.extend(as_array(storage_of(entry)).data for entry in buffers)
+        mapped.seek(start)
+        return _load(mapped, _Unpickler(mapped, large, device, find), large, refill)
+
+
+def _load(file: Any, unpickler: _Unpickler, large: LargeParts, refill: bool) -> Unpacked:
+    notes = Notes(*pickle.load(file))
+    for name, lines in notes.sources.items():  # a notebook's cells, or a script on another host
+        linecache.cache[name] = (0, None, lines, name)
+    if notes.next_hook_id > RemovableHandle.next_id:  # or a new hook would replace one that came
+        RemovableHandle.next_id = notes.next_hook_id
+    with definitions.unpacking(refill) as arrived:
+        parts = [unpickler.load()]
+        try:
+            parts.extend(unpickler.load() for _ in range(notes.parts - 1))
+        except Exception as error:
+            return Unpacked(parts, arrived, notes, error, unpickler, large)
+    return Unpacked(parts, arrived, notes, None, unpickler, large)
+
+
+def _file_of(parcel: Parcel) -> File | None:
+    if isinstance(parcel.content, File):
+        return parcel.content
+    if parcel.content[:1] != _FILE_MARK:
+        return None
+    file = scratch_file()  # the parcel came from `to_bytes`
+    file.append(parcel.content)
+    return file
+
+
+def _map(file: File) -> Any:
+    """Unlike `mmap.mmap`, this mapping keeps no descriptor open while its tensors live."""
+    return torch.UntypedStorage.from_file(f"/dev/fd/{file.fd}", False, file.size())
+
+
+def _read_index(file: Any) -> tuple[dict[int, _Entry], list[_Entry], int]:
+    (offset,) = _TRAILER.unpack(file[-_TRAILER.size :])
+    return pickle.loads(file[offset:])
+
+
+def map_again(parcel: Parcel) -> LargeParts:
+    """The large parts as they have travelled, whatever has been written to them since."""
+    content = _file_of(parcel)
+    assert content
+    whole = _map(content)
+    entries, buffers, _ = _read_index(as_array(whole).data)
+    large = LargeParts({}, [], set())
+    for key, entry in entries.items():
+        if entry.how is not _Way.SHARE:
+            large.storages[key] = whole[entry.where : entry.where + entry.size]
+    for entry in buffers:
+        large.buffers.append(as_array(whole[entry.where : entry.where + entry.size]).data)
+    return large
+
+
+def pack_result(value: Any, known: Container[Any], cuts_views: bool = False) -> Parcel:
+    if plain := pack_if_plain(value):
+        return plain
+    pickler = Pickler(Purpose.ANSWER, known)
+    pickler.packing.cuts_views = cuts_views
+    with naming_failure([("the result", value)], pickler):
+        pickler.dump(value)
+    return pack(pickler)
+
+
+def freeze(value: Any) -> bytes:
+    """For a process that gets it as a caller would: on the CPU."""
+    return to_bytes(pack_result(value, []))
+
+
+def thaw(data: bytes | memoryview) -> Any:
+    return unpack(Parcel(data)).parts[0]
+
+
+def size(parcel: Parcel) -> int:
+    return parcel.content.size() if isinstance(parcel.content, File) else len(parcel.content)
+
+
+def to_bytes(parcel: Parcel) -> bytes:
+    """A parcel's content, for where no descriptor can go."""
+    return parcel.content.read() if isinstance(parcel.content, File) else bytes(parcel.content)

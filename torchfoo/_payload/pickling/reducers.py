@@ -1,0 +1,446 @@
+"""How particular kinds of object are pickled, where plain pickle fails or loses a part."""
+
+import builtins
+import contextvars
+import dataclasses
+import functools
+import io
+import marshal
+import multiprocessing.connection
+import os
+import pickle
+import pkgutil
+import sys
+import weakref
+from collections.abc import Callable
+from enum import Enum
+from types import BuiltinFunctionType, CodeType, ModuleType
+from typing import Any, NoReturn, cast
+
+import numpy
+import torch
+from torch.nn.parallel import DistributedDataParallel
+from torch.nn.utils import parametrize
+
+from torchfoo._payload.pickling import views
+from torchfoo._system.devices import as_tensor
+from torchfoo._system.private import cpython, libraries, pytorch
+from torchfoo._train import per_rank
+from torchfoo._train.models.optimizers import follow_parameters
+from torchfoo._train.place import current_device
+
+LRU_CACHE = type(functools.cache(len))
+ATOMS = frozenset(map(id, (str, int, float, bool, bytes, complex, type(None))))
+# The exceptions whose parts are being tried. One of those parts may lead back to its exception.
+_being_tried = contextvars.ContextVar[frozenset[int]]("being_tried", default=frozenset())
+_REAL_FILES = io.TextIOWrapper, io.BufferedReader, io.BufferedWriter, io.BufferedRandom, io.FileIO
+_SHARDED = {"DTensor", "ShardedTensor", "FSDPModule", "FullyShardedDataParallel"}
+
+
+def is_atom(value: object) -> bool:
+    """By id, since hashing a class may run the code of its metaclass."""
+    return id(type(value)) in ATOMS
+
+
+def set_attributes(obj: object, attributes: dict[str, Any]) -> None:
+    for name, value in attributes.items():
+        setattr(obj, name, value)
+
+
+def as_array(storage: Any) -> Any:
+    # Through a slice, since `numpy()` forbids resizing the storage that it is called on.
+    return as_tensor(storage[:]).numpy()
+
+
+def is_sharded(kind: type) -> bool:
+    """By class name, since importing these classes is slow."""
+    return any(c.__name__ in _SHARDED and c.__module__.startswith("torch.") for c in kind.__mro__)
+
+
+def is_trainer(kind: type) -> bool:
+    return any(f"{c.__module__}.{c.__name__}" in libraries.TRAINERS for c in kind.__mro__)
+
+
+class Purpose(Enum):
+    """What a pickle is made for."""
+
+    CALL = "a call, with the values of the user's modules"
+    SPARE = "the script's definitions that a call doesn't mention"
+    VALUE = "a value for the ranks, in mid-call"
+    ANSWER = "a value from a rank"
+
+
+@dataclasses.dataclass
+class Packing:
+    """What the reducers need to know of the pickle that is being made, and what they note."""
+
+    purpose: Purpose
+    share: bool  # the ranks are on this host
+    alone: bool  # there is only one
+    can_pickle: Callable[[Any], bool]
+    cuts_views: bool = False  # a small view goes without the rest of its storage
+    resizable: set[int] = dataclasses.field(default_factory=set)  # storages not to be mapped
+    in_models: set[int] = dataclasses.field(default_factory=set)  # ids of models' tensors
+    tensors: list[Any] = dataclasses.field(default_factory=list)  # that require grad
+    optimizers: list[Any] = dataclasses.field(default_factory=list)
+    arrays: list[Any] = dataclasses.field(default_factory=list)
+    wholes: dict[int, Any] = dataclasses.field(default_factory=dict)  # see views.wholes_of
+    unwrapped: list[Any] = dataclasses.field(default_factory=list)  # modules that DDP had wrapped
+    lent: dict[int, Any] = dataclasses.field(default_factory=dict)  # storages that numpy may view
+
+    def sendable(self, extras: dict[str, Any]) -> dict[str, Any]:
+        """A hook that can't be pickled fails a call, but mustn't cost a run its result."""
+        if self.purpose is not Purpose.ANSWER:
+            return extras
+        return {name: value for name, value in extras.items() if self.can_pickle(value)}
+
+
+class Deferred:
+    """Unpickles as `func(*args)`."""
+
+    def __init__(self, func: Callable[..., Any], *args: Any) -> None:
+        self.func, self.args = func, args
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self.func, self.args
+
+
+class Copy:
+    """Unpickles as a copy of `obj`, though the other side has `obj` itself."""
+
+    def __init__(self, obj: Any) -> None:
+        self.obj = obj
+
+    def __reduce__(self) -> Any:
+        return self.obj.__reduce_ex__(5)
+
+
+def data_of(tensor: torch.Tensor) -> torch.Tensor:
+    """A plain tensor on the same memory, whatever the class of `tensor`."""
+    with pytorch.without_modes():
+        return torch.Tensor.detach(tensor)
+
+
+def _reduce_array(array: Any, packing: Packing) -> Any:
+    if id(array) in packing.wholes:
+        return views.reduce_view(array, packing.wholes[id(array)])
+    packing.arrays.append(array)
+    return NotImplemented
+
+
+def _reduce_memmap(array: Any, packing: Packing) -> Any:
+    """On one host, a file that the user mapped stays mapped, however large it is."""
+    whole = array
+    while isinstance(whole.base, numpy.ndarray):
+        whole = whole.base
+    mapped = array.filename and array.mode != "c" and os.path.exists(array.filename)
+    if not (packing.share and mapped and array.size):
+        return NotImplemented
+    start = whole.offset + array.ctypes.data - whole.ctypes.data
+    file = Deferred(numpy.memmap, array.filename, "u1", "r" if array.mode == "r" else "r+")
+    return _memmap_view, (array.shape, array.dtype, file, start, array.strides)
+
+
+def _memmap_view(*layout: Any) -> Any:
+    return numpy.ndarray.__new__(numpy.memmap, *layout)
+
+
+def _reduce_builtin(func: Any, packing: Packing) -> Any:
+    """By name alone: the script may have patched that name, and older torch's don't pickle."""
+    if func.__module__ not in sys.modules:
+        return NotImplemented
+    patched = getattr(func.__self__, func.__name__, func) is not func
+    owner = type(func.__self__)
+    if owner.__name__ == "PyCapsule" or (owner is ModuleType and patched):
+        return pkgutil.resolve_name, (f"{func.__module__}:{func.__name__}",)
+    return NotImplemented
+
+
+def _reduce_exception(error: BaseException, packing: Packing) -> Any:
+    # Pickle would call the class with `args`, which few classes' `__init__` expects.
+    kind = type(error)
+    base = next(cls for cls in kind.__mro__ if vars(builtins).get(cls.__name__) is cls)
+    if kind.__reduce__ is not base.__reduce__ or hasattr(error, "exceptions"):
+        return NotImplemented
+    _, args, *state = cast(tuple[Any, ...], base.__reduce__(error))
+    if id(error) in _being_tried.get():
+        return tuple, ()
+    before = _being_tried.set(_being_tried.get() | {id(error)})
+    try:
+        args = tuple(arg if packing.can_pickle(arg) else repr(arg) for arg in args)
+        kept = {name: value for name, value in dict(*state).items() if packing.can_pickle(value)}
+    finally:
+        _being_tried.reset(before)
+    return _new_exception, (kind, base, args), kept
+
+
+def _new_exception(kind: type, base: Any, args: tuple[Any, ...]) -> BaseException:
+    error = base.__new__(kind, *args)
+    base.__init__(error, *args)
+    return error
+
+
+def _reduce_file(file: Any, packing: Packing) -> Any:
+    for name in ("stdout", "stderr"):
+        if file is getattr(sys, name) or file is getattr(sys, f"__{name}__"):
+            return getattr, (sys, name)
+    if not isinstance(file, _REAL_FILES):
+        return NotImplemented
+    if file.closed or packing.purpose is Purpose.SPARE or not (file.seekable() or file.writable()):
+        refuse("it is a closed file, or a stream that only this process can read")
+    if file.writable():
+        refuse("it is open for writing, and what is written to a copy would be lost")
+    name = getattr(file, "name", "")
+    is_here = packing.share and isinstance(name, str) and os.path.exists(name)
+    if is_here and not isinstance(file, io.TextIOWrapper) and _is_same_file(file, name):
+        return _reopen, (os.path.abspath(name), file.tell())
+    unread = count_unread(file)
+    file.seek(0)
+    content = file.read()
+    leave_unread(file, unread)
+    place = len(content) - unread
+    return _file_copy, (content, place), {"name": name}, None, None, set_attributes
+
+
+def count_unread(file: Any) -> int:
+    """In bytes or characters. A text file's `tell` counts bytes, and fails after `next`."""
+    if isinstance(file, io.TextIOWrapper):
+        unread = len(file.read())
+        leave_unread(file, unread)
+        return unread
+    place = file.tell()
+    end = file.seek(0, os.SEEK_END)
+    file.seek(place)
+    return end - place
+
+
+def leave_unread(file: Any, unread: int) -> None:
+    if not isinstance(file, io.TextIOWrapper):
+        file.seek(file.seek(0, os.SEEK_END) - unread)
+        return
+    file.seek(0)
+    length = len(file.read())
+    file.seek(0)
+    file.read(length - unread)
+
+
+def _is_same_file(file: Any, path: str) -> bool:
+    return os.path.samestat(os.stat(path), os.fstat(file.fileno()))
+
+
+def _reopen(path: str, place: int) -> Any:
+    file = open(path, "rb")  # noqa: SIM115
+    file.seek(place)
+    return file
+
+
+class FileCopy:
+    """What a file that is open for reading becomes, where the file itself can't be opened."""
+
+
+class _TextCopy(io.StringIO, FileCopy):
+    pass
+
+
+class _BytesCopy(io.BytesIO, FileCopy):
+    pass
+
+
+def _file_copy(content: str | bytes, place: int) -> Any:
+    file = _TextCopy(content, newline="") if isinstance(content, str) else _BytesCopy(content)
+    file.seek(place)
+    return file
+
+
+def _reduce_weakref(reference: Any, packing: Packing) -> Any:
+    """A scheduler holds its optimizer by one."""
+    target = reference()
+    return NotImplemented if target is None else (weakref.ref, (target,))
+
+
+def import_lazily(statement: str) -> Any:
+    exec(statement, namespace := dict[str, Any]())
+    return namespace.popitem()[1]
+
+
+def _reduce_training_arguments(arguments: Any, packing: Packing) -> Any:
+    if packing.purpose is Purpose.ANSWER:
+        return NotImplemented
+    if packing.purpose is Purpose.SPARE:
+        refuse("unpickling it in mid-call would reset accelerate")
+    state = {k: v for k, v in vars(arguments).items() if k not in libraries.PROCESS_ATTRIBUTES}
+    return object.__new__, (type(arguments),), state, None, None, _set_up_devices
+
+
+def _set_up_devices(arguments: Any, state: dict[str, Any]) -> Any:
+    vars(arguments).update(state, distributed_state=None)
+    return arguments.device
+
+
+def _reduce_trainer(trainer: Any, packing: Packing) -> Any:
+    """It has looked for other processes as it was made, and found none."""
+    strategy = getattr(trainer, "strategy", None)
+    expects_others = getattr(strategy, "world_size", 1) > 1  # Lightning's, with several devices
+    if packing.purpose is Purpose.ANSWER or packing.alone or expects_others:
+        return NotImplemented
+    name = type(trainer).__name__
+    refuse(f"each rank's copy of this {name} would train alone; make it inside the function")
+
+
+def _reduce_singleton(name: str, obj: object, packing: Packing) -> Any:
+    return (pkgutil.resolve_name, (name,)) if pkgutil.resolve_name(name) is obj else NotImplemented
+
+
+def refuse(reason: str, *_: object) -> NoReturn:
+    raise pickle.PicklingError(reason)
+
+
+def _is_small_view(tensor: torch.Tensor) -> bool:
+    if type(tensor) is not torch.Tensor or tensor.layout != torch.strided or tensor.is_nested:
+        return False
+    return tensor.untyped_storage().nbytes() > 2 * tensor.nbytes
+
+
+def _reduce_tensor(tensor: torch.Tensor, packing: Packing) -> Any:
+    kind = type(tensor)
+    if packing.cuts_views and _is_small_view(tensor) and not vars(tensor):
+        stays_shared = packing.share and tensor.is_cpu and tensor.is_shared()
+        if not stays_shared:
+            return _same, (tensor.detach().clone().requires_grad_(tensor.requires_grad),)
+    extras = packing.sendable(
+        {name: hooks for name, hooks in pytorch.hooks(tensor).items() if hooks}
+    )
+    if tensor.requires_grad:
+        packing.tensors.append(tensor)
+        if tensor.is_leaf and tensor.grad is not None:
+            extras["grad"] = tensor.grad
+    plain = kind is torch.Tensor or kind.__reduce_ex__ is torch.nn.Parameter.__reduce_ex__
+    if not plain or (kind in (torch.Tensor, torch.nn.Parameter) and not extras):
+        return NotImplemented
+    args = kind, tensor.data, tensor.requires_grad
+    return pytorch.new_leaf, args, {**vars(tensor), **extras}, None, None, set_attributes
+
+
+def _reduce_model(model: torch.nn.Module, packing: Packing) -> Any:
+    if isinstance(model, DistributedDataParallel):
+        return _same, (model.module,)
+    if per_rank.was_unwrapped(model):
+        packing.unwrapped.append(model)
+    reduced: Any = NotImplemented
+    # A parametrized model has a class of its own, which refuses to be pickled.
+    if pytorch.is_parametrized(model):
+        kind: Any = parametrize.type_before_parametrizations(model)
+        names = list(model.parametrizations)  # type: ignore[arg-type]
+        reduced = pytorch.new_parametrized, (kind, names), kind.__getstate__(model)
+    compiled = pytorch.compiled_in_place(model)  # torch's pickling drops it
+    if compiled and packing.purpose is not Purpose.ANSWER:
+        usual: Any = model.__reduce_ex__(5) if reduced is NotImplemented else reduced
+        make, args, state, *rest = usual
+        reduced = (make, args, state | compiled, *rest) if type(state) is dict else reduced
+    parameters = list(model.parameters(recurse=False))
+    packing.in_models.update(map(id, parameters))
+    for value in vars(model).values():  # weight_norm and RNNs keep tensors that they work out
+        packing.in_models.update(map(id, value if type(value) is list else [value]))
+    # A mapped storage can't be resized, which observers and sharding do to these.
+    for tensor in (*(p for p in parameters if p.requires_grad), *model.buffers(recurse=False)):
+        if type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided:
+            packing.resizable.add(pytorch.storage_identity(tensor.untyped_storage()))
+    return reduced
+
+
+def _same(obj: Any) -> Any:
+    return obj
+
+
+def _reduce_optimizer(optimizer: torch.optim.Optimizer, packing: Packing) -> Any:
+    kind = type(optimizer)
+    packing.optimizers.append(optimizer)
+    own_way = ("__getstate__", "__reduce__", "__reduce_ex__")
+    if any(getattr(kind, name) is not getattr(torch.optim.Optimizer, name) for name in own_way):
+        return NotImplemented
+    state = optimizer.__getstate__()
+    extras = packing.sendable({k: v for k, v in vars(optimizer).items() if k not in state})
+    args = kind, pytorch.hooked_classes(kind)
+    return pytorch.new_optimizer, args, {**state, **extras}, None, None, _fill_optimizer
+
+
+def _fill_optimizer(optimizer: torch.optim.Optimizer, state: dict[str, Any]) -> None:
+    optimizer.__setstate__(state)
+    follow_parameters(optimizer)
+
+
+def _reduce_device(device: torch.device, packing: Packing) -> Any:
+    if device is per_rank.DEVICE and packing.purpose is not Purpose.ANSWER:
+        return current_device, ()
+    return NotImplemented
+
+
+def refuse_sharded(obj: object, packing: Packing) -> Any:
+    refuse(
+        f"a {type(obj).__name__} holds only this rank's shard. Gather it on every rank first, with "
+        "tensor.full_tensor() or torch.distributed.checkpoint.state_dict.get_model_state_dict("
+        "model, options=StateDictOptions(full_state_dict=True))"
+    )
+
+
+Rule = Callable[[Any, Packing], Any]
+
+# By class, or by the full name of a class that shouldn't be imported.
+RULES: dict[type | str, Rule] = {
+    # cloudpickle drops a code object's file name, and tracebacks lose their lines.
+    CodeType: lambda code, _: (marshal.loads, (marshal.dumps(code),)),
+    BuiltinFunctionType: _reduce_builtin,
+    BaseException: _reduce_exception,
+    io.IOBase.__base__: _reduce_file,  # type: ignore[dict-item]
+    weakref.ref: _reduce_weakref,
+    cpython.LAZY_IMPORT: lambda lazy, _: (import_lazily, (cpython.lazy_statement(lazy),)),
+    numpy.ndarray: _reduce_array,
+    numpy.memmap: _reduce_memmap,
+    # It holds a lock before Python 3.12.
+    functools.cached_property: lambda p, _: (type(p), (p.func,), {"attrname": p.attrname}),
+    # A copy of these would not be the real thing.
+    type(os.environ): functools.partial(_reduce_singleton, "os:environ"),
+    type(dataclasses.MISSING): functools.partial(_reduce_singleton, "dataclasses:MISSING"),
+    **{k: functools.partial(_reduce_singleton, name) for k, name in libraries.SINGLETONS.items()},
+    multiprocessing.connection.Connection: functools.partial(
+        refuse, "a Pipe's end works only in the process that has it open"
+    ),
+    libraries.OPTUNA_TRIAL: functools.partial(
+        refuse, "an Optuna trial's suggestions and reports would be lost on a copy"
+    ),
+    libraries.ABSL_FLAG: lambda flag, _: (object.__new__, (type(flag),), vars(flag)),
+    **dict.fromkeys(libraries.TRAINERS, _reduce_trainer),
+    torch.device: _reduce_device,
+    torch.Tensor: _reduce_tensor,
+    torch.nn.Module: _reduce_model,
+    torch.optim.Optimizer: _reduce_optimizer,
+    libraries.TRAINING_ARGUMENTS: _reduce_training_arguments,
+}
+
+
+_RULES_BY_ID = {id(key): rule for key, rule in RULES.items() if isinstance(key, type)}
+
+
+def _find_rule(kind: type) -> Rule | None:
+    """By id, since hashing a class may run the code of its metaclass."""
+    if is_sharded(kind):
+        return refuse_sharded
+    for cls in kind.__mro__:
+        rule = _RULES_BY_ID.get(id(cls)) or RULES.get(f"{cls.__module__}.{cls.__name__}")
+        if rule:
+            return rule
+    return None
+
+
+rule_for = functools.lru_cache(maxsize=256)(_find_rule)
+
+
+def is_per_process(kind: type) -> bool:
+    """Whether its instances are refused, or arrive as something else than a copy."""
+    copying = (
+        *(_reduce_tensor, _reduce_model, _reduce_optimizer, _reduce_device),
+        *(_reduce_exception, _reduce_array, _reduce_memmap, _reduce_training_arguments),
+    )
+    if kind is io.StringIO or kind is io.BytesIO:
+        return False
+    return _find_rule(kind) not in (None, *copying)

@@ -1,0 +1,202 @@
+"""The user's own code, as opposed to what is installed. It is of two kinds.
+
+A rank imports an *own module* itself. A *script* has to be sent, and lives on in a *stand-in*.
+"""
+
+import dis
+import functools
+import hashlib
+import os
+import re
+import site
+import sys
+import sysconfig
+from collections.abc import Iterator
+from contextlib import suppress
+from importlib.machinery import ModuleSpec
+from pathlib import Path
+from types import CodeType, FunctionType, MethodType, ModuleType
+from typing import Any, Literal
+
+import cloudpickle
+
+from torchfoo import _errors
+from torchfoo._system.private import cpython, libraries
+
+_INSTALLED = tuple(
+    os.path.join(folder, "")
+    for folder in (
+        sysconfig.get_path("stdlib"),
+        *site.getsitepackages(),
+        site.getusersitepackages(),
+        os.path.dirname(_errors.__file__),  # torchfoo's own folder
+    )
+)
+
+FINDS_GLOBALS = {"globals", "eval", "exec"}  # code that uses one of these may read any global
+
+stand_ins: dict[str, ModuleType] = {}  # in a rank: the modules that hold the caller's scripts
+only_in_caller: set[str] = set()  # in a rank: the modules that were sent, as its host has none
+in_started_rank = False  # torchfoo started this process, so it has not run the script
+
+
+def enter_rank() -> None:
+    global in_started_rank
+    in_started_rank = True
+
+
+@functools.lru_cache(maxsize=8192)
+def is_installed(path: str) -> bool:
+    """Whether a file or folder is part of the Python installation, rather than the user's."""
+    path = os.path.join(path, "")
+    return path.startswith(_INSTALLED) or f"{os.sep}site-packages{os.sep}" in path
+
+
+def origin(name: str) -> Literal["user", "installed"] | None:
+    """Whose file a loaded module came from, be it Python or compiled. `None` if it has no file."""
+    if name in stand_ins:
+        return "user"
+    module = sys.modules.get(name)
+    if not (isinstance(module, ModuleType) and (file := vars(module).get("__file__"))):
+        return None
+    return "installed" if is_installed(file) else "user"
+
+
+def is_script(name: str, finished: bool = False) -> bool:
+    """Whether a rank must not, or can't, import this module.
+
+    Beside `__main__`, those are one that pytest or a path loaded, one that the user registered
+    with cloudpickle, and one whose import is making the call, unless that counts as `finished`.
+    """
+    if name == "__main__" or name in stand_ins:
+        return True
+    module = sys.modules.get(name)
+    if type(module) is not ModuleType:
+        return False
+    for registered in cloudpickle.list_registry_pickle_by_value():
+        if f"{name}.".startswith(f"{registered}."):
+            return True
+    file, spec = vars(module).get("__file__"), vars(module).get("__spec__")
+    if not file or not file.endswith(".py") or is_installed(file):
+        return False
+    if spec is None or (cpython.is_importing(module) and not finished):
+        return True
+    stem = file.removesuffix(".py").removesuffix(f"{os.sep}__init__")
+    named_for_file = os.path.basename(stem) == name.rpartition(".")[2]
+    return libraries.loaded_by_pytest(spec) or not named_for_file
+
+
+def stand_in(name: str, attributes: dict[str, Any]) -> ModuleType:
+    """In a rank, the module in which the caller's script `name` lives on."""
+    if name not in stand_ins:
+        stand_ins[name] = sys.modules[name] = ModuleType(name)
+    module = stand_ins[name]
+    vars(module).update(attributes)
+    # multiprocessing runs a script again in spawned children, unless its spec has this name.
+    package = module.__package__
+    module.__spec__ = ModuleSpec(f"{package}.__main__" if package else "__main__", None)
+    return module
+
+
+def home(func: FunctionType) -> ModuleType | None:
+    """The module whose namespace a function runs in."""
+    module = sys.modules.get(func.__globals__.get("__name__", ""))
+    return module if getattr(module, "__dict__", None) is func.__globals__ else None
+
+
+def find_by_name(obj: Any) -> Any:
+    """What pickle would find under a function's or class's name."""
+    found = sys.modules.get(obj.__module__)
+    for part in obj.__qualname__.split("."):
+        found = getattr(found, part, None)
+    return found
+
+
+def is_own_file(path: object) -> bool:
+    return isinstance(path, str) and path.endswith((".py", ".pyc")) and not is_installed(path)
+
+
+def digest_of(path: str) -> bytes:
+    """Empty if the file can't be read."""
+    with suppress(OSError):
+        return hashlib.sha1(Path(path).read_bytes(), usedforsecurity=False).digest()
+    return b""
+
+
+def is_own_module(name: str, finished: bool = False) -> bool:
+    """Whether this is a module of the user's own that a rank imports, or would once `finished`."""
+    module = sys.modules.get(name)
+    spec = vars(module).get("__spec__") if type(module) is ModuleType else None
+    if not (spec and spec.name == name and is_own_file(spec.origin)):
+        return False
+    return not is_script(name, finished)
+
+
+def is_own(name: Any) -> bool:
+    """Whether a module's code is the user's, as a script or otherwise."""
+    return isinstance(name, str) and (is_script(name) or is_own_module(name))
+
+
+def is_own_code(value: Any) -> bool:
+    """Whether it is a function, a class or a callable object of the user's."""
+    kind = type(value)
+    if kind in (staticmethod, classmethod, MethodType):
+        return is_own_code(value.__func__)
+    if kind in (functools.partial, functools.partialmethod):
+        return is_own_code(value.func)
+    if kind is property:
+        return is_own_code(value.fget)
+    if kind is FunctionType and is_own(value.__globals__.get("__name__")):
+        return True
+    named = value if issubclass(kind, type | FunctionType) else kind
+    return callable(value) and is_own(getattr(named, "__module__", None))
+
+
+def nested_code(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from nested_code(constant)
+
+
+@functools.lru_cache(maxsize=8192)
+def global_names(code: CodeType) -> list[str]:
+    """Those that must be there for the code to run."""
+    return _operands(code, ("LOAD_GLOBAL", "LOAD_NAME", "DELETE_GLOBAL"))
+
+
+@functools.lru_cache(maxsize=8192)
+def assigned_globals(code: CodeType) -> list[str]:
+    return _operands(code, ("STORE_GLOBAL", "DELETE_GLOBAL"))
+
+
+@functools.lru_cache(maxsize=8192)
+def sets_attributes(code: CodeType) -> bool:
+    by_statement = _operands(code, ("STORE_ATTR", "DELETE_ATTR"))
+    return bool(by_statement) or not words_in(code).isdisjoint({"setattr", "vars", "__dict__"})
+
+
+def _operands(code: CodeType, operations: tuple[str, ...]) -> list[str]:
+    steps = (step for part in nested_code(code) for step in dis.get_instructions(part))
+    return list(dict.fromkeys(step.argval for step in steps if step.opname in operations))
+
+
+@functools.lru_cache(maxsize=8192)
+def words_in(code: CodeType) -> frozenset[str]:
+    """Its names, and the words in its short strings."""
+    parts = list(nested_code(code))
+    strings = [c for part in parts for c in part.co_consts if type(c) is str and len(c) < 100]
+    names = [name for part in parts for name in part.co_names]
+    return frozenset(names + re.findall(r"[^\W\d]\w*", " ".join(strings)))
+
+
+def search_path(whole: bool) -> list[str]:
+    """`sys.path` for a rank: all of it, or for another interpreter the user's own folders."""
+    folders = [os.path.abspath(entry) for entry in sys.path if isinstance(entry, str)]
+    return folders if whole else [f for f in folders if os.path.isdir(f) and not is_installed(f)]
+
+
+def is_from_script(obj: Any) -> bool:
+    """`functools.wraps` gives a function another's `__module__`, so its globals count too."""
+    home = obj.__globals__.get("__name__", "") if type(obj) is FunctionType else obj.__module__
+    return is_script(home) or (home != obj.__module__ and is_script(obj.__module__))

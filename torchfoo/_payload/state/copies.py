@@ -1,0 +1,381 @@
+"""In a rank: its copies of the caller's objects, from a call's start to its end.
+
+Rank 0 packs what it has changed in them. Every rank takes what the caller changes while a
+generator is paused, and helps to gather what is sharded.
+"""
+
+import sys
+from collections.abc import Container, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from torchfoo._payload.pickling import parcel, views
+from torchfoo._payload.pickling.checks import naming_failure
+from torchfoo._payload.pickling.reducers import data_of, is_atom
+from torchfoo._payload.state import ledger, moves, outgoing, parts, placement, stale
+from torchfoo._payload.state.known import KnownObjects
+from torchfoo._payload.state.ledger import Finder, Numbering, Path
+from torchfoo._payload.state.memory import SentBytes
+from torchfoo._payload.state.outgoing import Numbers, Sorter, StatePickler
+from torchfoo._payload.state.parts import Kind, Mark
+from torchfoo._payload.state.snapshot import Edit, storage_of, value_to_send
+from torchfoo._protocol.messages import Changes, Parcel
+from torchfoo._system.private import cpython, pytorch
+from torchfoo._train import per_rank
+from torchfoo._train.containers import is_dtensor
+
+
+class Copies:
+    """`definitions` are those that the caller knows by token."""
+
+    def __init__(
+        self, known: KnownObjects, definitions: Container[Any], unwrapped: list[torch.nn.Module]
+    ) -> None:
+        self._known = known
+        self._snapshot = known.snapshot
+        self._definitions = definitions
+        self._tables = ledger.BY_KEY + 1  # how many have been numbered
+        self._later: set[int] = set()  # the numbers that only this rank has
+        self.arguments: set[int] = set()  # the ids of the call's
+        self._paths: dict[int, Path] = {}  # by number, where the number alone won't do
+        self._shares = per_rank.Shares()
+        self._wrapper_check = per_rank.WrapperCheck(unwrapped)
+        singly = self._snapshot.compared_singly()
+        self._optimizers = [obj for obj in singly if isinstance(obj, torch.optim.Optimizer)]
+        self._came_with_meta = any(_is_meta_parameter(obj) for obj in singly)
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        """Around each step of the function."""
+        with self._shares.recording(), self._wrapper_check.checking(), self._allowing_swaps():
+            yield
+
+    @contextmanager
+    def _allowing_swaps(self) -> Iterator[None]:
+        """`swap_tensors`, which `Module.to` may call, refuses a weakly referenced tensor."""
+        original = torch.utils.swap_tensors
+
+        def swap_tensors(first: torch.Tensor, second: torch.Tensor) -> None:
+            for handle in filter(None, map(self._snapshot.handle_of, (first, second))):
+                handle.hold_strongly()
+            original(first, second)
+
+        torch.utils.swap_tensors = swap_tensors
+        try:
+            yield
+        finally:
+            torch.utils.swap_tensors = original
+
+    def may_hold_shards(self) -> bool:
+        """If so, rank 0 may need this rank's help after the call has ended."""
+        return "torch.distributed.tensor" in sys.modules and not self._known.is_trivial()
+
+    def doubt(self, numbers: Iterable[int]) -> None:
+        """After a restart: the caller has taken these objects' state from the earlier ranks."""
+        for obj in map(self._known.find, numbers):
+            self._snapshot.doubt(obj)
+
+    def pack_all(
+        self, value: Any, is_last: bool, gathered: dict[int, torch.Tensor] | None = None
+    ) -> Changes:
+        """A value, and all changes. Those of sharded tensors wait until they are `gathered`."""
+        edits = self._known.edits()
+        sharded = pytorch.fsdp_modules() if edits else []
+        if not sharded:
+            return self._pack_all(value, edits, is_last, gathered, ())
+        # The outermost module keeps whole parameters after a pass, perhaps of another dtype.
+        unsharded = {id(each) for module in sharded for each in module.parameters()}
+        with pytorch.without_fsdp(sharded):
+            edits = self._known.edits()
+            return self._pack_all(value, edits, is_last, gathered, () if gathered else unsharded)
+
+    def _pack_all(
+        self,
+        value: Any,
+        edits: list[Edit],
+        is_last: bool,
+        gathered: dict[int, torch.Tensor] | None,
+        unsharded: Container[int],
+    ) -> Changes:
+        movable = [edit for edit in edits if id(edit.value) not in unsharded]
+        if moves.follow(self._snapshot, movable, follows_shards=bool(gathered)):
+            edits = self._known.edits()
+        if self._later:  # one that has since been replaced, like an old gradient, is of no interest
+            in_use = {id(obj) for _, obj in self._all_later_objects()}
+            edits = [e for e in edits if id(e.target) in in_use or not self._is_new(e.target)]
+        edits += self._snapshot.memory_edits()
+        if not edits and (plain := parcel.pack_if_plain(value)):
+            return Changes(plain)
+        pickler = self._start_parcel(value, gathered or {}, unsharded)
+        return self._finish_parcel(pickler, value, edits, is_last, is_whole=True)
+
+    def pack_yield(self, value: Any) -> Changes:
+        """A value, with only the changes that the caller needs at once.
+
+        Those are in the optimizers' groups, and in the objects that the value leads to.
+        """
+        edits = self._edits_of_groups()
+        if not edits and (plain := parcel.pack_if_plain(value)):
+            return Changes(plain)
+        pickler = self._start_parcel(value, {}, ())
+        if pickler.keys.met:
+            needed = self._with_contents(list(pickler.keys.met.values()))
+            edits += self._known.edits(needed) + self._snapshot.memory_edits(needed)
+        return self._finish_parcel(pickler, value, edits, is_last=False, is_whole=False)
+
+    def _edits_of_groups(self) -> list[Edit]:
+        edits = []
+        for optimizer in self._optimizers:
+            groups = vars(optimizer).get("param_groups", [])
+            edits += self._known.edits([groups, *groups])
+            # A scheduler in the caller's loop also looks at a flag that `step` sets.
+            for edit in self._known.edits([optimizer]):
+                if edit.step == "param_groups" or is_atom(edit.value):
+                    edits.append(edit)
+        return edits
+
+    def _with_contents(self, objects: list[Any]) -> list[Any]:
+        """These and the objects in them, less those that the caller fetches when it uses them."""
+
+        def is_needed(obj: Any) -> bool:
+            return not (stale.can_be_stale(obj) and self._known.is_known(obj))
+
+        needed = list(filter(is_needed, objects))
+        starts = [((), obj) for obj in needed]
+        needed += [obj for _, obj in ledger.walk(starts, is_needed)]
+        needed += [storage_of(obj) for obj in needed if parts.kind_of(obj) is Kind.TENSOR]
+        return list({id(obj): obj for obj in needed if self._known.is_known(obj)}.values())
+
+    def _start_parcel(
+        self, value: Any, gathered: dict[int, torch.Tensor], unsharded: Container[int]
+    ) -> StatePickler:
+        """The value is the first part, so that it arrives whatever befalls the others."""
+        pickler = outgoing.new_pickler(Numbers(self._known), self._definitions)
+        pickler.gathered = gathered
+        pickler.unsharded = unsharded
+        with naming_failure([("the result", value)], pickler):
+            pickler.dump(value)
+        return pickler
+
+    def _finish_parcel(
+        self, pickler: StatePickler, value: Any, edits: list[Edit], is_last: bool, is_whole: bool
+    ) -> Changes:
+        edits, left_out = self._replace_rebuilt(edits)
+        edits = [edit for edit in edits if not outgoing.is_ranks_own(edit, self._shares)]
+        edits = [edit for edit in edits if not self._known.is_a_ranks_share(edit)]
+        edits = [edit for edit in edits if edit.step != pytorch.FSDP_MARK]
+        has_shards = False
+        try:
+            self._dump_edits(pickler, edits)
+            if edits:
+                outgoing.check_loading(pickler)
+        except Exception:
+            sorter = Sorter(pickler, self._snapshot)
+            edits = list(filter(None, map(sorter.sendable, edits)))
+            left_out += sorter.left_out
+            # A model that has come on the meta device is one that no single process is to hold.
+            has_shards = sorter.has_shards and not self._came_with_meta
+            pickler = self._dump_again(pickler, value, edits, {})
+        if wholes := views.wholes_of(pickler.packing.arrays):
+            pickler = self._dump_again(pickler, value, edits, wholes)
+        if not edits:
+            return Changes(parcel.pack(pickler), has_shards, tuple(left_out))
+        if is_last and not has_shards:
+            return Changes(parcel.pack(pickler, may_map=False), left_out=tuple(left_out))
+        numbering, new = self._number_new_objects(
+            pickler, edits, is_whole, forgets=is_whole and not has_shards
+        )
+        pickler.dump(tuple(numbering))
+        packed = parcel.pack(pickler, may_map=False)
+        self._accept(edits, numbering, new, SentBytes(packed, parcel.large_parts_of(pickler)))
+        return Changes(packed, has_shards, tuple(left_out))
+
+    def _dump_again(
+        self, first: StatePickler, value: Any, edits: list[Edit], wholes: dict[int, Any]
+    ) -> StatePickler:
+        pickler = outgoing.new_pickler(Numbers(self._known), self._definitions)
+        pickler.gathered = first.gathered
+        pickler.unsharded = first.unsharded
+        pickler.packing.wholes = wholes
+        pickler.dump(value)
+        self._dump_edits(pickler, edits)
+        return pickler
+
+    def _dump_edits(self, pickler: StatePickler, edits: list[Edit]) -> None:
+        """Bytes are a part of their own, since they can't fail to unpickle as an object can."""
+        if not edits:
+            return
+        pickler.start_edits(self._shares)
+        pickler.ties_views = False  # these are views of the very arrays that they are for
+        pickler.dump([edit[:3] for edit in edits if edit.step is Mark.MEMORY])
+        pickler.ties_views = True
+        pickler.dump([edit[:3] for edit in edits if edit.step is not Mark.MEMORY])
+
+    def _replace_rebuilt(self, edits: list[Edit]) -> tuple[list[Edit], list[str]]:
+        """An object like `itertools.count()` can't be updated, so its holders get a new one.
+
+        Also returns the names of those that have no holder.
+        """
+        pending = list(edits)
+        replaced: set[int] = set()
+        kept = {}
+        left_out = []
+        for edit in pending:  # it grows meanwhile, as a holder may have to be replaced too
+            target = edit.target
+            if edit.step is not Mark.REBUILT or parts.can_be_rebuilt_in_place(target):
+                kept[id(target), edit.step] = edit
+                continue
+            if id(target) in replaced:
+                continue
+            replaced.add(id(target))
+            holders = self._snapshot.holders(target)
+            # Any other that has no holder has been replaced, and is of no more use.
+            if not holders and (id(target) in self.arguments or self._known.is_a_global(target)):
+                left_out.append(f"{type(target).__name__} (it can't be changed in place)")
+            number = self._known.number_of(target)
+            assert number is not None
+            self._known.forget([number])
+            self._later.discard(number)
+            for holder, step in holders:
+                pending.append(Edit(holder, step, value_to_send(holder, step, parts.read(holder))))
+        return [edit for edit in kept.values() if id(edit.target) not in replaced], left_out
+
+    def _is_new(self, obj: Any) -> bool:
+        return self._known.number_of(obj) in self._later
+
+    def _is_later(self, obj: Any) -> bool:
+        """Whether it is new since the call began, so that the other ranks have no number for it."""
+        number = self._known.number_of(obj)
+        handle = self._snapshot.handle_of(obj)
+        return number is None or number >= ledger.FIRST_LATER or bool(handle and handle.has_moved)
+
+    def _walk_later_objects(self, starts: list[Any]) -> list[tuple[Path, Any]]:
+        paths = []
+        for obj in starts:
+            number = self._known.number_of(obj)
+            if number is not None and number >= 0:
+                paths.append((self._paths.get(number, (number,)), obj))
+        return list(ledger.walk(paths, self._is_later))
+
+    def _all_later_objects(self) -> list[tuple[Path, Any]]:
+        singly = self._snapshot.compared_singly()
+        # A parameter that has moved keeps its place, but a new gradient hangs on it.
+        return self._walk_later_objects([obj for obj in singly if not self._is_later(obj)])
+
+    def _number_new_objects(
+        self, pickler: StatePickler, edits: list[Edit], is_whole: bool, forgets: bool
+    ) -> tuple[Numbering, dict[int, Any]]:
+        """Also returns the objects at the numbering's places."""
+        edits = [edit for edit in edits if edit.step is not Mark.MEMORY]
+        if is_whole:
+            found = self._all_later_objects()
+        else:
+            found = self._walk_later_objects([e.target for e in edits if not is_atom(e.value)])
+        numbering = Numbering(self._tables, [], [], [], {})
+        self._tables += 1
+        pickled = cpython.pickled_objects(pickler)
+        place_of = dict(zip(map(id, pickled.values()), pickled, strict=True))
+        in_use = set()
+        for path, obj in found:
+            number = self._known.number_of(obj)
+            if number is None and id(obj) in place_of and type(obj) is not tuple:
+                numbering.places.append(place_of[id(obj)])
+                number = ledger.number(numbering.table, place_of[id(obj)])
+            if number is not None:
+                numbering.paths[number] = path
+                in_use.add(number)
+        for edit in edits:
+            if edit.step is Mark.DATA and parts.kind_of(edit.value) is Kind.TENSOR:
+                numbering.storage_places.append(place_of[id(edit.value)])
+        if forgets:
+            numbering.forgotten.extend(self._later - in_use - self._storages_in_use(found))
+        return numbering, pickled
+
+    def _storages_in_use(self, later: list[tuple[Path, Any]]) -> set[int | None]:
+        objects = [obj for _, obj in later]
+        objects += [obj for obj in self._snapshot.compared_singly() if not self._is_later(obj)]
+        tensors = [obj for obj in objects if parts.kind_of(obj) is Kind.TENSOR]
+        return {self._known.number_of(storage_of(tensor)) for tensor in tensors}
+
+    def _accept(
+        self, edits: list[Edit], numbering: Numbering, pickled: dict[int, Any], sent: SentBytes
+    ) -> None:
+        """From now on, the caller has these edits."""
+        for place in (*numbering.storage_places, *numbering.places):
+            number = ledger.number(numbering.table, place)
+            is_tensor = parts.kind_of(pickled[place]) is Kind.TENSOR
+            if is_tensor and self._known.add_storage_of(pickled[place], number, sent):
+                self._later.add(~number)
+        new = ledger.numbered(
+            numbering.table, {place: pickled[place] for place in numbering.places}
+        )
+        self._later.update(new)
+        self._optimizers += [obj for obj in new.values() if isinstance(obj, torch.optim.Optimizer)]
+        self._known.add(new, sent)
+        self._snapshot.accept(edits, sent)
+        self._paths.update(numbering.paths)
+        self._known.forget(numbering.forgotten)
+        self._later.difference_update(numbering.forgotten)
+        for number in numbering.forgotten:
+            self._paths.pop(number, None)
+        self._optimizers = list(filter(self._known.is_known, self._optimizers))
+
+    def paths_to_shards(self) -> list[Path]:
+        return [path for path, obj in self._all_later_objects() if is_dtensor(obj)]
+
+    def finder(self) -> Finder:
+        return Finder(self._known.find)
+
+    def take(self, sent: Parcel, device: torch.device) -> None:
+        """Make the changes that the caller has made while the generator was paused."""
+        finder = self.finder()
+        edits = [Edit(*each) for each in parcel.unpack(sent, device, find=finder.find).parts[0]]
+        edits = [edit for edit in edits if edit.target is not Mark.ABSENT]
+        placement.follow_devices([edit for edit in edits if edit.step is not Mark.DATA])
+        for target, step, value, _ in edits:
+            if step is Mark.DATA:
+                _write_values(target, value)
+                self._snapshot.doubt(storage_of(target), ())
+            elif step == "grad" and value is not None:
+                target.grad = _placed_like(target, value)
+            else:
+                parts.write(target, step, value)
+            # The caller's value is no longer the snapshot's, to which the function may go back.
+            self._snapshot.doubt(target, [step])
+        for target, step, _, _ in edits:
+            if step == "state" and isinstance(target, torch.optim.Optimizer):
+                _place_state(target)
+
+
+def _place_state(optimizer: torch.optim.Optimizer) -> None:
+    """After the caller's `load_state_dict`."""
+    for parameter, state in optimizer.state.items():
+        for name, value in state.items():
+            is_like_it = isinstance(value, torch.Tensor) and value.shape == parameter.shape
+            if is_dtensor(parameter) and is_like_it and not is_dtensor(value):
+                state[name] = _placed_like(parameter, value)
+    placement.place_optimizer_state([optimizer])
+
+
+def _is_meta_parameter(obj: Any) -> bool:
+    return issubclass(type(obj), torch.nn.Parameter) and data_of(obj).is_meta
+
+
+def _placed_like(tensor: Any, whole: torch.Tensor) -> torch.Tensor:
+    if not is_dtensor(tensor):
+        return whole.to(tensor.device)
+    from torch.distributed.tensor import distribute_tensor  # it is slow to import
+
+    mesh, placements = tensor.device_mesh, tensor.placements
+    return distribute_tensor(whole, mesh, placements, src_data_rank=None)
+
+
+def _write_values(tensor: Any, values: torch.Tensor) -> None:
+    """Into the same memory if they fit, since DDP, FSDP2 or a CUDA graph may point at it."""
+    values = _placed_like(tensor, values)
+    if (tensor.shape, tensor.dtype) == (values.shape, values.dtype):
+        tensor.detach().copy_(values)
+    else:
+        parts.write(tensor, Mark.DATA, values)

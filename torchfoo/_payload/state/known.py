@@ -1,0 +1,214 @@
+"""In a rank: the objects of one call that the caller has too, by number."""
+
+import bisect
+import itertools
+import math
+from collections.abc import Container, Iterable
+from types import FunctionType
+from typing import Any
+
+import numpy
+import torch
+
+from torchfoo._payload.pickling import parcel, scripts, views
+from torchfoo._payload.state import ledger, parts
+from torchfoo._payload.state.memory import SentBytes
+from torchfoo._payload.state.parts import Kind, Mark
+from torchfoo._payload.state.snapshot import Edit, Handle, Snapshot, by_class, storage_of
+from torchfoo._system.private import cpython
+
+
+def unpickled(unpacked: parcel.Unpacked, before: object = None) -> dict[int, Any]:
+    """The objects of a parcel by their places in the memo, or those that came `before` this one."""
+    if unpacked.unpickler is None:
+        return {}
+    memo = cpython.unpickled_objects(unpacked.unpickler)
+    while before is not None and memo.popitem()[1] is not before:
+        pass
+    return ledger.without_named(memo, set(map(id, unpacked.definitions)))
+
+
+def namespaces_of(unpacked: parcel.Unpacked) -> list[dict[str, Any]]:
+    """Its functions' globals. They are in the memo, but what the caller has there is no dict."""
+    functions = [each for each in unpacked.definitions if type(each) is FunctionType]
+    return [*(each.__globals__ for each in functions), *map(vars, scripts.stand_ins.values())]
+
+
+def drop_temporaries(table: dict[int, Any]) -> None:
+    """Unpickling makes objects that it then has no more use for, such as each instance's state."""
+    # Python doesn't count a tensor's reference to its gradient.
+    grads = [table[place].grad for place in _places_of_tensors(table) if table[place].is_leaf]
+    cpython.drop_unreferenced(table)
+    del grads
+
+
+def _places_of_tensors(table: dict[int, Any]) -> list[int]:
+    classes = list(map(type, table.values()))
+    of_tensors = {cls for cls in set(classes) if issubclass(cls, torch.Tensor)}
+    if not of_tensors:
+        return []
+    return list(itertools.compress(table, map(of_tensors.__contains__, classes)))
+
+
+def _is_pure_function(obj: Any) -> bool:
+    if parts.kind_of(obj) is not Kind.FUNCTION:
+        return False
+    return not (obj.__closure__ or scripts.assigned_globals(obj.__code__))
+
+
+class _Numbers:
+    """The entries' numbers by their ids. For a million objects, making that table takes a while."""
+
+    def __init__(self, entries: dict[int, Any], unknown: list[Any]) -> None:
+        self._entries = entries
+        self._unknown = unknown
+        self._table: dict[int, int] | None = None
+
+    def table(self) -> dict[int, int]:
+        if self._table is None:
+            self._table = {}
+            self.add(self._entries)
+            for obj in self._unknown:
+                self._table.pop(id(obj), None)
+        return self._table
+
+    def add(self, entries: dict[int, Any]) -> None:
+        if self._table is not None:
+            # A wrapper that has come as its module is there twice. The first number counts.
+            ids = map(id, reversed(entries.values()))
+            self._table.update(zip(ids, reversed(entries), strict=True))
+
+    def __contains__(self, key: object) -> bool:
+        return key in self.table()
+
+
+class KnownObjects:
+    """Rank 0 `compares` them with a snapshot. The others only look them up.
+
+    `table` has them by number, but for the `unknown` ones. `sent` has their bytes.
+    """
+
+    def __init__(
+        self, table: dict[int, Any], unknown: list[Any], sent: SentBytes | None, compares: bool
+    ) -> None:
+        self._compares = compares
+        self._entries = table  # an object, or a tensor's or storage's handle
+        self._numbers = _Numbers(table, unknown)
+        self.snapshot = Snapshot(self._numbers, weak=True)
+        self.ranks_own: set[int] = set()  # the numbers of those that an import made from the rank
+        self._arrays: list[Any] = []
+        self._array_spans: list[tuple[int, int, int]] | None = None  # made at first need
+        self._take_in(table, sent)
+        self._namespaces = unknown
+        self._unknown_ids = set(map(id, unknown))
+
+    def edits(self, only: Iterable[Any] | None = None) -> list[Edit]:
+        found = self.snapshot.edits(only)
+        return [edit for edit in found if id(edit.target) not in self._unknown_ids]
+
+    def is_a_ranks_share(self, edit: Edit) -> bool:
+        """Whether it would replace the caller's data with what rank 0's import made of it."""
+        if not self.ranks_own:
+            return False
+        number = self.number_of(edit.target)
+        if number is None or max(number, ~number) not in self.ranks_own:
+            return False
+        if edit.step is Mark.MEMBERS:
+            return bool(edit.before)  # one that began empty is a log
+        return edit.step is Mark.MEMORY or edit.step is Mark.DATA
+
+    def is_a_global(self, obj: object) -> bool:
+        return any(each is obj for namespace in self._namespaces for each in namespace.values())
+
+    def add(self, table: dict[int, Any], sent: SentBytes) -> None:
+        self._take_in(table, sent)
+        self._entries.update(table)
+
+    def _take_in(self, table: dict[int, Any], sent: SentBytes | None) -> None:
+        objects = by_class(table.values()) if self._compares else {}
+        for number in _places_of_tensors(table):
+            self.add_storage_of(table[number], number, sent)
+            table[number] = self.snapshot.new_handle(table[number])
+        self._numbers.add(table)
+        for cls in list(objects):
+            kind = parts.traits_of(cls).kind
+            if kind in (Kind.FIXED, Kind.IMMUTABLE):
+                del objects[cls]
+            elif kind is Kind.ARRAY:
+                self._arrays += objects[cls]
+                self._array_spans = None
+        if numpy.ndarray in objects:  # a view changes with the array around it
+            arrays = objects[numpy.ndarray]
+            objects[numpy.ndarray] = [each for each in arrays if not self._is_view(each)]
+        self.snapshot.add(objects, sent)
+
+    def _is_view(self, array: Any) -> bool:
+        whole = self.array_around(array)
+        return whole is not None and whole is not array
+
+    def add_storage_of(self, tensor: torch.Tensor, number: int, sent: SentBytes | None) -> bool:
+        """`number` is the tensor's. Returns whether the storage is new."""
+        storage = storage_of(tensor)
+        if not self._compares or storage is None or self.snapshot.handle_of(storage):
+            return False
+        self.snapshot.add({torch.UntypedStorage: [storage]}, sent)
+        handle = self.snapshot.handle_of(storage)
+        self._entries[~number] = handle
+        self._numbers.add({~number: handle})
+        return True
+
+    def forget(self, numbers: Iterable[int]) -> None:
+        for number in numbers:
+            entry = self._entries.pop(number)
+            self._numbers.table().pop(id(entry), None)
+            self.snapshot.forget(entry)
+        self._arrays = [array for array in self._arrays if id(array) in self._numbers]
+        self._array_spans = None
+
+    def is_trivial(self) -> bool:
+        """Whether there is no place among them to store anything, but a function's attributes."""
+        return all(
+            parts.kind_of(entry) is Kind.FIXED or _is_pure_function(entry)
+            for entry in self._entries.values()
+        )
+
+    def ids(self) -> tuple[Container[int], Container[int]]:
+        """Each known object's id is in one of these."""
+        return self._numbers.table(), self.snapshot.handled_ids()
+
+    def number_of(self, obj: object) -> int | None:
+        return self._numbers.table().get(id(self.snapshot.handle_of(obj) or obj))
+
+    def is_known(self, obj: object) -> bool:
+        return self.number_of(obj) is not None
+
+    def find(self, number: int) -> Any:
+        """`Mark.ABSENT` if there is no such object, or it has been freed."""
+        entry = self._entries.get(number)
+        obj = entry.get() if type(entry) is Handle else entry
+        return Mark.ABSENT if obj is None else obj
+
+    def array_around(self, view: Any) -> Any:
+        """A known contiguous array that has all of the view's memory, or `None`."""
+        if view.base is None or not views.can_be_tied(view):
+            return None
+        if self._array_spans is None:
+            self._array_spans = self._outermost_spans()
+        start, end = views.span_of(view)
+        place = bisect.bisect(self._array_spans, (start, math.inf)) - 1
+        if place < 0 or self._array_spans[place][1] < end:
+            return None
+        return self._arrays[self._array_spans[place][2]]
+
+    def _outermost_spans(self) -> list[tuple[int, int, int]]:
+        """In order, each with the index of its array."""
+        spans = [
+            (*views.span_of(array), index)
+            for index, array in enumerate(self._arrays)
+            if views.can_be_tied(array) and array.flags.forc and array.flags.writeable
+        ]
+        outermost: list[tuple[int, int, int]] = []
+        for span in sorted(spans, key=lambda span: (span[0], -span[1])):
+            if not outermost or span[1] > outermost[-1][1]:
+                outermost.append(span)
+        return outermost

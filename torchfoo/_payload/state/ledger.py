@@ -1,0 +1,105 @@
+"""The numbers by which the caller and a rank name the objects of one call.
+
+An object's number is its place in the memo of the pickle that brought it, plus that pickle's own
+number. A storage has the number `~n`, where `n` is that of a tensor that came with it.
+
+Only rank 0 numbers the objects that it sends back. The other ranks find theirs by a *path*: a
+number that all ranks know, and then hops from one object to the next.
+"""
+
+import itertools
+from collections import deque
+from collections.abc import Callable, Container, Iterable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch.nn.parallel import DistributedDataParallel
+
+from torchfoo._payload.pickling.reducers import ATOMS, is_atom
+from torchfoo._payload.state import parts
+from torchfoo._payload.state.parts import Kind, Mark
+
+Path = tuple[Any, ...]
+_PLACES = 1 << 40  # in one memo
+# The call's pickle is table 0. Then come the objects that it names by key, and rank 0's pickles.
+BY_KEY = 1
+FIRST_LATER = (BY_KEY + 1) * _PLACES
+DEFINITIONS = (Kind.FUNCTION, Kind.CLASS, Kind.MODULE)
+_NOT_NUMBERED = ATOMS | set(map(id, (tuple, torch.UntypedStorage, torch.TypedStorage)))
+
+
+def number(table: int, place: int) -> int:
+    return table * _PLACES + place
+
+
+def numbered(table: int, objects: dict[int, Any]) -> dict[int, Any]:
+    return {number(table, place): obj for place, obj in objects.items()}
+
+
+def without_named(memo: dict[int, Any], by_value: Container[int]) -> dict[int, Any]:
+    """The objects of a memo that get a number.
+
+    Of functions, classes and modules those are the ones that have gone `by_value`, given by id.
+    A memo may have millions of entries, so these loops run in C.
+    """
+    classes = list(map(type, memo.values()))
+    numbered_classes = {cls for cls in set(classes) if id(cls) not in _NOT_NUMBERED}
+    definitions = {cls for cls in numbered_classes if parts.traits_of(cls).kind in DEFINITIONS}
+    table = dict(itertools.compress(memo.items(), map(numbered_classes.__contains__, classes)))
+    for place in itertools.compress(memo, map(definitions.__contains__, classes)):
+        if id(memo[place]) not in by_value:
+            del table[place]
+    return table
+
+
+def walk(
+    starts: Iterable[tuple[Path, Any]], may_enter: Callable[[Any], bool]
+) -> Iterator[tuple[Path, Any]]:
+    """The objects that these lead to, each once, with its shortest path.
+
+    It goes only through those that it `may_enter`, and never through a definition.
+    """
+    pending = deque(starts)
+    seen: dict[int, Any] = {}
+    while pending:
+        path, holder = pending.popleft()
+        for hop, obj in parts.children(_unwrapped(holder)):
+            if is_atom(obj):
+                continue
+            obj = _unwrapped(obj)
+            if id(obj) in seen or parts.kind_of(obj) in DEFINITIONS or not may_enter(obj):
+                continue
+            seen[id(obj)] = obj
+            yield (*path, hop), obj
+            pending.append(((*path, hop), obj))
+
+
+def _unwrapped(obj: Any) -> Any:
+    """As the caller has it."""
+    return obj.module if issubclass(type(obj), DistributedDataParallel) else obj
+
+
+class Finder:
+    """Follows paths. It reads each object once, so nothing may change meanwhile."""
+
+    def __init__(self, find_number: Callable[[int], Any]) -> None:
+        self._find_number = find_number
+        self._children: dict[Path, dict[Any, Any]] = {}
+
+    def find(self, path: Path) -> Any:
+        """`Mark.ABSENT` if this process has no such object."""
+        if len(path) == 1:
+            return self._find_number(path[0])
+        if path[:-1] not in self._children:
+            self._children[path[:-1]] = dict(parts.children(self.find(path[:-1])))
+        return _unwrapped(self._children[path[:-1]].get(path[-1], Mark.ABSENT))
+
+
+class Numbering(NamedTuple):
+    """How the known objects change with a parcel of edits, if more may follow."""
+
+    table: int  # the parcel's number
+    places: list[int]  # in its memo: of the objects that are known from now on
+    storage_places: list[int]  # of tensors whose storages are
+    forgotten: list[int]  # by number
+    paths: dict[int, Path]  # by number: of those that the caller may change in every rank

@@ -1,0 +1,223 @@
+"""The bytes of a storage or an array: whether they have changed, and writing new ones.
+
+The file in which a large one has travelled still holds its bytes as they were then. So it is
+compared with that, and is neither copied nor hashed. For any other, a digest is kept.
+"""
+
+import bisect
+import ctypes
+import functools
+import hashlib
+import math
+import mmap
+import os
+from contextlib import suppress
+from enum import Enum, auto
+from pathlib import Path
+from typing import Any
+
+import numpy
+import torch
+
+from torchfoo._payload.pickling import parcel
+from torchfoo._payload.pickling.reducers import as_array
+from torchfoo._payload.state import parts
+from torchfoo._protocol.messages import Parcel
+from torchfoo._system.devices import CPU, as_tensor, on_cpu
+from torchfoo._system.private import pytorch
+
+_CHUNK = 32 << 20  # bytes that are brought from a GPU at a time, to be compared
+# In Linux's /proc/self/pagemap: the bits of a page that is present, swapped out, or a file's.
+_PRESENT, _SWAPPED, _OF_A_FILE = (numpy.uint64(1 << bit) for bit in (63, 62, 61))
+
+
+def bytes_of(obj: Any) -> Any:
+    """As a flat array on the CPU. That is a view where it can be one."""
+    if isinstance(obj, torch.UntypedStorage):
+        return as_array(on_cpu(obj))
+    view = parts.plain_view(obj)
+    if view.dtype.hasobject:  # a record with such a field, or text of any length
+        return numpy.frombuffer(repr(view.tolist()).encode(), numpy.uint8)
+    return numpy.ascontiguousarray(view.reshape(-1, order="A")).view(numpy.uint8)
+
+
+def digest(obj: Any) -> bytes:
+    return hashlib.sha1(bytes_of(obj), usedforsecurity=False).digest()
+
+
+def outline(obj: Any) -> tuple[Any, ...]:
+    """All but its bytes."""
+    if isinstance(obj, torch.UntypedStorage):
+        return (obj.nbytes(),)
+    view = parts.plain_view(obj)
+    return view.shape, view.dtype
+
+
+def is_shared(obj: Any) -> bool:
+    """Whether a write to it is seen by the other side already, or it has no bytes to write."""
+    if isinstance(obj, torch.UntypedStorage):
+        return obj.device.type == "meta" or pytorch.shared_handle(obj) is not None
+    if parts.holds_objects(obj):
+        return True
+    while isinstance(obj, numpy.ndarray):
+        if isinstance(obj, numpy.memmap) and isinstance(obj.base, mmap.mmap):
+            return obj.mode != "c"
+        obj = obj.base
+    return False
+
+
+class Baseline:
+    """An object's bytes as both sides last agreed on them."""
+
+    def __init__(self, obj: Any, sent: "SentBytes | None", stand_in: Any = None) -> None:
+        """`stand_in` is what has travelled with the same bytes, if `obj` itself hasn't."""
+        travelled = obj if stand_in is None else stand_in
+        self.outline = outline(obj)
+        self._bytes = sent.of(travelled) if sent else None
+        self._digest = digest(travelled) if self._bytes is None else None
+        self._mapped_at = _address(obj) if sent and sent.is_mapped(obj) else None
+
+    def forget(self) -> None:
+        """From now on, nothing matches."""
+        self.outline = ()
+
+    def matches(self, obj: Any) -> bool:
+        if outline(obj) != self.outline:
+            return False
+        if self._bytes is None:
+            return digest(obj) == self._digest
+        if _address(obj) == self._mapped_at and _is_unwritten(_address(obj), len(self._bytes)):
+            return True
+        return _are_equal(obj, self._bytes)
+
+
+def _address(obj: Any) -> int:
+    if isinstance(obj, torch.UntypedStorage):
+        return obj.data_ptr()
+    return parts.plain_view(obj).ctypes.data
+
+
+def _is_unwritten(address: int, size: int) -> bool:
+    """For a copy-on-write mapping, without reading it: a page that is written leaves its file."""
+    first = address // mmap.PAGESIZE
+    count = (address + size - 1) // mmap.PAGESIZE - first + 1
+    with suppress(OSError), open("/proc/self/pagemap", "rb", buffering=0) as file:  # Linux alone
+        pages = numpy.frombuffer(os.pread(file.fileno(), 8 * count, 8 * first), numpy.uint64)
+        is_private = (pages & (_PRESENT | _SWAPPED) != 0) & (pages & _OF_A_FILE == 0)
+        return len(pages) == count and not is_private.any()
+    return False
+
+
+def _are_equal(obj: Any, expected: Any) -> bool:
+    if not isinstance(obj, torch.UntypedStorage) or obj.device == CPU:
+        return _compare(bytes_of(obj), expected)
+    on_gpu = as_tensor(obj)
+    for start in range(0, len(expected), _CHUNK):
+        chunk = slice(start, start + _CHUNK)
+        if not _compare(on_gpu[chunk].cpu().numpy(), expected[chunk]):
+            return False
+    return True
+
+
+def _compare(first: Any, second: Any) -> bool:
+    """C's `memcmp` stops at the first difference, and needs no array for its answer."""
+    addresses = map(ctypes.c_void_p, (first.ctypes.data, second.ctypes.data))
+    return _c_library().memcmp(*addresses, ctypes.c_size_t(len(first))) == 0
+
+
+@functools.cache
+def _c_library() -> Any:
+    return ctypes.CDLL(None)
+
+
+class SentBytes:
+    """The large storages and buffers of a parcel, as its file has them."""
+
+    def __init__(self, sent: Parcel, large: parcel.LargeParts) -> None:
+        """`large` has this process's own: those that it has packed, or has unpacked."""
+        self._large = large  # while they live, nothing else can have their addresses
+        self._storages: dict[int, Any] = {}
+        self._buffers: dict[tuple[int, int], Any] = {}
+        if not (large.storages or large.buffers):
+            return
+        in_file = parcel.map_again(sent)
+        for key, storage in in_file.storages.items():
+            self._storages[pytorch.storage_identity(large.storages[key])] = as_array(storage)
+        for own, again in zip(large.buffers, in_file.buffers, strict=True):
+            place = numpy.asarray(own).ctypes.data, own.nbytes
+            self._buffers[place] = numpy.asarray(again)
+
+    def of(self, obj: Any) -> Any:
+        if isinstance(obj, torch.UntypedStorage):
+            return self._storages.get(pytorch.storage_identity(obj))
+        view = parts.plain_view(obj)
+        return self._buffers.get((view.ctypes.data, view.nbytes)) if view.flags.forc else None
+
+    def note_copy(self, array: Any, sent: Any) -> None:
+        """The array has been overwritten with one that has come in the parcel."""
+        view = parts.plain_view(array)
+        if view.strides == sent.strides and self.of(sent) is not None:
+            self._buffers[view.ctypes.data, view.nbytes] = self.of(sent)
+
+    def is_mapped(self, obj: Any) -> bool:
+        """Whether it is itself a copy-on-write mapping of the file."""
+        return _address(obj) in self._large.mapped and self.of(obj) is not None
+
+
+def value_to_send(obj: Any) -> Any:
+    if isinstance(obj, torch.UntypedStorage | bytearray):
+        return bytes_of(obj)
+    return parts.plain_view(obj)
+
+
+def write(obj: Any, sent: Any) -> None:
+    """`sent` is from `value_to_send`."""
+    if isinstance(obj, bytearray):
+        obj[:] = sent.data
+    elif isinstance(obj, torch.UntypedStorage):
+        if obj.nbytes() != len(sent):
+            obj.resize_(len(sent))
+        as_tensor(obj).copy_(torch.from_numpy(sent))
+    else:
+        if obj.shape != sent.shape:  # as after `array.shape = ...`
+            obj.resize(sent.shape, refcheck=obj.size != sent.size)
+        parts.plain_view(obj)[...] = sent
+
+
+class Mapping(Enum):
+    NONE = auto()
+    PRIVATE = auto()  # writes stay in this process
+    FILE = auto()  # it is read-only or shared, so it shows the file as any other process sees it
+
+
+class MappedFiles:
+    """Tells which memory is a mapped file. Reading that could take minutes."""
+
+    @functools.cached_property
+    def _spans(self) -> list[tuple[int, int, Mapping]]:
+        spans = []
+        with suppress(OSError):  # only Linux lists them
+            for line in Path("/proc/self/maps").read_bytes().splitlines():
+                span, flags, _, _, inode = line.split()[:5]
+                if inode == b"0":
+                    continue
+                start, end = (int(number, 16) for number in span.split(b"-"))
+                is_shared_file = b"s" in flags and not line.endswith(b"(deleted)")
+                shows_file = is_shared_file or b"w" not in flags
+                spans.append((start, end, Mapping.FILE if shows_file else Mapping.PRIVATE))
+        return spans
+
+    def of(self, obj: Any) -> Mapping:
+        if _owns_its_memory(obj):
+            return Mapping.NONE
+        address = _address(obj)
+        index = bisect.bisect(self._spans, (address, math.inf)) - 1
+        if index >= 0 and address < self._spans[index][1]:
+            return self._spans[index][2]
+        return Mapping.NONE
+
+
+def _owns_its_memory(obj: Any) -> bool:
+    if isinstance(obj, torch.UntypedStorage):
+        return obj.resizable()
+    return isinstance(obj, bytearray) or parts.plain_view(obj).base.base is None

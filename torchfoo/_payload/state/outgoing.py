@@ -1,0 +1,279 @@
+"""In rank 0: pickling a value and edits for the caller, and sorting out what can't travel."""
+
+import pickle
+from collections.abc import Container, Mapping
+from enum import Enum, auto
+from types import FunctionType
+from typing import Any
+
+import numpy
+import torch
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import DistributedSampler
+
+from torchfoo._payload.pickling import parcel, reducers, scripts, views
+from torchfoo._payload.pickling.pickler import KeyedPickler
+from torchfoo._payload.pickling.reducers import Purpose
+from torchfoo._payload.state import ledger, parts
+from torchfoo._payload.state.known import KnownObjects
+from torchfoo._payload.state.parts import Kind, Mark
+from torchfoo._payload.state.snapshot import Edit, Handle, Snapshot, WholeData
+from torchfoo._system.private import cpython, pytorch
+from torchfoo._train import per_rank
+from torchfoo._train.place import current_device
+
+
+class Obstacle(Enum):
+    """Why an edit can't travel."""
+
+    SHARD = auto()  # it holds a sharded tensor that hasn't been gathered
+    RANKS_OWN = auto()  # the caller is right to keep what it has
+    UNPICKLABLE = auto()
+
+
+class _Blocked(pickle.PicklingError):
+    def __init__(self, obstacle: Obstacle) -> None:
+        self.obstacle = obstacle
+
+
+class Numbers:
+    """Gives the known objects' numbers to a pickler, and notes which it has met."""
+
+    def __init__(self, known: KnownObjects) -> None:
+        self._known = known
+        self._ids, self._handled_ids = known.ids()
+        self.number_of = known.number_of
+        self.array_around = known.array_around
+        self.met: dict[int, Any] = {}
+        self.shares: per_rank.Shares | None = None  # these are refused
+        self.copied: Container[int] = known.ranks_own  # a value has these as rank 0 has them
+
+    def key_of(self, obj: Any) -> int | None:
+        if id(obj) in self._ids or id(obj) in self._handled_ids:
+            found = self.number_of(obj)
+            if found is not None and found not in self.copied:
+                self.met[found] = obj
+                return found
+        if self.shares and id(obj) in self.shares.ids and self.shares.is_share(obj):
+            raise _Blocked(Obstacle.RANKS_OWN)
+        return None
+
+    def for_a_probe(self) -> "Numbers":
+        numbers = Numbers(self._known)
+        numbers.shares = self.shares
+        numbers.copied = self.copied
+        return numbers
+
+
+class StatePickler(KeyedPickler):
+    """The first part is the call's value. After `start_edits` come the edits."""
+
+    keys: Numbers
+    gathered: Mapping[int, torch.Tensor] = {}  # whole tensors, by the ids of their shards
+    unsharded: Container[int] = ()  # ids of the parameters that FSDP2 has gathered for a pass
+    ties_views = True
+    _is_at_edits = False
+
+    def start_edits(self, shares: per_rank.Shares) -> None:
+        self._is_at_edits = True
+        self.keys.shares = shares if shares.ids else None
+        self.keys.copied = ()
+
+    def probe(self, kind: Any) -> Any:
+        probe = super().probe(kind)
+        if isinstance(probe, StatePickler):
+            probe.gathered = self.gathered
+            probe.unsharded = self.unsharded
+            probe._is_at_edits = self._is_at_edits
+        return probe
+
+    def reducer_override(self, obj: Any) -> Any:
+        kind = type(obj)
+        if issubclass(kind, numpy.ndarray) and not self.ties_views:
+            return NotImplemented
+        if kind is numpy.ndarray:
+            return self._reduce_view(obj) or super().reducer_override(obj)
+        if kind is torch.TypedStorage:
+            storage, dtype = pytorch.untyped(obj)
+            if self.keys.number_of(storage) is not None:
+                return pytorch.typed, (storage, dtype)
+        if not self._is_at_edits:
+            if id(obj) in self.unsharded:
+                reducers.refuse_sharded(obj, self.packing)
+            return super().reducer_override(obj)
+        if kind is torch.device and _is_own_device(obj):
+            return _own_device, ()
+        if issubclass(kind, DistributedDataParallel):
+            return per_rank.note_unwrapped, (obj.module,)
+        if kind is WholeData:
+            return reducers.data_of, (self._whole(obj.tensor),)
+        if id(obj) in self.unsharded or reducers.is_sharded(kind):
+            return self._reduce_shard(obj)
+        if pytorch.is_iterator_of_persistent_workers(obj):  # its loader makes a new one at need
+            return type(None), ()
+        if issubclass(kind, DistributedSampler):
+            raise _Blocked(Obstacle.RANKS_OWN)
+        return super().reducer_override(obj)
+
+    def _reduce_view(self, array: Any) -> Any:
+        """A new view of a known array becomes one of the caller's array."""
+        whole = self.keys.array_around(array)
+        return None if whole is None else views.reduce_view(array, whole)
+
+    def _whole(self, shard: Any) -> torch.Tensor:
+        if id(shard) not in self.gathered:
+            raise _Blocked(Obstacle.SHARD)
+        return self.gathered[id(shard)]
+
+    def _reduce_shard(self, shard: Any) -> Any:
+        whole = self._whole(shard)
+        is_parameter = isinstance(shard, torch.nn.Parameter)
+        kind = torch.nn.Parameter if is_parameter else torch.Tensor
+        return pytorch.new_leaf, (kind, whole, shard.requires_grad)
+
+
+def _is_own_device(device: torch.device) -> bool:
+    """On the CPU only identity tells it from a device that the user has chosen."""
+    own = current_device()
+    return device is own or (own.type != "cpu" and device == own)
+
+
+def _own_device() -> torch.device:
+    return per_rank.DEVICE
+
+
+def is_ranks_own(edit: Edit, shares: per_rank.Shares) -> bool:
+    """Whether the edit is of no concern to the caller, though it might travel."""
+    target, step, value, before = edit
+    if shares.ids and shares.is_share_of(_object_of(before), value):
+        return True
+    if parts.kind_of(target) is Kind.CLASS:
+        # torch patches the classes of optimizers and of compiled modules, in each process.
+        is_installed = type(value) is FunctionType and not scripts.is_own(
+            value.__globals__.get("__name__")
+        )
+        return is_installed or step.startswith("___")
+    if issubclass(type(target), torch.nn.Module) and type(step) is str and step != "__class__":
+        # The module may choose not to pickle it, like an RNN's weak references, or a trainer.
+        is_set = value is not Mark.ABSENT and value is not None
+        return is_set and _pickled_attributes(target).get(step) is None
+    return False
+
+
+def _object_of(before: Any) -> Any:
+    return before.get() if type(before) is Handle else before
+
+
+def _pickled_attributes(module: torch.nn.Module) -> dict[str, Any]:
+    try:
+        state = module.__getstate__()
+    except Exception:  # as a parametrized module does
+        return vars(module)
+    return state if type(state) is dict else vars(module)
+
+
+class Sorter:
+    """Finds the edits that can travel. Of a list or a pickled state, only a part may be left."""
+
+    def __init__(self, pickler: StatePickler, snapshot: Snapshot) -> None:
+        self._pickler = pickler
+        self._snapshot = snapshot
+        self.has_shards = False
+        self.left_out: list[str] = []  # each with the reason
+
+    def sendable(self, edit: Edit) -> Edit | None:
+        failure = self._failure((edit.step, edit.value))
+        if failure is None:
+            return edit
+        obstacle, _ = failure
+        if obstacle is Obstacle.UNPICKLABLE:
+            if edit.step is Mark.MEMBERS and parts.kind_of(edit.target) is Kind.PLAIN:
+                kept = [each for each in edit.value if self._can_travel(edit, edit.step, each)]
+                return edit._replace(value=kept)
+            if edit.step is Mark.STATE and type(edit.value) is dict:
+                return edit._replace(value=self._sendable_state(edit))
+        self._note(edit.target, edit.step, failure)
+        return None
+
+    def _sendable_state(self, edit: Edit) -> dict[str, Any]:
+        state = dict(edit.value)
+        for name, value in state.items():
+            if not self._can_travel(edit, name, value):
+                state[name] = Mark.ABSENT
+        return state
+
+    def _can_travel(self, edit: Edit, step: Any, value: Any) -> bool:
+        failure = None if reducers.is_atom(value) else self._failure(value)
+        if failure:
+            self._note(edit.target, step, failure)
+        return failure is None
+
+    def _failure(self, value: Any) -> tuple[Obstacle, str] | None:
+        probe = self._pickler.probe(StatePickler)
+        try:
+            probe.dump(value)
+            check_loading(probe)
+        except _Blocked as blocked:
+            return blocked.obstacle, ""
+        except Exception as error:
+            return Obstacle.UNPICKLABLE, str(error)
+        return None
+
+    def _note(self, target: Any, step: Any, failure: tuple[Obstacle, str]) -> None:
+        obstacle, reason = failure
+        if obstacle is Obstacle.SHARD:
+            self.has_shards = True
+        elif obstacle is Obstacle.UNPICKLABLE:
+            self.left_out.append(f"{name_of(target, step, self._snapshot)} ({reason})")
+
+
+_loads_well: set[type] = set()
+
+
+def check_loading(pickler: StatePickler) -> None:
+    """Raise if one of its objects pickles, but wouldn't unpickle. Each class is tried once."""
+    doubtful = {cls for cls in pickler.classes - _loads_well if _may_fail_to_load(cls)}
+    if not doubtful:
+        return
+    for obj in cpython.pickled_objects(pickler).values():
+        if type(obj) in doubtful:
+            doubtful.remove(type(obj))
+            probe = pickler.probe(StatePickler)
+            probe.dump(obj)
+            parcel.unpack(parcel.pack(probe), find=probe.keys.met.__getitem__)
+            _loads_well.add(type(obj))
+
+
+def _may_fail_to_load(cls: type) -> bool:
+    """The user's own ways of pickling, which may never have been tried."""
+    traits = parts.traits_of(cls)
+    has_own_way = traits.kind is Kind.OWN_WAY or traits.has_own_reduce
+    is_torchs = issubclass(cls, torch.Tensor | torch.nn.Module | torch.optim.Optimizer)
+    return has_own_way and not is_torchs and scripts.is_own(cls.__module__)
+
+
+def name_of(target: Any, step: Any, snapshot: Snapshot | None, depth: int = 3) -> str:
+    """Of a part, as near as can be to how the user would write it."""
+    if type(step) is parts.Variable and step.scope is not parts.Scope.HOOKS:
+        return f"the variable {step.name}"
+    owner = type(target).__name__
+    if parts.kind_of(target) in ledger.DEFINITIONS:
+        owner = target.__name__
+    elif type(target).__module__ in ("builtins", "collections") and depth and snapshot:
+        # An instance gives a better name than the dict of its state.
+        holders = sorted(snapshot.holders(target), key=lambda each: type(each[0]) is dict)
+        for holder, holders_step in holders[:1]:
+            owner = name_of(holder, holders_step, snapshot, depth - 1)
+    if type(step) is str:
+        return f"{owner}.{step}"
+    if type(step) is tuple and reducers.is_atom(step[0]):
+        return f"{owner}[{step[0]!r}]"
+    if step is Mark.MEMORY or step is Mark.DATA:
+        return "the values of a tensor or an array"
+    if type(step) is parts.Variable:
+        return f"a hook of a {owner}"
+    return f"{owner}[...]" if step is Mark.MEMBERS or type(step) is tuple else owner
+
+
+def new_pickler(numbers: Numbers, definitions: Container[Any]) -> StatePickler:
+    return StatePickler(Purpose.ANSWER, definitions, keys=numbers)

@@ -1,0 +1,489 @@
+"""One object's parts: reading and writing what it holds, without entering the objects in it.
+
+A *step* names a part. It is an attribute's name, `(key,)` for an item, a `Variable`, or a `Mark`.
+Parts are read and written through built-in bases, so no `__setattr__` or `__getitem__` of the
+user's runs: those have run where the change was made.
+"""
+
+import copyreg
+import io
+import itertools
+import weakref
+from argparse import Namespace
+from array import ArrayType
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Iterator
+from contextlib import suppress
+from enum import Enum, auto
+from types import (
+    FunctionType,
+    GetSetDescriptorType,
+    MemberDescriptorType,
+    ModuleType,
+    SimpleNamespace,
+)
+from typing import Any, NamedTuple
+
+import numpy
+import torch
+
+from torchfoo._payload.pickling import reducers, scripts
+from torchfoo._payload.pickling.pickler import can_pickle
+from torchfoo._payload.pickling.reducers import is_atom
+from torchfoo._system.private import pytorch
+from torchfoo._train.containers import is_dtensor
+from torchfoo._train.models import unfilled
+
+# Through these, a metaclass can't get in the way.
+mro = vars(type)["__mro__"].__get__
+class_dict = vars(type)["__dict__"].__get__
+_class_flags = vars(type)["__flags__"].__get__
+
+_CONTAINERS = (OrderedDict, dict, list, set, deque, tuple, frozenset)
+_PLAIN_BASES = {id(cls) for cls in (*_CONTAINERS, object, defaultdict, SimpleNamespace, Namespace)}
+_IMMUTABLE_TYPE = 1 << 8  # a flag that no class written in Python has
+_FUNCTION_ATTRIBUTES = ("__defaults__", "__kwdefaults__")
+_TENSOR_ATTRIBUTES = ("requires_grad", "grad")
+
+
+class Mark(Enum):
+    ABSENT = "in place of a value: there is no such part"
+    MEMBERS = "all that a list, a set, a deque, an array of objects or a large dict holds"
+    ORDER = "the order of a dict's keys"
+    DATA = "a tensor's storage, and how it views that"
+    MEMORY = "the bytes of a storage or an array"
+    STATE = "what the object's own way of pickling gives as its state"
+    REBUILT = "a copy of an object whose way of pickling gives no state"
+    POSITION = "how far a file has been read"
+
+
+class Scope(Enum):
+    CLOSURE = auto()
+    GLOBAL = auto()
+    HOOKS = auto()
+
+
+class Variable(NamedTuple):
+    """A variable that a function may assign, or one of a tensor's tables of hooks."""
+
+    scope: Scope
+    name: str
+
+
+class Members(list[Any]):
+    """A part that is compared member by member, since reading it makes a new list."""
+
+
+class Kind(Enum):
+    FIXED = auto()  # it can't change, or it goes by name
+    IMMUTABLE = auto()  # a tuple, say: only the objects in it can change
+    PLAIN = auto()  # a container, or an instance that pickles its attributes
+    OWN_WAY = auto()  # it has its own way of pickling, or state that C code holds
+    TENSOR = auto()
+    STORAGE = auto()
+    ARRAY = auto()  # or a bytearray
+    FILE = auto()
+    FUNCTION = auto()
+    CLASS = auto()
+    MODULE = auto()
+
+
+class Traits(NamedTuple):
+    """How to read the instances of one class."""
+
+    kind: Kind
+    base: Any  # its built-in base, if it is a container
+    namespace: Any  # the descriptor of `__dict__`, if it has one
+    slots: dict[str, Any]  # their descriptors
+    has_state_in_c: bool
+    has_own_reduce: bool
+    is_hashed_by_value: bool
+
+
+_traits: dict[int, Traits] = {}  # by id, since hashing a class may run the code of its metaclass
+
+
+def traits_of(cls: type) -> Traits:
+    found = _traits.get(id(cls))
+    if found is None:
+        found = _study(cls)
+        _traits[id(cls)] = found
+        weakref.finalize(cls, _traits.pop, id(cls), None).atexit = False
+    return found
+
+
+def kind_of(obj: object) -> Kind:
+    return traits_of(type(obj)).kind
+
+
+def _study(cls: type) -> Traits:
+    attributes: dict[str, Any] = {}
+    namespace = None
+    slots = {}
+    for ancestor in reversed(mro(cls)):
+        own = class_dict(ancestor)
+        attributes.update(own)
+        if type(own.get("__dict__")) in (GetSetDescriptorType, MemberDescriptorType):
+            namespace = _Descriptor(ancestor, "__dict__")
+        for name, value in own.items() if "__slots__" in own else ():
+            if type(value) is MemberDescriptorType:
+                slots[name] = _Descriptor(ancestor, name)
+    base = next((each for each in _CONTAINERS if issubclass(cls, each)), None)
+    has_state_in_c = any(map(_holds_state_in_c, mro(cls)))
+    has_own_reduce = _overrides(cls, "__reduce__") or _overrides(cls, "__reduce_ex__")
+    is_hashed_by_value = attributes["__hash__"] not in (None, object.__hash__)
+    traits = Traits(
+        Kind.PLAIN, base, namespace, slots, has_state_in_c, has_own_reduce, is_hashed_by_value
+    )
+    return traits._replace(kind=_choose_kind(cls, traits))
+
+
+class _Descriptor:
+    """Holds its class weakly. A descriptor itself would keep the class alive in `_traits`."""
+
+    def __init__(self, owner: type, name: str) -> None:
+        self._owner = weakref.ref(owner)
+        self._name = name
+
+    def __call__(self) -> Any:
+        return class_dict(self._owner())[self._name]
+
+
+def _holds_state_in_c(cls: type) -> bool:
+    if id(cls) in _PLAIN_BASES or cls.__name__ == "Generic":
+        return False
+    is_made_in_c = type(class_dict(cls).get("__new__")) is type(len)
+    return is_made_in_c or bool(_class_flags(cls) & _IMMUTABLE_TYPE)
+
+
+def _overrides(cls: type, method: str) -> bool:
+    """Built-in containers and their kin in `collections` pickle just what they hold."""
+    for ancestor in mro(cls):
+        own = class_dict(ancestor)
+        if method in own:
+            return id(ancestor) not in _PLAIN_BASES and own.get("__module__") != "collections"
+    return False
+
+
+def _choose_kind(cls: type, traits: Traits) -> Kind:
+    for base, kind in _KINDS_BY_BASE:
+        if issubclass(cls, base):
+            return kind
+    if traits.is_hashed_by_value and (traits.has_state_in_c or traits.has_own_reduce):
+        return Kind.FIXED
+    if reducers.is_per_process(cls):  # a rank's copy of it may be another thing
+        return Kind.FIXED
+    has_own_state = _overrides(cls, "__getstate__") or _overrides(cls, "__setstate__")
+    if traits.has_state_in_c or traits.has_own_reduce or has_own_state:
+        return Kind.OWN_WAY
+    return Kind.PLAIN
+
+
+_KINDS_BY_BASE: list[tuple[Any, Kind]] = [
+    (torch.Tensor, Kind.TENSOR),
+    (torch.UntypedStorage, Kind.STORAGE),
+    ((numpy.ndarray, bytearray), Kind.ARRAY),
+    ((torch.nn.Module, torch.optim.Optimizer), Kind.PLAIN),
+    (FunctionType, Kind.FUNCTION),
+    (type, Kind.CLASS),
+    (ModuleType, Kind.MODULE),
+    ((io.TextIOWrapper, io.BufferedReader, io.FileIO, reducers.FileCopy), Kind.FILE),
+    ((Enum, reducers.Deferred, reducers.LRU_CACHE, torch.TypedStorage), Kind.FIXED),
+    ((tuple, frozenset), Kind.IMMUTABLE),
+]
+
+
+def attributes_of(obj: object) -> Any:
+    """Its `__dict__`, or an empty dict if it has none."""
+    if issubclass(type(obj), type):
+        return class_dict(obj)
+    namespace = traits_of(type(obj)).namespace
+    return namespace().__get__(obj) if namespace else {}
+
+
+def read(obj: Any) -> dict[Any, Any]:
+    """The objects that it refers to, by step. Its bytes and its state in C aren't among them."""
+    traits = traits_of(type(obj))
+    if traits.kind is Kind.FUNCTION:
+        return _read_function(obj)
+    if traits.kind in (Kind.CLASS, Kind.MODULE):
+        return _read_definitions(obj)
+    if traits.kind is Kind.TENSOR:
+        return _read_tensor(obj)
+    if traits.kind is Kind.ARRAY:
+        return _read_array(obj)
+    parts = read_plain(type(obj), attributes_of(obj), obj if traits.base else None)
+    for name, slot in traits.slots.items():
+        with suppress(AttributeError):  # it is empty
+            parts[name] = slot().__get__(obj)
+    return parts
+
+
+def read_plain(cls: type, attributes: dict[str, Any], container: Any) -> dict[Any, Any]:
+    """The parts of an instance of `cls` that has these attributes, and these items or members."""
+    parts: dict[Any, Any] = {"__class__": cls}
+    parts.update(dict.items(attributes))
+    base = traits_of(type(container)).base
+    if base in (dict, OrderedDict):
+        for key, value in list(base.items(container)):
+            parts[(key,)] = value
+    elif base:
+        parts[Mark.MEMBERS] = Members(base.__iter__(container))
+    return parts
+
+
+def _read_function(func: FunctionType) -> dict[Any, Any]:
+    parts: dict[Any, Any] = dict(vars(func))
+    for name in _FUNCTION_ATTRIBUTES:
+        if getattr(func, name):
+            parts[name] = getattr(func, name)
+    for name, cell in zip(func.__code__.co_freevars, func.__closure__ or (), strict=True):
+        with suppress(ValueError):  # it isn't assigned yet
+            parts[Variable(Scope.CLOSURE, name)] = cell.cell_contents
+    for name in _globals_it_may_assign(func):
+        if name in func.__globals__:
+            parts[Variable(Scope.GLOBAL, name)] = func.__globals__[name]
+    return parts
+
+
+def _globals_it_may_assign(func: FunctionType) -> list[str]:
+    names = scripts.assigned_globals(func.__code__)
+    if not scripts.FINDS_GLOBALS.isdisjoint(func.__code__.co_names):
+        names = [name for name in list(func.__globals__) if not _is_dunder(name)]
+    if names and not scripts.is_script(func.__globals__.get("__name__", "__main__")):
+        return []  # they are parts of its module
+    return names
+
+
+def _read_definitions(obj: Any) -> dict[Any, Any]:
+    """Of a class or a module. What Python itself sets is left out, like `__file__`."""
+    attributes = attributes_of(obj)
+    parts = {}
+    for name, value in list(attributes.items()):
+        if type(name) is not str or name == "_abc_impl":
+            continue
+        if name[:2] == "__" == name[-2:] and not callable(value):
+            continue
+        if type(value) is ModuleType and _is_submodule(value, attributes, name):
+            continue
+        parts[name] = value
+    return parts
+
+
+def _is_submodule(module: ModuleType, package: dict[str, Any], name: str) -> bool:
+    return vars(module).get("__name__") == f"{package.get('__name__')}.{name}"
+
+
+def _is_dunder(name: str) -> bool:
+    return name.startswith("__") and name.endswith("__")
+
+
+def _read_tensor(tensor: torch.Tensor) -> dict[Any, Any]:
+    plain: Any = super(torch.Tensor, tensor)  # past whatever a subclass has put in its place
+    with pytorch.without_modes():
+        parts: dict[Any, Any] = {"requires_grad": plain.requires_grad}
+        parts["grad"] = plain.grad if plain.is_leaf else None
+        if is_dtensor(tensor):  # the rest is about its shard
+            return parts
+        for name, hooks in pytorch.hooks(plain).items():
+            pairs = hooks.items() if hooks else ()
+            parts[Variable(Scope.HOOKS, name)] = Members(itertools.chain.from_iterable(pairs))
+    return parts | read_plain(type(tensor), attributes_of(tensor), None)
+
+
+def _read_array(array: Any) -> dict[Any, Any]:
+    parts = dict(attributes_of(array))
+    if issubclass(type(array), numpy.memmap):  # its attributes describe this process's mapping
+        parts.clear()
+    if holds_objects(array):
+        parts[Mark.MEMBERS] = Members(plain_view(array).flat)
+    return parts
+
+
+def plain_view(array: Any) -> Any:
+    """An array or a bytearray, as numpy's own class."""
+    if issubclass(type(array), bytearray):
+        return numpy.frombuffer(array, numpy.uint8)
+    return numpy.ndarray.view(array, numpy.ndarray)
+
+
+def holds_objects(array: Any) -> bool:
+    return issubclass(type(array), numpy.ndarray) and plain_view(array).dtype == object
+
+
+def children(obj: Any) -> Iterator[tuple[Any, Any]]:
+    """The objects in it, each with a hop that means the same in another process.
+
+    A hop is a step, or else a position: that of a member, or of an item whose key is no atom.
+    """
+    kind = kind_of(obj)
+    if kind in (Kind.FIXED, Kind.STORAGE, Kind.FILE):
+        return
+    positions = itertools.count()
+    for step, value in read(obj).items():
+        if type(value) is Members:
+            yield from zip(positions, value, strict=False)
+        elif type(step) is tuple and not is_atom(step[0]):
+            yield next(positions), step[0]
+            yield next(positions), value
+        elif step != "__class__":
+            yield step, value
+
+
+def reduce(obj: Any) -> tuple[Any, ...]:
+    """What an object's own way of pickling gives: a function, its arguments and the state."""
+    registered = copyreg.dispatch_table.get(type(obj))
+    reduced = registered(obj) if registered else obj.__reduce_ex__(5)
+    if isinstance(reduced, str):  # the name of a global
+        return None, (reduced,), None
+    return (*reduced, None)[:3]
+
+
+def write(obj: Any, step: Any, value: Any) -> None:
+    """Set one part, or with `Mark.ABSENT` remove it."""
+    if type(step) is str:
+        _write_attribute(obj, step, value)
+    elif type(step) is tuple:
+        _write_item(obj, step[0], value)
+    elif type(step) is Variable:
+        _write_variable(obj, step, value)
+    elif step is Mark.MEMBERS:
+        _write_members(obj, value)
+    elif step is Mark.ORDER:
+        _write_order(obj, value)
+    elif step is Mark.STATE:
+        _write_state(obj, value)
+    elif step is Mark.REBUILT:
+        _take_parts(obj, value)
+    elif step is Mark.POSITION:
+        reducers.leave_unread(obj, value)
+    else:
+        _write_data(obj, value)
+
+
+def _write_attribute(obj: Any, name: str, value: Any) -> None:
+    traits = traits_of(type(obj))
+    remove = value is Mark.ABSENT
+    if traits.kind is Kind.CLASS:
+        if not remove:
+            type.__setattr__(obj, name, value)
+        elif name in class_dict(obj):
+            type.__delattr__(obj, name)
+    elif name == "__class__":
+        if type(obj) is not value:
+            vars(object)["__class__"].__set__(obj, value)
+    elif traits.kind is Kind.FUNCTION and name in _FUNCTION_ATTRIBUTES:
+        setattr(obj, name, None if remove else value)
+    elif traits.kind is Kind.TENSOR and name in _TENSOR_ATTRIBUTES:
+        if obj.is_leaf and getattr(obj, name) is not value:  # any other has these from its graph
+            setattr(obj, name, value)
+    elif name in traits.slots and remove:
+        with suppress(AttributeError):
+            traits.slots[name]().__delete__(obj)
+    elif name in traits.slots:
+        traits.slots[name]().__set__(obj, value)
+    else:
+        _write_item(attributes_of(obj), name, value)
+
+
+def _write_item(mapping: Any, key: Any, value: Any) -> None:
+    base = traits_of(type(mapping)).base
+    if value is not Mark.ABSENT:
+        base.__setitem__(mapping, key, value)
+    elif base.__contains__(mapping, key):
+        base.__delitem__(mapping, key)
+
+
+def _write_variable(obj: Any, variable: Variable, value: Any) -> None:
+    if variable.scope is Scope.GLOBAL:
+        _write_item(obj.__globals__, variable.name, value)
+    elif variable.scope is Scope.HOOKS:
+        pytorch.set_hooks(obj, variable.name, dict(zip(value[::2], value[1::2], strict=True)))
+    else:
+        cell = obj.__closure__[obj.__code__.co_freevars.index(variable.name)]
+        cell.cell_contents = value
+        if value is Mark.ABSENT:
+            del cell.cell_contents
+
+
+def _write_members(container: Any, members: list[Any]) -> None:
+    base = traits_of(type(container)).base
+    if base is None:  # an array of objects
+        view = plain_view(container)
+        for index, member in zip(numpy.ndindex(view.shape), members, strict=True):
+            view[index] = member
+        return
+    base.clear(container)
+    if issubclass(base, dict):
+        for key, value in zip(members[::2], members[1::2], strict=True):
+            base.__setitem__(container, key, value)
+    elif base is set:
+        set.update(container, members)
+    else:
+        base.extend(container, members)
+
+
+def _write_order(mapping: Any, keys: list[Any]) -> None:
+    base = traits_of(type(mapping)).base
+    for key in keys:
+        if base.__contains__(mapping, key):
+            value = base.__getitem__(mapping, key)
+            base.__delitem__(mapping, key)
+            base.__setitem__(mapping, key, value)
+
+
+def _write_state(obj: Any, state: Any) -> None:
+    """In a state that is a dict, `Mark.ABSENT` stands for an entry that couldn't travel."""
+    if type(state) is not dict:
+        _set_state(obj, state)
+        return
+    attributes = attributes_of(obj)
+    # A class leaves its open file or its lock out of its state, but this object still has it.
+    handles = {
+        name: value
+        for name, value in attributes.items()
+        if state.get(name) is None and not (is_atom(value) or can_pickle(value))
+    }
+    present = {}
+    with suppress(Exception):  # a GradScaler refuses, if earlier edits show it in mid-step
+        present = dict(reduce(obj)[2])
+    for name in present.keys() - state.keys():
+        attributes.pop(name, None)
+    sent = {name: value for name, value in state.items() if value is not Mark.ABSENT}
+    _set_state(obj, {name: present[name] for name in present.keys() & state.keys()} | sent)
+    attributes_of(obj).update(handles)
+
+
+def _set_state(obj: Any, state: Any) -> None:
+    if hasattr(type(obj), "__setstate__"):
+        obj.__setstate__(state)
+        return
+    if not isinstance(state, dict | tuple | None):
+        raise TypeError("it can't be changed in place")
+    tables: Any = state if type(state) is tuple else [state]  # with slots, it is a pair
+    for attributes in tables:
+        for name, value in (attributes or {}).items():
+            _write_attribute(obj, name, value)
+
+
+def can_be_rebuilt_in_place(obj: object) -> bool:
+    return type(obj) is ArrayType or not traits_of(type(obj)).has_state_in_c
+
+
+def _take_parts(obj: Any, copy: Any) -> None:
+    if type(obj) is ArrayType:
+        obj[:] = copy
+    sent = read(copy)
+    for step in read(obj).keys() - sent.keys():
+        write(obj, step, Mark.ABSENT)
+    for step, value in sent.items():
+        write(obj, step, value)
+
+
+def _write_data(tensor: Any, data: torch.Tensor) -> None:
+    if tensor.is_leaf and not (data.is_floating_point() or data.is_complex()):
+        tensor.requires_grad = False  # or torch would refuse integers
+    if tensor.is_meta and not data.is_meta:  # as after `load_checkpoint`
+        unfilled.give_data(tensor, data)
+    else:
+        tensor.data = data

@@ -1,0 +1,48 @@
+"""Putting tensors that have arrived on the devices of those that they belong to.
+
+Any other stays where it has landed, which in the caller is the CPU.
+"""
+
+from typing import Any
+
+from torchfoo._payload.state import parts, stale
+from torchfoo._payload.state.parts import Kind, Mark
+from torchfoo._payload.state.snapshot import Edit
+
+
+def follow_devices(edits: list[Edit]) -> None:
+    """For a tensor's new data or gradient, and for a tensor that takes another's place."""
+    readings: dict[int, dict[Any, Any]] = {}
+    for target, step, value, _ in edits:
+        if parts.kind_of(value) is not Kind.TENSOR:
+            continue
+        if parts.kind_of(target) is Kind.TENSOR and (step is Mark.DATA or step == "grad"):
+            _move(value, like=target)
+            continue
+        if id(target) not in readings:
+            readings[id(target)] = parts.read(target)
+        _move(value, like=readings[id(target)].get(step))
+
+
+def place_optimizer_state(optimizers: list[Any]) -> None:
+    """By the rule of torch's `load_state_dict`, which would replace the dicts that hold it."""
+    for optimizer in optimizers:
+        states = vars(optimizer).get("state", {})
+        for group in vars(optimizer).get("param_groups", ()):
+            counts_on_device = group.get("capturable") or group.get("fused")
+            for parameter in group["params"]:
+                _move(parameter.grad if parameter.is_leaf else None, like=parameter)
+                for name, value in states.get(parameter, {}).items():
+                    if name != "step" or counts_on_device:
+                        _move(value, like=parameter)
+
+
+def _move(tensor: Any, like: Any) -> None:
+    if not (parts.kind_of(tensor) is Kind.TENSOR and parts.kind_of(like) is Kind.TENSOR):
+        return
+    if stale.is_stale(tensor) or stale.is_stale(like):  # a look at it would fetch
+        return
+    if tensor.is_cpu and not like.is_cpu and not like.is_meta:
+        grad = tensor.grad if tensor.is_leaf else None
+        tensor.data = tensor.data.to(like.device)
+        _move(grad, like)

@@ -1,0 +1,488 @@
+"""What many objects held at one time, and the edits that lead from there to what they hold now."""
+
+import io
+import itertools
+import weakref
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Container, Iterable, Iterator
+from contextlib import suppress
+from types import FunctionType
+from typing import Any, NamedTuple
+
+import torch
+
+from torchfoo._payload.pickling import reducers
+from torchfoo._payload.pickling.reducers import is_atom
+from torchfoo._payload.state import fingerprints, memory, parts
+from torchfoo._payload.state.fingerprints import Digest
+from torchfoo._payload.state.memory import Baseline, SentBytes
+from torchfoo._payload.state.parts import Kind, Mark, Members
+from torchfoo._system.private import cpython, pytorch
+from torchfoo._train.containers import is_dtensor
+
+_BATCH_SIZE = 1024
+_MAPPINGS = (dict, OrderedDict, defaultdict)
+_SEQUENCES = (list, set, deque)
+_flatten = itertools.chain.from_iterable
+
+
+class Edit(NamedTuple):
+    target: Any
+    step: Any
+    value: Any
+    before: Any = None  # as the snapshot has it. This doesn't travel.
+
+
+class Handle:
+    """Refers to a tensor or a storage, whose place another may take. See moves.py."""
+
+    has_moved = False
+
+    def __init__(self, obj: Any, may_be_weak: bool) -> None:
+        self._may_be_weak = may_be_weak
+        self.predecessors: list[weakref.ref[Any]] = []
+        self._point_at(obj)
+
+    def hand_over(self, successor: Any) -> None:
+        """Others may still hold the object that this has referred to."""
+        if self.get() is not None:
+            self.predecessors.append(weakref.ref(self.get()))
+        self._point_at(successor)
+        self.has_moved = True
+
+    def stands_for(self, obj: object) -> bool:
+        return self.get() is obj or any(each() is obj for each in self.predecessors)
+
+    def _point_at(self, obj: Any) -> None:
+        with pytorch.without_modes():
+            self.device: torch.device = obj.device
+        # Sharding moves each parameter to the GPU, and then counts on its being freed.
+        may_fill_a_gpu = self.device.type != "cpu" or isinstance(obj, torch.nn.Parameter)
+        self._strong = None if self._may_be_weak and may_fill_a_gpu else obj
+        self._weak = weakref.ref(obj) if self._strong is None else None
+
+    def get(self) -> Any:
+        """`None` if it has been freed."""
+        return self._weak() if self._weak else self._strong
+
+    def hold_strongly(self) -> None:
+        self._strong = self.get()
+        self._weak = None
+
+
+class Layout(NamedTuple):
+    """What stands for a tensor's data. The bytes of a known storage are compared apart."""
+
+    storage: object  # its `Handle`, or for an unknown one what equals nothing
+    offset: int = 0
+    shape: tuple[int, ...] = ()
+    strides: tuple[int, ...] = ()
+    dtype: torch.dtype | None = None
+
+
+def storage_of(tensor: torch.Tensor) -> torch.UntypedStorage | None:
+    """`None` unless the tensor is a plain view of one."""
+    plain: Any = super(torch.Tensor, tensor)
+    with pytorch.without_modes():
+        is_special = plain.layout != torch.strided or plain.is_nested or plain.is_quantized
+        return None if is_special or _is_wrapper(tensor) else plain.untyped_storage()
+
+
+def _is_wrapper(tensor: torch.Tensor) -> bool:
+    """Such a subclass keeps its data in attributes."""
+    return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+
+
+def layout_of(tensor: torch.Tensor, storage: object) -> Layout:
+    plain: Any = super(torch.Tensor, tensor)
+    with pytorch.without_modes():
+        shape = tuple(plain.shape)
+        return Layout(storage, plain.storage_offset(), shape, plain.stride(), plain.dtype)
+
+
+def is_same(before: Any, now: Any) -> bool:
+    """Whether a part is as it was. This runs no `__eq__` of the user's."""
+    if before is now:
+        return True
+    kind = type(before)
+    if kind is not type(now):
+        return False
+    if kind is Members:
+        return len(before) == len(now) and all(map(is_same, before, now))
+    return (is_atom(before) or kind is Digest or kind is Layout) and before == now
+
+
+def changed_steps(before: dict[Any, Any], now: dict[Any, Any]) -> list[Any]:
+    """Between two readings of one object's parts."""
+    steps = [step for step in before if step not in now]
+    for step, value in now.items():
+        if step not in before or not is_same(before[step], value):
+            steps.append(step)
+    # Setting the items one by one leaves the old ones in their order, and the new ones last.
+    kept = [step[0] for step in before if type(step) is tuple and step in now]
+    if not all(map(is_same, kept, keys_in(now))):
+        steps.append(Mark.ORDER)
+    return steps
+
+
+def keys_in(reading: dict[Any, Any]) -> list[Any]:
+    return [step[0] for step in reading if type(step) is tuple]
+
+
+def value_to_send(obj: Any, step: Any, reading: dict[Any, Any]) -> Any:
+    """What `parts.write` takes, to make this part as it is here. `reading` is `parts.read(obj)`."""
+    if step is Mark.ORDER:
+        return keys_in(reading)
+    if step is Mark.DATA:
+        return WholeData(obj) if is_dtensor(obj) else reducers.data_of(obj)
+    if step is Mark.STATE:
+        return parts.reduce(obj)[2]
+    if step is Mark.REBUILT:
+        return reducers.Copy(obj)
+    if step is Mark.POSITION:
+        return reducers.count_unread(obj)
+    value = reading.get(step, Mark.ABSENT)
+    return list(value) if type(value) is Members else value
+
+
+class WholeData:
+    """In an edit: the data of a sharded tensor, from all ranks."""
+
+    def __init__(self, tensor: Any) -> None:
+        self.tensor = tensor
+
+
+class _Batch:
+    """Simple objects of one class, which are read and compared in loops that run in C."""
+
+    def __init__(self, objects: list[Any]) -> None:
+        self.objects = objects
+        self._class = type(objects[0])
+        self._is_instance = self._class not in (*_MAPPINGS, *_SEQUENCES)
+        self._sizes, self._keys, self._values = self._read()
+
+    def _read(self) -> tuple[list[int], tuple[Any, ...], tuple[Any, ...]]:
+        """Their sizes, and all their keys and values in a row. A sequence has no keys."""
+        contents: Any = list(map(vars, self.objects)) if self._is_instance else self.objects
+        sizes = list(map(len, contents))
+        if self._class in _SEQUENCES:
+            return sizes, (), tuple(_flatten(contents))
+        values_of = OrderedDict.values if self._class is OrderedDict else dict.values
+        return sizes, tuple(_flatten(contents)), tuple(_flatten(map(values_of, contents)))
+
+    def holds_any(self, ids: Any) -> bool:
+        return not ids.isdisjoint(map(id, self._values))
+
+    def is_unchanged(self) -> bool:
+        if self._is_instance and set(map(type, self.objects)) != {self._class}:
+            return False
+        sizes, keys, values = self._read()
+        if sizes != self._sizes or not cpython.have_same_members(keys, self._keys):
+            return False
+        return cpython.have_same_members(values, self._values)
+
+    def readings(self) -> Iterator[tuple[Any, dict[Any, Any]]]:
+        """Each object, with its parts as they were."""
+        keys, values = iter(self._keys), iter(self._values)
+        for obj, size in zip(self.objects, self._sizes, strict=True):
+            contents: Any = list(itertools.islice(values, size))
+            if self._class not in _SEQUENCES:
+                contents = dict(zip(itertools.islice(keys, size), contents, strict=True))
+            if self._is_instance:
+                yield obj, parts.read_plain(self._class, contents, None)
+            else:
+                yield obj, parts.read_plain(self._class, {}, contents)
+
+
+def _fits_a_batch(cls: type) -> bool:
+    if any(cls is each for each in (*_MAPPINGS, *_SEQUENCES)):
+        return True
+    if issubclass(cls, torch.nn.Module | torch.optim.Optimizer):  # these are looked up singly
+        return False
+    traits = parts.traits_of(cls)
+    is_bare = traits.kind is Kind.PLAIN and traits.namespace and not (traits.base or traits.slots)
+    return bool(is_bare) and not any(map(_hides_attributes, parts.mro(cls)))
+
+
+def _hides_attributes(cls: type) -> bool:
+    """Whether `vars` would run this class's code."""
+    own = parts.class_dict(cls)
+    return (
+        type(own.get("__getattribute__")) is FunctionType or type(own.get("__dict__")) is property
+    )
+
+
+class Snapshot:
+    """The parts of the objects that have been added, as they were then or when last accepted.
+
+    `known_ids` are those of the objects that the other side has too. With `weak`, it keeps no
+    tensor alive that may take room on a GPU.
+    """
+
+    def __init__(self, known_ids: Container[int], weak: bool = False) -> None:
+        self._known_ids = known_ids
+        self._weak = weak
+        self._batches: dict[_Batch, None] = {}
+        self._batch_of: dict[int, _Batch] | None = None  # by id. It is made at first need.
+        # These three are by id, or for tensors and storages by handle.
+        self._objects: dict[Any, Any] = {}
+        self._readings: dict[Any, dict[Any, Any]] = {}
+        self._baselines: dict[Any, Baseline] = {}
+        self._handles: dict[int, Handle] = {}
+
+    def handle_of(self, obj: object) -> Handle | None:
+        handle = self._handles.get(id(obj))
+        return handle if handle and handle.stands_for(obj) else None
+
+    def _is_known(self, obj: object) -> bool:
+        return id(obj) in self._known_ids or self.handle_of(obj) is not None
+
+    def new_handle(self, obj: object) -> Handle:
+        """For a tensor or a storage that is about to be added."""
+        handle = self.handle_of(obj) or Handle(obj, self._weak)
+        self._handles[id(obj)] = handle
+        return handle
+
+    def hand_over(self, handle: Handle, successor: Any) -> None:
+        handle.hand_over(successor)
+        self._handles[id(successor)] = handle
+
+    def add(self, by_class: dict[type, list[Any]], sent: SentBytes | None = None) -> None:
+        """`sent` has the bytes with which they have travelled."""
+        for cls, objects in by_class.items():
+            if parts.traits_of(cls).kind in (Kind.TENSOR, Kind.STORAGE):
+                for obj in objects:
+                    self.new_handle(obj)
+        for cls, objects in by_class.items():
+            if _fits_a_batch(cls):
+                self._add_batches(objects)
+            else:
+                for obj in objects:
+                    self._add_one(obj, sent)
+
+    def _add_batches(self, objects: list[Any]) -> None:
+        self._batch_of = None
+        for start in range(0, len(objects), _BATCH_SIZE):
+            batch = _Batch(objects[start : start + _BATCH_SIZE])
+            self._batches[batch] = None
+            if self._handles and batch.holds_any(self._handles.keys()):
+                self._dissolve(batch)
+
+    def _dissolve(self, batch: _Batch) -> None:
+        del self._batches[batch]
+        for obj, reading in batch.readings():
+            self._objects[id(obj)] = obj
+            self._readings[id(obj)] = self._with_handles(reading)
+
+    def _add_one(self, obj: Any, sent: SentBytes | None) -> None:
+        key = self._key(obj)
+        if type(key) is not Handle:
+            self._objects[key] = obj
+        self._readings[key] = self._read(obj)
+        if parts.kind_of(obj) in (Kind.STORAGE, Kind.ARRAY) and not memory.is_shared(obj):
+            self._baselines[key] = Baseline(obj, sent)
+
+    def forget(self, entry: Any) -> None:
+        """`entry` is an object, or a handle."""
+        key = entry if type(entry) is Handle else self._key_alone(entry)
+        for table in (self._objects, self._readings, self._baselines):
+            table.pop(key, None)
+        if type(key) is Handle and self.handle_of(key.get()):
+            del self._handles[id(key.get())]
+
+    def _key(self, obj: object) -> Any:
+        return self.handle_of(obj) or id(obj)
+
+    def _key_alone(self, obj: object) -> Any:
+        """Its key, once it has been taken out of its batch."""
+        key = self._key(obj)
+        if key in self._readings:
+            return key
+        if self._batch_of is None:
+            self._batch_of = {id(each): batch for batch in self._batches for each in batch.objects}
+        batch = self._batch_of.get(key)
+        if batch in self._batches:
+            self._dissolve(batch)
+        return key
+
+    def _object(self, key: Any) -> Any:
+        return key.get() if type(key) is Handle else self._objects[key]
+
+    def _read(self, obj: Any) -> dict[Any, Any]:
+        kind = parts.kind_of(obj)
+        if kind is Kind.STORAGE:
+            return {}
+        if kind is Kind.OWN_WAY:
+            return self._read_pickled(obj)
+        if kind is Kind.FILE:
+            with suppress(OSError, ValueError):  # it is closed, or a pipe
+                return {Mark.POSITION: _place_in(obj)}
+            return {}
+        reading = self._with_handles(parts.read(obj))
+        if kind is Kind.TENSOR:
+            reading[Mark.DATA] = self._read_data(obj)
+        return reading
+
+    def _read_pickled(self, obj: Any) -> dict[Any, Any]:
+        try:
+            _, arguments, state = parts.reduce(obj)
+        except Exception:  # it can't be pickled, so it is the rank's own
+            return {}
+        if parts.traits_of(type(obj)).base:  # its items are no part of its state
+            arguments = arguments, parts.read(obj)
+        return {
+            Mark.REBUILT: fingerprints.of(arguments, self._is_known),
+            Mark.STATE: fingerprints.of(state, self._is_known),
+        }
+
+    def _read_data(self, tensor: torch.Tensor) -> object:
+        if is_dtensor(tensor):
+            return object()  # other ranks' shards may have changed, so this equals nothing
+        if _is_wrapper(tensor):
+            return None
+        storage = storage_of(tensor)
+        if storage is None:
+            return fingerprints.of(reducers.data_of(tensor), lambda _: False)
+        handle = self.handle_of(storage)
+        return layout_of(tensor, handle or object())
+
+    def _with_handles(self, reading: dict[Any, Any]) -> dict[Any, Any]:
+        if not self._handles:
+            return reading
+        for step, value in reading.items():
+            if type(value) is not Members:
+                reading[step] = self.handle_of(value) or value
+            elif not self._handles.keys().isdisjoint(map(id, value)):
+                reading[step] = Members(self.handle_of(each) or each for each in value)
+        return reading
+
+    def _keys_to_compare(self, only: Iterable[Any] | None) -> list[Any]:
+        if only is not None:
+            return [key for key in map(self._key_alone, only) if key in self._readings]
+        for batch in [batch for batch in self._batches if not batch.is_unchanged()]:
+            self._dissolve(batch)
+        return list(self._readings)
+
+    def edits(self, only: Iterable[Any] | None = None) -> list[Edit]:
+        """Of all the objects or `only` these, and of all but their bytes."""
+        found = []
+        for key in self._keys_to_compare(only):
+            obj = self._object(key)
+            if obj is None:
+                continue
+            before = self._readings[key]
+            now = self._read(obj)
+            if not now and parts.kind_of(obj) in (Kind.FILE, Kind.OWN_WAY):  # it has been closed
+                continue
+            steps = changed_steps(before, now)
+            if is_dtensor(obj):  # it may have taken a plain tensor's place, and lacks other parts
+                steps = [step for step in steps if step in now]
+            if Mark.REBUILT in steps:
+                steps = [Mark.REBUILT]
+            reading = parts.read(obj) if steps else {}
+            for step in steps:
+                value = value_to_send(obj, step, reading)
+                found.append(Edit(obj, step, value, before.get(step, Mark.ABSENT)))
+        return found
+
+    def memory_edits(self, only: Iterable[Any] | None = None) -> list[Edit]:
+        keys = list(self._baselines) if only is None else list(map(self._key, only))
+        objects = (self._object(key) for key in keys if key in self._baselines)
+        changed = (obj for obj in objects if obj is not None and not self.has_its_bytes(obj))
+        return [Edit(obj, Mark.MEMORY, memory.value_to_send(obj)) for obj in changed]
+
+    def has_its_bytes(self, obj: Any, of: Handle | None = None) -> bool:
+        """Whether it has the bytes that it had, or those that the storage `of` had."""
+        baseline = self._baselines.get(of or self._key(obj))
+        return baseline is not None and baseline.matches(obj)
+
+    def size_before(self, storage: Handle) -> int | None:
+        baseline = self._baselines.get(storage)
+        return baseline.outline[0] if baseline and baseline.outline else None
+
+    def handled_ids(self) -> Container[int]:
+        return self._handles
+
+    def layout_before(self, tensor: Handle) -> object:
+        return self._readings.get(tensor, {}).get(Mark.DATA)
+
+    def compared_singly(self) -> list[Any]:
+        """Among them are all modules, optimizers and tensors, and what holds one or has changed."""
+        objects = map(self._object, self._readings)
+        return [obj for obj in objects if obj is not None]
+
+    def holders(self, obj: object) -> list[tuple[Any, Any]]:
+        """The objects that hold it, each with the step. This is slow."""
+        objects = [*self._objects.values(), *_flatten(batch.objects for batch in self._batches)]
+        found = []
+        for holder in objects:
+            if parts.kind_of(holder) is Kind.OWN_WAY:
+                found += [(holder, step) for step in self._pickled_steps_to(obj, holder)]
+                continue
+            for step, value in parts.read(holder).items():
+                members = value if type(value) is Members else [value]
+                if any(member is obj for member in members):
+                    found.append((holder, step))
+        return found
+
+    def _pickled_steps_to(self, obj: object, holder: Any) -> list[Any]:
+        try:
+            _, arguments, state = parts.reduce(holder)
+        except Exception:
+            return []
+        for step, value in ((Mark.REBUILT, arguments), (Mark.STATE, state)):
+            if fingerprints.leads_to(obj, value, self._is_known):
+                return [step]
+        return []
+
+    def accept(self, edits: list[Edit], sent: SentBytes | None) -> None:
+        """Both sides now agree on these parts. `sent` is of the parcel in which they have gone."""
+        steps_by_key = defaultdict(list)
+        for edit in edits:
+            key = self._key_alone(edit.target)
+            if edit.step is Mark.MEMORY and key in self._baselines:
+                self._baselines[key] = Baseline(edit.target, sent, edit.value)
+            elif key in self._readings:
+                steps_by_key[key].append(edit.step)
+        for key, steps in steps_by_key.items():
+            self._readings[key] = _merged(self._readings[key], self._read(self._object(key)), steps)
+
+    def doubt(self, obj: Any, steps: Iterable[Any] | None = None) -> None:
+        """Have these parts count as changed, or all of them, whatever they hold."""
+        key = self._key_alone(obj)
+        if key in self._baselines:
+            self._baselines[key].forget()
+        reading = self._readings.get(key, {})
+        for step in list(reading) if steps is None else steps:
+            if step is not Mark.REBUILT or Mark.STATE not in reading:
+                reading[step] = object()
+
+
+def _place_in(file: Any) -> int:
+    if isinstance(file, io.TextIOWrapper):  # its `tell` fails after `next`
+        return reducers.count_unread(file)
+    return file.tell()
+
+
+def _merged(before: dict[Any, Any], now: dict[Any, Any], steps: list[Any]) -> dict[Any, Any]:
+    """`before`, with these parts as they are `now`."""
+    if Mark.REBUILT in steps:
+        return now
+    merged = dict(before)
+    for step in steps:
+        if step in now:
+            merged[step] = now[step]
+        else:
+            merged.pop(step, None)
+    if Mark.ORDER in steps:
+        for step in [step for step in now if step in merged]:
+            merged[step] = merged.pop(step)
+    return merged
+
+
+def by_class(objects: Iterable[Any]) -> dict[type, list[Any]]:
+    """In a memo, objects of one class often come in long runs."""
+    groups: dict[type, list[Any]] = defaultdict(list)
+    for cls, run in itertools.groupby(objects, type):
+        groups[cls] += run
+    return groups

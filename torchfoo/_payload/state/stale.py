@@ -1,0 +1,124 @@
+"""In the caller: making the first use of an object fetch its state, while a generator is paused.
+
+A stale object has a subclass of its own class. Its first use puts every stale object of that call
+back in its real class, and then fetches. So later uses cost nothing.
+"""
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from torchfoo._payload.state import parts
+from torchfoo._train import containers
+
+# Of an optimizer, all else is up to date at every `yield`.
+_STATE_OF_AN_OPTIMIZER = ("state", "__reduce_ex__", "__getstate__", "__dict__")
+# torch first asks whether an argument has one of these, and then calls it. The answers must agree.
+_LOOKED_UP_TWICE = ("__torch_function__", "__torch_dispatch__")
+
+_groups: dict[int, list["StaleObjects"]] = {}  # by the id of a stale object
+_subclasses = weakref.WeakValueDictionary[int, type]()  # by the id of the real class
+_fetches = 0
+
+
+def can_be_stale(obj: object) -> bool:
+    return issubclass(type(obj), torch.Tensor | torch.nn.Module | torch.optim.Optimizer)
+
+
+def count_fetches() -> int:
+    return _fetches
+
+
+class StaleObjects:
+    """Those of one call."""
+
+    def __init__(self, fetch: Callable[[], None]) -> None:
+        self._fetch = fetch
+        self._objects: list[Any] = []
+        self.is_marked = False
+
+    def mark(self, objects: list[Any]) -> None:
+        self.is_marked = True
+        self._objects += objects
+        for obj in objects:
+            if id(obj) not in _groups:
+                parts.write(obj, "__class__", _subclass_of(type(obj)))
+            _groups.setdefault(id(obj), []).append(self)
+
+    def unmark(self) -> None:
+        self.is_marked = False
+        while self._objects:
+            obj = self._objects.pop()
+            _groups[id(obj)].remove(self)
+            if not _groups[id(obj)]:
+                del _groups[id(obj)]
+                parts.write(obj, "__class__", real_class(obj))
+
+    def fetch(self) -> None:
+        global _fetches
+        _fetches += 1
+        self._fetch()
+
+
+def is_stale(obj: object) -> bool:
+    return issubclass(type(obj), _Stale)
+
+
+def real_class(obj: object) -> Any:
+    return type(obj).__bases__[-1] if is_stale(obj) else type(obj)
+
+
+def _refresh(obj: object) -> None:
+    """Two paused generators may both have it."""
+    for group in list(_groups.get(id(obj), ())):
+        group.fetch()
+
+
+class _Stale:
+    def __init_subclass__(cls) -> None:
+        """Keeps the real class's own from running, which might register the subclass."""
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        """For `type(model)(...)`."""
+        return cls.__bases__[-1](*args, **kwargs)
+
+    def __getattribute__(self, name: str) -> Any:
+        if name == "__class__":  # `isinstance` asks for it
+            return real_class(self)
+        if name in _LOOKED_UP_TWICE:
+            return super().__getattribute__(name)
+        is_optimizer = issubclass(type(self), torch.optim.Optimizer)
+        if is_optimizer and name not in _STATE_OF_AN_OPTIMIZER:
+            return super().__getattribute__(name)
+        _refresh(self)
+        return real_class(self).__getattribute__(self, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if not issubclass(type(self), torch.optim.Optimizer):
+            _refresh(self)
+        real_class(self).__setattr__(self, name, value)
+
+
+class _StaleTensor(_Stale):
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        for argument in containers.leaves((args, kwargs)).values():
+            _refresh(argument)
+        return func(*args, **kwargs)
+
+
+def _subclass_of(cls: type) -> type:
+    subclass = _subclasses.get(id(cls))
+    if subclass is not None:
+        return subclass
+    body = {"__slots__": (), "__module__": cls.__module__, "__qualname__": cls.__qualname__}
+    metaclass: Any = type(cls)
+    if issubclass(cls, torch.Tensor):  # its metaclass has to set up the memory's layout
+        subclass = metaclass(cls.__name__, (_StaleTensor, cls), body)
+    else:  # a metaclass of the user's might register the subclass
+        subclass = type.__new__(metaclass, cls.__name__, (_Stale, cls), body)
+    _subclasses[id(cls)] = subclass
+    return subclass

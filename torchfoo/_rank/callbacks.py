@@ -1,0 +1,77 @@
+"""`on_caller`: a function that stays in the caller, and a token for it that travels."""
+
+import inspect
+import weakref
+from collections.abc import Callable
+from types import MethodType
+from typing import Any, ParamSpec, TypeVar
+
+from torchfoo._payload.call import new_number
+from torchfoo._rank import silence
+
+P = ParamSpec("P")
+R = TypeVar("R")
+Token = tuple[str, int]
+
+# In a rank that torchfoo started, this sends a call to the caller.
+forward: Callable[[Token, tuple[Any, ...], dict[str, Any]], Any] | None = None
+by_token: "weakref.WeakValueDictionary[Token, OnCaller]" = weakref.WeakValueDictionary()
+_made_by_import: dict[str, tuple[object, int]] = {}  # by module: its spec, and how many so far
+
+
+class OnCaller:
+    # Slots, since `functools.wraps` would copy `func` from a `__dict__`, and make it travel.
+    __slots__ = ("__dict__", "__weakref__", "func", "token")
+
+    def __init__(self, token: Token, name: str, func: Callable[..., Any] | None) -> None:
+        self.token, self.func, self.__name__ = token, func, name
+        by_token[token] = self
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if forward:
+            return forward(self.token, args, kwargs)
+        if self.func is None:
+            raise RuntimeError(f"{self.__name__} runs in the caller, which only a rank can reach")
+        with silence.lifted():
+            return self.func(*args, **kwargs)
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        return self if instance is None else MethodType(self, instance)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _arrive, (self.token, self.__name__)
+
+
+def _arrive(token: Token, name: str) -> OnCaller:
+    return by_token.get(token) or OnCaller(token, name, None)
+
+
+def on_caller(func: Callable[P, R]) -> Callable[P, R]:
+    """Wrap `func`, so that a rank's call of it runs in the caller, on the caller's own objects."""
+    if not callable(func):
+        raise TypeError(f"on_caller takes a function, not {func!r}")
+    wrapper = OnCaller(_new_token(), getattr(func, "__name__", type(func).__name__), func)
+    wrapper.__doc__ = func.__doc__
+    return wrapper
+
+
+def _new_token() -> Token:
+    """A rank imports the user's modules again, so the n-th wrapper of an import is the same one."""
+    frame = inspect.currentframe()
+    while frame and frame.f_code.co_name != "<module>":
+        frame = frame.f_back
+    name, spec = (frame.f_globals.get(key) if frame else None for key in ("__name__", "__spec__"))
+    if not (name and spec) or name == "__main__":
+        return "", new_number()
+    last_spec, count = _made_by_import.get(name, (None, 0))
+    _made_by_import[name] = spec, (count + 1 if last_spec is spec else 0)  # a reload has a new spec
+    return name, _made_by_import[name][1]
+
+
+def find(token: Token) -> Callable[..., Any]:
+    if (wrapper := by_token.get(token)) is None:
+        raise RuntimeError(
+            "this on_caller was made in a rank, where its function is only a copy. Make it in the "
+            "caller, outside the function that the ranks run"
+        )
+    return wrapper

@@ -1,0 +1,19 @@
+"""Describing an exception of the user's function, for another process."""
+
+import traceback
+
+from torchfoo._errors import is_ours, summarize
+from torchfoo._protocol.messages import Effects, Raised, Stage
+from torchfoo._protocol.progress import Progress
+
+
+def describe_error(rank: int, error: BaseException, stage: Stage, quickly: bool = False) -> Raised:
+    """`quickly` leaves out all that might wait for a GPU, such as showing a tensor."""
+    frames, summary = error.__traceback__, summarize(error)
+    while frames and is_ours(frames.tb_frame):
+        frames = frames.tb_next
+    if quickly:
+        lines = ["Traceback (most recent call last):\n", *traceback.format_tb(frames), summary]
+    else:
+        lines = traceback.format_exception(type(error), error, frames)
+    return Raised(rank, Progress(rank), Effects(), stage, summary, "".join(lines).rstrip(), None)

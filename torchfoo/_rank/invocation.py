@@ -1,0 +1,153 @@
+"""Calling the user's function, in whichever process is the rank. No other file does.
+
+So a traceback or a debugger that reaches this file has left the user's code.
+"""
+
+from collections.abc import Generator, Iterator
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+
+from torchfoo._payload import call as calls
+from torchfoo._payload import kept
+from torchfoo._payload.call import Call
+from torchfoo._protocol.messages import Action, CallMode
+from torchfoo._train import pieces, seeds
+from torchfoo._train.checkpoints import background
+from torchfoo._train.collectives import transfer
+from torchfoo._train.models import mistakes, precision
+from torchfoo._train.models.optimizers import follow_parameters
+
+_paused: dict[int, "Invocation"] = {}  # by the call's number
+_PLAIN = CallMode()
+_NOTES = {
+    "initialize the default process group twice": (
+        'torchfoo has made the group already. Delete this call, or pass backend="none".'
+    ),
+    "Expected more than 1 value per channel": (
+        "A short last batch of make_loader's can leave a rank one item, the more likely the larger "
+        "the world size is. Pass drop_last=True."
+    ),
+    "process group has not been initialized": (
+        'In a world of one, and with backend="none", torchfoo makes no group. Pass force=True to '
+        "get one, or use torchfoo's helpers, which need none."
+    ),
+    "environment variable RANK expected": (
+        "In a world of one, torchfoo makes no group. Pass force=True to get one, or use make_fsdp "
+        "and torchfoo's other helpers, which need none."
+    ),
+}
+
+
+class Invocation:
+    """One call. `step` runs it to its end, or to its next `yield`."""
+
+    def __init__(self, call: Call, mode: CallMode) -> None:
+        self.mode, self.call = mode, call
+        self._generator: Generator[Any, Any, Any] | None = None
+        self._casts = precision.CallsCasts()
+
+    def step(self, action: Action = Action.SEND, value: Any = None) -> tuple[bool, Any]:
+        """Whether it has yielded, and its value."""
+        if not calls.is_running():
+            transfer.forget_gathered()  # by a step that failed
+        calls.enter(self)
+        try:
+            with self._casts:
+                yielded, result = self._advance(action, value)
+            if not yielded:
+                background.finish()
+        except BaseException as error:
+            if isinstance(error, ValueError | RuntimeError):
+                _explain(error)
+            self._casts.remove()
+            background.finish_after(error)
+            raise
+        finally:
+            calls.leave(self)
+        if yielded:
+            _paused[self.mode.number] = self
+            return True, result
+        if self.mode.keep:
+            kept.hold(self.mode.number, result)
+            return False, None
+        self._casts.remove()
+        return False, result
+
+    def _advance(self, action: Action, value: Any) -> tuple[bool, Any]:
+        if self._generator is None:
+            result = self._call()
+            if self.mode.keep or not self.mode.streams:
+                return False, result
+            self._generator = result
+        if action is Action.CLOSE:
+            self._generator.close()
+            return False, None
+        try:
+            if action is Action.THROW:
+                return True, self._generator.throw(value)
+            return True, self._generator.send(value)
+        except StopIteration as stop:
+            return False, stop.value
+
+    def _call(self) -> Any:
+        if not calls.is_nested():  # only one rank may make a nested call
+            mistakes.start_call()
+        func, args, kwargs = self.call
+        args = tuple(map(kept.own_object, args))
+        kwargs = {name: kept.own_object(value) for name, value in kwargs.items()}
+        for argument in (*args, *kwargs.values()):
+            if issubclass(type(argument), torch.optim.Optimizer):
+                follow_parameters(argument)
+        if self.mode.maps:
+            return _until_closed()
+        return func(*args, **kwargs)
+
+    def change_mode(self, mode: CallMode) -> None:
+        self.mode = mode
+
+    def apply(self, item: Any, index: int, seed: int | None) -> Any:
+        """For a map: call the function with `item` ahead of its other arguments.
+
+        `seed` is rank 0's `draw_seed_for_map()`.
+        """
+        func, args, kwargs = self.call
+        with nullcontext() if seed is None else seeds.seeded(seeds.mixed(seed, index)):
+            return Invocation(Call(func, (item, *args), kwargs), _PLAIN).step()[1]
+
+
+def take_paused(mode: CallMode) -> Invocation:
+    """A rank whose generator has already failed gets one that does nothing."""
+    return _paused.pop(mode.number, None) or Invocation(Call(_nothing, (), {}), mode)
+
+
+def is_paused(mode: CallMode) -> bool:
+    return mode.number in _paused
+
+
+def _nothing() -> Iterator[None]:
+    yield from ()
+
+
+def draw_seed_for_map() -> int | None:
+    """Seeded ranks have equal generators, and would give a map's items the same numbers."""
+    return seeds.draw() if seeds.is_chosen(pieces.programs_torch_seed()) else None
+
+
+def _until_closed() -> Any:
+    yield draw_seed_for_map()
+    while True:
+        yield
+
+
+def close_paused() -> None:
+    while _paused:
+        _paused.popitem()[1].step(Action.CLOSE)
+
+
+def _explain(error: Exception) -> None:
+    for words, note in _NOTES.items():
+        text = error.args[0] if error.args else None
+        if isinstance(text, str) and words in text and note not in text:
+            error.args = (f"{text}\n{note}", *error.args[1:])

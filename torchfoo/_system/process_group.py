@@ -1,0 +1,322 @@
+"""Joining the default process group, and leaving it, also when peers are dead or blocked."""
+
+import os
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from contextvars import ContextVar
+from datetime import timedelta
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from torchfoo import _checks
+from torchfoo._errors import LaunchError, warn
+from torchfoo._system import devices, environment, meeting, network, placement
+from torchfoo._system.meeting import Roster
+from torchfoo._system.private import pytorch
+
+START_TIME = 600.0  # ranks that we start may arrive this far apart, however short the timeout
+OUR_THREADS = "torchfoo"  # the name of every thread that torchfoo starts
+_UNUSED_TAG = 2**31 - 1
+
+
+class GroupInfo(NamedTuple):
+    roster: Roster
+    local_rank: int
+    local_size: int
+    device: torch.device
+    store: "dist.Store"
+    undo: ExitStack
+    backend: str
+
+
+_group_info: GroupInfo | None = None
+_aborted = _ever_aborted = False
+_in_map = ContextVar("in_map", default=False)
+
+
+def is_distributed() -> bool:
+    """Whether a process group is up."""
+    return dist.is_available() and dist.is_initialized()
+
+
+def can_communicate() -> bool:
+    """`is_distributed`, for collectives. After an abort they mustn't act as a world of one."""
+    if _aborted:
+        raise RuntimeError("the process group was aborted, because this call is being ended")
+    if not torch.compiler.is_compiling() and _in_map.get():  # which dynamo can't trace
+        _refuse_collective()
+    return is_distributed()
+
+
+@contextmanager
+def refusing_collectives() -> Iterator[None]:
+    """Around a map's items. A thread that was running before, as for `async_save`, may go on."""
+    others = {t for t in threading.enumerate() if not t.daemon} - {threading.current_thread()}
+
+    def check() -> None:
+        if threading.current_thread() not in others:
+            _refuse_collective()
+
+    before = _in_map.set(True)
+    try:
+        with pytorch.checking_operations(check) if is_distributed() else nullcontext():
+            yield
+    finally:
+        _in_map.reset(before)
+
+
+def _refuse_collective() -> None:
+    raise RuntimeError(
+        "a function that Ranks.map calls can make no collective, since each item runs on one rank "
+        "alone. Use Ranks.run for that; a DDP or FSDP wrapper makes collectives too"
+    )
+
+
+def select_device_in_thread() -> None:
+    """For a thread of ours, before it may reach CUDA. A script has chosen its GPU by itself."""
+    if _group_info:
+        device = _group_info.device
+    else:
+        bound = dist.group.WORLD.bound_device_id if dist.group.WORLD else None
+        device = bound or devices.gpu(int(os.environ.get("LOCAL_RANK") or 0))
+    devices.select_one_in_use(device)
+
+
+def abort_nccl() -> None:
+    """torch then forgets the group, though the user's function may still be running."""
+    global _aborted, _ever_aborted
+    select_device_in_thread()
+    _aborted = _ever_aborted = True
+    pytorch.abort_group()
+
+
+def group_info() -> GroupInfo | None:
+    """This rank's place, if `setup_distributed` made the live group, or the user is to."""
+    if _group_info and (is_distributed() or _aborted or _group_info.backend == "none"):
+        return _group_info
+    return None
+
+
+def uses_nccl() -> bool:
+    return is_distributed() and devices.uses_nccl(dist.get_backend())
+
+
+def default_timeout(backend: str) -> float:
+    nccl = dist.constants.default_pg_nccl_timeout if backend == "nccl" else None
+    return (nccl or dist.constants.default_pg_timeout).total_seconds()
+
+
+def setup_distributed(
+    rank: int,
+    world_size: int,
+    master_addr: str | None = None,
+    master_port: int | str | None = None,
+    backend: str = "auto",
+    force: bool = False,
+    *,
+    local_rank: int | None = None,
+    timeout: float | timedelta | None = None,
+) -> bool:
+    """Join the default process group, and select this rank's GPU.
+
+    rank, world_size: This process's number, and the number of all.
+    master_addr, master_port: Where they meet: else `MASTER_ADDR` or localhost, and `MASTER_PORT`.
+    backend: One of torch's. `"auto"` is nccl if every rank has a GPU, and else gloo.
+    force: Make a group even for a world of one, for which this otherwise returns `False`.
+    local_rank: Its number on its host, which picks its GPU. The default goes by rank.
+    timeout: torch's limit on each wait, in seconds.
+    """
+    world_size = _checks.integer("world_size", world_size, 1)
+    rank = _checks.integer("rank", rank, 0, world_size - 1)
+    local_rank = None if local_rank is None else _checks.integer("local_rank", local_rank, 0)
+    address, port = network.requested(master_addr, master_port, os.environ)
+    backend = _checks.backend("backend", backend)
+    seconds = None if timeout is None else _checks.seconds("timeout", timeout)
+    if is_distributed():
+        raise RuntimeError("a process group is already up; call cleanup_distributed() first")
+    if not _checks.flag("force", force) and world_size == 1:
+        return False
+    if not port and world_size > 1:
+        raise ValueError("the ranks need a port to meet on: pass master_port or set MASTER_PORT")
+    point = network.MeetingPoint(address or network.LOOPBACK, port or 0)
+    join(rank, world_size, local_rank, point, backend, seconds)
+    return True
+
+
+def join(
+    rank: int,
+    world_size: int,
+    local_rank: int | None,
+    point: network.MeetingPoint,
+    backend: str,
+    timeout: float | None,
+    *,
+    local_size: int | None = None,
+    start_time: float = 0,
+    device: torch.device | None = None,
+) -> GroupInfo:
+    """`setup_distributed`, for arguments that have been checked.
+
+    The backend "none" does all but make the group, and leaves the store for torch to find. `device`
+    is this rank's, if the `devices` option names it. Without `local_size`, it is the number of
+    ranks that have this one's host name.
+    """
+    global _group_info
+    if sys.platform == "win32":
+        raise LaunchError("torchfoo makes no process groups on Windows; use WSL")
+    cleanup_distributed()  # the user may have destroyed the last group through torch
+
+    limit = None if timeout is None else timedelta(seconds=timeout)
+    store_limit = max(limit or dist.constants.default_pg_timeout, timedelta(seconds=start_time))
+    store, earlier_joins = meeting.open_store(point, rank, world_size, store_limit)
+    if point.is_served or backend == "none":  # for a group that the function makes from env://
+        pytorch.only_connect_to(point.port)
+    if earlier_joins:
+        pytorch.retire_meshes()
+    roster = meeting.introduce(store, rank, world_size, local_rank, point.address, device)
+    device, backend, sharing = _choose_device(roster, rank, device, backend)
+    devices.select(device)
+    with ExitStack() as undo:  # subgroups need these variables too, so they stay until cleanup
+        undo.enter_context(environment.patched(_variables(roster, rank, sharing)))
+        if backend == "none":
+            pytorch.avoid_earlier_group_names(earlier_joins)
+        else:
+            _make_group(backend, store, rank, world_size, limit, device)
+        own = roster.locations[rank]
+        local_size = local_size or sum(location.host == own.host for location in roster.locations)
+        _group_info = GroupInfo(
+            roster, own.local_rank, local_size, device, store, undo.pop_all(), backend
+        )
+    return _group_info
+
+
+def prepare_for_script(
+    rank: int, world_size: int, local_rank: int, point: network.MeetingPoint
+) -> None:
+    """Set the variables that the script's own group will need. CUDA is left for it to start."""
+    store, _ = meeting.open_store(point, rank, world_size, timedelta(seconds=START_TIME))
+    roster = meeting.introduce(store, rank, world_size, local_rank, point.address, devices.CPU)
+    environment.update(_variables(roster, rank, sharing=False))
+
+
+def _make_group(
+    backend: str,
+    store: "dist.Store",
+    rank: int,
+    world_size: int,
+    timeout: timedelta | None,
+    device: torch.device,
+) -> None:
+    def make() -> None:
+        devices.select(device)
+        dist.init_process_group(
+            backend,
+            store=dist.PrefixStore("group", store),
+            rank=rank,
+            world_size=world_size,
+            timeout=timeout,
+            # With it, nccl makes its communicator now. One that is being made can't be aborted.
+            device_id=device if device != devices.CPU and devices.uses_nccl(backend) else None,
+        )
+
+    if not _ever_aborted:
+        return make()
+    # An abort in the middle of a batch of sends leaves torch's count of open batches wrong, and
+    # then that thread can make no communicator.
+    with ThreadPoolExecutor(1) as fresh_thread:
+        fresh_thread.submit(make).result()
+
+
+def _choose_device(
+    roster: Roster, rank: int, device: torch.device | None, backend: str
+) -> tuple[torch.device, str, bool]:
+    """This rank's device, the backend for it, and whether some ranks share a GPU."""
+    named_gpu = device not in (None, devices.CPU)
+    if roster.fault and (named_gpu or backend == "nccl"):
+        raise LaunchError(roster.fault)
+    gpus = placement.choose_devices(roster.locations)
+    sharing = named_gpu and gpus is None
+    if backend == "nccl" and not (gpus or sharing) and (clash := placement.clash(roster.locations)):
+        raise LaunchError(clash)
+    if device is None:
+        device = devices.gpu(gpus[rank]) if gpus else devices.CPU
+    backend = placement.choose_backend(backend, device != devices.CPU, sharing)
+    if rank == 0 and roster.fault:
+        warn(f"all ranks run on the CPU, because {roster.fault}")
+    elif rank == 0 and device == devices.CPU and any(each.gpus for each in roster.locations):
+        warn(placement.too_few_gpus(len(roster.locations)))
+    return device, backend, sharing
+
+
+def _variables(roster: Roster, rank: int, sharing: bool) -> dict[str, str]:
+    """What torch and NCCL read as a group is made."""
+    variables = meeting.interface_variables(roster, rank)
+    if not (os.environ.get("TORCH_FR_BUFFER_SIZE") or "TORCH_NCCL_TRACE_BUFFER_SIZE" in os.environ):
+        variables["TORCH_FR_BUFFER_SIZE"] = "2000"  # hangs show in the recorder, which 2.8 has off
+    if sharing:  # NCCL refuses two ranks on one GPU, unless it takes them for two hosts
+        variables["NCCL_HOSTID"] = f"torchfoo-rank-{rank}"
+    return variables
+
+
+def await_all(group: GroupInfo) -> None:
+    """A barrier that has the store's timeout, and isn't one of the group's collectives."""
+    if group.store.add("ready", 1) == len(group.roster.locations):
+        group.store.set("all ready", "")
+    group.store.wait(["all ready"])
+
+
+def cleanup_distributed() -> None:
+    """Destroy the default process group. Does nothing if there is none."""
+    global _group_info, _aborted
+    info, _group_info, _aborted = _group_info, None, False
+    with info.undo if info else ExitStack():
+        if is_distributed():
+            dist.destroy_process_group()
+
+
+def abort_operations() -> None:
+    """Make every unfinished operation fail, in this rank and in those that wait for it."""
+    groups = pytorch.groups()
+    if uses_nccl():
+        abort_nccl()
+    for group in groups.values():
+        for backend in pytorch.backends(group):
+            if backend.name() == "gloo":
+                # gloo has no abort, but closes all its connections when a receive times out.
+                for peer in set(range(backend.size())) - {backend.rank()}:
+                    with suppress(RuntimeError):
+                        nothing = torch.zeros(1, device=devices.CPU)
+                        backend.recv([nothing], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
+
+
+def leave_group(patience: float, after_failure: bool = False, abort: bool = False) -> bool:
+    """Destroy the group, or failing that abort it. Returns whether the first attempt worked."""
+    abort = abort or (after_failure and uses_nccl())  # it would wait for dead peers
+
+    def abort_and_forget() -> None:
+        abort_operations()
+        if is_distributed():
+            pytorch.abort_group()
+        cleanup_distributed()
+
+    patience = max(patience, 1)
+    if not abort and _finishes(cleanup_distributed, patience):
+        return True
+    return _finishes(abort_and_forget, patience) and abort
+
+
+def _finishes(step: Callable[[], None], seconds: float) -> bool:
+    def run() -> None:
+        with suppress(Exception):
+            select_device_in_thread()
+            step()
+
+    thread = threading.Thread(target=run, name=OUR_THREADS, daemon=True)
+    thread.start()
+    thread.join(seconds)
+    return not thread.is_alive()

@@ -1,0 +1,18 @@
+"""What users call in a rank. It knows nothing of who has started that rank.
+
+    collectives/   values between ranks
+    data/          `make_loader`
+    models/        `make_ddp` and `make_fsdp`
+    checkpoints/   saving and loading
+
+Those share the files beside this one:
+
+    place          which rank this is, and its device
+    seeds          the global random generators
+    pieces         the piece of a batch that is out, with its weight and its random numbers
+    per_rank       what is a rank's own, though it sits in the caller's objects
+    containers     values inside dicts, lists and tuples
+
+Runs in: any rank, whoever started it.
+May import: _system, and the basics.
+"""

@@ -1,0 +1,201 @@
+"""Saving and loading checkpoints: what each rank does."""
+
+import functools
+import itertools
+import os
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from torchfoo import _checks
+from torchfoo._train.checkpoints import (
+    archive,
+    background,
+    files,
+    host_copy,
+    own_state,
+    restore,
+    values,
+)
+from torchfoo._train.checkpoints.agreement import together
+from torchfoo._train.checkpoints.archive import Record
+from torchfoo._train.collectives import transfer
+from torchfoo._train.collectives.basic import broadcast
+from torchfoo._train.models import sharded
+from torchfoo._train.place import get_local_rank, get_rank
+
+State = Mapping[str, Any]
+
+
+class _Destination(NamedTuple):
+    path: Path  # as the user has named it
+    keep: int
+    wait: bool
+
+    def save(self, records: Iterable[Record]) -> None:
+        target = Path(os.path.realpath(self.path))  # now, since the directory may change
+        if self.wait:
+            self._write(target, records)
+        else:
+            copies = [record.copy() for record in records]
+            background.start(functools.partial(self._write, target, copies))
+
+    def _write(self, target: Path, records: Iterable[Record]) -> None:
+        try:
+            with files.replacing(target, self.keep) as file:
+                archive.write(file, records)
+        except OSError as error:
+            text = f"can't save the checkpoint: {error.strerror or error}"
+            raise OSError(error.errno, text, str(self.path)) from error
+
+
+def save_checkpoint(
+    path: str | os.PathLike[str],
+    state: State,
+    *,
+    keep: int = 1,
+    wait: bool = True,
+    per_host: bool = False,
+    per_rank: State | None = None,
+) -> None:
+    """Write `state` to `path` atomically. Values that have `state_dict()` are stored as that.
+
+    keep: With 3, the two saves before `last.pt` stay, as `last.1.pt` and `last.2.pt`.
+    wait: If `False`, return once the state is copied. The next save or load, or the end of the call
+        or the process, waits for the write and raises its error.
+    per_host: Each host's first rank writes, and not rank 0 alone.
+    per_rank: What differs between ranks. It is stored with each one's random state.
+
+    This is a collective only with `per_rank`, or with sharded state.
+    """
+    destination = _Destination(
+        _path(path), _checks.integer("keep", keep, 1), _checks.flag("wait", wait)
+    )
+    _check_dicts(state, per_rank)
+    own_number = get_local_rank() if _checks.flag("per_host", per_host) else get_rank()
+    writes = own_number == 0
+    if per_rank is not None or values.has_shards(state):
+        _save_together(destination, state, per_rank, writes)
+    elif writes:
+        background.finish()
+        destination.save(archive.to_records(values.unsharded("state", state), ()))
+
+
+def _save_together(
+    destination: _Destination, state: State, per_rank: State | None, writes: bool
+) -> None:
+    has_shards = values.has_shards(state)
+    content = {}
+    own = b""
+    with together():
+        background.finish()
+        if has_shards:
+            content = values.plain(dict(state), "state")
+        elif writes:
+            content = values.unsharded("state", state)
+        if per_rank is not None:
+            _require_other_keys(state, per_rank)
+            own = own_state.to_bytes(per_rank)
+    if has_shards:
+        _require_same_dtensors(content)
+    rank_records = _gather_rank_records(own, writes) if own else []
+    gathered = _gather_dtensors(content)
+    with together():
+        try:
+            if writes:
+                records = archive.to_records(content, gathered)
+                destination.save(itertools.chain(records, rank_records))
+        except Exception:
+            _take_part(gathered)
+            raise
+        _take_part(gathered)
+
+
+def _gather_dtensors(content: dict[str, Any]) -> Iterator[tuple[Any, torch.Tensor]]:
+    for tensor in values.dtensors(content).values():
+        yield tensor, sharded.gather(tensor)
+
+
+def _take_part(gathered: Iterator[object]) -> None:
+    """Each gather is a collective, whether or not this rank has a use for it."""
+    while next(gathered, None):
+        pass
+
+
+def _gather_rank_records(own: bytes, writes: bool) -> list[Record]:
+    _, world_size = transfer.rank_and_size()
+    records = []
+    for rank in range(world_size):
+        data = transfer.broadcast_bytes(own, rank)
+        if writes:
+            records.append(archive.rank_record(rank, data))
+    return records
+
+
+def _require_other_keys(state: State, per_rank: State) -> None:
+    both = [key for key in per_rank if key in state]
+    if both:
+        raise ValueError(f"{both} can't be in both state and per_rank, which load as one dict")
+
+
+def _require_same_dtensors(content: dict[str, Any]) -> None:
+    own = [(path, tuple(tensor.shape)) for path, tensor in values.dtensors(content).items()]
+    rank_zeros = broadcast(own)
+    with together():
+        if own != rank_zeros:
+            raise ValueError(
+                f"ranks 0 and {get_rank()} have different sharded tensors, as pipeline stages do; "
+                "save them with torch.distributed.checkpoint"
+            )
+
+
+def load_checkpoint(
+    path: str | os.PathLike[str], state: State | None = None, *, per_rank: State | None = None
+) -> dict[str, Any] | None:
+    """Give every rank the dict at `path`, or `None` if there is no file. This is a collective.
+
+    `state` and `per_rank` are restored in place: their models, optimizers, tensors and arrays, and
+    the numbers, strings and lists at their top level. With `per_rank`, so is this rank's random
+    state, and the dict also has this rank's own entries.
+    """
+    source = _path(path)
+    state = {} if state is None else state
+    _check_dicts(state, per_rank)
+    prefix = f"can't load the checkpoint {source}"
+    with together():
+        background.finish()
+    with together(prefix):
+        # After a restart, rank 0 may be on a host that has no copy while another host has one.
+        looks = get_rank() == 0 or get_local_rank() == 0
+        has_file = looks and files.exists(source)
+    have_file = transfer.gather_small(has_file, "load_checkpoint")
+    if not any(have_file):
+        return None
+    with host_copy.opened(source, have_file.index(True), prefix) as copy, together(prefix):
+        saved = archive.read(copy.file, copy.path)
+        if per_rank is not None:
+            record = archive.read_rank_record(copy.file, *transfer.rank_and_size())
+    with together(prefix):
+        restore.restore("state", state, saved)
+        if per_rank is not None:
+            saved.update(own_state.resume(per_rank, record))
+    return saved
+
+
+def _path(path: object) -> Path:
+    text = _checks.text("path", path)
+    if re.match(r"\w\w+://", text):  # it would become a local folder of that name
+        raise ValueError(f"path must name a file on a mounted file system, not a URL: {text!r}")
+    return Path(os.path.expanduser(text))
+
+
+def _check_dicts(state: object, per_rank: object) -> None:
+    if not isinstance(state, Mapping):
+        kind = type(state).__name__
+        raise TypeError(f"state must be a dict, like {{'model': model}}, not {kind}")
+    if not isinstance(per_rank, Mapping | None):
+        kind = type(per_rank).__name__
+        raise TypeError(f"per_rank must be a dict, like {{'loader': loader}}, not {kind}")

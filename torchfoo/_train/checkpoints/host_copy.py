@@ -1,0 +1,97 @@
+"""One copy of a checkpoint in each host's memory, which all of that host's ranks read.
+
+Mapping the file itself would need a shared file system, and would change the loaded tensors if the
+user then wrote to that file.
+"""
+
+import os
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import IO, NamedTuple
+
+from torchfoo._system.files import scratch_file
+from torchfoo._train.checkpoints import archive
+from torchfoo._train.checkpoints.agreement import together
+from torchfoo._train.collectives import transfer
+from torchfoo._train.place import get_local_rank
+
+_CHUNK = 8 << 20
+
+
+class HostCopy(NamedTuple):
+    file: IO[bytes]
+    path: str | None  # where the system gives a nameless file one
+
+
+class _Offer(NamedTuple):
+    """How a rank on the same host can open a rank's nameless file."""
+
+    path: str
+    label: str  # unique, since a process on another host may have the same id
+
+
+@contextmanager
+def opened(path: Path, reader: int, prefix: str) -> Iterator[HostCopy]:
+    """A collective, in which only rank `reader` reads `path`. The copy's checksums are right."""
+    rank, _ = transfer.rank_and_size()
+    label = f"torchfoo-{uuid.uuid4().hex}"
+    own = scratch_file(label)
+    with ExitStack() as closing:
+        file: IO[bytes] = closing.enter_context(open(own.fd, "r+b", closefd=False))
+        size = 0
+        with together(prefix):
+            if rank == reader:
+                archive.check_kind(path)
+                with open(path, "rb") as source:
+                    shutil.copyfileobj(source, file, _CHUNK // 8)
+                file.flush()
+                size = file.tell()
+
+        makes_offer = rank == reader or get_local_rank() == 0
+        offer = _Offer(f"/proc/{os.getpid()}/fd/{own.fd}", label) if makes_offer else None
+        offers = transfer.gather_small(offer, "load_checkpoint")
+        holder = _first_within_reach(offers, reader)
+        if holder is None:  # as in a container of its own
+            holder = rank
+        holders, sizes = zip(*transfer.gather_small((holder, size), "load_checkpoint"), strict=True)
+
+        if set(holders) != {reader}:
+            receives = rank in holders and rank != reader
+            with together(prefix):
+                if receives:
+                    file.truncate(sizes[reader])  # which fails now, if writing would
+            _broadcast(file, sizes[reader], reader, receives)
+        with together(prefix):
+            if holder != rank:
+                file = closing.enter_context(open(offers[holder].path, "rb"))
+        with together(prefix):
+            archive.check_sums(file, holders[:rank].count(holder), holders.count(holder))
+        own_path = f"/proc/self/fd/{file.fileno()}"
+        yield HostCopy(file, own_path if os.path.exists(own_path) else None)
+
+
+def _first_within_reach(offers: list[_Offer | None], reader: int) -> int | None:
+    """The reader comes first, since its copy is there already."""
+    for rank in (reader, *range(len(offers))):
+        offer = offers[rank]
+        with suppress(OSError):
+            if offer and offer.label in os.readlink(offer.path):
+                return rank
+    return None
+
+
+def _broadcast(file: IO[bytes], size: int, reader: int, receives: bool) -> None:
+    rank, _ = transfer.rank_and_size()
+    buffer = memoryview(bytearray(min(size, _CHUNK)))
+    file.seek(0)
+    for start in range(0, size, _CHUNK):
+        chunk = buffer[: size - start]
+        if rank == reader:
+            chunk[:] = file.read(len(chunk))
+        transfer.broadcast_into([chunk], reader)
+        if receives:
+            file.write(chunk)
+    file.flush()

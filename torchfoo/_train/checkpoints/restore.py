@@ -1,0 +1,206 @@
+"""From a checkpoint's plain values back into live objects, sharded ones too.
+
+The saved tensors are mapped from a copy of the whole file, so nothing here may keep one.
+"""
+
+import copy
+import enum
+import numbers
+import re
+from collections import deque
+from collections.abc import Mapping, MutableMapping
+from typing import Any
+
+import numpy
+import torch
+
+from torchfoo._errors import warn
+from torchfoo._system.private import pytorch
+from torchfoo._train import containers
+from torchfoo._train.checkpoints import values
+from torchfoo._train.containers import Path, is_dtensor
+from torchfoo._train.models import optimizers, sharded, unfilled
+
+_SCALAR = numbers.Number | numpy.generic | str | bytes | enum.Enum | None
+_SERIES = (list, deque, tuple, set)
+
+
+def restore(name: str, state: Mapping[str, Any], saved: dict[str, Any]) -> None:
+    """`name` is what the user calls `state`."""
+    entries = {key: value for key, value in state.items() if _is_plain_entry(value)}
+    objects = {key: value for key, value in state.items() if key not in entries}
+    targets = values.find(objects, _is_target)
+    found = {path: _look_up(name, saved, path) for path in targets}  # all, before any is changed
+
+    # Modules go first: one on the meta device is filled, and then an optimizer's state follows it.
+    for path in sorted(targets, key=lambda path: not isinstance(targets[path], torch.nn.Module)):
+        _restore_object(targets[path], found[path], containers.label(name, path))
+    for key, value in entries.items():
+        label = containers.label(name, (key,))
+        saved_key = values.plain(key, name)
+        if saved_key in saved:
+            _restore_entry(state, key, value, saved[saved_key], label)
+        else:
+            warn(f"the checkpoint lacks {label}, which keeps its value")
+
+
+def _is_target(value: object) -> bool:
+    is_array = isinstance(value, torch.Tensor | numpy.ndarray)
+    return is_array or values.has_method(value, "load_state_dict")
+
+
+def _is_plain_entry(value: object) -> bool:
+    """Whether an entry of the top level is replaced whole, as a step count or a history is."""
+    if values.has_method(value, "state_dict"):
+        return False
+    if isinstance(value, list | deque):  # its length may have changed, unless it holds models
+        return all(map(_is_data, values.find(value, _is_target).values()))
+    if isinstance(value, _SERIES):
+        return not values.find(value, _is_target)
+    return isinstance(value, _SCALAR)
+
+
+def _is_data(target: object) -> bool:
+    if isinstance(target, torch.Tensor):
+        return not (target.is_leaf and target.requires_grad)
+    return isinstance(target, numpy.ndarray)
+
+
+def _look_up(name: str, saved: Any, path: Path) -> Any:
+    for key in path:
+        if isinstance(saved, list | tuple):
+            keys: Any = range(len(saved))
+        elif isinstance(saved, dict):
+            keys = saved
+        else:
+            label = containers.label(name, path)
+            raise ValueError(f"it lacks {label}; there it has {type(saved).__name__}")
+        saved_key = values.plain(key, name)
+        if saved_key not in keys:
+            label = containers.label(name, path)
+            raise ValueError(f"it lacks {label}; there it has {list(keys)[:20]}")
+        saved = saved[saved_key]
+    return saved
+
+
+def _restore_entry(state: Mapping[str, Any], key: str, old: Any, saved: Any, label: str) -> None:
+    if isinstance(old, list | deque | set):
+        if not isinstance(saved, _SERIES):
+            raise ValueError(f"{label} is a {type(old).__name__}, but was a {type(saved).__name__}")
+        _restore_series(old, saved, label)
+    elif isinstance(state, MutableMapping):
+        if isinstance(old, enum.Enum):
+            state[key] = type(old)(saved)
+        elif isinstance(old, tuple) and hasattr(old, "_fields"):  # a named tuple
+            state[key] = type(old)(*saved)
+        else:
+            state[key] = copy.deepcopy(saved)
+
+
+def _restore_series(series: Any, saved: Any, label: str) -> None:
+    """It takes the saved length. The tensors and arrays that it has are restored in place."""
+    kept = {}
+    for path, target in values.find(series, _is_target).items():
+        if path[0] < len(saved):
+            _restore_object(target, _look_up(label, saved, path), containers.label(label, path))
+            kept[path] = target
+    items = containers.replaced(copy.deepcopy(list(saved)), kept)
+    series.clear()
+    if isinstance(series, set):
+        series.update(items)
+    else:
+        series.extend(items)
+
+
+def _restore_object(target: Any, saved: Any, label: str) -> None:
+    if isinstance(target, torch.Tensor):
+        _restore_tensor(target, saved, label)
+    elif isinstance(target, numpy.ndarray):
+        _restore_array(target, saved, label)
+    elif isinstance(target, torch.nn.Module):
+        _restore_module(target, saved)
+    elif isinstance(target, torch.optim.Optimizer):
+        target.load_state_dict(_for_optimizer(saved, target))
+        optimizers.follow_parameters(target)  # `make_ddp` may yet move the model
+    else:
+        target.load_state_dict(saved)
+
+
+@torch.no_grad()
+def _restore_tensor(tensor: torch.Tensor, saved: Any, label: str) -> None:
+    if isinstance(saved, numbers.Number):  # as a loss that began as a tensor, and became a float
+        saved = torch.from_numpy(numpy.array(saved))
+    if not isinstance(saved, torch.Tensor):
+        raise ValueError(f"{label} is a tensor, but was a {type(saved).__name__}")
+    if tensor.is_meta:
+        unfilled.allocate(tensor)
+    if tensor.shape == saved.shape and torch.can_cast(saved.dtype, tensor.dtype):
+        sharded.fill(tensor, saved)
+    elif isinstance(tensor, torch.nn.Parameter) or is_dtensor(tensor):
+        raise ValueError(
+            f"{label} is {tensor.dtype} of shape {tuple(tensor.shape)}, but was {saved.dtype} of "
+            f"shape {tuple(saved.shape)}"
+        )
+    else:
+        tensor.data = saved.to(tensor.device, copy=True)
+
+
+def _restore_array(array: numpy.ndarray, saved: Any, label: str) -> None:
+    if isinstance(saved, torch.Tensor):
+        saved = saved.numpy(force=True)
+    elif array.dtype == object and array.ndim == 1:  # whose items may be lists
+        saved = numpy.fromiter(saved, object)
+    saved = numpy.asarray(saved)
+    is_number = array.dtype.kind in "biufc"
+    fits = numpy.can_cast(saved.dtype, array.dtype, "same_kind" if is_number else "safe")
+    if saved.shape != array.shape or not (fits or saved.size == 0):
+        raise ValueError(
+            f"{label} is an array of {array.dtype} and shape {array.shape}, but was one of "
+            f"{saved.dtype} and shape {saved.shape}. Leave it out, and take it from the loaded dict"
+        )
+    is_constant = not array.flags.writeable and numpy.array_equal(array, saved)
+    if not is_constant:
+        array[...] = saved
+
+
+def _restore_module(module: torch.nn.Module, saved: Mapping[str, Any]) -> None:
+    current = module.state_dict(keep_vars=True)
+    weights = _with_modules_names(module, current, saved)
+    offloaded = pytorch.offloaded_parameters(module)
+    for key, tensor in current.items():
+        whole = weights.get(key)
+        if not (isinstance(tensor, torch.Tensor) and isinstance(whole, torch.Tensor)):
+            continue
+        if torch.nn.parameter.is_lazy(tensor) or tensor.shape != whole.shape:
+            continue  # `load_state_dict` deals with these
+        if tensor.is_meta:
+            unfilled.allocate(tensor, on_cpu=id(tensor) in offloaded)
+        if is_dtensor(tensor):
+            sharded.fill(tensor, whole)
+            weights[key] = tensor.detach()  # so that no second copy of each shard is made
+    module.load_state_dict(weights)
+    unfilled.check_before_use(module)  # no checkpoint holds a buffer that isn't persistent
+
+
+def _with_modules_names(
+    module: torch.nn.Module, current: Mapping[str, Any], weights: Mapping[str, Any]
+) -> dict[str, Any]:
+    """Saved weights under the names that `module` has for them, however either was wrapped."""
+    layers = (name for name, _ in module.named_modules(remove_duplicate=False))
+    names = {values.without_wrappers(module, name): name for name in (*layers, *current)}
+    weights = pytorch.renamed(weights, pytorch.without_compile_steps)
+    if not all(key in names for key in weights):  # as in a file that `torch.save` made of DDP's
+        weights = pytorch.renamed(weights, lambda key: re.sub(r"^module(\.|$)", "", key))
+    return pytorch.renamed(weights, lambda key: names.get(key, key))
+
+
+def _for_optimizer(saved: dict[str, Any], optimizer: torch.optim.Optimizer) -> dict[str, Any]:
+    """`saved`, with copies of its tensors, since `load_state_dict` keeps those that it is given."""
+    state = dict(saved.get("state", {}))
+    indices = optimizers.parameters_in(saved.get("param_groups", []))
+    parameters = optimizers.parameters_in(optimizer.param_groups)
+    # `load_state_dict` reports lists of different lengths.
+    for index, parameter in zip(indices, parameters, strict=False):
+        if index in state:
+            state[index] = optimizers.state_for(parameter, state[index])
+    return {**saved, "state": state} if state else saved

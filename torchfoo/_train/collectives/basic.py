@@ -1,0 +1,173 @@
+"""Collectives on plain values, which take CPU or GPU data under any backend."""
+
+import numbers
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar, overload
+
+import numpy
+import torch
+import torch.distributed as dist
+
+from torchfoo import _checks
+from torchfoo._system import devices
+from torchfoo._system.process_group import can_communicate
+from torchfoo._train import containers
+from torchfoo._train.collectives import transfer
+from torchfoo._train.collectives.transfer import carrier, rank_and_size
+from torchfoo._train.place import get_rank
+
+T = TypeVar("T")
+
+_NUMBER = numbers.Number | numpy.bool_
+_OPS = ("sum", "mean", "min", "max")
+_SIGN_BIT = -(2**63)
+
+
+def barrier() -> None:
+    """Wait until every rank has got here."""
+    if can_communicate():
+        device = carrier(torch.device("cpu"))
+        dist.barrier(device_ids=None if device.type == "cpu" else [device.index])
+
+
+def broadcast(obj: T, src: int = 0) -> T:
+    """Give every rank the `obj` of rank `src`."""
+    rank, size = rank_and_size()
+    src = _checks.integer("src", src, 0, size - 1)
+    if not can_communicate():
+        return obj
+    # A leaf's copy is a leaf like the one that `src` gets back, so it loses no gradient.
+    pieces, layout = transfer.to_pieces(obj, watch_leaves=False) if rank == src else ([], [])
+    layout = transfer.gather_small(layout, "broadcast")[src]
+    pieces = pieces or transfer.allocate(layout)
+    transfer.broadcast_into(pieces, src)
+    return obj if rank == src else transfer.from_pieces(pieces)
+
+
+def all_gather(obj: T) -> list[T]:
+    """Give every rank the list of all ranks' `obj`, by rank."""
+    if not can_communicate():
+        return [obj]
+    own, layout = transfer.to_pieces(obj, watch_leaves=True)
+    by_rank = list(map(transfer.allocate, transfer.gather_small(layout, "all_gather")))
+    transfer.gather_into(by_rank, own)
+    del own
+    return list(map(transfer.from_pieces, by_rank))
+
+
+@overload
+def all_reduce(value: float, op: str = "mean") -> float: ...
+@overload
+def all_reduce(value: T, op: str = "mean") -> T: ...
+def all_reduce(value: Any, op: str = "mean") -> Any:
+    """Combine all ranks' `value` into a new one. `op` is "sum", "mean", "min" or "max".
+
+    Takes a number, a tensor or an array, or a dict, list or tuple of what it takes. Gives what
+    torch or numpy would for the stacked values. Values that don't fit together are a `ValueError`
+    on every rank. A lone GPU tensor isn't waited for, so its error may come later in the call.
+    """
+    op = _checks.choice("op", op, _OPS)
+    is_lone = isinstance(value, torch.Tensor)
+    if is_lone and (torch.compiler.is_compiling() or devices.is_capturing()):
+        return _reduce_tensor(value, op)  # a graph can hold no check
+    own = containers.leaves(value)
+    described = {path: _describe(leaf) for path, leaf in own.items()}
+    if is_lone and not value.is_cpu and can_communicate():
+        transfer.gather_later(described, "all_reduce", _require_alike)
+        return _reduce_tensor(value, op)
+    _require_alike(by_rank := transfer.gather_small(described, "all_reduce"))
+    results = {}
+    for path, first in by_rank[0].items():
+        if isinstance(first, _NUMBER):
+            results[path] = _reduce_numbers([each[path] for each in by_rank], op)
+        else:
+            reduce: Any = _reduce_tensor if isinstance(own[path], torch.Tensor) else _reduce_array
+            results[path] = reduce(own[path], op)
+    return containers.replaced(value, results)
+
+
+def _require_alike(by_rank: list[dict[containers.Path, Any]]) -> None:
+    """Numbers needn't be of one type: a 0 may meet another rank's 0.5."""
+    for path, found in (item for each in by_rank for item in each.items()):
+        if type(found) is list:
+            raise TypeError(
+                "all_reduce takes a number or a tensor, an array of numbers, or a dict, list or "
+                f"tuple of these, but {containers.label('value', path)} is a {found[0]}"
+            )
+    containers.require_same_paths("all_reduce", by_rank)
+    for path in by_rank[0]:
+        found = {rank: each[path] for rank, each in enumerate(by_rank)}
+        if str in map(type, found.values()):
+            containers.require_same("all_reduce", containers.label("value", path), found)
+
+
+def _describe(leaf: Any) -> Any:
+    """A number stands for itself. Of the rest, say what must be alike on all ranks."""
+    if isinstance(leaf, _NUMBER):
+        return leaf
+    if torch.is_tensor(leaf) or (isinstance(leaf, numpy.ndarray) and leaf.dtype.kind in "biufc"):
+        text = f"{leaf.dtype} of shape {tuple(leaf.shape)}"
+        # With a backend for each type of device, a CPU tensor would never meet a GPU's.
+        is_apart = torch.is_tensor(leaf) and can_communicate() and _has_own_backend(leaf.device)
+        return f"{text} on a GPU" if is_apart else text
+    return [type(leaf).__name__]  # every rank must learn of it, and refuse it
+
+
+def _has_own_backend(device: torch.device) -> bool:
+    return carrier(device) != carrier(devices.CPU) and devices.uses_nccl(dist.get_backend_config())
+
+
+def _reduce_numbers(values: list[Any], op: str) -> Any:
+    if any(isinstance(value, numpy.generic) for value in values):
+        return getattr(numpy, op)(values)
+    if op in ("sum", "mean"):
+        return sum(values) if op == "sum" else sum(values) / len(values)
+    nans = [value for value in values if value != value]
+    return nans[0] if nans else (min if op == "min" else max)(values)
+
+
+def _reduce_array(value: Any, op: str) -> Any:
+    if op == "mean" and value.dtype.kind in "biu":
+        value = value.astype(float)  # as numpy's own mean does
+    native = numpy.array(value, value.dtype.newbyteorder("="))
+    result = _reduce_tensor(torch.from_numpy(native), op).numpy()
+    return result.view(numpy.uint64) if op == "sum" and value.dtype.kind == "u" else result
+
+
+def _reduce_tensor(value: torch.Tensor, op: str) -> torch.Tensor:
+    # Work in a wide type: half precision overflows, and booleans saturate.
+    if value.is_floating_point() or value.is_complex():
+        wide, dtype = torch.promote_types(value.dtype, torch.float32), value.dtype
+    elif op == "mean":
+        wide, dtype = torch.float64, torch.get_default_dtype()
+    else:
+        wide, dtype = torch.int64, torch.int64 if op == "sum" else value.dtype
+    device = carrier(value.device) if can_communicate() else value.device
+    total = value.detach().to(device, wide, copy=True, memory_format=torch.contiguous_format)
+    if can_communicate() and op in ("min", "max"):
+        total = _extreme(total, op, is_unsigned=value.dtype == torch.uint64)
+    elif can_communicate():
+        dist.all_reduce(total)
+    return (total / rank_and_size()[1] if op == "mean" else total).to(value.device, dtype)
+
+
+def _extreme(own: torch.Tensor, op: str, is_unsigned: bool) -> torch.Tensor:
+    backends_op = getattr(dist.ReduceOp, op.upper())
+    if own.is_floating_point():  # backends may drop a NaN, so a flag goes along
+        both = torch.stack([own, own.isnan().to(own.dtype) * (1 if op == "max" else -1)])
+        dist.all_reduce(both, backends_op)
+        return both[0].masked_fill(both[1] != 0, torch.nan)
+    flip = _SIGN_BIT if is_unsigned else 0  # gives signed numbers in the same order
+    dist.all_reduce(own := own ^ flip, backends_op)
+    return own ^ flip
+
+
+@contextmanager
+def rank_zero_first() -> Iterator[None]:
+    """Rank 0 runs the block, and then the others do."""
+    if get_rank() != 0:
+        barrier()
+    yield
+    if get_rank() == 0:
+        barrier()

@@ -1,0 +1,155 @@
+"""Cutting data into the ranks' shares, and joining their results."""
+
+import itertools
+from collections.abc import Mapping
+from typing import Any, NamedTuple, TypeVar
+
+import numpy
+import torch
+from torch.utils.data import IterableDataset, Subset
+
+from torchfoo._system.devices import CPU
+from torchfoo._train import containers, per_rank, pieces
+from torchfoo._train.collectives import transfer
+from torchfoo._train.collectives.basic import all_gather, all_reduce
+from torchfoo._train.place import current_device, get_rank, get_world_size
+
+T = TypeVar("T")
+
+
+def shard(data: Any) -> Any:
+    """This rank's contiguous share of `data`: a sequence, tensor, array or map-style data set.
+
+    Nothing is padded or dropped, so sizes differ by at most one, and a share may be empty.
+    """
+    indexed = hasattr(data, "__getitem__") and hasattr(data, "__len__")
+    if not indexed or isinstance(data, Mapping | IterableDataset) or getattr(data, "ndim", 1) == 0:
+        raise TypeError(
+            "shard takes a sequence, tensor, array or map-style data set, whose items have "
+            f"positions; this {type(data).__name__} has none"
+        )
+    places = share_of(range(len(data)), get_rank(), get_world_size())
+    share = _cut(data, places)
+    per_rank.note_share(data, share)
+    return share
+
+
+def _cut(data: Any, places: range) -> Any:
+    if isinstance(data, list | tuple | range | str | bytes | torch.Tensor | numpy.ndarray):
+        return data[places.start : places.stop]
+    if hasattr(data, "iloc"):  # pandas indexes by label
+        return data.iloc[places.start : places.stop]
+    return Subset(data, places)
+
+
+def share_of(places: range, rank: int, world_size: int) -> range:
+    size, extra = divmod(len(places), world_size)
+    start = rank * size + min(rank, extra)
+    return places[start : start + size + (rank < extra)]
+
+
+class _Share(NamedTuple):
+    """What the other ranks need to know of a value."""
+
+    kind: str  # "tensor", "array", "list", "tuple", or what it is instead
+    length: int | None = None  # None if it can't be joined
+    dtype: Any = None
+    item_shape: tuple[int, ...] = ()
+    on_gpu: bool = False
+    needs_grad: bool = False
+
+
+def all_concat(value: T) -> T:
+    """Join all ranks' `value` in rank order: a tensor, array or list, or a dict of these.
+
+    Sizes may differ. Gradients flow back to each rank's tensor, in a collective.
+    """
+    own = containers.leaves(value, is_leaf=lambda item: not isinstance(item, Mapping))
+    by_rank = transfer.gather_small(
+        {path: tuple(_describe(leaf)) for path, leaf in own.items()}, "all_concat"
+    )
+    containers.require_same_paths("all_concat", by_rank)
+    results = {
+        path: _join(
+            containers.label("value", path), own[path], [_Share(*of[path]) for of in by_rank]
+        )
+        for path in by_rank[0]
+    }
+    return containers.replaced(value, results)
+
+
+def _describe(leaf: Any) -> _Share:
+    if isinstance(leaf, list | tuple):
+        return _Share("list" if isinstance(leaf, list) else "tuple", len(leaf))
+    if not isinstance(leaf, torch.Tensor | numpy.ndarray) or containers.is_dtensor(leaf):
+        return _Share(type(leaf).__name__)
+    if leaf.ndim == 0:
+        return _Share("scalar, with no first dimension")
+    if isinstance(leaf, numpy.ndarray):
+        dtype = "text" if leaf.dtype.kind in "SU" else str(leaf.dtype)  # of any width
+        return _Share("array", len(leaf), dtype, leaf.shape[1:])
+    if leaf.layout != torch.strided or leaf.is_nested or leaf.is_quantized:
+        return _Share("sparse, nested or quantized tensor")
+    needs_grad = leaf.requires_grad and torch.is_grad_enabled()
+    shape = tuple(leaf.shape[1:])
+    return _Share("tensor", len(leaf), leaf.dtype, shape, not leaf.is_cpu, needs_grad)
+
+
+def _join(label: str, own: Any, shares: list[_Share]) -> Any:
+    for rank, share in enumerate(shares):
+        if share.length is None:
+            raise TypeError(
+                "all_concat takes a tensor, array or list, or a dict of these, but on rank "
+                f"{rank} {label} is a {share.kind}. all_gather takes any value"
+            )
+    # An empty share fits any other, since a rank with no items can't know their shape.
+    filled = {rank: share for rank, share in enumerate(shares) if share.length} or {0: shares[0]}
+    for what, field in ("type", "kind"), ("dtype", "dtype"), ("items' shape", "item_shape"):
+        found = {rank: getattr(share, field) for rank, share in filled.items()}
+        containers.require_same("all_concat", f"the {what} of {label}", found)
+    model = next(iter(filled.values()))
+    if model.kind == "tensor":
+        return _join_tensors(own, model, shares)
+    parts = [part for rank, part in enumerate(all_gather(own)) if rank in filled]
+    if model.kind == "array":
+        return numpy.concatenate(parts)
+    return (list if model.kind == "list" else tuple)(itertools.chain(*parts))
+
+
+def _join_tensors(own: Any, model: _Share, shares: list[_Share]) -> torch.Tensor:
+    rank, size = transfer.rank_and_size()
+    lengths = [share.length or 0 for share in shares]
+    device = current_device() if model.on_gpu else CPU  # alike on all ranks, for the backend
+    result = torch.empty(sum(lengths), *model.item_shape, dtype=model.dtype, device=device)
+    parts = result.split(lengths)
+    if len(own):
+        parts[rank].copy_(own.detach())
+    if size > 1 and result.numel():
+        transfer.gather_in_place([part.view(-1).view(torch.uint8) for part in parts])
+    result = result.to(own.device if len(own) else device)
+    differentiable = result.is_floating_point() or result.is_complex()
+    if not (differentiable and any(share.needs_grad for share in shares)):
+        return result
+    if not shares[rank].needs_grad:  # this rank must still join the backward pass
+        own = parts[rank].detach().requires_grad_()
+    start = sum(lengths[:rank])
+    return _PassGradientBack.apply(own, [result], slice(start, start + lengths[rank]))
+
+
+class _PassGradientBack(torch.autograd.Function):
+    """A share's gradient is the sum of what all ranks' losses give it.
+
+    DDP then divides by the number of ranks, which leaves the gradient of their mean loss.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, own: torch.Tensor, boxed: list[torch.Tensor], rows: slice) -> Any:
+        ctx.rows, ctx.shape, ctx.device = rows, own.shape, own.device
+        return boxed[0]  # were it an input itself, autograd would forbid changing it in place
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, gradient: torch.Tensor) -> Any:
+        pieces.note_weight_is_needless()
+        share = all_reduce(gradient, "sum")[ctx.rows]
+        return share.reshape(ctx.shape).to(ctx.device, copy=True), None, None

@@ -1,0 +1,99 @@
+"""What a loader with a `micro_batch_size` gives: a step, and its micro-batches."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from typing import Any, NoReturn
+
+import torch
+from torch.nn.parallel import DistributedDataParallel
+
+from torchfoo._train.data.batches import Batch
+from torchfoo._train.data.buffers import Buffers
+from torchfoo._train.data.cuts import Cut
+from torchfoo._train.pieces import Iteration, Key, Piece
+
+_NO_BATCH = (
+    "with micro_batch_size, the loader gives steps, and not batches. Take each one's with "
+    "`for batch in step.micro_batches(model)`"
+)
+
+
+class Step:
+    """One batch of all ranks together, after which the optimizer steps."""
+
+    def __init__(
+        self,
+        batch: Batch,
+        key: Key,
+        cut: Cut,
+        iteration: Iteration,
+        note_piece: Callable[[Piece], None],
+    ) -> None:
+        self._batch = batch
+        self._key = key
+        self._cut = cut
+        self._iteration = iteration
+        self._note_piece = note_piece
+        self._rounds = 0  # a GAN goes through the micro-batches twice
+
+    def micro_batches(self, module: torch.nn.Module, *others: torch.nn.Module) -> Iterator[Any]:
+        """This rank's micro-batches. Each sets the loader's `loss_weight`.
+
+        DDP averages the gradients of `module` and the `others` only after the last. Each pass
+        starts from the same buffers, and they end as the step's first micro-batch has left them.
+        """
+        for each in (module, *others):
+            if not isinstance(each, torch.nn.Module):
+                raise TypeError(
+                    f"micro_batches takes what make_ddp gave, or a module, not {each!r}"
+                )
+        parts = {id(part): part for each in (module, *others) for part in each.modules()}
+        return self._round(list(parts.values()))
+
+    def _round(self, modules: list[torch.nn.Module]) -> Iterator[Any]:
+        self._rounds += 1
+        number = self._rounds
+        # The step may have outlived its iteration, as after `next(iter(loader))`.
+        iteration = self._iteration if self._iteration.is_open else Iteration()
+        iteration.open()
+        try:
+            yield from self._passes(modules, iteration, number)
+        finally:
+            if iteration is not self._iteration:
+                iteration.close()
+            elif iteration.is_open:
+                iteration.hand_out(Piece((*self._key, number), None, 1.0, is_micro=False))
+
+    def _passes(
+        self, modules: list[torch.nn.Module], iteration: Iteration, number: int
+    ) -> Iterator[Any]:
+        rank, world_size, _ = self._cut
+        weights = self._batch.weights
+        passes = len(weights.own)
+        # FSDP2 is left to average after each pass, since waiting would take a whole gradient.
+        wrappers = [each for each in modules if isinstance(each, DistributedDataParallel)]
+        at_start = Buffers(modules) if passes > 1 else None
+        at_end = None
+        first_pass, first_rank = weights.first
+        for index, weight in enumerate(weights.own):
+            if at_start and index > 0:
+                at_start.restore()
+            piece = Piece(self._key, (index * world_size + rank, number), weight, is_micro=True)
+            with ExitStack() as stack:
+                for wrapper in wrappers if index < passes - 1 else ():
+                    stack.enter_context(wrapper.no_sync())
+                self._note_piece(piece)
+                iteration.hand_out(piece)
+                yield self._batch.pieces[index]
+            piece.check_passing()
+            if index == first_pass and (passes > 1 or world_size > 1):
+                at_end = Buffers(modules)
+        if at_end:
+            at_end.take_from(first_rank)
+            at_end.restore()
+
+    def __iter__(self) -> NoReturn:
+        raise TypeError(_NO_BATCH)
+
+    def __getitem__(self, _: object) -> NoReturn:
+        raise TypeError(_NO_BATCH)

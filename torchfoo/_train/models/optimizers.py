@@ -1,0 +1,78 @@
+"""Keeping an optimizer and its state with its parameters, when a model is moved or sharded.
+
+`Module.to` moves parameters and gradients, but knows of no optimizer. That hardly shows in a plain
+call, whose model stays on the GPU. Here each call may bring the model and the state from the CPU.
+"""
+
+import gc
+import weakref
+from typing import Any
+
+import torch
+
+from torchfoo._system import devices
+from torchfoo._train import containers
+from torchfoo._train.models import sharded
+
+# For each optimizer that has yet to step: where its parameters were when it came.
+_devices_on_arrival = weakref.WeakKeyDictionary[Any, list[torch.device]]()
+
+
+def follow_parameters(optimizer: torch.optim.Optimizer) -> None:
+    """At its next step, move its state if its parameters have moved."""
+    if vars(optimizer).get("state") and optimizer not in _devices_on_arrival and devices.count():
+        _devices_on_arrival[optimizer] = _devices(optimizer)
+        if not vars(optimizer).get("_torchfoo_hook"):  # it travels along with the hook
+            optimizer.register_step_pre_hook(_move_state)
+            vars(optimizer)["_torchfoo_hook"] = True
+
+
+def _devices(optimizer: torch.optim.Optimizer) -> list[torch.device]:
+    return [parameter.device for parameter in parameters_in(optimizer.param_groups)]
+
+
+def _move_state(optimizer: torch.optim.Optimizer, *_: object) -> None:
+    before = _devices_on_arrival.pop(optimizer, None)
+    if before and before != _devices(optimizer):
+        groups = optimizer.param_groups
+        optimizer.load_state_dict(optimizer.state_dict())  # torch knows which entries to move
+        optimizer.param_groups = groups  # the function may hold one
+
+
+def parameters_in(groups: list[dict[str, Any]]) -> list[Any]:
+    return [parameter for group in groups for parameter in group["params"]]
+
+
+def state_for(parameter: torch.Tensor, state: Any) -> Any:
+    """A copy of one parameter's whole `state`, on its device, and sharded as it is."""
+    copies = {}
+    for path, value in containers.leaves(state).items():
+        if not isinstance(value, torch.Tensor):
+            continue
+        is_scalar = path == ("step",) or (value.ndim == 0 and parameter.ndim > 0)
+        if is_scalar:  # torch knows where these belong
+            copies[path] = value.clone()
+        elif containers.is_dtensor(parameter):
+            copies[path] = sharded.shard_like(parameter, value)
+        else:
+            copies[path] = value.to(parameter.device, copy=True)
+    return containers.replaced(state, copies)
+
+
+def all_optimizers() -> list[torch.optim.Optimizer]:
+    """A parameter doesn't know which optimizers hold it."""
+    objects = gc.get_objects()
+    kinds = {kind for kind in set(map(type, objects)) if issubclass(kind, torch.optim.Optimizer)}
+    return [each for each in objects if type(each) in kinds and "param_groups" in vars(each)]
+
+
+def replace_parameters(optimizer: torch.optim.Optimizer, new: dict[int, torch.Tensor]) -> None:
+    """`new` has the parameters that take others' places, by the ids of those."""
+    for group in optimizer.param_groups:
+        for index, old in enumerate(group["params"]):
+            if id(old) not in new:
+                continue
+            parameter = new[id(old)]
+            group["params"][index] = parameter
+            if old in optimizer.state:
+                optimizer.state[parameter] = state_for(parameter, optimizer.state.pop(old))

@@ -1,0 +1,81 @@
+"""Between whole tensors and DTensors. Importing those is slow, so that waits until one is met."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from torchfoo._system import devices
+from torchfoo._train.containers import is_distributed_kind, is_dtensor
+
+
+def is_fsdp(module: torch.nn.Module) -> bool:
+    return is_distributed_kind(module, "fsdp", "FSDPModule")
+
+
+@torch.no_grad()
+def gather(tensor: Any) -> torch.Tensor:
+    """A collective. It gives the whole tensor on the mesh's type of device.
+
+    With `CPUOffloadPolicy` a shard is on the CPU, where nccl can't gather it.
+    """
+    from torch.distributed.tensor import Replicate, Shard
+
+    mesh = tensor.device_mesh
+    splits = {dim: each for dim, each in enumerate(tensor.placements) if each != Replicate()}
+    is_by_rows = [(type(each), each) for each in splits.values()] == [(Shard, Shard(0))]
+    if not is_by_rows or mesh.get_coordinate() is None:
+        return tensor.detach().to(mesh.device_type).full_tensor()
+    # This is FSDP2's layout. `full_tensor` would pad it and copy it, in gloo's threads too.
+    (mesh_dim,) = splits
+    group = mesh.get_group(mesh_dim)
+    whole = devices.scratch(tensor.shape, tensor.dtype, torch.device(mesh.device_type))
+    for rank in range(group.size()):
+        part = _chunk(whole, 0, rank, group.size())
+        if rank == group.rank():
+            part.copy_(tensor.to_local())
+        if part.numel():
+            dist.broadcast(part.view(-1).view(torch.uint8), group=group, group_src=rank)
+    return whole
+
+
+@torch.no_grad()
+def fill(tensor: Any, whole: torch.Tensor) -> None:
+    """Copy `whole` into a tensor, or this rank's part of it into a DTensor, with no collective."""
+    if is_dtensor(tensor):
+        tensor.to_local().copy_(_own_part(whole, tensor.device_mesh, tensor.placements))
+    else:
+        tensor.copy_(whole)
+
+
+@torch.no_grad()
+def shard_like(like: Any, whole: torch.Tensor) -> Any:
+    """A DTensor with memory of its own. A `whole` of another shape is replicated."""
+    from torch.distributed.tensor import distribute_tensor
+
+    if whole.shape != like.shape:
+        return distribute_tensor(whole.clone(), like.device_mesh, src_data_rank=None)
+    tensor = torch.empty_like(like, dtype=whole.dtype)
+    fill(tensor, whole)
+    return tensor
+
+
+def _own_part(whole: torch.Tensor, mesh: Any, placements: Any) -> torch.Tensor:
+    from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+
+    if any(type(placement) not in (Shard, Replicate) for placement in placements):
+        # As with tensor parallelism under FSDP2. This copies all of `whole` to the mesh's device.
+        return distribute_tensor(whole.detach(), mesh, placements, src_data_rank=None).to_local()
+    part = whole
+    for mesh_dim, placement in enumerate(placements):
+        if isinstance(placement, Shard):
+            part = _chunk(part, placement.dim, mesh.get_local_rank(mesh_dim), mesh.size(mesh_dim))
+    return part
+
+
+def _chunk(tensor: torch.Tensor, dim: int, index: int, count: int) -> torch.Tensor:
+    """As `Shard` cuts: like `torch.chunk`, with empty parts at the end if that gives too few."""
+    length = tensor.size(dim)
+    longest = -(-length // count)
+    start = min(longest * index, length)
+    return tensor.narrow(dim, start, min(longest, length - start))

@@ -1,0 +1,72 @@
+"""Which rank is this? All of these work with no group, as a world of one."""
+
+import functools
+import os
+from collections.abc import Callable
+from typing import ParamSpec, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from torchfoo import _checks
+from torchfoo._system import devices, identity
+from torchfoo._system.process_group import group_info, is_distributed
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+def _identity() -> identity.LauncherRank:
+    return identity.detect(os.environ) or identity.LauncherRank("", 0, 1, None, None)
+
+
+def get_rank() -> int:
+    """This process's rank: from the live group, else from its launcher, else 0."""
+    return dist.get_rank() if is_distributed() else _identity().rank
+
+
+def get_world_size() -> int:
+    """The number of ranks: from the live group, else from the launcher, else 1."""
+    return dist.get_world_size() if is_distributed() else _identity().world_size
+
+
+def get_local_rank() -> int:
+    """This process's rank among those on its host."""
+    if group := group_info():
+        return group.local_rank
+    local_rank = _identity().local_rank
+    return get_rank() if local_rank is None else local_rank
+
+
+def get_local_world_size() -> int:
+    """The number of ranks on this host."""
+    if group := group_info():
+        return group.local_size
+    return _identity().local_size or get_world_size()
+
+
+def get_restart_count() -> int:
+    """How often the ranks have been restarted, by `max_restarts` or by torchrun."""
+    return int(_checks.variable("TORCHELASTIC_RESTART_COUNT") or 0)
+
+
+def current_device() -> torch.device:
+    """This rank's device."""
+    if group := group_info():
+        return group.device
+    gpus = devices.usable_count()
+    if not gpus or 1 < gpus < get_local_world_size():
+        return devices.CPU
+    return devices.gpu(devices.selected_index() or get_local_rank() % gpus)
+
+
+def rank_zero_only(func: Callable[P, R]) -> Callable[P, R | None]:
+    """Run `func` on rank 0, and return `None` elsewhere. The others don't wait for it."""
+    if not callable(func):
+        raise TypeError(f"rank_zero_only takes a function, not {func!r}")
+
+    @functools.wraps(func)
+    def on_rank_zero(*args: P.args, **kwargs: P.kwargs) -> R | None:
+        return func(*args, **kwargs) if get_rank() == 0 else None
+
+    return on_rank_zero
