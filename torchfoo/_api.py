@@ -30,7 +30,8 @@ class Results(Sequence[R], Generic[R]):
     __module__ = "torchfoo"
 
     def __init__(self, values: Iterable[R], hostnames: Iterable[str]) -> None:
-        self._values, self._hostnames = tuple(values), tuple(hostnames)
+        self._values = tuple(values)
+        self._hostnames = tuple(hostnames)
 
     @property
     def hostnames(self) -> list[str]:
@@ -133,7 +134,10 @@ def _decorated(func: Callable[..., Any], options: Options) -> Callable[..., Any]
             finally:
                 at_exit.detach()
 
-    wrapper = parallel_generator if is_generator_function(func) else parallel
+    if is_generator_function(func):
+        wrapper = parallel_generator
+    else:
+        wrapper = parallel
     functools.update_wrapper(wrapper, func)
     # It names its owner, since `functools.wraps` copies it on to outer decorators.
     vars(wrapper)["_torchfoo"] = wrapper, func, options
@@ -193,7 +197,12 @@ def at_the_end(
 ) -> "weakref.finalize[Any, Any]":
     """Act when `owner` is collected, or the caller exits. A fork of the caller does neither."""
     pid = os.getpid()
-    return weakref.finalize(owner, lambda: action(*args) if os.getpid() == pid else None)
+
+    def act_unless_forked() -> None:
+        if os.getpid() == pid:
+            action(*args)
+
+    return weakref.finalize(owner, act_unless_forked)
 
 
 def _close_if_paused(values: Any, world: World) -> None:

@@ -20,11 +20,17 @@ def integer(name: str, value: Any, least: int, most: float = math.inf) -> int:
     try:
         if isinstance(value, bool):
             raise TypeError
-        number = int(value) if isinstance(value, str) else operator.index(value)
+        if isinstance(value, str):
+            number = int(value)
+        else:
+            number = operator.index(value)
     except (TypeError, ValueError) as error:
         raise type(error)(f"{name} must be an integer, not {value!r}") from None
     if not least <= number <= most:
-        allowed = f"at least {least}" if most == math.inf else f"from {least} to {most}"
+        if most == math.inf:
+            allowed = f"at least {least}"
+        else:
+            allowed = f"from {least} to {most}"
         raise ValueError(f"{name} must be {allowed}, not {number}")
     return number
 
@@ -33,17 +39,24 @@ def seconds(name: str, value: Any, allow_zero: bool = False) -> float:
     try:
         if isinstance(value, bool):
             raise TypeError
-        number = value.total_seconds() if isinstance(value, timedelta) else float(value)
+        if isinstance(value, timedelta):
+            number = value.total_seconds()
+        else:
+            number = float(value)
     except (TypeError, ValueError) as error:
         raise type(error)(f"{name} must be seconds or a timedelta, not {value!r}") from None
     if not (number > 0 or (allow_zero and number == 0)):
-        allowed = "zero or positive" if allow_zero else "positive"
+        if allow_zero:
+            allowed = "zero or positive"
+        else:
+            allowed = "positive"
         raise ValueError(f"{name} must be {allowed}, not {value!r}")
     return min(number, _FOR_EVER)
 
 
 def text(name: str, value: Any) -> str:
-    value = os.fspath(value) if isinstance(value, os.PathLike) else value
+    if isinstance(value, os.PathLike):
+        value = os.fspath(value)
     if not isinstance(value, str):
         raise TypeError(f"{name} must be a string, not {value!r}")
     if not value.strip() or "\0" in value:
@@ -81,5 +94,7 @@ def backend(name: str, value: Any, ours: tuple[str, ...] = ("auto",)) -> str:
     if chosen not in ours:
         known = tuple(b for b in torch.distributed.Backend.backend_list if b != "undefined")
         for part in chosen.split(","):
-            choice(name, part.rpartition(":")[2], (*ours, *known) if part == chosen else known)
+            is_alone = part == chosen  # ours can't be one device's backend
+            choices = (*ours, *known) if is_alone else known
+            choice(name, part.rpartition(":")[2], choices)
     return chosen

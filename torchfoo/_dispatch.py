@@ -78,7 +78,10 @@ def _workers(options: Options, me: LauncherRank | None) -> Any:
     """`workers_per_host`, or the default that a launcher's job implies."""
     if options.workers_per_host or options.devices or options.launcher == "local":
         return options.workers_per_host
-    is_pod = me.launcher == "Kubeflow" if me else _checks.variable("PET_NNODES") in ("1", "1:1")
+    if me:
+        is_pod = me.launcher == "Kubeflow"
+    else:
+        is_pod = _checks.variable("PET_NNODES") in ("1", "1:1")
     is_alone = not me or me.world_size == 1
     if is_alone and (options.world_size or options.hostnames):
         return None
@@ -86,13 +89,21 @@ def _workers(options: Options, me: LauncherRank | None) -> Any:
     # The older operator sets RANK too, and then only a number counts in its WORLD_SIZE.
     if is_pod and text and (text.isdigit() or not _checks.variable("RANK")):
         return _option_values.nproc("PET_NPROC_PER_NODE", text, options.on_cpu)
-    return (1 if options.on_cpu else "gpu") if options.is_command and not is_alone else None
+    if options.is_command and not is_alone:
+        if options.on_cpu:
+            return 1
+        return "gpu"
+    return None
 
 
 def _check_live_group(options: Options) -> None:
     options.check_world_size(place.get_world_size(), "the live group has")
-    workers, actual = options.workers_per_host, place.get_local_world_size()
-    allowed = workers if isinstance(workers, tuple) else [workers]
+    workers = options.workers_per_host
+    actual = place.get_local_world_size()
+    if isinstance(workers, tuple):
+        allowed: tuple[object, ...] = workers
+    else:
+        allowed = (workers,)
     if workers not in (None, "gpu") and actual not in allowed:
         raise ValueError(
             f"workers_per_host is {workers}, but the live group has {actual} on this host"
@@ -100,13 +111,16 @@ def _check_live_group(options: Options) -> None:
 
 
 def _under_launcher(options: Options, me: LauncherRank, reusable: bool) -> World:
-    if text := identity.contradiction(os.environ):
+    text = identity.contradiction(os.environ)
+    if text:
         warn(text)
     local = dataclasses.replace(options, launcher="local", hostnames=())
     if me.world_size == 1 and (options.workers_per_host not in (None, 1) or options.is_command):
         return _started_by_us(local, me, reusable)
-    if me.world_size > 1 and options.workers_per_host and (others := meet(options, me)):
-        return FanOutWorld(FanOutLayout(local, others), reusable)
+    if me.world_size > 1 and options.workers_per_host:
+        others = meet(options, me)
+        if others:
+            return FanOutWorld(FanOutLayout(local, others), reusable)
     options.check_world_size(me.world_size, f"{identity.describe(os.environ)} has")
     if me.world_size == 1 and _needs_other_gpus(options):
         return _started_by_us(dataclasses.replace(local, world_size=1), me, reusable)
@@ -118,7 +132,10 @@ def _under_launcher(options: Options, me: LauncherRank, reusable: bool) -> World
 
 
 def _started_by_us(options: Options, me: LauncherRank | None, reusable: bool) -> World:
-    world_size = len(options.devices) if options.devices else options.world_size
+    if options.devices:
+        world_size: int | None = len(options.devices)
+    else:
+        world_size = options.world_size
     if options.workers_per_host == "gpu":
         world_size = None  # it is checked once the hosts have counted their GPUs
     elif not (world_size or options.workers_per_host):
@@ -131,8 +148,12 @@ def _started_by_us(options: Options, me: LauncherRank | None, reusable: bool) ->
         if options.devices and devices.VISIBLE not in options.env:
             placement.check_devices(options.devices, devices.count(), hosts[0].name)
         if not (_needs_process(options) or _needs_other_gpus(options)):
-            size = workers[0] if workers else world_size or max(devices.count(), 1)
-            if size == 1 and (world := _in_this_process(options, me)):
+            if workers:
+                size = workers[0]
+            else:
+                size = world_size or max(devices.count(), 1)
+            world = _in_this_process(options, me) if size == 1 else None
+            if world:
                 return world
     return SupervisedWorld(Layout(options, hosts, world_size, workers), reusable)
 
@@ -143,11 +164,16 @@ def _in_this_process(options: Options, me: LauncherRank | None) -> World | None:
     options.check_world_size(1, "one rank for each GPU makes")
     placement.choose_backend(options.backend, gpus > 0)  # refuses one that can't work
     # The variables of a launcher that started the caller would describe another world.
-    own = environment.for_rank(environment.Place(), gpus > 0, None) if me else {}
+    if me:
+        own = environment.for_rank(environment.Place(), gpus > 0, None)
+    else:
+        own = {}
     shown = options.show_ranks is None or 0 in options.show_ranks
     with _claiming_env:
         env = options.env | own
-        return None if is_env_taken(env) else LocalWorld(env, shown, gpus)
+        if is_env_taken(env):
+            return None
+        return LocalWorld(env, shown, gpus)
 
 
 def _is_only_this_machine(hosts: list[Host]) -> bool:

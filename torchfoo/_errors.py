@@ -146,7 +146,9 @@ def users_line(frame: FrameType | None = None) -> str:
 
 def warn(text: str) -> None:
     """Warn at the user's line that called into torchfoo."""
-    frame, level = inspect.currentframe(), 1
+    frame = inspect.currentframe()
+    level = 1
     while frame and (is_ours(frame) or frame.f_globals is vars(contextlib)):
-        frame, level = frame.f_back, level + 1
+        frame = frame.f_back
+        level = level + 1
     warnings.warn(text, RuntimeWarning, stacklevel=level)

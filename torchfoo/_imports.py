@@ -37,7 +37,9 @@ def around_import(name: str, manager: Callable[[], AbstractContextManager[object
     class Finder:
         @staticmethod
         def find_spec(wanted: str, path: Any = None, target: Any = None) -> Any:
-            spec: Any = PathFinder.find_spec(name, path) if wanted == name else None
+            if wanted != name:
+                return None
+            spec: Any = PathFinder.find_spec(name, path)
             if spec:
                 load = spec.loader.exec_module
 

@@ -18,7 +18,9 @@ def _items(value: Any) -> list[Any]:
     """One value stands for a list of one, and a string may hold several between commas."""
     if isinstance(value, str):
         return [item.strip() for item in value.split(",")]
-    return list(value) if isinstance(value, Iterable) else [value]
+    if isinstance(value, Iterable):
+        return list(value)
+    return [value]
 
 
 def hostnames(name: str, value: Any) -> tuple[str, ...]:
@@ -47,7 +49,9 @@ def workers(name: str, value: Any) -> int | tuple[int, ...] | str:
     if isinstance(value, str) and value.strip().lower() == "gpu":
         return "gpu"
     counts = tuple(_checks.integer(name, count, 1, MAX_RANKS_PER_HOST) for count in _items(value))
-    return counts[0] if len(counts) == 1 and not isinstance(value, list | tuple) else counts
+    if len(counts) == 1 and not isinstance(value, list | tuple):
+        return counts[0]
+    return counts
 
 
 def nproc(name: str, text: str, on_cpu: bool = False) -> int | Literal["gpu"]:
@@ -69,10 +73,14 @@ def modules(name: str, value: Any) -> tuple[str, ...]:
 
 
 def command(name: str, value: Any) -> tuple[str, ...]:
-    words = shlex.split(value) if isinstance(value, str) else _items(value)
+    if isinstance(value, str):
+        words: list[Any] = shlex.split(value)
+    else:
+        words = _items(value)
     if not words:
         raise ValueError(f"{name} is empty")
-    return tuple(str(word) if type(word) is int else _checks.text(name, word) for word in words)
+    texts = [str(word) if type(word) is int else word for word in words]  # as in ["-p", 22]
+    return tuple(_checks.text(name, text) for text in texts)
 
 
 def _mapping(name: str, value: Any) -> dict[str, str]:
@@ -96,7 +104,8 @@ def _mapping(name: str, value: Any) -> dict[str, str]:
 
 def env(name: str, value: Any) -> dict[str, str]:
     variables = _mapping(name, value)
-    if clash := _SET_BY_US.intersection(variables):
+    clash = _SET_BY_US.intersection(variables)
+    if clash:
         raise ValueError(f"{name} can't set {min(clash)}, which torchfoo sets for each rank")
     return variables
 

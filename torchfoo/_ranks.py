@@ -36,7 +36,8 @@ class Ranks:
         checked = checked_options(Options(), {"world_size": world_size, **options})
         if checked.max_restarts:
             raise ValueError("Ranks takes no max_restarts, since a restart would lose what is kept")
-        self._in_place, self._size = checked.in_place, 0
+        self._in_place = checked.in_place
+        self._size = 0
         self._world = ThreadSafeWorld(choose_world(checked, reusable=True))
         at_the_end(self, self._world.close_soon)
         try:
@@ -99,7 +100,10 @@ class Ranks:
             raise TypeError("map can't take a generator function; have func return a list")
         if len(call.args) > len(args):  # a decorated method, whose `self` must stay first
             call = Call(MethodType(call.func, call.args[0]), call.args[1:], call.kwargs)
-        size = None if batch_size is None else _checks.integer("batch_size", batch_size, 1)
+        if batch_size is None:
+            size = None
+        else:
+            size = _checks.integer("batch_size", batch_size, 1)
         goes_on = _checks.flag("return_exceptions", return_exceptions)
         results = results_of(self._world, MapCall(*call), iter(items), size, goes_on)
         return self._keeping_alive(results)
@@ -115,7 +119,9 @@ class Ranks:
 
     @property
     def _ranks(self) -> str:
-        return "1 rank" if self._size == 1 else f"{self._size} ranks"
+        if self._size == 1:
+            return "1 rank"
+        return f"{self._size} ranks"
 
     def __repr__(self) -> str:
         return f"<Ranks: {self._ranks}{', closed' if self.closed else ''}>"

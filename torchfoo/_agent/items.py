@@ -8,7 +8,8 @@ from collections.abc import Hashable
 from torchfoo._protocol.messages import MOST_BYTES, Action, Items, Parcel, Resume
 
 # Quick items go to a rank several at a time: as many as it gets through in about this long.
-_HANDFUL_SECONDS, _LARGEST_HANDFUL = 0.002, 64
+_HANDFUL_SECONDS = 0.002
+_LARGEST_HANDFUL = 64
 
 
 class ItemQueue:
@@ -37,7 +38,8 @@ class ItemQueue:
         """One that has gone to all ranks. Any but `Action.WORK` ends their work."""
         self._stop_at = -1
         if isinstance(command, Resume) and command.action is Action.WORK:
-            self._current, self._stop_at = command.mode.number, math.inf
+            self._current = command.mode.number
+            self._stop_at = math.inf
         elif isinstance(command, Resume) and command.action is Action.CLOSE:
             for table in (self._waiting, self._taken, self._untaken):
                 table.pop(command.mode.number, None)
@@ -57,7 +59,9 @@ class ItemQueue:
         The results before a dead rank's item are still due, so those items are still handed out.
         """
         unanswered = self._unanswered.pop(rank, None)
-        index = unanswered[0][0] if unanswered else None
+        index = None
+        if unanswered:
+            index = unanswered[0][0]
         self._stop_at = min(self._stop_at, -1 if index is None else index)
         return index
 

@@ -45,7 +45,8 @@ class Agent:
     """
 
     def __init__(self, caller: Channel, remote: bool) -> None:
-        self.caller, self.remote = caller, remote
+        self.caller = caller
+        self.remote = remote
         self.last_prepare = Prepare(None, {}, silence=60, idle=60)
         self.engaged = False  # from `Prepare` to `Done`
         self.gpus = devices.count_in_fork()
@@ -66,7 +67,10 @@ class Agent:
         while self.ranks or not self.caller.closed:
             ready = self._wait(signals)
             self.caller.flush()
-            caught = set(os.read(signals, 4096)) if signals in ready else set()
+            if signals in ready:
+                caught = set(os.read(signals, 4096))
+            else:
+                caught = set()
             self._on_signals(caught)
             if self.ranks:
                 self.ranks.step(ready, signal.SIGCHLD in caught)
@@ -77,7 +81,8 @@ class Agent:
             self._check_caller()
 
     def _wait(self, signals: int) -> set[int]:
-        readers, writers = [signals], []
+        readers = [signals]
+        writers = []
         if not self.caller.closed:
             readers.append(self.caller.read_fd)
         if self.caller.writing:
@@ -105,7 +110,10 @@ class Agent:
     def _check_caller(self) -> None:
         self._beat()
         now = self._clock.now()
-        patience = self.last_prepare.silence if self.engaged else self.last_prepare.idle
+        if self.engaged:
+            patience = self.last_prepare.silence
+        else:
+            patience = self.last_prepare.idle
         if now - self._heard_at > patience and (self.remote or not self.engaged):
             self._hang_up()
 
@@ -142,11 +150,15 @@ class Agent:
             case Sealed() | messages.Submit() | messages.Resume() if self.ranks:
                 self.ranks.relay_step(message)
             case Prepare():
-                self.last_prepare, self.engaged = message, True
+                self.last_prepare = message
+                self.engaged = True
                 self.caller.send(self._prepare(message.preload))
             case Listen():
                 address, port, listener, _ = network.open_meeting_point(*message)
-                self.listener = File(listener.detach()) if listener else None
+                if listener:
+                    self.listener = File(listener.detach())
+                else:
+                    self.listener = None
                 self.caller.send(Listening(address, port))
             case messages.Start():
                 self._start(message)
@@ -175,7 +187,8 @@ class Agent:
 
     def _prepare(self, preload: tuple[str, ...] | None) -> Hello:
         env = self._next_environment()
-        stale, warning = bool(self.warm and self.warm.is_stale(env)), None
+        stale = bool(self.warm and self.warm.is_stale(env))
+        warning = None
         if self.warm and self._last_imports and not (stale or self.warm.spoiled_by):
             self.warm.learn(self._last_imports, env, self._beat)
         self._last_imports = None
@@ -197,12 +210,18 @@ class Agent:
 
     def _next_environment(self) -> dict[str, str | None]:
         """How the next ranks' variables differ from ours, but for those that we set ourselves."""
-        unset = {} if self.remote else dict.fromkeys(os.environ)
+        if self.remote:
+            unset = {}
+        else:
+            unset = dict.fromkeys(os.environ)
         ours = "OMP_NUM_THREADS", "PYTHONOPTIMIZE", "PYTHONPATH", "PYTHONUNBUFFERED"
         return {n: v for n, v in {**unset, **self.last_prepare.env}.items() if n not in ours}
 
     def _start(self, start: messages.Start) -> None:
-        kind = RankProcesses if start.torchrun is None else TorchrunProcesses
+        if start.torchrun is None:
+            kind = RankProcesses
+        else:
+            kind = TorchrunProcesses
         first = start.ranks[0]
         _check_open_files(len(start.ranks), first.world_size)
         if first.rank > 0:
@@ -211,8 +230,10 @@ class Agent:
             for setup in start.ranks:
                 setup.env.update(self.warm.written)
         if self.listener and first.is_store_served:
-            address, port = first.env["MASTER_ADDR"], int(first.env["MASTER_PORT"])
-            self._store, self.listener = store.serve(self.listener, address, port), None
+            address = first.env["MASTER_ADDR"]
+            port = int(first.env["MASTER_PORT"])
+            self._store = store.serve(self.listener, address, port)
+            self.listener = None
         self.ranks = kind(start, self.caller, self.listener)
         if start.forks_script:
             cpython.prepare_exit_hooks_for_forks()
@@ -225,7 +246,9 @@ class Agent:
         if self.ranks:
             self.ranks.clean_up()
             self._last_imports = self.ranks.imported
-        self.ranks, self.listener, self.engaged = None, None, False
+        self.ranks = None
+        self.listener = None
+        self.engaged = False
         self._heard_at = self._clock.now()
         self.caller.send(messages.Done())
 

@@ -61,7 +61,9 @@ class RankProcess:
     """Owns a rank's channel, pipes and dump file. No method blocks."""
 
     def __init__(self, setup: RankSetup, pid: int, channel: Channel, process: Any = None) -> None:
-        self.setup, self.pid, self.channel = setup, pid, channel
+        self.setup = setup
+        self.pid = pid
+        self.channel = channel
         self.process = process  # multiprocessing's, unless torchrun is the parent
         self.state = State.STARTING
         self.deadline = math.inf
@@ -72,15 +74,18 @@ class RankProcess:
         self._selector.register(channel.read_fd, selectors.EVENT_READ)
 
     def attach(self, terminals: dict[str, tuple[int, int] | None], listener: File | None) -> None:
-        first, outputs = self.setup.rank == 0, []
+        first = self.setup.rank == 0
+        outputs = []
         for stream, size in terminals.items():
-            ours, theirs = map(File, _terminal(size) if size and first else os.pipe())
+            ends = _terminal(size) if size and first else os.pipe()  # only rank 0 draws bars
+            ours, theirs = map(File, ends)
             os.set_blocking(ours.fd, False)
             self.pipes[ours.fd] = stream
             self._selector.register(ours.fd, selectors.EVENT_READ)
             self._files += [ours, theirs]
             outputs.append(theirs)
-        stdout, stderr = outputs[0], outputs[-1]  # one, if the caller's are one
+        stdout = outputs[0]
+        stderr = outputs[-1]  # the same, if the caller's are one
         orders, self._orders = map(File, os.pipe())
         os.set_blocking(self._orders.fd, False)
         listener = listener if first else None
@@ -170,7 +175,9 @@ class RankProcesses:
     """
 
     def __init__(self, start: messages.Start, caller: Channel, listener: File | None) -> None:
-        self.start_message, self.caller, self._listener = start, caller, listener
+        self.start_message = start
+        self.caller = caller
+        self._listener = listener
         self.alive: list[RankProcess] = []
         self.reaped: list[RankProcess] = []
         self.stopping = False
@@ -193,7 +200,8 @@ class RankProcesses:
         tempfile.tempdir = None  # torch names a file there, and the last call's folder may be gone
         for setup in self.start_message.ranks:
             ours, theirs = socket.socketpair(type=PACKETS)
-            channel = Channel(fd := ours.detach(), fd, local=True, relays=True)
+            fd = ours.detach()
+            channel = Channel(fd, fd, local=True, relays=True)
             # One at a time, so that each gets only its own socket, and its own environment.
             with theirs:
                 if fork:
@@ -230,23 +238,30 @@ class RankProcesses:
             if now > rank.deadline:
                 self.caller.send(messages.Overstayed(rank.setup.rank))
                 rank.kill_for_deadline()
-            if (code := self.exit_code(rank, child_ended)) is not None:
+            code = self.exit_code(rank, child_ended)
+            if code is not None:
                 self.reap(rank, code)
         if self.caller.held and (now - self._held_at >= HOLD_TIME or not self._in_call()):
             self.caller.release()
 
     def exit_code(self, rank: RankProcess, child_ended: bool) -> int | None:
-        return rank.process.exitcode if child_ended else None
+        if child_ended:
+            return rank.process.exitcode
+        return None
 
     def _relay_messages(self, rank: RankProcess) -> bool:
         """Returns whether there may be more."""
         received: list[Any] = []
         try:
-            while rank.channel.read_fd in (ready := rank.ready()) and len(received) < _BATCH:
+            ready = rank.ready()
+            while rank.channel.read_fd in ready and len(received) < _BATCH:
                 received += rank.channel.receive()
+                ready = rank.ready()
         except EOFError:
             rank.close_channel()
-        onward: list[Any] = rank.read_output() if not ready.isdisjoint(rank.pipes) else []
+        onward: list[Any] = []
+        if not ready.isdisjoint(rank.pipes):  # what it has printed goes ahead of its messages
+            onward += rank.read_output()
         for message in received:
             if type_of(message) is messages.Answer:
                 self._items.note_answer(rank, _weight_of(message))
@@ -266,12 +281,14 @@ class RankProcesses:
                 if message.question is None or self.stopping:
                     continue  # dropping the asker's socket answers it with None
                 assert isinstance(message.reply_to, File)
-                self._askers[number := next(self._numbers)] = message.reply_to
+                number = next(self._numbers)
+                self._askers[number] = message.reply_to
                 message = Request(message.question, number)
             onward.append(message)
         self._give_items(rank)
         if all(type(message) is Sealed for message in onward):
-            self._held_at = self._held_at if self.caller.held else self.clock.now()
+            if not self.caller.held:
+                self._held_at = self.clock.now()
             self.caller.hold(onward)
         else:
             self.caller.send(*onward)
@@ -284,12 +301,15 @@ class RankProcesses:
     def _give_items(self, *ranks: RankProcess) -> None:
         for rank in ranks:
             listens = rank.state is State.IN_CALL and not (self.stopping or rank.channel.closed)
-            if listens and (items := self._items.take(rank)):
+            items = self._items.take(rank) if listens else None
+            if items:
                 rank.channel.send(items)
 
     def _unanswered(self, rank: RankProcess) -> list[messages.Unanswered]:
         item = self._items.note_leaving(rank)
-        return [] if item is None else [messages.Unanswered(rank.setup.rank, item)]
+        if item is None:
+            return []
+        return [messages.Unanswered(rank.setup.rank, item)]
 
     def relay_step(self, command: object) -> None:
         for rank in self.alive:
@@ -303,7 +323,8 @@ class RankProcesses:
         self._give_items(*self.alive)
 
     def reply(self, reply: Reply) -> None:
-        if asker := self._askers.pop(reply.number, None):
+        asker = self._askers.pop(reply.number, None)
+        if asker:
             with suppress(ConnectionError), socket.socket(fileno=os.dup(asker.fd)) as line:
                 send_packet(line, reply.value)
 

@@ -59,7 +59,10 @@ class TorchrunProcesses(RankProcesses):
         return any(rank.state is not State.IDLE for rank in self.reaped)
 
     def relay_step(self, command: object) -> None:
-        self._first_call = None if self._all_arrived else command
+        if self._all_arrived:
+            self._first_call = None
+        else:
+            self._first_call = command
         super().relay_step(command)
 
     def forward(self, number: int) -> None:
@@ -90,9 +93,8 @@ class TorchrunProcesses(RankProcesses):
         setup = self.start_message.ranks[number]
         meeting = {n: torchruns[n] for n in ("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID")}
         setup = setup._replace(env=torchruns | setup.env | meeting)
-        self.alive.append(
-            RankProcess(setup, pid, Channel(fd := line.detach(), fd, local=True, relays=True))
-        )
+        fd = line.detach()
+        self.alive.append(RankProcess(setup, pid, Channel(fd, fd, local=True, relays=True)))
         self.attach(self.alive[-1])
         if self._first_call:
             self.alive[-1].channel.send(self._first_call)
@@ -108,7 +110,9 @@ class TorchrunProcesses(RankProcesses):
             self.caller.send(Refused(f"torchrun failed:\n{output[-4000:]}"))
 
     def exit_code(self, rank: RankProcess, child_ended: bool) -> int | None:
-        return 0 if rank.channel.closed else None
+        if rank.channel.closed:
+            return 0
+        return None
 
     def clean_up(self) -> None:
         self._door.close()

@@ -55,7 +55,8 @@ class WarmImports:
 
     def _stamp(self, names: Iterable[str]) -> None:
         for name in names:
-            if path := getattr(sys.modules.get(name), "__dict__", {}).get("__file__"):
+            path = getattr(sys.modules.get(name), "__dict__", {}).get("__file__")
+            if path:
                 self._stamps[path] = _stamp_of(path)
 
     def is_stale(self, env: dict[str, str | None]) -> bool:
@@ -69,7 +70,8 @@ class WarmImports:
     def learn(self, last: Imported, env: dict[str, str | None], tick: Callable[[], None]) -> None:
         """Take on the installed modules that the last call's first rank imported."""
         in_rank = {**last.variables, **dict.fromkeys(environment.PER_RANK)}
-        names, end = _parents_first(last.modules), time.monotonic() + _LEARNING_TIME
+        names = _parents_first(last.modules)
+        end = time.monotonic() + _LEARNING_TIME
         if not any(map(self._may_try, names)):
             return
         with environment.patched({**env, **self.written}), _importing():
@@ -121,7 +123,8 @@ def count_fit(
     `in_rank` has the variables that had another value in the rank; `None` if each rank has its own.
     """
     reader, writer = os.pipe()
-    if (pid := os.fork()) == 0:
+    pid = os.fork()
+    if pid == 0:
         _try(names, refused, in_rank, writer)
     os.close(writer)
     fit = silence = 0
@@ -130,7 +133,8 @@ def count_fit(
         if not wait([reader], [], 1):
             silence += 1
         elif marks := os.read(reader, 1 << 16):
-            fit, silence = fit + len(marks), 0
+            fit = fit + len(marks)
+            silence = 0
         else:
             break
     os.close(reader)
@@ -161,7 +165,8 @@ def _try(
             os.dup2(os.open(os.devnull, os.O_WRONLY), fd)
         os.environ["RANK"] = "0"  # so that a copy of the whole environment reads it
         sys.meta_path.insert(0, Refuser)
-        threads, read = _thread_count(), set[str]()
+        threads = _thread_count()
+        read = set[str]()
         for name in names:
             if name not in sys.modules:
                 before = set(sys.modules)

@@ -30,7 +30,8 @@ class Agents:
     """
 
     def __init__(self, options: Options, signals: Signals) -> None:
-        self._options, self._signals = options, signals
+        self._options = options
+        self._signals = signals
         self.connections: list[AgentConnection] = []
 
     def start(self, hosts: list[Host]) -> None:
@@ -38,7 +39,8 @@ class Agents:
             self.connections.append(_acquire(host, self._options))
 
     def close(self) -> None:
-        connections, self.connections = self.connections, []
+        connections = self.connections
+        self.connections = []
         devices.release_claims(self)
         _release(connections, self._options.grace_period)
 
@@ -132,8 +134,12 @@ def _acquire(host: Host, options: Options, fresh: bool = False) -> AgentConnecti
     warm = options.start_method == "forkserver" and options.launcher != "torchrun"
     # Another host's copy of the user's own code may be missing or old, so its ranks import that.
     preload = tuple(n for n in options.preload if host.is_local or not is_own_package(n))
-    key = _key(host, preload, variables) if warm else None
-    connection = _take(key) if key and not fresh else None
+    key = None
+    if warm:
+        key = _key(host, preload, variables)
+    connection = None
+    if key and not fresh:
+        connection = _take(key)
     debug("%s an agent on %s", "reusing" if connection else "starting", host.name)
     if connection is None:
         connection = AgentConnection(host, _agent_environment(host, variables), key)

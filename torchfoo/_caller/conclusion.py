@@ -59,7 +59,9 @@ def conclude(
         return Failure(SystemExit(exits[0].code))
     values = []
     for rank, outcome in sorted(reports.outcomes.items()):
-        parcel = outcome.value if isinstance(outcome, Returned) else None
+        parcel = None
+        if isinstance(outcome, Returned):
+            parcel = outcome.value
         try:
             values.append(unpack(parcel) if parcel else None)
         except Exception as error:
@@ -96,7 +98,8 @@ def _format_stack(stack: Stack | None) -> str:
         if file.startswith(os.path.dirname(os.path.dirname(stack.call_file)) + os.sep):  # ours
             continue
         entry = f'  File "{file}", line {line}, in {function}'
-        if source := linecache.getline(file, int(line)).strip():
+        source = linecache.getline(file, int(line)).strip()
+        if source:
             entry += f"\n    {source}"
         entries.append(entry)
     return "\n".join(reversed(entries))
@@ -110,8 +113,10 @@ class _Errors:
         unpack: Callable[[Parcel], Any],
         log_file: Callable[[int], str | None],
     ) -> None:
-        self._reports, self._hostnames = reports, hostnames
-        self._unpack, self._log_file = unpack, log_file
+        self._reports = reports
+        self._hostnames = hostnames
+        self._unpack = unpack
+        self._log_file = log_file
 
     def build(self, cause: Cause, timeout: float) -> BaseException:
         match cause:
@@ -132,12 +137,14 @@ class _Errors:
         return f"rank {rank} on {self._hostnames[rank]}"
 
     def _about(self, rank: int, text: str) -> tuple[str, int, str]:
-        if path := self._log_file(rank):
+        path = self._log_file(rank)
+        if path:
             text += f"\n\nIts whole output is in {path}"
         return text, rank, self._hostnames[rank]
 
     def _raised(self, cause: Raised) -> BaseException:
-        cause, raised = self._reports.raised[cause.rank], self._reports.raised.values()
+        cause = self._reports.raised[cause.rank]
+        raised = self._reports.raised.values()
         same = sorted(o.rank for o in raised if o.traceback == cause.traceback)
         cause = next(o for o in raised if o.rank == same[0])
         who = self._who(cause.rank)
@@ -158,9 +165,12 @@ class _Errors:
         )
         error: BaseException = WorkerError(*self._about(cause.rank, text))
         with suppress(Exception):  # its class may be missing here, or refuse to load
-            rebuilt = self._unpack(cause.error) if cause.error else None
+            rebuilt = None
+            if cause.error:
+                rebuilt = self._unpack(cause.error)
             if isinstance(rebuilt, BaseException):
-                rebuilt.__cause__, error = error, rebuilt
+                rebuilt.__cause__ = error
+                error = rebuilt
         return error
 
     def _quit(self, cause: Quit) -> BaseException:
@@ -174,7 +184,10 @@ class _Errors:
             f"{self._who(cause.rank)} called sys.exit({cause.code!r}) while other ranks went on. "
             "Exit on every rank, or raise an exception."
         )
-        code = 1 if isinstance(cause.code, str) else cause.code or 0
+        if isinstance(cause.code, str):
+            code = 1
+        else:
+            code = cause.code or 0
         return WorkerDiedError(*self._about(cause.rank, text), code)
 
     def _died(self, cause: Exited) -> WorkerDiedError:
@@ -183,7 +196,8 @@ class _Errors:
         text += " while starting." if starting else "."
         if cause.code == -signal.SIGKILL:
             text += f" {_OUT_OF_MEMORY}"
-        if stack := _format_stack(self._reports.stacks.get(cause.rank)):
+        stack = _format_stack(self._reports.stacks.get(cause.rank))
+        if stack:
             text += f" It was at:\n\n{stack}"
         elif cause.stderr and starting:
             text += f" Its stderr:\n{cause.stderr}"
@@ -209,18 +223,24 @@ def stacks(reports: Reports) -> str:
 
 
 def _where(reports: Reports, rank: int) -> str:
-    if ending := reports.awaited_gpu.get(rank):
+    ending = reports.awaited_gpu.get(rank)
+    if ending:
         return f"  had {ending.value}, with work still queued on its GPU"
-    if stack := _format_stack(reports.stacks.get(rank)):
+    stack = _format_stack(reports.stacks.get(rank))
+    if stack:
         return stack
     match reports.outcomes.get(rank):
         case Raised(traceback=text):
             return textwrap.indent(text, "  ")
         case Returned(yielded=yielded):
-            return "  had yielded" if yielded else "  had returned"
+            if yielded:
+                return "  had yielded"
+            return "  had returned"
         case Quit():
             return "  had exited"
-    return "  was starting" if rank in reports.starting else "  gave no stack"
+    if rank in reports.starting:
+        return "  was starting"
+    return "  gave no stack"
 
 
 def why_ended(reports: Reports, error: BaseException) -> str:

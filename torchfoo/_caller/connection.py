@@ -50,17 +50,24 @@ class AgentConnection:
     """
 
     def __init__(self, host: Host, env: dict[str, str], key: object) -> None:
-        self.host, self.key = host, key
+        self.host = host
+        self.key = key
         self.state = State.CONNECTING
         self.reused = self._said_why = False
         self._banner = b""  # what came before the agent's greeting
         self._stderr = b""
-        self._clock, self._heard, self._asked_slurm = Clock(), 0.0, 0.0
+        self._clock = Clock()
+        self._heard = 0.0
+        self._asked_slurm = 0.0
         self._heartbeat: subprocess.Popen[bytes] | None = None
         ours, theirs = socket.socketpair()
         local = host.is_local
         # Between hosts, each direction has a socket of its own.
-        ours_out, theirs_in = (ours, theirs) if local else socket.socketpair()
+        if local:
+            ours_out = ours
+            theirs_in = theirs
+        else:
+            ours_out, theirs_in = socket.socketpair()
         with ours, theirs, ours_out, theirs_in:
             try:
                 # In its own session, so that Ctrl-C reaches the caller alone.
@@ -76,7 +83,10 @@ class AgentConnection:
                 raise LaunchError(f"can't start an agent on {host.name}: {error}") from None
             with suppress(ConnectionError):
                 ours_out.sendall(json.dumps(env).encode() + b"\n")
-            write_fd = ours.fileno() if local else self._start_heartbeat(ours_out)
+            if local:
+                write_fd = ours.fileno()
+            else:
+                write_fd = self._start_heartbeat(ours_out)
             self.channel = Channel(ours.detach(), write_fd, local=local)
         assert self.process.stderr
         self._stderr_fds = [self.process.stderr.fileno()]
@@ -96,12 +106,16 @@ class AgentConnection:
         return sink
 
     def readers(self) -> list[int]:
-        return [] if self.state is State.GONE else [self.channel.read_fd, *self._stderr_fds]
+        if self.state is State.GONE:
+            return []
+        return [self.channel.read_fd, *self._stderr_fds]
 
     def prepare(self, preload: tuple[str, ...] | None, env: dict[str, str]) -> None:
-        self._request, self._heard = Prepare(preload, env, SILENCE, IDLE), self._clock.now()
+        self._request = Prepare(preload, env, SILENCE, IDLE)
+        self._heard = self._clock.now()
         if self.state is State.DONE:
-            self.state, self.reused = State.PREPARING, True
+            self.state = State.PREPARING
+            self.reused = True
             self.channel.send(self._request)
 
     def exchange(self, ready: set[int]) -> list[Any]:
@@ -123,7 +137,9 @@ class AgentConnection:
             expected = self.state is State.DONE
             self.close(patience=1)
             problem = str(error) or f"it ended ({describe_exit(self.process.returncode)})"
-            return [] if expected else [Gone(self._quote(problem))]
+            if expected:
+                return []
+            return [Gone(self._quote(problem))]
         for message in received:
             if isinstance(message, Hello):
                 self.state = State.ENGAGED
@@ -136,7 +152,10 @@ class AgentConnection:
         if self.host.is_local or self.state is State.DONE:
             return []
         importing = self.state is not State.ENGAGED and PYTHON_MARK in self._banner
-        limit = _IMPORT_TIME if importing and not self.reused else SILENCE
+        if importing and not self.reused:
+            limit = _IMPORT_TIME
+        else:
+            limit = SILENCE
         now = self._clock.now()
         # A node's prolog holds up its first step, and nothing shows that. srun ends if it is down.
         if self.host.via is Route.SLURM and PYTHON_MARK not in self._banner:
@@ -188,7 +207,9 @@ class AgentConnection:
         return self._stderr.decode(errors="replace").strip()
 
     def _quote(self, problem: str) -> str:
-        return f"{problem}. Its stderr:\n{self.stderr}" if self.stderr else problem
+        if self.stderr:
+            return f"{problem}. Its stderr:\n{self.stderr}"
+        return problem
 
     def close(self, patience: float) -> None:
         """End the stream, and with it the agent and its ranks. Wait for that, then insist."""

@@ -44,8 +44,12 @@ class Feed:
         self.seed = seed  # for the items' random numbers
         self.failure: BaseException | None = None  # why there will be no more answers
         self.unanswered: dict[int, int] = {}  # by rank: the item at which it died or was stopped
-        self._most, self._ranks_by_host, self._ranks = most, ranks_by_host, sum(ranks_by_host)
-        self._packer, self._known, self._rebuild_error = packer, packer.definitions, rebuild_error
+        self._most = most
+        self._ranks_by_host = ranks_by_host
+        self._ranks = sum(ranks_by_host)
+        self._packer = packer
+        self._known = packer.definitions
+        self._rebuild_error = rebuild_error
         self._read = self._answered = self.taken = 0
         self._has_read_all = False
         self._largest = 1.0  # in bytes, of the recent items and results
@@ -101,10 +105,14 @@ class Feed:
         """What to send to each host. With several, each gets only what it can soon finish."""
         hosts = enumerate(self._ranks_by_host)
         for host, ranks in sorted(hosts, key=lambda each: self._at_host[each[0]] / each[1]):
-            times, now = self._answered_at[host], time.monotonic()
+            times = self._answered_at[host]
+            now = time.monotonic()
             while times and times[0] < now - _RECENT:
                 times.popleft()
-            most = math.inf if ranks == self._ranks else 2 * ranks + len(times)
+            if ranks == self._ranks:
+                most = math.inf
+            else:
+                most = 2 * ranks + len(times)
             count = int(max(min(len(self._unsent), most - self._at_host[host]), 0))
             # An agent holds items back while too many large results haven't been taken.
             may_hold_back = self._told_taken[host] < min(self.taken, self._last_large + 1)
@@ -142,6 +150,7 @@ class Feed:
 
     def take_failure(self) -> BaseException:
         """To raise it. Its traceback then holds this, which must no longer hold it."""
-        failure, self.failure = self.failure, None
+        failure = self.failure
+        self.failure = None
         assert failure
         return failure

@@ -12,10 +12,12 @@ import sys
 
 def main(header: struct.Struct, beat: bytes, interval: float) -> None:
     """Pass whole frames on, so that a beat never lands inside one."""
-    pending, started = bytearray(), False
+    pending = bytearray()
+    started = False
     while True:
         if select.select([0], [], [], interval)[0]:
-            if not (data := os.read(0, 1 << 20)):
+            data = os.read(0, 1 << 20)
+            if not data:
                 return  # the caller is gone, or done
             pending += data
         elif started:  # the caller's first frame shows that the agent is reading

@@ -61,7 +61,9 @@ class Host(NamedTuple):
 
     def variables(self, options: Options) -> dict[str, str]:
         """What ranks on this host get: the caller's variables as they are now, and `env`."""
-        callers = environment.unpatched() if is_env_taken(options.env) else os.environ
+        callers = dict(os.environ)
+        if is_env_taken(options.env):  # another thread's call has put its own `env` there
+            callers = environment.unpatched()
         if not self.is_local:
             return _with_hash_seed(environment.for_other_hosts(callers) | options.env)
         # If a launcher started the caller, its store isn't these ranks'.
@@ -90,8 +92,13 @@ def choose_hosts(options: Options, world_size: int | None) -> list[Host]:
             "kind of node, or pass hostnames or a world_size to use the first part alone"
         )
     if options.launcher in ("ssh", "slurm"):
-        names = options.hostnames or (nodes[:1] if options.devices else nodes)
-        if options.launcher == "slurm" and (outside := set(names) - set(nodes)):
+        if options.devices:  # those are one machine's
+            nodes_used = nodes[:1]
+        else:
+            nodes_used = nodes
+        names = options.hostnames or nodes_used
+        outside = set(names) - set(nodes)
+        if options.launcher == "slurm" and outside:
             raise ValueError(f"hostnames has {min(outside)!r}, which is not in the allocation")
         return [_host(name, Route(options.launcher), options) for name in names]
     if options.launcher == "auto" and options.hostnames:
@@ -105,8 +112,12 @@ def choose_hosts(options: Options, world_size: int | None) -> list[Host]:
 
 def _way_to(name: str, nodes: list[str]) -> Route:
     if name in nodes:
-        return Route.LOCAL if _is_own_node(name) else Route.SLURM
-    return Route.LOCAL if network.is_this_machine(name) else Route.SSH
+        if _is_own_node(name):
+            return Route.LOCAL
+        return Route.SLURM
+    if network.is_this_machine(name):
+        return Route.LOCAL
+    return Route.SSH
 
 
 def _gpus_on(node: str) -> int:
@@ -144,14 +155,19 @@ def _choose_nodes(nodes: list[str], options: Options, world_size: int | None) ->
 
 def _host(name: str, via: Route, options: Options) -> Host:
     python = options.python or sys.executable
-    python = f"./{python}" if python.startswith("-") else python  # a path, never an option
-    command = [python, "-c", _BOOTSTRAP, "local" if via is Route.LOCAL else "remote"]
+    if python.startswith("-"):  # a path, never an option
+        python = f"./{python}"
+    place = "local" if via is Route.LOCAL else "remote"
+    command = [python, "-c", _BOOTSTRAP, place]
     if via is Route.SSH:  # ssh gives its command to a shell
         command = [*options.ssh_command, name, f"exec {shlex.join(command)}"]
     elif (
         via is Route.SLURM
     ):  # `--whole` leaves out GPUs, and the job's own request may not fit a node
-        gpus = [f"--gpus={_gpus_on(name)}"] if _gpus_on(name) else []
+        if _gpus_on(name):
+            gpus = [f"--gpus={_gpus_on(name)}"]
+        else:
+            gpus = []
         command = [*_SRUN.split(), *gpus, f"--nodelist={name}", "--", *command]
     return Host(name, tuple(command), via, python == sys.executable)
 

@@ -129,13 +129,16 @@ def stream(world: World, call: Call, mode: CallMode) -> Generator[Any, Any, Any]
     try:
         while isinstance(step, Paused):
             try:
-                action, value = Action.SEND, (yield step.values[0])
+                action = Action.SEND
+                value = yield step.values[0]
             except GeneratorExit:
                 if world.ended:
                     raise
-                action, value = Action.CLOSE, None
+                action = Action.CLOSE
+                value = None
             except BaseException as error:
-                action, value = Action.THROW, error
+                action = Action.THROW
+                value = error
             world.check_open()
             step = world.resume(mode, action, value)
     finally:

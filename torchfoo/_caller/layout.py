@@ -48,7 +48,10 @@ class Layout:
 
     def meeting_request(self) -> Listen:
         # If a launcher started the caller, the variables name that launcher's store.
-        env = {} if identity.detect(os.environ) else dict(os.environ)
+        if identity.detect(os.environ):
+            env = {}
+        else:
+            env = dict(os.environ)
         options = self.options
         address, port = network.requested(
             options.master_addr, options.master_port, env | options.env
@@ -75,14 +78,18 @@ class Layout:
         return [host.name for host, count in pairs for _ in range(count)]
 
     def gpus_by_host(self, hellos: list[Hello]) -> list[int]:
-        return [0 if self.options.on_cpu else hello.gpus for hello in hellos]
+        if self.options.on_cpu:
+            return [0] * len(hellos)
+        return [hello.gpus for hello in hellos]
 
 
 def make_starts(layout: Layout, agents: Agents, restarts: int) -> list[Start]:
-    options, hellos = layout.options, agents.greet()
+    options = layout.options
+    hellos = agents.greet()
     gpus = layout.gpus_by_host(hellos)
     plan = _plan(layout, gpus)
-    world_size, on_gpus = sum(plan.workers), plan.devices is not None
+    world_size = sum(plan.workers)
+    on_gpus = plan.devices is not None
     if restarts == 0:
         for text in {hello.warning for hello in hellos if hello.warning}:
             warn(text)
@@ -90,17 +97,22 @@ def make_starts(layout: Layout, agents: Agents, restarts: int) -> list[Start]:
             warn(placement.too_few_gpus(world_size))
 
     command = options.command
-    commands_variables = command.variables if command else {}
+    if command:
+        commands_variables = command.variables
+    else:
+        commands_variables = {}
     streams = terminals(apart=command is not None and command.hides_a_stream)
     # The command has imported torch already, and so has the agent. A third time would make it
     # slower than torchrun. But a lone rank is spawned, so that numpy gets all its threads.
     forks_script = command is not None and command.forks and world_size > 1
-    torchrun, meeting = None, None
+    torchrun = None
+    meeting = None
     if options.launcher == "torchrun":
         torchrun = _torchrun_options(options, layout.meeting_request())
     else:
         meeting = layout.meeting_point(agents, hellos)
-    timeout, starts = options.timeout or process_group.default_timeout(plan.backend), []
+    timeout = options.timeout or process_group.default_timeout(plan.backend)
+    starts = []
     for index, (host, hello) in enumerate(
         zip(layout.hosts, hellos, strict=True), layout.hosts_before
     ):
@@ -114,9 +126,11 @@ def make_starts(layout: Layout, agents: Agents, restarts: int) -> list[Start]:
             env[environment.AGENT_STORE] = "True"  # as under torchrun
         visible = _claim_gpus(agents, host, gpus[index] if on_gpus else 0, count, options)
         shares = max(count, gpus[index])  # other calls may come for the other GPUs
-        if threads := cpu_cores.per_rank(hello.cores, shares, env, host.is_local):
+        threads = cpu_cores.per_rank(hello.cores, shares, env, host.is_local)
+        if threads:
             env["OMP_NUM_THREADS"] = str(threads)
-        first, path = sum(plan.workers[:index]), host.search_path()
+        first = sum(plan.workers[:index])
+        path = host.search_path()
         places = [
             environment.Place(first + n, world_size, n, count, index, len(gpus))
             for n in range(count)
@@ -174,13 +188,16 @@ def _claim_gpus(
     agents: Agents, host: Host, gpus: int, ranks: int, options: Options
 ) -> list[int] | None:
     """What a host's ranks are to see. Theirs come first, since libraries use `cuda:LOCAL_RANK`."""
-    env, name = host.variables(options), None if host.is_local else host.name
+    env = host.variables(options)
+    name = None if host.is_local else host.name
     if options.devices is not None:
         devices.claim(agents, options.devices, ranks, env, name)
         return list(dict.fromkeys(options.devices))
     taken = devices.claim(agents, range(gpus), ranks, env, name)
     order = list(dict.fromkeys([*taken, *range(gpus)]))
-    return None if order == sorted(order) else order
+    if order == sorted(order):
+        return None
+    return order
 
 
 def _own_gpu(options: Options, local_rank: int) -> int | None:

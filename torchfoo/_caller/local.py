@@ -3,7 +3,7 @@
 import os
 import socket
 import threading
-from contextlib import nullcontext
+from contextlib import ExitStack
 from typing import Any
 
 from torchfoo._caller.interface import Paused, Step, Success, World
@@ -25,7 +25,8 @@ class LocalWorld(World):
     """Calls the function in the thread that submits it. Nothing is copied."""
 
     def __init__(self, env: dict[str, str], shown: bool = True, gpus: int = 0) -> None:
-        self._env, self._shown = env, shown
+        self._env = env
+        self._shown = shown
         if env:
             _with_env[self] = threading.get_ident(), env
         self._other_gpu: int | None = None  # if other calls use the one that is selected
@@ -45,8 +46,13 @@ class LocalWorld(World):
         return self._step(invocation.take_paused(mode), action, value)
 
     def _step(self, running: invocation.Invocation, action: Action, value: Any) -> Step:
-        output = nullcontext() if self._shown else silence.hidden()
-        gpu = nullcontext() if self._other_gpu is None else devices.selecting(self._other_gpu)
-        with environment.patched(self._env), output, gpu:
+        with ExitStack() as surroundings:
+            surroundings.enter_context(environment.patched(self._env))
+            if not self._shown:
+                surroundings.enter_context(silence.hidden())
+            if self._other_gpu is not None:
+                surroundings.enter_context(devices.selecting(self._other_gpu))
             yielded, value = running.step(action, value)
-        return (Paused if yielded else Success)([value], [socket.gethostname()])
+        if yielded:
+            return Paused([value], [socket.gethostname()])
+        return Success([value], [socket.gethostname()])

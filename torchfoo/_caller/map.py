@@ -27,7 +27,8 @@ class _Batches:
     """Gives the items singly, or in lists. What their source raises is held back."""
 
     def __init__(self, items: Iterator[Any], size: int | None) -> None:
-        self._items, self.size = items, size
+        self._items = items
+        self.size = size
         self._error: Exception | None = None
         self.lengths = deque[int]()  # of the lists whose results have yet to be given
 
@@ -53,7 +54,9 @@ class _Batches:
 
     def name(self, number: int, length: int) -> str:
         first = number * (self.size or 1)
-        return f"item {first}" if length == 1 else f"items {first} to {first + length - 1}"
+        if length == 1:
+            return f"item {first}"
+        return f"items {first} to {first + length - 1}"
 
 
 def results_of(
@@ -101,7 +104,9 @@ def results_of(
 def _check_length(value: Any, length: int, name: str) -> None:
     is_array = isinstance(value, torch.Tensor | numpy.ndarray) and value.ndim > 0
     is_sequence = isinstance(value, Sequence) and not isinstance(value, str | bytes)
-    count = len(value) if is_array or is_sequence else None
+    count = None
+    if is_array or is_sequence:
+        count = len(value)
     if count != length:
         raise ValueError(
             "with batch_size, func must return a sequence, tensor or array with one entry for each "
@@ -114,7 +119,9 @@ def _as_they_come(
     world: ThreadSafeWorld, ranks: SupervisedWorld, call: Call, batches: _Batches, most: int
 ) -> Generator[ItemResult, None, None]:
     """The ranks work on while the user has a result. Items are read between turns."""
-    mode, items, fed_at = new_mode(streams=True, maps=True), iter(batches), 0.0
+    mode = new_mode(streams=True, maps=True)
+    items = iter(batches)
+    fed_at = 0.0
     try:
         seed = values_of(world.run_call(call, mode))[0]
         feed = ranks.new_feed(mode, most, seed)

@@ -16,7 +16,8 @@ from torchfoo._protocol.messages import Output, RankSetup, Record
 
 _Decoder = codecs.getincrementaldecoder("utf-8")
 _LOG_FORMAT = logging.Formatter("%(asctime)s %(levelname)s %(name)s: %(message)s")
-_HOLD_SECONDS, _HOLD_SIZE = 1.0, 1 << 23
+_HOLD_SECONDS = 1.0
+_HOLD_SIZE = 1 << 23
 _UP = re.compile(r"\x1b\[\d*A")
 _ERASE_ROWS = re.compile(r"\r\x1b\[2K(\x1b\[1A\x1b\[2K)*")  # how rich starts each frame
 _MOVES = re.compile(r"\x1b\[[\d;?]*[A-Za-ln-z]")  # every escape but colour
@@ -35,7 +36,8 @@ def terminals(apart: bool) -> dict[str, tuple[int, int] | None]:
             del found["stderr"]
     for name in found:
         with suppress(AttributeError, OSError, ValueError):
-            if (stream := getattr(sys, name)).isatty():
+            stream = getattr(sys, name)
+            if stream.isatty():
                 columns, rows = os.get_terminal_size(stream.fileno())
                 found[name] = rows, columns
     return found
@@ -71,10 +73,13 @@ class OutputRelay:
             self.keep(rank, b"")
 
     def log_file(self, rank: int) -> str | None:
-        return os.path.join(self._folder, f"rank{rank}.log") if self._folder else None
+        if self._folder:
+            return os.path.join(self._folder, f"rank{rank}.log")
+        return None
 
     def keep(self, rank: int, data: bytes | str) -> None:
-        if path := self.log_file(rank):
+        path = self.log_file(rank)
+        if path:
             with open(path, "ab") as file:
                 file.write(data.encode(errors="replace") if isinstance(data, str) else data)
 
@@ -95,8 +100,10 @@ class OutputRelay:
         text = decoder.decode(data, last)
         if rank == 0:
             self._screens[stream].write_first(text)
-        elif text := lines.feed(text, last):
-            self._screens[stream].write_other(text)
+        else:
+            whole_lines = lines.feed(text, last)
+            if whole_lines:
+                self._screens[stream].write_other(whole_lines)
 
     def record(self, message: Record) -> None:
         record = log_records.rebuild(message)
@@ -142,7 +149,8 @@ class Screen:
         self._passes_bytes = passes_bytes
         self._open = ""  # rank 0's unfinished line
         self._held: list[str] = []
-        self._held_size, self._held_at = 0, 0.0
+        self._held_size = 0
+        self._held_at = 0.0
 
     def _write(self, text: str) -> None:
         stream = getattr(sys, self._name)
@@ -159,17 +167,25 @@ class Screen:
         stream.flush()
 
     def _take_held(self) -> str:
-        text, self._held, self._held_size = "".join(self._held), [], 0
+        text = "".join(self._held)
+        self._held = []
+        self._held_size = 0
         return text
 
     def write_first(self, text: str) -> None:
         """Rank 0's text. Held lines go after its last newline, or where rich erases a frame."""
-        erased = _ERASE_ROWS.search(text) if self._held else None
+        erased = None
+        if self._held:
+            erased = _ERASE_ROWS.search(text)
         gap = erased.end() if erased else text.rfind("\n") + 1
-        self._write(text[:gap] + (self._take_held() if gap else "") + text[gap:])
+        held = self._take_held() if gap else ""
+        self._write(text[:gap] + held + text[gap:])
         line = (self._open + text).rpartition("\n")[2]
         frame = line.rstrip("\r").rfind("\r")
-        self._open = line[max(frame, 0) :][-4096:] if _MOVES.sub("", line) else ""
+        if _MOVES.sub("", line):
+            self._open = line[max(frame, 0) :][-4096:]
+        else:
+            self._open = ""
 
     def write_other(self, lines: str) -> None:
         """Other ranks' whole lines. They are held while rank 0 is in the middle of one."""
@@ -191,7 +207,9 @@ class Screen:
             return ""
         stream = getattr(sys, self._name)
         terminal = hasattr(stream, "isatty") and stream.isatty()
-        return "\r\x1b[J" if terminal else f"\r{' ' * len(self._open)}\r"
+        if terminal:
+            return "\r\x1b[J"
+        return f"\r{' ' * len(self._open)}\r"
 
     def _restore(self) -> str:
         """What puts it back. Nested bars, which move the cursor, come back by themselves."""
@@ -220,7 +238,8 @@ class Lines:
     """Cuts a rank's text into prefixed lines. Of a progress bar, only the last state is kept."""
 
     def __init__(self, rank: int) -> None:
-        self._prefix, self._partial = f"[rank {rank}] ", ""
+        self._prefix = f"[rank {rank}] "
+        self._partial = ""
 
     def feed(self, text: str, last: bool = False) -> str:
         *lines, self._partial = (self._partial + text).split("\n")

@@ -52,9 +52,11 @@ def in_rounds(
     mode = new_mode(streams=True, gather=True)
     try:
         step = world.run_call(Call(_work, (call.func, *call.args), call.kwargs), mode)
-        size, each = len(values_of(step)), 2
+        size = len(values_of(step))
+        each = 2
         seed = values_of(step)[0]
-        items = map(_copy, items) if size > 1 else items
+        if size > 1:
+            items = map(_copy, items)
         first = 0  # the index of the round's first item
         batch: list[Any] = []
         while True:
@@ -62,7 +64,9 @@ def in_rounds(
             batch += itertools.islice(items, max(wanted - len(batch), 0))
             if not batch:
                 break
-            key = f"map/{next(_round_numbers)}" if size > 1 else None
+            key = None
+            if size > 1:
+                key = f"map/{next(_round_numbers)}"
             step = world.resume(mode, Action.SEND, _Round(batch, first, key, seed))
             shares: list[_Share] = values_of(step)
             if any(share.items != len(batch) for share in shares):
@@ -149,9 +153,18 @@ def _claim(count: int, key: str | None, has_room: Callable[[], bool]) -> Iterato
         yield from range(count)
         return
     info = process_group.group_info()
-    store = info.store if info else pytorch.store_of(dist.group.WORLD)
-    size = len(info.roster.locations) if info else dist.get_world_size()
-    while has_room() and (index := store.add(key, 1) - 1) < count:
+    if info:
+        store = info.store
+    else:
+        store = pytorch.store_of(dist.group.WORLD)
+    if info:
+        size = len(info.roster.locations)
+    else:
+        size = dist.get_world_size()
+    while has_room():
+        index = store.add(key, 1) - 1
+        if index >= count:
+            break
         yield index
     if store.add(f"{key}/done", 1) == size:
         store.delete_key(key)
@@ -159,5 +172,8 @@ def _claim(count: int, key: str | None, has_room: Callable[[], bool]) -> Iterato
 
 
 def _size(value: Any) -> int:
-    sizes = ((getattr(leaf, "nbytes", None), leaf) for leaf in containers.leaves(value).values())
-    return sum(size if isinstance(size, int) else sys.getsizeof(leaf) for size, leaf in sizes)
+    total = 0
+    for leaf in containers.leaves(value).values():
+        size = getattr(leaf, "nbytes", None)  # of a tensor or an array
+        total += size if isinstance(size, int) else sys.getsizeof(leaf)
+    return total

@@ -40,7 +40,9 @@ class Services:
         before_callback: Callable[[], None],
     ) -> None:
         self._before_callback = before_callback
-        self._packer, self._signals, self._send = packer, signals, send
+        self._packer = packer
+        self._signals = signals
+        self._send = send
         self.prompts = PromptQueue()
         self._passed_over: set[str] = set()
 
@@ -53,7 +55,8 @@ class Services:
             self._reply(host, number, self._answer, request.question)
 
     def serve_prompt(self) -> None:
-        if turn := self.prompts.next():
+        turn = self.prompts.next()
+        if turn:
             self._reply(turn.host, turn.number, read_line, turn.prompt)
 
     def _reply(self, host: int, number: int, answer: Callable[[Any], Any], question: Any) -> None:
@@ -77,7 +80,8 @@ class Services:
                 getattr(sys.modules["IPython.display"], function)(*args, **kwargs)
             case Compare(operands):
                 with suppress(Exception):
-                    if explain := libraries.pytest_explainer():
+                    explain = libraries.pytest_explainer()
+                    if explain:
                         return explain(*self._packer.unpack(operands))
         return None
 
@@ -123,7 +127,8 @@ class PromptQueue:
 
     def resumed(self, message: Resumed) -> None:
         if message.rank == self._owner:
-            self._owned_until = time.monotonic() + (_STEP_TIME if message.stepping else 0)
+            seconds = _STEP_TIME if message.stepping else 0
+            self._owned_until = time.monotonic() + seconds
 
     def next(self) -> Turn | None:
         if self._waiting and time.monotonic() >= self._owned_until:
@@ -153,6 +158,8 @@ def read_line(prompt: Prompt) -> str | None:
     try:
         return input(question) + "\n"
     except EOFError:
-        return "" if sys.stdin.isatty() else None
+        if sys.stdin.isatty():
+            return ""
+        return None
     except (OSError, RuntimeError, ValueError):  # pytest's capture, a kernel without stdin
         return None

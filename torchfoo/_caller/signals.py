@@ -20,7 +20,8 @@ _Action = ctypes.c_size_t * 32  # room for a `struct sigaction`, which starts wi
 
 
 def _action_of(number: int) -> Any:
-    _sigaction(number, None, action := _Action())
+    action = _Action()
+    _sigaction(number, None, action)
     return action
 
 
@@ -51,7 +52,8 @@ class Signals:
             for number in (signal.SIGINT, signal.SIGTERM, *USER_SIGNALS):
                 previous = cpython.get_signal_handler(number)
                 if previous not in (None, cpython.IGNORE):
-                    self._previous[number], self._actions[number] = previous, _action_of(number)
+                    self._previous[number] = previous
+                    self._actions[number] = _action_of(number)
                     cpython.set_signal_handler(number, self._handle)
         self._depth += 1
 
@@ -64,7 +66,8 @@ class Signals:
             _sigaction(number, self._actions[number], None)
         self._previous.clear()
         self.pending.clear()
-        terminated, self.terminated = self.terminated, False
+        terminated = self.terminated
+        self.terminated = False
         interrupt = self.take_interrupt()
         if terminated:
             signal.raise_signal(signal.SIGTERM)
@@ -82,7 +85,8 @@ class Signals:
             self.pending.append(signal.SIGINT)
 
     def take_interrupt(self) -> BaseException | None:
-        interrupt, self.interrupt = self.interrupt, None
+        interrupt = self.interrupt
+        self.interrupt = None
         return interrupt
 
     def interruptible(self, step: Callable[..., T], *args: Any) -> T:
@@ -103,7 +107,8 @@ class Signals:
             except BaseException as error:
                 if number in USER_SIGNALS:  # the ranks get it ahead of the interrupt
                     self.pending.append(number)
-                self.interrupt, number = error.with_traceback(None), signal.SIGINT
+                self.interrupt = error.with_traceback(None)
+                number = signal.SIGINT
         elif number == signal.SIGINT:
             self.interrupt = KeyboardInterrupt()
         elif self._actions[number][0]:  # a handler in C, which runs only while it is installed

@@ -101,9 +101,13 @@ class CallStates:
 
     def edits_for_ranks(self, mode: CallMode, packer: CallPacker) -> Parcel | None:
         originals = self._originals.get(mode.number)
-        return originals.edits_for_ranks(packer.pickler_for_edits) if originals else None
+        if originals:
+            return originals.edits_for_ranks(packer.pickler_for_edits)
+        return None
 
     def restart(self, mode: CallMode) -> tuple[int, ...]:
         """Returns the numbers of the objects that have had the earlier ranks' state."""
         originals = self._originals.get(mode.number)
-        return originals.restart() if originals else ()
+        if originals:
+            return originals.restart()
+        return ()

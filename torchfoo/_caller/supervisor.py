@@ -106,7 +106,10 @@ class Supervisor:
             reports = Reports(len(self.ranks.hostnames), now, first=True)
         self._steps_begun += 1
         number = command.mode.number
-        action = command.action if isinstance(command, messages.Resume) else Action.SEND
+        if isinstance(command, messages.Resume):
+            action = command.action
+        else:
+            action = Action.SEND
         self.step = RunningStep(self.ranks, reports, self._clock, number, action, may_recall)
         if feed:
             self.map = MapTurn(feed, self.ranks.agents, self._clock)

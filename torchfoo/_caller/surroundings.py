@@ -26,7 +26,10 @@ class SurroundingsTracker:
         threads = torch.get_num_threads()
         if summary == self._summary and threads == self._threads:
             return []
-        new_threads = None if threads == self._threads else threads
+        if threads == self._threads:
+            new_threads = None
+        else:
+            new_threads = threads
         self._summary = summary
         self._threads = threads
         messages = []

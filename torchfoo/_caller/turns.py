@@ -32,11 +32,15 @@ class ThreadSafeWorld(World):
 
     def _turn_unless_held(self) -> AbstractContextManager[None]:
         """Packing a call is a use of its tensors too."""
-        return nullcontext() if self._holder == threading.get_ident() else self.turn()
+        if self._holder == threading.get_ident():
+            return nullcontext()
+        return self.turn()
 
     @property
     def ended(self) -> str | None:  # type: ignore[override]
-        return self.inner.ended or ("they were closed" if self._closed else None)
+        if self._closed:
+            return self.inner.ended or "they were closed"
+        return self.inner.ended
 
     @contextmanager
     def turn(self) -> Iterator[None]:

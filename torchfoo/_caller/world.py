@@ -145,7 +145,9 @@ class SupervisedWorld(World):
     def has_ended(self) -> bool:
         if self.ended:
             return True
-        death = self._supervisor.notice_death() if self._supervisor else None
+        death = None
+        if self._supervisor:
+            death = self._supervisor.notice_death()
         if not (self._supervisor and death):
             return False
         if not self._supervisor.map:  # or else that map has yet to give its results, and raise
@@ -263,7 +265,10 @@ class SupervisedWorld(World):
         cause = self._cause(supervisor)
         timeout = ranks.first.timeout
         step = conclude(reports, cause, ranks.hostnames, unpack, timeout, self._output.log_file)
-        error = step.error if cause and isinstance(step, Failure) else None
+        if cause and isinstance(step, Failure):
+            error = step.error
+        else:
+            error = None
         debug("the step ends with %s", repr(error)[:200] if error else type(step).__name__)
 
         # A generator that is paused in rank 0 gives its state only as it is closed.
@@ -309,7 +314,9 @@ class SupervisedWorld(World):
         has_state = first is not None and first.effects.changes is not None
         if expects_state and not (is_paused or has_state):
             has_begun = not reports.starting
-            return [NOT_UPDATED] if has_begun else []
+            if has_begun:
+                return [NOT_UPDATED]
+            return []
         backend = supervisor.ranks.first.backend
         may_use_nccl = backend == "none" or devices.uses_nccl(backend)
         weights_live_on = self._reusable or expects_state
@@ -381,7 +388,9 @@ class SupervisedWorld(World):
 
     def _pause_map(self, closing: CallMode | None = None) -> Failure | None:
         """Bring the ranks back to idle, if they work on a map. A failure ends that map too."""
-        turn = self._supervisor.map if self._supervisor else None
+        turn = None
+        if self._supervisor:
+            turn = self._supervisor.map
         if turn is None:
             return None
         turn.pause(is_closing=closing == turn.feed.mode)
@@ -398,11 +407,17 @@ class SupervisedWorld(World):
     ) -> None:
         """Make rank 0's changes in the caller's objects, however the step has ended."""
         outcomes = supervisor.step.reports.outcomes
-        error = step.error if isinstance(step, Failure) else None
+        if isinstance(step, Failure):
+            error = step.error
+        else:
+            error = None
         first = outcomes.get(supervisor.ranks.first.rank)
         notes = arrival.apply(is_paused=isinstance(first, Returned) and first.yielded)
         # Rank 0 speaks for all, since the callers of several hosts must act alike.
-        changes = outcomes[0].effects.changes if 0 in outcomes else None
+        if 0 in outcomes:
+            changes = outcomes[0].effects.changes
+        else:
+            changes = None
         has_shards = changes is not None and changes.has_shards
         if has_shards and isinstance(step, Success):
             notes += self._fetch_last(mode)

@@ -24,12 +24,19 @@ _BAD_INPUT = 2
 
 def _find_script(argv: list[str], is_module: bool) -> Script:
     """This also gives `sys.path` the first entry that Python would."""
-    argv = argv[1:] if argv[:1] == ["--"] else argv
+    if argv[:1] == ["--"]:
+        argv = argv[1:]
     if not argv:
         raise ValueError("give a script, or -m and a module; see --help")
-    path = None if is_module else os.path.join(os.getcwd(), argv[0])
+    if is_module:
+        path = None
+    else:
+        path = os.path.join(os.getcwd(), argv[0])
     if not getattr(sys.flags, "safe_path", sys.flags.isolated):
-        sys.path[0] = os.path.dirname(os.path.realpath(path)) if path else os.getcwd()
+        if path:
+            sys.path[0] = os.path.dirname(os.path.realpath(path))
+        else:
+            sys.path[0] = os.getcwd()
     if not (os.path.isfile(path) if path else _module_exists(argv[0])):
         raise ValueError(f"there is no {'script' if path else 'module'} {argv[0]!r} to run")
     return Script(argv, path)
@@ -43,7 +50,9 @@ def _module_exists(name: str) -> bool:
         finders = map(get_importer, (spec and spec.submodule_search_locations) or ())
         spec = next(filter(None, (each and each.find_spec(part) for each in finders)), None)
     is_package = spec and spec.submodule_search_locations is not None
-    return _module_exists(f"{name}.__main__") if is_package else spec is not None
+    if is_package:
+        return _module_exists(f"{name}.__main__")
+    return spec is not None
 
 
 def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
@@ -62,7 +71,9 @@ def _status_of(error: Exception) -> int:
     if not isinstance(error, WorkerDiedError):
         return 1
     was_killed = error.exitcode < 0
-    return 128 - error.exitcode if was_killed else error.exitcode or 1
+    if was_killed:
+        return 128 - error.exitcode
+    return error.exitcode or 1
 
 
 def main() -> NoReturn:

@@ -115,7 +115,10 @@ def _choose_hosts(given: argparse.Namespace, chosen: dict[str, Any]) -> _Hosts |
     if is_static:
         _checks.integer("--node-rank", given.node_rank or 0, 0, count - 1)
     if given.rdzv_endpoint and not given.standalone and (is_static or count > 1):
-        default_port = _STATIC_PORT if is_static else _C10D_PORT
+        if is_static:
+            default_port = _STATIC_PORT
+        else:
+            default_port = _C10D_PORT
         chosen["master_addr"], chosen["master_port"] = _endpoint(given.rdzv_endpoint, default_port)
 
     known = _known_number_of_hosts(given, count, is_static)
@@ -164,7 +167,9 @@ def _become_a_pod(
     given: argparse.Namespace, options: Options, hosts: _Hosts, settings: dict[str, str]
 ) -> None:
     """One command on each host is what a Kubeflow pod's variables say."""
-    place = int(given.node_rank or 0) if hosts.is_own_choice else None
+    place = None
+    if hosts.is_own_choice:
+        place = int(given.node_rank or 0)
     if place is None:
         assert options.master_addr and options.master_port
         seconds = _checks.seconds("join_timeout", settings.get("join_timeout", _JOIN_TIME))

@@ -80,7 +80,10 @@ class FanOutLayout(Layout):
         return Listen(self.others.address, 0, one_host, insist=False)
 
     def meeting_point(self, agents: Agents, hellos: list[Hello]) -> Listening:
-        own = None if self.others.index else agents.ask_first(self.meeting_request(), Listening)
+        if self.others.index:
+            own = None
+        else:
+            own = agents.ask_first(self.meeting_request(), Listening)
         return Listening(self.others.address, self.others.gather(own)[0].port)
 
     def hostnames(self, ranks_by_host: list[int]) -> list[str]:
@@ -146,7 +149,10 @@ class _FanOutSupervisor(Supervisor):
             self._outbox.append(message)
 
     def _fail(self, cause: Cause) -> None:
-        shared = self._for_other_hosts(cause) if isinstance(cause, Outcome) else cause
+        if isinstance(cause, Outcome):
+            shared = self._for_other_hosts(cause)
+        else:
+            shared = cause
         self._outbox.append(_Diagnosed(shared))
         self._send()
         super()._fail(cause)
@@ -160,7 +166,9 @@ class _FanOutSupervisor(Supervisor):
         """A rank's parcels refer to its own caller's classes and functions, so pack them anew."""
 
         def repacked(parcel: Parcel | None) -> Parcel | None:
-            return Parcel(freeze(self._packer.unpack(parcel))) if parcel else None
+            if parcel:
+                return Parcel(freeze(self._packer.unpack(parcel)))
+            return None
 
         changes = outcome.effects.changes  # they are for this host's objects alone
         changes = changes and messages.Changes(messages.WITH_CHANGES, changes.has_shards)
@@ -184,7 +192,9 @@ class _FanOutSupervisor(Supervisor):
     def _send(self) -> None:
         events = [*self._progress.values(), *self._outbox]
         self._others.write(_Batch(self._place(), events))
-        self._progress, self._outbox, self._sent_at = {}, [], time.monotonic()
+        self._progress = {}
+        self._outbox = []
+        self._sent_at = time.monotonic()
 
     def _place(self) -> tuple[int, int]:
         return self._restarts, self._steps_begun
@@ -239,7 +249,8 @@ class FanOutWorld(SupervisedWorld):
             with suppress(LaunchError):
                 self._hosts_that_failed(own_failure=True)
             raise
-        if failed := self._hosts_that_failed(own_failure=False):
+        failed = self._hosts_that_failed(own_failure=False)
+        if failed:
             raise LaunchError(f"can't go on without {failed[0]}, which couldn't send this call")
         return packed
 
@@ -254,7 +265,8 @@ class FanOutWorld(SupervisedWorld):
         return [process.host for process, failed in hosts if failed]
 
     def close(self) -> None:
-        others, self._others = None if self.is_inherited else self._others, None
+        others = None if self.is_inherited else self._others
+        self._others = None
         with self._signals, suppress(Interrupted):
             try:
                 super().close()

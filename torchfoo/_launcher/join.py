@@ -54,7 +54,9 @@ class LauncherWorld(World):
     """
 
     def __init__(self, options: Options, me: LauncherRank, reusable: bool) -> None:
-        self._options, self._me, self._reusable = options, me, reusable
+        self._options = options
+        self._me = me
+        self._reusable = reusable
         self._undo = ExitStack()
         self._peers: Peers | None = None
         self._failed = False
@@ -80,7 +82,8 @@ class LauncherWorld(World):
         peers = self._peers
         assert peers
         # These hold unless all ranks come to the meeting below.
-        self._failed, self.ended = True, "a call failed, and some rank didn't come back to idle"
+        self._failed = True
+        self.ended = "a call failed, and some rank didn't come back to idle"
         outcome, error = self._run(peers, running, action, sent)
         try:
             return self._conclude(peers, running, action, outcome, error)
@@ -103,16 +106,21 @@ class LauncherWorld(World):
             text = "has left these ranks. Every process must make the same calls on them."
             peers.announce(ending.leaver, text, is_stuck=True)
             return Failure(peers.blame(ending.leaver, text, is_stuck=True))
-        self._failed, self.ended = False, None
+        self._failed = False
+        self.ended = None
         reports = Reports(len(ending.outcomes), 0, first=False)
         for each in ending.outcomes:
             reports.note(each, 0, our_doing=each.rank != rank or peers.interrupter.has_interrupted)
         cause = self._cause(peers, reports, ending, running.mode.number, action)
-        is_own = cause.rank == rank if isinstance(cause, Raised) else not cause and error
+        if isinstance(cause, Raised):
+            is_own = cause.rank == rank
+        else:
+            is_own = cause is None and error is not None  # its `sys.exit(0)`
         unpack = functools.partial(returned.unpack, running=running, rank=rank)
         step = conclude(reports, error if is_own else cause, peers.hosts, unpack)
         if cause and (reports.has_knock_on or not ending.is_group_fit):
-            tell(self._remake_group(), step.error if isinstance(step, Failure) else None)
+            notes = self._remake_group()
+            tell(notes, step.error if isinstance(step, Failure) else None)
         elif self._left_running.abandoned:
             tell(self._remake_group()[:1], None)
         return step
@@ -121,13 +129,12 @@ class LauncherWorld(World):
         self, peers: Peers, running: Invocation, action: Action, sent: Any
     ) -> tuple[Outcome, BaseException | None]:
         """How the step has ended in this rank, and its exception."""
-        rank, awaits_all = (
-            self._me.rank,
-            self._left_running.expects_quiet_gpu(running.mode.number, action),
-        )
+        rank = self._me.rank
+        awaits_all = self._left_running.expects_quiet_gpu(running.mode.number, action)
         progress = Progress(rank)  # taken later
         try:
-            with peers.interrupter.allowed() if self._reusable else nullcontext():
+            interruptible = peers.interrupter.allowed() if self._reusable else nullcontext()
+            with interruptible:
                 try:
                     yielded, value = running.step(action, sent)
                 except SystemExit as error:
@@ -135,9 +142,10 @@ class LauncherWorld(World):
                         raise
                     waits.await_gpu(StepEnd.RETURNED, awaits_all)
                     return Quit(rank, progress, Effects(), 0), error
-                waits.await_gpu(
-                    StepEnd.YIELDED if yielded else StepEnd.RETURNED, awaits_all and not yielded
-                )
+                if yielded:
+                    waits.await_gpu(StepEnd.YIELDED, everything=False)
+                else:
+                    waits.await_gpu(StepEnd.RETURNED, awaits_all)
             parcel = returned.pack(value, running, rank)
             return Returned(rank, progress, Effects(), parcel, yielded), None
         except BaseException as error:
@@ -147,7 +155,8 @@ class LauncherWorld(World):
                 first = peers.announce(rank, text)
                 if first and is_knock_on(raised):
                     raise first from None
-                tell([UNSURE] * bool(returned.models_of(running) and self._uses_nccl), error)
+                if self._uses_nccl and returned.models_of(running):
+                    tell([UNSURE], error)
                 raise
             if not peers.interrupter.has_interrupted:
                 peers.announce_trouble(rank, text)
@@ -164,7 +173,9 @@ class LauncherWorld(World):
             trouble = peers.last_trouble()
             if isinstance(trouble, WorkerStuckError):
                 return trouble
-            first = reports.raised.get(trouble.rank) if trouble else None
+            first = None
+            if trouble:
+                first = reports.raised.get(trouble.rank)
             return first or reports.raised[min(reports.raised)]
         uneven = find_uneven_yield(reports.yielded, reports.world_size)
         return uneven or self._left_running.check(
@@ -173,21 +184,29 @@ class LauncherWorld(World):
 
     def _remake_group(self) -> list[str]:
         """Returns what the user must know of that."""
-        notes = [REMADE, UNSURE] if self._uses_nccl else [REMADE]
+        if self._uses_nccl:
+            notes = [REMADE, UNSURE]
+        else:
+            notes = [REMADE]
         process_group.leave_group(self._options.grace_period, abort=True)
         self._left_running.forget()
         self._join()
-        return notes if self._reusable else []
+        if self._reusable:
+            return notes
+        return []
 
     def has_ended(self) -> bool:
-        if not self.ended and self._peers and (failure := self._peers.failure()):
-            self._failed, self.ended = True, str(failure)
+        failure = self._peers.failure() if self._peers and not self.ended else None
+        if failure:
+            self._failed = True
+            self.ended = str(failure)
         return self.ended is not None
 
     def close(self) -> None:
         if self.is_inherited:
             return
-        peers, self._peers = self._peers, None
+        peers = self._peers
+        self._peers = None
         self.ended = self.ended or "they were closed"
         with self._undo:
             if peers and not self._failed:
@@ -195,8 +214,10 @@ class LauncherWorld(World):
                 self._exchange.leave()
 
     def _join(self) -> process_group.GroupInfo:
-        options, me = self._options, self._me
-        place, meeting = (me.rank, me.world_size, me.local_rank), rendezvous.find(me, options)
+        options = self._options
+        me = self._me
+        place = (me.rank, me.world_size, me.local_rank)
+        meeting = rendezvous.find(me, options)
         device = None
         if options.devices:
             gpu = options.devices[me.rank]
@@ -207,7 +228,9 @@ class LauncherWorld(World):
         return process_group.join(*place, meeting, options.backend, options.timeout, device=device)
 
     def _start(self) -> None:
-        options, me, undo = self._options, self._me, self._undo
+        options = self._options
+        me = self._me
+        undo = self._undo
         undo.enter_context(environment.patched(options.env))
         with _imports.paused_gc():  # imported later, it keeps the group's threads alive for good
             importlib.import_module(pytorch.DYNAMO)
@@ -221,7 +244,8 @@ class LauncherWorld(World):
         undo.enter_context(pytorch.default_timeout(options.timeout))
         # A launcher may have pinned this rank to its share of the cores.
         cores = min(cpu_cores.usable_cores() * group.local_size, os.cpu_count() or 1)
-        if threads := cpu_cores.per_rank(cores, group.local_size, os.environ, own_host=True):
+        threads = cpu_cores.per_rank(cores, group.local_size, os.environ, own_host=True)
+        if threads:
             undo.callback(torch.set_num_threads, torch.get_num_threads())
             torch.set_num_threads(threads)
         locations, addresses, _ = group.roster
@@ -235,7 +259,9 @@ class LauncherWorld(World):
 
     def _await_threads(self, peers: Peers) -> None:
         """A thread that the function started, as for `async_save`, may still need the group."""
-        grace_period, clock, said = self._options.grace_period, Clock(), False
+        grace_period = self._options.grace_period
+        clock = Clock()
+        said = False
         timeout = self._options.timeout or process_group.default_timeout(self._options.backend)
         watch = waits.Watch(self._me.rank, grace_period)
         while users_threads(but=peers.older_threads) and clock.now() < timeout:
@@ -280,7 +306,8 @@ def _variables(
 
 
 def _warn_of_idle_gpus(group: process_group.GroupInfo, rank: int) -> None:
-    host, locations = group.roster.locations[rank].host, group.roster.locations
+    host = group.roster.locations[rank].host
+    locations = group.roster.locations
     gpus = {gpu for location in locations if location.host == host for gpu in location.gpus}
     if group.local_rank == 0 and len(gpus) > group.local_size:
         warn(placement.idle_gpus(host, len(gpus), group.local_size))

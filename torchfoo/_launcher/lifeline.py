@@ -24,7 +24,9 @@ class Lifeline:
         own_address = addresses[rank] if rank else None  # the store shows rank 0's death
         store.set(f"lifeline/{rank}", str(self._listen(own_address)))
         following = rank + 1
-        address = addresses[following] if following < len(addresses) else None
+        address = None
+        if following < len(addresses):
+            address = addresses[following]
         if address is None:
             return
         port = int(store.get(f"lifeline/{following}"))

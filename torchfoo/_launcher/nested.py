@@ -42,11 +42,15 @@ class SharedLauncherWorld(World):
     @classmethod
     def another(cls) -> World | None:
         """A new hold on the open world, unless this call comes from inside one of its functions."""
-        return cls(cls._holds[-1]._world) if cls._holds and not is_running() else None
+        if cls._holds and not is_running():
+            return cls(cls._holds[-1]._world)
+        return None
 
     @property
     def ended(self) -> str | None:  # type: ignore[override]
-        return self._world.ended or (None if self in self._holds else "they were closed")
+        if self not in self._holds:
+            return self._world.ended or "they were closed"
+        return self._world.ended
 
     @property
     def is_inherited(self) -> bool:  # type: ignore[override]

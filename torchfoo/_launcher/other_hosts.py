@@ -102,13 +102,17 @@ class OtherHosts:
         address: str,
         options: Options,
     ) -> None:
-        self.processes, self.workers, self.index = processes, workers, index
+        self.processes = processes
+        self.workers = workers
+        self.index = index
         self.address = address  # of the first host, as this one knows it
         self.gone: dict[int, str] = {}  # by process, why
         self._inbox: list[Any] = []
-        self._store, self._next = store, 1
+        self._store = store
+        self._next = 1
         self._votes: list[list[Any]] = [[] for _ in processes]
-        hosts, addresses = [each.host for each in processes], [each.address for each in processes]
+        hosts = [each.host for each in processes]
+        addresses = [each.address for each in processes]
         roster = Roster([RankLocation(host, 0, []) for host in hosts], addresses, None)
         with environment.patched(interface_variables(roster, index) | options.env):
             group = signing.bare_gloo_group(store, "key", index, len(processes))
@@ -131,7 +135,8 @@ class OtherHosts:
         """Take in what the others have written."""
         failure = self._peers.failure()
         with suppress(dist.DistError):
-            while self._store.check([entry := str(self._next)]):
+            while self._store.check([str(self._next)]):
+                entry = str(self._next)
                 sender, chunks = map(int, self._store.get(entry).split())
                 keys = [f"{entry}/{number}" for number in range(chunks)]
                 if sender != self.index:
@@ -170,7 +175,8 @@ class OtherHosts:
             for index, why in self.gone.items():
                 if not self._votes[index]:
                     raise LaunchError(f"can't go on without {self.processes[index].host}: {why}")
-            time.sleep(pause := min(pause * 1.3, 0.05))
+            pause = min(pause * 1.3, 0.05)
+            time.sleep(pause)
             self.read()
         return [votes.pop(0) for votes in self._votes]
 

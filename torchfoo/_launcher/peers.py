@@ -143,14 +143,18 @@ class Peers:
     def last_trouble(self) -> WorkerError | None:
         """The first that was announced before the last meeting."""
         notice = self._board.notice(f"meeting/{self._meetings - 1}/trouble")
-        return self.blame(*notice) if notice else None
+        if notice:
+            return self.blame(*notice)
+        return None
 
     def failure(self) -> WorkerError | None:
         try:
             notice = self._board.notice("failure")
         except dist.DistError:
             return self._store_is_gone()
-        return self.blame(*notice) if notice else None
+        if notice:
+            return self.blame(*notice)
+        return None
 
     def _store_is_gone(self) -> WorkerError:
         return self.blame(0, "is gone, and the ranks' store with it")
@@ -188,9 +192,14 @@ class Peers:
         return self._is_at_meeting and not users_threads(but=self.older_threads)
 
     def _trouble_for_function(self, meeting: int) -> Notice | None:
-        trouble = self._board.notice(f"meeting/{meeting}/trouble") if self._recovers else None
+        if self._recovers:
+            trouble = self._board.notice(f"meeting/{meeting}/trouble")
+        else:
+            trouble = None
         is_still_in_it = self.interrupter.in_function and meeting == self._meetings
-        return trouble if is_still_in_it else None
+        if is_still_in_it:
+            return trouble
+        return None
 
     def _end_function(self, trouble: Notice, own: Progress, seconds: float) -> None:
         """`seconds` have passed since the trouble began."""
@@ -238,8 +247,10 @@ class Peers:
         if found:
             stack = "".join(traceback.format_stack(cpython.main_frame()))
             text = f"{stuck.explain(found)}\n\nRank {self._rank} is at:\n{stack}"
-            announce = self.announce_trouble if self._recovers else self.announce
-            announce(found.rank, text, is_stuck=True)
+            if self._recovers:
+                self.announce_trouble(found.rank, text, is_stuck=True)
+            else:
+                self.announce(found.rank, text, is_stuck=True)
 
 
 def _overdue(progress: Progress) -> list[stuck.Wait]:

@@ -17,7 +17,9 @@ from torchfoo._system import identity, meeting, network, slurm
 from torchfoo._system.identity import LauncherRank
 from torchfoo._system.network import MeetingPoint
 
-_FIRST_PORT, _PORTS = 10000, 20000  # below those that the kernel hands out
+# These ports are below those that the kernel hands out.
+_FIRST_PORT = 10000
+_PORTS = 20000
 
 _found: MeetingPoint | None = None  # the store lives on, and PMI can be asked only once
 
@@ -33,10 +35,15 @@ def find(me: LauncherRank, options: Options) -> MeetingPoint:
     address, port = network.requested(options.master_addr, options.master_port, env)
     if address and port:
         is_first_pod = me.launcher == "Kubeflow" and me.rank == 0
-        return _everywhere(address, port) if is_first_pod else MeetingPoint(address, port)
+        if is_first_pod:
+            return _everywhere(address, port)
+        return MeetingPoint(address, port)
     if _found is None:
         one_host = me.local_size == me.world_size
-        _found = _agree(me, address or (network.LOOPBACK if one_host else None), port)
+        if one_host and not address:
+            _found = _agree(me, network.LOOPBACK, port)
+        else:
+            _found = _agree(me, address, port)
     return _found._replace(address=address or _found.address, port=port or _found.port)
 
 
@@ -68,7 +75,9 @@ def take_a_number(
             store.set("torchfoo/job", job)
             return 0
         is_same_job = store.get("torchfoo/job").decode(errors="replace") == job
-        number = store.add("torchfoo/hosts", 1) if is_same_job else None
+        number = None
+        if is_same_job:
+            number = store.add("torchfoo/hosts", 1)
     except dist.DistError as error:
         reason = str(error).partition("\n")[0]
         raise LaunchError(f"no host of this job answers at {address}:{port}: {reason}") from None
@@ -80,8 +89,10 @@ def take_a_number(
 
 
 def _agree(me: LauncherRank, address: str | None, port: int | None) -> MeetingPoint:
-    if share := _messenger(me):
-        text, listener = "", None
+    share = _messenger(me)
+    if share:
+        text = ""
+        listener = None
         if me.rank == 0:
             listener = network.listen(network.store_interface(address), port or 0)
             text = f"{address or network.own_address()}/{listener.getsockname()[1]}"
@@ -91,12 +102,16 @@ def _agree(me: LauncherRank, address: str | None, port: int | None) -> MeetingPo
         nodes = slurm.expand(os.environ.get("SLURM_STEP_NODELIST", ""))
         address = address or (nodes[0] if nodes else None)
     elif me.launcher == "SageMaker":  # a job has its hosts to itself
-        address, port = address or identity.sagemaker_hosts(os.environ)[0], port or _FIRST_PORT
+        address = address or identity.sagemaker_hosts(os.environ)[0]
+        port = port or _FIRST_PORT
     port = port or _port_of_job(me)
     if not (address and port):
         needs = {"MASTER_ADDR (rank 0's host)": address, "MASTER_PORT (a free port)": port}
         missing = " and ".join(name for name, value in needs.items() if not value)
-        other = ", or install mpi4py" if me.launcher == "Open MPI" else ""
+        if me.launcher == "Open MPI":
+            other = ", or install mpi4py"
+        else:
+            other = ""
         raise LaunchError(
             f"this process is rank {me.rank} of {identity.describe(os.environ)}, but can't find "
             f"rank 0: set {missing} for every rank{other}"
@@ -106,9 +121,10 @@ def _agree(me: LauncherRank, address: str | None, port: int | None) -> MeetingPo
 
 def _port_of_job(me: LauncherRank) -> int | None:
     """A port that all ranks arrive at without talking, and that differs between jobs."""
+    job = os.environ.get("PMIX_NAMESPACE") or os.environ.get("PALS_APID")
     if me.launcher == "srun":
         number = int(os.environ["SLURM_JOB_ID"]) + 1009 * int(os.environ["SLURM_STEP_ID"])
-    elif job := os.environ.get("PMIX_NAMESPACE") or os.environ.get("PALS_APID"):
+    elif job:
         number = zlib.crc32(job.encode())
     else:
         return None

@@ -19,7 +19,10 @@ from torchfoo._rank.invocation import Invocation
 def models_of(running: Invocation) -> list[torch.nn.Module]:
     """Those among the arguments, unless the call is to have copies."""
     _, args, kwargs = running.call
-    arguments = [*args, *kwargs.values()] if running.mode.in_place else []
+    if running.mode.in_place:
+        arguments = [*args, *kwargs.values()]
+    else:
+        arguments = []
     return [each for each in arguments if isinstance(each, torch.nn.Module)]
 
 
@@ -62,6 +65,7 @@ def _is_sharded(model: torch.nn.Module) -> bool:
 def unpack(sent: Parcel, running: Invocation, rank: int) -> Any:
     models = models_of(running)
     value, *states = parcel.unpack(sent, find=models.__getitem__).parts
-    for index, state in states[0].items() if states and rank > 0 else ():
-        models[index].load_state_dict(state, strict=False)
+    if states and rank > 0:  # rank 0's own models have that state
+        for index, state in states[0].items():
+            models[index].load_state_dict(state, strict=False)
     return value

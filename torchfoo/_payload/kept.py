@@ -32,7 +32,9 @@ class Kept(Generic[R]):
     def __init__(
         self, number: int, label: str = "", fetch: Callable[["Kept[R]"], R] | None = None
     ) -> None:
-        self._number, self._label, self._fetch = number, label, fetch
+        self._number = number
+        self._label = label
+        self._fetch = fetch
         _handles[number] = self
 
     def get(self) -> R:

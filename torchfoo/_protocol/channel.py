@@ -26,7 +26,9 @@ from torchfoo._system.files import File, scratch_file
 HEADER = struct.Struct("!cQ")
 _MESSAGE = b"M"
 _MESSAGE_IN_FILE = b"L"  # too large for one packet, so the first file holds them
-_DESCRIPTORS, _NEW_FILE, _DATA = b"F", b"N", b"D"
+_DESCRIPTORS = b"F"
+_NEW_FILE = b"N"
+_DATA = b"D"
 _SEALED: dict[bytes, type] = {
     b"s": Submit,
     b"n": Resume,
@@ -42,10 +44,16 @@ _FILES_PER_FRAME = 128  # Linux takes 253 descriptors at a time
 
 Frame = tuple[bytes, list[File]]
 # For a rank's socket, which its threads and forks share: the kernel keeps each packet whole.
-PACKETS = socket.SOCK_SEQPACKET if sys.platform == "linux" else socket.SOCK_STREAM
+if sys.platform == "linux":
+    PACKETS = socket.SOCK_SEQPACKET
+else:
+    PACKETS = socket.SOCK_STREAM
 
 # Unlike epoll's, these hold no descriptor that a fork would share. macOS's poll refuses terminals.
-Selector = selectors.PollSelector if sys.platform == "linux" else selectors.SelectSelector
+if sys.platform == "linux":
+    Selector = selectors.PollSelector
+else:
+    Selector = selectors.SelectSelector
 
 _channels: "weakref.WeakSet[Channel]" = weakref.WeakSet()
 
@@ -58,7 +66,9 @@ class Sealed(NamedTuple):
 
 
 def type_of(message: object) -> type:
-    return message.kind if type(message) is Sealed else type(message)
+    if type(message) is Sealed:
+        return message.kind
+    return type(message)
 
 
 class _Pickler(pickle.Pickler):
@@ -77,7 +87,9 @@ class _Unpickler(pickle.Unpickler):
     inbox: "Inbox"
 
     def find_class(self, module: str, name: str) -> Any:
-        return self.inbox.take_file if name == "File" else _find_class(module, name)
+        if name == "File":
+            return self.inbox.take_file
+        return _find_class(module, name)
 
 
 @functools.cache
@@ -102,7 +114,9 @@ def local_frames(kind: bytes, body: bytes, files: list[File], packets: bool) -> 
     if packets and len(body) > _PACKET:
         overflow = scratch_file()
         overflow.append(body)
-        kind, body, files = _MESSAGE_IN_FILE, b"", [overflow, *files]
+        kind = _MESSAGE_IN_FILE
+        body = b""
+        files = [overflow, *files]
     while len(files) > _FILES_PER_FRAME:
         yield HEADER.pack(_DESCRIPTORS, 0), files[:_FILES_PER_FRAME]
         files = files[_FILES_PER_FRAME:]
@@ -125,7 +139,8 @@ class Inbox:
     """Puts the frames that come from a Unix socket, or a descriptor, together into messages."""
 
     def __init__(self, source: socket.socket | int, relays: bool = False) -> None:
-        self._source, self._relays = source, relays
+        self._source = source
+        self._relays = relays
         self._incoming = bytearray()
         self._files: deque[File] = deque()  # received ahead of their message
         self.waiting: deque[Any] = deque()
@@ -199,7 +214,9 @@ def wait(readers: Collection[int], writers: Collection[int], timeout: float | No
 
 
 def _write(to: socket.socket, data: bytes | memoryview, files: list[File]) -> int:
-    return socket.send_fds(to, [data], [file.fd for file in files]) if files else to.send(data)
+    if files:
+        return socket.send_fds(to, [data], [file.fd for file in files])
+    return to.send(data)
 
 
 def send_packet(to: socket.socket, message: object) -> None:
@@ -221,17 +238,21 @@ class Channel:
     """
 
     def __init__(self, read_fd: int, write_fd: int, *, local: bool, relays: bool = False) -> None:
-        self.read_fd, self.write_fd = read_fd, write_fd
+        self.read_fd = read_fd
+        self.write_fd = write_fd
         self.closed = False
         self.backlog = 0  # bytes of messages not yet written
-        self._socket = socket.socket(fileno=read_fd) if local else None
+        self._socket: socket.socket | None = None
+        if local:
+            self._socket = socket.socket(fileno=read_fd)
         self._packets = bool(self._socket and self._socket.type != socket.SOCK_STREAM)
         for fd in (read_fd, write_fd):
             os.set_blocking(fd, False)
         self._inbox = Inbox(self._socket or read_fd, relays)
         self.held: list[bytes] = []  # sealed frames, which go with the next message or `release`
         self._outgoing: deque[tuple[Iterator[Frame], int]] = deque()
-        self._unwritten, self._attached = memoryview(b""), list[File]()
+        self._unwritten = memoryview(b"")
+        self._attached = list[File]()
         _channels.add(self)
 
     @property
@@ -251,7 +272,8 @@ class Channel:
 
     def release(self) -> None:
         if self.held:
-            data, self.held = b"".join(self.held), []
+            data = b"".join(self.held)
+            self.held = []
             self._queue_frames(iter([(data, list[File]())]), len(data))
 
     def _queue(self, kind: bytes, body: bytes, files: list[File]) -> None:
@@ -282,16 +304,20 @@ class Channel:
             if frame is None:
                 self.backlog -= self._outgoing.popleft()[1]
                 return
-            self._unwritten, self._attached = memoryview(frame[0]), frame[1]
+            self._unwritten = memoryview(frame[0])
+            self._attached = frame[1]
         if self._socket:
             written = _write(self._socket, self._unwritten, self._attached)
         else:
             written = os.write(self.write_fd, self._unwritten)
-        self._unwritten, self._attached = self._unwritten[written:], []
+        self._unwritten = self._unwritten[written:]
+        self._attached = []
 
     def _drop_outgoing(self) -> None:
         self._outgoing.clear()
-        self._unwritten, self._attached, self.backlog = memoryview(b""), [], 0
+        self._unwritten = memoryview(b"")
+        self._attached = []
+        self.backlog = 0
 
     def receive(self) -> list[Any]:
         """The messages that have come. `EOFError` at the end."""
@@ -313,9 +339,15 @@ class Channel:
 
 
 def send_to_all(channels: Iterable[Channel], message: object) -> None:
-    frame = None if type(message) is Sealed else dumps(message)
+    if type(message) is Sealed:
+        frame = None
+    else:
+        frame = dumps(message)
     for channel in channels:
-        channel._queue(*frame) if frame else channel.send(message)
+        if frame:
+            channel._queue(*frame)
+        else:
+            channel.send(message)
 
 
 def _close_in_child() -> None:

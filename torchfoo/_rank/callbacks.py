@@ -24,7 +24,9 @@ class OnCaller:
     __slots__ = ("__dict__", "__weakref__", "func", "token")
 
     def __init__(self, token: Token, name: str, func: Callable[..., Any] | None) -> None:
-        self.token, self.func, self.__name__ = token, func, name
+        self.token = token
+        self.func = func
+        self.__name__ = name
         by_token[token] = self
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -36,7 +38,9 @@ class OnCaller:
             return self.func(*args, **kwargs)
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
-        return self if instance is None else MethodType(self, instance)
+        if instance is None:
+            return self
+        return MethodType(self, instance)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _arrive, (self.token, self.__name__)
@@ -60,16 +64,20 @@ def _new_token() -> Token:
     frame = inspect.currentframe()
     while frame and frame.f_code.co_name != "<module>":
         frame = frame.f_back
-    name, spec = (frame.f_globals.get(key) if frame else None for key in ("__name__", "__spec__"))
+    namespace = frame.f_globals if frame else {}
+    name = namespace.get("__name__")
+    spec = namespace.get("__spec__")
     if not (name and spec) or name == "__main__":
         return "", new_number()
     last_spec, count = _made_by_import.get(name, (None, 0))
-    _made_by_import[name] = spec, (count + 1 if last_spec is spec else 0)  # a reload has a new spec
+    is_same_import = last_spec is spec  # a reload has a new spec
+    _made_by_import[name] = spec, (count + 1 if is_same_import else 0)
     return name, _made_by_import[name][1]
 
 
 def find(token: Token) -> Callable[..., Any]:
-    if (wrapper := by_token.get(token)) is None:
+    wrapper = by_token.get(token)
+    if wrapper is None:
         raise RuntimeError(
             "this on_caller was made in a rank, where its function is only a copy. Make it in the "
             "caller, outside the function that the ranks run"

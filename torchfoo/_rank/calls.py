@@ -120,30 +120,38 @@ class CallRunner:
     """
 
     def __init__(self, rank: Rank, attach: Attach, watch: WatchThread) -> None:
-        self._rank, self._watch = rank, watch
+        self._rank = rank
+        self._watch = watch
         self._setup, self._connection, self._opener = rank
         self._listener = None
         if attach.listener:
             self._listener = socket.socket(fileno=os.dup(attach.listener.fd))
         self._on_sigint: Any = self._raise_interrupt
-        self._pid, self._group_was_reset = os.getpid(), False
-        self._is_first, self._saw_sigint = True, False
+        self._pid = os.getpid()
+        self._group_was_reset = False
+        self._is_first = True
+        self._saw_sigint = False
         self._seeded: list[str] = []  # the parts of the random state that the caller sent
         self._missed: tuple[tuple[str, str], ...] = ()  # by the call that has just been opened
         self.states = CallStates(rank)
 
     def run(self, command: Submit | Resume) -> Outcome:
-        rank, stage = self._setup.rank, Stage.START
+        rank = self._setup.rank
+        stage = Stage.START
         self._saw_sigint = False
         self._missed = ()
         try:
             self._watch.begin()
             if isinstance(command, Submit):
-                running, action, sent = self._open(command), Action.SEND, None
+                running = self._open(command)
+                action = Action.SEND
+                sent = None
             else:
                 if self._group_was_reset:
                     self._join_group()
-                stage, running, action = Stage.CALL, take_paused(command.mode), command.action
+                stage = Stage.CALL
+                running = take_paused(command.mode)
+                action = command.action
                 running.change_mode(command.mode)
                 self.states.resume(command)
                 sent = self._opener.unpack(command.value, current_device())
@@ -153,7 +161,10 @@ class CallRunner:
                 self._work(running, seed=sent)
             with self.states.watching(command.mode):
                 yielded, value = self._interruptibly(running.step, action, sent)
-            ending = StepEnd.YIELDED if yielded else StepEnd.RETURNED
+            if yielded:
+                ending = StepEnd.YIELDED
+            else:
+                ending = StepEnd.RETURNED
             waits.await_gpu(ending, command.mode.awaits_all and not yielded)
             stage = Stage.RESULT
             parcel, changes = self.states.pack(command.mode, value, yielded)
@@ -179,7 +190,10 @@ class CallRunner:
         self._opener.prepare(submit.call, imports_first=self._setup.backend not in ("gloo", "nccl"))
         joined = self._join_group()
         try:
-            device = devices.CPU if self._setup.runs_script else current_device()
+            if self._setup.runs_script:
+                device = devices.CPU
+            else:
+                device = current_device()
             call, self._missed = self.states.open(submit, device)
         finally:
             if joined:  # or one rank's slow imports would count against another's `timeout`
@@ -191,13 +205,18 @@ class CallRunner:
         return Invocation(call, submit.mode)
 
     def _join_group(self) -> process_group.GroupInfo | None:
-        setup, self._group_was_reset = self._setup, False
+        setup = self._setup
+        self._group_was_reset = False
         if process_group.is_distributed() or not setup.joins:
             return None
-        address, port = setup.env["MASTER_ADDR"], int(setup.env["MASTER_PORT"])
+        address = setup.env["MASTER_ADDR"]
+        port = int(setup.env["MASTER_PORT"])
         meeting = network.MeetingPoint(address, port, self._listener, setup.is_store_served)
         place = setup.rank, setup.world_size, setup.local_rank
-        device = None if setup.gpu is None else devices.gpu(setup.gpu)
+        if setup.gpu is None:
+            device = None
+        else:
+            device = devices.gpu(setup.gpu)
         with process.without_chatter():
             if setup.runs_script:
                 process_group.prepare_for_script(*place, meeting)
@@ -214,7 +233,9 @@ class CallRunner:
 
     def _work(self, running: Invocation, seed: int | None) -> None:
         """Answer the items of a map, until another command comes."""
-        rank, device, connection = self._setup.rank, current_device(), self._connection
+        rank = self._setup.rank
+        device = current_device()
+        connection = self._connection
 
         def attempt(index: int, item: Parcel) -> Parcel | Raised:
             try:
@@ -273,7 +294,8 @@ class CallRunner:
         )
 
     def _failed(self, error: BaseException, stage: Stage, mode: CallMode) -> Outcome:
-        rank, effects = self._setup.rank, Effects()
+        rank = self._setup.rank
+        effects = Effects()
         quits = isinstance(error, SystemExit) and stage is Stage.CALL
         with suppress(Exception):  # as after an error that has left the GPU unusable
             if not quits and devices.has_started():
@@ -284,7 +306,10 @@ class CallRunner:
             effects = self._effects(mode, changes, finished=stage is not Stage.START)
         self.states.forget_unless_paused(mode)
         if quits and isinstance(error, SystemExit):
-            code = error.code if isinstance(error.code, int | None) else str(error.code)
+            if isinstance(error.code, int | None):
+                code: int | str | None = error.code
+            else:
+                code = str(error.code)
             return Quit(rank, self._watch.end(), effects, code)
         return self._describe(error, stage)._replace(progress=self._watch.end(), effects=effects)
 
@@ -301,10 +326,14 @@ class CallRunner:
 
 def _end_fork(error: BaseException | None) -> NoReturn:
     """A child of the user's `os.fork()` has left their code, and must not go on as the rank."""
-    code = error.code if isinstance(error, SystemExit) else error
-    if isinstance(code, BaseException):
-        traceback.print_exception(code)
-    elif not isinstance(code, int | None):
-        print(code, file=sys.stderr)
+    status = 0
+    if isinstance(error, SystemExit) and isinstance(error.code, int | None):
+        status = error.code or 0
+    elif isinstance(error, SystemExit):  # with a message
+        print(error.code, file=sys.stderr)
+        status = 1
+    elif error is not None:
+        traceback.print_exception(error)
+        status = 1
     process.flush()
-    os._exit(code or 0 if isinstance(code, int | None) else 1)
+    os._exit(status)

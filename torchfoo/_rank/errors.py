@@ -9,7 +9,8 @@ from torchfoo._protocol.progress import Progress
 
 def describe_error(rank: int, error: BaseException, stage: Stage, quickly: bool = False) -> Raised:
     """`quickly` leaves out all that might wait for a GPU, such as showing a tensor."""
-    frames, summary = error.__traceback__, summarize(error)
+    frames = error.__traceback__
+    summary = summarize(error)
     while frames and is_ours(frames.tb_frame):
         frames = frames.tb_next
     if quickly:

@@ -48,7 +48,8 @@ class Exiting:
     """
 
     def __init__(self, setup: RankSetup, connection: RankConnection) -> None:
-        self._setup, self._connection = setup, connection
+        self._setup = setup
+        self._connection = connection
         self._ours = {id(obj): obj for obj in _objects_with_finalizers()}
         self._last_inherited = next(reversed(sys.modules))
         self._variables = dict(os.environ)
@@ -139,7 +140,8 @@ def _objects_with_finalizers() -> list[Any]:
 
 def _holders_first(objects: list[Any]) -> list[Any]:
     """Each object ahead of those that it refers to, and otherwise files last."""
-    wanted, seen = set(map(id, objects)), set[int]()
+    wanted = set(map(id, objects))
+    seen = set[int]()
     finished = []  # depth first: an object comes after all that it refers to
     # The stack's top is visited first, and so ends up last.
     stack = [(obj, False) for obj in sorted(objects, key=lambda o: issubclass(type(o), io.IOBase))]

@@ -4,7 +4,6 @@ So a traceback or a debugger that reaches this file has left the user's code.
 """
 
 from collections.abc import Generator, Iterator
-from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -44,7 +43,8 @@ class Invocation:
     """One call. `step` runs it to its end, or to its next `yield`."""
 
     def __init__(self, call: Call, mode: CallMode) -> None:
-        self.mode, self.call = mode, call
+        self.mode = mode
+        self.call = call
         self._generator: Generator[Any, Any, Any] | None = None
         self._casts = precision.CallsCasts()
 
@@ -113,8 +113,11 @@ class Invocation:
         `seed` is rank 0's `draw_seed_for_map()`.
         """
         func, args, kwargs = self.call
-        with nullcontext() if seed is None else seeds.seeded(seeds.mixed(seed, index)):
-            return Invocation(Call(func, (item, *args), kwargs), _PLAIN).step()[1]
+        call = Invocation(Call(func, (item, *args), kwargs), _PLAIN)
+        if seed is None:
+            return call.step()[1]
+        with seeds.seeded(seeds.mixed(seed, index)):
+            return call.step()[1]
 
 
 def take_paused(mode: CallMode) -> Invocation:
@@ -132,7 +135,9 @@ def _nothing() -> Iterator[None]:
 
 def draw_seed_for_map() -> int | None:
     """Seeded ranks have equal generators, and would give a map's items the same numbers."""
-    return seeds.draw() if seeds.is_chosen(pieces.programs_torch_seed()) else None
+    if seeds.is_chosen(pieces.programs_torch_seed()):
+        return seeds.draw()
+    return None
 
 
 def _until_closed() -> Any:
@@ -148,6 +153,8 @@ def close_paused() -> None:
 
 def _explain(error: Exception) -> None:
     for words, note in _NOTES.items():
-        text = error.args[0] if error.args else None
+        text = None
+        if error.args:
+            text = error.args[0]
         if isinstance(text, str) and words in text and note not in text:
             error.args = (f"{text}\n{note}", *error.args[1:])

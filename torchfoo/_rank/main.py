@@ -40,11 +40,13 @@ def _serve(line: socket.socket) -> NoReturn:
     while True:
         # A rank reports first, and keeps its group until `Exit`. If the group went first, a peer
         # would fail with "connection closed" ahead of the real cause.
-        match command := connection.next_command():
+        command = connection.next_command()
+        match command:
             case messages.Submit() | messages.Resume():
                 connection.send(runner.run(command))
             case messages.Fetch():
-                if fetched := runner.fetch(command):
+                fetched = runner.fetch(command)
+                if fetched:
                     connection.send(fetched)
                 del fetched
             case messages.Forget():

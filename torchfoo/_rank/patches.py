@@ -30,7 +30,8 @@ class _Console(io.StringIO):
 
     def __init__(self, connection: RankConnection, rank: int) -> None:
         super().__init__()
-        self.connection, self.rank = connection, rank
+        self.connection = connection
+        self.rank = rank
 
     def readline(self, size: int | None = -1, /) -> str:  # type: ignore[override]
         line = self.connection.ask(Prompt(self.rank, self.take()))
@@ -102,7 +103,10 @@ def _forward_display(rank: Rank) -> None:
     def display(*objects: Any, raw: bool = False, **options: Any) -> Any:
         handle = None
         if options.get("display_id"):
-            given = None if options["display_id"] is True else options["display_id"]
+            if options["display_id"] is True:
+                given = None
+            else:
+                given = options["display_id"]
             handle = importlib.import_module(_DISPLAY_MODULE).DisplayHandle(given)
             options["display_id"] = handle.display_id
         for obj in objects:
@@ -134,7 +138,8 @@ def _draw_notebook_bars_as_text(rank: Rank) -> None:
     """A widget needs a kernel of its own."""
 
     def replace() -> None:
-        module, text = sys.modules["tqdm.notebook"], sys.modules["tqdm.std"]
+        module = sys.modules["tqdm.notebook"]
+        text = sys.modules["tqdm.std"]
         vars(module).update(tqdm=text.tqdm, tqdm_notebook=text.tqdm)
 
     if rank.setup.in_notebook:
@@ -147,7 +152,10 @@ def _after_import(name: str, action: Callable[[], None]) -> None:
         yield
         action()
 
-    action() if name in sys.modules else _imports.around_import(name, afterwards)
+    if name in sys.modules:
+        action()
+    else:
+        _imports.around_import(name, afterwards)
 
 
 def _render(obj: Any) -> dict[str, Any]:
@@ -158,7 +166,8 @@ def _render(obj: Any) -> dict[str, Any]:
 
 
 def _as_png(figure: Any) -> bytes:
-    figure.savefig(image := io.BytesIO(), format="png", bbox_inches="tight")
+    image = io.BytesIO()
+    figure.savefig(image, format="png", bbox_inches="tight")
     return image.getvalue()
 
 
@@ -188,7 +197,8 @@ def _import_dynamo_quickly(rank: Rank) -> None:
 
 def _correct_lightnings_rank(rank: Rank) -> None:
     """It reads the rank at import, so a preloaded copy believes that it is rank 0."""
-    if lightning := sys.modules.get("lightning_utilities.core.rank_zero"):
+    lightning = sys.modules.get("lightning_utilities.core.rank_zero")
+    if lightning:
         lightning.rank_zero_only.rank = rank.setup.rank
 
 
@@ -197,7 +207,8 @@ def _forward_on_caller(rank: Rank) -> None:
         reply = rank.connection.ask(Callback(token, rank.opener.pack((args, kwargs))))
         if reply is None:
             raise RuntimeError("the caller didn't answer, as the call is being stopped")
-        returned, value = reply[0], rank.opener.unpack(reply[1], current_device())
+        returned = reply[0]
+        value = rank.opener.unpack(reply[1], current_device())
         if not returned:
             raise value
         return value

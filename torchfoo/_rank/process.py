@@ -51,7 +51,8 @@ class RankConnection:
 
     def __init__(self, line: socket.socket) -> None:
         line.set_inheritable(False)
-        self._socket, self._commands = line, Inbox(line)
+        self._socket = line
+        self._commands = Inbox(line)
         self._records_in_flight = False
         self._has_more = Selector()
         self._has_more.register(line, selectors.EVENT_READ)
@@ -159,9 +160,11 @@ def redirect(attach: Attach, connection: RankConnection) -> None:
     os.dup2(attach.stderr.fd, 2)
     for fd, name in ((1, "stdout"), (2, "stderr")):
         file = _Stream(fd, connection)
-        encoding, errors = "utf-8", "backslashreplace"  # for the caller to decode
+        encoding = "utf-8"  # for the caller to decode
+        errors = "backslashreplace"
         if attach.setup.runs_script:  # whose bytes the command passes on as they are
-            encoding, errors = getattr(sys, name).encoding, getattr(sys, name).errors
+            encoding = getattr(sys, name).encoding
+            errors = getattr(sys, name).errors
         stream = io.TextIOWrapper(file, encoding, errors, write_through=True)
         setattr(sys, name, stream)
         setattr(sys, f"__{name}__", stream)
@@ -170,7 +173,10 @@ def redirect(attach: Attach, connection: RankConnection) -> None:
 
 
 def take_environment(setup: RankSetup) -> None:
-    unset = dict.fromkeys(os.environ) if setup.own_host else {}
+    if setup.own_host:
+        unset = dict.fromkeys(os.environ)
+    else:
+        unset = {}
     take_surroundings(Surroundings({**unset, **setup.env}, setup.path, setup.threads))
     if setup.visible is not None:
         devices.show_only(setup.visible)

@@ -19,7 +19,9 @@ class Script:
     """`argv` starts with its name. A module has no `path`."""
 
     def __init__(self, argv: list[str], path: str | None) -> None:
-        self.argv, self.path, self.digest = argv, path, scripts.digest_of(path) if path else b""
+        self.argv = argv
+        self.path = path
+        self.digest = scripts.digest_of(path) if path else b""
         self.__name__ = os.path.basename(argv[0])  # for the folder in `log_dir`
 
     def __call__(self) -> None:
@@ -29,7 +31,10 @@ class Script:
             _become_a_launchers_process()
             sys.excepthook = default_hook = _DefaultHook()
         with outside_calls():
-            main, code = self._load_file(self.path) if self.path else self._load_module()
+            if self.path:
+                main, code = self._load_file(self.path)
+            else:
+                main, code = self._load_module()
             vars(main).update(__name__="__main__", __builtins__=builtins)
             sys.modules["__main__"] = sys.modules["__mp_main__"] = main
             scripts.stand_ins["__main__"] = main  # so that the exit frees its globals
@@ -56,7 +61,8 @@ class Script:
         name = self.argv[0]
         spec: Any = importlib.util.find_spec(name)
         if spec and spec.submodule_search_locations is not None:
-            spec = importlib.util.find_spec(name := f"{name}.__main__")
+            name = f"{name}.__main__"
+            spec = importlib.util.find_spec(name)
         if spec is None:
             raise ModuleNotFoundError(f"No module named {name!r}", name=name)
         sys.argv[0] = spec.origin
@@ -75,7 +81,8 @@ class _DefaultHook:
 
 def _become_a_launchers_process() -> None:
     """The script may use torchfoo itself, and must find it as it would under torchrun."""
-    scripts.in_started_rank, callbacks.forward = False, None
+    scripts.in_started_rank = False
+    callbacks.forward = None
     cpython.hand_to_children("torchfoo", None)
     cpython.become_main_process()
     MIRROR.start_watching()

@@ -17,12 +17,14 @@ def _nowhere() -> TextIO:
 
 
 def _hide() -> None:
-    _undo.append(undo := ExitStack())
+    undo = ExitStack()
+    _undo.append(undo)
     nowhere = _nowhere()
     undo.enter_context(redirect_stdout(nowhere))
     undo.enter_context(redirect_stderr(nowhere))
     for fd in (1, 2):  # for C code and child processes
-        undo.callback(os.close, original := os.dup(fd))
+        original = os.dup(fd)
+        undo.callback(os.close, original)
         undo.callback(os.dup2, original, fd)
         os.dup2(nowhere.fileno(), fd)
     for logger in (logging.root, *logging.root.manager.loggerDict.values()):

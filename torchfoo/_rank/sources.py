@@ -33,7 +33,8 @@ class _Loader(SourceFileLoader):
 
     def __init__(self, name: str, path: str, theirs: str, connection: RankConnection) -> None:
         super().__init__(name, path)
-        self._theirs, self._connection = theirs, connection
+        self._theirs = theirs
+        self._connection = connection
         self._source: bytes | None = None
 
     def path_stats(self, path: str) -> Any:
@@ -43,7 +44,9 @@ class _Loader(SourceFileLoader):
         if path != self.path:
             return super().get_data(path)
         if self._source is None:
-            passed_over = f"{socket.gethostname()}:{path}" if os.path.exists(path) else None
+            passed_over = None
+            if os.path.exists(path):
+                passed_over = f"{socket.gethostname()}:{path}"
             self._source = self._connection.ask(ReadSource(self._theirs, passed_over))
         if self._source is None:
             raise ImportError(f"the caller didn't send {self._theirs}")
@@ -70,11 +73,13 @@ class Finder:
 
     def __init__(self, connection: RankConnection, script: tuple[str, bytes] | None = None) -> None:
         global finder
-        self._connection, self._script = connection, script
+        self._connection = connection
+        self._script = script
         self._listings: dict[ListModules, dict[str, OwnModule]] = {}
         self._current: set[ListModules] = set()  # those that were asked for during this call
         self._folders: dict[str, list[str]] = {}  # by package: where the caller has it
-        sys.meta_path.insert(0, finder := self)
+        finder = self
+        sys.meta_path.insert(0, finder)
         cpython.edit_childrens_start(self._prepare_child)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -121,7 +126,8 @@ class Finder:
 
     def _list(self, question: ListModules, may_be_old: bool) -> dict[str, OwnModule]:
         if not (question in self._current or (may_be_old and question in self._listings)):
-            if (listing := self._connection.ask(question)) is None:  # the call is being stopped
+            listing = self._connection.ask(question)
+            if listing is None:  # the call is being stopped
                 return {}
             self._listings[question] = listing
             self._current.add(question)
@@ -132,13 +138,15 @@ class Finder:
             spec = ModuleSpec(name, None)
             spec.submodule_search_locations = theirs.folders
             return hosts or spec
-        file, folders = theirs.path, theirs.folders
+        file = theirs.path
+        folders = theirs.folders
         if not (hosts and hosts.origin):
             scripts.only_in_caller.add(name)
         elif scripts.digest_of(hosts.origin) == theirs.digest:
             return hosts
         elif os.path.basename(hosts.origin) == os.path.basename(file):  # its data may lie beside it
-            file, folders = hosts.origin, hosts.submodule_search_locations
+            file = hosts.origin
+            folders = hosts.submodule_search_locations
         loader = _Loader(name, file, theirs.path, self._connection)
         return spec_from_file_location(
             name, file, loader=loader, submodule_search_locations=folders

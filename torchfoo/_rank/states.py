@@ -43,7 +43,10 @@ class CallStates:
         """Also returns the modules' globals that this rank couldn't take."""
         mode = submit.mode
         self.forget(mode.number)
-        first = self._setup.local_rank if mode.per_host else self._setup.rank
+        if mode.per_host:
+            first = self._setup.local_rank
+        else:
+            first = self._setup.rank
         reports = mode.in_place and first == 0
         wishes = Wishes(mode.streams, mode.in_place, reports, mode.keeps_globals)
         opened = self._opener.open(submit.call, device, wishes)
@@ -65,7 +68,9 @@ class CallStates:
 
     def watching(self, mode: CallMode) -> AbstractContextManager[None]:
         held = self._held.get(mode.number)
-        return held.copies.watching() if held and held.copies else nullcontext()
+        if held and held.copies:
+            return held.copies.watching()
+        return nullcontext()
 
     def holds(self, mode: CallMode) -> bool:
         return mode.number in self._held
@@ -84,13 +89,17 @@ class CallStates:
         held = self._held.get(mode.number)
         wants_value = self._setup.rank == 0 or mode.gather
         if not (held and held.copies and held.reports):
-            parcel = self._opener.pack(value) if wants_value else None
+            parcel = None
+            if wants_value:
+                parcel = self._opener.pack(value)
             may_have_to_gather = held and held.copies and held.copies.may_hold_shards()
             if not (yielded or may_have_to_gather):
                 self.forget(mode.number)
             return parcel, None
         if mode.per_host:  # the value is for other hosts' callers too
-            parcel = self._opener.pack(value) if wants_value else None
+            parcel = None
+            if wants_value:
+                parcel = self._opener.pack(value)
             changes = self._pack_changes(held.copies, None, yielded)
         else:
             parcel = WITH_CHANGES
@@ -101,7 +110,9 @@ class CallStates:
 
     def _pack_changes(self, copies: Copies, value: Any, yielded: bool) -> Changes:
         try:
-            return copies.pack_yield(value) if yielded else copies.pack_all(value, is_last=True)
+            if yielded:
+                return copies.pack_yield(value)
+            return copies.pack_all(value, is_last=True)
         except Exception as error:
             debug("can't pack the changes", exc_info=True)
             parcel = self._opener.pack(value)  # this raises again if the value is at fault
@@ -129,7 +140,9 @@ class CallStates:
             copies = held.copies if held else None
             if held:
                 self._opener.resume(held.state)
-            gathered = gather_shards(copies, reports) if request.gathers and can_gather else None
+            gathered = None
+            if request.gathers and can_gather:
+                gathered = gather_shards(copies, reports)
             if not (copies and reports):
                 return None
             return Fetched(self._setup.rank, copies.pack_all(None, request.is_last, gathered))

@@ -12,7 +12,8 @@ class Clock:
     """
 
     def __init__(self) -> None:
-        self._elapsed, self._read_at = 0.0, time.monotonic()
+        self._elapsed = 0.0
+        self._read_at = time.monotonic()
 
     def now(self) -> float:
         real = time.monotonic()

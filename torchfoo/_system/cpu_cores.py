@@ -32,4 +32,6 @@ def per_rank(cores: int, ranks: int, env: Mapping[str, str], own_host: bool) -> 
     if env.get("OMP_NUM_THREADS") or env.get("MKL_NUM_THREADS"):
         return None
     share = max(cores // ranks, 1)
-    return min(share, current) if own_host else share
+    if own_host:
+        return min(share, current)
+    return share

@@ -48,7 +48,9 @@ def selecting(index: int) -> AbstractContextManager[object]:
 
 def visible_name(index: int, env: Mapping[str, str]) -> str:
     """What CUDA_VISIBLE_DEVICES calls the GPU that has this index in a process with `env`."""
-    return env[VISIBLE].split(",")[index].strip() if env.get(VISIBLE) else str(index)
+    if env.get(VISIBLE):
+        return env[VISIBLE].split(",")[index].strip()
+    return str(index)
 
 
 def show_only(indices: Sequence[int]) -> None:
@@ -64,7 +66,8 @@ def count_in_fork() -> int:
     """For a process that forks ranks: where NVML fails, counting starts the CUDA driver."""
     if not torch.backends.cuda.is_built():
         return 0
-    if (pid := os.fork()) == 0:
+    pid = os.fork()
+    if pid == 0:
         try:
             os._exit(count())
         finally:
@@ -74,7 +77,9 @@ def count_in_fork() -> int:
 
 def usable_count() -> int:
     """NVML also counts GPUs that CUDA can't start."""
-    return count() if count() and torch.cuda.is_available() else 0
+    if count() and torch.cuda.is_available():
+        return count()
+    return 0
 
 
 def why_unusable() -> str | None:
@@ -97,7 +102,9 @@ def has_started() -> bool:
 
 
 def selected_index() -> int:
-    return torch.cuda.current_device() if has_started() else 0
+    if has_started():
+        return torch.cuda.current_device()
+    return 0
 
 
 def current_stream() -> torch.Stream:
@@ -122,8 +129,13 @@ class Readback:
 
     def __init__(self, tensor: torch.Tensor) -> None:
         self.value = tensor.to(CPU, non_blocking=tensor.is_cuda)
-        stream = torch.cuda.current_stream(tensor.device) if tensor.is_cuda else None
-        self._copied = stream.record_event() if stream else None
+        stream = None
+        if tensor.is_cuda:
+            stream = torch.cuda.current_stream(tensor.device)
+        if stream:
+            self._copied = stream.record_event()
+        else:
+            self._copied = None
 
     def is_ready(self) -> bool:
         return self._copied is None or self._copied.query()
@@ -151,7 +163,9 @@ def copy_storage(storage: torch.UntypedStorage, device: torch.device) -> torch.U
 
 
 def on_cpu(storage: torch.UntypedStorage) -> torch.UntypedStorage:
-    return storage if storage.device == CPU else copy_storage(storage, CPU)
+    if storage.device == CPU:
+        return storage
+    return copy_storage(storage, CPU)
 
 
 def driver_started() -> bool:
@@ -165,7 +179,9 @@ def driver_started() -> bool:
 
 def random_state() -> torch.Tensor | None:
     """The selected GPU's, if this process has started CUDA."""
-    return torch.cuda.get_rng_state() if has_started() else None
+    if has_started():
+        return torch.cuda.get_rng_state()
+    return None
 
 
 def set_random_state(state: torch.Tensor, may_start: bool = True) -> None:
@@ -220,7 +236,8 @@ def claim(
         others = [each for each in claims if each.host == host and each.thread != thread]
         use = Counter(name for each in others for name in each.gpus)
         taken = sorted(choices, key=lambda index: use[names[index]])[:number]
-        new = _Claim(host, [names[index] for index in taken], thread if in_this_thread else None)
+        owning_thread = thread if in_this_thread else None
+        new = _Claim(host, [names[index] for index in taken], owning_thread)
         _claims.setdefault(owner, []).append(new)
     return taken
 

@@ -109,7 +109,8 @@ PER_RANK = (*for_rank(Place(), False, ("", 0)), "TORCHELASTIC_RESTART_COUNT")
 def patched(variables: Mapping[str, str | None]) -> Iterator[None]:
     """Blocks in different threads may end in any order. The one that began last counts."""
     with _lock:
-        _patches[token := object()] = variables
+        token = object()
+        _patches[token] = variables
         _originals.update({n: os.environ.get(n) for n in variables if n not in _originals})
         update(variables)
     try:

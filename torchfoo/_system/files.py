@@ -18,7 +18,8 @@ class File:
     """
 
     def __init__(self, fd: int, owner: object = None) -> None:
-        self.fd, self._owner = fd, owner
+        self.fd = fd
+        self._owner = owner
 
     def __del__(self, close: Callable[[int], None] = os.close) -> None:  # `os` may be gone at exit
         if self._owner is None:
@@ -46,7 +47,9 @@ def scratch_file(label: str = "torchfoo") -> File:
 
     There `label` shows in /proc.
     """
-    if _memfd_create and (fd := _memfd_create(label.encode(), _MFD_CLOEXEC)) >= 0:
-        return File(fd)
+    if _memfd_create:
+        fd = _memfd_create(label.encode(), _MFD_CLOEXEC)
+        if fd >= 0:  # a sandbox may refuse it
+            return File(fd)
     with tempfile.TemporaryFile() as file:
         return File(os.dup(file.fileno()))

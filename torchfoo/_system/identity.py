@@ -109,7 +109,9 @@ def unhonoured(env: Env) -> str | None:
 def _count_of_pods(text: str) -> int | None:
     """torchrun takes a number, or a range. `None` unless that is one number."""
     least, _, most = text.strip().partition(":")
-    return int(least) if least.isdigit() and most in ("", least) else None
+    if least.isdigit() and most in ("", least):
+        return int(least)
+    return None
 
 
 def describe(env: Env) -> str:
@@ -162,12 +164,14 @@ def _matches(env: Env) -> Iterator[tuple[Launcher, LauncherRank]]:
     for row in LAUNCHERS:
         if not (env.get(row.rank) and env.get(row.world_size) and row.confirm(env)):
             continue
-        rank, size = _number(env, row.rank), _number(env, row.world_size)
+        rank = _number(env, row.rank)
+        size = _number(env, row.world_size)
         if rank is None or size is None or rank < 0:  # some tools say "not distributed" with -1
             continue
         if rank >= size:
             raise ValueError(f"{row.rank}={rank} is outside a world of {row.world_size}={size}")
-        local_rank, local_size = _number(env, row.local_rank), _number(env, row.local_size)
+        local_rank = _number(env, row.local_rank)
+        local_size = _number(env, row.local_size)
         yield row, LauncherRank(row.name, rank, size, local_rank, local_size)
 
 

@@ -67,7 +67,9 @@ def connect(
         master_listen_fd=fd,
     )
     lives_on = world_size > 1 or point.listener
-    _last_store = ((address, port), store) if lives_on else None
+    _last_store = None
+    if lives_on:
+        _last_store = ((address, port), store)
     return store
 
 
@@ -111,9 +113,13 @@ def introduce(
     if rank == 0:
         rows = [json.loads(store.get(f"location/{peer}")) for peer in range(world_size)]
         store.set("locations", json.dumps(rows))
-    locations, addresses, first_fault, counts = [], [], None, Counter[str]()
+    locations = []
+    addresses = []
+    first_fault = None
+    counts = Counter[str]()
     for host, given, address, gpus, fault in json.loads(store.get("locations")):
-        locations.append(RankLocation(host, counts[host] if given is None else given, gpus))
+        own_number = counts[host] if given is None else given
+        locations.append(RankLocation(host, own_number, gpus))
         addresses.append(address)
         first_fault = first_fault or fault
         counts[host] += 1
@@ -124,7 +130,8 @@ def _own_gpus(device: torch.device | None) -> tuple[list[str], str | None]:
     """The GPUs that this rank may use, by unique name, and what is wrong with them."""
     if device == devices.CPU:
         return [], None
-    if reason := devices.why_unusable():
+    reason = devices.why_unusable()
+    if reason:
         return [], f"CUDA can't start on {socket.gethostname()}: {reason}"
     names = devices.unique_names()
     return (names if device is None else [names[device.index]]), None
@@ -144,6 +151,11 @@ def interface_variables(roster: Roster, rank: int) -> dict[str, str]:
     if len({location.host for location in locations}) == 1 and len(set(addresses)) == 1:
         interface = network.LOOPBACK_INTERFACE
     elif outer:
-        own = addresses[rank] if addresses[rank] in outer else network.source_address(outer[0])
+        if addresses[rank] in outer:
+            own = addresses[rank]
+        else:
+            own = network.source_address(outer[0])
         interface = network.interface_with(own or "")
-    return {"GLOO_SOCKET_IFNAME": interface} if interface else {}
+    if interface:
+        return {"GLOO_SOCKET_IFNAME": interface}
+    return {}

@@ -14,7 +14,10 @@ from torchfoo import _checks
 from torchfoo._errors import LaunchError
 
 LOOPBACK = "127.0.0.1"
-LOOPBACK_INTERFACE = "lo0" if sys.platform == "darwin" else "lo"
+if sys.platform == "darwin":
+    LOOPBACK_INTERFACE = "lo0"
+else:
+    LOOPBACK_INTERFACE = "lo"
 _SIOCGIFADDR = 0x8915
 
 
@@ -34,7 +37,9 @@ def requested(address: Any, port: Any, env: Mapping[str, str]) -> tuple[str | No
         if value not in (None, ""):
             return check(option, value)
         text = env.get(option.upper(), "").strip()
-        return check(option.upper(), text) if text else None
+        if text:
+            return check(option.upper(), text)
+        return None
 
     address = choose("master_addr", address, _checks.address)
     return address, choose("master_port", port, _checks.port)
@@ -98,7 +103,9 @@ def interface_with(address: str) -> str | None:
 
 def store_interface(address: str | None) -> str:
     """Where to listen for ranks that connect to `address`: loopback, or else everywhere."""
-    return address if address and is_loopback(address) else ""
+    if address and is_loopback(address):
+        return address
+    return ""
 
 
 def listen(address: str, port: int) -> socket.socket:
@@ -107,14 +114,20 @@ def listen(address: str, port: int) -> socket.socket:
     Left to itself, the store listens on every interface, and choosing its port is a race.
     """
     both = not address and socket.has_dualstack_ipv6()
-    family = socket.AF_INET6 if both or ":" in address else socket.AF_INET
+    if both or ":" in address:
+        family = socket.AF_INET6
+    else:
+        family = socket.AF_INET
     try:
         return socket.create_server(
             (address, port), family=family, backlog=socket.SOMAXCONN, dualstack_ipv6=both
         )
     except OSError as error:
         if error.errno in (errno.EADDRINUSE, errno.EACCES):
-            state = "already in use" if error.errno == errno.EADDRINUSE else "not open to this user"
+            if error.errno == errno.EADDRINUSE:
+                state = "already in use"
+            else:
+                state = "not open to this user"
             problem = f"port {port} is {state}; choose another with master_port or MASTER_PORT"
         else:
             problem = f"can't listen on {address!r} ({error}); check master_addr or MASTER_ADDR"

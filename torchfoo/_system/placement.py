@@ -38,11 +38,14 @@ def choose_devices(locations: Sequence[RankLocation]) -> list[int] | None:
         for index in sorted(indices, key=lambda index: (host, gpus[index]) in owners):
             owner = owners.get((host, gpus[index]))
             if owner is None or (owner not in asked and seat(owner, asked)):
-                owners[host, gpus[index]], devices[rank] = rank, index
+                owners[host, gpus[index]] = rank
+                devices[rank] = index
                 return True
         return False
 
-    return devices if all(seat(rank, set()) for rank in range(len(locations))) else None
+    if all(seat(rank, set()) for rank in range(len(locations))):
+        return devices
+    return None
 
 
 def clash(locations: Sequence[RankLocation]) -> str | None:
@@ -60,7 +63,9 @@ def clash(locations: Sequence[RankLocation]) -> str | None:
 
 def choose_backend(backend: str, on_gpus: bool, sharing: bool = False) -> str:
     if backend == "auto":
-        return "nccl" if on_gpus and not sharing else "gloo"
+        if on_gpus and not sharing:
+            return "nccl"
+        return "gloo"
     if backend == "nccl" and not on_gpus:
         raise ValueError(
             "backend='nccl' needs a GPU for every rank, and there are too few; "

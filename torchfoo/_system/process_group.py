@@ -82,7 +82,9 @@ def select_device_in_thread() -> None:
     if _group_info:
         device = _group_info.device
     else:
-        bound = dist.group.WORLD.bound_device_id if dist.group.WORLD else None
+        bound = None
+        if dist.group.WORLD:
+            bound = dist.group.WORLD.bound_device_id
         device = bound or devices.gpu(int(os.environ.get("LOCAL_RANK") or 0))
     devices.select_one_in_use(device)
 
@@ -107,7 +109,10 @@ def uses_nccl() -> bool:
 
 
 def default_timeout(backend: str) -> float:
-    nccl = dist.constants.default_pg_nccl_timeout if backend == "nccl" else None
+    if backend == "nccl":
+        nccl = dist.constants.default_pg_nccl_timeout
+    else:
+        nccl = None
     return (nccl or dist.constants.default_pg_timeout).total_seconds()
 
 
@@ -133,10 +138,16 @@ def setup_distributed(
     """
     world_size = _checks.integer("world_size", world_size, 1)
     rank = _checks.integer("rank", rank, 0, world_size - 1)
-    local_rank = None if local_rank is None else _checks.integer("local_rank", local_rank, 0)
+    if local_rank is None:
+        local_rank = None
+    else:
+        local_rank = _checks.integer("local_rank", local_rank, 0)
     address, port = network.requested(master_addr, master_port, os.environ)
     backend = _checks.backend("backend", backend)
-    seconds = None if timeout is None else _checks.seconds("timeout", timeout)
+    if timeout is None:
+        seconds = None
+    else:
+        seconds = _checks.seconds("timeout", timeout)
     if is_distributed():
         raise RuntimeError("a process group is already up; call cleanup_distributed() first")
     if not _checks.flag("force", force) and world_size == 1:
@@ -171,7 +182,10 @@ def join(
         raise LaunchError("torchfoo makes no process groups on Windows; use WSL")
     cleanup_distributed()  # the user may have destroyed the last group through torch
 
-    limit = None if timeout is None else timedelta(seconds=timeout)
+    if timeout is None:
+        limit = None
+    else:
+        limit = timedelta(seconds=timeout)
     store_limit = max(limit or dist.constants.default_pg_timeout, timedelta(seconds=start_time))
     store, earlier_joins = meeting.open_store(point, rank, world_size, store_limit)
     if point.is_served or backend == "none":  # for a group that the function makes from env://
@@ -212,6 +226,11 @@ def _make_group(
     timeout: timedelta | None,
     device: torch.device,
 ) -> None:
+    # With one, nccl makes its communicator now. One that is being made can't be aborted.
+    bound_device = None
+    if device != devices.CPU and devices.uses_nccl(backend):
+        bound_device = device
+
     def make() -> None:
         devices.select(device)
         dist.init_process_group(
@@ -220,8 +239,7 @@ def _make_group(
             rank=rank,
             world_size=world_size,
             timeout=timeout,
-            # With it, nccl makes its communicator now. One that is being made can't be aborted.
-            device_id=device if device != devices.CPU and devices.uses_nccl(backend) else None,
+            device_id=bound_device,
         )
 
     if not _ever_aborted:
@@ -241,10 +259,15 @@ def _choose_device(
         raise LaunchError(roster.fault)
     gpus = placement.choose_devices(roster.locations)
     sharing = named_gpu and gpus is None
-    if backend == "nccl" and not (gpus or sharing) and (clash := placement.clash(roster.locations)):
-        raise LaunchError(clash)
+    if backend == "nccl" and not (gpus or sharing):
+        clash = placement.clash(roster.locations)
+        if clash:
+            raise LaunchError(clash)
     if device is None:
-        device = devices.gpu(gpus[rank]) if gpus else devices.CPU
+        if gpus:
+            device = devices.gpu(gpus[rank])
+        else:
+            device = devices.CPU
     backend = placement.choose_backend(backend, device != devices.CPU, sharing)
     if rank == 0 and roster.fault:
         warn(f"all ranks run on the CPU, because {roster.fault}")
@@ -273,7 +296,9 @@ def await_all(group: GroupInfo) -> None:
 def cleanup_distributed() -> None:
     """Destroy the default process group. Does nothing if there is none."""
     global _group_info, _aborted
-    info, _group_info, _aborted = _group_info, None, False
+    info = _group_info
+    _group_info = None
+    _aborted = False
     with info.undo if info else ExitStack():
         if is_distributed():
             dist.destroy_process_group()

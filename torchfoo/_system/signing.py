@@ -29,7 +29,8 @@ class Signer:
         return self._signature(name, data) + data
 
     def loads(self, name: str, signed: bytes) -> Any:
-        signature, data = signed[:_SIGNATURE_SIZE], signed[_SIGNATURE_SIZE:]
+        signature = signed[:_SIGNATURE_SIZE]
+        data = signed[_SIGNATURE_SIZE:]
         if not hmac.compare_digest(signature, self._signature(name, data)):
             raise LaunchError(
                 "something other than this job's processes has written to their store; its port "

@@ -34,7 +34,9 @@ def _numbers(ranges: str) -> list[str]:
 
 def allocation(env: Mapping[str, str]) -> list[str]:
     """The nodes of the job that this process is in, if any."""
-    return expand(env.get("SLURM_JOB_NODELIST", "")) if env.get("SLURM_JOB_ID") else []
+    if env.get("SLURM_JOB_ID"):
+        return expand(env.get("SLURM_JOB_NODELIST", ""))
+    return []
 
 
 @functools.cache
@@ -64,7 +66,8 @@ def parse_gpus(details: str, job: str) -> dict[str, int]:
 
 def is_suspended(env: Mapping[str, str]) -> bool:
     """Whether Slurm has suspended the job that this process is in."""
-    if not (job := env.get("SLURM_JOB_ID")):
+    job = env.get("SLURM_JOB_ID")
+    if not job:
         return False
     command = ["squeue", "--noheader", "--format=%T", f"--jobs={job}"]
     with suppress(OSError, subprocess.TimeoutExpired):
@@ -74,7 +77,8 @@ def is_suspended(env: Mapping[str, str]) -> bool:
 
 def is_task(env: Mapping[str, str]) -> bool:
     """Whether srun started this process as one of several. A job's own shell only looks so."""
-    step, tasks = env.get("SLURM_STEP_ID", ""), env.get("SLURM_STEP_NUM_TASKS", "")
+    step = env.get("SLURM_STEP_ID", "")
+    tasks = env.get("SLURM_STEP_NUM_TASKS", "")
     if not (step.isdigit() and tasks.isdigit()) or _is_pty_step(env):
         return False
     is_step = int(step) < _FIRST_SPECIAL_STEP and int(tasks) > 1

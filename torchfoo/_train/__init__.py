@@ -12,6 +12,7 @@ Those share the files beside this one:
     pieces         the piece of a batch that is out, with its weight and its random numbers
     per_rank       what is a rank's own, though it sits in the caller's objects
     containers     values inside dicts, lists and tuples
+    storages       pickles an object without its tensors' memory
 
 Runs in: any rank, whoever started it.
 May import: _system, and the basics.

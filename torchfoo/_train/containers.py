@@ -2,7 +2,7 @@
 
 import copy
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 Path = tuple[Any, ...]
@@ -24,7 +24,10 @@ def label(name: str, path: Path) -> str:
 def leaves(value: Any, is_leaf: Callable[[Any], bool] | None = None) -> dict[Path, Any]:
     if not isinstance(value, Mapping | list | tuple) or (is_leaf and is_leaf(value)):
         return {(): value}
-    items = value.items() if isinstance(value, Mapping) else enumerate(value)
+    if isinstance(value, Mapping):
+        items: Iterable[tuple[Any, Any]] = value.items()
+    else:
+        items = enumerate(value)
     return {(k, *path): leaf for k, item in items for path, leaf in leaves(item, is_leaf).items()}
 
 
@@ -33,7 +36,10 @@ def replaced(value: Any, new: Mapping[Path, Any], path: Path = ()) -> Any:
     if path in new:
         return new[path]
     if isinstance(value, Mapping):
-        result = copy.copy(value) if isinstance(value, dict) else {}
+        if isinstance(value, dict):
+            result = copy.copy(value)
+        else:
+            result = {}
         for key, item in value.items():
             result[key] = replaced(item, new, (*path, key))
         return result

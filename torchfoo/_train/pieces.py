@@ -99,7 +99,10 @@ class Iteration:
             return
         self._reseeds += 1
         own = piece.step, piece.place, self._reseeds
-        for_python = None if piece.is_micro else (piece.step, self._reseeds)
+        if piece.is_micro:
+            for_python = None
+        else:
+            for_python = (piece.step, self._reseeds)
         seeds.seed_from(own, for_python, with_gpu=True)
 
     def seed_as_shared(self) -> None:
@@ -119,7 +122,8 @@ class Iteration:
         if _open and was_newest:
             _open[-1].seed_as_own()
         elif not _open and _loan:
-            loan, _loan = _loan, None
+            loan = _loan
+            _loan = None
             loan.give_back()
 
 
@@ -147,7 +151,9 @@ step_listeners = weakref.WeakSet[StepListener]()
 
 def programs_state() -> seeds.State:
     """The random state with which the program goes on, once no iteration is open."""
-    return _loan.state if _loan else seeds.capture()
+    if _loan:
+        return _loan.state
+    return seeds.capture()
 
 
 def set_programs_state(state: seeds.State) -> None:
@@ -159,7 +165,9 @@ def set_programs_state(state: seeds.State) -> None:
 
 
 def programs_torch_seed() -> int:
-    return _loan.torch_seed if _loan else torch.initial_seed()
+    if _loan:
+        return _loan.torch_seed
+    return torch.initial_seed()
 
 
 def is_numpy_seeded() -> bool:

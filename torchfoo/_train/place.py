@@ -22,25 +22,33 @@ def _identity() -> identity.LauncherRank:
 
 def get_rank() -> int:
     """This process's rank: from the live group, else from its launcher, else 0."""
-    return dist.get_rank() if is_distributed() else _identity().rank
+    if is_distributed():
+        return dist.get_rank()
+    return _identity().rank
 
 
 def get_world_size() -> int:
     """The number of ranks: from the live group, else from the launcher, else 1."""
-    return dist.get_world_size() if is_distributed() else _identity().world_size
+    if is_distributed():
+        return dist.get_world_size()
+    return _identity().world_size
 
 
 def get_local_rank() -> int:
     """This process's rank among those on its host."""
-    if group := group_info():
+    group = group_info()
+    if group:
         return group.local_rank
     local_rank = _identity().local_rank
-    return get_rank() if local_rank is None else local_rank
+    if local_rank is None:
+        return get_rank()
+    return local_rank
 
 
 def get_local_world_size() -> int:
     """The number of ranks on this host."""
-    if group := group_info():
+    group = group_info()
+    if group:
         return group.local_size
     return _identity().local_size or get_world_size()
 
@@ -52,7 +60,8 @@ def get_restart_count() -> int:
 
 def current_device() -> torch.device:
     """This rank's device."""
-    if group := group_info():
+    group = group_info()
+    if group:
         return group.device
     gpus = devices.usable_count()
     if not gpus or 1 < gpus < get_local_world_size():
@@ -67,6 +76,8 @@ def rank_zero_only(func: Callable[P, R]) -> Callable[P, R | None]:
 
     @functools.wraps(func)
     def on_rank_zero(*args: P.args, **kwargs: P.kwargs) -> R | None:
-        return func(*args, **kwargs) if get_rank() == 0 else None
+        if get_rank() == 0:
+            return func(*args, **kwargs)
+        return None
 
     return on_rank_zero

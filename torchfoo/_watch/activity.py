@@ -50,7 +50,8 @@ class Activity:
         evidence = times, _written(os.getpid()), _children(os.getpid(), sorted(times))
         now = self._clock.now()
         if waits_for_peers or evidence != self._evidence:
-            self._evidence, self._worked_at = evidence, now
+            self._evidence = evidence
+            self._worked_at = now
         return now - self._worked_at
 
 

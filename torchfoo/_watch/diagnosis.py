@@ -65,7 +65,10 @@ class Reports:
 
     def note(self, event: Any, now: float, our_doing: bool) -> None:
         if isinstance(event, Raising | Raised):
-            raised = event if isinstance(event, Raised) else event.raised
+            if isinstance(event, Raised):
+                raised = event
+            else:
+                raised = event.raised
             if not (our_doing or raised.rank in self.raised):
                 self.failures.append((now, raised))
             self.raised[raised.rank] = raised
@@ -109,7 +112,9 @@ class Reports:
 
     @property
     def starting(self) -> set[int]:
-        return set(range(self.world_size)) - self.running if self.first else set()
+        if self.first:
+            return set(range(self.world_size)) - self.running
+        return set()
 
     @property
     def all_reported(self) -> bool:
@@ -158,11 +163,16 @@ def diagnose(reports: Reports, now: float, setup: RankSetup) -> Cause | None:
         return find_uneven_yield(reports.yielded, reports.world_size)
     if not failures:
         return _hang(reports, now, setup) or _left_behind(reports, now, setup)
-    age = float("inf") if reports.all_reported else now - failures[0][0]
+    if reports.all_reported:
+        age = float("inf")
+    else:
+        age = now - failures[0][0]
     real = [event for _, event in failures if not is_knock_on(event)]
     if not real:
         first = failures[0][1]
-        return (_behind_knock_on(reports, first) or first) if age >= 2 * SETTLE else None
+        if age >= 2 * SETTLE:
+            return _behind_knock_on(reports, first) or first
+        return None
     # An exception says more than an exit, which may be a rank's own answer to trouble.
     cause = next((event for event in real if not isinstance(event, Quit)), real[0])
     if isinstance(cause, Exited) and cause.code == -signal.SIGABRT:  # as by nccl's watchdog
@@ -171,8 +181,12 @@ def diagnose(reports: Reports, now: float, setup: RankSetup) -> Cause | None:
         return cause
     if isinstance(cause, Quit) and age < max(setup.grace_period, SETTLE):
         # The others may be on their way to the same exit, unless they wait for this one.
-        return cause if _hang(reports, now, setup) else None
-    return cause if age >= SETTLE else None
+        if _hang(reports, now, setup):
+            return cause
+        return None
+    if age >= SETTLE:
+        return cause
+    return None
 
 
 def after_sigterm(reports: Reports) -> Cause:
@@ -191,7 +205,9 @@ def _hang(reports: Reports, now: float, setup: RankSetup) -> Stuck | Quit | None
         if now - reports.clock_from < max(setup.timeout, START_TIME):
             return None
         late = min(reports.starting)
-        return Stuck(late, sorted(reports.running), Fault.LATE) if reports.running else None
+        if reports.running:
+            return Stuck(late, sorted(reports.running), Fault.LATE)
+        return None
     ended = reports.outcomes
     waiters = [p for p in reports.progress.values() if p.waits and p.rank not in ended]
     if not waiters:
@@ -200,7 +216,8 @@ def _hang(reports: Reports, now: float, setup: RankSetup) -> Stuck | Quit | None
     finished |= {rank: p for rank, p in reports.progress.items() if p.awaits_gpu}
     found = find_mismatch(reports.progress.values()) or find_abandoned(waiters, finished)
     found = found or _overdue(reports, waiters, now, setup)
-    if found and isinstance(outcome := ended.get(found.rank), Quit):
+    outcome = ended.get(found.rank) if found else None
+    if isinstance(outcome, Quit):
         return outcome
     return found
 
@@ -211,12 +228,16 @@ def _overdue(
     def is_overdue(wait: Wait) -> bool:
         # A timeout of its own is torch's job, but torch's clock doesn't run while nccl connects.
         has_own_timeout = abs(wait.timeout - setup.torch_timeout) > 0.01
-        limit = wait.timeout + _WATCH_LAG if has_own_timeout else setup.timeout
+        if has_own_timeout:
+            limit = wait.timeout + _WATCH_LAG
+        else:
+            limit = setup.timeout
         return min(wait.seconds, now - reports.clock_from) >= limit
 
     for waiter in waiters:
         overdue = list(filter(is_overdue, waiter.waits))
-        if late := find_late(waiter.rank, overdue, reports.progress, reports.outcomes):
+        late = find_late(waiter.rank, overdue, reports.progress, reports.outcomes)
+        if late:
             return late
     return None
 
@@ -228,8 +249,13 @@ def _left_behind(reports: Reports, now: float, setup: RankSetup) -> Cause | None
     at, event = reports.failures[0]
     others = [p for p in reports.progress.values() if p.rank not in reports.outcomes]
     idle = len(others) + len(reports.outcomes) == reports.world_size and all(p.idle for p in others)
-    patience = setup.grace_period if idle else max(setup.grace_period, setup.timeout)
-    return event if now - at >= max(patience, SETTLE) else None
+    if idle:
+        patience = setup.grace_period
+    else:
+        patience = max(setup.grace_period, setup.timeout)
+    if now - at >= max(patience, SETTLE):
+        return event
+    return None
 
 
 def _behind_timeout(reports: Reports, waiter: Progress | None) -> Stuck | None:
@@ -244,11 +270,13 @@ def _behind_knock_on(reports: Reports, first: Ending) -> Cause | None:
     """No rank failed of its own accord: torch's limit ran out, or a rank destroyed its group."""
     if not (isinstance(first, Raised) and first.stage is Stage.CALL):
         return None
-    if late := _behind_timeout(reports, reports.last_waits.get(first.rank)):
+    late = _behind_timeout(reports, reports.last_waits.get(first.rank))
+    if late:
         return late
     failed = sorted(rank for rank, outcome in reports.outcomes.items() if not ended_well(outcome))
     others = [rank for rank in range(reports.world_size) if rank not in failed]
     left = [rank for rank in others if rank in reports.outcomes]
     if left or len(others) == 1:  # even if the watch saw nothing, nobody else can be to blame
-        return Stuck((left or others)[0], failed, Fault.LEFT if left else Fault.LATE)
+        fault = Fault.LEFT if left else Fault.LATE
+        return Stuck((left or others)[0], failed, fault)
     return None

@@ -28,7 +28,8 @@ def describe(
 
 def _describe(place: tuple[str, str, int], entry: pytorch.Entry) -> Collective | None:
     """Only reductions and broadcasts must agree in their inputs; a gather's may be uneven."""
-    if not (kind := _KIND.search(entry.name.replace("_", ""))):
+    kind = _KIND.search(entry.name.replace("_", ""))
+    if not kind:
         return None
     if "reduce" not in kind[0] and kind[0] != "broadcast":
         return Collective(place, (kind[0],), entry.name, entry.is_done)
@@ -36,7 +37,8 @@ def _describe(place: tuple[str, str, int], entry: pytorch.Entry) -> Collective |
     if kind[0] == "broadcast":  # it only moves bytes
         inputs = (entry.elements * pytorch.width_of(entry.dtype),)
     text = f"{entry.name} of {entry.elements} {entry.dtype}"
-    text = "barrier" if "barrier" in entry.name else text  # nccl's is an all_reduce
+    if "barrier" in entry.name:  # nccl's is an all_reduce
+        text = "barrier"
     return Collective(place, (kind[0], *inputs), text, entry.is_done)
 
 
@@ -45,8 +47,11 @@ def main_threads_line() -> str:
     frame = cpython.main_frame()
     if frame is None:
         return ""
-    inner, outer = frame, users_frame(frame)
+    inner = frame
+    outer = users_frame(frame)
     while inner is not outer and inner.f_back and inner.f_back is not outer:
         inner = inner.f_back
     is_helper = is_ours(inner) and not inner.f_code.co_name.startswith(("_", "wait"))
-    return users_line(frame) + (f", for tfoo.{inner.f_code.co_name}" if is_helper else "")
+    if is_helper:
+        return f"{users_line(frame)}, for tfoo.{inner.f_code.co_name}"
+    return users_line(frame)

@@ -73,7 +73,9 @@ def gpu_messages(group: Any) -> list[Wait]:
 def last_awaited(group: Any, backend: str, count: int) -> int:
     """The number of the last of `count` collectives that has been waited for."""
     unawaited = _notes_on(group).unawaited.get(backend, range(0))
-    return unawaited.start - 1 if count in unawaited else count
+    if count in unawaited:
+        return unawaited.start - 1
+    return count
 
 
 @contextmanager
@@ -129,8 +131,12 @@ def counting_messages() -> Iterator[None]:
             return original_wait(self, *args, **kwargs)
         notes, needs = _needs.pop(self)
         _note_gpu_messages(notes, needs)
-        if own_limit := next(iter((*args, *kwargs.values())), None):
-            seconds = own_limit.total_seconds() if isinstance(own_limit, timedelta) else own_limit
+        own_limit = next(iter((*args, *kwargs.values())), None)
+        if own_limit:
+            if isinstance(own_limit, timedelta):
+                seconds = own_limit.total_seconds()
+            else:
+                seconds = own_limit
             needs = [need._replace(timeout=seconds) for need in needs]
         result = _block_on(needs, original_wait, self, *args, **kwargs)
         if self in _from_any:  # its source is known now
@@ -149,22 +155,31 @@ def counting_messages() -> Iterator[None]:
 
 def _post_batch(group: Any, post: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     needs = _batches.pop(threading.get_ident(), [])
-    if (work := _block_on(needs, post, group, *args, **kwargs)) is not None:
+    work = _block_on(needs, post, group, *args, **kwargs)
+    if work is not None:
         _needs[work] = _notes_on(group), needs
     return work
 
 
 def _post(group: Any, post: Callable[..., Any], args: Any, kwargs: Any, way: str) -> Any:
     """Post a send or a receive, and work out what it needs of whom."""
-    backend = None if kwargs else pytorch.backend_for(group, args[0][0].device)
+    if kwargs:
+        backend = None
+    else:
+        backend = pytorch.backend_for(group, args[0][0].device)
     if not (backend and pytorch.members(group)):  # as for a group that torch's world doesn't list
         return post(group, *args, **kwargs)
-    notes, on_gpu = _notes_on(group), devices.uses_nccl(backend.name())
+    notes = _notes_on(group)
+    on_gpu = devices.uses_nccl(backend.name())
     tag = ON_GPU if on_gpu else args[-1] % _TAG_CLASSES  # nccl ignores tags
-    peer = "any" if len(args) == 2 else pytorch.members(group)[args[1]]
+    if len(args) == 2:
+        peer = "any"
+    else:
+        peer = pytorch.members(group)[args[1]]
     before = pytorch.sequence_number(backend)
     # Counted first, since nccl blocks in a pair's first message until the peer posts its own.
-    notes.messages[counter := message_counter(way, peer, tag)] += 1
+    counter = message_counter(way, peer, tag)
+    notes.messages[counter] += 1
     needs = _needs_of(group, backend, way, peer, tag)
     try:
         work = _block_on(needs, post, group, *args)
@@ -185,12 +200,16 @@ def _post(group: Any, post: Callable[..., Any], args: Any, kwargs: Any, way: str
 
 def _needs_of(group: Any, backend: Any, way: str, peer: int | str, tag: int | str) -> list[Wait]:
     """Of the message that was counted last."""
-    counts, me = _notes_on(group).messages, dist.get_rank()
-    name, limit, needs = group.group_name, pytorch.timeout_of(backend), []
+    counts = _notes_on(group).messages
+    me = dist.get_rank()
+    name = group.group_name
+    limit = pytorch.timeout_of(backend)
+    needs = []
     if isinstance(peer, int):
         theirs = message_counter("from" if way == "to" else "to", me, tag)
         needs.append(Wait((peer,), name, theirs, counts[message_counter(way, peer, tag)], limit))
-    if way == "from" and (unfinished := counts[message_counter("from", "any", tag)]):
+    unfinished = counts[message_counter("from", "any", tag)]
+    if way == "from" and unfinished:
         others = [rank for rank in pytorch.members(group) if rank != me]
         total = unfinished + sum(counts[message_counter("from", rank, tag)] for rank in others)
         needs.append(Wait(others, name, message_counter("to", me, tag), total, limit, pooled=True))
@@ -223,7 +242,10 @@ def tracking_collectives() -> Iterator[None]:
             for backend, number in counts_in(self).items() - before.items():
                 notes = _notes_on(self)
                 earlier = notes.unawaited.get(backend, range(0))
-                first = earlier.start if earlier.stop == number else number
+                if earlier.stop == number:
+                    first = earlier.start
+                else:
+                    first = number
                 notes.unawaited[backend] = range(first, number + 1)
                 if work is not None:
                     _numbers[work] = notes, backend, number

@@ -67,14 +67,19 @@ def missing(wait: Wait, ranks: Mapping[int, Progress]) -> list[int]:
     if wait.pooled:
         short = len(counts) == len(wait.peers) and sum(counts.values()) < wait.count
         could_send = [peer for peer in peers if not ranks[peer].finished]
-        return (could_send or peers) if short else []
+        if short:
+            return could_send or peers
+        return []
     return [peer for peer, count in counts.items() if count < wait.count]
 
 
 def _reached(counts: Mapping[str, int], counter: str) -> int:
     """An unfinished receive from any source may be the one that a send needs."""
     words = counter.split()
-    spare = counts.get(message_counter("from", "any", words[-1]), 0) if words[0] == "from" else 0
+    if words[0] == "from":
+        spare = counts.get(message_counter("from", "any", words[-1]), 0)
+    else:
+        spare = 0
     return counts.get(counter, 0) + spare
 
 
@@ -134,7 +139,8 @@ def find_late(
     needed = [rank for wait in overdue for rank in missing(wait, ranks)]
     while new := [rank for rank in needed if rank not in chain]:
         onward = {rank: needs(ranks[rank], ranks) for rank in new}
-        if roots := [rank for rank in new if not onward[rank]]:
+        roots = [rank for rank in new if not onward[rank]]
+        if roots:
             late = min(roots, key=lambda rank: rank in ended)
             others = {rank for rank in ranks if late in needs(ranks[rank], ranks)}
             return Stuck(late, sorted({*chain, *others}), _why_late(ranks[late], late in ended))
@@ -152,11 +158,9 @@ def _why_late(late: Progress, has_ended: bool) -> Fault:
     if has_ended:
         return Fault.LEFT
     # Its peers have posted all that it needs. But on a GPU that may be queued behind a wait for it.
-    return (
-        Fault.LATE_ON_GPU
-        if late.blocked and any(wait.is_on_gpu for wait in late.waits)
-        else Fault.LATE
-    )
+    if late.blocked and any(wait.is_on_gpu for wait in late.waits):
+        return Fault.LATE_ON_GPU
+    return Fault.LATE
 
 
 def needs(progress: Progress, ranks: Mapping[int, Progress]) -> list[int]:
@@ -193,7 +197,8 @@ def find_unmatched(
                     collectives.setdefault((group, counter), {})[own.rank] = count
                     continue
                 way, peer, tag = counter.split()
-                theirs = message_counter("from" if way == "to" else "to", own.rank, tag)
+                other_way = "from" if way == "to" else "to"
+                theirs = message_counter(other_way, own.rank, tag)
                 peers = [] if peer == "any" else [int(peer)]
                 for rank in missing(Wait(peers, group, theirs, count, 0), by_rank):
                     left_waiting.setdefault(rank, set()).add(own.rank)
@@ -268,7 +273,10 @@ class LeftRunning:
 
 def explain(stuck: Stuck, yielded: bool = False) -> str:
     """What follows the name of the rank, in an error."""
-    waiters = name_ranks(stuck.waiters) if stuck.waiters else "a collective"
+    if stuck.waiters:
+        waiters = name_ranks(stuck.waiters)
+    else:
+        waiters = "a collective"
     if stuck.why is Fault.LEFT:
         return (
             f"has {'yielded' if yielded else 'returned'}, and left {waiters} waiting for it. Every "
@@ -290,5 +298,8 @@ def explain(stuck: Stuck, yielded: bool = False) -> str:
             f"and {waiters} wait for each other. They must make their collective calls, sends and "
             "receives in the same order."
         )
-    comparison = "more" if stuck.why is Fault.YIELDED_MORE else "less"
+    if stuck.why is Fault.YIELDED_MORE:
+        comparison = "more"
+    else:
+        comparison = "less"
     return f"has yielded {comparison} often than {waiters}. Every rank must yield equally often."

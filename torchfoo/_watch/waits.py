@@ -56,7 +56,10 @@ def await_gpu(ending: StepEnd, everything: bool) -> None:
     Without `everything`, that leaves out the operations that nothing has waited for.
     """
     global _awaiting_gpu
-    if not devices.has_started() or (device := current_device()) == devices.CPU:
+    if not devices.has_started():
+        return
+    device = current_device()
+    if device == devices.CPU:
         return
     streams = operations.take_streams_used()
     try:
@@ -69,7 +72,8 @@ def await_gpu(ending: StepEnd, everything: bool) -> None:
 
 def _counts() -> Counts:
     counts = {name: operations.counts_in(group) for name, group in pytorch.groups().items()}
-    if splits := pytorch.splits():
+    splits = pytorch.splits()
+    if splits:
         name, number = splits
         counts.setdefault(name, {})[SPLITS] = number
     return counts
@@ -86,9 +90,11 @@ class Watch:
     def __init__(
         self, rank: int, grace_period: float, older_threads: Collection[threading.Thread] = ()
     ) -> None:
-        self._rank, self._grace_period = rank, max(grace_period, 1)
+        self._rank = rank
+        self._grace_period = max(grace_period, 1)
         self._older_threads = older_threads
-        self._clock, self._activity = Clock(), Activity()
+        self._clock = Clock()
+        self._activity = Activity()
         self._now = 0.0
         self._first_seen: dict[str, float] = {}  # of each state that the last sample saw
         self._seen: dict[str, float] = {}  # the same, for this sample
@@ -116,16 +122,21 @@ class Watch:
 
     def _sample(self, is_finished: Callable[[], bool]) -> Progress:
         # These three come before the counts, which are final if the rank has ended its step.
-        taken_at, finished, (ending, everything) = time.monotonic(), is_finished(), _awaiting_gpu
+        taken_at = time.monotonic()
+        finished = is_finished()
+        (ending, everything) = _awaiting_gpu
         if ending and users_threads(but=self._older_threads):
             ending = None
-        self._now, self._first_seen, self._seen = self._clock.now(), self._seen, {}
+        self._now = self._clock.now()
+        self._first_seen = self._seen
+        self._seen = {}
         counts = _counts()
         still = self._age((cpython.position_of(threading.main_thread()), counts))
         blocking = *operations.blocking_waits(), *_making_group()
         waits = [wait._replace(seconds=self._age(wait)) for wait in blocking]
         waits += self._waits_in_gloo(counts)
-        if posted := list(_posted_to_nccl(self._rank, counts)):
+        posted = list(_posted_to_nccl(self._rank, counts))
+        if posted:
             held_up = self._held_up(still)
             for wait in posted:
                 seconds = min(self._age(wait), held_up)
@@ -145,7 +156,10 @@ class Watch:
         collectives = describe("gloo", self._stuck_in_gloo()[0], counts)
         if is_stuck_on_gpu:
             collectives += describe("nccl", self._nccl_entries(counts), counts)
-        line = "the end of its step" if ending else main_threads_line()
+        if ending:
+            line = "the end of its step"
+        else:
+            line = main_threads_line()
         return dataclasses.replace(
             found, is_stuck_on_gpu=is_stuck_on_gpu, collectives=collectives, line=line
         )
@@ -159,13 +173,15 @@ class Watch:
     def _stuck_in_gloo(self) -> tuple[list[pytorch.Entry], float]:
         """Its unfinished collectives if none has ended lately, and for how long none has."""
         statuses = pytorch.unfinished_statuses("gloo")
-        if statuses and (seconds := self._age(statuses)) > 2 * TICK:
+        seconds = self._age(statuses) if statuses else 0
+        if seconds > 2 * TICK:
             return [each for each in self._entries("gloo", statuses) if not each.is_done], seconds
         return [], 0
 
     def _waits_in_gloo(self, counts: Counts) -> Iterator[Wait]:
         """For the oldest unfinished collective of each group."""
-        (entries, seconds), groups = self._stuck_in_gloo(), pytorch.groups()
+        (entries, seconds) = self._stuck_in_gloo()
+        groups = pytorch.groups()
         for name, entry in {entry.group: entry for entry in reversed(entries)}.items():
             if "gloo" in counts.get(name, {}) and name in groups:
                 peers = [peer for peer in pytorch.members(groups[name]) if peer != self._rank]
@@ -185,7 +201,9 @@ class Watch:
             return []
         state = pytorch.unfinished_statuses("nccl"), counts
         if not self._is_asked:
-            return entries if state == last_state else []
+            if state == last_state:
+                return entries
+            return []
         select_device_in_thread()
         return self._entries("nccl", state)
 
@@ -198,16 +216,22 @@ class Watch:
             if is_in_torch and thread.name != OUR_THREADS:
                 signs.append((thread.ident, position))
         # A thread that waits for CUDA, as in `.item()`, spins.
-        before, self._main_cpu_time = self._main_cpu_time, cpu_time(threading.main_thread())
-        spinning = self._age("spinning") if self._main_cpu_time != before else 0
+        before = self._main_cpu_time
+        self._main_cpu_time = cpu_time(threading.main_thread())
+        if self._main_cpu_time != before:
+            spinning = self._age("spinning")
+        else:
+            spinning = 0
         return max([min(spinning, still), *map(self._age, signs)])
 
 
 def _making_group() -> list[Wait]:
-    if not (making := pytorch.group_being_made(cpython.main_frame())):
+    making = pytorch.group_being_made(cpython.main_frame())
+    if not making:
         return []
     name, members, timeout = making
-    if splits := pytorch.splits():  # then every rank takes part, and not only the members
+    splits = pytorch.splits()
+    if splits:  # then every rank takes part, and not only the members
         return [Wait(range(dist.get_world_size()), splits[0], SPLITS, splits[1], timeout)]
     return [Wait([rank for rank in members if rank != dist.get_rank()], name, MADE, 1, timeout)]
 
@@ -217,9 +241,12 @@ def _posted_to_nccl(rank: int, counts: Counts) -> Iterator[Wait]:
     for name, group in pytorch.groups().items():
         yield from operations.gpu_messages(group)
         for backend in pytorch.backends(group):
-            if devices.uses_nccl(kind := backend.name()) and (count := counts[name][kind]):
+            kind = backend.name()
+            count = counts[name][kind] if devices.uses_nccl(kind) else 0
+            if count:
                 peers = [peer for peer in pytorch.members(group) if peer != rank]
                 wait = Wait(peers, name, kind, count, pytorch.timeout_of(backend))
-                if (last := operations.last_awaited(group, kind, count)) < count:
+                last = operations.last_awaited(group, kind, count)
+                if last < count:
                     yield wait._replace(awaited=False)
                 yield wait._replace(count=last)

@@ -57,7 +57,9 @@ def mark_of(value: Any) -> object:
 
 
 def identity_of(obj: Any) -> tuple[int, ...]:
-    code = obj.__code__ if type(obj) is FunctionType else None
+    code = None
+    if type(obj) is FunctionType:
+        code = obj.__code__
     return id(obj), id(type(obj)), id(code)
 
 
@@ -78,7 +80,9 @@ def glance_at(node: Node, maps: MappedFiles) -> object:
         plain: Any = super(torch.Tensor, node.obj)
         storage = storage_of(node.obj)
         is_readable = storage is not None and plain.is_cpu
-        sample = _sample(storage, maps) if is_readable else None
+        sample = None
+        if is_readable:
+            sample = _sample(storage, maps)
         has_grad = plain.is_leaf and plain.grad is not None
         return (
             plain.dtype,
@@ -94,7 +98,10 @@ def _sample(data: Any, maps: MappedFiles) -> bytes | None:
     if maps.of(data) is not Mapping.NONE:
         return None
     is_storage = isinstance(data, torch.UntypedStorage)
-    array = memory.bytes_of(data) if is_storage else parts.plain_view(data)
+    if is_storage:
+        array = memory.bytes_of(data)
+    else:
+        array = parts.plain_view(data)
     if array.nbytes > SMALL:
         array = array.flat[
             :: array.size // _SAMPLES | 1
@@ -109,7 +116,9 @@ def size_of(node: Node) -> int:
         return parts.plain_view(node.obj).nbytes
     if kind is Kind.TENSOR:
         storage = storage_of(node.obj)
-        return SMALL if storage is None else storage.nbytes()
+        if storage is None:
+            return SMALL
+        return storage.nbytes()
     if node.role is Role.LARGE:
         length = parts.traits_of(type(node.obj)).base.__len__(node.obj)
         return length * SMALL // outline.MOST_MEMBERS
@@ -126,7 +135,9 @@ class Birthmarks:
 
     def of(self, obj: object) -> Birthmark | None:
         found = self._by_id.get(id(obj))
-        return found if found and found.identity == identity_of(obj) else None
+        if found and found.identity == identity_of(obj):
+            return found
+        return None
 
     def take(self, module: ModuleType, foreign: set[str]) -> list[Node]:
         """As its import ends. The `foreign` globals are libraries' objects."""
@@ -165,7 +176,10 @@ class Birthmarks:
         """Parts of its first few objects that differ from their marks, with step and value."""
         birthmarks = list(itertools.islice(self._by_module.get(module, {}).values(), _FIRST_FEW))
         for birthmark in birthmarks:
-            obj = outline.follow(birthmark.path) if birthmark.path[1:] else sys.modules.get(module)
+            if birthmark.path[1:]:
+                obj = outline.follow(birthmark.path)
+            else:
+                obj = sys.modules.get(module)
             is_entered = birthmark.glance is None and parts.kind_of(obj) in _WITH_SETTINGS
             if not is_entered or identity_of(obj) != birthmark.identity:
                 continue

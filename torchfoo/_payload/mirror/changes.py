@@ -105,7 +105,9 @@ def find(path: Path) -> Any:
 def read(owner: Any, step: Any) -> Any:
     with suppress(AttributeError, LookupError):
         if type(step) is tuple and isinstance(owner, set):
-            return True if step[0] in owner else Mark.ABSENT
+            if step[0] in owner:
+                return True
+            return Mark.ABSENT
         if type(step) is tuple:
             return owner.get(step[0], Mark.ABSENT)
         if isinstance(owner, type):

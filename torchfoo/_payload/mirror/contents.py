@@ -18,7 +18,9 @@ def contents_of(node: Node) -> dict[Any, Any]:
     obj = node.obj
     if node.role is Role.CACHE:
         values = _cached_values(obj)
-        return {Signal.CACHED: values} if values else {}
+        if values:
+            return {Signal.CACHED: values}
+        return {}
     if node.role is Role.LARGE:
         members = {Mark.MEMBERS: list(outline.members_of(obj))}
         return members | dict(parts.attributes_of(obj))
@@ -34,7 +36,10 @@ def _cached_values(func: Any) -> dict[str, Any]:
     if func.cache_info().currsize != 1 or not _takes_nothing(func):
         return {}
     held = func()  # it can have been called in no other way, so this runs none of its code
-    values = held if type(held) is dict else parts.attributes_of(held)
+    if type(held) is dict:
+        values = held
+    else:
+        values = parts.attributes_of(held)
     return {name: value for name, value in values.items() if is_atom(value)}
 
 

@@ -76,7 +76,9 @@ class OnlyTwins:
 
     def key_of(self, obj: Any) -> Twin | None:
         node = self._delivery.survey.nodes.get(id(obj))
-        return self._delivery.twin_of(node) if node else None
+        if node:
+            return self._delivery.twin_of(node)
+        return None
 
     def for_a_probe(self) -> "OnlyTwins":
         return self
@@ -145,7 +147,8 @@ class Delivery:
 
     def key_of(self, node: Node) -> Key | None:
         """`None` if the ranks don't have the object."""
-        if twin := self.twin_of(node):
+        twin = self.twin_of(node)
+        if twin:
             return twin
         if id(node.obj) not in self._numbered:
             return None
@@ -159,7 +162,9 @@ class Delivery:
 
     def _states_of(self, node: Node) -> dict[Any, object]:
         key = self.key_of(node)
-        return {} if key is None else self._states.get(key, {})
+        if key is None:
+            return {}
+        return self._states.get(key, {})
 
     def _can_be_copied(self, obj: Any) -> bool:
         if id(obj) not in self._can_copy:
@@ -186,7 +191,8 @@ class Delivery:
             self._settled.clear()  # whatever holds the object needs the new one
 
     def take_forgotten(self) -> list[int]:
-        forgotten, self._forgotten = self._forgotten, []
+        forgotten = self._forgotten
+        self._forgotten = []
         return forgotten
 
     def to_introduce(self, nodes: Iterable[Node]) -> list[tuple[int, Node]]:
@@ -278,8 +284,14 @@ class Delivery:
         birthmark = node.birthmark
         marks = birthmark.marks if birthmark else {}
         states = self._states.get(key, {})
-        root = (node.path[0], only_step) if only_step else node.root
-        was_large = _CONTENTS in states if states else bool(birthmark and birthmark.glance)
+        if only_step:
+            root = (node.path[0], only_step)
+        else:
+            root = node.root
+        if states:
+            was_large = _CONTENTS in states
+        else:
+            was_large = bool(birthmark and birthmark.glance)
         if was_large:  # so what it holds in the ranks isn't known part by part
             states.clear()
             only_changes = False
@@ -292,7 +304,8 @@ class Delivery:
                 value = Signal.AS_IMPORTED
             mark = marks.get(step)
             is_expected = mark == mark_of(value) or birthmarks.has_class_of(mark, value)
-            value = list(value) if type(value) is Members else value
+            if type(value) is Members:
+                value = list(value)
             edit = ModuleEdit(root, key, step, value, as_imported)
             yield Pending(edit, step, state, is_expected)
 
@@ -345,7 +358,9 @@ class Delivery:
         node = self.survey.nodes.get(id(value))
         if node is None:
             # A script's definition comes with its globals, which may have changed.
-            return object() if _is_scripts(value) and need is not Need.CHANGES else mark_of(value)
+            if _is_scripts(value) and need is not Need.CHANGES:
+                return object()
+            return mark_of(value)
         if node.role is Role.TUPLE:
             return [self._mark_for_ranks(each, need) for each in node.parts.values()]
         birthmark = node.birthmark
@@ -390,7 +405,10 @@ class Delivery:
 
     def _fingerprint(self, node: Node) -> fingerprints.Fingerprint:
         if id(node.obj) not in self._contents:
-            value = node.obj if node.role is Role.OPAQUE else contents_of(node)
+            if node.role is Role.OPAQUE:
+                value = node.obj
+            else:
+                value = contents_of(node)
             nodes = self.survey.nodes
             self._contents[id(node.obj)] = fingerprints.take(
                 value, lambda obj: obj is not node.obj and id(obj) in nodes

@@ -57,7 +57,9 @@ def _least_level(handlers: list[logging.Handler]) -> int:
 
 
 def _signature(handler: logging.Handler) -> tuple[str, str]:
-    file = handler.stream if isinstance(handler, logging.FileHandler) else None
+    file = None
+    if isinstance(handler, logging.FileHandler):
+        file = handler.stream
     return type(handler).__name__, getattr(file, "name", "")
 
 
@@ -66,15 +68,18 @@ class Forwarder(logging.Handler):
 
     def __init__(self, logger: str | None, rank: int, send: Callable[[Record], object]) -> None:
         super().__init__()
-        self._rank, self._send = rank, send
-        self._name_there, self._logger = logger, logging.getLogger(logger)
+        self._rank = rank
+        self._send = send
+        self._name_there = logger
+        self._logger = logging.getLogger(logger)
 
     def emit(self, record: logging.LogRecord) -> None:
         try:
             fields = {**vars(record), "msg": record.getMessage(), "args": None, "exc_info": None}
             if record.exc_info:
                 fields["exc_text"] = logging.Formatter().formatException(record.exc_info)
-            extras, own = {}, []
+            extras = {}
+            own = []
             if not _PLAIN.issuperset(map(type, fields.values())):
                 extras = {k: _frozen(v) for k, v in fields.items() if type(v) not in _PLAIN}
                 fields = {k: v for k, v in fields.items() if k not in extras}
@@ -104,7 +109,8 @@ class Forwarding:
         for name in self._configured:
             level, propagate, disabled = levels.get(name, _UNTOUCHED)
             logger = logging.getLogger(name)
-            logger.propagate, logger.disabled = propagate, disabled
+            logger.propagate = propagate
+            logger.disabled = disabled
             if logger.level != level:
                 logger.setLevel(level)
 
@@ -124,7 +130,8 @@ class Forwarding:
         if state is None:
             return
         least, levels, activation = state
-        logger, forwarder = importlib.import_module("loguru").logger, Forwarder(None, *self._line)
+        logger = importlib.import_module("loguru").logger
+        forwarder = Forwarder(None, *self._line)
 
         def sink(message: Any) -> None:
             entry = message.record
@@ -156,7 +163,10 @@ def give_to_loguru(record: Any) -> None:
         logger.level(level)
     except ValueError:  # only the rank has it
         level = record.levelno
-    extra = record.extra if isinstance(record.extra, dict) else {}
+    if isinstance(record.extra, dict):
+        extra = record.extra
+    else:
+        extra = {}
     logger = logger.bind(**{"rank": record.rank, **extra}).patch(lambda entry: entry.update(fields))
     logger.log(level, "\n".join(filter(None, [record.msg, record.exc_text])))
 
@@ -175,7 +185,8 @@ def handlers_for(message: Record, record: logging.LogRecord) -> list[logging.Han
     """The caller's handlers, less those that a library's import has made in the rank as well."""
     if not logging.getLogger(record.name).filter(record):
         return []
-    handled, handlers = list(message.handled), []
+    handled = list(message.handled)
+    handlers = []
     for handler in logging.getLogger(message.logger).handlers:
         if handled and _signature(handler) in handled:
             handled.remove(_signature(handler))

@@ -93,7 +93,10 @@ class Mirror:
         for name in entry.named:
             for birthmark, step, value in self.birthmarks.changes_near_the_top(name):
                 # Of other values only the fact is kept, so that nothing stays alive.
-                entry.preceded_by[birthmark.path, step] = value if is_atom(value) else ...
+                if is_atom(value):
+                    entry.preceded_by[birthmark.path, step] = value
+                else:
+                    entry.preceded_by[birthmark.path, step] = ...
 
     def _new_entry(self, spec: ModuleSpec) -> Import:
         source = ""

@@ -143,7 +143,10 @@ class CallOpener:
             edits, missed = self._unpack_others(packed.other_values, values, device)
             unpacked = self._unpack_values(packed.parcel, device)
             # After the call and its extras, each part is a list of one class of thing.
-            extras = unpacked.parts[1] if len(unpacked.parts) > 1 else [[]]
+            if len(unpacked.parts) > 1:
+                extras = unpacked.parts[1]
+            else:
+                extras = [[]]
             lists = unpacked.parts[2:]
             edits += self._edits_in(lists)
             if unpacked.error:
@@ -158,7 +161,10 @@ class CallOpener:
             random_state.start_from(packed.random)
             self._random_number = packed.random_number
         _, func, args, kwargs = unpacked.parts[0]
-        self._current = CallState(unpacked) if wishes.may_pause else None
+        if wishes.may_pause:
+            self._current = CallState(unpacked)
+        else:
+            self._current = None
         opened = OpenedCall(Call(func, args, dict(kwargs)), self._current, None, tuple(missed))
         if not wishes.in_place:
             return opened, None
@@ -169,7 +175,8 @@ class CallOpener:
             for edit in edits:
                 if edit.step is Mark.MEMORY and edit.root not in missed:
                     sent.note_copy(self._twins.find(edit.key), edit.value)
-        table = known.unpickled(unpacked, before=extras if wishes.keeps_globals else None)
+        before = extras if wishes.keeps_globals else None
+        table = known.unpickled(unpacked, before=before)
         namespaces = known.namespaces_of(unpacked)
         return opened, _Arrived(table, namespaces, values.watched, sent, unwrapped=extras[0])
 
@@ -256,7 +263,8 @@ class CallOpener:
         state.readings = []
 
     def _leave_call(self) -> None:
-        if state := self._current:
+        state = self._current
+        if state:
             owners = {(id(each[0]), each[1]): each[0] for each in (*self._undo, *state.globals)}
             state.slots = [
                 (owner, step, changes.read(owner, step)) for (_, step), owner in owners.items()
@@ -286,7 +294,10 @@ class CallOpener:
                 return True
             return variable in hosts_own
 
-        hosts_own = () if self._variables is None else os.environ.keys() - self._variables.keys()
+        if self._variables is None:
+            hosts_own: set[str] = set()
+        else:
+            hosts_own = os.environ.keys() - self._variables.keys()
         new = [each for each in imports.modules if self._import_numbers.get(each[0]) != each[1]]
         reloaded = {name for name, *_ in new if name in self._import_numbers}
         for name in reloaded:
@@ -343,7 +354,9 @@ def _import(name: str, again: bool) -> None:
             importlib.reload(module)
     except Exception as error:
         # A host needn't have all that the caller uses. If the call needs it, it will say so.
-        missing = error.name if isinstance(error, ModuleNotFoundError) else None
+        missing = None
+        if isinstance(error, ModuleNotFoundError):
+            missing = error.name
         if not any(
             f"{name}.".startswith(f"{each}.") for each in (missing, *scripts.only_in_caller)
         ):

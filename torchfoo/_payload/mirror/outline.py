@@ -92,7 +92,10 @@ def members_of(container: Any) -> Iterator[Any]:
         return base.__iter__(container)
     # An `OrderedDict` hashes its keys as it lists them, which may run their code.
     first_keys = itertools.islice(dict.keys(container), MOST_MEMBERS)
-    ordered = base if all(map(is_atom, first_keys)) else dict
+    if all(map(is_atom, first_keys)):
+        ordered = base
+    else:
+        ordered = dict
     return itertools.chain.from_iterable(ordered.items(container))
 
 
@@ -103,7 +106,9 @@ def child(obj: Any, hop: Any) -> Any:
         return parts.attributes_of(obj)[hop]
     if type(hop) is tuple:
         is_mapping = traits.base in (dict, OrderedDict)
-        return dict.get(obj, hop[0], Mark.ABSENT) if is_mapping else Mark.ABSENT
+        if is_mapping:
+            return dict.get(obj, hop[0], Mark.ABSENT)
+        return Mark.ABSENT
     if type(hop) is int:
         members = members_of(obj) if traits.base else iter(())
         return next(itertools.islice(members, hop, None), Mark.ABSENT)
@@ -172,7 +177,9 @@ class Walker:
         cls = type(obj)
         traits = parts.traits_of(cls)
         if traits.kind is Kind.FUNCTION or traits.kind is Kind.CLASS:
-            return Role.ENTERED if self._is_own_definition(obj) else Role.NAMED
+            if self._is_own_definition(obj):
+                return Role.ENTERED
+            return Role.NAMED
         if traits.kind is Kind.MODULE:
             return Role.NAMED
         if id(cls) not in self._roles:
@@ -187,7 +194,9 @@ class Walker:
         if role is Role.ENTERED and traits.kind is not Kind.PLAIN and not self._is_imported(obj):
             return Role.OPAQUE
         if role in (Role.ENTERED, Role.TUPLE) and not (has_room and is_small_and_plain(obj)):
-            return Role.LARGE if role is Role.ENTERED and traits.base else Role.OPAQUE
+            if role is Role.ENTERED and traits.base:
+                return Role.LARGE
+            return Role.OPAQUE
         return role
 
     def _role_by_class(self, cls: type, traits: Traits) -> Role:
@@ -244,7 +253,10 @@ class Walker:
             modules = [sys, os, sys.modules.get(name), sys.modules.get(name.partition(".")[0])]
             tables = [vars(module) for module in modules if type(module) is ModuleType]
             is_own = self._is_own_class(type(obj))
-            self._singletons[name] = set() if is_own else set(map(id, gc.get_referents(*tables)))
+            if is_own:
+                self._singletons[name] = set()
+            else:
+                self._singletons[name] = set(map(id, gc.get_referents(*tables)))
             if name == "builtins":  # an interactive session keeps its last result there
                 self._singletons[name].discard(id(tables[-1].get("_")))
         return id(obj) in self._singletons[name]
@@ -252,7 +264,9 @@ class Walker:
 
 def _module_of(cls: type) -> str:
     name = parts.class_dict(cls).get("__module__")
-    return name if type(name) is str else "builtins"
+    if type(name) is str:
+        return name
+    return "builtins"
 
 
 def _is_descriptor(cls: type) -> bool:
@@ -263,7 +277,9 @@ def _is_descriptor(cls: type) -> bool:
 def _role_of_array(array: Any) -> Role:
     if parts.holds_objects(array):
         return Role.LARGE
-    return Role.DATA if parts.plain_view(array).flags.writeable else Role.OPAQUE
+    if parts.plain_view(array).flags.writeable:
+        return Role.DATA
+    return Role.OPAQUE
 
 
 def is_small_and_plain(obj: Any) -> bool:

@@ -73,7 +73,10 @@ class OwnValues:
                 return
             module = frame.f_globals.get("__name__", "")
             if variable in environment.PER_RANK or variable == devices.VISIBLE:
-                cause = Cause.MACHINE if variable == devices.VISIBLE else Cause.RANK
+                if variable == devices.VISIBLE:
+                    cause = Cause.MACHINE
+                else:
+                    cause = Cause.RANK
             elif variable == "OMP_NUM_THREADS" or differs(module, variable):
                 cause = Cause.MACHINE
             else:
@@ -129,7 +132,10 @@ class OwnValues:
 
     def _study_import(self, module: ModuleType, statement: ast.Import | ast.ImportFrom) -> None:
         for alias in statement.names:
-            names = self._words.keys() & vars(module).keys() if alias.name == "*" else [alias.name]
+            if alias.name == "*":
+                names = self._words.keys() & vars(module).keys()
+            else:
+                names = {alias.name}
             for name in self._words.keys() & names:
                 self._note(module, alias.asname or name, self._words[name])
 
@@ -169,7 +175,8 @@ class OwnValues:
 
     def _find_drawn_labels(self, module: ModuleType, tree: ast.Module) -> set[str]:
         """Fields like `run`, in `Config(rank=RANK, run=uuid4().hex)`."""
-        drawn, others = set(), set()
+        drawn = set()
+        others = set()
         for label, expression in _labelled(tree):
             words = _words_in(expression)
             is_own = self._causes_in(module, expression) or words & {
@@ -200,7 +207,10 @@ def _parse(source: str) -> ast.Module:
 def _statements(tree: ast.Module) -> Iterator[ast.stmt]:
     """Those at the top level. `a, b = 1, 2` counts as two."""
     for statement in tree.body:
-        sides = [*statement.targets, statement.value] if isinstance(statement, ast.Assign) else []
+        if isinstance(statement, ast.Assign):
+            sides = [*statement.targets, statement.value]
+        else:
+            sides = []
         tuples = [side.elts for side in sides if isinstance(side, ast.Tuple)]
         if len(sides) != 2 or len(tuples) != 2 or len(tuples[0]) != len(tuples[1]):
             yield statement
@@ -214,7 +224,9 @@ def _words_in(node: ast.AST) -> set[str | None]:
 
 
 def _decorators(statement: ast.stmt) -> list[ast.expr]:
-    return statement.decorator_list if isinstance(statement, _DEFINITIONS) else []
+    if isinstance(statement, _DEFINITIONS):
+        return statement.decorator_list
+    return []
 
 
 def _dotted_names(node: ast.AST) -> list[str]:
@@ -225,7 +237,9 @@ def _dotted_names(node: ast.AST) -> list[str]:
         return _dotted_names(node.value)
     if isinstance(node, ast.Attribute):
         names = _dotted_names(node.value)
-        return [*names, node.attr] if names else []
+        if names:
+            return [*names, node.attr]
+        return []
     return []
 
 
@@ -275,6 +289,7 @@ def _labelled(tree: ast.Module) -> Iterable[tuple[str, ast.expr]]:
                 if isinstance(key, ast.Constant) and isinstance(key.value, str):
                     yield key.value, value
         elif isinstance(node, ast.Assign | ast.AnnAssign) and node.value:
-            for target in node.targets if isinstance(node, ast.Assign) else [node.target]:
+            targets = node.targets if isinstance(node, ast.Assign) else [node.target]
+            for target in targets:
                 for name in _dotted_names(target)[-1:]:
                     yield name, node.value

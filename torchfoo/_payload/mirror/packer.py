@@ -81,7 +81,9 @@ class CallPacker:
             if patched:
                 pickler.dump(patched)
             self._is_confirmed = False
-            reached = shipment.add_reached(self._ever_reached if Kept in pickler.classes else ())
+            # A kept object may lead to any global that an earlier call has reached.
+            by_way_of_kept = self._ever_reached if Kept in pickler.classes else ()
+            reached = shipment.add_reached(by_way_of_kept)
             self._ever_reached.update(reached)
             shipment.add_others()
             modules, by_key = shipment.finish(in_place, with_globals=not self._lasting)
@@ -119,7 +121,10 @@ class CallPacker:
         self._delivery.note_missed(missed)
 
     def _new_pickler(self) -> Pickler:
-        kind = KeyedPickler if self._delivery.survey.nodes else Pickler
+        if self._delivery.survey.nodes:
+            kind = KeyedPickler
+        else:
+            kind = Pickler
         keys = Mentions(self._delivery)
         pickler = kind(Purpose.CALL, (), self._same_host, self._main, keys, self._alone)
         pickler.by_value = self._delivery.survey.new_definitions
@@ -149,10 +154,10 @@ class CallPacker:
             if stale.count_fetches() != fetches:
                 continue
             # Only now is it known which arrays share memory.
-            if not wholes and (
-                wholes := views.wholes_of(pickler.packing.arrays, pickler.packing.lent.values())
-            ):
-                continue
+            if not wholes:
+                wholes = views.wholes_of(pickler.packing.arrays, pickler.packing.lent.values())
+                if wholes:
+                    continue
             checks.check_graphs(pickler.packing)
             return pickler, first
 
@@ -161,9 +166,12 @@ class CallPacker:
         found = []
         for (script, name), sent in self._script_globals.items():
             namespace = pickler.namespace(script)
-            if name in namespace and id(value := namespace[name]) != sent:
-                if pickler.can_pickle(value) and (stand_in := pickler.script_of(namespace)):
-                    found.append(Deferred(definitions.define, stand_in, {name: value}))
+            if name not in namespace or id(namespace[name]) == sent:
+                continue
+            value = namespace[name]
+            stand_in = pickler.script_of(namespace) if pickler.can_pickle(value) else None
+            if stand_in:
+                found.append(Deferred(definitions.define, stand_in, {name: value}))
                 self._script_globals[script, name] = id(value)
         return found
 
@@ -178,7 +186,10 @@ class CallPacker:
 
     def _pack_imports(self, imports: dict[str, Import]) -> bytes:
         plug_ins = MIRROR.code.side_effect_imports()
-        variables = cpython.raw_environment() if imports else {}
+        if imports:
+            variables = cpython.raw_environment()
+        else:
+            variables = {}
         source = plug_ins, [entry.number for entry in imports.values()], variables
         if source != self._imports[0]:
             modules = []

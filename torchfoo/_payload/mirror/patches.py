@@ -41,11 +41,14 @@ class RunningCode:
 
     def read_stack(self) -> list[dict[str, Any]]:
         """Read the user's code that is running. Returns its namespaces, the script's first."""
-        main, namespaces = None, {}
+        main = None
+        namespaces = {}
         frame: FrameType | None
         for frame in (inspect.currentframe(), cpython.main_frame()):
             while frame:
-                code, namespace, frame = frame.f_code, frame.f_globals, frame.f_back
+                code = frame.f_code
+                namespace = frame.f_globals
+                frame = frame.f_back
                 if scripts.is_installed(code.co_filename) or code.co_filename.startswith("<frozen"):
                     continue
                 is_main = namespace.get("__name__") == "__main__"
@@ -67,12 +70,15 @@ class RunningCode:
                 self._read_code(code, is_main=False)
 
     def _read_cells(self, cells: list[str]) -> None:
-        for cell in cells[self._cells_read if self._cells_read <= len(cells) else 0 :]:
+        is_new_history = self._cells_read > len(cells)
+        first_unread = 0 if is_new_history else self._cells_read
+        for cell in cells[first_unread:]:
             if re.search(r"\bimport\b|\.\w+ *=[^=]", cell):
                 with suppress(SyntaxError, ValueError):  # a cell that failed
                     self._read_code(compile(cell, "<cell>", "exec"), is_main=True)
             else:  # compiling thousands would take a second
-                self.words.update(found := re.findall(r"[^\W\d]\w*", cell))
+                found = re.findall(r"[^\W\d]\w*", cell)
+                self.words.update(found)
                 self._used.update(found)
         self._cells_read = len(cells)
 
@@ -85,19 +91,23 @@ class RunningCode:
                 texts = (each for each in part.co_consts if type(each) is str)
                 self.quoted.update(text.rpartition(".")[2] for text in texts)
             for step in dis.get_instructions(part):
-                name, word = step.opname, step.argval
+                name = step.opname
+                word = step.argval
                 if name == "STORE_ATTR":
                     self.assigned.add((last, word))
                 elif name == "IMPORT_NAME" and is_main:
-                    module, member = word, ""
+                    module = word
+                    member = ""
                 elif name == "IMPORT_FROM":
                     member = word
                 elif name.startswith("STORE_") and module and isinstance(word, str):
                     # `import a.b` binds `a`, but only a mention of `b` uses it.
-                    word = module.rpartition(".")[2] if module.startswith(f"{word}.") else word
+                    if module.startswith(f"{word}."):
+                        word = module.rpartition(".")[2]
                     self._imported |= {(module, word): None, (f"{module}.{member}", word): None}
                 elif name.startswith("LOAD_"):
-                    last, module = word if isinstance(word, str) else "", ""
+                    last = word if isinstance(word, str) else ""
+                    module = ""
                     if is_main and name != "LOAD_CONST":
                         self._used.add(last)
 
@@ -116,13 +126,18 @@ class Patches:
         self._slots: list[tuple[Mapping[str, Any], str]] = []  # and the names found in them
         pending = [item for namespace in namespaces for item in list(namespace.items())]
         pending += [(name, sys.modules[name]) for name in code.words & sys.modules.keys()]
-        found, seen = {}, set()
+        found = {}
+        seen = set()
         while pending:
             word, owner = pending.pop()
-            if (word, id(owner)) in seen or not (path := _path_of(owner)):
+            if (word, id(owner)) in seen:
+                continue
+            path = _path_of(owner)
+            if not path:
                 continue
             seen.add((word, id(owner)))
-            self._tables.append(table := object.__getattribute__(owner, "__dict__"))
+            table = object.__getattribute__(owner, "__dict__")
+            self._tables.append(table)
             for name in code.words.intersection(table) - {"_"}:
                 value = table[name]
                 self._slots.append((table, name))
@@ -134,7 +149,8 @@ class Patches:
                 if is_assigned or scripts.is_own_code(value):
                     found[path, name] = Change(path, name, value)
         self.found = list(found.values())
-        self._sizes, self._values = self._measure(), self._look()
+        self._sizes = self._measure()
+        self._values = self._look()
 
     def _measure(self) -> list[int]:
         code = self._code
@@ -166,7 +182,10 @@ def _path_of(owner: Any) -> Path | None:
 def library_settings() -> Iterator[Change]:
     for name, read in libraries.STATE.items():
         try:
-            found = list(read(sys.modules[name])) if name in sys.modules else []
+            if name in sys.modules:
+                found = list(read(sys.modules[name]))
+            else:
+                found = []
         except (AttributeError, KeyError) as error:
             warn(f"the settings in {name} can't be read, and stay in the caller: {error!r}")
         else:

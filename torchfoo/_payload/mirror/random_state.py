@@ -31,8 +31,10 @@ class Streams:
 
     def capture(self) -> tuple[State, int]:
         """The state, and a number that changes when the ranks don't have it yet."""
-        if (state := capture(held=self._cuda)) != self._expected:
-            self._expected, self._number = state, self._number + 1
+        state = capture(held=self._cuda)
+        if state != self._expected:
+            self._expected = state
+            self._number = self._number + 1
         return state, self._number
 
     def go_on_from(self, state: State) -> None:
@@ -40,14 +42,16 @@ class Streams:
         _restore_cpu(state)
         if "cuda" in state and state["cuda"][1]:
             devices.set_random_state(_to_tensor(state["cuda"][1]), may_start=False)
-            self._cuda.seeding, self._cuda.state = devices.seeding()[0], state["cuda"]
+            self._cuda.seeding = devices.seeding()[0]
+            self._cuda.state = state["cuda"]
         self._expected = capture(held=self._cuda)
 
 
 def capture(parts: Collection[str] | None = None, held: CudaState | None = None) -> State:
     """The state of these parts, or else of those that the user has seeded."""
     seeding, cuda_seed = devices.seeding()
-    parts = _seeded_parts(cuda_seed) if parts is None else parts
+    if parts is None:
+        parts = _seeded_parts(cuda_seed)
     if not parts:
         return {}
     now = pieces.programs_state()

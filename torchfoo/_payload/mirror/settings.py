@@ -35,7 +35,9 @@ def _attribute(path: str) -> Setting:
 
 
 def _enter_directory(path: str) -> None:
-    os.chdir(path if os.path.isdir(path) else os.path.expanduser("~"))  # another host may lack it
+    if not os.path.isdir(path):  # another host may lack it
+        path = os.path.expanduser("~")
+    os.chdir(path)
 
 
 def _set_start_method(method: str | None) -> None:
@@ -159,12 +161,14 @@ class Capturer:
     """In the caller: pickles the settings, so that a rank sees at a glance if none has changed."""
 
     def __init__(self) -> None:
-        self._values, self._packed = dict[str, Any](), b""
+        self._values = dict[str, Any]()
+        self._packed = b""
 
     def capture(self) -> bytes:
         values = {**_read(_ALL), **log_records.capture(), "modes": get_modes()}
         if values != self._values:
-            self._values, self._packed = values, pickle.dumps(values)
+            self._values = values
+            self._packed = pickle.dumps(values)
         return self._packed
 
 
@@ -188,7 +192,9 @@ class Follower:
 
     def before_imports(self, packed: bytes) -> None:
         if packed != self._packed:
-            old, self._values, self._packed = self._values, pickle.loads(packed), packed
+            old = self._values
+            self._values = pickle.loads(packed)
+            self._packed = packed
             changed = {k for k, v in self._values.items() if k not in old or old[k] != v}
             self._apply(BEFORE_IMPORTS, changed)
             self._due |= changed

@@ -50,8 +50,14 @@ class Shipment:
         self._in_the_call = list(_mentioned_by(pickler).values())
         nodes = (self._survey.nodes.get(id(each)) for each in (*call.args, *call.kwargs.values()))
         self._arguments = {node.root for node in nodes if node and not callable(node.obj)}
-        func = inspect.unwrap(call.func) if type(call.func) is FunctionType else None
-        self._own_module = scripts.home(func) if type(func) is FunctionType else None
+        if type(call.func) is FunctionType:
+            func = inspect.unwrap(call.func)
+        else:
+            func = None
+        if type(func) is FunctionType:
+            self._own_module = scripts.home(func)
+        else:
+            self._own_module = None
 
     def add_reached(self, also: Iterable[Global]) -> list[Global]:
         """Their values may lead the call to more. Returns them all."""
@@ -74,7 +80,10 @@ class Shipment:
                 self._dump(self._edits_of(root, met), pickler, self._values.in_the_call)
 
     def _edits_of(self, root: Global, met: list[Any]) -> list[Pending]:
-        need = Need.ALL_AS_CALLERS if root in self._arguments else Need.ALL
+        if root in self._arguments:
+            need = Need.ALL_AS_CALLERS
+        else:
+            need = Need.ALL
         return self._without_plain(self._delivery.edits_of(root, need, met))
 
     def add_others(self) -> None:
@@ -112,9 +121,13 @@ class Shipment:
         node = self._survey.nodes.get(id(value))
         if node is None or node.role is Role.TUPLE:
             is_sequence = type(value) is list or type(value) is tuple
-            return value if is_sequence and all(map(is_atom, value)) else _NOT_PLAIN
+            if is_sequence and all(map(is_atom, value)):
+                return value
+            return _NOT_PLAIN
         key = self._delivery.key_of(node)
-        return _NOT_PLAIN if key is None else Reference(key)
+        if key is None:
+            return _NOT_PLAIN
+        return Reference(key)
 
     def _dump(self, found: list[Pending], pickler: Pickler, roots: list[Global]) -> bool:
         """Add them as one part, and their global to `roots`. Returns whether any could travel."""
@@ -134,7 +147,10 @@ class Shipment:
         self._delivery.note_unsendable(edit.root)
         if pending.is_expected or edit.root not in self._reach.used:
             return False
-        path = edit.key.path if isinstance(edit.key, Twin) else edit.root
+        if isinstance(edit.key, Twin):
+            path = edit.key.path
+        else:
+            path = edit.root
         text = cannot_pickle(name_of((*path, edit.step)), edit.value)
         if self._own_module and path == (self._own_module.__name__,):
             raise LaunchError(f"{text}. {FIX}")
@@ -166,7 +182,10 @@ class Shipment:
 
         Without `with_globals`, these are only the ones that the call itself holds.
         """
-        watched = self._watched_nodes(with_globals) if comes_back else []
+        if comes_back:
+            watched = self._watched_nodes(with_globals)
+        else:
+            watched = []
         keys = map(self._delivery.key_of, watched)
         by_key = [
             (key, node.obj) for key, node in zip(keys, watched, strict=True) if key is not None

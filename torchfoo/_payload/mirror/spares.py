@@ -48,11 +48,15 @@ class Spares:
         self._digest = self._digest_data()
 
     def _digest_data(self) -> bytes:
-        return fingerprints.of(self._data, lambda obj: False) if self._data else b""
+        if self._data:
+            return fingerprints.of(self._data, lambda obj: False)
+        return b""
 
     def _gather_small(self, pickler: Pickler) -> dict[str, Any]:
         """The definitions and, in turn, the globals that they use, less what is large or fails."""
-        small, pending, script = {}, list(self._defined), self._namespace["__name__"]
+        small = {}
+        pending = list(self._defined)
+        script = self._namespace["__name__"]
         for name in pending:  # it grows meanwhile
             probe = pickler.probe(SmallPickler)
             with suppress(Exception):
@@ -85,7 +89,9 @@ class Receiver:
         """`unpack` also takes whether to refill the definitions that are here already."""
         self._module = scripts.stand_in(script, {})
         self._unpack_parcel = unpack
-        self._version, self._names, self._data = b"", "", b""
+        self._version = b""
+        self._names = ""
+        self._data = b""
         vars(self._module)["__getattr__"] = self
 
     def update(self, packed: Packed, needed: bool) -> None:
@@ -99,7 +105,8 @@ class Receiver:
                 self._unpack(refill=True)
 
     def _unpack(self, refill: bool) -> None:
-        data, self._data = self._data, b""
+        data = self._data
+        self._data = b""
         if data:
             self._unpack_parcel(Parcel(data), refill)
 
@@ -121,7 +128,8 @@ class ForChildren:
             for name, value in list(vars(module).items())
             if issubclass(type(value), _DEFINITIONS) and can_pickle(value)
         ]
-        (pickler := Pickler(Purpose.VALUE)).dump(found)
+        pickler = Pickler(Purpose.VALUE)
+        pickler.dump(found)
         return _install, (parcel.to_bytes(parcel.pack(pickler)),)
 
 

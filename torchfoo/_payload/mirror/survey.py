@@ -76,10 +76,12 @@ class Survey:
         birthmark = self.birthmarks.of(module.obj)
         marks = birthmark.marks if birthmark else {}
         for root in marks.keys() - module.parts.keys():  # the caller has deleted it
-            self.nodes_of[name, root], self.others_of[name, root] = [], []
+            self.nodes_of[name, root] = []
+            self.others_of[name, root] = []
         for root, value in module.parts.items():
             if root in foreign and marks.get(root) == mark_of(value):
-                self.nodes_of[name, root], self.others_of[name, root] = [], [value]
+                self.nodes_of[name, root] = []
+                self.others_of[name, root] = [value]
             else:
                 self.nodes_of[name, root], self.others_of[name, root] = walker.walk(
                     (name, root), value

@@ -126,12 +126,16 @@ class Twins:
 
     def _write(self, edit: ModuleEdit, owner: Any, value: Any) -> None:
         step = edit.step
-        cause = self._cause(edit) if edit.as_imported else None
+        cause = None
+        if edit.as_imported:
+            cause = self._cause(edit)
         if parts.kind_of(owner) in (Kind.TENSOR, Kind.ARRAY):
             if cause is not Cause.RANK:
                 _write_data(owner, step, value, keeps_device=cause is not None)
             return
-        place = (*edit.key.path, step) if isinstance(edit.key, Twin) else None
+        place = None
+        if isinstance(edit.key, Twin):
+            place = (*edit.key.path, step)
         if place and (cause or value is Signal.AS_IMPORTED):
             if place in self._displaced:
                 parts.write(owner, step, self._displaced.pop(place))

@@ -34,7 +34,9 @@ class _Probe(Pickler):
     def persistent_id(self, obj: object) -> Any:
         if id(obj) in self.holders:
             return 0
-        return self.keys.key_of(obj) if self.keys else None
+        if self.keys:
+            return self.keys.key_of(obj)
+        return None
 
 
 @contextmanager
@@ -50,8 +52,15 @@ def naming_failure(parts: Iterable[tuple[str, Any]], pickler: Pickler) -> Iterat
 
 def _explain(parts: Iterable[tuple[str, Any]], error: Exception, pickler: Pickler) -> TypeError:
     holders: list[Any] = []
-    label, hint = "", _USE_ON_CALLER if pickler.packing.purpose is Purpose.CALL else ""
-    while len(holders) < 30 and (found := _first_failing(parts, holders, error, pickler)):
+    label = ""
+    if pickler.packing.purpose is Purpose.CALL:
+        hint = _USE_ON_CALLER
+    else:
+        hint = ""
+    while len(holders) < 30:
+        found = _first_failing(parts, holders, error, pickler)
+        if not found:
+            break
         step, obj, error = found
         if step[:1] in ".[" or not label:
             label += step
@@ -118,7 +127,9 @@ def check_arguments(call: Call) -> None:
 
 
 def _items_ahead(call: Call) -> int:
-    return 1 if isinstance(call, MapCall) else 0
+    if isinstance(call, MapCall):
+        return 1
+    return 0
 
 
 def _signature(func: Callable[..., Any]) -> inspect.Signature | None:
@@ -132,7 +143,8 @@ def labelled(call: Call) -> Iterator[tuple[str, Any]]:
     parameters = (_signature(call.func) or inspect.Signature()).parameters.values()
     names = [repr(p.name) for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
     for index, value in enumerate(call.args, _items_ahead(call)):
-        yield f"argument {names[index] if index < len(names) else index}", value
+        name = names[index] if index < len(names) else index
+        yield f"argument {name}", value
     for name, value in call.kwargs.items():
         yield f"argument {name!r}", value
     yield f"function {getattr(call.func, '__name__', call.func)}", call.func

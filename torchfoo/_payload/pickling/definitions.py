@@ -47,13 +47,15 @@ def token_of(definition: Any) -> bytes:
 
 
 def look_up(token: bytes) -> Any:
-    if (found := _by_token.get(token)) is None:
+    found = _by_token.get(token)
+    if found is None:
         raise LookupError("it refers to a class or function that this process has dropped")
     return found
 
 
 def _reuse_or_make(token: bytes, make: Callable[..., Any], *args: Any) -> Any:
-    if (definition := _by_token.get(token)) is None:
+    definition = _by_token.get(token)
+    if definition is None:
         definition = _by_token[token] = make(*args)
         _tokens[definition] = token
         _empty.add(definition)
@@ -122,7 +124,10 @@ def reduce_class(cls: Any, needs: Any) -> Any:
     bases = cls.__bases__
     if issubclass(cls, dict) and hasattr(cls, "__total__"):  # it claims `dict` as its base
         bases = header.pop("__orig_bases__", ())
-    members = dict(cls.__members__) if issubclass(cls, Enum) else {}
+    if issubclass(cls, Enum):
+        members = dict(cls.__members__)
+    else:
+        members = {}
     recipes = {name: libraries.member_recipe(member) for name, member in members.items()}
     extras = {
         name: {k: v for k, v in vars(member).items() if not k[0] == k[-1] == "_"}

@@ -27,13 +27,16 @@ from torchfoo._system.devices import CPU, copy_storage, on_cpu
 from torchfoo._system.files import File, scratch_file
 from torchfoo._system.private import pytorch
 
-_FILE_MARK, _PLAIN_MARK = b"\0", b"\1"  # no pickle starts with these
+# No pickle starts with these.
+_FILE_MARK = b"\0"
+_PLAIN_MARK = b"\1"
 _TRAILER = struct.Struct("!Q")
 _ALIGNMENT = 64
 _FILE_FROM = 1 << 15
 # A mapped tensor keeps the whole file alive, and Linux allows a process 65,530 mappings. A caller
 # may keep many results, and for long.
-_MAP_ARGUMENTS_FROM, _MAP_RESULTS_FROM = 1 << 16, 1 << 20
+_MAP_ARGUMENTS_FROM = 1 << 16
+_MAP_RESULTS_FROM = 1 << 20
 
 
 class _Way(enum.Enum):
@@ -82,16 +85,25 @@ def pack(pickler: Pickler, may_map: bool = True) -> Parcel:
     """The parcel of all that the pickler has dumped."""
     names = list(pickler.globals), list(pickler.assigned)
     notes = pickler.parts, *names, pickler.sources, RemovableHandle.next_id
-    head, body, packing = pickle.dumps(notes), pickler.file, pickler.packing
+    head = pickle.dumps(notes)
+    body = pickler.file
+    packing = pickler.packing
     if not (pickler.storages or pickler.buffers or len(head) + body.tell() >= _FILE_FROM):
         return Parcel(head + body.getvalue())
-    map_from = _MAP_RESULTS_FROM if packing.purpose is Purpose.ANSWER else _MAP_ARGUMENTS_FROM
-    file, shared, entries = scratch_file(), list[File](), {}
+    if packing.purpose is Purpose.ANSWER:
+        map_from = _MAP_RESULTS_FROM
+    else:
+        map_from = _MAP_ARGUMENTS_FROM
+    file = scratch_file()
+    shared = list[File]()
+    entries = {}
     with open(file.fd, "wb", closefd=False) as out:
         out.write(_FILE_MARK)
         for key, storage in pickler.storages.items():
             size = storage.nbytes()
-            handle = pytorch.shared_handle(storage) if packing.share else None
+            handle = None
+            if packing.share:
+                handle = pytorch.shared_handle(storage)
             if isinstance(handle, int):
                 entries[key] = _Entry(_Way.SHARE, len(shared), size)
                 shared.append(File(handle, owner=storage))
@@ -104,7 +116,10 @@ def pack(pickler: Pickler, may_map: bool = True) -> Parcel:
                 entries[key] = _Entry(how, offset, size, storage.device.type)
         buffers = []
         for data in pickler.buffers:
-            how = _Way.MAP if data.nbytes >= map_from else _Way.COPY
+            if data.nbytes >= map_from:
+                how = _Way.MAP
+            else:
+                how = _Way.COPY
             buffers.append(_Entry(how, _append(out, data), data.nbytes))
         index = entries, buffers, _append(out, head)
         out.write(body.getbuffer())
@@ -140,7 +155,9 @@ class _Unpickler(pickle.Unpickler):
 
     def find_class(self, module: str, name: str) -> Any:
         found = super().find_class(module, name)
-        return self._lookup if found is stored else found
+        if found is stored:
+            return self._lookup
+        return found
 
     def persistent_load(self, key: Any) -> Any:
         assert self._find
@@ -186,7 +203,10 @@ def unpack(
 
     def storage_of(entry: _Entry) -> torch.UntypedStorage:
         if entry.how is _Way.SHARE:
-            handle = parcel.shared[entry.where].fd if isinstance(entry.where, int) else entry.where
+            if isinstance(entry.where, int):
+                handle = parcel.shared[entry.where].fd
+            else:
+                handle = entry.where
             return pytorch.open_shared(handle, entry.size)
         storage = whole[entry.where : entry.where + entry.size]
         target = device if entry.device == device.type else CPU
@@ -254,7 +274,8 @@ def map_again(parcel: Parcel) -> LargeParts:
 
 
 def pack_result(value: Any, known: Container[Any], cuts_views: bool = False) -> Parcel:
-    if plain := pack_if_plain(value):
+    plain = pack_if_plain(value)
+    if plain:
         return plain
     pickler = Pickler(Purpose.ANSWER, known)
     pickler.packing.cuts_views = cuts_views
@@ -273,9 +294,13 @@ def thaw(data: bytes | memoryview) -> Any:
 
 
 def size(parcel: Parcel) -> int:
-    return parcel.content.size() if isinstance(parcel.content, File) else len(parcel.content)
+    if isinstance(parcel.content, File):
+        return parcel.content.size()
+    return len(parcel.content)
 
 
 def to_bytes(parcel: Parcel) -> bytes:
     """A parcel's content, for where no descriptor can go."""
-    return parcel.content.read() if isinstance(parcel.content, File) else bytes(parcel.content)
+    if isinstance(parcel.content, File):
+        return parcel.content.read()
+    return bytes(parcel.content)

@@ -20,7 +20,8 @@ from torchfoo._payload.pickling.reducers import Deferred, Packing, Purpose
 from torchfoo._system.devices import on_cpu
 from torchfoo._system.private import pytorch
 
-_INLINE_STORAGE, _INLINE_BUFFER = 1 << 14, 1 << 16
+_INLINE_STORAGE = 1 << 14
+_INLINE_BUFFER = 1 << 16
 _HEAP_TYPE = 1 << 9  # the flag of a class that isn't built in
 # Our functions that rebuild a definition. Working out that they go by name would take a while.
 _IN_EVERY_CALL = frozenset(map(id, (scripts.stand_in, *definitions.REBUILDERS)))
@@ -77,7 +78,9 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self.by_value = frozenset[int]()  # ids of definitions that a rank's import won't have
         self.words: set[str] = set()  # strings among the arguments, which may name a global
         self.finds_globals = False
-        self._purpose, self._known, self._main = purpose, known, main
+        self._purpose = purpose
+        self._known = known
+        self._main = main
         self._replacements: dict[int, tuple[Any, Deferred]] = {}
 
     def new_file(self) -> io.BytesIO:
@@ -115,7 +118,9 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return _new_cached, (obj.__wrapped__, obj.cache_parameters())
         self.classes.add(kind)
         rule = reducers.rule_for(kind)
-        return NotImplemented if rule is None else rule(obj, self.packing)
+        if rule is None:
+            return NotImplemented
+        return rule(obj, self.packing)
 
     def _once(self, obj: object, func: Callable[..., Any], *args: Any) -> Deferred:
         """What unpickles in place of `obj`, as one object however often it is mentioned."""
@@ -167,9 +172,13 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
                     return pkgutil.resolve_name, (f"{name}:{obj.__name__}",)
         self.definitions.append(obj)
         real = self.namespace(obj.__module__)
-        if not (namespace := self.script_of(real)):
+        namespace = self.script_of(real)
+        if not namespace:
             return definitions.reduce_class(obj, None)
-        names = [obj.__name__] if real.get(obj.__name__) is obj else []
+        if real.get(obj.__name__) is obj:
+            names = [obj.__name__]
+        else:
+            names = []
         if "annotations" in real:  # from __future__: `get_type_hints` looks their words up
             text = " ".join(map(str, inspect.get_annotations(obj).values()))
             names += re.findall(r"(?<![.'\w])\w+", text)
@@ -177,12 +186,17 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def _reduce_function(self, func: FunctionType) -> Any:
         """By value. Its globals will be a script's stand-in, an imported module's, or a copy."""
-        real, code = func.__globals__, func.__code__
+        real = func.__globals__
+        code = func.__code__
         names = list(scripts.global_names(code))
         used = [*map(real.get, names), *definitions.closure_of(func).values()]
         module = scripts.home(func)
-        copies_globals = scripts.is_own if self._purpose is Purpose.ANSWER else scripts.is_script
-        if namespace := self.script_of(real):
+        if self._purpose is Purpose.ANSWER:
+            copies_globals = scripts.is_own
+        else:
+            copies_globals = scripts.is_script
+        namespace = self.script_of(real)
+        if namespace:
             self.sources[code.co_filename] = linecache.getlines(code.co_filename)
             if real.get(func.__name__) is func:
                 names.append(func.__name__)  # plain pickle, as in DataLoader, goes by name
@@ -195,7 +209,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
                 names += [*scripts.words_in(code), *self.words]
                 names += [k for k, v in real.items() if type(v) in (int, float, bool)]
         elif module and not copies_globals(module.__name__):
-            namespace, names = self._once(real, vars, module), []
+            namespace = self._once(real, vars, module)
+            names = []
         else:
             namespace = self._once(real, dict, _header(real))
         cells: Any = tuple(
@@ -265,7 +280,9 @@ class SmallPickler(KeyedPickler):
     def persistent_id(self, obj: Any) -> Any:
         if self.storages or self.buffers:
             raise OverflowError
-        return self.keys.key_of(obj) if self.keys else None
+        if self.keys:
+            return self.keys.key_of(obj)
+        return None
 
     def dump(self, obj: Any) -> None:
         super().dump(obj)

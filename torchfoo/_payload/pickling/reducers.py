@@ -99,7 +99,8 @@ class Deferred:
     """Unpickles as `func(*args)`."""
 
     def __init__(self, func: Callable[..., Any], *args: Any) -> None:
-        self.func, self.args = func, args
+        self.func = func
+        self.args = args
 
     def __reduce__(self) -> tuple[Any, ...]:
         return self.func, self.args
@@ -137,7 +138,8 @@ def _reduce_memmap(array: Any, packing: Packing) -> Any:
     if not (packing.share and mapped and array.size):
         return NotImplemented
     start = whole.offset + array.ctypes.data - whole.ctypes.data
-    file = Deferred(numpy.memmap, array.filename, "u1", "r" if array.mode == "r" else "r+")
+    mode = "r" if array.mode == "r" else "r+"  # "w+" would empty the file
+    file = Deferred(numpy.memmap, array.filename, "u1", mode)
     return _memmap_view, (array.shape, array.dtype, file, start, array.strides)
 
 
@@ -247,7 +249,10 @@ class _BytesCopy(io.BytesIO, FileCopy):
 
 
 def _file_copy(content: str | bytes, place: int) -> Any:
-    file = _TextCopy(content, newline="") if isinstance(content, str) else _BytesCopy(content)
+    if isinstance(content, str):
+        file: Any = _TextCopy(content, newline="")
+    else:
+        file = _BytesCopy(content)
     file.seek(place)
     return file
 
@@ -255,11 +260,14 @@ def _file_copy(content: str | bytes, place: int) -> Any:
 def _reduce_weakref(reference: Any, packing: Packing) -> Any:
     """A scheduler holds its optimizer by one."""
     target = reference()
-    return NotImplemented if target is None else (weakref.ref, (target,))
+    if target is None:
+        return NotImplemented
+    return (weakref.ref, (target,))
 
 
 def import_lazily(statement: str) -> Any:
-    exec(statement, namespace := dict[str, Any]())
+    namespace = dict[str, Any]()
+    exec(statement, namespace)
     return namespace.popitem()[1]
 
 
@@ -288,7 +296,9 @@ def _reduce_trainer(trainer: Any, packing: Packing) -> Any:
 
 
 def _reduce_singleton(name: str, obj: object, packing: Packing) -> Any:
-    return (pkgutil.resolve_name, (name,)) if pkgutil.resolve_name(name) is obj else NotImplemented
+    if pkgutil.resolve_name(name) is obj:
+        return (pkgutil.resolve_name, (name,))
+    return NotImplemented
 
 
 def refuse(reason: str, *_: object) -> NoReturn:
@@ -334,9 +344,12 @@ def _reduce_model(model: torch.nn.Module, packing: Packing) -> Any:
         reduced = pytorch.new_parametrized, (kind, names), kind.__getstate__(model)
     compiled = pytorch.compiled_in_place(model)  # torch's pickling drops it
     if compiled and packing.purpose is not Purpose.ANSWER:
-        usual: Any = model.__reduce_ex__(5) if reduced is NotImplemented else reduced
+        usual: Any = reduced
+        if reduced is NotImplemented:
+            usual = model.__reduce_ex__(5)
         make, args, state, *rest = usual
-        reduced = (make, args, state | compiled, *rest) if type(state) is dict else reduced
+        if type(state) is dict:
+            reduced = (make, args, state | compiled, *rest)
     parameters = list(model.parameters(recurse=False))
     packing.in_models.update(map(id, parameters))
     for value in vars(model).values():  # weight_norm and RNNs keep tensors that they work out

@@ -57,9 +57,14 @@ def origin(name: str) -> Literal["user", "installed"] | None:
     if name in stand_ins:
         return "user"
     module = sys.modules.get(name)
-    if not (isinstance(module, ModuleType) and (file := vars(module).get("__file__"))):
+    if not isinstance(module, ModuleType):
         return None
-    return "installed" if is_installed(file) else "user"
+    file = vars(module).get("__file__")
+    if not file:
+        return None
+    if is_installed(file):
+        return "installed"
+    return "user"
 
 
 def is_script(name: str, finished: bool = False) -> bool:
@@ -76,7 +81,8 @@ def is_script(name: str, finished: bool = False) -> bool:
     for registered in cloudpickle.list_registry_pickle_by_value():
         if f"{name}.".startswith(f"{registered}."):
             return True
-    file, spec = vars(module).get("__file__"), vars(module).get("__spec__")
+    file = vars(module).get("__file__")
+    spec = vars(module).get("__spec__")
     if not file or not file.endswith(".py") or is_installed(file):
         return False
     if spec is None or (cpython.is_importing(module) and not finished):
@@ -101,7 +107,9 @@ def stand_in(name: str, attributes: dict[str, Any]) -> ModuleType:
 def home(func: FunctionType) -> ModuleType | None:
     """The module whose namespace a function runs in."""
     module = sys.modules.get(func.__globals__.get("__name__", ""))
-    return module if getattr(module, "__dict__", None) is func.__globals__ else None
+    if getattr(module, "__dict__", None) is func.__globals__:
+        return module
+    return None
 
 
 def find_by_name(obj: Any) -> Any:
@@ -126,7 +134,9 @@ def digest_of(path: str) -> bytes:
 def is_own_module(name: str, finished: bool = False) -> bool:
     """Whether this is a module of the user's own that a rank imports, or would once `finished`."""
     module = sys.modules.get(name)
-    spec = vars(module).get("__spec__") if type(module) is ModuleType else None
+    spec = None
+    if type(module) is ModuleType:
+        spec = vars(module).get("__spec__")
     if not (spec and spec.name == name and is_own_file(spec.origin)):
         return False
     return not is_script(name, finished)
@@ -148,7 +158,10 @@ def is_own_code(value: Any) -> bool:
         return is_own_code(value.fget)
     if kind is FunctionType and is_own(value.__globals__.get("__name__")):
         return True
-    named = value if issubclass(kind, type | FunctionType) else kind
+    if issubclass(kind, type | FunctionType):
+        named = value
+    else:
+        named = kind
     return callable(value) and is_own(getattr(named, "__module__", None))
 
 
@@ -193,10 +206,15 @@ def words_in(code: CodeType) -> frozenset[str]:
 def search_path(whole: bool) -> list[str]:
     """`sys.path` for a rank: all of it, or for another interpreter the user's own folders."""
     folders = [os.path.abspath(entry) for entry in sys.path if isinstance(entry, str)]
-    return folders if whole else [f for f in folders if os.path.isdir(f) and not is_installed(f)]
+    if whole:
+        return folders
+    return [f for f in folders if os.path.isdir(f) and not is_installed(f)]
 
 
 def is_from_script(obj: Any) -> bool:
     """`functools.wraps` gives a function another's `__module__`, so its globals count too."""
-    home = obj.__globals__.get("__name__", "") if type(obj) is FunctionType else obj.__module__
+    if type(obj) is FunctionType:
+        home = obj.__globals__.get("__name__", "")
+    else:
+        home = obj.__module__
     return is_script(home) or (home != obj.__module__ and is_script(obj.__module__))

@@ -106,7 +106,8 @@ class Copies:
             in_use = {id(obj) for _, obj in self._all_later_objects()}
             edits = [e for e in edits if id(e.target) in in_use or not self._is_new(e.target)]
         edits += self._snapshot.memory_edits()
-        if not edits and (plain := parcel.pack_if_plain(value)):
+        plain = None if edits else parcel.pack_if_plain(value)
+        if plain:
             return Changes(plain)
         pickler = self._start_parcel(value, gathered or {}, unsharded)
         return self._finish_parcel(pickler, value, edits, is_last, is_whole=True)
@@ -117,7 +118,8 @@ class Copies:
         Those are in the optimizers' groups, and in the objects that the value leads to.
         """
         edits = self._edits_of_groups()
-        if not edits and (plain := parcel.pack_if_plain(value)):
+        plain = None if edits else parcel.pack_if_plain(value)
+        if plain:
             return Changes(plain)
         pickler = self._start_parcel(value, {}, ())
         if pickler.keys.met:
@@ -178,7 +180,8 @@ class Copies:
             # A model that has come on the meta device is one that no single process is to hold.
             has_shards = sorter.has_shards and not self._came_with_meta
             pickler = self._dump_again(pickler, value, edits, {})
-        if wholes := views.wholes_of(pickler.packing.arrays):
+        wholes = views.wholes_of(pickler.packing.arrays)
+        if wholes:
             pickler = self._dump_again(pickler, value, edits, wholes)
         if not edits:
             return Changes(parcel.pack(pickler), has_shards, tuple(left_out))
@@ -368,7 +371,8 @@ def _placed_like(tensor: Any, whole: torch.Tensor) -> torch.Tensor:
         return whole.to(tensor.device)
     from torch.distributed.tensor import distribute_tensor  # it is slow to import
 
-    mesh, placements = tensor.device_mesh, tensor.placements
+    mesh = tensor.device_mesh
+    placements = tensor.placements
     return distribute_tensor(whole, mesh, placements, src_data_rank=None)
 
 

@@ -37,12 +37,16 @@ class _Fingerprinter(Pickler):
     def persistent_id(self, obj: Any) -> object:
         if issubclass(type(obj), type | FunctionType | ModuleType):
             self.definitions_met.append(obj)
-            return id(obj) if type(obj) is not FunctionType else id(obj.__code__)
+            if type(obj) is not FunctionType:
+                return id(obj)
+            return id(obj.__code__)
         if self.is_known(obj):
             return id(obj)
         if type(obj) in (torch.TypedStorage, torch.UntypedStorage):
             storage, _ = pytorch.untyped(obj)
-            return id(storage) if self.is_known(storage) else memory.digest(storage)
+            if self.is_known(storage):
+                return id(storage)
+            return memory.digest(storage)
         return None
 
 

@@ -125,7 +125,10 @@ class KnownObjects:
         self._entries.update(table)
 
     def _take_in(self, table: dict[int, Any], sent: SentBytes | None) -> None:
-        objects = by_class(table.values()) if self._compares else {}
+        if self._compares:
+            objects = by_class(table.values())
+        else:
+            objects = {}
         for number in _places_of_tensors(table):
             self.add_storage_of(table[number], number, sent)
             table[number] = self.snapshot.new_handle(table[number])
@@ -186,7 +189,9 @@ class KnownObjects:
         """`Mark.ABSENT` if there is no such object, or it has been freed."""
         entry = self._entries.get(number)
         obj = entry.get() if type(entry) is Handle else entry
-        return Mark.ABSENT if obj is None else obj
+        if obj is None:
+            return Mark.ABSENT
+        return obj
 
     def array_around(self, view: Any) -> Any:
         """A known contiguous array that has all of the view's memory, or `None`."""

@@ -76,7 +76,9 @@ def walk(
 
 def _unwrapped(obj: Any) -> Any:
     """As the caller has it."""
-    return obj.module if issubclass(type(obj), DistributedDataParallel) else obj
+    if issubclass(type(obj), DistributedDataParallel):
+        return obj.module
+    return obj
 
 
 class Finder:

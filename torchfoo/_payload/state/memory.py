@@ -74,8 +74,12 @@ class Baseline:
         travelled = obj if stand_in is None else stand_in
         self.outline = outline(obj)
         self._bytes = sent.of(travelled) if sent else None
-        self._digest = digest(travelled) if self._bytes is None else None
-        self._mapped_at = _address(obj) if sent and sent.is_mapped(obj) else None
+        self._digest: bytes | None = None
+        if self._bytes is None:
+            self._digest = digest(travelled)
+        self._mapped_at: int | None = None
+        if sent and sent.is_mapped(obj):
+            self._mapped_at = _address(obj)
 
     def forget(self) -> None:
         """From now on, nothing matches."""
@@ -151,7 +155,9 @@ class SentBytes:
         if isinstance(obj, torch.UntypedStorage):
             return self._storages.get(pytorch.storage_identity(obj))
         view = parts.plain_view(obj)
-        return self._buffers.get((view.ctypes.data, view.nbytes)) if view.flags.forc else None
+        if view.flags.forc:
+            return self._buffers.get((view.ctypes.data, view.nbytes))
+        return None
 
     def note_copy(self, array: Any, sent: Any) -> None:
         """The array has been overwritten with one that has come in the parcel."""

@@ -85,4 +85,6 @@ def _storage_that_moved(snapshot: Snapshot, before: object, tensor: torch.Tensor
     if old.device == storage.device or "meta" in (old.device.type, storage.device.type):
         return None
     is_alike = layout_of(tensor, old) == before and snapshot.size_before(old) == storage.nbytes()
-    return old if is_alike else None
+    if is_alike:
+        return old
+    return None

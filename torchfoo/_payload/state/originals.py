@@ -132,7 +132,9 @@ class Originals:
         self._warned_of.update(new)
         if len(new) > _MOST_NAMES:
             new[_MOST_NAMES:] = [f"{len(new) - _MOST_NAMES} more"]
-        return [text.format(", ".join(new))] if new else []
+        if new:
+            return [text.format(", ".join(new))]
+        return []
 
     def _all_optimizers(self, unpacked: parcel.Unpacked) -> list[Any]:
         """Those of the call, and those that have come back."""

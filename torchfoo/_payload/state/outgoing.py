@@ -118,7 +118,9 @@ class StatePickler(KeyedPickler):
     def _reduce_view(self, array: Any) -> Any:
         """A new view of a known array becomes one of the caller's array."""
         whole = self.keys.array_around(array)
-        return None if whole is None else views.reduce_view(array, whole)
+        if whole is None:
+            return None
+        return views.reduce_view(array, whole)
 
     def _whole(self, shard: Any) -> torch.Tensor:
         if id(shard) not in self.gathered:
@@ -128,7 +130,10 @@ class StatePickler(KeyedPickler):
     def _reduce_shard(self, shard: Any) -> Any:
         whole = self._whole(shard)
         is_parameter = isinstance(shard, torch.nn.Parameter)
-        kind = torch.nn.Parameter if is_parameter else torch.Tensor
+        if is_parameter:
+            kind: type = torch.nn.Parameter
+        else:
+            kind = torch.Tensor
         return pytorch.new_leaf, (kind, whole, shard.requires_grad)
 
 
@@ -161,7 +166,9 @@ def is_ranks_own(edit: Edit, shares: per_rank.Shares) -> bool:
 
 
 def _object_of(before: Any) -> Any:
-    return before.get() if type(before) is Handle else before
+    if type(before) is Handle:
+        return before.get()
+    return before
 
 
 def _pickled_attributes(module: torch.nn.Module) -> dict[str, Any]:
@@ -169,7 +176,9 @@ def _pickled_attributes(module: torch.nn.Module) -> dict[str, Any]:
         state = module.__getstate__()
     except Exception:  # as a parametrized module does
         return vars(module)
-    return state if type(state) is dict else vars(module)
+    if type(state) is dict:
+        return state
+    return vars(module)
 
 
 class Sorter:
@@ -203,7 +212,10 @@ class Sorter:
         return state
 
     def _can_travel(self, edit: Edit, step: Any, value: Any) -> bool:
-        failure = None if reducers.is_atom(value) else self._failure(value)
+        if reducers.is_atom(value):
+            failure = None
+        else:
+            failure = self._failure(value)
         if failure:
             self._note(edit.target, step, failure)
         return failure is None
@@ -272,7 +284,9 @@ def name_of(target: Any, step: Any, snapshot: Snapshot | None, depth: int = 3) -
         return "the values of a tensor or an array"
     if type(step) is parts.Variable:
         return f"a hook of a {owner}"
-    return f"{owner}[...]" if step is Mark.MEMBERS or type(step) is tuple else owner
+    if step is Mark.MEMBERS or type(step) is tuple:
+        return f"{owner}[...]"
+    return owner
 
 
 def new_pickler(numbers: Numbers, definitions: Container[Any]) -> StatePickler:

@@ -198,7 +198,9 @@ def attributes_of(obj: object) -> Any:
     if issubclass(type(obj), type):
         return class_dict(obj)
     namespace = traits_of(type(obj)).namespace
-    return namespace().__get__(obj) if namespace else {}
+    if namespace:
+        return namespace().__get__(obj)
+    return {}
 
 
 def read(obj: Any) -> dict[Any, Any]:
@@ -333,7 +335,10 @@ def children(obj: Any) -> Iterator[tuple[Any, Any]]:
 def reduce(obj: Any) -> tuple[Any, ...]:
     """What an object's own way of pickling gives: a function, its arguments and the state."""
     registered = copyreg.dispatch_table.get(type(obj))
-    reduced = registered(obj) if registered else obj.__reduce_ex__(5)
+    if registered:
+        reduced = registered(obj)
+    else:
+        reduced = obj.__reduce_ex__(5)
     if isinstance(reduced, str):  # the name of a global
         return None, (reduced,), None
     return (*reduced, None)[:3]

@@ -22,7 +22,9 @@ def gather_shards(copies: Copies | None, keeps: bool) -> dict[int, torch.Tensor]
     for module in pytorch.fsdp_modules():
         module.reshard()
     with pytorch.without_fsdp(pytorch.fsdp_modules()):
-        paths = broadcast(copies.paths_to_shards() if copies and dist.get_rank() == 0 else [])
+        is_sender = dist.get_rank() == 0
+        paths = copies.paths_to_shards() if copies and is_sender else []
+        paths = broadcast(paths)
         finder = copies.finder() if copies else None
         own = [finder.find(path) if finder else None for path in paths]
     by_rank = all_gather([_describe(tensor) for tensor in own])

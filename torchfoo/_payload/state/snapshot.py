@@ -58,12 +58,19 @@ class Handle:
             self.device: torch.device = obj.device
         # Sharding moves each parameter to the GPU, and then counts on its being freed.
         may_fill_a_gpu = self.device.type != "cpu" or isinstance(obj, torch.nn.Parameter)
-        self._strong = None if self._may_be_weak and may_fill_a_gpu else obj
-        self._weak = weakref.ref(obj) if self._strong is None else None
+        if self._may_be_weak and may_fill_a_gpu:
+            self._strong = None
+        else:
+            self._strong = obj
+        self._weak: weakref.ref[Any] | None = None
+        if self._strong is None:
+            self._weak = weakref.ref(obj)
 
     def get(self) -> Any:
         """`None` if it has been freed."""
-        return self._weak() if self._weak else self._strong
+        if self._weak:
+            return self._weak()
+        return self._strong
 
     def hold_strongly(self) -> None:
         self._strong = self.get()
@@ -85,7 +92,9 @@ def storage_of(tensor: torch.Tensor) -> torch.UntypedStorage | None:
     plain: Any = super(torch.Tensor, tensor)
     with pytorch.without_modes():
         is_special = plain.layout != torch.strided or plain.is_nested or plain.is_quantized
-        return None if is_special or _is_wrapper(tensor) else plain.untyped_storage()
+        if is_special or _is_wrapper(tensor):
+            return None
+        return plain.untyped_storage()
 
 
 def _is_wrapper(tensor: torch.Tensor) -> bool:
@@ -134,7 +143,9 @@ def value_to_send(obj: Any, step: Any, reading: dict[Any, Any]) -> Any:
     if step is Mark.ORDER:
         return keys_in(reading)
     if step is Mark.DATA:
-        return WholeData(obj) if is_dtensor(obj) else reducers.data_of(obj)
+        if is_dtensor(obj):
+            return WholeData(obj)
+        return reducers.data_of(obj)
     if step is Mark.STATE:
         return parts.reduce(obj)[2]
     if step is Mark.REBUILT:
@@ -142,7 +153,9 @@ def value_to_send(obj: Any, step: Any, reading: dict[Any, Any]) -> Any:
     if step is Mark.POSITION:
         return reducers.count_unread(obj)
     value = reading.get(step, Mark.ABSENT)
-    return list(value) if type(value) is Members else value
+    if type(value) is Members:
+        return list(value)
+    return value
 
 
 class WholeData:
@@ -167,7 +180,10 @@ class _Batch:
         sizes = list(map(len, contents))
         if self._class in _SEQUENCES:
             return sizes, (), tuple(_flatten(contents))
-        values_of = OrderedDict.values if self._class is OrderedDict else dict.values
+        if self._class is OrderedDict:
+            values_of: Any = OrderedDict.values
+        else:
+            values_of = dict.values
         return sizes, tuple(_flatten(contents)), tuple(_flatten(map(values_of, contents)))
 
     def holds_any(self, ids: Any) -> bool:
@@ -183,7 +199,8 @@ class _Batch:
 
     def readings(self) -> Iterator[tuple[Any, dict[Any, Any]]]:
         """Each object, with its parts as they were."""
-        keys, values = iter(self._keys), iter(self._values)
+        keys = iter(self._keys)
+        values = iter(self._values)
         for obj, size in zip(self.objects, self._sizes, strict=True):
             contents: Any = list(itertools.islice(values, size))
             if self._class not in _SEQUENCES:
@@ -232,7 +249,9 @@ class Snapshot:
 
     def handle_of(self, obj: object) -> Handle | None:
         handle = self._handles.get(id(obj))
-        return handle if handle and handle.stands_for(obj) else None
+        if handle and handle.stands_for(obj):
+            return handle
+        return None
 
     def _is_known(self, obj: object) -> bool:
         return id(obj) in self._known_ids or self.handle_of(obj) is not None
@@ -284,7 +303,10 @@ class Snapshot:
 
     def forget(self, entry: Any) -> None:
         """`entry` is an object, or a handle."""
-        key = entry if type(entry) is Handle else self._key_alone(entry)
+        if type(entry) is Handle:
+            key = entry
+        else:
+            key = self._key_alone(entry)
         for table in (self._objects, self._readings, self._baselines):
             table.pop(key, None)
         if type(key) is Handle and self.handle_of(key.get()):
@@ -306,7 +328,9 @@ class Snapshot:
         return key
 
     def _object(self, key: Any) -> Any:
-        return key.get() if type(key) is Handle else self._objects[key]
+        if type(key) is Handle:
+            return key.get()
+        return self._objects[key]
 
     def _read(self, obj: Any) -> dict[Any, Any]:
         kind = parts.kind_of(obj)
@@ -386,7 +410,10 @@ class Snapshot:
         return found
 
     def memory_edits(self, only: Iterable[Any] | None = None) -> list[Edit]:
-        keys = list(self._baselines) if only is None else list(map(self._key, only))
+        if only is None:
+            keys = list(self._baselines)
+        else:
+            keys = list(map(self._key, only))
         objects = (self._object(key) for key in keys if key in self._baselines)
         changed = (obj for obj in objects if obj is not None and not self.has_its_bytes(obj))
         return [Edit(obj, Mark.MEMORY, memory.value_to_send(obj)) for obj in changed]
@@ -398,7 +425,9 @@ class Snapshot:
 
     def size_before(self, storage: Handle) -> int | None:
         baseline = self._baselines.get(storage)
-        return baseline.outline[0] if baseline and baseline.outline else None
+        if baseline and baseline.outline:
+            return baseline.outline[0]
+        return None
 
     def handled_ids(self) -> Container[int]:
         return self._handles

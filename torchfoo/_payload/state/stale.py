@@ -67,7 +67,9 @@ def is_stale(obj: object) -> bool:
 
 
 def real_class(obj: object) -> Any:
-    return type(obj).__bases__[-1] if is_stale(obj) else type(obj)
+    if is_stale(obj):
+        return type(obj).__bases__[-1]
+    return type(obj)
 
 
 def _refresh(obj: object) -> None:

@@ -45,8 +45,10 @@ def is_importing(module: ModuleType) -> bool:
 
 
 # `signal.signal` and `getsignal` take ten times as long, trying to make an enum of each handler.
-set_signal_handler, get_signal_handler = _signal.signal, _signal.getsignal
-IGNORE, DEFAULT = _signal.SIG_IGN, _signal.SIG_DFL
+set_signal_handler = _signal.signal
+get_signal_handler = _signal.getsignal
+IGNORE = _signal.SIG_IGN
+DEFAULT = _signal.SIG_DFL
 
 
 def report_import(spec: Any, report: Callable[[Any, bool], None], is_reload: bool) -> None:
@@ -154,7 +156,8 @@ def edit_childrens_start(edit: Callable[[dict[str, Any]], None]) -> None:
     original = multiprocessing.spawn.get_preparation_data
 
     def edited(name: str) -> dict[str, Any]:
-        edit(start := original(name))
+        start = original(name)
+        edit(start)
         return start
 
     multiprocessing.spawn.get_preparation_data = edited
@@ -212,7 +215,9 @@ def log_files_closed(paths: Collection[str]) -> Iterator[None]:
     original = logging.FileHandler._open
 
     def guarded(handler: logging.FileHandler) -> Any:
-        return open(os.devnull, "w") if handler.baseFilename in paths else original(handler)
+        if handler.baseFilename in paths:
+            return open(os.devnull, "w")
+        return original(handler)
 
     logging.FileHandler._open = guarded  # type: ignore[method-assign, assignment]
     try:

@@ -20,12 +20,14 @@ def _items(path: tuple[Any, ...], table: dict[Any, Any], keep: Any = None) -> _E
 
 
 def _hydra(module: Any) -> _Entries:
-    path, instances = ("Singleton", "_instances"), module.Singleton._instances
+    path = ("Singleton", "_instances")
+    instances = module.Singleton._instances
     return _items(path, instances, lambda cls: cls.__name__ in _HYDRA_SINGLETONS)
 
 
 def _omegaconf(module: Any) -> _Entries:
-    path, resolvers = ("BaseContainer", "_resolvers"), module.BaseContainer._resolvers
+    path = ("BaseContainer", "_resolvers")
+    resolvers = module.BaseContainer._resolvers
     return _items(path, resolvers, lambda name: not name.startswith("oc."))
 
 
@@ -93,7 +95,8 @@ def _context_variables(module: Any) -> dict[Any, str]:
 
 def _torch_config(module: Any) -> _Entries:
     unset = sys.modules["torch.utils._config_module"]._UNSET_SENTINEL
-    if names := _context_variables(module):  # newer releases keep their overrides in these
+    names = _context_variables(module)
+    if names:  # newer releases keep their overrides in these
         values = [
             (names[v], value) for v, value in contextvars.copy_context().items() if v in names
         ]
@@ -174,7 +177,10 @@ def member_recipe(member: Any) -> tuple[type, tuple[Any, ...], Any]:
 
 def new_member(cls: Any, *recipe: Any) -> Any:
     # An enum of tuples gets its arguments in one more tuple.
-    mixin, args, value = recipe if len(recipe) == 3 else recipe[0]
+    if len(recipe) == 3:
+        mixin, args, value = recipe
+    else:
+        mixin, args, value = recipe[0]
     member = mixin.__new__(cls, *args)
     member._value_ = value
     return member
@@ -194,7 +200,8 @@ def pytest_explainer() -> Callable[..., str | None] | None:
 
 
 def set_pytest_explainer(explain: Callable[..., str | None]) -> None:
-    if util := sys.modules.get("_pytest.assertion.util"):
+    util = sys.modules.get("_pytest.assertion.util")
+    if util:
         util._reprcompare = explain  # type: ignore[attr-defined]
 
 

@@ -106,7 +106,9 @@ def source_of(work: Any) -> int:
 
 def timeout_of(backend: Any) -> float:
     timeout = getattr(getattr(backend, "options", None), "_timeout", None)
-    return timeout.total_seconds() if timeout else math.inf
+    if timeout:
+        return timeout.total_seconds()
+    return math.inf
 
 
 # A group's method that posts a batch of sends and receives, and gives their one `Work`.
@@ -120,11 +122,16 @@ def is_batching(group: Any) -> bool:
 
 def _flight_record(backend: str, entries: bool) -> dict[str, Any]:
     """gloo and the older nccl have a recorder each."""
-    name = "_dump_nccl_trace_json" if backend == "nccl" else "_dump_fr_trace_json"
+    if backend == "nccl":
+        name = "_dump_nccl_trace_json"
+    else:
+        name = "_dump_fr_trace_json"
     dump = getattr(torch._C._distributed_c10d, name, None)
     # torch 2.8 and 2.9 read the recorder's size at its first use, and that is set with the group.
     # Asked for the active entries alone, nccl's would leave out one that is still connecting.
-    return json.loads(dump(entries, backend != "nccl")) if dump and groups() else {}
+    if dump and groups():
+        return json.loads(dump(entries, backend != "nccl"))
+    return {}
 
 
 def unfinished_statuses(backend: str) -> list[object]:
@@ -160,7 +167,8 @@ def recorded_collectives(backend: str) -> list[Entry]:
     latest = {entry["process_group"][0]: entry["pg_id"] for entry in entries}  # names are reused
     found = []
     for entry in entries:
-        group, (maker, _, name) = entry["process_group"][0], entry["profiling_name"].partition(":")
+        group = entry["process_group"][0]
+        (maker, _, name) = entry["profiling_name"].partition(":")
         if maker == backend and entry["pg_id"] == latest[group] and not entry["is_p2p"]:
             timing = entry["collective_seq_id"], entry["timeout_ms"] / 1000
             inputs = sum(map(math.prod, entry["input_sizes"])), "".join(entry["input_dtypes"][:1])
@@ -172,7 +180,9 @@ def recorded_collectives(backend: str) -> list[Entry]:
 def splits() -> tuple[str, int] | None:
     """The default group's name and the number of groups begun, if each is split from that one."""
     world: Any = c10d._world.default_pg
-    return (world.group_name, c10d._world.group_count) if world and world.bound_device_id else None
+    if world and world.bound_device_id:
+        return (world.group_name, c10d._world.group_count)
+    return None
 
 
 def group_being_made(frame: FrameType | None) -> tuple[str, list[int], float] | None:
@@ -180,7 +190,8 @@ def group_being_made(frame: FrameType | None) -> tuple[str, list[int], float] | 
     while frame and frame.f_globals is vars(c10d):
         if frame.f_code.co_name == "_new_process_group_helper":
             given = frame.f_locals
-            if ranks := given.get("global_ranks_in_group"):
+            ranks = given.get("global_ranks_in_group")
+            if ranks:
                 return given["group_name"], list(ranks), given["timeout"].total_seconds()
         frame = frame.f_back
     return None
@@ -216,7 +227,8 @@ def checking_operations(check: Callable[[], object]) -> Iterator[None]:
 
     Those all go through torch's dispatcher, where no other kernel has this key.
     """
-    key, original = torch.DispatchKey.BackendSelect, c10d._process_group_name
+    key = torch.DispatchKey.BackendSelect
+    original = c10d._process_group_name
 
     def kernel(name: str, keys: Any, *args: Any, **kwargs: Any) -> Any:
         check()
@@ -318,7 +330,9 @@ def pending_cuda_seeding() -> tuple[object, int | None]:
     if not calls:
         return None, None
     cells = dict(zip(calls[-1].__code__.co_freevars, calls[-1].__closure__ or (), strict=True))
-    return calls[-1], cells["seed"].cell_contents if "seed" in cells else None
+    if "seed" not in cells:  # as for `seed_all`
+        return calls[-1], None
+    return calls[-1], cells["seed"].cell_contents
 
 
 def default_device_type() -> str:
@@ -355,7 +369,9 @@ def shared_handle(storage: torch.UntypedStorage) -> int | tuple[Any, ...] | None
         fd = storage._get_shared_fd()  # type: ignore[attr-defined]
     except RuntimeError:
         by_name = torch.multiprocessing.get_sharing_strategy() == "file_system"
-        return storage._share_filename_cpu_() if by_name else None
+        if by_name:
+            return storage._share_filename_cpu_()
+        return None
     return fd if fd >= 0 else None  # a mapped file says it is shared, too
 
 
@@ -367,7 +383,9 @@ def open_shared(handle: int | tuple[Any, ...], size: int) -> torch.UntypedStorag
 
 def version(tensor: torch.Tensor) -> int:
     """Counts a tensor's in-place changes."""
-    return 0 if tensor.is_inference() else tensor._version
+    if tensor.is_inference():
+        return 0
+    return tensor._version
 
 
 def hooks(tensor: torch.Tensor) -> dict[str, Any]:
@@ -476,17 +494,20 @@ def own_parameters(module: torch.nn.Module) -> dict[str, Any]:
     return module._parameters
 
 
-def saved_storage_id(storage: Any, key: int, size: int) -> tuple[Any, ...]:
+def saved_storage_id(storage: Any, key: str, size: int) -> tuple[Any, ...]:
     """How `torch.save`'s pickle names the record `key`, of `size` bytes and this storage's type."""
     if isinstance(storage, torch.UntypedStorage):
-        return "storage", torch.UntypedStorage, str(key), "cpu", size
+        return "storage", torch.UntypedStorage, key, "cpu", size
     kind = getattr(torch, storage._pickle_storage_type())
-    return "storage", kind, str(key), "cpu", size // storage.dtype.itemsize
+    return "storage", kind, key, "cpu", size // storage.dtype.itemsize
 
 
 def compiled_in_place(model: torch.nn.Module) -> dict[str, Any]:
     """The attribute that `model.compile()` sets, if it has."""
-    return {k: v for k in ["_compiled_call_impl"] if (v := vars(model).get(k)) is not None}
+    compiled = vars(model).get("_compiled_call_impl")
+    if compiled is None:
+        return {}
+    return {"_compiled_call_impl": compiled}
 
 
 def new_leaf(kind: type, data: torch.Tensor, requires_grad: bool) -> torch.Tensor:

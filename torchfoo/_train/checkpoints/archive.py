@@ -9,7 +9,6 @@ these, so the dict has no reserved key.
 
 import io
 import mmap
-import pickle
 import struct
 import sys
 import zipfile
@@ -23,6 +22,7 @@ import torch
 from torchfoo._system import devices
 from torchfoo._system.private import pytorch
 from torchfoo._train.containers import is_dtensor
+from torchfoo._train.storages import StoragePickler
 
 _FOLDER = "archive/"  # as torch names it when it is given an open file
 _ALIGNMENT = 64  # of each record's start, since tensors are mapped where they lie
@@ -65,7 +65,7 @@ def to_records(content: Any, gathered: Iterable[tuple[Any, torch.Tensor]]) -> It
     yield Record("data.pkl", file.getvalue())
     yield Record("byteorder", sys.byteorder.encode())
     yield Record("version", b"3\n")
-    for key, storage in pickler.storages.values():
+    for key, storage in enumerate(pickler.storages):
         yield Record(f"data/{key}", devices.as_tensor(storage))
     for sharded, whole in gathered:
         stand_in = pickler.stand_ins.pop(_identity(sharded), None)
@@ -77,39 +77,35 @@ def to_records(content: Any, gathered: Iterable[tuple[Any, torch.Tensor]]) -> It
 class _StandIn:
     """For the storage that a DTensor will have once it is gathered."""
 
-    def __init__(self, key: int, empty_storage: Any, size: int) -> None:
+    def __init__(self, key: str, empty_storage: Any, size: int) -> None:
         self.key = key
         self.empty_storage = empty_storage
         self.size = size
 
 
-class _Pickler(pickle.Pickler):
+class _Pickler(StoragePickler):
     """Pickles as `torch.save` does, but each tensor as a whole one on the CPU."""
 
     def __init__(self, file: IO[bytes]) -> None:
         super().__init__(file, torch.serialization.DEFAULT_PROTOCOL)
-        self.storages: dict[int, tuple[int, torch.UntypedStorage]] = {}  # with their keys
         self.stand_ins: dict[object, _StandIn] = {}
 
-    def _next_key(self) -> int:
-        return len(self.storages) + len(self.stand_ins)
+    def name_storage(self, storage: Any, index: int) -> Any:
+        untyped, _ = pytorch.untyped(storage)
+        return pytorch.saved_storage_id(storage, str(index), untyped.nbytes())
 
     def persistent_id(self, obj: Any) -> Any:
         if isinstance(obj, _StandIn):
             return pytorch.saved_storage_id(obj.empty_storage, obj.key, obj.size)
-        if isinstance(obj, torch.TypedStorage | torch.UntypedStorage):
-            storage, _ = pytorch.untyped(obj)
-            identity = pytorch.storage_identity(storage)
-            key, _ = self.storages.setdefault(identity, (self._next_key(), storage))
-            return pytorch.saved_storage_id(obj, key, storage.nbytes())
-        return None
+        return super().persistent_id(obj)
 
     def reducer_override(self, obj: Any) -> Any:
         if not is_dtensor(obj):
             return NotImplemented
         empty = torch.empty(0, dtype=obj.dtype, device=devices.CPU)
         rebuild, (empty_storage, offset, _, _, *rest) = empty.__reduce_ex__(2)
-        new = _StandIn(self._next_key(), empty_storage, obj.numel() * obj.dtype.itemsize)
+        key = f"gathered{len(self.stand_ins)}"
+        new = _StandIn(key, empty_storage, obj.numel() * obj.dtype.itemsize)
         stand_in = self.stand_ins.setdefault(_identity(obj), new)
         strides = torch.empty(obj.shape, device="meta").stride()
         return rebuild, (stand_in, offset, tuple(obj.shape), strides, *rest)
@@ -201,7 +197,9 @@ def _can_be_mapped(file: IO[bytes]) -> bool:
 
 
 def _copy_if_small(storage: Any, location: str) -> Any:
-    return storage.clone() if storage.nbytes() < _SMALL else storage
+    if storage.nbytes() < _SMALL:
+        return storage.clone()
+    return storage
 
 
 def _require_dict(saved: object) -> dict[str, Any]:

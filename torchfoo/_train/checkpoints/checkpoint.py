@@ -75,7 +75,10 @@ def save_checkpoint(
         _path(path), _checks.integer("keep", keep, 1), _checks.flag("wait", wait)
     )
     _check_dicts(state, per_rank)
-    own_number = get_local_rank() if _checks.flag("per_host", per_host) else get_rank()
+    if _checks.flag("per_host", per_host):
+        own_number = get_local_rank()
+    else:
+        own_number = get_rank()
     writes = own_number == 0
     if per_rank is not None or values.has_shards(state):
         _save_together(destination, state, per_rank, writes)
@@ -101,7 +104,10 @@ def _save_together(
             own = own_state.to_bytes(per_rank)
     if has_shards:
         _require_same_dtensors(content)
-    rank_records = _gather_rank_records(own, writes) if own else []
+    if own:
+        rank_records = _gather_rank_records(own, writes)
+    else:
+        rank_records = []
     gathered = _gather_dtensors(content)
     with together():
         try:
@@ -162,7 +168,8 @@ def load_checkpoint(
     state, and the dict also has this rank's own entries.
     """
     source = _path(path)
-    state = {} if state is None else state
+    if state is None:
+        state = {}
     _check_dicts(state, per_rank)
     prefix = f"can't load the checkpoint {source}"
     with together():

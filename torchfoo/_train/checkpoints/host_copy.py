@@ -51,7 +51,9 @@ def opened(path: Path, reader: int, prefix: str) -> Iterator[HostCopy]:
                 size = file.tell()
 
         makes_offer = rank == reader or get_local_rank() == 0
-        offer = _Offer(f"/proc/{os.getpid()}/fd/{own.fd}", label) if makes_offer else None
+        offer = None
+        if makes_offer:
+            offer = _Offer(f"/proc/{os.getpid()}/fd/{own.fd}", label)
         offers = transfer.gather_small(offer, "load_checkpoint")
         holder = _first_within_reach(offers, reader)
         if holder is None:  # as in a container of its own

@@ -55,7 +55,9 @@ def plain(value: Any, label: str) -> Any:
         return result
     if isinstance(value, list | deque | range | tuple) and type(value) is not torch.Size:
         items = [plain(item, f"{label}[{index}]") for index, item in enumerate(value)]
-        return tuple(items) if isinstance(value, tuple) else items
+        if isinstance(value, tuple):
+            return tuple(items)
+        return items
     if isinstance(value, set):
         return {plain(item, f"an item of {label}") for item in value}
     equal = _plain_equal(value)
@@ -74,7 +76,9 @@ def _plain_equal(value: Any) -> Any:
     if isinstance(value, numpy.ndarray) and not numpy.ma.is_masked(value):
         if value.dtype.kind in "biufc":
             return torch.from_numpy(numpy.array(value, value.dtype.newbyteorder("=")))
-        return value.tolist() if value.dtype.kind in "OSU" else value
+        if value.dtype.kind in "OSU":
+            return value.tolist()
+        return value
     if isinstance(value, numpy.generic) and value.dtype.kind in "biufcSU":
         return value.item()
     if isinstance(value, enum.Enum):

@@ -28,7 +28,10 @@ def barrier() -> None:
     """Wait until every rank has got here."""
     if can_communicate():
         device = carrier(torch.device("cpu"))
-        dist.barrier(device_ids=None if device.type == "cpu" else [device.index])
+        if device.type == "cpu":
+            dist.barrier()
+        else:
+            dist.barrier(device_ids=[device.index])
 
 
 def broadcast(obj: T, src: int = 0) -> T:
@@ -38,11 +41,17 @@ def broadcast(obj: T, src: int = 0) -> T:
     if not can_communicate():
         return obj
     # A leaf's copy is a leaf like the one that `src` gets back, so it loses no gradient.
-    pieces, layout = transfer.to_pieces(obj, watch_leaves=False) if rank == src else ([], [])
+    if rank == src:
+        pieces, layout = transfer.to_pieces(obj, watch_leaves=False)
+    else:
+        pieces = []
+        layout = []
     layout = transfer.gather_small(layout, "broadcast")[src]
     pieces = pieces or transfer.allocate(layout)
     transfer.broadcast_into(pieces, src)
-    return obj if rank == src else transfer.from_pieces(pieces)
+    if rank == src:
+        return obj
+    return transfer.from_pieces(pieces)
 
 
 def all_gather(obj: T) -> list[T]:
@@ -76,14 +85,17 @@ def all_reduce(value: Any, op: str = "mean") -> Any:
     if is_lone and not value.is_cpu and can_communicate():
         transfer.gather_later(described, "all_reduce", _require_alike)
         return _reduce_tensor(value, op)
-    _require_alike(by_rank := transfer.gather_small(described, "all_reduce"))
+    by_rank = transfer.gather_small(described, "all_reduce")
+    _require_alike(by_rank)
     results = {}
     for path, first in by_rank[0].items():
         if isinstance(first, _NUMBER):
             results[path] = _reduce_numbers([each[path] for each in by_rank], op)
         else:
-            reduce: Any = _reduce_tensor if isinstance(own[path], torch.Tensor) else _reduce_array
-            results[path] = reduce(own[path], op)
+            if isinstance(own[path], torch.Tensor):
+                results[path] = _reduce_tensor(own[path], op)
+            else:
+                results[path] = _reduce_array(own[path], op)
     return containers.replaced(value, results)
 
 
@@ -110,7 +122,9 @@ def _describe(leaf: Any) -> Any:
         text = f"{leaf.dtype} of shape {tuple(leaf.shape)}"
         # With a backend for each type of device, a CPU tensor would never meet a GPU's.
         is_apart = torch.is_tensor(leaf) and can_communicate() and _has_own_backend(leaf.device)
-        return f"{text} on a GPU" if is_apart else text
+        if is_apart:
+            return f"{text} on a GPU"
+        return text
     return [type(leaf).__name__]  # every rank must learn of it, and refuse it
 
 
@@ -122,9 +136,13 @@ def _reduce_numbers(values: list[Any], op: str) -> Any:
     if any(isinstance(value, numpy.generic) for value in values):
         return getattr(numpy, op)(values)
     if op in ("sum", "mean"):
-        return sum(values) if op == "sum" else sum(values) / len(values)
+        if op == "sum":
+            return sum(values)
+        return sum(values) / len(values)
     nans = [value for value in values if value != value]
-    return nans[0] if nans else (min if op == "min" else max)(values)
+    if nans:
+        return nans[0]
+    return (min if op == "min" else max)(values)
 
 
 def _reduce_array(value: Any, op: str) -> Any:
@@ -132,34 +150,47 @@ def _reduce_array(value: Any, op: str) -> Any:
         value = value.astype(float)  # as numpy's own mean does
     native = numpy.array(value, value.dtype.newbyteorder("="))
     result = _reduce_tensor(torch.from_numpy(native), op).numpy()
-    return result.view(numpy.uint64) if op == "sum" and value.dtype.kind == "u" else result
+    if op == "sum" and value.dtype.kind == "u":
+        return result.view(numpy.uint64)
+    return result
 
 
 def _reduce_tensor(value: torch.Tensor, op: str) -> torch.Tensor:
     # Work in a wide type: half precision overflows, and booleans saturate.
     if value.is_floating_point() or value.is_complex():
-        wide, dtype = torch.promote_types(value.dtype, torch.float32), value.dtype
+        wide = torch.promote_types(value.dtype, torch.float32)
+        dtype = value.dtype
     elif op == "mean":
-        wide, dtype = torch.float64, torch.get_default_dtype()
+        wide = torch.float64
+        dtype = torch.get_default_dtype()
     else:
-        wide, dtype = torch.int64, torch.int64 if op == "sum" else value.dtype
-    device = carrier(value.device) if can_communicate() else value.device
+        wide = torch.int64
+        dtype = torch.int64 if op == "sum" else value.dtype
+    if can_communicate():
+        device = carrier(value.device)
+    else:
+        device = value.device
     total = value.detach().to(device, wide, copy=True, memory_format=torch.contiguous_format)
     if can_communicate() and op in ("min", "max"):
         total = _extreme(total, op, is_unsigned=value.dtype == torch.uint64)
     elif can_communicate():
         dist.all_reduce(total)
-    return (total / rank_and_size()[1] if op == "mean" else total).to(value.device, dtype)
+    if op == "mean":
+        _, world_size = rank_and_size()
+        total = total / world_size
+    return total.to(value.device, dtype)
 
 
 def _extreme(own: torch.Tensor, op: str, is_unsigned: bool) -> torch.Tensor:
     backends_op = getattr(dist.ReduceOp, op.upper())
     if own.is_floating_point():  # backends may drop a NaN, so a flag goes along
-        both = torch.stack([own, own.isnan().to(own.dtype) * (1 if op == "max" else -1)])
+        flag = 1 if op == "max" else -1
+        both = torch.stack([own, own.isnan().to(own.dtype) * flag])
         dist.all_reduce(both, backends_op)
         return both[0].masked_fill(both[1] != 0, torch.nan)
     flip = _SIGN_BIT if is_unsigned else 0  # gives signed numbers in the same order
-    dist.all_reduce(own := own ^ flip, backends_op)
+    own = own ^ flip
+    dist.all_reduce(own, backends_op)
     return own ^ flip
 
 

@@ -144,7 +144,9 @@ class _PassGradientBack(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, own: torch.Tensor, boxed: list[torch.Tensor], rows: slice) -> Any:
-        ctx.rows, ctx.shape, ctx.device = rows, own.shape, own.device
+        ctx.rows = rows
+        ctx.shape = own.shape
+        ctx.device = own.device
         return boxed[0]  # were it an input itself, autograd would forbid changing it in place
 
     @staticmethod

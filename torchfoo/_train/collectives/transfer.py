@@ -19,6 +19,7 @@ from torchfoo._system.devices import CPU, Readback, as_tensor, scratch
 from torchfoo._system.private import pytorch
 from torchfoo._system.process_group import can_communicate, group_info
 from torchfoo._train.place import current_device
+from torchfoo._train.storages import StoragePickler
 
 Piece = torch.Tensor | memoryview  # of bytes, in one dimension
 
@@ -32,7 +33,9 @@ _unchecked = deque[tuple[Readback, str, Callable[[list[Any]], object], str]]()
 
 def rank_and_size() -> tuple[int, int]:
     """With no group, collectives see a world of one, whatever a launcher's variables say."""
-    return (dist.get_rank(), dist.get_world_size()) if can_communicate() else (0, 1)
+    if can_communicate():
+        return (dist.get_rank(), dist.get_world_size())
+    return (0, 1)
 
 
 def carrier(device: torch.device) -> torch.device:
@@ -40,15 +43,20 @@ def carrier(device: torch.device) -> torch.device:
     config = dist.get_backend_config()
     if device.type != "cpu" and device == current_device() and f"{device.type}:" in config:
         return device
-    return CPU if "cpu:" in config else current_device()
+    if "cpu:" in config:
+        return CPU
+    return current_device()
 
 
 def broadcast_bytes(data: Any, src: int, group: Any = None) -> memoryview:
     """Give every rank the bytes of rank `src`. `group` may be a bare gloo group."""
     size = memoryview(bytearray(len(data).to_bytes(8, "big")))
     broadcast_into([size], src, group)
-    sends = src == (rank_and_size()[0] if group is None else group.rank())
-    buffer = memoryview(data if sends else bytearray(int.from_bytes(size, "big")))
+    rank = rank_and_size()[0] if group is None else group.rank()
+    if rank == src:
+        buffer = memoryview(data)
+    else:
+        buffer = memoryview(bytearray(int.from_bytes(size, "big")))
     broadcast_into([buffer], src, group)
     return buffer
 
@@ -57,7 +65,12 @@ def broadcast_into(pieces: Sequence[Piece], src: int, group: Any = None) -> None
     """Fill every rank's `pieces` with those of rank `src`."""
     if group is None and not can_communicate():
         return
-    rank, device = (dist.get_rank(), carrier(CPU)) if group is None else (group.rank(), CPU)
+    if group is None:
+        rank = dist.get_rank()
+        device = carrier(CPU)
+    else:
+        rank = group.rank()
+        device = CPU
     stage = scratch([min(sum(map(len, pieces)), _CHUNK)], torch.uint8, device)
     for chunk in _chunks(pieces, len(stage)):
         if rank == src:
@@ -86,7 +99,8 @@ def gather_into(
 
 def gather_in_place(parts: list[torch.Tensor]) -> None:
     """Fill `parts[r]` with that of rank r. All are on the CPU, or all on the rank's device."""
-    own, sizes = parts[dist.get_rank()], list(map(len, parts))
+    own = parts[dist.get_rank()]
+    sizes = list(map(len, parts))
     if max(sizes) < _WORTH_A_COLLECTIVE or carrier(own.device) != own.device:
         gather_into([[part] for part in parts], [own], own.device)
     elif not own.is_cpu and len(set(sizes)) == 1:
@@ -108,7 +122,8 @@ def gather_small(value: Any, purpose: str) -> list[Any]:
     data = pickle.dumps((purpose, value))
     slots = _rows(_post_slots(data).cpu())
     check_gathered()
-    if (found := _open_slots(slots, purpose)) is None:
+    found = _open_slots(slots, purpose)
+    if found is None:
         buffers = [[memoryview(bytearray(_size_in(slot)))] for slot in slots]
         gather_into(buffers, [memoryview(data)])
         found = [pickle.loads(buffer) for (buffer,) in buffers]
@@ -130,7 +145,8 @@ def check_gathered() -> None:
     while _unchecked and _unchecked[0][0].is_ready():
         slots, purpose, check, line = _unchecked.popleft()
         try:
-            if (found := _open_slots(_rows(slots.value), purpose)) is None:
+            found = _open_slots(_rows(slots.value), purpose)
+            if found is None:
                 raise ValueError("the ranks differ in what they gave to a collective")
             check(_values_for_one_purpose(found))
         except Exception as error:
@@ -145,7 +161,8 @@ def forget_gathered() -> None:
 
 def _post_slots(data: bytes) -> torch.Tensor:
     """Gives a slot from each rank, with the length of its `data` and the start of it."""
-    device, ranks = carrier(CPU), dist.get_world_size()
+    device = carrier(CPU)
+    ranks = dist.get_world_size()
     slot = bytearray((_MARK + len(data).to_bytes(4, "big") + data)[:_SLOT].ljust(_SLOT))
     table = torch.empty(ranks * _SLOT, dtype=torch.uint8, device=device)
     if device == CPU:  # gloo does this in one step, and all_gather in several
@@ -168,7 +185,8 @@ def _size_in(slot: bytes) -> int:
 def _open_slots(slots: list[bytes], purpose: str) -> list[Any] | None:
     """`None` if a rank's data was too long for its slot."""
     # nccl pairs collectives by their order alone, and may finish one that has met another kind.
-    if strays := [rank for rank, slot in enumerate(slots) if not slot.startswith(_MARK)]:
+    strays = [rank for rank, slot in enumerate(slots) if not slot.startswith(_MARK)]
+    if strays:
         doing = dict.fromkeys(strays, "another collective, such as DDP's all_reduce")
         raise _mismatch(strays[0], {**doing, dist.get_rank(): f"{purpose}, at {users_line()}"})
     if max(map(_size_in, slots)) > _SLOT - 8:
@@ -188,21 +206,25 @@ def _values_for_one_purpose(found: list[Any]) -> list[Any]:
 
 
 def _mismatch(odd: int, doing: dict[int, str]) -> WorkerStuckError:
-    host = info.roster.locations[odd].host if (info := group_info()) else ""
+    info = group_info()
+    host = info.roster.locations[odd].host if info else ""
     return WorkerStuckError(f"the ranks {describe_mismatch(doing)}", odd, host)
 
 
 def _chunks(pieces: Sequence[Piece], width: int) -> Iterator[list[tuple[int, Piece]]]:
     """Lay `pieces` end to end, and cut them every `width` bytes. Parts come with their offsets."""
-    chunk, offset = [], 0
+    chunk = []
+    offset = 0
     for piece in pieces:
         while len(piece):
-            part, piece = piece[: width - offset], piece[width - offset :]
+            part = piece[: width - offset]
+            piece = piece[width - offset :]
             chunk.append((offset, part))
             offset += len(part)
             if offset == width:
                 yield chunk
-                chunk, offset = [], 0
+                chunk = []
+                offset = 0
     if chunk:
         yield chunk
 
@@ -210,7 +232,9 @@ def _chunks(pieces: Sequence[Piece], width: int) -> Iterator[list[tuple[int, Pie
 def _as_tensor(piece: Piece) -> torch.Tensor:
     if isinstance(piece, torch.Tensor):
         return piece
-    return torch.frombuffer(bytearray(piece) if piece.readonly else piece, dtype=torch.uint8)
+    if piece.readonly:  # torch would warn
+        piece = memoryview(bytearray(piece))
+    return torch.frombuffer(piece, dtype=torch.uint8)
 
 
 def _pack(chunk: Sequence[tuple[int, Piece]], stage: torch.Tensor) -> None:
@@ -223,23 +247,22 @@ def _unpack(stage: torch.Tensor, chunk: Sequence[tuple[int, Piece]]) -> None:
         _as_tensor(part).copy_(stage[offset : offset + len(part)])
 
 
-class _Pickler(pickle.Pickler):
+class _Pickler(StoragePickler):
     def __init__(self, file: io.BytesIO, buffers: list[pickle.PickleBuffer]) -> None:
         super().__init__(file, protocol=5, buffer_callback=buffers.append)
-        self.storages: dict[int, tuple[int, torch.UntypedStorage]] = {}
         self.need_grad: dict[int, torch.Tensor] = {}
         self.in_modules: set[int] = set()
 
+    def name_storage(self, storage: Any, index: int) -> Any:
+        _, dtype = pytorch.untyped(storage)
+        return index, dtype
+
     def persistent_id(self, obj: Any) -> Any:
-        if isinstance(obj, torch.TypedStorage | torch.UntypedStorage):
-            storage, dtype = pytorch.untyped(obj)
-            identity = pytorch.storage_identity(storage)  # tied tensors stay tied
-            return self.storages.setdefault(identity, (len(self.storages), storage))[0], dtype
         if isinstance(obj, torch.nn.Module):
             self.in_modules.update(map(id, obj.parameters(recurse=False)))
         elif isinstance(obj, torch.Tensor) and obj.requires_grad and torch.is_grad_enabled():
             self.need_grad[id(obj)] = obj
-        return None
+        return super().persistent_id(obj)
 
 
 class _Unpickler(pickle.Unpickler):
@@ -255,13 +278,14 @@ def to_pieces(obj: object, watch_leaves: bool) -> tuple[list[Piece], Layout]:
 
     So will a leaf's with `watch_leaves`, but not a module's parameter: its copy may be trained.
     """
-    file, buffers = io.BytesIO(), list[pickle.PickleBuffer]()
+    file = io.BytesIO()
+    buffers = list[pickle.PickleBuffer]()
     pickler = _Pickler(file, buffers)
     pickler.dump(obj)
     loose = [t for key, t in pickler.need_grad.items() if key not in pickler.in_modules]
     pickler.dump([tensor for tensor in loose if watch_leaves or not tensor.is_leaf])
     pieces: list[Piece] = [memoryview(file.getvalue()), *(buffer.raw() for buffer in buffers)]
-    pieces += [as_tensor(storage) for _, storage in pickler.storages.values()]
+    pieces += [as_tensor(storage) for storage in pickler.storages]
     return pieces, [(len(p), None if isinstance(p, memoryview) else p.device.type) for p in pieces]
 
 

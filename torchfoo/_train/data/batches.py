@@ -66,15 +66,24 @@ class Batches:
             if read.start is not None and self._count is None:
                 return self._by_sizes(read, read.start)
             reports = self._exchange(read)
-            size = sum(each.size for each in reports) if read.start is None else read.size
+            if read.start is None:
+                size = sum(each.size for each in reports)
+            else:
+                size = read.size
             if size == 0:  # every rank has run dry
                 return None
-            start = self._position if read.start is None else read.start
+            if read.start is None:
+                start = self._position
+            else:
+                start = read.start
             self._position = start + size
             weights = weigh([each.counts for each in reports], self._cut.rank)
             if weights is None:
                 continue
-            progress = [each.progress for each in reports] if read.start is None else _one(read)
+            if read.start is None:
+                progress: list[Any] | None = [each.progress for each in reports]
+            else:
+                progress = _one(read)
             passes = _fill(read.pieces, weights, self._borrow(read.pieces, weights))
             return Batch(start, start + size, progress, passes, weights)
         return None
@@ -92,7 +101,8 @@ class Batches:
         has_own = is_presplit or self._cut.pieces_of(self._cut.rank, read.size)
         if self._count and has_own:
             counts = [_checked_count(self._count(piece)) for piece in read.pieces]
-        return side_group.gather(_Report(counts, read.size, read.progress if is_presplit else None))
+        progress = read.progress if is_presplit else None
+        return side_group.gather(_Report(counts, read.size, progress))
 
     def _borrow(self, own: list[Any], weights: Weights) -> Any:
         """For the ranks that have no piece to repeat."""
@@ -103,7 +113,9 @@ class Batches:
 
 
 def _one(read: Read) -> list[Any] | None:
-    return None if read.progress is None else [read.progress]
+    if read.progress is None:
+        return None
+    return [read.progress]
 
 
 @functools.lru_cache(maxsize=1024)

@@ -14,7 +14,9 @@ class Cut(NamedTuple):
         """That rank's in a batch of `size` items: each one's index, and its items' places."""
         if self.micro_batch_size is None:
             share = share_of(range(size), rank, self.world_size)
-            return [(rank, share)] if share else []
+            if share:
+                return [(rank, share)]
+            return []
         starts = range(0, size, self.micro_batch_size)
         indices = range(rank, len(starts), self.world_size)  # the ranks take them in turn
         return [(i, range(size)[starts[i] : starts[i] + self.micro_batch_size]) for i in indices]

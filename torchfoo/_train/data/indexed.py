@@ -89,7 +89,10 @@ class IndexedSource(Source):
             self._compared = [epoch.keys_at(place, place + 1)[0] for place in sorted(places)]
         seed = seeds.mixed(*key, epoch.position, cut.rank + 1)
         self._answers = workers.read(_requests(epoch, cut, key, self._compared), seed)
-        self._end = min(epoch.stops[-1], len(epoch.keys)) if self._length else epoch.position
+        if self._length:
+            self._end = min(epoch.stops[-1], len(epoch.keys))
+        else:
+            self._end = epoch.position
 
     def __len__(self) -> int:
         return self._length
@@ -99,7 +102,8 @@ class IndexedSource(Source):
 
     def next(self) -> Read | None:
         if self._compared:
-            keys, self._compared = self._compared, []
+            keys = self._compared
+            self._compared = []
             self._check_data(keys, next(self._answers)[1].value)
         answer = next(self._answers, None)
         if answer is None:
@@ -131,7 +135,8 @@ def _requests(
 ) -> Iterator[_Pieces | _Summaries]:
     if compared:
         yield _Summaries(compared)
-    known_size, to_read = 0, []
+    known_size = 0
+    to_read = []
     for start, stop in epoch.spans():
         if stop - start != known_size:  # with a batch_size, only the last differs
             known_size = stop - start

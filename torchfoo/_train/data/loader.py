@@ -83,7 +83,9 @@ def make_loader(
         raise TypeError(f"count must be a function of a collated piece, not {count!r}")
     if not loader_options.get("in_order", True):
         raise ValueError("all ranks must take the batches in one order, so leave in_order out")
-    seed = _checks.integer("seed", seeds.draw(generator) if seed is None else seed, 0)
+    if seed is None:
+        seed = seeds.draw(generator)
+    seed = _checks.integer("seed", seed, 0)
     gives_batches = batch_sampler is not None
     order = Orders(shuffle, batch_sampler if gives_batches else sampler, gives_batches)
     settings = _Settings(batch_size, micro_batch_size, drop_last, presplit, count)
@@ -238,7 +240,9 @@ class Loader(DataLoader[Any]):
         return None if self._is_stream else len(self.dataset)  # type: ignore[arg-type]
 
     def _place_that_counts(self) -> _Place:
-        return self._before_peek if self._before_peek and self._is_peek_left else self._place
+        if self._before_peek and self._is_peek_left:
+            return self._before_peek
+        return self._place
 
     def state_dict(self) -> dict[str, Any]:
         """Where it is, in plain values. They fit any world size, unless the stream is presplit."""
@@ -249,7 +253,10 @@ class Loader(DataLoader[Any]):
         else:
             # torch.distributed.checkpoint loads only the keys that a fresh loader has. It takes a
             # tuple for one value, and a list of dicts for many.
-            state["streams"] = tuple(progress) if position and progress else ()
+            if position and progress:
+                state["streams"] = tuple(progress)
+            else:
+                state["streams"] = ()
         return state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -260,7 +267,8 @@ class Loader(DataLoader[Any]):
         seed, epoch, position = (_checks.integer(name, state[name], 0) for name in names)
         if position and self._is_stream != ("streams" in state):
             raise ValueError(f"of this loader and that state, only one is a stream's. {_AFRESH}")
-        saved_length, length = state.get("length"), self._length()
+        saved_length = state.get("length")
+        length = self._length()
         if position and saved_length not in (None, length):
             if position < saved_length:
                 raise ValueError(
@@ -284,7 +292,8 @@ class Loader(DataLoader[Any]):
         if self._settings.batch_size is not None:
             cut.check_batch_size(self._settings.batch_size)
         if self._before_peek:
-            self._place, self._before_peek = self._before_peek, None
+            self._place = self._before_peek
+            self._before_peek = None
         elif self._is_under_way:  # the last iteration was left early
             self._place = _Place(self.epoch + 1)
         self._is_under_way = False
@@ -317,7 +326,10 @@ class Loader(DataLoader[Any]):
             "presplit": self._settings.presplit,
             "whether there is a count": self._settings.count_of is not None,
         }
-        indices = [] if self._local.has_compared_data else same_data.indices_of(self.dataset)
+        if self._local.has_compared_data:
+            indices = []
+        else:
+            indices = same_data.indices_of(self.dataset)
         is_seeded = seeds.is_chosen(pieces.programs_torch_seed())
         own = self._seed, tuple(self._place), list(facts.values()), indices, is_seeded
         all_seeds, places, all_facts, all_indices, are_seeded = zip(
@@ -361,7 +373,9 @@ class Loader(DataLoader[Any]):
         if self._place.streams is None:
             # A stream with a state may go on from where it is, so a peek has to put that back.
             is_read_here = self._may_be_a_peek and not self.num_workers and not presplit
-            state = streams.state_of(self.dataset) if is_read_here else None
+            state = None
+            if is_read_here:
+                state = streams.state_of(self.dataset)
             fresh = streams.fresh_progress(self.num_workers, state)
             self._place = self._place._replace(streams=[fresh] * count)
         saved = self._place.streams
@@ -387,7 +401,10 @@ class Loader(DataLoader[Any]):
         if not self._is_newest(iteration):
             return
         state = vars(self)  # a DataLoader's `__setattr__` is slow
-        state["_before_peek"] = self._place if self._may_be_a_peek else None
+        if self._may_be_a_peek:
+            state["_before_peek"] = self._place
+        else:
+            state["_before_peek"] = None
         if self._may_be_a_peek:
             self._may_be_a_peek = False
             self._is_peek_left = False
@@ -419,7 +436,9 @@ class Loader(DataLoader[Any]):
 def _none_of(value: Any) -> Any:
     """For a tensor, an array or a list. `all_concat` refuses anything else, in every rank."""
     is_sequence = isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 0
-    return value[:0] if is_sequence else value
+    if is_sequence:
+        return value[:0]
+    return value
 
 
 class _Iterator:
@@ -478,7 +497,8 @@ class _Iterator:
         return batch.pieces[0]
 
     def _compare_modules(self) -> None:
-        modules_run, self._local.modules_run = self._local.modules_run, None
+        modules_run = self._local.modules_run
+        self._local.modules_run = None
         self._local.has_compared_weights = True
         assert modules_run
         modules_run.compare()

@@ -33,7 +33,9 @@ class Epoch(NamedTuple):
 
     def keys_at(self, start: int, stop: int) -> list[Any]:
         part = self.keys[start:stop]
-        return list(part) if isinstance(part, range) else part.tolist()
+        if isinstance(part, range):
+            return list(part)
+        return part.tolist()
 
 
 def stops_of_batches(count: int, position: int, batch_size: int, drop_last: bool) -> range:
@@ -124,5 +126,8 @@ def _order_of_batches(batch_sampler: Any) -> Order:
 
 def _as_array(keys: Iterator[Any]) -> Any:
     head = list(itertools.islice(keys, 1))
-    kind = numpy.int64 if head and hasattr(head[0], "__index__") else object
+    if head and hasattr(head[0], "__index__"):
+        kind: type = numpy.int64
+    else:
+        kind = object
     return numpy.fromiter(itertools.chain(head, keys), kind)

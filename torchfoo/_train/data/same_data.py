@@ -44,7 +44,10 @@ def _leaves(value: Any, depth: int) -> Iterator[tuple[float, ...]]:
     """What is of an unknown class is left out, as it may rightly differ."""
     if isinstance(value, str | bytes):
         if not _is_path(value):
-            data = value.encode(errors="replace") if isinstance(value, str) else value
+            if isinstance(value, str):
+                data = value.encode(errors="replace")
+            else:
+                data = value
             yield divmod(zlib.crc32(data), 1 << 12)  # small enough to be compared exactly
     elif isinstance(value, numbers.Integral):
         yield divmod(int(value) % (1 << 24), 1 << 12)
@@ -67,7 +70,9 @@ def _parts_of(value: Any) -> Any:
         return value.values()
     if dataclasses.is_dataclass(value):
         return [getattr(value, field.name, None) for field in dataclasses.fields(value)]
-    return value if isinstance(value, list | tuple) else ()
+    if isinstance(value, list | tuple):
+        return value
+    return ()
 
 
 def _is_path(text: str | bytes) -> bool:
@@ -86,7 +91,8 @@ def _of_numbers(sample: Any, size: int) -> tuple[float, ...]:
     """Sums of what is positive, since the rounding of unlike hosts must not show in them."""
     values = numpy.nan_to_num(numpy.asarray(sample, float), posinf=0, neginf=0)
     places = 1 + numpy.arange(len(values)) % 7
-    positive, negative = values.clip(min=0), -values.clip(max=0)
+    positive = values.clip(min=0)
+    negative = -values.clip(max=0)
     spread = values.max(initial=0) - values.min(initial=0)
     return size, float(positive @ places), float(negative @ places), float(spread)
 

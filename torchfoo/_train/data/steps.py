@@ -54,7 +54,10 @@ class Step:
         self._rounds += 1
         number = self._rounds
         # The step may have outlived its iteration, as after `next(iter(loader))`.
-        iteration = self._iteration if self._iteration.is_open else Iteration()
+        if self._iteration.is_open:
+            iteration = self._iteration
+        else:
+            iteration = Iteration()
         iteration.open()
         try:
             yield from self._passes(modules, iteration, number)
@@ -72,7 +75,9 @@ class Step:
         passes = len(weights.own)
         # FSDP2 is left to average after each pass, since waiting would take a whole gradient.
         wrappers = [each for each in modules if isinstance(each, DistributedDataParallel)]
-        at_start = Buffers(modules) if passes > 1 else None
+        at_start = None
+        if passes > 1:
+            at_start = Buffers(modules)
         at_end = None
         first_pass, first_rank = weights.first
         for index, weight in enumerate(weights.own):

@@ -96,7 +96,9 @@ class StreamReader(Reader):
         items = self._take(key, plan.items_to_read())
         if not items or (plan.drop_last and len(items) < plan.items_to_read()):
             return [], _Note(worker, 0, None, None)
-        summaries = same_data.summarize_batch(items) if summarizes else None
+        summaries = None
+        if summarizes:
+            summaries = same_data.summarize_batch(items)
         has_ended = len(items) < plan.items_to_read()
         place = {"items": self._count, "state": state_of(self.data), "ended": has_ended}
         pieces = []

@@ -52,7 +52,7 @@ class _Note(NamedTuple):
     judge: Callable[[list[Any]], str | None]  # takes each rank's facts and samples
 
 
-_notebooks = weakref.WeakKeyDictionary[Any, "_Notebook"]()  # by wrapper
+_checkers = weakref.WeakKeyDictionary[Any, "_Checker"]()  # by wrapper
 _step_hook: Any = None
 _calls = 0
 
@@ -67,28 +67,31 @@ def look_for(wrapper: DistributedDataParallel) -> None:
     global _step_hook
     group: Any = wrapper.process_group
     if group.size() > 1 and group.rank() < _RANKS_COMPARED:
-        _notebooks[wrapper] = _Notebook(wrapper)
+        _checkers[wrapper] = _Checker(wrapper)
         _step_hook = _step_hook or register_optimizer_step_post_hook(_after_step)
         pytorch.skip_frames_of(_before_forward, _after_step)
 
 
 def _before_forward(wrapper: Any, args: Any, kwargs: Any) -> None:
-    if torch.compiler.is_compiling() or not (notebook := _notebooks.get(wrapper)):
+    if torch.compiler.is_compiling():
         return
-    notebook.run(notebook.note_inputs, wrapper, (args, kwargs))
-    if notebook.is_done:
-        notebook.hook.remove()
-        del _notebooks[wrapper]
+    checker = _checkers.get(wrapper)
+    if checker is None:
+        return
+    checker.run(checker.note_inputs, wrapper, (args, kwargs))
+    if checker.is_done:
+        checker.hook.remove()
+        del _checkers[wrapper]
 
 
 def _after_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
     if torch.compiler.is_compiling():
         return
-    for wrapper, notebook in list(_notebooks.items()):
-        notebook.run(notebook.note_weights, wrapper, optimizer)
+    for wrapper, checker in list(_checkers.items()):
+        checker.run(checker.note_weights, wrapper, optimizer)
 
 
-class _Notebook:
+class _Checker:
     """This rank's notes on one wrapper."""
 
     def __init__(self, wrapper: Any) -> None:
@@ -102,8 +105,10 @@ class _Notebook:
         self._has_failed = False
         self._inputs: list[tuple[Any, devices.Readback]] = []
         self._unsent: list[_Note] = []
-        self._wants_steps, self._has_stepped = True, False  # the latter, since the last pass
-        self._synced_before_evaluating: bool | None = None
+        self._wants_steps = True
+        self._has_stepped = False  # since the last pass
+        self._is_evaluating = False
+        self._was_synced = False  # the last training pass, as it was before the evaluation
         self.run(self._take_number, wrapper, None)
 
     @property
@@ -132,15 +137,20 @@ class _Notebook:
             warnings.warn_explicit(f"make_ddp: {found}", UserWarning, *self._line)
 
     def note_inputs(self, wrapper: Any, inputs: Any) -> None:
-        has_stepped, self._has_stepped = self._has_stepped, False
+        has_stepped = self._has_stepped
+        self._has_stepped = False
         if not torch.is_grad_enabled():
-            self._synced_before_evaluating = self._is_synced(wrapper)
+            self._was_synced = self._is_synced(wrapper)
+            self._is_evaluating = True
             return
-        self._synced_before_evaluating = None
+        self._is_evaluating = False
         if not (wrapper.module.training or has_stepped):  # many models are trained in eval mode
             return
         self._passes += 1
-        leaves = list(containers.leaves(inputs).values()) if self._passes <= _INPUTS_NOTED else []
+        if self._passes <= _INPUTS_NOTED:
+            leaves = list(containers.leaves(inputs).values())
+        else:
+            leaves = []
         tensors = list(filter(_is_plain_tensor, leaves))
         others = [leaf for leaf in leaves if isinstance(leaf, int | float | str | None)]
         if tensors and len(tensors) + len(others) == len(leaves):  # any other kind may differ
@@ -152,8 +162,9 @@ class _Notebook:
 
     def _is_synced(self, wrapper: Any) -> bool:
         """Whether the last training pass was outside `no_sync`. Evaluating clears DDP's flag."""
-        before = self._synced_before_evaluating
-        return wrapper.require_forward_param_sync if before is None else before
+        if self._is_evaluating:
+            return self._was_synced
+        return wrapper.require_forward_param_sync
 
     def note_weights(self, wrapper: Any, optimizer: torch.optim.Optimizer) -> None:
         self._has_stepped = True
@@ -162,7 +173,10 @@ class _Notebook:
         if optimizer not in self._stepped:
             names = list(_weights_stepped(wrapper, optimizer))
             # With this key, the optimizers inside ZeroRedundancyOptimizer are never compared.
-            self._stepped[optimizer] = _hash([type(optimizer).__name__, *names]) if names else None
+            if names:
+                self._stepped[optimizer] = _hash([type(optimizer).__name__, *names])
+            else:
+                self._stepped[optimizer] = None
         key = self._stepped[optimizer]
         if key is None:
             return
@@ -181,7 +195,8 @@ class _Notebook:
         """Leave the notes that are ready. Returns a mistake, if this rank is the one to tell."""
         if not self._unsent:
             return None
-        store, ranks = pytorch.store_of(group), range(min(group.size(), _RANKS_COMPARED))
+        store = pytorch.store_of(group)
+        ranks = range(min(group.size(), _RANKS_COMPARED))
         while self._unsent and all(each.is_ready() for each in self._unsent[0].samples):
             name, facts, samples, judge = self._unsent.pop(0)
             key = f"{self._prefix}/{name}"
@@ -220,7 +235,8 @@ def _hash(values: list[Any]) -> int:
 
 def _read(part_of: Callable[[Any, int], Any], tensors: list[torch.Tensor]) -> devices.Readback:
     """A table with one row for each tensor."""
-    width, device = max(_SAMPLES // len(tensors), 4), current_device()
+    width = max(_SAMPLES // len(tensors), 4)
+    device = current_device()
     rows = [part_of(tensor.detach(), width).to(device, non_blocking=True) for tensor in tensors]
     return devices.Readback(torch.stack(rows))
 
@@ -245,7 +261,9 @@ def _to_text(table: torch.Tensor) -> str:
 def _judge_inputs(notes: list[Any]) -> str | None:
     _, tables = notes[0]
     inputs_change = len(set(tables)) > 1
-    return _SAME_BATCHES if inputs_change and all(each == notes[0] for each in notes) else None
+    if inputs_change and all(each == notes[0] for each in notes):
+        return _SAME_BATCHES
+    return None
 
 
 def _judge_weights(notes: list[Any]) -> str | None:
