@@ -21,6 +21,10 @@ GPUS = torch.cuda.device_count()
 MOST_RANKS = 4  # that an ordinary test starts
 
 
+def pytest_addoption(parser):
+    parser.addoption("--start-method", default="forkserver", choices=["forkserver", "spawn"])
+
+
 def pytest_collection_modifyitems(items):
     for item in items:
         if (mark := item.get_closest_marker("gpu")) and (needed := max((1, *mark.args))) > GPUS:
@@ -37,7 +41,7 @@ def hide_gpus(monkeypatch):
 
 @pytest.fixture(autouse=True)
 def clean_room(request, monkeypatch, tmp_path, tmp_path_factory):
-    """Each test runs warm, in a folder of its own, and may leave no process or temporary file."""
+    """Each test runs in a folder of its own, and may leave no process or temporary file."""
     temporary = tmp_path_factory.getbasetemp() / "tmp"
     temporary.mkdir(exist_ok=True)
     before = set(os.listdir(temporary))
@@ -45,7 +49,9 @@ def clean_room(request, monkeypatch, tmp_path, tmp_path_factory):
     monkeypatch.setattr(tempfile, "tempdir", None)
     monkeypatch.setenv("TMPDIR", str(temporary))
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(temporary.parent / "inductor"))
-    monkeypatch.setenv("TORCHFOO_START_METHOD", "forkserver")
+    needs_warm = request.node.get_closest_marker("warm")
+    method = "forkserver" if needs_warm else request.config.getoption("start_method")
+    monkeypatch.setenv("TORCHFOO_START_METHOD", method)
     monkeypatch.setenv("PATH", os.path.dirname(sys.executable), prepend=os.pathsep)
     marked = request.node.get_closest_marker
     if marked("cpu") or (GPUS < MOST_RANKS and not (marked("gpu") or marked("example"))):
