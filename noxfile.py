@@ -53,6 +53,13 @@ def slow(session):
 
 
 @nox.session
+def spawned(session):
+    """Run the one-machine tests with spawn, the users' default. `slow` has some for each topic."""
+    install(session, "test")
+    session.run("pytest", *SIDE_BY_SIDE, "--start-method=spawn", "--timeout=900", *session.posargs)
+
+
+@nox.session
 def coverage(session):
     """Report which branches the one-machine tests reach, in the caller, agents and ranks."""
     install(session, "test", options=["coverage"])

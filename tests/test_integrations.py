@@ -62,6 +62,7 @@ LIBRARIES = {"transformers": with_trainer, "accelerate": with_accelerate, "light
 
 
 @pytest.mark.parametrize("library", LIBRARIES)
+@pytest.mark.warm
 def test_ranks_see_different_batches_and_end_with_the_same_weights(library, start_method):
     def work(model):
         LIBRARIES[library](model)

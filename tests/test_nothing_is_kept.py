@@ -111,6 +111,7 @@ def test_while_a_rank_waits_for_a_slow_one():
 
 
 @pytest.mark.parametrize("size", [1, 2])
+@pytest.mark.usefixtures("start_method")
 def test_after_a_failure(size):
     with tfoo.Ranks(size) as ranks:
         assert exercise(ranks) == {}

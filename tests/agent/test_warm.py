@@ -22,6 +22,7 @@ from support import is_alive, leftovers, run, script, until, warm_agents, write
 import torchfoo as tfoo
 from torchfoo._caller import connection
 
+pytestmark = pytest.mark.warm
 agent = tfoo.parallelize(2)(os.getppid)
 
 

@@ -52,6 +52,7 @@ def test_a_handler_in_c_works_during_a_call_and_after_it():
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("start_method")
 def test_a_fork_cannot_use_the_ranks_or_harm_them():
     source = """
         def count():

@@ -54,6 +54,7 @@ def test_a_repeated_index_shares_a_gpu(letters, backend):
     assert (letters(gpus), *map(set, rest)) == ("bba", {backend.replace("auto", "gloo")}, {3})
 
 
+@pytest.mark.warm
 def test_calls_from_threads_take_separate_gpus_and_keep_their_warm_processes(letters):
     def work(turn):
         Path(f"{turn}-{os.getpid()}").touch()

@@ -180,6 +180,7 @@ def test_a_seed_for_cuda_alone_reaches_the_ranks(started):
     """)
 
 
+@pytest.mark.warm
 def test_a_preloaded_module_that_starts_the_driver_means_spawning(module):
     module("probes_cuda", "torch.cuda.is_available()")
     with pytest.warns(RuntimeWarning, match="'probes_cuda' initialised the CUDA driver"):

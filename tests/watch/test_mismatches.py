@@ -50,6 +50,7 @@ def test_unlike_operations_are_named_with_their_lines(names, is_first):
             assert f"{__file__}, line {OPERATIONS[name].__code__.co_firstlineno}" in line
 
 
+@pytest.mark.usefixtures("start_method")
 def test_unlike_sizes_are_proof_while_a_third_rank_is_away():
     def work():
         tfoo.barrier()

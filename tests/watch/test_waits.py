@@ -74,6 +74,7 @@ def test_a_healthy_program_finishes(program):
     assert list(tfoo.launch(lambda: program(tfoo.get_rank()), world_size=3)) == [None] * 3
 
 
+@pytest.mark.usefixtures("start_method")
 def test_a_rank_with_a_live_thread_has_not_left():
     def work():
         if tfoo.get_rank():

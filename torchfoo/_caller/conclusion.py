@@ -174,8 +174,13 @@ class _Errors:
         return error
 
     def _quit(self, cause: Quit) -> BaseException:
-        codes = [o.code or 0 for o in self._reports.outcomes.values() if isinstance(o, Quit)]
-        if codes == [cause.code or 0] * self._reports.world_size:
+        reports = self._reports
+        exits = [each for each in reports.outcomes.values() if isinstance(each, Quit)]
+        # A rank that was stuck on its GPU as it exited has only got there by our abort.
+        unaided = {event.rank for _, event in reports.failures}
+        was_stuck = any(rank not in unaided for rank in reports.awaited_gpu)
+        all_alike = [each.code or 0 for each in exits] == [cause.code or 0] * reports.world_size
+        if all_alike and not was_stuck:
             return SystemExit(cause.code)
         cause = next(
             (o for _, o in self._reports.failures if isinstance(o, Quit) and o.code), cause

@@ -59,8 +59,8 @@ class WatchThread:
     """Sends `Progress` whenever it changes, from `begin` until the rank has finished.
 
     A rank has finished when its function has ended, and so have the threads that it started.
-    From then until the next `begin`, this thread uses no CPU, except to await orders on a GPU.
-    It obeys `Abort` and `Describe`, since the main thread may be blocked.
+    From then until the next `begin`, this thread uses no CPU. It obeys `Abort` and
+    `Describe`, since the main thread may be blocked.
     """
 
     def __init__(self, rank: Rank, orders: File) -> None:
@@ -69,11 +69,15 @@ class WatchThread:
         self._orders = orders
         self._in_function = False
         self._begun = threading.Event()
+        self._wakeups, self._waker = map(File, os.pipe())
+        self._needs_waking = False
         threading.Thread(target=self._report, name=OUR_THREADS, daemon=True).start()
 
     def begin(self) -> None:
         self._in_function = True
         self._begun.set()
+        if self._needs_waking:
+            os.write(self._waker.fd, b"!")
 
     def end(self) -> Progress:
         self._in_function = False
@@ -87,19 +91,29 @@ class WatchThread:
             watch = waits.Watch(self._setup.rank, self._setup.grace_period)
             sent = None
             while not (sent and sent.finished):
-                self._obey(watch)
+                self._obey(watch, waits.TICK)
                 self._begun.clear()
                 progress = watch.sample(self._is_finished)
                 if progress != sent:
                     self._connection.send(progress)
                     sent = progress
-            while devices.has_started() and not self._begun.is_set():
-                if self._obey(watch):
-                    self._connection.send(watch.sample(self._is_finished))
+            if devices.has_started():
+                self._describe_while_idle(watch)
 
-    def _obey(self, watch: waits.Watch) -> bool:
-        """Wait for a tick, or for orders. Returns whether any came."""
-        if not wait([self._orders.fd], [], waits.TICK):
+    def _describe_while_idle(self, watch: waits.Watch) -> None:
+        """Under nccl, a peer may still be stuck in this rank's last collectives."""
+        self._needs_waking = True
+        while not self._begun.is_set():
+            ready = wait([self._orders.fd, self._wakeups.fd], [], None)
+            if self._wakeups.fd in ready:
+                os.read(self._wakeups.fd, 4096)
+            if self._obey(watch, patience=0):
+                self._connection.send(watch.sample(self._is_finished))
+        self._needs_waking = False
+
+    def _obey(self, watch: waits.Watch, patience: float) -> bool:
+        """Returns whether any orders have come within `patience` seconds."""
+        if not wait([self._orders.fd], [], patience):
             return False
         orders = os.read(self._orders.fd, 4096)
         if DESCRIBE_BYTE in orders:

@@ -22,6 +22,8 @@ from torchfoo._protocol.progress import (
     message_counter,
 )
 
+_LONG_WAIT = 20.0  # seconds
+
 # What a rank raises because of another rank.
 _KNOCK_ON = re.compile(
     r"^torch\.distributed\.Dist(Network|Store)Error|ncclRemoteError"
@@ -114,14 +116,19 @@ def find_mismatch(ranks: Collection[Progress]) -> Stuck | None:
 
 
 def is_stalled_on_gpu(current: Collection[Progress], ranks: Mapping[int, Progress]) -> bool:
-    """Whether a rank is stuck in a collective, though it isn't waiting for one that still works.
+    """Whether it is worth reading which nccl collectives the ranks are in.
 
-    Only then is it worth reading which collectives the ranks are in.
+    It isn't while they merely wait for one that still works, as on a checkpoint.
     """
     stuck = [each for each in current if each.is_stuck_on_gpu]
     at_rest = [each for each in current if each.blocked or each.finished]
-    nobody_works = len(at_rest) == len(ranks)
-    return any(nobody_works or not needs(each, ranks) for each in stuck)
+    if stuck and len(at_rest) == len(ranks):
+        return True
+    if any(not needs(each, ranks) for each in stuck):
+        return True
+    # Two ranks may differ from each other, while both wait for a third that never comes.
+    long_stuck = [each for each in stuck if any(wait.seconds > _LONG_WAIT for wait in each.waits)]
+    return len(long_stuck) > 1
 
 
 def _most_missed(left_waiting: Mapping[int, set[int]]) -> Stuck | None:

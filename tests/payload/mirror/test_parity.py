@@ -51,6 +51,7 @@ def test_lazy_imports_stay_lazy_and_work_in_a_rank():
     assert not os.path.exists("imported")
 
 
+@pytest.mark.usefixtures("start_method")
 def test_what_an_import_works_out_stays_the_ranks_own():
     with parity.new_script() as script:
         found = script('''

@@ -127,6 +127,7 @@ def test_python_flags_travel():
 
 
 @pytest.mark.slow
+@pytest.mark.warm
 def test_deterministic_mode_is_on_before_the_group_is_made(module):
     source = """
         original, SEEN = torch.distributed.init_process_group, []

@@ -46,6 +46,7 @@ def test_the_file_is_a_plain_dict_that_opens_without_torchfoo():
 
 @pytest.mark.parametrize(("saving", "loading"), [(1, 3), (2, 1)])
 @pytest.mark.cpu
+@pytest.mark.usefixtures("start_method")
 def test_a_checkpoint_loads_at_any_world_size(saving, loading):
     def load():
         model = tfoo.make_ddp(net())

@@ -155,7 +155,7 @@ def test_a_failed_write_is_raised(ranks, then):
 
 
 def test_a_failed_write_is_a_note_on_the_functions_own_error():
-    @tfoo.parallelize(force=True)
+    @tfoo.parallelize(1, force=True)
     def train():
         fill_the_disk()
         tfoo.save_checkpoint("last.pt", TOO_BIG, wait=False)
@@ -166,6 +166,7 @@ def test_a_failed_write_is_a_note_on_the_functions_own_error():
     assert "File too large" in caught.value.__notes__[0]
 
 
+@pytest.mark.usefixtures("start_method")
 def test_a_restart_finds_a_slow_write_and_tells_of_a_failed_one(caplog, capfd):
     @tfoo.parallelize(2, max_restarts=2)
     def train():

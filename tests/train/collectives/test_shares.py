@@ -38,6 +38,7 @@ def test_large_shares_of_any_sizes():
         assert torch.equal(tfoo.all_concat(whole.split(lengths)[tfoo.get_rank()]), whole)
 
 
+@pytest.mark.usefixtures("start_method")
 @tfoo.parallelize(3)
 def test_evaluation_equals_that_of_one_process():
     torch.manual_seed(0)

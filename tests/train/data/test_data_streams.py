@@ -44,6 +44,7 @@ def gathered(loader):
     return [loader.gather(batch).tolist() for batch in loader]
 
 
+@pytest.mark.usefixtures("start_method")
 def test_every_rank_reads_it_and_collates_only_its_own_pieces():
     def work():
         collated = []

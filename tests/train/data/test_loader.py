@@ -65,6 +65,7 @@ def assert_same(found, expected):
 
 
 @pytest.mark.parametrize("size", [1, *SIZES])
+@pytest.mark.usefixtures("start_method")
 def test_any_number_of_ranks_trains_as_a_plain_loop_does(size):
     rng = random.Random(size)
     with tfoo.Ranks(size) as ranks:
@@ -101,7 +102,7 @@ def test_a_run_that_is_killed_on_three_ranks_goes_on_with_two(more, crash_at):
 def test_fsdp2_and_persistent_workers_on_gpus():
     arguments, options = (*problem(11), 5), {"shuffle": True, "seed": 3}
     more = {"sharded": True, "num_workers": 1, "persistent_workers": True, "pin_memory": True}
-    found = tfoo.parallelize(2)(train)(*arguments, **options, **more)
+    found = tfoo.parallelize(2, in_place=False)(train)(*arguments, **options, **more)
     assert_same(found, plain_loop(*arguments, **options))
 
 

@@ -98,6 +98,7 @@ def on(size):
 
 
 @pytest.mark.parametrize("size", SIZES)
+@pytest.mark.usefixtures("start_method")
 def test_any_length_and_sizes(size):
     rng = random.Random(size)
     with tfoo.Ranks(size, in_place=False) as ranks:

@@ -138,6 +138,7 @@ def test_mixed_precision_is_the_same_in_a_world_of_one(ranks):
     assert model[0].inner.cpu()(DATA).dtype == torch.float64  # the policy has ended with the call
 
 
+@pytest.mark.usefixtures("start_method")
 def test_an_optimizer_from_before_goes_on_with_the_shards():
     def fit(self):
         tfoo.make_fsdp(self.model)

@@ -172,6 +172,7 @@ def caught(program):
     return tfoo.all_concat([(each.category, each.filename, str(each.message)) for each in ours])
 
 
+@pytest.mark.usefixtures("start_method")
 def test_each_call_with_a_mistake_gets_one_warning_at_the_users_line():
     same_ones = same_batches, same_batches_twice, same_batches_in_eval_mode
     cases = [(program, "make_loader") for program in same_ones]
