@@ -118,10 +118,10 @@ def _decorated(func: Callable[..., Any], options: Options) -> Callable[..., Any]
     def parallel(*args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True  # for pytest
         with choose_world(options) as world:
-            step = world.run_call(Call(func, args, kwargs), CallMode(in_place=options.in_place))
-        if isinstance(step, Failure):
-            raise step.take()
-        return step.values[0]
+            result = world.run_call(Call(func, args, kwargs), CallMode(in_place=options.in_place))
+        if isinstance(result, Failure):
+            raise result.take()
+        return result.values[0]
 
     def parallel_generator(*args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
@@ -165,11 +165,11 @@ def launch(
         raise TypeError("launch takes no force, since it always makes a group")
     checked = checked_options(base, {**options, "force": True})
     with choose_world(checked) as world:
-        step = world.run_call(call, CallMode(gather=True, in_place=checked.in_place))
-    if isinstance(step, Failure):
-        raise step.take()
-    assert isinstance(step, Success)
-    return Results(*step)
+        result = world.run_call(call, CallMode(gather=True, in_place=checked.in_place))
+    if isinstance(result, Failure):
+        raise result.take()
+    assert isinstance(result, Success)
+    return Results(*result)
 
 
 def checked_call(func: Any, args: object, kwargs: object) -> Call:

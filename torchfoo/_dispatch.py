@@ -32,6 +32,7 @@ _claiming_env = threading.Lock()
 
 
 def choose_world(options: Options, reusable: bool = False) -> World:
+    """`reusable` ranks take more calls, as those of `Ranks` do."""
     _require_supported_torch()
     world, reason = _first_that_fits(options.resolved(), reusable)
     debug("chose a %s, since %s", type(world).__name__, reason)
@@ -53,16 +54,17 @@ def _first_that_fits(options: Options, reusable: bool) -> tuple[World, str]:
     if process_group.is_distributed():
         _check_live_group(options)
         return SharedLauncherWorld.another() or NestedWorld(), "a group is up already"
-    me = identity.detect(os.environ)
-    if me is None and options.launcher != "local":
+    launcher_rank = identity.detect(os.environ)
+    if launcher_rank is None and options.launcher != "local":
         _refuse_unhonoured_launcher()
-    options = dataclasses.replace(options, workers_per_host=_workers(options, me))
+    options = dataclasses.replace(options, workers_per_host=_workers(options, launcher_rank))
     # A world of one that we gave a process is no launcher's job, though it has the variables.
-    alone_in_ours = scripts.in_started_rank and me and me.world_size == 1
-    if me and options.launcher != "local" and not alone_in_ours:
-        reason = f"this is rank {me.rank} of {me.world_size} under {me.launcher}"
-        return _under_launcher(options, me, reusable), reason
-    world = _started_by_us(options, me, reusable)
+    alone_in_ours = scripts.in_started_rank and launcher_rank and launcher_rank.world_size == 1
+    if launcher_rank and options.launcher != "local" and not alone_in_ours:
+        launcher, rank, world_size, *_ = launcher_rank
+        reason = f"this is rank {rank} of {world_size} under {launcher}"
+        return _under_launcher(options, launcher_rank, reusable), reason
+    world = _started_by_us(options, launcher_rank, reusable)
     if isinstance(world, LocalWorld):
         return world, "there is one rank, and no option needs a process"
     return world, "no launcher gives ranks, and the options or the GPUs call for processes"
@@ -74,15 +76,15 @@ def _refuse_unhonoured_launcher() -> None:
         raise LaunchError(f"{reason}. To have each process run by itself, pass launcher='local'")
 
 
-def _workers(options: Options, me: LauncherRank | None) -> Any:
+def _workers(options: Options, launcher_rank: LauncherRank | None) -> Any:
     """`workers_per_host`, or the default that a launcher's job implies."""
     if options.workers_per_host or options.devices or options.launcher == "local":
         return options.workers_per_host
-    if me:
-        is_pod = me.launcher == "Kubeflow"
+    if launcher_rank:
+        is_pod = launcher_rank.launcher == "Kubeflow"
     else:
         is_pod = _checks.variable("PET_NNODES") in ("1", "1:1")
-    is_alone = not me or me.world_size == 1
+    is_alone = not launcher_rank or launcher_rank.world_size == 1
     if is_alone and (options.world_size or options.hostnames):
         return None
     text = _checks.variable("PET_NPROC_PER_NODE")
@@ -110,28 +112,30 @@ def _check_live_group(options: Options) -> None:
         )
 
 
-def _under_launcher(options: Options, me: LauncherRank, reusable: bool) -> World:
+def _under_launcher(options: Options, launcher_rank: LauncherRank, reusable: bool) -> World:
     text = identity.contradiction(os.environ)
     if text:
         warn(text)
     local = dataclasses.replace(options, launcher="local", hostnames=())
-    if me.world_size == 1 and (options.workers_per_host not in (None, 1) or options.is_command):
-        return _started_by_us(local, me, reusable)
-    if me.world_size > 1 and options.workers_per_host:
-        others = meet(options, me)
+    if launcher_rank.world_size == 1 and (
+        options.workers_per_host not in (None, 1) or options.is_command
+    ):
+        return _started_by_us(local, launcher_rank, reusable)
+    if launcher_rank.world_size > 1 and options.workers_per_host:
+        others = meet(options, launcher_rank)
         if others:
             return FanOutWorld(FanOutLayout(local, others), reusable)
-    options.check_world_size(me.world_size, f"{identity.describe(os.environ)} has")
-    if me.world_size == 1 and _needs_other_gpus(options):
-        return _started_by_us(dataclasses.replace(local, world_size=1), me, reusable)
-    if me.world_size > 1 or options.force or options.backend == "none":
-        return SharedLauncherWorld(LauncherWorld(options, me, reusable))
+    options.check_world_size(launcher_rank.world_size, f"{identity.describe(os.environ)} has")
+    if launcher_rank.world_size == 1 and _needs_other_gpus(options):
+        return _started_by_us(dataclasses.replace(local, world_size=1), launcher_rank, reusable)
+    if launcher_rank.world_size > 1 or options.force or options.backend == "none":
+        return SharedLauncherWorld(LauncherWorld(options, launcher_rank, reusable))
     if devices.count() > 1 and not (options.world_size or options.workers_per_host):
         warn(placement.idle_gpus(socket.gethostname(), devices.count(), 1))
     return LocalWorld(options.env)
 
 
-def _started_by_us(options: Options, me: LauncherRank | None, reusable: bool) -> World:
+def _started_by_us(options: Options, launcher_rank: LauncherRank | None, reusable: bool) -> World:
     if options.devices:
         world_size: int | None = len(options.devices)
     else:
@@ -152,19 +156,19 @@ def _started_by_us(options: Options, me: LauncherRank | None, reusable: bool) ->
                 size = workers[0]
             else:
                 size = world_size or max(devices.count(), 1)
-            world = _in_this_process(options, me) if size == 1 else None
+            world = _in_this_process(options, launcher_rank) if size == 1 else None
             if world:
                 return world
     return SupervisedWorld(Layout(options, hosts, world_size, workers), reusable)
 
 
-def _in_this_process(options: Options, me: LauncherRank | None) -> World | None:
+def _in_this_process(options: Options, launcher_rank: LauncherRank | None) -> World | None:
     """`None` if another call is in the way."""
     gpus = devices.count()
     options.check_world_size(1, "one rank for each GPU makes")
     placement.choose_backend(options.backend, gpus > 0)  # refuses one that can't work
     # The variables of a launcher that started the caller would describe another world.
-    if me:
+    if launcher_rank:
         own = environment.for_rank(environment.Place(), gpus > 0, None)
     else:
         own = {}

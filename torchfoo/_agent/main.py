@@ -73,7 +73,7 @@ class Agent:
                 caught = set()
             self._on_signals(caught)
             if self.ranks:
-                self.ranks.step(ready, signal.SIGCHLD in caught)
+                self.ranks.handle_events(ready, signal.SIGCHLD in caught)
             if self.caller.read_fd in ready and not self.caller.closed:
                 self._hear()
             if self.ranks and self.ranks.done:
@@ -147,6 +147,7 @@ class Agent:
 
     def _obey(self, message: Any) -> None:
         match message:
+            # A small Submit or Resume comes `Sealed`: still pickled, to be passed on as it is.
             case Sealed() | messages.Submit() | messages.Resume() if self.ranks:
                 self.ranks.relay_step(message)
             case Prepare():

@@ -226,7 +226,7 @@ class RankProcesses:
     def writers(self) -> list[int]:
         return [rank.channel.write_fd for rank in self.alive if rank.channel.writing]
 
-    def step(self, ready: set[int], child_ended: bool) -> None:
+    def handle_events(self, ready: set[int], child_ended: bool) -> None:
         now = self.clock.now()
         for rank in list(self.alive):
             if rank.channel.writing:
@@ -245,6 +245,7 @@ class RankProcesses:
             self.caller.release()
 
     def exit_code(self, rank: RankProcess, child_ended: bool) -> int | None:
+        """`TorchrunProcesses` overrides this, since its ranks aren't the agent's children."""
         if child_ended:
             return rank.process.exitcode
         return None
@@ -286,6 +287,7 @@ class RankProcesses:
                 message = Request(message.question, number)
             onward.append(message)
         self._give_items(rank)
+        # Small results and log records wait for HOLD_TIME, to go together.
         if all(type(message) is Sealed for message in onward):
             if not self.caller.held:
                 self._held_at = self.clock.now()
@@ -312,6 +314,7 @@ class RankProcesses:
         return [messages.Unanswered(rank.setup.rank, item)]
 
     def relay_step(self, command: object) -> None:
+        """A rank that is still starting keeps its state, until it sends `Running`."""
         for rank in self.alive:
             if rank.state is State.IDLE:
                 rank.note_step_begun()
@@ -398,4 +401,4 @@ class RankProcesses:
             rank.process.close()
 
     def clean_up(self) -> None:
-        """Called last, when every rank has been reaped."""
+        """Called last, when every rank has been reaped. `TorchrunProcesses` has a folder."""

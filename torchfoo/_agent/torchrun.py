@@ -73,10 +73,10 @@ class TorchrunProcesses(RankProcesses):
     def readers(self) -> list[int]:
         return [self._door.fileno(), *super().readers()]
 
-    def step(self, ready: set[int], child_ended: bool) -> None:
+    def handle_events(self, ready: set[int], child_ended: bool) -> None:
         if self._door.fileno() in ready:
             self._admit()
-        super().step(ready, child_ended)
+        super().handle_events(ready, child_ended)
         if self._all_arrived and not self.alive:
             # torchrun waits for ever for ranks that exit at once. It is needed for exit codes only.
             patience = _REPORT_TIME if self._one_died else 0

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from torchfoo._caller.interface import Failure, Paused, Step, Success
+from torchfoo._caller.interface import Failure, Paused, StepResult, Success
 from torchfoo._errors import (
     LaunchError,
     WorkerDiedError,
@@ -46,7 +46,7 @@ def conclude(
     unpack: Callable[[Parcel], Any],
     timeout: float = 0,
     log_file: Callable[[int], str | None] = lambda rank: None,
-) -> Step:
+) -> StepResult:
     """`cause` is why the step has failed, if it has. This changes nothing, and sends nothing."""
     if isinstance(cause, BaseException):
         return Failure(cause)
@@ -65,7 +65,9 @@ def conclude(
         try:
             values.append(unpack(parcel) if parcel else None)
         except Exception as error:
-            raise cannot_unpickle(rank, error) from error
+            failure = cannot_unpickle(rank, error)
+            failure.__cause__ = error
+            return Failure(failure)
     return (Paused if reports.yielded else Success)(values, hostnames)
 
 
@@ -143,9 +145,11 @@ class _Errors:
         return text, rank, self._hostnames[rank]
 
     def _raised(self, cause: Raised) -> BaseException:
+        # It may have come as `Raising`, which lacks the exception.
         cause = self._reports.raised[cause.rank]
         raised = self._reports.raised.values()
         same = sorted(o.rank for o in raised if o.traceback == cause.traceback)
+        # Of the ranks that have the same traceback, name the lowest.
         cause = next(o for o in raised if o.rank == same[0])
         who = self._who(cause.rank)
         if len(same) > 1:
@@ -158,8 +162,8 @@ class _Errors:
             )
             return LaunchError(self._about(cause.rank, text)[0])
         text = f"{who} raised:\n\n{cause.traceback}"
-        early = [o for _, o in self._reports.failures if isinstance(o, Raised)]
-        others = [o for o in early if o.rank not in same and not is_knock_on(o)]
+        before_recall = [o for _, o in self._reports.failures if isinstance(o, Raised)]
+        others = [o for o in before_recall if o.rank not in same and not is_knock_on(o)]
         text += "".join(
             f"\n\n{self._who(o.rank)} also raised {o.summary[:300]}" for o in others[:8]
         )

@@ -26,7 +26,7 @@ NOT_GATHERED = (
 
 
 class Success(NamedTuple):
-    values: list[Any]  # every rank's, or rank 0's alone
+    values: list[Any]  # by rank. Without `gather`, only rank 0's counts.
     hostnames: list[str]
 
 
@@ -42,22 +42,23 @@ class Failure:
         self.error = error
 
     def take(self) -> BaseException:
-        """To raise it. Its traceback then holds a frame that holds this, which must let go of it.
+        """Give up the error, for raising.
 
-        In such a cycle the call's arguments would stay alive until a collection.
+        If this kept it, the error, its traceback, a frame and this would make a cycle, which keeps
+        the call's arguments alive.
         """
         release_our_frames(self.error)
         return vars(self).pop("error")
 
 
-Step = Success | Paused | Failure
+StepResult = Success | Paused | Failure
 
 
-def values_of(step: Step) -> list[Any]:
+def values_of(result: StepResult) -> list[Any]:
     __tracebackhide__ = True  # for pytest
-    if isinstance(step, Failure):
-        raise step.take()
-    return step.values
+    if isinstance(result, Failure):
+        raise result.take()
+    return result.values
 
 
 class World:
@@ -72,11 +73,11 @@ class World:
     # A fetch for a paused generator comes from wherever the caller uses a tensor, and runs in this.
     _turn_to_fetch: Callable[[], AbstractContextManager[object]] = staticmethod(nullcontext)
 
-    def run_call(self, call: Call, mode: CallMode) -> Step:
+    def run_call(self, call: Call, mode: CallMode) -> StepResult:
         """Run a call on every rank, to its end or its first `yield`."""
         raise NotImplementedError
 
-    def resume(self, mode: CallMode, action: Action, value: Any) -> Step:
+    def resume(self, mode: CallMode, action: Action, value: Any) -> StepResult:
         """Go on with a paused call, by `action`."""
         raise NotImplementedError
 
@@ -125,12 +126,12 @@ if hasattr(os, "register_at_fork"):
 def stream(world: World, call: Call, mode: CallMode) -> Generator[Any, Any, Any]:
     """A call of a generator function, as a generator."""
     __tracebackhide__ = True  # for pytest
-    step = world.run_call(call, mode)
+    result = world.run_call(call, mode)
     try:
-        while isinstance(step, Paused):
+        while isinstance(result, Paused):
             try:
                 action = Action.SEND
-                value = yield step.values[0]
+                value = yield result.values[0]
             except GeneratorExit:
                 if world.ended:
                     raise
@@ -140,10 +141,10 @@ def stream(world: World, call: Call, mode: CallMode) -> Generator[Any, Any, Any]
                 action = Action.THROW
                 value = error
             world.check_open()
-            step = world.resume(mode, action, value)
+            result = world.resume(mode, action, value)
     finally:
-        if not isinstance(step, Success) and not world.ended:  # some ranks may be paused still
+        if not isinstance(result, Success) and not world.ended:  # some ranks may be paused still
             world.resume(mode, Action.CLOSE, None)
-    if isinstance(step, Failure):
-        raise step.take()
-    return step.values[0]
+    if isinstance(result, Failure):
+        raise result.take()
+    return result.values[0]

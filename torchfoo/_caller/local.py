@@ -6,7 +6,7 @@ import threading
 from contextlib import ExitStack
 from typing import Any
 
-from torchfoo._caller.interface import Paused, Step, Success, World
+from torchfoo._caller.interface import Paused, StepResult, Success, World
 from torchfoo._payload.call import Call
 from torchfoo._protocol.messages import Action, CallMode
 from torchfoo._rank import invocation, silence
@@ -39,13 +39,13 @@ class LocalWorld(World):
         _with_env.pop(self, None)
         devices.release_claims(self)
 
-    def run_call(self, call: Call, mode: CallMode) -> Step:
+    def run_call(self, call: Call, mode: CallMode) -> StepResult:
         return self._step(invocation.Invocation(call, mode), Action.SEND, None)
 
-    def resume(self, mode: CallMode, action: Action, value: Any) -> Step:
+    def resume(self, mode: CallMode, action: Action, value: Any) -> StepResult:
         return self._step(invocation.take_paused(mode), action, value)
 
-    def _step(self, running: invocation.Invocation, action: Action, value: Any) -> Step:
+    def _step(self, running: invocation.Invocation, action: Action, value: Any) -> StepResult:
         with ExitStack() as surroundings:
             surroundings.enter_context(environment.patched(self._env))
             if not self._shown:

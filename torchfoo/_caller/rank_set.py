@@ -51,6 +51,7 @@ class RankSet:
 
     @property
     def first(self) -> RankSetup:
+        """Rank 0's, except under fan-out, where it is that of this host's first rank."""
         return self.first_on(0)
 
     def first_on(self, host: int) -> RankSetup:

@@ -51,10 +51,10 @@ def in_rounds(
     """A round has up to `most` items for each rank. All processes decide its size alike."""
     mode = new_mode(streams=True, gather=True)
     try:
-        step = world.run_call(Call(_work, (call.func, *call.args), call.kwargs), mode)
-        size = len(values_of(step))
+        result = world.run_call(Call(_work, (call.func, *call.args), call.kwargs), mode)
+        size = len(values_of(result))
         each = 2
-        seed = values_of(step)[0]
+        seed = values_of(result)[0]
         if size > 1:
             items = map(_copy, items)
         first = 0  # the index of the round's first item
@@ -67,15 +67,16 @@ def in_rounds(
             key = None
             if size > 1:
                 key = f"map/{next(_round_numbers)}"
-            step = world.resume(mode, Action.SEND, _Round(batch, first, key, seed))
-            shares: list[_Share] = values_of(step)
+            result = world.resume(mode, Action.SEND, _Round(batch, first, key, seed))
+            shares: list[_Share] = values_of(result)
             if any(share.items != len(batch) for share in shares):
                 raise ValueError("under a launcher, every process must give map the same items")
             by_time = each * _ROUND_SECONDS / max(1e-6, *(share.seconds for share in shares))
             by_size = MOST_BYTES / max(share.largest for share in shares)
             each = int(max(min(2 * each, max(by_time, 8), by_size, most), 1))
-            results = _in_order(shares, getattr(step, "hostnames", []))
-            del step, shares  # an error's traceback holds this frame, which mustn't hold the error
+            results = _in_order(shares, getattr(result, "hostnames", []))
+            # An error's traceback holds this frame, which mustn't hold the error.
+            del result, shares
             first += len(results)
             batch = batch[len(results) :]  # these are left if the results have turned out large
             while results:

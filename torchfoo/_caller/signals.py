@@ -26,7 +26,7 @@ def _action_of(number: int) -> Any:
 
 
 class Interrupted(BaseException):
-    """A signal ended a step that it needn't wait for."""
+    """A signal ended some work that it needn't wait for."""
 
 
 class Signals:
@@ -89,11 +89,11 @@ class Signals:
         self.interrupt = None
         return interrupt
 
-    def interruptible(self, step: Callable[..., T], *args: Any) -> T:
-        """Run a step that may take long, and that `Interrupted` may end at any point."""
+    def interruptible(self, func: Callable[..., T], *args: Any) -> T:
+        """Run a function that may take long, and that `Interrupted` may end at any point."""
         self._may_raise = True
         try:
-            return step(*args)
+            return func(*args)
         finally:
             self._may_raise = False
 

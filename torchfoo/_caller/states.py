@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from torchfoo._caller.interface import NOT_UPDATED
 from torchfoo._payload.mirror.packer import CallPacker
 from torchfoo._payload.state.originals import Originals, Received
 from torchfoo._protocol.messages import CallMode, Changes, Parcel
@@ -38,8 +39,12 @@ class Arrival:
             return []
         if not is_paused:
             self._originals.unmark()
-            self._originals.has_state = False
-        notes = self._originals.apply(self._read())
+            self._originals.note_arrival()
+        try:
+            received = self._read()
+        except Exception:  # the value can't be unpickled, and the changes come after it
+            return [NOT_UPDATED]
+        notes = self._originals.apply(received)
         if is_gathered and self._changes.has_shards:
             notes.append(_STILL_SHARDED)
         self._received = None  # its file would live as long as the user's traceback
@@ -47,7 +52,7 @@ class Arrival:
         return notes
 
 
-class CallStates:
+class PendingChanges:
     def __init__(self) -> None:
         self._originals: dict[int, Originals] = {}  # by the call's number
         self._running: CallMode | None = None

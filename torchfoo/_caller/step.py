@@ -6,7 +6,7 @@ from typing import Any
 from torchfoo._caller.rank_set import RankSet, State
 from torchfoo._errors import LaunchError, debug
 from torchfoo._protocol import messages
-from torchfoo._protocol.messages import Action, Stop
+from torchfoo._protocol.messages import Action, Raised, Stage, Stop
 from torchfoo._system.clock import Clock
 from torchfoo._watch.diagnosis import Cause, Reports
 from torchfoo._watch.stuck import Stuck, are_in_step, is_stalled_on_gpu
@@ -62,7 +62,11 @@ class RunningStep:
     def fail(self, cause: Cause) -> None:
         self.cause = cause
         wants_stacks = isinstance(cause, Stuck)
-        if self._may_recall and not self.reports.death:
+        # A rank that is still joining the group can't be interrupted.
+        has_failed_early = isinstance(cause, Raised) and cause.stage is Stage.START
+        has_unreported = bool(self.reports.starting - self.reports.outcomes.keys())
+        is_start_broken = has_failed_early and has_unreported
+        if self._may_recall and not (self.reports.death or is_start_broken):
             self.recall(wants_stacks)
         else:
             self._ranks.end(Stop(signal.SIGTERM, wants_stacks))

@@ -113,6 +113,7 @@ class Supervisor:
         self.step = RunningStep(self.ranks, reports, self._clock, number, action, may_recall)
         if feed:
             self.map = MapTurn(feed, self.ranks.agents, self._clock)
+        # If a paused generator has left operations running, no rank may wait for all of its GPU.
         if not self._left_running.expects_quiet_gpu(number, action):
             command = command._replace(mode=command.mode._replace(awaits_all=False))
         self.ranks.begin_step(command)
@@ -182,6 +183,7 @@ class Supervisor:
         return self.map.feed.awaits_earlier_items
 
     def _fail(self, cause: Cause) -> None:
+        """`_launcher/fan_out.py` overrides this, to tell the other hosts."""
         self.step.fail(cause)
 
     def forget_cause(self) -> None:
@@ -341,10 +343,11 @@ class Supervisor:
             case Gone():
                 rank = self.ranks.first_on(host).rank
                 self._note(Lost(rank, connection.process.returncode, message.reason))
-            case _:
+            case _:  # Running, Progress, Raising, Returned and Quit go into the step's reports
                 self._note(message)
 
     def _note(self, event: Any) -> None:
+        """`_launcher/fan_out.py` overrides this too."""
         self.step.note(event)
 
     def _is_a_scripts_end(self, exited: Exited) -> bool:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from typing import Any
 
-from torchfoo._caller.interface import Step, Success, World
+from torchfoo._caller.interface import StepResult, Success, World
 from torchfoo._payload.call import Call
 from torchfoo._protocol.messages import Action, CallMode
 
@@ -68,14 +68,14 @@ class ThreadSafeWorld(World):
                 self._holder = None
                 self._lock.release()
 
-    def run_call(self, call: Call, mode: CallMode) -> Step:
+    def run_call(self, call: Call, mode: CallMode) -> StepResult:
         with self.turn():
             self.check_open()
             if mode.streams:
                 self._paused.append(mode)
             return self._noted(mode, self.inner.run_call(call, mode))
 
-    def resume(self, mode: CallMode, action: Action, value: Any) -> Step:
+    def resume(self, mode: CallMode, action: Action, value: Any) -> StepResult:
         if (
             action is Action.CLOSE and self._holder == threading.get_ident()
         ):  # the collector closes it
@@ -87,10 +87,10 @@ class ThreadSafeWorld(World):
                 self._forget(mode)
             return self._noted(mode, self.inner.resume(mode, action, value))
 
-    def _noted(self, mode: CallMode, step: Step) -> Step:
-        if isinstance(step, Success):
+    def _noted(self, mode: CallMode, result: StepResult) -> StepResult:
+        if isinstance(result, Success):
             self._forget(mode)
-        return step
+        return result
 
     def _forget(self, mode: CallMode) -> None:
         self._paused = [each for each in self._paused if each != mode]

@@ -15,7 +15,7 @@ from torchfoo._caller.interface import (
     UNSURE,
     Failure,
     Paused,
-    Step,
+    StepResult,
     Success,
     World,
     with_processes,
@@ -23,7 +23,7 @@ from torchfoo._caller.interface import (
 from torchfoo._caller.layout import Layout
 from torchfoo._caller.output import OutputRelay
 from torchfoo._caller.signals import Interrupted, Signals
-from torchfoo._caller.states import Arrival, CallStates
+from torchfoo._caller.states import Arrival, PendingChanges
 from torchfoo._caller.supervisor import Supervisor
 from torchfoo._caller.surroundings import SurroundingsTracker
 from torchfoo._errors import LaunchError, debug, log, tell
@@ -59,6 +59,7 @@ class SupervisedWorld(World):
     - A failure ends the ranks, unless they are `reusable` and have all come back to idle.
     """
 
+    # `_launcher/fan_out.py` overrides these two, and `_pack_call`.
     _supervisor_class = Supervisor
     _is_one_of_several = False  # each host has a caller
 
@@ -77,7 +78,7 @@ class SupervisedWorld(World):
         self._supervisor: Supervisor | None = None  # until the first call, which starts the ranks
         self._restarts = 0
         self._restart_command: Submit | None = None  # while the call may still be restarted
-        self._states = CallStates()
+        self._states = PendingChanges()
         self._lock = threading.RLock()  # any thread's use of a tensor may fetch
         self._held_by_ranks: list[object] = []  # `on_caller` wrappers, which must outlive the call
         self._surroundings = SurroundingsTracker(layout)
@@ -93,17 +94,18 @@ class SupervisedWorld(World):
         finally:
             self._signals.__exit__()
 
-    def run_call(self, call: Call, mode: CallMode) -> Step:
+    def run_call(self, call: Call, mode: CallMode) -> StepResult:
         background.finish()  # the ranks may load what the caller is still writing
         mode = mode._replace(keeps_globals=self._reusable, per_host=self._is_one_of_several)
         failure = self._pause_map()
         if failure:
             return failure
         self._send_surroundings()
-        return self._run_step(lambda: self._command_for(call, mode), mode)
+        return self._run_step(lambda: self._prepare_call(call, mode), mode)
 
-    def _command_for(self, call: Call, mode: CallMode) -> Submit:
+    def _prepare_call(self, call: Call, mode: CallMode) -> Submit:
         packed, originals = self._pack_call(call, mode.in_place)
+        # If nothing can change, the ranks needn't take a snapshot.
         command = Submit(packed, mode._replace(in_place=originals is not None))
         if self._options.log_dir and mode.logged:
             self._output.log_to(self._options.log_dir, getattr(call.func, "__name__", "call"))
@@ -123,7 +125,7 @@ class SupervisedWorld(World):
             for host, change in enumerate(self._surroundings.changes()):
                 self._supervisor.ranks.agents.send_to(host, change)
 
-    def resume(self, mode: CallMode, action: Action, value: Any) -> Step:
+    def resume(self, mode: CallMode, action: Action, value: Any) -> StepResult:
         is_closing = action is Action.CLOSE
         failure = self._pause_map(closing=mode if is_closing else None)
         if failure:
@@ -172,20 +174,22 @@ class SupervisedWorld(World):
     # One step, with its restarts
 
     def _run_step(
-        self, pack: Callable[[], Command | None], mode: CallMode, feed: Feed | None = None
-    ) -> Step:
+        self, make_command: Callable[[], Command | None], mode: CallMode, feed: Feed | None = None
+    ) -> StepResult:
         """Afterwards the ranks are idle, gone, or at work on a map.
 
-        If `pack` gives no command, this goes on following a map's step.
+        `make_command` runs under the lock, and a signal can interrupt it. If it gives no command,
+        this goes on following a map's step.
         """
         with self._lock, self._signals:
             try:
-                command = self._signals.interruptible(pack)  # packing may take long
-                step = self._attempt(command, mode, feed)
-                while isinstance(step, Failure) and self._may_restart(step.error):
-                    step = self._attempt(self._restart(step.error), mode, feed)
+                command = self._signals.interruptible(make_command)  # packing may take long
+                result = self._attempt(command, mode, feed)
+                while isinstance(result, Failure) and self._may_restart(result.error):
+                    result = self._attempt(self._restart(result.error), mode, feed)
             except Interrupted:
-                step = Failure(LaunchError("SIGTERM came before the ranks had started"))
+                # After Ctrl-C, the interrupt below takes this error's place.
+                result = Failure(LaunchError("SIGTERM came before the ranks had started"))
             finally:
                 command = None  # its file would live as long as the user's traceback
                 if self._supervisor and not self._supervisor.can_be_left:
@@ -193,22 +197,24 @@ class SupervisedWorld(World):
                     self._supervisor.close()
             interrupt = self._signals.take_interrupt()
             if interrupt:
-                step = Failure(interrupt)
-            # A generator that has failed is yet to be closed, which brings its state.
-            if isinstance(step, Success) or not mode.streams or self.ended:
+                result = Failure(interrupt)
+            # A generator that has failed isn't over yet: closing it brings its state.
+            is_over = isinstance(result, Success) or not mode.streams or self.ended
+            if is_over:
                 self._states.drop(mode)
-            elif isinstance(step, Paused):
+            elif isinstance(result, Paused):
                 self._states.pause(mode, self._fetch)
             if self._supervisor:
                 self._supervisor.forget_cause()
-            return step
+            return result
 
-    def _attempt(self, command: Command | None, mode: CallMode, feed: Feed | None) -> Step:
+    def _attempt(self, command: Command | None, mode: CallMode, feed: Feed | None) -> StepResult:
         """Run the step on the present ranks, which this starts if there are none."""
         supervisor = self._supervisor or self._start_ranks()
         if command:
             self._output.begin(len(supervisor.ranks.hostnames))
-            # Only a rank that has come back to idle can send its changes.
+            # Only a rank that has come back to idle can send its changes. Whether it has any
+            # isn't asked, so that the function's `finally` blocks run in either case.
             supervisor.begin(command, may_recall=self._reusable or mode.in_place, feed=feed)
         with self._states.running(mode):
             reports = supervisor.follow()
@@ -219,12 +225,14 @@ class SupervisedWorld(World):
         try:
             self._apply_effects(reports, is_a_call=isinstance(command, Submit))
             first = reports.outcomes.get(supervisor.ranks.first.rank)
+            # Rank 0's value is in the parcel of its changes, so that `return model` gives the
+            # caller's own model. That parcel is read now, and applied only if no restart follows.
             arrival = self._states.arrival(mode, first.effects.changes if first else None)
-            step = self._conclude(supervisor, mode, arrival)
-            will_restart = isinstance(step, Failure) and self._may_restart(step.error)
+            result = self._conclude(supervisor, mode, arrival)
+            will_restart = isinstance(result, Failure) and self._may_restart(result.error)
             if not will_restart:
-                self._take_state(supervisor, mode, step, arrival)
-            return step
+                self._take_state(supervisor, mode, result, arrival)
+            return result
         finally:
             reports.drop_parcels()
 
@@ -245,15 +253,17 @@ class SupervisedWorld(World):
         effects = [outcome.effects for outcome in reports.outcomes.values()]
         has_failed_early = any(each.stage is Stage.START for each in reports.raised.values())
         if is_a_call and reports.all_reported and not has_failed_early:
+            # The ranks now have the values of the caller's modules.
             self._packer.confirm({name for each in effects for name in each.missed})
         tokens = {token for each in effects for token in each.callbacks}
         self._held_by_ranks = [callbacks.by_token.get(token) for token in tokens]
         rank_zero = reports.outcomes.get(0)
         if rank_zero and rank_zero.effects.random:
-            self._packer.streams.go_on_from(rank_zero.effects.random)
+            # The caller goes on from rank 0's random state, as after a plain call.
+            self._packer.random_streams.go_on_from(rank_zero.effects.random)
 
-    def _conclude(self, supervisor: Supervisor, mode: CallMode, arrival: Arrival) -> Step:
-        """The step's value or error. This also ends the ranks, if they are of no more use."""
+    def _conclude(self, supervisor: Supervisor, mode: CallMode, arrival: Arrival) -> StepResult:
+        """The step's value or error."""
 
         def unpack(parcel: messages.Parcel) -> Any:
             if parcel == messages.WITH_CHANGES:
@@ -264,30 +274,40 @@ class SupervisedWorld(World):
         reports = supervisor.step.reports
         cause = self._cause(supervisor)
         timeout = ranks.first.timeout
-        step = conclude(reports, cause, ranks.hostnames, unpack, timeout, self._output.log_file)
-        if cause and isinstance(step, Failure):
-            error = step.error
+        result = conclude(reports, cause, ranks.hostnames, unpack, timeout, self._output.log_file)
+        if cause and isinstance(result, Failure):
+            error = result.error
         else:
             error = None
-        debug("the step ends with %s", repr(error)[:200] if error else type(step).__name__)
+        debug("the step ends with %s", repr(error)[:200] if error else type(result).__name__)
 
+        self._settle_ranks(supervisor, mode, error)
+        return result
+
+    def _settle_ranks(
+        self, supervisor: Supervisor, mode: CallMode, error: BaseException | None
+    ) -> None:
+        """Make the ranks fit for another step, or after an error end them if none will come.
+
+        The ranks of a plain call that went well end later, in `close`.
+        """
+        reports = supervisor.step.reports
         # A generator that is paused in rank 0 gives its state only as it is closed.
-        is_still_needed = self._reusable or (mode.streams and (mode.in_place or error is None))
-        goes_on = is_still_needed and supervisor.is_idle
+        more_steps_may_come = self._reusable or (mode.streams and (mode.in_place or error is None))
+        keeps_ranks = more_steps_may_come and supervisor.is_idle
         notes = []
         # Even ranks that are about to exit must give up a broken group, or wait in destroying it.
-        may_use_group = supervisor.is_idle and (is_still_needed or error is None)
+        may_use_group = supervisor.is_idle and (more_steps_may_come or error is None)
         if may_use_group and supervisor.reset_group_if_broken():
             has_caught_ctrl_c = reports.saw_sigint and error is None
-            if self._reusable or (goes_on and has_caught_ctrl_c):
+            if self._reusable or (keeps_ranks and has_caught_ctrl_c):
                 notes.append(REMADE)
         if error or reports.saw_sigint:
             notes += self._doubts(supervisor, mode)
         tell(notes, error)
-        if error and not goes_on:
+        if error and not keeps_ranks:
             supervisor.close(after_failure=True)
             self.ended = why_ended(reports, error)
-        return step
 
     def _cause(self, supervisor: Supervisor) -> Cause | BaseException | None:
         """Why the step has failed, if it has."""
@@ -382,9 +402,9 @@ class SupervisedWorld(World):
             if failure:
                 raise failure.take()
             command = Resume(feed.mode, Action.WORK, self._packer.pack(feed.seed))
-        step = self._run_step(lambda: command, feed.mode, feed)
-        if isinstance(step, Failure):
-            feed.fail(step.take())
+        result = self._run_step(lambda: command, feed.mode, feed)
+        if isinstance(result, Failure):
+            feed.fail(result.take())
 
     def _pause_map(self, closing: CallMode | None = None) -> Failure | None:
         """Bring the ranks back to idle, if they work on a map. A failure ends that map too."""
@@ -394,21 +414,21 @@ class SupervisedWorld(World):
         if turn is None:
             return None
         turn.pause(is_closing=closing == turn.feed.mode)
-        step = self._run_step(lambda: None, turn.feed.mode)
-        if not isinstance(step, Failure):
+        result = self._run_step(lambda: None, turn.feed.mode)
+        if not isinstance(result, Failure):
             return None
-        turn.feed.fail(step.error)
-        return step
+        turn.feed.fail(result.error)
+        return result
 
     # The state that comes back
 
     def _take_state(
-        self, supervisor: Supervisor, mode: CallMode, step: Step, arrival: Arrival
+        self, supervisor: Supervisor, mode: CallMode, result: StepResult, arrival: Arrival
     ) -> None:
         """Make rank 0's changes in the caller's objects, however the step has ended."""
         outcomes = supervisor.step.reports.outcomes
-        if isinstance(step, Failure):
-            error = step.error
+        if isinstance(result, Failure):
+            error = result.error
         else:
             error = None
         first = outcomes.get(supervisor.ranks.first.rank)
@@ -419,7 +439,7 @@ class SupervisedWorld(World):
         else:
             changes = None
         has_shards = changes is not None and changes.has_shards
-        if has_shards and isinstance(step, Success):
+        if has_shards and isinstance(result, Success):
             notes += self._fetch_last(mode)
         else:
             if has_shards and error:

@@ -88,8 +88,8 @@ def main() -> NoReturn:
     warnings.showwarning = _show_warning
     try:
         with world:
-            step = world.run_call(Call(script, (), {}), CallMode())
-        values_of(step)
+            result = world.run_call(Call(script, (), {}), CallMode())
+        values_of(result)
     except KeyboardInterrupt as error:
         _exit(128 + signal.SIGINT, f"interrupted; {error}")
     except (WorkerError, LaunchError, ValueError, OSError) as error:

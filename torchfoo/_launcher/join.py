@@ -12,7 +12,7 @@ import torch
 
 from torchfoo import _imports
 from torchfoo._caller.conclusion import conclude
-from torchfoo._caller.interface import REMADE, UNSURE, Failure, Step, World, with_processes
+from torchfoo._caller.interface import REMADE, UNSURE, Failure, StepResult, World, with_processes
 from torchfoo._errors import WorkerError, WorkerStuckError, debug, tell, warn
 from torchfoo._launcher import rendezvous, returned
 from torchfoo._launcher.exchange import Ending, Exchange
@@ -64,7 +64,7 @@ class LauncherWorld(World):
         self._tracks_collectives = False
         with_processes.add(self)
 
-    def run_call(self, call: Call, mode: CallMode) -> Step:
+    def run_call(self, call: Call, mode: CallMode) -> StepResult:
         if self._peers is None:
             self._start()
         elif not process_group.is_distributed():
@@ -74,10 +74,10 @@ class LauncherWorld(World):
             self._tracks_collectives = True
         return self._step(Invocation(call, mode), Action.SEND, None)
 
-    def resume(self, mode: CallMode, action: Action, value: Any) -> Step:
+    def resume(self, mode: CallMode, action: Action, value: Any) -> StepResult:
         return self._step(take_paused(mode), action, value)
 
-    def _step(self, running: Invocation, action: Action, sent: Any) -> Step:
+    def _step(self, running: Invocation, action: Action, sent: Any) -> StepResult:
         """Run this rank's part, learn how every rank's has ended, and conclude as they all do."""
         peers = self._peers
         assert peers
@@ -97,7 +97,7 @@ class LauncherWorld(World):
         action: Action,
         outcome: Outcome,
         error: BaseException | None,
-    ) -> Step:
+    ) -> StepResult:
         rank = self._me.rank
         progress = waits.snapshot(rank, not users_threads(but=peers.older_threads))
         all_may_tell = running.mode.gather or error is not None
@@ -117,13 +117,13 @@ class LauncherWorld(World):
         else:
             is_own = cause is None and error is not None  # its `sys.exit(0)`
         unpack = functools.partial(returned.unpack, running=running, rank=rank)
-        step = conclude(reports, error if is_own else cause, peers.hosts, unpack)
+        result = conclude(reports, error if is_own else cause, peers.hosts, unpack)
         if cause and (reports.has_knock_on or not ending.is_group_fit):
             notes = self._remake_group()
-            tell(notes, step.error if isinstance(step, Failure) else None)
+            tell(notes, result.error if isinstance(result, Failure) else None)
         elif self._left_running.abandoned:
             tell(self._remake_group()[:1], None)
-        return step
+        return result
 
     def _run(
         self, peers: Peers, running: Invocation, action: Action, sent: Any

@@ -3,7 +3,7 @@
 import socket
 from typing import Any
 
-from torchfoo._caller.interface import Failure, Step, World
+from torchfoo._caller.interface import Failure, StepResult, World
 from torchfoo._caller.local import LocalWorld
 from torchfoo._payload.call import Call, is_running
 from torchfoo._payload.pickling.parcel import freeze, thaw
@@ -18,12 +18,12 @@ class NestedWorld(LocalWorld):
     def __init__(self) -> None:
         super().__init__({})
 
-    def _step(self, running: invocation.Invocation, action: Action, value: Any) -> Step:
-        step = super()._step(running, action, value)
-        if isinstance(step, Failure) or not running.mode.gather or action is Action.CLOSE:
-            return step
-        pairs = all_gather((freeze(step.values[0]), socket.gethostname()))
-        return type(step)([thaw(data) for data, _ in pairs], [host for _, host in pairs])
+    def _step(self, running: invocation.Invocation, action: Action, value: Any) -> StepResult:
+        result = super()._step(running, action, value)
+        if isinstance(result, Failure) or not running.mode.gather or action is Action.CLOSE:
+            return result
+        pairs = all_gather((freeze(result.values[0]), socket.gethostname()))
+        return type(result)([thaw(data) for data, _ in pairs], [host for _, host in pairs])
 
 
 class SharedLauncherWorld(World):
@@ -59,10 +59,10 @@ class SharedLauncherWorld(World):
     def has_ended(self) -> bool:
         return bool(self.ended) or self._world.has_ended()
 
-    def run_call(self, call: Call, mode: CallMode) -> Step:
+    def run_call(self, call: Call, mode: CallMode) -> StepResult:
         return self._world.run_call(call, mode)
 
-    def resume(self, mode: CallMode, action: Action, value: Any) -> Step:
+    def resume(self, mode: CallMode, action: Action, value: Any) -> StepResult:
         return self._world.resume(mode, action, value)
 
     def close(self) -> None:

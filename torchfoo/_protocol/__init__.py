@@ -7,7 +7,7 @@
             ◀──────────── Listening
             Start ────────────────▶ Attach ───────────────────▶
     call    Submit or Resume ─────────────────────────────────▶ join the group, if need be
-            ◀────────────────────────────────────────── Running
+            ◀────────────────────────────────────────── Running (in its first call)
             ◀─────────────── Output ◀──────── stdout and stderr
             ◀─────────────── Caution, Record, Progress, Resumed
             ◀────── Request: Prompt, Compare, Callback, Display,
@@ -15,10 +15,10 @@
             Reply ────────────────────────────────────────────▶
             Forward ──────────────▶ a signal ─────────────────▶
             Interrupt ────────────▶ Interrupt, then SIGINT ───▶
-            ◀──────────────── Stack
+            ◀──────────────── Stack (if asked for, or at a crash)
             Abort ────────────────▶ a byte ───────────────────▶ make collectives fail
             Describe ─────────────▶ a byte ───────────────────▶ read nccl's collectives
-            ◀──────────────── Returned, Quit or Raising, Raised
+            ◀───────────────────────── Returned, Quit or Raised (on a GPU, after Raising)
     map     Items ────────────────▶ Items, to a free rank ────▶
             ◀─────────── Unanswered ◀─────────────────── Answer
                                     ◀───────────────── HandBack
@@ -32,8 +32,9 @@
             ◀─────────────── Exited (for each rank)
             ◀───────────────── Done
 
-At any time an agent may send `Refused` or `Terminated`, and between hosts both sides send
-`Heartbeat`. After `Done` a warm agent waits for the next `Prepare`.
+At any time an agent may send `Refused`, `Terminated` or `Overstayed`, and between hosts both sides
+send `Heartbeat`. After `Done` a warm agent waits for the next `Prepare`. An agent passes small
+messages on `Sealed`, without unpickling them.
 
 Runs in: all three.
 May import: _system, and the basics.

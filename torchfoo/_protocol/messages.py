@@ -129,7 +129,7 @@ class CallMode(NamedTuple):
     gather: bool = False  # every rank sends its value, not rank 0 alone
     streams: bool = False  # the function is a generator function
     maps: bool = False  # the function is called for each item, in steps of `Action.WORK`
-    keep: bool = False
+    keep: bool = False  # the value stays in the ranks, for a `Kept`
     in_place: bool = False  # what the function changes in the caller's objects comes back
     keeps_globals: bool = False  # but not what it changes in the globals of modules
     per_host: bool = False  # each host has a caller, which gets that from the host's first rank

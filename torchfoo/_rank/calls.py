@@ -43,7 +43,7 @@ from torchfoo._rank import callbacks, patches, process, sources
 from torchfoo._rank.errors import describe_error
 from torchfoo._rank.invocation import Invocation, take_paused
 from torchfoo._rank.process import Rank
-from torchfoo._rank.states import CallStates
+from torchfoo._rank.states import HeldCalls
 from torchfoo._system import devices, network, process_group
 from torchfoo._system.files import File
 from torchfoo._system.private import cpython
@@ -147,7 +147,7 @@ class CallRunner:
         self._saw_sigint = False
         self._seeded: list[str] = []  # the parts of the random state that the caller sent
         self._missed: tuple[tuple[str, str], ...] = ()  # by the call that has just been opened
-        self.states = CallStates(rank)
+        self.states = HeldCalls(rank)
 
     def run(self, command: Submit | Resume) -> Outcome:
         rank = self._setup.rank
@@ -201,7 +201,9 @@ class CallRunner:
         self._seeded = list(submit.call.random)
         if sources.finder:
             sources.finder.invalidate_caches()
-        self._opener.prepare(submit.call, imports_first=self._setup.backend not in ("gloo", "nccl"))
+        # Any other backend may be registered by one of the user's imports.
+        is_built_in = self._setup.backend in ("gloo", "nccl")
+        self._opener.prepare(submit.call, imports_first=not is_built_in)
         joined = self._join_group()
         try:
             if self._setup.runs_script:
@@ -275,7 +277,7 @@ class CallRunner:
                     connection.send(Answer(rank, index, value))
                     del value
 
-    def _interruptibly(self, step: Callable[..., Any], *args: Any) -> Any:
+    def _interruptibly(self, func: Callable[..., Any], *args: Any) -> Any:
         try:
             cpython.set_signal_handler(signal.SIGINT, self._on_sigint)
             if self._is_first:
@@ -284,7 +286,7 @@ class CallRunner:
                 self._connection.send(Running(rank, waits.snapshot(rank, finished=False)))
             if self._connection.is_interrupted():
                 raise KeyboardInterrupt
-            return step(*args)
+            return func(*args)
         finally:
             if os.getpid() != self._pid:
                 _end_fork(sys.exc_info()[1])
@@ -297,27 +299,33 @@ class CallRunner:
         raise KeyboardInterrupt
 
     def _effects(self, mode: CallMode, changes: Changes | None, finished: bool) -> Effects:
-        gives_random = self._setup.rank == 0 and finished and self._seeded
+        random = None
+        if self._setup.rank == 0 and finished and self._seeded:
+            random = random_state.capture(self._seeded)
+        has_own_handler = self._on_sigint != self._raise_interrupt  # so one may have come unseen
         return Effects(
-            random_state.capture(self._seeded) if gives_random else None,
-            changes,
-            tuple(callbacks.by_token),
-            self._saw_sigint or self._on_sigint != self._raise_interrupt,  # the user's own handler
-            finished and self.states.holds(mode),
-            self._missed,
+            random=random,
+            changes=changes,
+            callbacks=tuple(callbacks.by_token),
+            saw_sigint=self._saw_sigint or has_own_handler,
+            awaits_fetch=finished and self.states.holds(mode),
+            missed=self._missed,
         )
 
     def _failed(self, error: BaseException, stage: Stage, mode: CallMode) -> Outcome:
         rank = self._setup.rank
         effects = Effects()
         quits = isinstance(error, SystemExit) and stage is Stage.CALL
-        with suppress(Exception):  # as after an error that has left the GPU unusable
+        try:
             if not quits and devices.has_started():
+                # Packing may wait for a GPU that is stuck, so the error is named first.
                 self._connection.send(Raising(describe_error(rank, error, stage, quickly=True)))
             elif isinstance(error, SystemExit) and not error.code:
-                waits.await_gpu(StepEnd.RETURNED, mode.awaits_all)
+                waits.await_gpu(StepEnd.RETURNED, mode.awaits_all)  # an exit counts as a return
             changes = self.states.pack_after_error(mode)
             effects = self._effects(mode, changes, finished=stage is not Stage.START)
+        except Exception:  # as after an error that has left the GPU unusable
+            debug("rank %d can't pack its changes", rank, exc_info=True)
         self.states.forget_unless_paused(mode)
         if quits and isinstance(error, SystemExit):
             if isinstance(error.code, int | None):

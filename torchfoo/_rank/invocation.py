@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from torchfoo._payload import call as calls
+from torchfoo._payload import call as running_calls
 from torchfoo._payload import kept
 from torchfoo._payload.call import Call
 from torchfoo._protocol.messages import Action, CallMode
@@ -46,18 +46,18 @@ class Invocation:
         self.mode = mode
         self.call = call
         self._generator: Generator[Any, Any, Any] | None = None
-        self._casts = precision.CallsCasts()
+        self._casts = precision.CallsCasts()  # make_fsdp's mixed precision, in a world of one
 
     def step(self, action: Action = Action.SEND, value: Any = None) -> tuple[bool, Any]:
         """Whether it has yielded, and its value."""
-        if not calls.is_running():
+        if not running_calls.is_running():
             transfer.forget_gathered()  # by a step that failed
-        calls.enter(self)
+        running_calls.enter(self)
         try:
             with self._casts:
                 yielded, result = self._advance(action, value)
             if not yielded:
-                background.finish()
+                background.finish()  # saves with wait=False
         except BaseException as error:
             if isinstance(error, ValueError | RuntimeError):
                 _explain(error)
@@ -65,7 +65,7 @@ class Invocation:
             background.finish_after(error)
             raise
         finally:
-            calls.leave(self)
+            running_calls.leave(self)
         if yielded:
             _paused[self.mode.number] = self
             return True, result
@@ -92,14 +92,15 @@ class Invocation:
             return False, stop.value
 
     def _call(self) -> Any:
-        if not calls.is_nested():  # only one rank may make a nested call
+        if not running_calls.is_nested():  # only one rank may make a nested call
             mistakes.start_call()
         func, args, kwargs = self.call
+        # A `Kept` becomes this rank's own object.
         args = tuple(map(kept.own_object, args))
         kwargs = {name: kept.own_object(value) for name, value in kwargs.items()}
         for argument in (*args, *kwargs.values()):
             if issubclass(type(argument), torch.optim.Optimizer):
-                follow_parameters(argument)
+                follow_parameters(argument)  # if the function moves its model to the GPU
         if self.mode.maps:
             return _until_closed()
         return func(*args, **kwargs)

@@ -16,7 +16,8 @@ from torchfoo._rank.exiting import Exiting
 from torchfoo._rank.process import Rank, RankConnection
 
 
-def main(_: int, line: socket.socket) -> NoReturn:
+def main(_index: int, line: socket.socket) -> NoReturn:
+    """torch.multiprocessing gives the index, which is always 0, as each rank is started alone."""
     try:
         _serve(line)
     except BaseException:  # torch would hide it in a temporary file, and leave that behind
@@ -31,6 +32,7 @@ def _serve(line: socket.socket) -> NoReturn:
     process.redirect(attach, connection)
     setup = attach.setup
     process.take_environment(setup)
+    # Another host also has variables of its own, which an import there may depend on.
     variables = None if setup.own_host else setup.env
     rank = Rank(setup, connection, CallOpener(setup.rank, connection.send_in_order, variables))
     patches.apply(patches.AT_START, rank)

@@ -28,10 +28,10 @@ from torchfoo._train.place import current_device
 class _Held(NamedTuple):
     state: CallState | None  # of a generator
     copies: Copies | None  # if its changes come back
-    reports: bool  # from this rank
+    sends_changes: bool
 
 
-class CallStates:
+class HeldCalls:
     def __init__(self, rank: Rank) -> None:
         self._setup = rank.setup
         self._opener = rank.opener
@@ -44,18 +44,18 @@ class CallStates:
         mode = submit.mode
         self.forget(mode.number)
         if mode.per_host:
-            first = self._setup.local_rank
+            position = self._setup.local_rank
         else:
-            first = self._setup.rank
-        reports = mode.in_place and first == 0
-        wishes = Wishes(mode.streams, mode.in_place, reports, mode.keeps_globals)
+            position = self._setup.rank
+        sends_changes = mode.in_place and position == 0
+        wishes = Wishes(mode.streams, mode.in_place, sends_changes, mode.keeps_globals)
         opened = self._opener.open(submit.call, device, wishes)
-        if opened.copies and reports:
+        if opened.copies and sends_changes:
             opened.copies.doubt(submit.written)
             opened.copies.arguments.update(
                 map(id, (*opened.call.args, *opened.call.kwargs.values()))
             )
-        self._held[mode.number] = _Held(opened.state, opened.copies, reports)
+        self._held[mode.number] = _Held(opened.state, opened.copies, sends_changes)
         return opened.call, opened.missed
 
     def resume(self, command: Resume) -> None:
@@ -88,7 +88,7 @@ class CallStates:
         """The step's value if the caller wants it, and the changes if they come from this rank."""
         held = self._held.get(mode.number)
         wants_value = self._setup.rank == 0 or mode.gather
-        if not (held and held.copies and held.reports):
+        if not (held and held.copies and held.sends_changes):
             parcel = None
             if wants_value:
                 parcel = self._opener.pack(value)
@@ -123,7 +123,7 @@ class CallStates:
         if invocation.is_paused(mode):  # what it has yielded can't be pickled; it is yet to close
             return None
         changes = None
-        if held and held.copies and held.reports:
+        if held and held.copies and held.sends_changes:
             changes = held.copies.pack_all(None, is_last=True)
         self.forget(mode.number)
         return changes
@@ -133,8 +133,8 @@ class CallStates:
         held = self._held.get(request.number)
         if request.is_last:
             self.forget(request.number)
-        reports = held is not None and held.reports
-        if not (reports or request.gathers):
+        sends_changes = held is not None and held.sends_changes
+        if not (sends_changes or request.gathers):
             return None
         try:
             copies = held.copies if held else None
@@ -142,8 +142,8 @@ class CallStates:
                 self._opener.resume(held.state)
             gathered = None
             if request.gathers and can_gather:
-                gathered = gather_shards(copies, reports)
-            if not (copies and reports):
+                gathered = gather_shards(copies, sends_changes)
+            if not (copies and sends_changes):
                 return None
             return Fetched(self._setup.rank, copies.pack_all(None, request.is_last, gathered))
         except Exception as error:

@@ -47,7 +47,7 @@ Cause = Ending | Stuck
 
 @dataclass
 class Reports:
-    """What the ranks have reported during one call, and when."""
+    """What the ranks have reported during one step, and when."""
 
     world_size: int
     clock_from: float  # waits count from here: when all ran, or a debugger let go
@@ -157,7 +157,7 @@ def is_knock_on(event: object) -> bool:
 
 
 def diagnose(reports: Reports, now: float, setup: RankSetup) -> Cause | None:
-    """Why the call has failed, or `None` if it hasn't, or it is too early to say."""
+    """Why the step has failed, or `None` if it hasn't, or it is too early to say."""
     failures = [(at, event) for at, event in reports.failures if not ended_well(event)]
     if not failures and reports.all_reported:
         return find_uneven_yield(reports.yielded, reports.world_size)
@@ -167,14 +167,14 @@ def diagnose(reports: Reports, now: float, setup: RankSetup) -> Cause | None:
         age = float("inf")
     else:
         age = now - failures[0][0]
-    real = [event for _, event in failures if not is_knock_on(event)]
-    if not real:
+    own_failures = [event for _, event in failures if not is_knock_on(event)]
+    if not own_failures:  # only knock-ons so far, so their cause gets longer to arrive
         first = failures[0][1]
         if age >= 2 * SETTLE:
             return _behind_knock_on(reports, first) or first
         return None
     # An exception says more than an exit, which may be a rank's own answer to trouble.
-    cause = next((event for event in real if not isinstance(event, Quit)), real[0])
+    cause = next((event for event in own_failures if not isinstance(event, Quit)), own_failures[0])
     if isinstance(cause, Exited) and cause.code == -signal.SIGABRT:  # as by nccl's watchdog
         return _behind_timeout(reports, reports.progress.get(cause.rank)) or cause
     if isinstance(cause, Exited | Lost):

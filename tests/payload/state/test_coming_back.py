@@ -352,3 +352,17 @@ def test_a_ranks_share_of_the_data_does_not_become_every_ranks():
                 assert tfoo.parallelize(2)(fit)(self) == [[[0, 2]] * 2, [[1, 3]] * 2]
             assert shares.DATA == [0, 1, 2, 3]
         """)
+
+
+def test_another_ranks_result_that_cannot_be_unpickled_loses_no_change():
+    class Unreadable:
+        def __reduce__(self):
+            return int, ("no number",)
+
+    def work(seen):
+        seen.append(1)
+        return Unreadable() if tfoo.get_rank() else None
+
+    with pytest.raises(TypeError, match="rank 1's result can't be unpickled"):
+        tfoo.launch(work, (seen := [],), world_size=2)
+    assert seen == [1]

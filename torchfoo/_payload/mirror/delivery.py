@@ -85,12 +85,12 @@ class OnlyTwins:
 
 
 class Delivery:
-    """The ranks are `lasting` if they may get another call."""
+    """The ranks are `reusable` if they may get another call."""
 
     survey: Survey
 
-    def __init__(self, lasting: bool) -> None:
-        self._lasting = lasting
+    def __init__(self, reusable: bool) -> None:
+        self._reusable = reusable
         self._states: dict[Key, dict[Any, object]] = {}  # of the parts that the ranks have, by step
         self._numbered: dict[int, tuple[int, Node]] = {}  # by id
         self._new_numbers = itertools.count()
@@ -113,7 +113,7 @@ class Delivery:
             return
         self.survey = Survey(foreign, marks)
         self._has_survey = True
-        if self._lasting:
+        if self._reusable:
             self.survey.start_watching()
         reloaded = {
             name for name, number in self._import_numbers.items() if numbers.get(name) != number
@@ -253,7 +253,7 @@ class Delivery:
         """Most functions have none, and never had."""
         if node.parts or type(node.obj) is not FunctionType or not node.birthmark:
             return True
-        return bool(node.birthmark.marks or (self._lasting and self._states_of(node)))
+        return bool(node.birthmark.marks or (self._reusable and self._states_of(node)))
 
     def _may_hold_a_script(self, root: Global) -> bool:
         return root in self._failed or any(map(_is_scripts, self.survey.others_of[root]))
@@ -351,7 +351,7 @@ class Delivery:
         return is_twin and birthmark is not None and birthmark.path == (*holder.path, step)
 
     def _mark_for_ranks(self, value: Any, need: Need) -> object:
-        if not self._lasting:
+        if not self._reusable:
             return None
         if type(value) is Members or (type(value) is tuple and len(value) <= outline.MOST_MEMBERS):
             return tuple(self._mark_for_ranks(each, need) for each in value)
@@ -399,7 +399,7 @@ class Delivery:
             yield Pending(edit, _CONTENTS, state, is_expected=is_expected)
 
     def _state_of_contents(self, node: Node) -> tuple[object, bytes] | None:
-        if not self._lasting:
+        if not self._reusable:
             return None
         return glance_at(node, self._maps), self._fingerprint(node).digest
 
@@ -418,7 +418,7 @@ class Delivery:
     def _has_changed(self, node: Node, key: Key, is_reached: bool) -> bool:
         """Since the ranks got it. Only a glance tells of large data that a call doesn't reach."""
         state = self._states[key].get(_CONTENTS)
-        if not self._lasting:
+        if not self._reusable:
             return False
         if type(state) is not tuple or state[0] != glance_at(node, self._maps):
             return True

@@ -36,24 +36,24 @@ _CLASSES_HELD = 1000
 class CallPacker:
     """`same_host` says that all ranks are on this machine, and `alone` that there is only one.
 
-    `lasting` ranks may get more calls. `own_variables` are those that the user sets for the ranks.
+    `reusable` ranks may get more calls. `own_variables` are those that the user sets for the ranks.
     """
 
     def __init__(
         self,
         same_host: bool,
         alone: bool = False,
-        lasting: bool = True,
+        reusable: bool = True,
         own_variables: Collection[str] = (),
     ) -> None:
         self._same_host = same_host
         self._alone = alone
-        self._lasting = lasting
+        self._reusable = reusable
         self._own_variables = list(own_variables)
         self._main: dict[str, Any] | None = None
-        self.streams = random_state.Streams(MIRROR.cuda)
+        self.random_streams = random_state.Streams(MIRROR.cuda)
         self._settings = settings.Capturer()
-        self._delivery = Delivery(lasting)
+        self._delivery = Delivery(reusable)
         self._is_confirmed = True  # the ranks have opened the last call
         self._imports: tuple[object, bytes] = None, b""  # what they were pickled from, and that
         # Answers refer to definitions by token, so they must stay alive: the present call's, and
@@ -71,9 +71,13 @@ class CallPacker:
             namespaces = MIRROR.code.read_stack()
             self._main = namespaces[0]
             imports = MIRROR.imports_for_call()
-            if not self._is_confirmed:
+            if (
+                not self._is_confirmed
+            ):  # ranks that failed to open the last call may lack its values
                 self._delivery.start_afresh()
-            pickler, sent = self._dump_call(call, imports)
+            # The parcel's parts are the call; DDP's former modules and the script's rebound
+            # globals; the user's patches; and the modules' globals that the call reaches.
+            pickler, call_part = self._dump_call(call, imports)
             shipment = Shipment(self._delivery, call, pickler, self._new_pickler)
             rebound = self._rebound(pickler)
             pickler.dump([pickler.packing.unwrapped, rebound])
@@ -85,21 +89,27 @@ class CallPacker:
             by_way_of_kept = self._ever_reached if Kept in pickler.classes else ()
             reached = shipment.add_reached(by_way_of_kept)
             self._ever_reached.update(reached)
-            shipment.add_others()
-            modules, by_key = shipment.finish(in_place, with_globals=not self._lasting)
-            checks.check_optimizers(pickler, (sent, rebound, patched), self._delivery.is_in_modules)
+            shipment.add_others()  # the globals that it doesn't reach get a parcel each
+            modules, already_in_ranks = shipment.finish(in_place, with_globals=not self._reusable)
+            everything = call_part, rebound, patched
+            checks.check_optimizers(pickler, everything, self._delivery.is_in_modules)
             self._hold_definitions(pickler, shipment)
             self._update_spares(pickler)
+            random, random_number = self.random_streams.capture()
+            authkey = None
+            if self._same_host:
+                authkey = bytes(multiprocessing.current_process().authkey)
             packed = PackedCall(
-                parcel.pack(pickler),
-                shipment.other_parcels,
-                modules,
-                {script: each.packed for script, each in self._spares.items()},
-                pickler.finds_globals or "__subclasses__" in MIRROR.code.words,
-                self._pack_imports(imports),
-                self._settings.capture(),
-                *self.streams.capture(),
-                bytes(multiprocessing.current_process().authkey) if self._same_host else None,
+                parcel=parcel.pack(pickler),
+                other_values=shipment.other_parcels,
+                modules=modules,
+                spares={script: each.packed for script, each in self._spares.items()},
+                needs_spares=pickler.finds_globals or "__subclasses__" in MIRROR.code.words,
+                imports=self._pack_imports(imports),
+                settings=self._settings.capture(),
+                random=random,
+                random_number=random_number,
+                authkey=authkey,
             )
         debug(
             "packed %s: %d bytes, with %d definitions, %d imports of yours, %d patches and the "
@@ -110,10 +120,12 @@ class CallPacker:
             reached,
         )
         has_arguments = not all(map(is_atom, (*call.args, *call.kwargs.values())))
-        if not in_place or not (has_arguments or by_key or _may_change_something(call, pickler)):
+        if not in_place or not (
+            has_arguments or already_in_ranks or _may_change_something(call, pickler)
+        ):
             return packed, None
         has_state = has_arguments or bool(pickler.packing.in_models)
-        return packed, Originals(pickler, packed.parcel, by_key, has_state)
+        return packed, Originals(pickler, packed.parcel, already_in_ranks, has_state)
 
     def confirm(self, missed: Collection[Global]) -> None:
         """All ranks have opened the last call. Some couldn't take the `missed` globals."""

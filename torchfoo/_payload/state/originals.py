@@ -31,6 +31,17 @@ class Received(NamedTuple):
     def value(self) -> Any:
         return self.unpacked.parts[0]
 
+    @property
+    def edits(self) -> list[Edit]:
+        """After the value come the edits of memory, and then all others."""
+        return [Edit(*each) for part in self.unpacked.parts[1:3] for each in part]
+
+    @property
+    def numbering(self) -> Numbering | None:
+        """Of the new objects. It comes last, if more changes may follow."""
+        rest = self.unpacked.parts[3:]
+        return Numbering(*rest[0]) if rest else None
+
 
 class Originals:
     """It costs nothing until rank 0 names an object, or the caller's own code runs in mid-call.
@@ -40,9 +51,8 @@ class Originals:
 
     def __init__(self, pickler: Pickler, sent: Parcel, by_key: list[Any], has_state: bool) -> None:
         self.has_state = has_state  # there is something that a user would expect back
-        self._written: set[int] = (
-            set()
-        )  # by number: those that differ from what the call has brought
+        # By number: those that differ from what the call has brought.
+        self._written: set[int] = set()
         self._pickler = pickler
         self._sent = sent
         self._by_key = ledger.numbered(ledger.BY_KEY, dict(enumerate(by_key)))
@@ -96,6 +106,10 @@ class Originals:
         if self._snapshot and storage is not None and not self._snapshot.handle_of(storage):
             self._snapshot.add({torch.UntypedStorage: [storage]}, sent)
 
+    def note_arrival(self) -> None:
+        """The last changes have come, so the user misses nothing any more."""
+        self.has_state = False
+
     def read(self, changes: Changes) -> Received:
         return Received(changes, parcel.unpack(changes.parcel, find=self._find))
 
@@ -105,18 +119,19 @@ class Originals:
         left_out = list(changes.left_out)
         if unpacked.error:
             left_out.append(f"all but the values of tensors and arrays ({unpacked.error!r})")
-        edits = [Edit(*each) for part in unpacked.parts[1:3] for each in part]
         # A small array's bytes travel in a bytearray of their own, which only the rank has.
-        edits = [edit for edit in edits if type(edit.target) is not pickle.PickleBuffer]
-        if not (left_out or unpacked.parts[1:]):
+        edits = [edit for edit in received.edits if type(edit.target) is not pickle.PickleBuffer]
+        is_value_alone = len(unpacked.parts) == 1
+        if is_value_alone and not left_out:
             return []
         conflicts = self._conflicts(edits)
         with torch.inference_mode(False), torch.no_grad():
             placement.follow_devices(edits)
             left_out += _write(edits)
             placement.place_optimizer_state(self._all_optimizers(unpacked) if edits else [])
-        if len(unpacked.parts) > 3:
-            self._accept(edits, Numbering(*unpacked.parts[3]), received)
+        numbering = received.numbering
+        if numbering is not None:
+            self._accept(edits, numbering, received)
         return [
             *self._warning(
                 left_out,
