@@ -119,7 +119,7 @@ def test_the_trainer_example():
     assert run(sys.executable, ROOT / "examples/trainer.py").stdout.endswith("comes 13\n")
 
 
-@pytest.mark.parametrize("program", parity.programs("packing/library_programs.txt"))
+@pytest.mark.parametrize("program", parity.programs("payload/mirror/library_programs.txt"))
 def test_a_library_that_the_script_configured(program):
     parity.check(program)
 

@@ -105,8 +105,7 @@ class Ranks:
         else:
             size = _checks.integer("batch_size", batch_size, 1)
         goes_on = _checks.flag("return_exceptions", return_exceptions)
-        results = results_of(self._world, MapCall(*call), iter(items), size, goes_on)
-        return self._keeping_alive(results)
+        return results_of(self, self._world, MapCall(*call), iter(items), size, goes_on)
 
     def close(self) -> None:
         """End the ranks, and free all that they keep."""

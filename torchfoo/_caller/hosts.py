@@ -161,9 +161,8 @@ def _host(name: str, via: Route, options: Options) -> Host:
     command = [python, "-c", _BOOTSTRAP, place]
     if via is Route.SSH:  # ssh gives its command to a shell
         command = [*options.ssh_command, name, f"exec {shlex.join(command)}"]
-    elif (
-        via is Route.SLURM
-    ):  # `--whole` leaves out GPUs, and the job's own request may not fit a node
+    elif via is Route.SLURM:
+        # `--whole` leaves out GPUs, and the job's own request may not fit a node.
         if _gpus_on(name):
             gpus = [f"--gpus={_gpus_on(name)}"]
         else:

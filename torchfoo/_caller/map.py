@@ -60,13 +60,18 @@ class _Batches:
 
 
 def results_of(
+    owner: object,
     world: ThreadSafeWorld,
     call: Call,
     items: Iterator[Any],
     batch_size: int | None,
     return_exceptions: bool,
 ) -> Generator[Any, None, None]:
-    """Each item's result, in order. The call lacks its first argument, which is the item."""
+    """Each item's result, in order.
+
+    The call lacks its first argument, which is the item. This holds `owner`, which would end the
+    ranks if it were collected.
+    """
     __tracebackhide__ = True  # for pytest
     batches = _Batches(items, batch_size)
     most = max(_MOST_AHEAD // (batch_size or 1), _FEWEST_BATCHES_AHEAD)

@@ -76,9 +76,8 @@ class ThreadSafeWorld(World):
             return self._noted(mode, self.inner.run_call(call, mode))
 
     def resume(self, mode: CallMode, action: Action, value: Any) -> StepResult:
-        if (
-            action is Action.CLOSE and self._holder == threading.get_ident()
-        ):  # the collector closes it
+        is_in_turn = self._holder == threading.get_ident()
+        if action is Action.CLOSE and is_in_turn:  # the collector closes it
             self._chores.append(lambda: self._close_generator(mode))
             return Success([None], [])
         with self.turn():

@@ -20,7 +20,7 @@ from torchfoo._payload.mirror.packer import CallPacker
 from torchfoo._payload.pickling.parcel import to_bytes
 
 
-@pytest.mark.parametrize("program", parity.programs("packing/programs.txt"))
+@pytest.mark.parametrize("program", parity.programs("payload/mirror/programs.txt"))
 def test_two_ranks_give_what_the_plain_call_gives(program):
     parity.check(program)
 

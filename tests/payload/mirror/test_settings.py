@@ -142,3 +142,18 @@ def test_deterministic_mode_is_on_before_the_group_is_made(module):
         assert tfoo.launch(lambda: sys.modules["spy"].SEEN, preload="spy")[0] == [True]
     finally:
         torch.use_deterministic_algorithms(False)
+
+
+@pytest.mark.slow
+def test_a_module_that_the_caller_has_compiled_compiles_in_the_ranks(module):
+    source = """
+        def run():
+            return torch.compile(lambda x: x.sin() + 1, backend="eager")(torch.zeros(())).item()
+    """
+    module("compiled_here", source)
+    import compiled_here
+
+    assert compiled_here.run() == 1
+    with tfoo.Ranks(2) as ranks:
+        assert [ranks.run(compiled_here.run), compiled_here.run()] == [1, 1]
+    assert [tfoo.parallelize(2)(compiled_here.run)(), compiled_here.run()] == [1, 1]

@@ -1,4 +1,4 @@
-"""What rank 0 changes comes back to the caller's objects. packing/programs.txt has more cases."""
+"""What rank 0 changes comes back to the caller's objects. mirror/programs.txt has more cases."""
 
 import copy
 import gc

@@ -197,3 +197,17 @@ def test_another_kind_of_checkpoint_is_named_with_what_reads_it(path, text):
     Path("pretrained/config.json").touch()
     with pytest.raises(RuntimeError, match=text):
         tfoo.load_checkpoint(path)
+
+
+def test_a_tuple_and_a_list_of_one_repeated_tensor():
+    saved = {"best": (5, torch.tensor(0.5)), "sums": [torch.tensor(n) for n in (1, 2, 3)]}
+    tfoo.save_checkpoint("c.pt", saved)
+    state = {"best": (0, torch.tensor(0.0)), "sums": [torch.tensor(0)] * 3}
+    tfoo.load_checkpoint("c.pt", state)
+    assert state == saved
+
+
+def test_a_file_with_pickled_objects_says_how_to_allow_them():
+    torch.save({"args": argparse.Namespace()}, "c.pt")
+    with pytest.raises(RuntimeError, match=r"argparse.Namespace would run.*add_safe_globals"):
+        tfoo.load_checkpoint("c.pt")

@@ -337,3 +337,60 @@ def test_torchs_distributed_checkpoint_takes_our_loader(data):
 
     tfoo.parallelize(2)(save)()
     assert tfoo.parallelize(3)(load)() == list(range(4, 12))
+
+
+class Experts(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = nn.Linear(1, 1), nn.Linear(1, 1)
+
+    def forward(self, x):
+        return self.first(x) if x.item() > 0 else self.second(x)
+
+
+@tfoo.parallelize(2)
+def test_parameters_stay_the_same_objects_after_an_evaluation_and_keep_their_attributes():
+    model = Experts()
+    model.first.bias.no_decay = True
+    before = list(map(id, tfoo.make_fsdp(model).parameters()))
+    with torch.no_grad():
+        model(torch.ones(1, device=tfoo.current_device()))
+    assert list(map(id, model.parameters())) == before
+    assert model.first.bias.no_decay
+    with pytest.raises(TypeError, match="broadcast can't take a sharded tensor"):
+        tfoo.broadcast(model.state_dict())
+
+
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="FSDP2 can't reduce unused weights")
+@tfoo.parallelize(2)
+def test_ranks_may_use_different_weights():
+    model = tfoo.make_fsdp(Experts())
+    model(torch.tensor([4.0, -2.0][tfoo.get_rank()], device=tfoo.current_device())[None]).backward()
+    found = [each.weight.grad.full_tensor().item() for each in (model.first, model.second)]
+    assert found == [2, -1]
+
+
+@tfoo.parallelize(2)
+def test_what_sharding_would_lose_is_refused():
+    one, other, hooked = nn.Linear(1, 1), nn.Linear(1, 1), nn.Linear(1, 1)
+    other.weight = one.weight
+    hooked.bias.register_hook(torch.zeros_like)
+    tfoo.make_fsdp(one)
+    with pytest.raises(ValueError, match="weight is tied to"):
+        tfoo.make_fsdp(other)
+    with pytest.raises(ValueError, match="bias has a hook"):
+        tfoo.make_fsdp(hooked)
+
+
+def test_ctrl_c_in_a_forward_pass_leaves_the_parameters_as_they_were():
+    from torch.distributed.fsdp import MixedPrecisionPolicy
+
+    class Interrupted(nn.Linear):
+        def forward(self, x):
+            raise KeyboardInterrupt
+
+    model = Interrupted(1, 1)
+    tfoo.make_fsdp(model, mp_policy=MixedPrecisionPolicy(torch.bfloat16))
+    with pytest.raises(KeyboardInterrupt):
+        model(torch.ones(1))
+    assert (type(model.weight), model.weight.dtype) == (nn.Parameter, torch.float32)

@@ -103,9 +103,8 @@ def _sample(data: Any, maps: MappedFiles) -> bytes | None:
     else:
         array = parts.plain_view(data)
     if array.nbytes > SMALL:
-        array = array.flat[
-            :: array.size // _SAMPLES | 1
-        ]  # odd, so as to meet each byte of a number
+        stride = array.size // _SAMPLES | 1  # odd, so as to meet each byte of a number
+        array = array.flat[::stride]
     return hashlib.sha1(memory.bytes_of(array), usedforsecurity=False).digest()
 
 

@@ -71,9 +71,8 @@ class CallPacker:
             namespaces = MIRROR.code.read_stack()
             self._main = namespaces[0]
             imports = MIRROR.imports_for_call()
-            if (
-                not self._is_confirmed
-            ):  # ranks that failed to open the last call may lack its values
+            # Ranks that failed to open the last call may lack its values.
+            if not self._is_confirmed:
                 self._delivery.start_afresh()
             # The parcel's parts are the call; DDP's former modules and the script's rebound
             # globals; the user's patches; and the modules' globals that the call reaches.

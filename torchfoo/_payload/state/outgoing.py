@@ -157,7 +157,7 @@ def is_ranks_own(edit: Edit, shares: per_rank.Shares) -> bool:
         is_installed = type(value) is FunctionType and not scripts.is_own(
             value.__globals__.get("__name__")
         )
-        return is_installed or step.startswith("___")
+        return is_installed
     if issubclass(type(target), torch.nn.Module) and type(step) is str and step != "__class__":
         # The module may choose not to pickle it, like an RNN's weak references, or a trainer.
         is_set = value is not Mark.ABSENT and value is not None

@@ -252,6 +252,7 @@ def _globals_it_may_assign(func: FunctionType) -> list[str]:
     names = scripts.assigned_globals(func.__code__)
     if not scripts.FINDS_GLOBALS.isdisjoint(func.__code__.co_names):
         names = [name for name in list(func.__globals__) if not _is_dunder(name)]
+        names = [name for name in names if not pytorch.is_dynamos_global(name)]
     if names and not scripts.is_script(func.__globals__.get("__name__", "__main__")):
         return []  # they are parts of its module
     return names
@@ -264,8 +265,10 @@ def _read_definitions(obj: Any) -> dict[Any, Any]:
     for name, value in list(attributes.items()):
         if type(name) is not str or name == "_abc_impl":
             continue
-        if name[:2] == "__" == name[-2:] and not callable(value):
-            continue
+        if name[:2] == "__":  # one test for most names, since there are many
+            is_pythons = _is_dunder(name) and not callable(value)
+            if is_pythons or pytorch.is_dynamos_global(name):
+                continue
         if type(value) is ModuleType and _is_submodule(value, attributes, name):
             continue
         parts[name] = value

@@ -53,6 +53,10 @@ _NEEDED = (
     "utils.data.DataLoader._get_iterator",
     "_utils._validate_loaded_sparse_tensors",
 )
+_DYNAMOS_GLOBALS = (
+    *("___", "__builtins_dict__", "__compiled_fn", "__import_", "__resume_at"),
+    *("__gen_rand_values", "__warnings_warn_wrapper"),
+)
 # In the unsharded parameter, FSDP2 notes a number that is unique only in its own process.
 FSDP_MARK = "_fsdp_orig_uid"
 
@@ -584,6 +588,11 @@ def persistent_buffers(module: torch.nn.Module) -> list[tuple[str, Any]]:
         return []
     caches = attributes.get("_non_persistent_buffers_set", ())
     return [(name, tensor) for name, tensor in buffers.items() if name not in caches]
+
+
+def is_dynamos_global(name: str) -> bool:
+    """dynamo puts these in the module of a function that it compiles, in each process."""
+    return name.startswith(_DYNAMOS_GLOBALS)
 
 
 def has_compiled() -> bool:

@@ -9,6 +9,8 @@ these, so the dict has no reserved key.
 
 import io
 import mmap
+import pickle
+import re
 import struct
 import sys
 import zipfile
@@ -182,11 +184,24 @@ def check_sums(file: IO[bytes], part: int, parts: int) -> None:
 
 def read(file: IO[bytes], path: str | None) -> dict[str, Any]:
     """With the file's `path`, its tensors are mapped, and only a page that is changed is copied."""
-    if not (path and _can_be_mapped(file)):
-        file.seek(0)
-        return _require_dict(torch.load(file, "cpu", weights_only=True, mmap=False))
-    with torch.serialization.set_default_mmap_options(mmap.MAP_PRIVATE):
-        return _require_dict(torch.load(path, _copy_if_small, weights_only=True, mmap=True))
+    try:
+        if path and _can_be_mapped(file):
+            with torch.serialization.set_default_mmap_options(mmap.MAP_PRIVATE):
+                saved = torch.load(path, _copy_if_small, weights_only=True, mmap=True)
+        else:
+            file.seek(0)
+            saved = torch.load(file, "cpu", weights_only=True, mmap=False)
+    except pickle.UnpicklingError as error:  # torch's advice names an option that we lack
+        refused = re.search(r"GLOBAL (\S+) was not an allowed global", str(error))
+        if not refused:
+            raise
+        raise ValueError(
+            f"loading its {refused[1]} would run pickled code. If you trust the file, allow that "
+            "with torch.serialization.add_safe_globals"
+        ) from None
+    if not isinstance(saved, dict):
+        raise ValueError(f"it holds a {type(saved).__name__}, not a dict")
+    return saved
 
 
 def _can_be_mapped(file: IO[bytes]) -> bool:
@@ -200,12 +215,6 @@ def _copy_if_small(storage: Any, location: str) -> Any:
     if storage.nbytes() < _SMALL:
         return storage.clone()
     return storage
-
-
-def _require_dict(saved: object) -> dict[str, Any]:
-    if not isinstance(saved, dict):
-        raise ValueError(f"it holds a {type(saved).__name__}, not a dict")
-    return saved
 
 
 def read_rank_record(file: IO[bytes], rank: int, world_size: int) -> dict[str, Any]:

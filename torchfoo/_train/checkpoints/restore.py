@@ -53,10 +53,8 @@ def _is_plain_entry(value: object) -> bool:
     """Whether an entry of the top level is replaced whole, as a step count or a history is."""
     if values.has_method(value, "state_dict"):
         return False
-    if isinstance(value, list | deque):  # its length may have changed, unless it holds models
+    if isinstance(value, _SERIES):  # its length may have changed, unless it holds models
         return all(map(_is_data, values.find(value, _is_target).values()))
-    if isinstance(value, _SERIES):
-        return not values.find(value, _is_target)
     return isinstance(value, _SCALAR)
 
 
@@ -85,31 +83,36 @@ def _look_up(name: str, saved: Any, path: Path) -> Any:
 
 def _restore_entry(state: Mapping[str, Any], key: str, old: Any, saved: Any, label: str) -> None:
     if isinstance(old, list | deque | set):
-        if not isinstance(saved, _SERIES):
-            raise ValueError(f"{label} is a {type(old).__name__}, but was a {type(saved).__name__}")
-        _restore_series(old, saved, label)
-    elif isinstance(state, MutableMapping):
-        if isinstance(old, enum.Enum):
-            state[key] = type(old)(saved)
-        elif isinstance(old, tuple) and hasattr(old, "_fields"):  # a named tuple
-            state[key] = type(old)(*saved)
+        items = _restored_items(old, saved, label)
+        old.clear()
+        if isinstance(old, set):
+            old.update(items)
         else:
-            state[key] = copy.deepcopy(saved)
+            old.extend(items)
+        return
+    if isinstance(old, tuple) and isinstance(saved, tuple):
+        make = getattr(old, "_make", tuple)  # a named tuple has it
+        new = make(_restored_items(old, saved, label))
+    elif isinstance(old, enum.Enum):
+        new = type(old)(saved)
+    else:
+        new = copy.deepcopy(saved)
+    if isinstance(state, MutableMapping):
+        state[key] = new
 
 
-def _restore_series(series: Any, saved: Any, label: str) -> None:
-    """It takes the saved length. The tensors and arrays that it has are restored in place."""
+def _restored_items(series: Any, saved: Any, label: str) -> list[Any]:
+    """The saved ones. The tensors and arrays that `series` has are restored in place among them."""
+    if not isinstance(saved, _SERIES):
+        raise ValueError(f"{label} is a {type(series).__name__}, but was a {type(saved).__name__}")
     kept = {}
+    seen = set()  # `[tensor] * 3` has one object for three values
     for path, target in values.find(series, _is_target).items():
-        if path[0] < len(saved):
+        if path[0] < len(saved) and id(target) not in seen:
+            seen.add(id(target))
             _restore_object(target, _look_up(label, saved, path), containers.label(label, path))
             kept[path] = target
-    items = containers.replaced(copy.deepcopy(list(saved)), kept)
-    series.clear()
-    if isinstance(series, set):
-        series.update(items)
-    else:
-        series.extend(items)
+    return containers.replaced(copy.deepcopy(list(saved)), kept)
 
 
 def _restore_object(target: Any, saved: Any, label: str) -> None:

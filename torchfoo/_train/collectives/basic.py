@@ -1,6 +1,7 @@
 """Collectives on plain values, which take CPU or GPU data under any backend."""
 
 import numbers
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar, overload
@@ -46,12 +47,24 @@ def broadcast(obj: T, src: int = 0) -> T:
     else:
         pieces = []
         layout = []
-    layout = transfer.gather_small(layout, "broadcast")[src]
+    is_sharded = rank == src and _has_dtensors(obj)
+    layout, is_sharded = transfer.gather_small((layout, is_sharded), "broadcast")[src]
+    if is_sharded:
+        raise TypeError(
+            f"broadcast can't take a sharded tensor, since every rank would get rank {src}'s shard "
+            "in the place of its own. Leave those out, or gather them with full_tensor()"
+        )
     pieces = pieces or transfer.allocate(layout)
     transfer.broadcast_into(pieces, src)
     if rank == src:
         return obj
     return transfer.from_pieces(pieces)
+
+
+def _has_dtensors(obj: object) -> bool:
+    if "torch.distributed.tensor" not in sys.modules:  # then a long list needn't be gone through
+        return False
+    return any(map(containers.is_dtensor, containers.leaves(obj).values()))
 
 
 def all_gather(obj: T) -> list[T]:

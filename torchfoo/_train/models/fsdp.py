@@ -1,6 +1,7 @@
 """Sharding a model with FSDP2, a block at a time, from rank 0's weights."""
 
 import inspect
+import weakref
 from collections.abc import Iterable
 from typing import Any, NamedTuple, TypeVar
 
@@ -14,12 +15,15 @@ from torchfoo._system.process_group import is_distributed
 from torchfoo._train import pieces
 from torchfoo._train.collectives import transfer
 from torchfoo._train.collectives.basic import broadcast
+from torchfoo._train.containers import is_dtensor
 from torchfoo._train.models import blocks as choosing
 from torchfoo._train.models import optimizers, precision, sharded, unfilled
 from torchfoo._train.place import current_device
 
 M = TypeVar("M", bound=nn.Module)
 Block = type[nn.Module] | nn.Module
+
+_replaced = weakref.WeakValueDictionary[int, nn.Parameter]()  # by shards. The keys are their ids.
 
 
 def make_fsdp(module: M, blocks: Block | Iterable[Block] | None = None, **fsdp_options: Any) -> M:
@@ -66,6 +70,16 @@ def _check_parameters(module: nn.Module, ignored: set[nn.Parameter]) -> None:
             raise ValueError(f"{name} has no shape yet. Run the module once before make_fsdp")
         if parameter.ndim == 0 and parameter not in ignored:
             raise ValueError(f"FSDP2 can't shard {name}, which is a scalar. Give it the shape (1,)")
+        if any(pytorch.hooks(parameter).values()) and not is_dtensor(parameter):
+            raise ValueError(
+                f"{name} has a hook, which sharding would drop. After make_fsdp, use "
+                "register_post_accumulate_grad_hook"
+            )
+        if id(parameter) in _replaced:
+            raise ValueError(
+                f"{name} is tied to a weight of a module that is sharded already. Put both modules "
+                "in one, and pass that to make_fsdp"
+            )
 
 
 def _move_to_device(module: nn.Module) -> None:
@@ -99,6 +113,10 @@ def _shard(root: nn.Module, blocks: Any, options: dict[str, Any]) -> None:
     _require_same_tensors(root, descriptions)
     if options.get("mesh") is None:  # torch's default is of GPUs, even if the ranks are on CPUs
         options["mesh"] = DeviceMesh.from_group(dist.group.WORLD, current_device().type)  # type: ignore[arg-type]
+    if options.get("reshard_after_forward") is None:
+        # torch leaves the root's weights whole after a forward pass. If no backward pass follows,
+        # `parameters()` then gives copies, and an optimizer or an EMA would go on with those.
+        options["reshard_after_forward"] = True
     ignored = set(map(id, options.get("ignored_params") or ()))
     holders = optimizers.all_optimizers()  # which would go on with the unsharded parameters
     for description in descriptions:
@@ -121,8 +139,12 @@ def _shard(root: nn.Module, blocks: Any, options: dict[str, Any]) -> None:
             del whole
         unit.register_forward_hook(_copy_views)  # ahead of FSDP2's own hook
         fully_shard(unit, **options)
-        _average_on_any_backend(unit)
+        _mend_reduction(unit)
         new = {id(t): _get(root, each.names[0]) for t, each in zip(old, own, strict=True)}
+        for tensor in old:
+            if isinstance(tensor, nn.Parameter):
+                _replaced[id(tensor)] = tensor
+                _copy_attributes(tensor, new[id(tensor)])
         for optimizer in holders:
             optimizers.replace_parameters(optimizer, new)
     _report_backward_passes(root)
@@ -202,10 +224,19 @@ def _take_rank_zeros(own: torch.Tensor, description: _Description) -> torch.Tens
     return whole
 
 
-def _average_on_any_backend(unit: Any) -> None:
-    """Over gloo, which can't average, torch 2.8's FSDP2 would sum the gradients."""
-    if current_device().type == "cpu":
+def _copy_attributes(old: nn.Parameter, new: nn.Parameter) -> None:
+    """Such as a flag by which the user keeps weight decay off it."""
+    for name, value in vars(old).items():
+        if name != pytorch.FSDP_MARK:
+            vars(new).setdefault(name, value)
+
+
+def _mend_reduction(unit: Any) -> None:
+    if current_device().type == "cpu":  # gloo can't average, and torch 2.8 would sum
         unit.set_force_sum_reduction_for_comms(True)
+    # If ranks leave different weights unused, as experts do, their gradients would be mixed up.
+    if hasattr(unit, "set_reduce_scatter_unused_params"):  # older releases lack it
+        unit.set_reduce_scatter_unused_params(True, recurse=False)
 
 
 def _trained_tensors(output: Any) -> list[torch.Tensor]:

@@ -5,28 +5,26 @@ their own.
 """
 
 import functools
-import weakref
 from contextvars import ContextVar
 from typing import Any
 
 import torch
 from torch import nn
-from torch.utils.hooks import RemovableHandle
 
 from torchfoo._system.private import pytorch
 
-_by_root = weakref.WeakKeyDictionary[nn.Module, list[RemovableHandle]]()
+_HOOKS = "_torchfoo_casts"  # the attribute of a root that lists them
 _outermost_call = ContextVar["CallsCasts | None"]("outermost_call", default=None)
 
 
 class CallsCasts:
-    """Collects the hooks that are added inside its `with`, for one call.
+    """Collects the modules that get a policy inside its `with`, for one call.
 
     A model that comes back from several ranks has no policy, so one rank's loses it too.
     """
 
     def __init__(self) -> None:
-        self.hooks: list[RemovableHandle] = []
+        self.roots: list[nn.Module] = []
 
     def __enter__(self) -> None:
         self._token = _outermost_call.set(_outermost_call.get() or self)
@@ -35,17 +33,16 @@ class CallsCasts:
         _outermost_call.reset(self._token)
 
     def remove(self) -> None:
-        while self.hooks:
-            self.hooks.pop().remove()
+        while self.roots:
+            _remove(self.roots.pop())
 
 
 def apply(root: nn.Module, blocks: list[nn.Module], policy: Any) -> None:
     """`policy` is a `MixedPrecisionPolicy` or `None`. It replaces any that `root` had."""
-    for hook in _by_root.pop(root, []):
-        hook.remove()
+    _remove(root)
     if policy is None:
         return
-    hooks = []
+    hooks: list[Any] = []
     for unit in (*blocks, root):
         if policy.param_dtype and policy.cast_forward_inputs:
             cast = functools.partial(_cast_inputs, policy.param_dtype)
@@ -54,14 +51,17 @@ def apply(root: nn.Module, blocks: list[nn.Module], policy: Any) -> None:
             cast = functools.partial(_cast_output, policy.output_dtype)
             hooks.append(unit.register_forward_hook(cast))
     if policy.param_dtype:
-        casts = _ParameterCasts(policy.param_dtype)
         for part in root.modules():  # activation checkpointing may call any of them by itself
-            hooks.append(part.register_forward_pre_hook(casts.enter, prepend=True))
-            hooks.append(part.register_forward_hook(casts.leave, always_call=True))
-    _by_root[root] = hooks
+            hooks.append(_ForwardWithCasts(part, policy.param_dtype))
+    vars(root)[_HOOKS] = hooks
     call = _outermost_call.get()
     if call:
-        call.hooks += hooks
+        call.roots.append(root)
+
+
+def _remove(root: nn.Module) -> None:
+    for hook in vars(root).pop(_HOOKS, []):
+        hook.remove()
 
 
 def _cast(dtype: torch.dtype, tensor: torch.Tensor) -> torch.Tensor:
@@ -78,30 +78,35 @@ def _cast_output(dtype: torch.dtype, module: nn.Module, args: Any, output: Any) 
     return pytorch.map_tensors(functools.partial(_cast, dtype), output)
 
 
-class _ParameterCasts:
-    """While the outermost module runs, copies stand for its parameters, and pass gradients back."""
+class _ForwardWithCasts:
+    """Stands in for a module's `forward`. Hooks won't do, since none runs after Ctrl-C."""
 
-    def __init__(self, dtype: torch.dtype) -> None:
+    def __init__(self, module: nn.Module, dtype: torch.dtype) -> None:
+        self._module = module
         self._dtype = dtype
-        self._outermost: nn.Module | None = None
-        self._replaced: list[tuple[dict[str, Any], str, nn.Parameter]] = []
+        self._is_own_attribute = "forward" in vars(module)
+        self.__wrapped__ = module.forward  # for libraries that read its signature
+        vars(module)["forward"] = self
 
-    def enter(self, module: nn.Module, args: object) -> None:
-        if self._outermost is not None:
-            return
-        self._outermost = module
-        copies = {id(each): _cast(self._dtype, each) for each in module.parameters()}
-        for part in module.modules():
-            table = pytorch.own_parameters(part)
-            for name, parameter in table.items():
-                if parameter is not None:
-                    self._replaced.append((table, name, parameter))
-                    table[name] = copies[id(parameter)]
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """Meanwhile copies stand for the parameters, and pass their gradients back."""
+        first = next(self._module.parameters(), None)
+        if not isinstance(first, nn.Parameter):  # it has none, or a module around it has cast them
+            return self.__wrapped__(*args, **kwargs)
+        copies = {id(each): _cast(self._dtype, each) for each in self._module.parameters()}
+        tables = [pytorch.own_parameters(part) for part in self._module.modules()]
+        originals = [dict(table) for table in tables]
+        try:
+            for table in tables:
+                table.update({name: copies.get(id(each)) for name, each in table.items()})
+            return self.__wrapped__(*args, **kwargs)
+        finally:
+            for table, original in zip(tables, originals, strict=True):
+                table.update(original)
 
-    def leave(self, module: nn.Module, args: object, output: object) -> None:
-        if module is not self._outermost:
+    def remove(self) -> None:
+        if vars(self._module).get("forward") is not self:
             return
-        self._outermost = None
-        while self._replaced:
-            table, name, parameter = self._replaced.pop()
-            table[name] = parameter
+        del vars(self._module)["forward"]
+        if self._is_own_attribute:
+            vars(self._module)["forward"] = self.__wrapped__
