@@ -8,6 +8,7 @@ import statistics
 import tempfile
 import threading
 import time
+import warnings
 from pathlib import Path
 
 import torch
@@ -107,6 +108,7 @@ def sharded(folder):
 
 
 def main():
+    warnings.filterwarnings("ignore", "Detected an existing checkpoint")
     found = {}
     with tempfile.TemporaryDirectory() as root:
         for measure in (unsharded, sharded):

@@ -165,21 +165,17 @@ def _is_zip(file: IO[bytes]) -> bool:
     return file.read(2) == b"PK"
 
 
-def check_sums(file: IO[bytes], part: int, parts: int) -> None:
-    """Check one of `parts` parts of the records. `torch.load` checks none."""
+def check_sums(file: IO[bytes]) -> None:
+    """`torch.load` checks none."""
     if not _is_zip(file):
         return
     with zipfile.ZipFile(file) as archive:
-        entries = sorted(archive.infolist(), key=lambda entry: entry.file_size)
+        entries = archive.infolist()
         if any(entry.file_size and not entry.CRC for entry in entries):
             return  # torch can be told to write no checksums
-        for entry in entries[part::parts]:
-            try:
-                with archive.open(entry) as record:
-                    while record.read(_CHUNK // 16):
-                        pass
-            except zipfile.BadZipFile:
-                raise ValueError(f"its record {entry.filename} is corrupt") from None
+        corrupt = archive.testzip()
+        if corrupt:
+            raise ValueError(f"its record {corrupt} is corrupt")
 
 
 def read(file: IO[bytes], path: str | None) -> dict[str, Any]:

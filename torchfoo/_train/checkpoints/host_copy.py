@@ -8,6 +8,7 @@ import os
 import shutil
 import uuid
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import IO, NamedTuple
@@ -45,9 +46,7 @@ def opened(path: Path, reader: int, prefix: str) -> Iterator[HostCopy]:
         with together(prefix):
             if rank == reader:
                 archive.check_kind(path)
-                with open(path, "rb") as source:
-                    shutil.copyfileobj(source, file, _CHUNK // 8)
-                file.flush()
+                _copy_and_check(path, file)
                 size = file.tell()
 
         makes_offer = rank == reader or get_local_rank() == 0
@@ -69,10 +68,24 @@ def opened(path: Path, reader: int, prefix: str) -> Iterator[HostCopy]:
         with together(prefix):
             if holder != rank:
                 file = closing.enter_context(open(offers[holder].path, "rb"))
-        with together(prefix):
-            archive.check_sums(file, holders[:rank].count(holder), holders.count(holder))
         own_path = f"/proc/self/fd/{file.fileno()}"
         yield HostCopy(file, own_path if os.path.exists(own_path) else None)
+
+
+def _copy_and_check(path: Path, copy: IO[bytes]) -> None:
+    """Each takes about as long as the other, so they run side by side."""
+    with open(path, "rb") as source, open(path, "rb") as twin, ThreadPoolExecutor(1) as thread:
+        before = os.fstat(source.fileno())
+        checking = thread.submit(archive.check_sums, twin)
+        shutil.copyfileobj(source, copy, _CHUNK // 32)
+        copy.flush()
+        checking.exception()  # this waits
+        after = os.fstat(twin.fileno())
+    if os.path.samestat(before, after) and before.st_mtime_ns == after.st_mtime_ns:
+        checking.result()
+    else:  # a save came in between, so what was checked may not be what was copied
+        archive.check_sums(copy)
+        copy.seek(0, os.SEEK_END)
 
 
 def _first_within_reach(offers: list[_Offer | None], reader: int) -> int | None:
