@@ -46,7 +46,7 @@ def milliseconds(step, times):
 
 
 def pack_call(packer=None):
-    packer = packer or CallPacker(same_host=True, lasting=False)
+    packer = packer or CallPacker(same_host=True, reusable=False)
     packed, _ = packer.pack_call(Call(empty, (), {}), in_place=True)
     packer.confirm(missed=())
     return packed

@@ -143,7 +143,7 @@ def test_settings_and_random_state_follow_and_failures_spoil_nothing(script):
         torch.manual_seed(0)
         first = rank.run(draw)
         assert rank.run(draw) != first
-        rank.packer.streams.go_on_from(rank.run(random_state.capture))
+        rank.packer.random_streams.go_on_from(rank.run(random_state.capture))
         rank.run(lambda: torch.manual_seed(5) and None)
         assert rank.run(lambda: torch.initial_seed()) == 5
         torch.manual_seed(0)

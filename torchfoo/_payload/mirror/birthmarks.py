@@ -8,16 +8,19 @@ depth. The marks serve three ends:
 - Large data that a call doesn't reach is sent only if it shows a change.
 
 Marks keep nothing alive but numbers and short texts. No mapped file and no GPU tensor is read.
-A new object may get the id of one that has been freed. That is harmless, as its contents are sent.
+So a new object may get the id of one that has been freed, and pass for it. Its contents are then
+written into the other's twin, which is why an identity includes all that can't be written.
 """
 
 import hashlib
 import itertools
 import sys
+from collections import deque
 from collections.abc import Iterator
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
+import numpy
 import torch
 
 from torchfoo._payload.mirror import outline
@@ -56,11 +59,23 @@ def mark_of(value: Any) -> object:
     return identity_of(value)
 
 
-def identity_of(obj: Any) -> tuple[int, ...]:
-    code = None
-    if type(obj) is FunctionType:
-        code = obj.__code__
-    return id(obj), id(type(obj)), id(code)
+def identity_of(obj: Any) -> tuple[object, ...]:
+    """A weak reference would be surer, but `swap_tensors` and numpy's `resize` refuse those."""
+    return id(obj), id(type(obj)), _fixed_at_birth(obj)
+
+
+def _fixed_at_birth(obj: Any) -> object:
+    """What a rank can't change in its twin of the object."""
+    cls = type(obj)
+    if cls is FunctionType:
+        return id(obj.__code__)
+    if issubclass(cls, numpy.ndarray):
+        view = parts.plain_view(obj)
+        address, is_read_only = view.__array_interface__["data"]  # the twin may view another array
+        return view.shape, view.strides, view.dtype, address, is_read_only
+    if issubclass(cls, deque):
+        return vars(deque)["maxlen"].__get__(obj)
+    return None
 
 
 def has_class_of(mark: object, value: Any) -> bool:
