@@ -1,5 +1,6 @@
 """Other libraries inside a decorated function are really distributed, with no extra code."""
 
+import copy
 import re
 import sys
 
@@ -68,11 +69,14 @@ def test_ranks_see_different_batches_and_end_with_the_same_weights(library, star
         LIBRARIES[library](model)
         return model
 
-    start = Recorder()
-    first, second = tfoo.launch(work, (start,), world_size=2, preload=library)
+    model = Recorder()
+    start = model.weight.detach().clone()
+    preload = library if start_method == "forkserver" else ()
+    first, second = tfoo.launch(work, (model,), world_size=2, preload=preload)
+    assert first is model
     assert (len(first.seen), sorted(first.seen + second.seen)) == (8, list(range(16)))
     assert torch.equal(first.weight, second.weight)
-    assert not torch.equal(first.weight, start.weight)
+    assert not torch.equal(first.weight, start)
 
 
 def test_fsdp2_with_distributed_checkpoints():
@@ -91,9 +95,11 @@ def test_fsdp2_with_distributed_checkpoints():
         return {name: shard.full_tensor() for name, shard in state.items()}
 
     model, data = nn.Linear(512, 512), torch.randn(8, 512)
+    plain = copy.deepcopy(model)
     trained = train(model, nn.Linear(512, 512), data)
-    step(model, data)
-    torch.testing.assert_close(trained, dict(model.state_dict()))
+    step(plain, data)
+    torch.testing.assert_close(trained, dict(plain.state_dict()))
+    torch.testing.assert_close(model.state_dict(), plain.state_dict())
 
 
 @pytest.mark.parametrize("order", [1, -1], ids=["hydra outside", "hydra inside"])

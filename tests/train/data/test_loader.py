@@ -110,7 +110,7 @@ def test_fsdp2_and_persistent_workers_on_gpus():
 @pytest.mark.leaves_files
 def test_under_a_launcher():
     path = write(f"""
-        sys.path[:0] = {[os.path.dirname(__file__), os.path.dirname(os.path.dirname(__file__))]}
+        sys.path[:0] = {[os.path.dirname(__file__), str(ROOT / "tests")]}
         from test_loader import problem, train
         found = tfoo.parallelize()(train)(*problem(10), 4, shuffle=True, seed=2)
         tfoo.rank_zero_only(torch.save)(found, "found.pt")

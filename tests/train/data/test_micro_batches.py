@@ -8,7 +8,7 @@ import random
 import numpy
 import pytest
 import torch
-from support import run, torchrun, write
+from support import ROOT, run, torchrun, write
 from torch import nn
 from torch.utils.data import IterableDataset, get_worker_info
 
@@ -142,7 +142,7 @@ def test_a_run_that_is_killed_on_three_ranks_goes_on_with_two(kind, workers, cra
 @pytest.mark.leaves_files
 def test_under_a_launcher():
     path = write(f"""
-        sys.path[:0] = {[os.path.dirname(__file__), os.path.dirname(os.path.dirname(__file__))]}
+        sys.path[:0] = {[os.path.dirname(__file__), str(ROOT / "tests")]}
         from test_micro_batches import SMALL, problem, train
         found = tfoo.parallelize()(train)(*problem(10), **SMALL)
         tfoo.rank_zero_only(torch.save)(found, "found.pt")
