@@ -13,6 +13,7 @@ import torchfoo as tfoo
 pytestmark = pytest.mark.gpu
 
 one_gpu = tfoo.parallelize(1, force=True)
+on_copies = tfoo.parallelize(1, force=True, in_place=False)
 
 
 def test_a_forced_world_of_one_uses_nccl_and_says_nothing(start_method, capfd):
@@ -43,17 +44,18 @@ def test_a_world_of_one_honours_its_gpus_after_the_caller_has_used_cuda():
 
 
 def test_cuda_arguments_land_on_the_device_and_results_on_the_cpu(start_method):
-    @one_gpu
     def change(base, view, on_cpu):
         base += 1
         return base, view, (base.device.type, on_cpu.device.type)
 
     sent = torch.zeros(1 << 20, device="cuda")
-    base, view, devices = change(sent, sent[:2], torch.ones(1))
+    base, view, devices = on_copies(change)(sent, sent[:2], torch.ones(1))
     assert devices == ("cuda", "cpu")
     assert (base.device.type, view.tolist()) == ("cpu", [1, 1])
     assert base.data_ptr() == view.data_ptr()
     assert not sent.any()
+    base, view, _ = one_gpu(change)(sent, sent[:2], torch.ones(1))
+    assert (base is sent, view.device.type, view.tolist()) == (True, "cuda", [1, 1])
 
 
 def fit(model, optimizer, data):
@@ -69,7 +71,7 @@ def test_ddp_after_the_caller_has_used_cuda(start_method):
     model, data = nn.Linear(4, 4).cuda(), torch.randn(8, 4)
     optimizer = torch.optim.AdamW(model.parameters())
     fit(model, optimizer, data)
-    trained = one_gpu(fit)(model, optimizer, data)
+    trained = on_copies(fit)(model, optimizer, data)
     assert (type(trained), trained.weight.is_cpu) == (nn.Linear, True)
     torch.testing.assert_close(trained.weight, fit(model, optimizer, data).weight.cpu())
 
@@ -128,7 +130,7 @@ def test_an_optimizers_state_stays_beside_its_parameters(move, home):
     assert optimizer.state[model.bias]["exp_avg"].device.type == model.bias.device.type == home
     assert one_gpu(lambda: step(model, optimizer) or model.bias.item())() == pytest.approx(-3)
     tfoo.parallelize(1)(step)(model, optimizer)  # in this process
-    assert model.bias.item() == pytest.approx(-3)
+    assert model.bias.item() == pytest.approx(-4)
 
 
 def test_checkpoints_move_between_devices():
