@@ -65,7 +65,6 @@ def assert_same(found, expected):
 
 
 @pytest.mark.parametrize("size", [1, *SIZES])
-@pytest.mark.usefixtures("start_method")
 def test_any_number_of_ranks_trains_as_a_plain_loop_does(size):
     rng = random.Random(size)
     with tfoo.Ranks(size) as ranks:
@@ -75,6 +74,12 @@ def test_any_number_of_ranks_trains_as_a_plain_loop_does(size):
             arguments = model, data, rng.choice([size, rng.randint(size, 20)])
             expected = plain_loop(*arguments, seed=1, **options)
             assert_same(ranks.run(train, *arguments, seed=1, **options), expected)
+
+
+@pytest.mark.slow
+def test_spawned_ranks_train_alike(monkeypatch):
+    monkeypatch.setenv("TORCHFOO_START_METHOD", "spawn")
+    test_any_number_of_ranks_trains_as_a_plain_loop_does(2)
 
 
 @pytest.mark.parametrize(

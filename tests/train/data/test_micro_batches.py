@@ -98,7 +98,6 @@ def on(size):
 
 
 @pytest.mark.parametrize("size", SIZES)
-@pytest.mark.usefixtures("start_method")
 def test_any_length_and_sizes(size):
     rng = random.Random(size)
     with tfoo.Ranks(size, in_place=False) as ranks:
@@ -112,6 +111,12 @@ def test_any_length_and_sizes(size):
             }
             model, data = problem(length, kind, rng.randrange(99))
             assert_same(ranks.run(train, model, data, **options), alone(model, data, **options))
+
+
+@pytest.mark.slow
+def test_spawned_ranks_train_alike(monkeypatch):
+    monkeypatch.setenv("TORCHFOO_START_METHOD", "spawn")
+    test_any_length_and_sizes(2)
 
 
 SMALL = {"batch_size": 7, "micro_batch_size": 2}
