@@ -174,3 +174,16 @@ def test_all_reduce_doesnt_wait_for_a_gpu_tensor(two_gpus):
         return torch.cuda.current_stream().query(), result.item()
 
     assert tfoo.parallelize(**two_gpus)(work)() == (False, 1)
+
+
+@pytest.mark.gpu(2)
+def test_a_message_of_the_same_number_does_not_hide_a_mismatch(two_gpus):
+    def work():
+        rank = tfoo.get_rank()
+        (dist.send, dist.recv)[rank](ones(), 1 - rank)
+        torch.cuda.synchronize()
+        OPERATIONS[("barrier", "all_gather")[rank]]()
+        return ones().item()
+
+    with pytest.raises(tfoo.WorkerStuckError, match="don't match"):
+        tfoo.parallelize(**two_gpus, timeout=40, grace_period=0)(work)()

@@ -32,6 +32,7 @@ from torchfoo._watch.activity import Activity, cpu_time, users_threads
 from torchfoo._watch.mismatch import describe, main_threads_line
 
 TICK = 0.25
+_HIDDEN_AFTER = 5  # seconds, which few steps of a healthy pipeline take
 _NEWEST_SHOWN = (2, 16)  # the tests have shown the watch to see gloo's waits up to this torch
 _POSTING_MODULES = (
     "torch.distributed.distributed_c10d",
@@ -152,7 +153,7 @@ class Watch:
             return dataclasses.replace(found, collectives=collectives)
         if not blocked:
             return found
-        is_stuck_on_gpu = bool(posted) and self._seems_stuck_in_nccl()
+        is_stuck_on_gpu = bool(posted) and self._seems_stuck_in_nccl(still)
         collectives = describe("gloo", self._stuck_in_gloo()[0], counts)
         if is_stuck_on_gpu:
             collectives += describe("nccl", self._nccl_entries(counts), counts)
@@ -189,11 +190,15 @@ class Watch:
                 awaited = operations.last_awaited(groups[name], "gloo", count) == count
                 yield Wait(peers, name, "gloo", count, entry.timeout, seconds, awaited=awaited)
 
-    def _seems_stuck_in_nccl(self) -> bool:
+    def _seems_stuck_in_nccl(self, still: float) -> bool:
         position = cpython.position_of(threading.main_thread())
         may_be_connecting = position is not None and position.module in _POSTING_MODULES
         ages = [self._age(status) for status in pytorch.unfinished_statuses("nccl")]
-        return may_be_connecting or any(age >= 1 for age in ages)
+        # Sends and receives write their own numbers into the same status. If the last one's number
+        # is also that of the collective, the collective looks done.
+        has_messages = any(map(operations.gpu_messages, pytorch.groups().values()))
+        may_be_hidden = has_messages and still >= _HIDDEN_AFTER
+        return may_be_connecting or may_be_hidden or any(age >= 1 for age in ages)
 
     def _nccl_entries(self, counts: Counts) -> list[pytorch.Entry]:
         last_state, entries = self._last_read.get("nccl", (None, []))
