@@ -5,7 +5,6 @@ import fcntl
 import io
 import multiprocessing
 import os
-import re
 import selectors
 import signal
 import socket
@@ -30,11 +29,10 @@ from torchfoo._protocol.messages import (
     Request,
     Surroundings,
 )
-from torchfoo._system import devices, environment
-from torchfoo._system.files import File, scratch_file
+from torchfoo._system import chatter, devices, environment
+from torchfoo._system.files import File
 
 STACK_SIGNAL = signal.SIGURG  # harmless to a rank that has no handler yet
-_CHATTER = re.compile(rb".*(hostname of the client socket cannot|\[Gloo\] Rank \d+ is conn).*\n")
 
 
 class RankConnection:
@@ -195,21 +193,11 @@ def take_surroundings(surroundings: Surroundings) -> None:
 
 @contextmanager
 def without_chatter() -> Iterator[None]:
-    """Drop what torch prints when it makes a group and all is well."""
-    streams = () if "NCCL_DEBUG" in os.environ else (1, 2)
-    held = [(fd, os.dup(fd), scratch_file()) for fd in streams]
-    for fd, _, scratch in held:
-        os.dup2(scratch.fd, fd)
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # the caller has given those about placement
-            warnings.filterwarnings("always", ".*CUDA can't start")  # only a rank learns of this
-            yield
-    finally:
-        for fd, original, scratch in held:
-            os.dup2(original, fd)
-            os.write(fd, _CHATTER.sub(b"", scratch.read()))
-            os.close(original)
+    """For joining the group."""
+    with chatter.dropped(1, 2), warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # the caller has given those about placement
+        warnings.filterwarnings("always", ".*CUDA can't start")  # only a rank learns of this
+        yield
 
 
 def flush() -> None:

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch.distributed as dist
 
+from torchfoo._system import chatter
 from torchfoo._system.process_group import can_communicate
 
 _groups = weakref.WeakKeyDictionary[Any, Any]()  # by the default group
@@ -17,7 +18,9 @@ _groups = weakref.WeakKeyDictionary[Any, Any]()  # by the default group
 def _group() -> Any:
     world = dist.group.WORLD
     if world not in _groups:
-        group: Any = dist.new_group(backend="gloo")
+        # torch 2.8's gloo prints a line for each rank. stderr stays free, for naming a hang.
+        with chatter.dropped(1):
+            group: Any = dist.new_group(backend="gloo")
         _groups[world] = group
     return _groups[world]
 
