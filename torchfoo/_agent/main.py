@@ -256,7 +256,10 @@ class Agent:
 
 def _check_open_files(ranks: int, world_size: int) -> None:
     """A store that runs out of descriptors drops connections, and the ranks would wait for ever."""
-    needed = max(16 + 9 * ranks, 36 + 2 * world_size)  # measured, in the agent and in rank 0
+    # Both are measured. Rank 0's has room for a few more that are open for a moment as ranks join.
+    in_agent = 16 + 9 * ranks
+    in_rank_zero = 45 + 2 * world_size
+    needed = max(in_agent, in_rank_zero)
     limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
     if 0 <= limit < needed:
         raise LaunchError(f"they need {needed} open files, but `ulimit -n` allows only {limit}")
