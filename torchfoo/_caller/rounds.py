@@ -156,11 +156,9 @@ def _claim(count: int, key: str | None, has_room: Callable[[], bool]) -> Iterato
     info = process_group.group_info()
     if info:
         store = info.store
-    else:
-        store = pytorch.store_of(dist.group.WORLD)
-    if info:
         size = len(info.roster.locations)
     else:
+        store = pytorch.store_of(dist.group.WORLD)
         size = dist.get_world_size()
     while has_room():
         index = store.add(key, 1) - 1

@@ -138,9 +138,7 @@ def setup_distributed(
     """
     world_size = _checks.integer("world_size", world_size, 1)
     rank = _checks.integer("rank", rank, 0, world_size - 1)
-    if local_rank is None:
-        local_rank = None
-    else:
+    if local_rank is not None:
         local_rank = _checks.integer("local_rank", local_rank, 0)
     address, port = network.requested(master_addr, master_port, os.environ)
     backend = _checks.backend("backend", backend)

@@ -66,24 +66,20 @@ class Batches:
             if read.start is not None and self._count is None:
                 return self._by_sizes(read, read.start)
             reports = self._exchange(read)
-            if read.start is None:
-                size = sum(each.size for each in reports)
-            else:
-                size = read.size
-            if size == 0:  # every rank has run dry
-                return None
-            if read.start is None:
+            if read.start is None:  # a presplit stream
                 start = self._position
+                size = sum(each.size for each in reports)
+                progress: list[Any] | None = [each.progress for each in reports]
             else:
                 start = read.start
+                size = read.size
+                progress = _one(read)
+            if size == 0:  # every rank has run dry
+                return None
             self._position = start + size
             weights = weigh([each.counts for each in reports], self._cut.rank)
             if weights is None:
                 continue
-            if read.start is None:
-                progress: list[Any] | None = [each.progress for each in reports]
-            else:
-                progress = _one(read)
             passes = _fill(read.pieces, weights, self._borrow(read.pieces, weights))
             return Batch(start, start + size, progress, passes, weights)
         return None

@@ -403,12 +403,11 @@ class Loader(DataLoader[Any]):
         state = vars(self)  # a DataLoader's `__setattr__` is slow
         if self._may_be_a_peek:
             state["_before_peek"] = self._place
-        else:
-            state["_before_peek"] = None
-        if self._may_be_a_peek:
             self._may_be_a_peek = False
             self._is_peek_left = False
             pieces.step_listeners.add(self)
+        else:
+            state["_before_peek"] = None
         state["_place"] = _Place(self._place.epoch, batch.stop, batch.progress)
 
     def _note_end(self, iteration: int) -> None:
