@@ -155,13 +155,20 @@ TURNS_LARGE = """
             file.write(".")
         return torch.full((2**21,), float(index))  # 8 MiB
 
+    os.makedirs("taken", exist_ok=True)
     with tfoo.Ranks(2) as ranks:
         for index, value in enumerate(ranks.map(work, range(1600))):
-            assert value is None if index < 1500 else value[0] == index
-            if 1495 <= index < 1505:
+            if index < 1500:
+                assert value is None
+                continue
+            assert value[0] == index
+            # Under a launcher each process takes every result, and the quicker one sets the pace.
+            open(f"taken/{index}", "w").close()
+            if index < 1505:
                 time.sleep(0.2)
-                ahead = os.path.getsize("made") - max(index - 1499, 0) if index >= 1500 else 0
-                assert ahead <= 2 * 8, ahead
+            made = os.path.getsize("made")
+            taken = len(os.listdir("taken"))
+            assert made - taken <= 2 * 8, (made, taken)
     assert index == 1599
 """
 
