@@ -119,7 +119,7 @@ def _decorated(func: Callable[..., Any], options: Options) -> Callable[..., Any]
         __tracebackhide__ = True  # for pytest
         with choose_world(options) as world:
             result = world.run_call(Call(func, args, kwargs), CallMode(in_place=options.in_place))
-        if isinstance(result, Failure):
+        if isinstance(result, Failure):  # `values_of` would add a frame to the user's traceback
             raise result.take()
         return result.values[0]
 

@@ -382,6 +382,33 @@ def test_what_sharding_would_lose_is_refused():
         tfoo.make_fsdp(hooked)
 
 
+@tfoo.parallelize(2)
+def test_an_optimizer_gives_the_plain_weights_or_is_refused():
+    def stepped(model, name):
+        optimizer = getattr(torch.optim, name)(model.parameters(), lr=0.1)
+
+        def closure():
+            optimizer.zero_grad()
+            loss = model(DATA.to(tfoo.current_device())).square().mean()
+            loss.backward()
+            return loss
+
+        for _ in range(3):
+            optimizer.step(closure)
+        return model.weight
+
+    torch.manual_seed(0)
+    model = nn.Linear(4, 6).double().to(tfoo.current_device())
+    adams = "Adam", "AdamW", "Adamax", "NAdam", "RAdam"
+    for name in ("SGD", "ASGD", "Adagrad", "Adadelta", "RMSprop", *adams):
+        found = stepped(tfoo.make_fsdp(copy.deepcopy(model)), name).full_tensor()
+        assert torch.allclose(found, stepped(copy.deepcopy(model), name), rtol=0, atol=1e-9), name
+    for name in ("Adafactor", "LBFGS", "Rprop"):
+        with pytest.raises(TypeError, match=f"{name} needs whole weights"):
+            stepped(tfoo.make_fsdp(copy.deepcopy(model)), name)
+        assert not stepped(copy.deepcopy(model), name).equal(model.weight)
+
+
 def test_ctrl_c_in_a_forward_pass_leaves_the_parameters_as_they_were():
     from torch.distributed.fsdp import MixedPrecisionPolicy
 

@@ -17,7 +17,7 @@ from torchfoo._train.collectives import transfer
 from torchfoo._train.collectives.basic import broadcast
 from torchfoo._train.containers import is_dtensor
 from torchfoo._train.models import blocks as choosing
-from torchfoo._train.models import optimizers, precision, sharded, unfilled
+from torchfoo._train.models import optimizers, precision, sharded, unfilled, whole_weights
 from torchfoo._train.place import current_device
 
 M = TypeVar("M", bound=nn.Module)
@@ -148,6 +148,7 @@ def _shard(root: nn.Module, blocks: Any, options: dict[str, Any]) -> None:
         for optimizer in holders:
             optimizers.replace_parameters(optimizer, new)
     _report_backward_passes(root)
+    whole_weights.watch_optimizers()
 
 
 def _describe(root: nn.Module) -> list[_Description]:
