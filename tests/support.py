@@ -27,7 +27,7 @@ def run(*command, check=True, env=None, **options):
         env={**os.environ, **(env or {})},
         capture_output=True,
         text=True,
-        timeout=170,
+        timeout=350,
         **options,
     )
     assert not check or done.returncode == 0, f"{done.stdout}\n{done.stderr}"

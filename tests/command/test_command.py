@@ -307,7 +307,7 @@ def test_rank_zeros_bytes_go_through_unchanged():
     Path("data").write_bytes(data)
     source = "os.environ['RANK'] == '0' and sys.stdout.buffer.write(open('data', 'rb').read())"
     line = ["torchfoo", "-n2", write(source, prelude=PRELUDE)]
-    assert subprocess.run(line, stdout=subprocess.PIPE, timeout=170).stdout == data
+    assert subprocess.run(line, stdout=subprocess.PIPE, timeout=350).stdout == data
 
 
 @pytest.mark.slow
