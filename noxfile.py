@@ -156,7 +156,7 @@ def newest(session):
 
 @nox.session
 def bench(session):
-    """Measure calls beside other launchers. Takes about twenty minutes."""
+    """Measure calls beside other launchers. Takes over half an hour."""
     install(session, "bench")
     session.run("python", "benchmarks/run.py", *session.posargs)
 
