@@ -303,3 +303,23 @@ def test_a_change_to_a_models_or_an_optimizers_structure_reaches_the_ranks(chang
 def test_the_type_of_a_stale_model_makes_a_plain_one():
     for _ in on_two(count)(model := zeroed(), 1):
         assert type(type(model)(1, 1)) is nn.Linear
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+@pytest.mark.parametrize("start", [0, 2])
+def test_the_loop_may_change_a_tensor_that_is_on_an_array(start):
+    array = numpy.zeros(4)
+    tensor = torch.from_numpy(array[start:])
+
+    @tfoo.parallelize(2)
+    def count():
+        for _ in range(3):
+            tensor.add_(1)
+            yield tfoo.all_gather(float(array[-1]))
+
+    seen = []
+    for value in count():
+        seen.append(value)
+        tensor.mul_(2)
+    assert seen == [[1, 1], [3, 3], [7, 7]]
+    assert array.tolist() == [0] * start + [14] * (4 - start)

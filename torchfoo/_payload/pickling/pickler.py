@@ -15,7 +15,7 @@ from typing import Any, Protocol, TypeVar
 import cloudpickle
 import torch
 
-from torchfoo._payload.pickling import definitions, reducers, scripts
+from torchfoo._payload.pickling import definitions, reducers, scripts, views
 from torchfoo._payload.pickling.reducers import Deferred, Packing, Purpose
 from torchfoo._system.devices import on_cpu
 from torchfoo._system.private import pytorch
@@ -247,12 +247,13 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if not untyped.resizable() and untyped.device.type == "cpu":
             self.packing.lent[key] = untyped
         stays_shared = self.packing.share and untyped.device.type == "cpu" and untyped.is_shared()
-        if untyped.nbytes() >= _INLINE_STORAGE or stays_shared:
+        whole = self.packing.wholes.get(key)
+        is_large = untyped.nbytes() >= _INLINE_STORAGE
+        if stays_shared or (is_large and whole is None):
             self.storages[key] = untyped
             return pytorch.typed, (Deferred(stored, key), dtype)
         if key not in self._replacements:
-            data = reducers.as_array(on_cpu(untyped)).tobytes()
-            self._replacements[key] = untyped, Deferred(stored, data, untyped.device.type)
+            self._replacements[key] = untyped, _inline_storage(untyped, whole)
         return pytorch.typed, (self._replacements[key][1], dtype)
 
 
@@ -287,6 +288,15 @@ class SmallPickler(KeyedPickler):
     def dump(self, obj: Any) -> None:
         super().dump(obj)
         self.persistent_id(None)
+
+
+def _inline_storage(storage: torch.UntypedStorage, whole: Any) -> Deferred:
+    """`whole` is an array around it, if it shares its memory."""
+    if whole is not None:
+        offset = storage.data_ptr() - whole.ctypes.data
+        return Deferred(views.storage_in, whole, offset, storage.nbytes())
+    data = reducers.as_array(on_cpu(storage)).tobytes()
+    return Deferred(stored, data, storage.device.type)
 
 
 def _header(namespace: dict[str, Any]) -> dict[str, Any]:

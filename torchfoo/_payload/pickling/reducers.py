@@ -122,11 +122,36 @@ def data_of(tensor: torch.Tensor) -> torch.Tensor:
         return torch.Tensor.detach(tensor)
 
 
+def _pickles_like(kind: type, base: type) -> bool:
+    """Whether a subclass has no way of pickling of its own."""
+    methods = "__reduce__", "__reduce_ex__", "__getstate__", "__setstate__"
+    return all(getattr(kind, name, None) is getattr(base, name, None) for name in methods)
+
+
 def _reduce_array(array: Any, packing: Packing) -> Any:
     if id(array) in packing.wholes:
         return views.reduce_view(array, packing.wholes[id(array)])
+    if type(array) is not numpy.ndarray:
+        return _reduce_array_subclass(array, packing)
     packing.arrays.append(array)
     return NotImplemented
+
+
+def _reduce_array_subclass(array: Any, packing: Packing) -> Any:
+    """numpy drops its attributes, and makes those of a masked array anew."""
+    kind = type(array)
+    has_numpys_way = _pickles_like(kind, numpy.ndarray) or _pickles_like(kind, numpy.ma.MaskedArray)
+    if not (has_numpys_way and getattr(array, "__dict__", None)):
+        return NotImplemented
+    make, args, data = cast(tuple[Any, ...], numpy.ndarray.__reduce__(array))
+    attributes = packing.sendable(dict(vars(array)))
+    return make, args, (data, attributes), None, None, _fill_array
+
+
+def _fill_array(array: Any, state: tuple[Any, dict[str, Any]]) -> None:
+    data, attributes = state
+    numpy.ndarray.__setstate__(array, data)
+    vars(array).update(attributes)
 
 
 def _reduce_memmap(array: Any, packing: Packing) -> Any:
@@ -145,6 +170,21 @@ def _reduce_memmap(array: Any, packing: Packing) -> Any:
 
 def _memmap_view(*layout: Any) -> Any:
     return numpy.ndarray.__new__(numpy.memmap, *layout)
+
+
+def _reduce_dict_subclass(mapping: Any, packing: Packing) -> Any:
+    """After `self.__dict__ = self`, pickle would part its items from its attributes."""
+    kind = type(mapping)
+    if not _pickles_like(kind, dict) or not kind.__dictoffset__:
+        return NotImplemented
+    if object.__getattribute__(mapping, "__dict__") is not mapping:
+        return NotImplemented
+    return dict.__new__, (kind,), dict(dict.items(mapping)), None, None, _fill_attributes
+
+
+def _fill_attributes(mapping: Any, items: dict[Any, Any]) -> None:
+    dict.update(mapping, items)
+    object.__setattr__(mapping, "__dict__", mapping)
 
 
 def _reduce_builtin(func: Any, packing: Packing) -> Any:
@@ -407,6 +447,7 @@ RULES: dict[type | str, Rule] = {
     io.IOBase.__base__: _reduce_file,  # type: ignore[dict-item]
     weakref.ref: _reduce_weakref,
     cpython.LAZY_IMPORT: lambda lazy, _: (import_lazily, (cpython.lazy_statement(lazy),)),
+    dict: _reduce_dict_subclass,  # pickle never asks about a plain one
     numpy.ndarray: _reduce_array,
     numpy.memmap: _reduce_memmap,
     # It holds a lock before Python 3.12.
@@ -453,6 +494,7 @@ def is_per_process(kind: type) -> bool:
     copying = (
         *(_reduce_tensor, _reduce_model, _reduce_optimizer, _reduce_device),
         *(_reduce_exception, _reduce_array, _reduce_memmap, _reduce_training_arguments),
+        _reduce_dict_subclass,
     )
     if kind is io.StringIO or kind is io.BytesIO:
         return False

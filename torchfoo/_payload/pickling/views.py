@@ -1,13 +1,14 @@
-"""Keeping numpy arrays tied to the arrays and tensors whose memory they share."""
+"""Keeping numpy arrays and tensors tied to those whose memory they share."""
 
-import bisect
 from collections import defaultdict
 from collections.abc import Collection
 from typing import Any
 
 import numpy
+import torch
 
 from torchfoo._system.devices import as_tensor
+from torchfoo._system.private import pytorch
 
 Span = tuple[int, int]  # addresses: of the first byte, and past the last
 
@@ -44,26 +45,34 @@ def _new_view(
     return view
 
 
+def storage_in(whole: Any, offset: int, size: int) -> torch.UntypedStorage:
+    """On `size` bytes of a contiguous array."""
+    view = _new_view(whole, (size,), numpy.uint8, offset, (1,), writeable=True)
+    return torch.from_numpy(view).untyped_storage()
+
+
 def wholes_of(arrays: list[Any], storages: Collection[Any] = ()) -> dict[int, Any]:
-    """For each array that shares its memory, by id: a contiguous array around it.
+    """For each array and storage that shares its memory: a contiguous array around it.
 
-    `storages` are those of the tensors that may share theirs, as after `torch.from_numpy`.
+    `storages` are those of the tensors that may share theirs, as after `torch.from_numpy`. The key
+    of an array is its id, and that of a storage its `storage_identity`.
     """
-    return _wholes_among(arrays) | _storages_around(arrays, storages)
+    # They go first, so that a storage is the whole of an array that has the same bytes.
+    candidates = [_view_of(storage) for storage in storages if storage.nbytes()]
+    if not candidates:
+        arrays = _with_a_common_owner(arrays)
+    candidates += filter(can_be_tied, arrays)
+    wholes = {}
+    for group in _overlapping(candidates):
+        whole = _array_around(group)
+        wholes.update({_key_of(each): whole for each in group if each is not whole})
+    return wholes
 
 
-def _storages_around(arrays: list[Any], storages: Collection[Any]) -> dict[int, Any]:
-    if not arrays:
-        return {}
-    wholes = sorted(map(_view_of, storages), key=lambda each: each.ctypes.data)
-    starts = [whole.ctypes.data for whole in wholes]
-    found = {}
-    for array in filter(can_be_tied, arrays if wholes else ()):
-        start, end = span_of(array)
-        index = bisect.bisect(starts, start) - 1
-        if index >= 0 and end <= starts[index] + wholes[index].nbytes:
-            found[id(array)] = wholes[index]
-    return found
+def _key_of(array: Any) -> int:
+    if type(array) is _StorageView:
+        return pytorch.storage_identity(array.storage)
+    return id(array)
 
 
 class _StorageView(numpy.ndarray):
@@ -85,13 +94,17 @@ def _array_on(tensor: Any) -> Any:
     return tensor.numpy()
 
 
-def _wholes_among(arrays: list[Any]) -> dict[int, Any]:
+def _with_a_common_owner(arrays: list[Any]) -> list[Any]:
+    """This is much quicker than to work out where each array lies."""
     by_owner = defaultdict(list)
     for array in arrays:
         by_owner[id(_owner_of(array))].append(array)
-    related = [array for family in by_owner.values() if len(family) > 1 for array in family]
-    related = list(filter(can_be_tied, related))
-    spans = sorted((span_of(each), index, each) for index, each in enumerate(related))
+    return [array for family in by_owner.values() if len(family) > 1 for array in family]
+
+
+def _overlapping(arrays: list[Any]) -> list[list[Any]]:
+    """Groups of two or more, each with no gap in its memory."""
+    spans = sorted((span_of(each), index, each) for index, each in enumerate(arrays))
     groups: list[list[Any]] = []
     end_of_group = 0
     for (start, end), _, array in spans:
@@ -99,12 +112,7 @@ def _wholes_among(arrays: list[Any]) -> dict[int, Any]:
             groups.append([])
         groups[-1].append(array)
         end_of_group = max(end, end_of_group)
-    wholes: dict[int, Any] = {}
-    for group in groups:
-        if len(group) > 1:
-            whole = _array_around(group)
-            wholes.update((id(array), whole) for array in group if array is not whole)
-    return wholes
+    return [group for group in groups if len(group) > 1]
 
 
 def _owner_of(array: Any) -> Any:

@@ -5,10 +5,11 @@ Those changes reach the ranks as they go on. Any other stays the caller's own.
 
 from typing import Any
 
+import numpy
 import torch
 
 from torchfoo._payload.pickling.reducers import data_of
-from torchfoo._payload.state import parts
+from torchfoo._payload.state import memory, parts
 from torchfoo._payload.state.ledger import Path
 from torchfoo._payload.state.parts import Kind, Mark
 from torchfoo._payload.state.snapshot import Edit, Snapshot, by_class, storage_of
@@ -62,6 +63,19 @@ def of_memory(snapshot: Snapshot, objects: list[Any], edits: list[Edit]) -> list
     tensors = (obj for obj in objects if parts.kind_of(obj) is Kind.TENSOR)
     storages = {id(storage): storage for storage in map(storage_of, tensors)}
     return snapshot.memory_edits(storages.values())
+
+
+def of_tied_arrays(snapshot: Snapshot, memory_edits: list[Edit]) -> list[Edit]:
+    """An array on a tensor's memory changes with it, in the ranks too."""
+    storages = (edit.target for edit in memory_edits)
+    lent = [each for each in storages if each.device.type == "cpu" and not each.resizable()]
+    if not lent:
+        return []
+    arrays = [obj for obj in snapshot.compared_singly() if parts.kind_of(obj) is Kind.ARRAY]
+    tied = []
+    for data in map(memory.bytes_of, lent):
+        tied += [each for each in arrays if numpy.may_share_memory(parts.plain_view(each), data)]
+    return snapshot.memory_edits(tied)
 
 
 def as_tensors_values(snapshot: Snapshot, memory_edits: list[Edit]) -> list[Edit]:

@@ -27,6 +27,7 @@ from torchfoo._system.devices import CPU, as_tensor, on_cpu
 from torchfoo._system.private import pytorch
 
 _CHUNK = 32 << 20  # bytes that are brought from a GPU at a time, to be compared
+_WORTH_A_SEARCH = 1 << 20  # bytes
 # In Linux's /proc/self/pagemap: the bits of a page that is present, swapped out, or a file's.
 _PRESENT, _SWAPPED, _OF_A_FILE = (numpy.uint64(1 << bit) for bit in (63, 62, 61))
 
@@ -153,10 +154,24 @@ class SentBytes:
 
     def of(self, obj: Any) -> Any:
         if isinstance(obj, torch.UntypedStorage):
-            return self._storages.get(pytorch.storage_identity(obj))
+            found = self._storages.get(pytorch.storage_identity(obj))
+            if found is None:
+                return self._part_of_a_buffer(obj)
+            return found
         view = parts.plain_view(obj)
         if view.flags.forc:
             return self._buffers.get((view.ctypes.data, view.nbytes))
+        return None
+
+    def _part_of_a_buffer(self, storage: torch.UntypedStorage) -> Any:
+        """As after `torch.from_numpy(array[:n])`. A small one is quicker to hash than to find."""
+        if storage.device != CPU or storage.nbytes() < _WORTH_A_SEARCH:
+            return None
+        for (address, size), sent in self._buffers.items():
+            start = storage.data_ptr() - address
+            end = start + storage.nbytes()
+            if start >= 0 and end <= size:
+                return sent[start:end]
         return None
 
     def note_copy(self, array: Any, sent: Any) -> None:

@@ -260,7 +260,8 @@ class Originals:
             edits = [edit for edit in edits if pickler.can_pickle(edit[:3])]
         sent = edits + loop_edits.as_tensors_values(self._snapshot, rewritten)
         pickler.dump([edit[:3] for edit in sent])
-        self._snapshot.accept(edits + rewritten, None)
+        tied = loop_edits.of_tied_arrays(self._snapshot, rewritten)
+        self._snapshot.accept(edits + rewritten + tied, None)
         self._written.update(self._numbers[id(edit.target)] for edit in sent)
         return parcel.pack(pickler)
 
