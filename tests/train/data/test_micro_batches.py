@@ -207,6 +207,23 @@ def test_gradients_are_averaged_once_and_gather_gives_the_datas_order():
     assert tfoo.parallelize(2)(look)() == ([[0, 1, 2, 3], [4, 5, 6], [7]], [False, True, True])
 
 
+def test_a_static_graph_trains_alike():
+    def fit(model, data):
+        ddp = tfoo.make_ddp(model, static_graph=True)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        loader = tfoo.make_loader(data, 10, micro_batch_size=2, seed=0)
+        for step in loader:
+            for batch in step.micro_batches(ddp):
+                loss = ddp(batch.to(tfoo.current_device())).square().mean()
+                (loss * loader.loss_weight).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        return model.cpu().state_dict()
+
+    alone, on_two = (tfoo.parallelize(size)(fit)(*problem(25)) for size in (1, 2))
+    torch.testing.assert_close(on_two, alone, rtol=0, atol=1e-9)
+
+
 def test_a_step_is_no_batch():
     step = next(iter(loader := tfoo.make_loader(range(4), 4, micro_batch_size=3)))
     for use in (list, lambda step: step[0], lambda step: step.micro_batches(None)):

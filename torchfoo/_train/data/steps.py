@@ -75,6 +75,8 @@ class Step:
         passes = len(weights.own)
         # FSDP2 is left to average after each pass, since waiting would take a whole gradient.
         wrappers = [each for each in modules if isinstance(each, DistributedDataParallel)]
+        # So is a static graph, whose first backward pass fails an assertion under `no_sync`.
+        wrappers = [each for each in wrappers if not each.static_graph]
         at_start = None
         if passes > 1:
             at_start = Buffers(modules)
