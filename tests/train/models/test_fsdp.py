@@ -380,6 +380,8 @@ def test_what_sharding_would_lose_is_refused():
         tfoo.make_fsdp(other)
     with pytest.raises(ValueError, match="bias has a hook"):
         tfoo.make_fsdp(hooked)
+    with pytest.raises(ValueError, match="0 has a max_norm"):
+        tfoo.make_fsdp(nn.Sequential(nn.Embedding(2, 2, max_norm=1)))
 
 
 @tfoo.parallelize(2)

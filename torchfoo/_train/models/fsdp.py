@@ -43,6 +43,7 @@ def make_fsdp(module: M, blocks: Block | Iterable[Block] | None = None, **fsdp_o
         return module
     _check_options(fsdp_options)
     _check_parameters(module, fsdp_options.get("ignored_params") or set())
+    _check_embeddings(module)
     if is_distributed():
         _shard(module, blocks, fsdp_options)
     else:
@@ -79,6 +80,16 @@ def _check_parameters(module: nn.Module, ignored: set[nn.Parameter]) -> None:
             raise ValueError(
                 f"{name} is tied to a weight of a module that is sharded already. Put both modules "
                 "in one, and pass that to make_fsdp"
+            )
+
+
+def _check_embeddings(module: nn.Module) -> None:
+    for name, part in module.named_modules():
+        if isinstance(part, nn.Embedding | nn.EmbeddingBag) and part.max_norm is not None:
+            raise ValueError(
+                f"{name or 'the module'} has a max_norm, so it changes its weight in the forward "
+                "pass. FSDP2 would lose that with the gathered copy. Leave max_norm out, and "
+                "limit the norms after optimizer.step()"
             )
 
 
