@@ -139,8 +139,10 @@ def _reduce_array(array: Any, packing: Packing) -> Any:
 
 def _reduce_array_subclass(array: Any, packing: Packing) -> Any:
     """numpy drops its attributes, and makes those of a masked array anew."""
-    kind = type(array)
-    has_numpys_way = _pickles_like(kind, numpy.ndarray) or _pickles_like(kind, numpy.ma.MaskedArray)
+    bases: list[type] = [numpy.ndarray]
+    if "numpy.ma" in sys.modules:  # numpy imports it at first use, which is slow
+        bases.append(numpy.ma.MaskedArray)
+    has_numpys_way = any(_pickles_like(type(array), base) for base in bases)
     if not (has_numpys_way and getattr(array, "__dict__", None)):
         return NotImplemented
     make, args, data = cast(tuple[Any, ...], numpy.ndarray.__reduce__(array))
