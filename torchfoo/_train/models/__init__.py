@@ -1,13 +1,14 @@
 """Making one model of the ranks' modules.
 
-    ddp          `make_ddp` and `no_sync`
-    mistakes     notices when DDP's ranks train alike, or drift apart
-    fsdp         `make_fsdp`
-    blocks       which parts of a model it shards
-    precision    its mixed precision, in a world of one
-    unfilled     tensors on the meta device
-    sharded      between whole tensors and DTensors
-    optimizers   keeps an optimizer with its parameters
+    ddp            `make_ddp` and `no_sync`
+    mistakes       notices when DDP's ranks train alike, or drift apart
+    fsdp           `make_fsdp`
+    blocks         which parts of a model it shards
+    precision      its mixed precision, in a world of one
+    unfilled       tensors on the meta device
+    sharded        between whole tensors and DTensors
+    optimizers     keeps an optimizer with its parameters
+    whole_weights  refuses the optimizers that can't step a shard
 
 Runs in: any rank, whoever started it.
 May import: _system, and the basics.
