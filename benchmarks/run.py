@@ -20,7 +20,7 @@ ROUNDS, RANKS = int(sys.argv[1]) if sys.argv[1:] else 3, (2, 8)
 WARM, C10D, STATIC = "torchfoo, warm", "elastic_launch, c10d", "elastic_launch, static"
 STAYS_WARM = (WARM, C10D, STATIC, "accelerate")
 SCRIPTS = ("packing.py", "state.py", "collectives.py", "loader.py", "sameness.py")
-SCRIPTS += ("checkpoints.py",)
+SCRIPTS += ("checkpoints.py", "averaging.py")
 
 
 def measure(script, *arguments, prefix=(sys.executable,)):

@@ -83,6 +83,31 @@ def start_method(request, monkeypatch):
     return request.param
 
 
+@pytest.fixture(scope="module")
+def open_ranks():
+    opened = {}
+    yield opened
+    for ranks in opened.values():
+        ranks.close()
+    support.shared_processes.clear()
+
+
+@pytest.fixture
+def shared_ranks(open_ranks):
+    """Gives a `Ranks` of some size, which the tests of a module share to save its start."""
+
+    def get(world_size):
+        key = world_size, os.environ.get("CUDA_VISIBLE_DEVICES")
+        if key not in open_ranks or open_ranks[key].closed:
+            before = set(support.leftovers())
+            open_ranks[key] = torchfoo.Ranks(world_size)
+            open_ranks[key].run(int)
+            support.shared_processes.update(each.pid for each in set(support.leftovers()) - before)
+        return open_ranks[key]
+
+    return get
+
+
 @pytest.fixture
 def two_gpus():
     """The options for two ranks over nccl. They share the GPU if there is only one."""

@@ -9,6 +9,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 PRELUDE = "import os, signal, sys, time, torch, torchfoo as tfoo\n"
+shared_processes = set()  # the ids of those that the `shared_ranks` fixture has started
 
 
 def write(source, name="script.py", prelude=PRELUDE):
@@ -112,8 +113,9 @@ def adopt_orphans():
 
 
 def leftovers():
-    """This process's living descendants, but for the warm agents."""
+    """Return this process's living descendants, but for the warm agents and the shared ranks."""
     import psutil
 
     children = psutil.Process().children(recursive=True)
-    return [c for c in children if is_alive(c.pid) and c.pid not in warm_agents()]
+    allowed = {*warm_agents(), *shared_processes}
+    return [c for c in children if is_alive(c.pid) and c.pid not in allowed]

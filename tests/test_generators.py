@@ -323,7 +323,7 @@ def test_if_every_rank_catches_ctrl_c_the_call_returns():
                 os.kill(CALLER, signal.SIGINT)
                 time.sleep(HOUR)
             model(ones()).backward()
-            model.module.weight.grad.item()
+            model.weight.grad.item()
         except KeyboardInterrupt:
             return "stopped early"
 

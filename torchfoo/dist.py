@@ -8,7 +8,6 @@ from torchfoo._train.collectives.basic import (
     all_reduce,
     barrier,
     broadcast,
-    rank_zero_first,
 )
 from torchfoo._train.collectives.shares import all_concat, shard
 from torchfoo._train.data.loader import make_loader
@@ -21,8 +20,8 @@ from torchfoo._train.place import (
     get_rank,
     get_restart_count,
     get_world_size,
-    rank_zero_only,
 )
+from torchfoo._train.rank_zero import rank_zero_first, rank_zero_only
 
 __all__ = [
     "all_concat",

@@ -69,10 +69,7 @@ def test_a_world_of_one_gets_its_own_process():
 def train(path, crash_at=None):
     torch.manual_seed(0)
     layers = torch.nn.Linear(8, 64), torch.nn.Dropout(), torch.nn.Linear(64, 1)
-    # Otherwise DDP lays its buckets out anew after the first step, which changes the order in
-    # which three or more ranks' gradients are added.
-    fixed_buckets = tfoo.get_world_size() > 2
-    model = tfoo.make_ddp(torch.nn.Sequential(*layers), find_unused_parameters=fixed_buckets)
+    model = tfoo.make_ddp(torch.nn.Sequential(*layers))
     optimizer = torch.optim.AdamW(model.parameters())
     schedule = torch.optim.lr_scheduler.StepLR(optimizer, 2)
     state = {"model": model, "optimizer": optimizer, "schedule": schedule}

@@ -45,7 +45,7 @@ def train():
         optimizer.zero_grad()
         model(batch[tfoo.get_rank()]).square().mean().backward()
         optimizer.step()
-    return model.module.weight.tolist(), tfoo.all_gather(socket.gethostname())
+    return model.weight.tolist(), tfoo.all_gather(socket.gethostname())
 
 
 def local_weights():

@@ -18,6 +18,9 @@ class NestedWorld(LocalWorld):
     def __init__(self) -> None:
         super().__init__({})
 
+    def run_call(self, call: Call, mode: CallMode) -> StepResult:
+        return self._step(invocation.Invocation(call, mode, is_nested=True), Action.SEND, None)
+
     def _step(self, running: invocation.Invocation, action: Action, value: Any) -> StepResult:
         result = super()._step(running, action, value)
         if isinstance(result, Failure) or not running.mode.gather or action is Action.CLOSE:

@@ -263,6 +263,7 @@ def _find_hang(current: list[Progress], everyone: dict[int, Progress]) -> stuck.
     finished = {each.rank: each for each in current if each.finished or each.awaits_gpu}
     waiters = [each for each in current if not each.finished]
     found = stuck.find_abandoned(waiters, finished) or stuck.find_mismatch(current)
+    found = found or stuck.find_missed_backward(waiters)
     for waiter in waiters:
         found = found or stuck.find_late(waiter.rank, _overdue(waiter), everyone, finished)
     return found

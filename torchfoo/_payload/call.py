@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from torchfoo._protocol.messages import CallMode
+from torchfoo._train import training_state
 
 _running: list[object] = []  # one entry for each call, the outermost first
 
@@ -35,10 +36,6 @@ def is_running() -> bool:
     return bool(_running)
 
 
-def is_nested() -> bool:
-    return len(_running) > 1
-
-
 def enter(call: object) -> None:
     _running.append(call)
 
@@ -53,7 +50,8 @@ def outside_calls() -> Iterator[None]:
     running = list(_running)
     _running.clear()
     try:
-        yield
+        with training_state.current().outside_calls():
+            yield
     finally:
         _running[:0] = running
 

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Generic, NoReturn, TypeVar
 
 from torchfoo._payload.call import is_running
+from torchfoo._train import training_state
 
 R = TypeVar("R", covariant=True)
 
@@ -76,4 +77,5 @@ def own_object(argument: Any) -> Any:
         return argument
     if argument._number not in _kept:
         raise RuntimeError("this Kept was dropped, or belongs to other ranks; pass its .get()")
+    training_state.current().keep_models()
     return _kept[argument._number]

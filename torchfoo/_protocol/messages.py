@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from torchfoo._protocol.progress import Progress
 from torchfoo._system.files import File
 
-VERSION = "0.4.0"
+VERSION = "0.5.0"
 
 MOST_BYTES = 64 << 20  # of a map's items or results that wait, for each rank
 

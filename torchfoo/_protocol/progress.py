@@ -8,6 +8,7 @@ from typing import NamedTuple
 MADE = "made"  # the counter that is 1 in every rank that has made a group
 SPLITS = "groups begun"  # the default group's count of `new_group` calls, where all ranks take part
 ON_GPU = "gpu"  # the tag of every send and receive under nccl
+AVERAGING_TAG = 61  # the tag of the messages in which ranks agree on the gradients to average
 
 
 def message_counter(way: str, peer: int | str, tag: int | str) -> str:
@@ -26,6 +27,11 @@ class Wait(NamedTuple):
     seconds: float = 0.0
     pooled: bool = False  # a receive from any source: the peers must reach `count` together
     awaited: bool = True  # False: it was left running, and holds nothing up yet
+
+    @property
+    def is_for_averaging(self) -> bool:
+        """Whether it is in a backward pass or an optimizer step of a model from `make_ddp`."""
+        return self.counter.endswith(f" {AVERAGING_TAG}") and self.group != "0"
 
     @property
     def is_on_gpu(self) -> bool:
@@ -60,6 +66,7 @@ class Progress:
     is_stuck_on_gpu: bool = False  # it is `blocked`, and an nccl collective seems unfinished
     collectives: tuple[Collective, ...] = ()  # recent ones; nccl's only if it has been asked
     line: str = ""  # the user's, where it is blocked in those
+    is_in_operation: bool = False  # it is `blocked`, with its main thread in a distributed call
 
     def counts_alone(self) -> "Progress":
         return Progress(self.rank, self.counts, taken_at=self.taken_at)

@@ -4,6 +4,7 @@ So a traceback or a debugger that reaches this file has left the user's code.
 """
 
 from collections.abc import Generator, Iterator
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -12,10 +13,10 @@ from torchfoo._payload import call as running_calls
 from torchfoo._payload import kept
 from torchfoo._payload.call import Call
 from torchfoo._protocol.messages import Action, CallMode
-from torchfoo._train import pieces, seeds
+from torchfoo._train import seeds, training_state
 from torchfoo._train.checkpoints import background
 from torchfoo._train.collectives import transfer
-from torchfoo._train.models import mistakes, precision
+from torchfoo._train.models import precision
 from torchfoo._train.models.optimizers import follow_parameters
 
 _paused: dict[int, "Invocation"] = {}  # by the call's number
@@ -40,9 +41,13 @@ _NOTES = {
 
 
 class Invocation:
-    """One call. `step` runs it to its end, or to its next `yield`."""
+    """One call. `step` runs it to its end, or to its next `yield`.
 
-    def __init__(self, call: Call, mode: CallMode) -> None:
+    A call that `is_nested` in a live group is a plain call, so its models outlast it.
+    """
+
+    def __init__(self, call: Call, mode: CallMode, is_nested: bool = False) -> None:
+        self._scope = None if is_nested else training_state.CallScope(mode.gather, mode.keep)
         self.mode = mode
         self.call = call
         self._generator: Generator[Any, Any, Any] | None = None
@@ -53,8 +58,10 @@ class Invocation:
         if not running_calls.is_running():
             transfer.forget_gathered()  # by a step that failed
         running_calls.enter(self)
+        training = training_state.current()
+        yielded = False
         try:
-            with self._casts:
+            with self._casts, training.running(self._scope) if self._scope else nullcontext():
                 yielded, result = self._advance(action, value)
             if not yielded:
                 background.finish()  # saves with wait=False
@@ -66,6 +73,8 @@ class Invocation:
             raise
         finally:
             running_calls.leave(self)
+            if self._scope and not yielded:
+                training.end(self._scope)
         if yielded:
             _paused[self.mode.number] = self
             return True, result
@@ -92,8 +101,6 @@ class Invocation:
             return False, stop.value
 
     def _call(self) -> Any:
-        if not running_calls.is_nested():  # only one rank may make a nested call
-            mistakes.start_call()
         func, args, kwargs = self.call
         # A `Kept` becomes this rank's own object.
         args = tuple(map(kept.own_object, args))
@@ -136,7 +143,7 @@ def _nothing() -> Iterator[None]:
 
 def draw_seed_for_map() -> int | None:
     """Seeded ranks have equal generators, and would give a map's items the same numbers."""
-    if seeds.is_chosen(pieces.programs_torch_seed()):
+    if seeds.is_chosen(training_state.current().iterations.programs_torch_seed()):
         return seeds.draw()
     return None
 

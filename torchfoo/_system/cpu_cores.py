@@ -1,8 +1,8 @@
 """Sharing a host's cores between its ranks."""
 
 import os
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import torch
@@ -35,3 +35,20 @@ def per_rank(cores: int, ranks: int, env: Mapping[str, str], own_host: bool) -> 
     if own_host:
         return min(share, current)
     return share
+
+
+@contextmanager
+def starting_batch_threads() -> Iterator[None]:
+    """Have the threads that start in this block wait for a free core when they wake, on Linux.
+
+    gloo's network thread spins while another thread holds a connection's lock. If it has taken that
+    thread's core, it spins for milliseconds. See `Pair::handleEvents` in
+    https://github.com/pytorch/gloo/blob/3bc68391fe4d/gloo/transport/tcp/pair.cc
+    """
+    is_usual = hasattr(os, "SCHED_BATCH") and os.sched_getscheduler(0) == os.SCHED_OTHER
+    with ExitStack() as undo:
+        with suppress(OSError):  # a sandbox may forbid it
+            if is_usual:  # a new thread takes the policy of the one that starts it
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+                undo.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
+        yield

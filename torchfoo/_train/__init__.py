@@ -2,6 +2,7 @@
 
     collectives/   values between ranks
     data/          `make_loader`
+    averaging/     the averaging of gradients that `make_ddp` starts
     models/        `make_ddp` and `make_fsdp`
     checkpoints/   saving and loading
 
@@ -9,7 +10,9 @@ Those share the files beside this one:
 
     place          which rank this is, and its device
     seeds          the global random generators
-    pieces         the piece of a batch that is out, with its weight and its random numbers
+    training_state owns the hooks and the state of a call
+    iterations     the loaders' current batches, with their weights and their random numbers
+    rank_zero      `rank_zero_only` and `rank_zero_first`
     per_rank       what is a rank's own, though it sits in the caller's objects
     containers     values inside dicts, lists and tuples
     storages       pickles an object without its tensors' memory

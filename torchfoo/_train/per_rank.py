@@ -1,25 +1,23 @@
-"""What is a rank's own, though it sits in the caller's objects: a share, the device, DDP's wrapper.
+"""What is a rank's own, though it sits in the caller's objects: a share, the device, the averaging.
 
 A call's state comes back from rank 0, and goes to every rank with the next call. These three would
 then be rank 0's in all of them.
 """
 
 import weakref
-from collections.abc import Iterator, Sized
+from collections.abc import Container, Iterator, Sized
 from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
-from torch.nn.modules.module import register_module_module_registration_hook
-from torch.nn.parallel import DistributedDataParallel
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from torchfoo._system.private import cpython
+from torchfoo._system.private import cpython, pytorch
 
 # In the caller, this very object stands for `current_device()`.
 DEVICE = torch.device("cpu")
 
-_unwrapped = weakref.WeakValueDictionary[int, torch.nn.Module]()  # in the caller, by id
+# The modules whose gradients an earlier call has averaged, by id. A later call has to ask again.
+once_averaged = weakref.WeakValueDictionary[int, torch.nn.Module]()
 _recording: list["Shares"] = []
 
 
@@ -67,52 +65,22 @@ def note_share(whole: Sized, share: Sized) -> None:
         shares.add(whole, share)
 
 
-def note_unwrapped(module: torch.nn.Module) -> torch.nn.Module:
-    """In the caller: this module has come back in the place of its wrapper."""
-    _unwrapped[id(module)] = module
+def note_averaged(module: torch.nn.Module) -> torch.nn.Module:
+    """Note that a call has averaged this module's gradients, here or in a rank, and return it."""
+    once_averaged[id(module)] = module
     return module
 
 
-def was_unwrapped(module: torch.nn.Module) -> bool:
-    return id(module) in _unwrapped
+def is_trained_apart(
+    module: torch.nn.Module, parameters: list[Any], taken_over: Container[int]
+) -> bool:
+    """Return whether a step of these parameters trains the module, with no DDP or FSDP in charge.
 
-
-class WrapperCheck:
-    """In a rank: makes it an error to train these modules, until DDP has wrapped them again."""
-
-    def __init__(self, modules: list[torch.nn.Module]) -> None:
-        self._modules = weakref.WeakValueDictionary({id(each): each for each in modules})
-
-    @contextmanager
-    def checking(self) -> Iterator[None]:
-        if not self._modules:
-            yield
-            return
-        with (
-            register_module_module_registration_hook(self._on_submodule),
-            register_optimizer_step_pre_hook(self._before_step),
-        ):
-            yield
-
-    def _on_submodule(self, parent: torch.nn.Module, name: str, child: Any) -> None:
-        if isinstance(parent, DistributedDataParallel):
-            wrapped = set(map(id, child.parameters()))
-            for key, module in list(self._modules.items()):
-                if not wrapped.isdisjoint(map(id, module.parameters())):
-                    del self._modules[key]
-
-    def _before_step(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
-        modules = list(self._modules.values())
-        if not modules:
-            return
-        groups = optimizer.param_groups
-        trained = {id(p) for group in groups for p in group["params"] if p.grad is not None}
-        for module in modules:
-            # FSDP2 replaces the parameters with those of another class, and averages by itself.
-            plain = [p for p in module.parameters() if type(p) is torch.nn.Parameter]
-            if not trained.isdisjoint(map(id, plain)):
-                raise RuntimeError(
-                    f"this {type(module).__name__} was stored in DDP's wrapper by an earlier call, "
-                    "and has come back without it, so each rank would train a copy of its own. A "
-                    "wrapper lasts for one call: call make_ddp in every call that trains."
-                )
+    `taken_over` has the ids of the modules that torch's DDP has wrapped.
+    """
+    trained = {id(each) for each in parameters if each.grad is not None}
+    return any(
+        not trained.isdisjoint(map(id, part.parameters(recurse=False)))
+        for part in module.modules()
+        if id(part) not in taken_over and not pytorch.is_fsdp_managed(part)
+    )

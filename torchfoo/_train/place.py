@@ -1,9 +1,6 @@
 """Which rank is this? All of these work with no group, as a world of one."""
 
-import functools
 import os
-from collections.abc import Callable
-from typing import ParamSpec, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -11,9 +8,6 @@ import torch.distributed as dist
 from torchfoo import _checks
 from torchfoo._system import devices, identity
 from torchfoo._system.process_group import group_info, is_distributed
-
-P = ParamSpec("P")
-R = TypeVar("R")
 
 
 def _identity() -> identity.LauncherRank:
@@ -67,17 +61,3 @@ def current_device() -> torch.device:
     if not gpus or 1 < gpus < get_local_world_size():
         return devices.CPU
     return devices.gpu(devices.selected_index() or get_local_rank() % gpus)
-
-
-def rank_zero_only(func: Callable[P, R]) -> Callable[P, R | None]:
-    """Run `func` on rank 0, and return `None` elsewhere. The others don't wait for it."""
-    if not callable(func):
-        raise TypeError(f"rank_zero_only takes a function, not {func!r}")
-
-    @functools.wraps(func)
-    def on_rank_zero(*args: P.args, **kwargs: P.kwargs) -> R | None:
-        if get_rank() == 0:
-            return func(*args, **kwargs)
-        return None
-
-    return on_rank_zero

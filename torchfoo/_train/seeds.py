@@ -66,8 +66,8 @@ def restore(state: State) -> None:
     random.setstate(state.python)
 
 
-class Loan:
-    """Takes the generators from the program, which later goes on as if nothing had been drawn."""
+class SavedState:
+    """The program's random state, from which it later goes on as if nothing had been drawn."""
 
     def __init__(self) -> None:
         self.state = capture()
@@ -76,7 +76,8 @@ class Loan:
         self.bit_generator: Any = mtrand.get_bit_generator()
         mtrand.set_bit_generator(_scratch)
 
-    def give_back(self) -> None:
+    def restore(self) -> None:
+        """Put the global generators back as they were."""
         mtrand.set_bit_generator(self.bit_generator)
         restore(self.state)
 
@@ -84,12 +85,12 @@ class Loan:
 @contextmanager
 def seeded(seed: int) -> Iterator[None]:
     """Give each generator this seed, for this block alone."""
-    loan = Loan()
+    saved = SavedState()
     try:
         _seed(seed, seed, seed, with_gpu=True)
         yield
     finally:
-        loan.give_back()
+        saved.restore()
 
 
 def seed_from(key: object, python_key: object = None, with_gpu: bool = False) -> None:

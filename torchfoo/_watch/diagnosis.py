@@ -24,6 +24,7 @@ from torchfoo._watch.stuck import (
     find_abandoned,
     find_late,
     find_mismatch,
+    find_missed_backward,
     find_uneven_yield,
     is_knock_on_text,
     needs,
@@ -215,7 +216,7 @@ def _hang(reports: Reports, now: float, setup: RankSetup) -> Stuck | Quit | None
     finished = {rank: p for rank, p in reports.progress.items() if p.finished and rank in ended}
     finished |= {rank: p for rank, p in reports.progress.items() if p.awaits_gpu}
     found = find_mismatch(reports.progress.values()) or find_abandoned(waiters, finished)
-    found = found or _overdue(reports, waiters, now, setup)
+    found = found or find_missed_backward(waiters) or _overdue(reports, waiters, now, setup)
     outcome = ended.get(found.rank) if found else None
     if isinstance(outcome, Quit):
         return outcome

@@ -23,6 +23,10 @@ from torchfoo._protocol.progress import (
 )
 
 _LONG_WAIT = 20.0  # seconds
+_USE_NO_SYNC = (
+    "After make_ddp, backward passes and optimizer steps are collectives too. So don't skip one, "
+    "and wrap any that only some ranks make in tfoo.no_sync(model)."
+)
 
 # What a rank raises because of another rank.
 _KNOCK_ON = re.compile(
@@ -44,6 +48,7 @@ class Fault(enum.Enum):
     LATE_ON_GPU = enum.auto()  # it is late, and waits for its own GPU
     CYCLE = enum.auto()  # it waits for one of them
     MISMATCH = enum.auto()  # it is in another collective than theirs
+    NOT_AVERAGING = enum.auto()  # it is in a collective, and they are averaging gradients
     YIELDED_MORE = enum.auto()
     YIELDED_LESS = enum.auto()
 
@@ -112,6 +117,25 @@ def find_mismatch(ranks: Collection[Progress]) -> Stuck | None:
                 r: f"{found[r].text}, {blocked.get(r, 'and has ended its step')}" for r in found
             }
             return Stuck(odd, others, Fault.MISMATCH, describe_mismatch(doing))
+    return None
+
+
+def find_missed_backward(current: Collection[Progress]) -> Stuck | None:
+    """Find a rank that waits for others in a collective, while they wait for it to average.
+
+    That is proof of a hang too. The two waits are in different groups, so `find_mismatch` can't
+    compare them.
+    """
+    blocked = {each.rank: each for each in current if each.blocked}
+    for waiter in blocked.values():
+        averaging = [wait for wait in waiter.waits if wait.is_for_averaging]
+        for rank in (rank for wait in averaging for rank in missing(wait, blocked)):
+            other = blocked[rank]
+            for wait in other.waits:
+                # Only the main thread's wait holds the rank up. Another's may be for a save.
+                holds_up = wait.awaited and (other.is_in_operation or wait.is_on_gpu)
+                if holds_up and not wait.is_for_averaging and waiter.rank in missing(wait, blocked):
+                    return Stuck(rank, [waiter.rank], Fault.NOT_AVERAGING, other.line)
     return None
 
 
@@ -288,7 +312,13 @@ def explain(stuck: Stuck, yielded: bool = False) -> str:
         return (
             f"has {'yielded' if yielded else 'returned'}, and left {waiters} waiting for it. Every "
             "rank must make the same collective calls; look for one inside rank_zero_only or an "
-            "`if` on the rank, or for ranks with different numbers of batches."
+            f"`if` on the rank, or for ranks with different numbers of batches. {_USE_NO_SYNC}"
+        )
+    if stuck.why is Fault.NOT_AVERAGING:
+        return (
+            f"is in a collective at {stuck.details}, and has left {waiters} waiting in a backward "
+            "pass or an optimizer step. Look for ranks with different numbers of batches, or an "
+            f"`if` on the rank. {_USE_NO_SYNC}"
         )
     if stuck.why is Fault.LATE:
         return f"has kept {waiters} waiting past the timeout."

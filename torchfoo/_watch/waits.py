@@ -34,11 +34,8 @@ from torchfoo._watch.mismatch import describe, main_threads_line
 TICK = 0.25
 _HIDDEN_AFTER = 5  # seconds, which few steps of a healthy pipeline take
 _NEWEST_SHOWN = (2, 16)  # the tests have shown the watch to see gloo's waits up to this torch
-_POSTING_MODULES = (
-    "torch.distributed.distributed_c10d",
-    "torch.autograd.graph",
-    operations.__name__,
-)
+_OPERATION_MODULES = ("torch.distributed.distributed_c10d", operations.__name__)
+_POSTING_MODULES = (*_OPERATION_MODULES, "torch.autograd.graph")
 Counts = dict[str, dict[str, int]]
 
 # While `await_gpu` runs: how the step has ended, and whether it waits for every stream.
@@ -162,7 +159,11 @@ class Watch:
         else:
             line = main_threads_line()
         return dataclasses.replace(
-            found, is_stuck_on_gpu=is_stuck_on_gpu, collectives=collectives, line=line
+            found,
+            is_stuck_on_gpu=is_stuck_on_gpu,
+            collectives=collectives,
+            line=line,
+            is_in_operation=_is_main_thread_in(_OPERATION_MODULES),
         )
 
     def _entries(self, backend: str, state: object) -> list[pytorch.Entry]:
@@ -191,8 +192,7 @@ class Watch:
                 yield Wait(peers, name, "gloo", count, entry.timeout, seconds, awaited=awaited)
 
     def _seems_stuck_in_nccl(self, still: float) -> bool:
-        position = cpython.position_of(threading.main_thread())
-        may_be_connecting = position is not None and position.module in _POSTING_MODULES
+        may_be_connecting = _is_main_thread_in(_POSTING_MODULES)
         ages = [self._age(status) for status in pytorch.unfinished_statuses("nccl")]
         # Sends and receives write their own numbers into the same status. If the last one's number
         # is also that of the collective, the collective looks done.
@@ -228,6 +228,11 @@ class Watch:
         else:
             spinning = 0
         return max([min(spinning, still), *map(self._age, signs)])
+
+
+def _is_main_thread_in(modules: Collection[str]) -> bool:
+    position = cpython.position_of(threading.main_thread())
+    return position is not None and position.module in modules
 
 
 def _making_group() -> list[Wait]:

@@ -228,7 +228,7 @@ def test_an_attribute_that_holds_a_shard_keeps_the_whole(kind, recwarn):
     assert not recwarn.list
 
 
-def test_training_a_module_whose_wrapper_has_stayed_behind_is_an_error():
+def test_training_a_module_whose_averaging_has_ended_is_an_error():
     def fit(self, trains=True):
         if not hasattr(self, "ddp"):
             self.ddp = tfoo.make_ddp(self.model)
@@ -240,7 +240,7 @@ def test_training_a_module_whose_wrapper_has_stayed_behind_is_an_error():
     self = types.SimpleNamespace(model=nn.Linear(1, 1))
     on_two(fit)(self)
     on_two(fit)(self, trains=False)
-    with pytest.raises(RuntimeError, match=r"Linear was stored in DDP's wrapper.*make_ddp"):
+    with pytest.raises(RuntimeError, match=r"Linear was passed to make_ddp in an earlier call"):
         on_two(fit)(self)
     del self.ddp
     on_two(fit)(self)

@@ -140,7 +140,7 @@ def test_a_resume_with_dropout_is_the_same_bit_for_bit():
             if step == crash_at and not tfoo.get_restart_count():
                 tfoo.barrier()
                 os._exit(1)
-        return model.module[1].weight
+        return model[1].weight
 
     data, fit = problem(11)[1], tfoo.parallelize(2, max_restarts=1)(fit)
     assert torch.equal(fit("whole.pt"), fit("broken.pt", crash_at=4))

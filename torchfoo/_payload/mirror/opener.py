@@ -39,6 +39,7 @@ from torchfoo._payload.state.snapshot import changed_steps
 from torchfoo._protocol.messages import Caution, PackedCall, Parcel
 from torchfoo._system import devices
 from torchfoo._system.private import cpython
+from torchfoo._train import per_rank
 
 Slot = tuple[Any, Any, Any]  # an object, a step into it, and a value for that place
 
@@ -50,7 +51,6 @@ class _Arrived(NamedTuple):
     namespaces: list[dict[str, Any]]
     watched: list[Key]
     sent: SentBytes | None
-    unwrapped: list[Any]
 
 
 class Wishes(NamedTuple):
@@ -166,6 +166,8 @@ class CallOpener:
         else:
             self._current = None
         opened = OpenedCall(Call(func, args, dict(kwargs)), self._current, None, tuple(missed))
+        for module in extras[0]:
+            per_rank.note_averaged(module)
         if not wishes.in_place:
             return opened, None
         _drop_what_is_only_assigned(unpacked.notes)
@@ -178,7 +180,7 @@ class CallOpener:
         before = extras if wishes.keeps_globals else None
         table = known.unpickled(unpacked, before=before)
         namespaces = known.namespaces_of(unpacked)
-        return opened, _Arrived(table, namespaces, values.watched, sent, unwrapped=extras[0])
+        return opened, _Arrived(table, namespaces, values.watched, sent)
 
     def _copies_of(self, arrived: _Arrived) -> Copies:
         ranks_own = set()
@@ -191,7 +193,7 @@ class CallOpener:
         compares = arrived.sent is not None
         objects = known.KnownObjects(arrived.table, arrived.namespaces, arrived.sent, compares)
         objects.ranks_own = ranks_own
-        return Copies(objects, self._known, arrived.unwrapped)
+        return Copies(objects, self._known)
 
     def _unpack_values(self, sent: Parcel, device: torch.device) -> parcel.Unpacked:
         unpacked = parcel.unpack(sent, device, refill=True, find=self._twins.find)

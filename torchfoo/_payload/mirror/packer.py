@@ -74,12 +74,12 @@ class CallPacker:
             # Ranks that failed to open the last call may lack its values.
             if not self._is_confirmed:
                 self._delivery.start_afresh()
-            # The parcel's parts are the call; DDP's former modules and the script's rebound
+            # The parcel's parts are the call; the once averaged modules and the script's rebound
             # globals; the user's patches; and the modules' globals that the call reaches.
             pickler, call_part = self._dump_call(call, imports)
             shipment = Shipment(self._delivery, call, pickler, self._new_pickler)
             rebound = self._rebound(pickler)
-            pickler.dump([pickler.packing.unwrapped, rebound])
+            pickler.dump([pickler.packing.once_averaged, rebound])
             patched = self._patches(pickler, namespaces)
             if patched:
                 pickler.dump(patched)

@@ -7,7 +7,7 @@ import numpy.random
 import torch
 
 from torchfoo._system import devices
-from torchfoo._train import pieces, seeds
+from torchfoo._train import seeds, training_state
 
 _SMALL_FOR_CUDA = 1 << 32  # its own seeds are only 53 random bits
 
@@ -54,7 +54,7 @@ def capture(parts: Collection[str] | None = None, held: CudaState | None = None)
         parts = _seeded_parts(cuda_seed)
     if not parts:
         return {}
-    now = pieces.programs_state()
+    now = training_state.current().iterations.programs_state()
     # In plain values, which can be compared, and which an agent can pass on.
     plain = {
         "torch": _to_bytes(now.torch),
@@ -73,10 +73,10 @@ def capture(parts: Collection[str] | None = None, held: CudaState | None = None)
 def _seeded_parts(cuda_seed: int | None) -> list[str]:
     """`random` keeps no sign of having been seeded, so it goes with either of the others."""
     parts = []
-    cpu_seed = pieces.programs_torch_seed()
+    cpu_seed = training_state.current().iterations.programs_torch_seed()
     if seeds.is_chosen(cpu_seed):
         parts += ["torch", "numpy", "python"]
-    elif pieces.is_numpy_seeded():
+    elif training_state.current().iterations.is_numpy_seeded():
         parts += ["numpy", "python"]
     is_chosen_for_cuda = cuda_seed is not None and seeds.is_chosen(cuda_seed, _SMALL_FOR_CUDA)
     if is_chosen_for_cuda or ("torch" in parts and cuda_seed == cpu_seed):
@@ -101,10 +101,14 @@ def start_from(state: State) -> None:
 def _restore_cpu(state: State) -> None:
     if "numpy" not in state:
         return
-    now = pieces.programs_state()._replace(gpu=None, numpy=state["numpy"], python=state["python"])
+    now = (
+        training_state.current()
+        .iterations.programs_state()
+        ._replace(gpu=None, numpy=state["numpy"], python=state["python"])
+    )
     if "torch" in state:
         now = now._replace(torch=_to_tensor(state["torch"]))
-    pieces.set_programs_state(now)
+    training_state.current().iterations.set_programs_state(now)
 
 
 def _to_bytes(state: torch.Tensor) -> bytes:

@@ -85,7 +85,7 @@ class Packing:
     optimizers: list[Any] = dataclasses.field(default_factory=list)
     arrays: list[Any] = dataclasses.field(default_factory=list)
     wholes: dict[int, Any] = dataclasses.field(default_factory=dict)  # see views.wholes_of
-    unwrapped: list[Any] = dataclasses.field(default_factory=list)  # modules that DDP had wrapped
+    once_averaged: list[Any] = dataclasses.field(default_factory=list)  # modules, by earlier calls
     lent: dict[int, Any] = dataclasses.field(default_factory=dict)  # storages that numpy may view
 
     def sendable(self, extras: dict[str, Any]) -> dict[str, Any]:
@@ -376,8 +376,8 @@ def _reduce_tensor(tensor: torch.Tensor, packing: Packing) -> Any:
 def _reduce_model(model: torch.nn.Module, packing: Packing) -> Any:
     if isinstance(model, DistributedDataParallel):
         return _same, (model.module,)
-    if per_rank.was_unwrapped(model):
-        packing.unwrapped.append(model)
+    if id(model) in per_rank.once_averaged:
+        packing.once_averaged.append(model)
     reduced: Any = NotImplemented
     # A parametrized model has a class of its own, which refuses to be pickled.
     if pytorch.is_parametrized(model):

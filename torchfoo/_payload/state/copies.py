@@ -30,9 +30,7 @@ from torchfoo._train.containers import is_dtensor
 class Copies:
     """`definitions` are those that the caller knows by token."""
 
-    def __init__(
-        self, known: KnownObjects, definitions: Container[Any], unwrapped: list[torch.nn.Module]
-    ) -> None:
+    def __init__(self, known: KnownObjects, definitions: Container[Any]) -> None:
         self._known = known
         self._snapshot = known.snapshot
         self._definitions = definitions
@@ -41,7 +39,6 @@ class Copies:
         self.arguments: set[int] = set()  # the ids of the call's
         self._paths: dict[int, Path] = {}  # by number, where the number alone won't do
         self._shares = per_rank.Shares()
-        self._wrapper_check = per_rank.WrapperCheck(unwrapped)
         singly = self._snapshot.compared_singly()
         self._optimizers = [obj for obj in singly if isinstance(obj, torch.optim.Optimizer)]
         self._came_with_meta = any(_is_meta_parameter(obj) for obj in singly)
@@ -49,7 +46,7 @@ class Copies:
     @contextmanager
     def watching(self) -> Iterator[None]:
         """Around each step of the function."""
-        with self._shares.recording(), self._wrapper_check.checking(), self._allowing_swaps():
+        with self._shares.recording(), self._allowing_swaps():
             yield
 
     @contextmanager
@@ -214,7 +211,8 @@ class Copies:
         pickler.ties_views = False  # these are views of the very arrays that they are for
         pickler.dump([edit[:3] for edit in edits if edit.step is Mark.MEMORY])
         pickler.ties_views = True
-        pickler.dump([edit[:3] for edit in edits if edit.step is not Mark.MEMORY])
+        others = [edit[:3] for edit in edits if edit.step is not Mark.MEMORY]
+        pickler.dump(outgoing.with_averaged_modules(others, pickler))
 
     def _replace_rebuilt(self, edits: list[Edit]) -> tuple[list[Edit], list[str]]:
         """An object like `itertools.count()` can't be updated, so its holders get a new one.

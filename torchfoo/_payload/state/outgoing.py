@@ -104,7 +104,7 @@ class StatePickler(KeyedPickler):
         if kind is torch.device and _is_own_device(obj):
             return _own_device, ()
         if issubclass(kind, DistributedDataParallel):
-            return per_rank.note_unwrapped, (obj.module,)
+            return per_rank.note_averaged, (obj.module,)
         if kind is WholeData:
             return reducers.data_of, (self._whole(obj.tensor),)
         if id(obj) in self.unsharded or reducers.is_sharded(kind):
@@ -135,6 +135,31 @@ class StatePickler(KeyedPickler):
         else:
             kind = torch.Tensor
         return pytorch.new_leaf, (kind, whole, shard.requires_grad)
+
+
+class _AveragedModules:
+    """Unpickles as the averaged modules that the caller has, or that the pickle has brought."""
+
+    def __init__(self, pickler: StatePickler) -> None:
+        self._pickler = pickler
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        keys, packing = self._pickler.keys, self._pickler.packing
+        known = [
+            each for each in per_rank.once_averaged.values() if keys.number_of(each) is not None
+        ]
+        return list, ([*known, *packing.once_averaged],)
+
+
+def with_averaged_modules(edits: list[Any], pickler: StatePickler) -> Any:
+    """Return what unpickles as `edits`, and tells the caller which modules were averaged."""
+    return reducers.Deferred(_note_averaged, edits, _AveragedModules(pickler))
+
+
+def _note_averaged(edits: list[Any], modules: list[torch.nn.Module]) -> list[Any]:
+    for module in modules:
+        per_rank.note_averaged(module)
+    return edits
 
 
 def _is_own_device(device: torch.device) -> bool:

@@ -57,6 +57,8 @@ _DYNAMOS_GLOBALS = (
     *("___", "__builtins_dict__", "__compiled_fn", "__import_", "__resume_at"),
     *("__gen_rand_values", "__warnings_warn_wrapper"),
 )
+_OPTIMIZERS_GLOBALS = vars(sys.modules[torch.optim.Optimizer.__module__])
+_OWN_HOOK = "torchfoo"  # its key in a tensor's table of hooks, where torch's keys are numbers
 # In the unsharded parameter, FSDP2 notes a number that is unique only in its own process.
 FSDP_MARK = "_fsdp_orig_uid"
 
@@ -317,10 +319,89 @@ def hide_from_dynamo(func: Any) -> None:
     func._torchdynamo_disable = True
 
 
-def averages_plainly(ddp: Any) -> bool:
-    """Not if it has a hook for its gradients, or is in `join()`. If in doubt, it doesn't."""
-    joining = getattr(getattr(ddp, "_join_config", None), "enable", True)
-    return not (joining or getattr(ddp, "_comm_hooks", True))
+def is_compiling_full_graph() -> bool:
+    """Return whether dynamo is tracing with `fullgraph=True`, which allows no graph break."""
+    tracer = sys.modules["torch._dynamo.symbolic_convert"].InstructionTranslator.current_tx()
+    return tracer.one_graph
+
+
+# This is `torch.compiler.assume_constant_result`, less its import of dynamo.
+is_compiling_full_graph._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+def is_in_nested_step() -> bool:
+    """Return whether the `optimizer.step()` that runs this hook was called by another's."""
+    frame: FrameType | None = sys._getframe(1)
+    steps = 0
+    while frame:
+        # torch runs the hooks in a wrapper around `step`, which `profile_hook_step` makes.
+        steps += frame.f_code.co_name == "wrapper" and frame.f_globals is _OPTIMIZERS_GLOBALS
+        frame = frame.f_back
+    return steps > 1
+
+
+def backward_id() -> int | None:
+    """Return the id of the backward pass that this thread is working on, if any."""
+    task = torch._C._current_graph_task_id()
+    return None if task < 0 else task
+
+
+def queue_callback(callback: Callable[[], None]) -> None:
+    """Have autograd call `callback` at the end of the current backward pass, as DDP does."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def current_autograd_node() -> Any:
+    """Return the node that this thread is running. A reentrant pass ends inside one."""
+    return torch._C._current_autograd_node()
+
+
+def current_stream_id(tensor: torch.Tensor) -> int | None:
+    """Return the current stream of the tensor's GPU. The public way takes ten times as long."""
+    if not tensor.is_cuda:
+        return None
+    return torch._C._cuda_getCurrentRawStream(tensor.get_device())
+
+
+def flatten(tensors: list[torch.Tensor]) -> torch.Tensor:
+    """Join tensors in one dimension, with a loop in C++. A lone contiguous one isn't copied."""
+    return torch._C._nn.flatten_dense_tensors(tensors)
+
+
+def unflatten_into(tensors: list[torch.Tensor], flat: torch.Tensor) -> None:
+    """Copy the parts of `flat` back into the tensors that `flatten` joined, with loops in C++."""
+    parts = torch._C._nn.unflatten_dense_tensors(flat, tensors)
+    # torch gives an empty tensor's part the shape (0,).
+    if any(not each.numel() for each in tensors):
+        parts = [part.view(each.shape) for part, each in zip(parts, tensors, strict=True)]
+    torch._foreach_copy_(tensors, parts)
+
+
+def shares_memory_unseen(tensor: torch.Tensor) -> bool:
+    """Return whether another tensor has this one's storage, though this one is no view."""
+    users = torch._C._storage_Use_Count(tensor.untyped_storage()._cdata)
+    return users > 2 and tensor._base is None  # the storage's Python object counts as one
+
+
+def is_data_parallel_wrapper(module: torch.nn.Module) -> bool:
+    """Return whether this is a wrapper of torch's DDP or of the first FSDP."""
+    fsdp = getattr(sys.modules.get("torch.distributed.fsdp"), "FullyShardedDataParallel", ())
+    return isinstance(module, (torch.nn.parallel.DistributedDataParallel, fsdp))
+
+
+def is_fsdp_managed(module: torch.nn.Module) -> bool:
+    """Return whether either FSDP shards this module's own parameters."""
+    return "_is_fsdp_managed_module" in module.__dict__
+
+
+def is_fsdp1_shard(parameter: torch.Tensor) -> bool:
+    """Return whether the first FSDP has flattened this parameter, or has made it."""
+    return hasattr(parameter, "_fsdp_flattened") or hasattr(parameter, "_is_flat_param")
+
+
+def has_ddp_settings(module: torch.nn.Module) -> bool:
+    """Return whether a library has told torch's DDP to ignore some of the module's tensors."""
+    return bool(getattr(module, "_ddp_params_and_buffers_to_ignore", None))
 
 
 def abort_group() -> None:
@@ -393,16 +474,35 @@ def version(tensor: torch.Tensor) -> int:
 
 
 def hooks(tensor: torch.Tensor) -> dict[str, Any]:
-    """The attributes that may hold a tensor's hooks. torch's pickling drops them."""
-    return {n: getattr(tensor, n) for n in ("_backward_hooks", "_post_accumulate_grad_hooks")}
+    """Return the user's hooks on a tensor, by their attribute. torch's pickling drops them."""
+    after = tensor._post_accumulate_grad_hooks
+    if after and _OWN_HOOK in after:
+        after = OrderedDict((key, hook) for key, hook in after.items() if key != _OWN_HOOK)
+    return {"_backward_hooks": tensor._backward_hooks, "_post_accumulate_grad_hooks": after}
 
 
-def set_hooks(tensor: torch.Tensor, name: str, table: dict[int, Any]) -> None:
-    """`name` is a key of `hooks`. An existing table is kept, since its handles refer to it."""
+def set_hooks(tensor: torch.Tensor, name: str, table: dict[Any, Any]) -> None:
+    """Replace what `hooks` gives under `name`. The table stays, since its handles refer to it."""
     if getattr(tensor, name) is None:
         setattr(tensor, name, OrderedDict())
-    getattr(tensor, name).clear()
-    getattr(tensor, name).update(table)
+    existing = getattr(tensor, name)
+    for key in existing.keys() - {_OWN_HOOK}:
+        del existing[key]
+    existing.update(table)
+
+
+def set_own_hook(parameter: torch.Tensor, hook: Callable[[torch.Tensor], None] | None) -> None:
+    """Set or remove torchfoo's post-accumulate hook, which `hooks` leaves out.
+
+    Unlike `register_post_accumulate_grad_hook`, this takes a frozen or a lazy parameter.
+    """
+    with without_modes():
+        if hook is None:
+            (parameter._post_accumulate_grad_hooks or {}).pop(_OWN_HOOK, None)
+            return
+        if parameter._post_accumulate_grad_hooks is None:
+            parameter._post_accumulate_grad_hooks = OrderedDict()
+        parameter._post_accumulate_grad_hooks[_OWN_HOOK] = hook
 
 
 @contextmanager
@@ -496,6 +596,11 @@ def is_view(tensor: torch.Tensor) -> bool:
 def own_parameters(module: torch.nn.Module) -> dict[str, Any]:
     """The module's own table. Unlike `setattr`, it takes a tensor that is no `Parameter`."""
     return module._parameters
+
+
+def members_of(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Return the module's own tables of parameters and of children, which is quick."""
+    return module._parameters, module._modules
 
 
 def saved_storage_id(storage: Any, key: str, size: int) -> tuple[Any, ...]:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from torchfoo._system.private import pytorch
-from torchfoo._train import containers, pieces, seeds
+from torchfoo._train import containers, seeds, training_state
 from torchfoo._train.checkpoints import archive, restore, values
 
 Loaders = dict[str, Any]  # by their labels
@@ -44,7 +44,7 @@ def _loaders(per_rank: Mapping[str, Any]) -> Loaders:
 
 def _capture_random(loaders: Loaders) -> dict[str, Any]:
     """Files on disk depend on this form."""
-    state = pieces.programs_state()
+    state = training_state.current().iterations.programs_state()
     generators = {label: each.generator for label, each in loaders.items() if each.generator}
     return {
         "torch": state.torch,
@@ -64,7 +64,7 @@ def _undoing_draws(loaders: Loaders) -> Iterator[None]:
 
 def _restore_random(state: dict[str, Any], loaders: Loaders) -> None:
     saved = seeds.State(state["torch"], state["gpu"], state["numpy"], state["python"])
-    pieces.set_programs_state(saved)
+    training_state.current().iterations.set_programs_state(saved)
     for label, loader in loaders.items():
         if loader.generator and label in state["loaders"]:
             loader.generator.set_state(state["loaders"][label])

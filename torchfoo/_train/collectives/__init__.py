@@ -5,5 +5,5 @@
     transfer   moving bytes and objects for those, a chunk at a time
 
 Runs in: any rank, whoever started it.
-May import: _system, and the basics.
+May import: _protocol, _system, and the basics.
 """

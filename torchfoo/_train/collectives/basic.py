@@ -2,8 +2,6 @@
 
 import numbers
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any, TypeVar, overload
 
 import numpy
@@ -16,7 +14,6 @@ from torchfoo._system.process_group import can_communicate
 from torchfoo._train import containers
 from torchfoo._train.collectives import transfer
 from torchfoo._train.collectives.transfer import carrier, rank_and_size
-from torchfoo._train.place import get_rank
 
 T = TypeVar("T")
 
@@ -205,13 +202,3 @@ def _extreme(own: torch.Tensor, op: str, is_unsigned: bool) -> torch.Tensor:
     own = own ^ flip
     dist.all_reduce(own, backends_op)
     return own ^ flip
-
-
-@contextmanager
-def rank_zero_first() -> Iterator[None]:
-    """Rank 0 runs the block, and then the others do."""
-    if get_rank() != 0:
-        barrier()
-    yield
-    if get_rank() == 0:
-        barrier()

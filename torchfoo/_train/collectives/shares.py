@@ -9,7 +9,7 @@ import torch
 from torch.utils.data import IterableDataset, Subset
 
 from torchfoo._system.devices import CPU
-from torchfoo._train import containers, per_rank, pieces
+from torchfoo._train import containers, per_rank, training_state
 from torchfoo._train.collectives import transfer
 from torchfoo._train.collectives.basic import all_gather, all_reduce
 from torchfoo._train.place import current_device, get_rank, get_world_size
@@ -139,7 +139,7 @@ def _join_tensors(own: Any, model: _Share, shares: list[_Share]) -> torch.Tensor
 class _PassGradientBack(torch.autograd.Function):
     """A share's gradient is the sum of what all ranks' losses give it.
 
-    DDP then divides by the number of ranks, which leaves the gradient of their mean loss.
+    Averaging then divides by the number of ranks, which leaves the gradient of their mean loss.
     """
 
     @staticmethod
@@ -147,11 +147,17 @@ class _PassGradientBack(torch.autograd.Function):
         ctx.rows = rows
         ctx.shape = own.shape
         ctx.device = own.device
+        averager = training_state.current().averager
+        if averager:
+            averager.collectives_in_backward.add(ctx)
         return boxed[0]  # were it an input itself, autograd would forbid changing it in place
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, gradient: torch.Tensor) -> Any:
-        pieces.note_weight_is_needless()
+        training = training_state.current()
+        training.iterations.note_gathered_loss()
+        if training.averager:
+            training.averager.collectives_in_backward.discard(ctx)
         share = all_reduce(gradient, "sum")[ctx.rows]
         return share.reshape(ctx.shape).to(ctx.device, copy=True), None, None

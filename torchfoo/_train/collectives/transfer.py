@@ -48,6 +48,11 @@ def carrier(device: torch.device) -> torch.device:
     return current_device()
 
 
+def count_collectives() -> int:
+    """Return how many collectives this rank has posted to the default group."""
+    return sum(map(pytorch.sequence_number, pytorch.backends(dist.group.WORLD)))
+
+
 def broadcast_bytes(data: Any, src: int, group: Any = None) -> memoryview:
     """Give every rank the bytes of rank `src`. `group` may be a bare gloo group."""
     size = memoryview(bytearray(len(data).to_bytes(8, "big")))

@@ -7,7 +7,6 @@
     orders       the order of a map-style data set's items
     indexed      reading such a data set; `streams` reads a stream, and `workers` runs both
     same_data    the check that ranks have the same data; `same_weights` is that for modules
-    side_group   a group on the CPU, for what ranks tell each other in a step
 
 Runs in: any rank, whoever started it, and its DataLoader workers.
 May import: _system, and the basics.

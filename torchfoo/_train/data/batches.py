@@ -5,7 +5,7 @@ import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from torchfoo._train.data import side_group
+from torchfoo._train.collectives import host
 from torchfoo._train.data.cuts import Cut, Weights, weigh
 
 
@@ -98,14 +98,14 @@ class Batches:
         if self._count and has_own:
             counts = [_checked_count(self._count(piece)) for piece in read.pieces]
         progress = read.progress if is_presplit else None
-        return side_group.gather(_Report(counts, read.size, progress))
+        return host.gather(_Report(counts, read.size, progress))
 
     def _borrow(self, own: list[Any], weights: Weights) -> Any:
         """For the ranks that have no piece to repeat."""
         if not weights.is_a_rank_without:
             return None
         index, owner = weights.first
-        return side_group.broadcast(own[index] if owner == self._cut.rank else None, owner)
+        return host.gather(own[index] if owner == self._cut.rank else None)[owner]
 
 
 def _one(read: Read) -> list[Any] | None:

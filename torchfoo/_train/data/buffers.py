@@ -4,14 +4,12 @@ BatchNorm's running statistics would depend on how many passes a rank makes. So 
 from the step's own, and the step ends with those that its first micro-batch has left.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
-import torch.distributed as dist
 
-from torchfoo._system.private import pytorch
+from torchfoo._train.averaging.buffers import broadcast_into, persistent_buffers
 from torchfoo._train.collectives import transfer
-from torchfoo._train.containers import is_dtensor
 
 
 class _Saved(NamedTuple):
@@ -30,8 +28,7 @@ class Buffers:
                 module, name, tensor, tensor.detach().clone(memory_format=torch.contiguous_format)
             )
             for module in modules
-            for name, tensor in pytorch.persistent_buffers(module)
-            if _is_plain(tensor)
+            for name, tensor in persistent_buffers(module)
         ]
 
     def restore(self) -> None:
@@ -45,21 +42,7 @@ class Buffers:
 
     def take_from(self, src: int) -> None:
         """Give every rank the values of rank `src`, in one collective that no host waits for."""
-        rank, size = transfer.rank_and_size()
-        if size == 1 or not self._saved:
-            return
-        # The widest come first, so that each is aligned in the bytes.
-        values = sorted((each.values for each in self._saved), key=lambda each: -each.itemsize)
-        device = transfer.carrier(values[0].device)
-        parts = [each.reshape(-1).view(torch.uint8).to(device) for each in values]
-        joined = torch.cat(parts)
-        dist.broadcast(joined, src)
-        if rank != src:
-            for each, part in zip(values, joined.split(list(map(len, parts))), strict=True):
-                each.copy_(part.view(each.dtype).view(each.shape))
-
-
-def _is_plain(tensor: Any) -> bool:
-    if tensor is None or torch.nn.parameter.is_lazy(tensor) or is_dtensor(tensor):
-        return False
-    return tensor.layout == torch.strided and not tensor.is_quantized
+        _, size = transfer.rank_and_size()
+        values = [each.values for each in self._saved if each.values.numel()]
+        if size > 1 and values:
+            broadcast_into(values, src)

@@ -4,7 +4,8 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from torchfoo._train import seeds
-from torchfoo._train.data import same_data, side_group
+from torchfoo._train.collectives import host
+from torchfoo._train.data import same_data
 from torchfoo._train.data.batches import Read, Source
 from torchfoo._train.data.cuts import Cut
 from torchfoo._train.data.orders import Epoch
@@ -112,7 +113,7 @@ class IndexedSource(Source):
         return Read(pieces, stop - start, start)
 
     def _check_data(self, keys: list[Any], own: list[same_data.Summary]) -> None:
-        by_rank = side_group.gather(own)
+        by_rank = host.gather(own)
         differing = [
             (key, own[index])
             for index, key in enumerate(keys)
@@ -124,7 +125,7 @@ class IndexedSource(Source):
         assert self._spare_worker
         ((_, note),) = self._spare_worker().read([_Steadiness(differing)], seed=0)
         for (key, _), steady in zip(
-            differing, zip(*side_group.gather(note.value), strict=True), strict=True
+            differing, zip(*host.gather(note.value), strict=True), strict=True
         ):
             if all(steady):
                 raise ValueError(same_data.DIFFERS.format(f"item {key!r}"))

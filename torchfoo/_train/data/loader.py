@@ -9,7 +9,7 @@ import torch
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 from torchfoo import _checks
-from torchfoo._train import containers, pieces, seeds
+from torchfoo._train import containers, seeds, training_state
 from torchfoo._train.collectives import transfer
 from torchfoo._train.collectives.shares import all_concat
 from torchfoo._train.data import orders, same_data, streams
@@ -21,7 +21,7 @@ from torchfoo._train.data.same_weights import ModulesRun
 from torchfoo._train.data.steps import Step
 from torchfoo._train.data.streams import Progress, StreamReader, StreamSource
 from torchfoo._train.data.workers import Workers
-from torchfoo._train.pieces import Piece
+from torchfoo._train.iterations import Iteration, LocalBatch
 from torchfoo._train.place import get_rank, get_world_size
 
 _AFRESH = 'To start the epoch afresh, load {**state, "position": 0} into the loader'
@@ -159,7 +159,7 @@ class _Local:
 
     def __init__(self) -> None:
         self.workers: Workers | None = None  # if they are persistent
-        self.piece: Piece | None = None  # the last one that was given
+        self.piece: LocalBatch | None = None  # the last one that was given
         self.has_compared_data = False
         self.has_compared_weights = False
         self.modules_run: ModulesRun | None = None
@@ -217,7 +217,7 @@ class Loader(DataLoader[Any]):
         """For the last piece: what it counts for times the world size, over its whole batch."""
         piece = self._local.piece
         if piece:
-            piece.is_weighed = True
+            piece.is_weight_used = True
         return self._weight
 
     def gather(self, value: Any) -> Any:
@@ -285,7 +285,7 @@ class Loader(DataLoader[Any]):
     def note_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
         """So the batch was for training, and no peek."""
         self._before_peek = None
-        pieces.step_listeners.discard(self)
+        training_state.current().step_observers.discard(self)
 
     def __iter__(self) -> Any:
         cut = Cut(get_rank(), get_world_size(), self._settings.micro_batch_size)
@@ -330,7 +330,7 @@ class Loader(DataLoader[Any]):
             indices = []
         else:
             indices = same_data.indices_of(self.dataset)
-        is_seeded = seeds.is_chosen(pieces.programs_torch_seed())
+        is_seeded = seeds.is_chosen(training_state.current().iterations.programs_torch_seed())
         own = self._seed, tuple(self._place), list(facts.values()), indices, is_seeded
         all_seeds, places, all_facts, all_indices, are_seeded = zip(
             *transfer.gather_small(own, "make_loader"), strict=True
@@ -405,7 +405,7 @@ class Loader(DataLoader[Any]):
             state["_before_peek"] = self._place
             self._may_be_a_peek = False
             self._is_peek_left = False
-            pieces.step_listeners.add(self)
+            training_state.current().step_observers.add(self)
         else:
             state["_before_peek"] = None
         state["_place"] = _Place(self._place.epoch, batch.stop, batch.progress)
@@ -427,7 +427,7 @@ class Loader(DataLoader[Any]):
             self._note_end(iteration)
         return self._before_peek is not None
 
-    def _note_piece(self, piece: Piece) -> None:
+    def _note_piece(self, piece: LocalBatch) -> None:
         self._local.piece = piece
         vars(self)["_weight"] = piece.weight
 
@@ -451,7 +451,8 @@ class _Iterator:
         self._batches: Batches | None = batches
         self._source = batches.source
         self._cut = cut
-        self._iteration = pieces.Iteration()
+        self._iteration = Iteration()
+        self._iterations = training_state.current().iterations
         self._given = 0
 
     def __iter__(self) -> "_Iterator":
@@ -466,21 +467,23 @@ class _Iterator:
     def __del__(self) -> None:
         is_a_peek = self._loader.note_left(self._number, self._source)
         self._stop_noting_modules()
-        self._iteration.close(lingers=self._given == 1 and not is_a_peek)
+        self._iterations.close(self._iteration, self._given == 1 and not is_a_peek)
 
     def __next__(self) -> Any:
         if self._batches is None:
             raise StopIteration
-        if self._iteration.piece:
-            self._iteration.piece.check_passing()
+        training_state.current().install_hooks()
+        self._iterations = training_state.current().iterations
+        if self._iteration.batch:
+            self._iterations.end_batch(self._iteration.batch)
         if self._given == 1 and self._local.modules_run:
             self._compare_modules()
-        self._iteration.open()
+        self._iterations.open(self._iteration)
         batch = self._batches.next()
         if batch is None:
             self._batches = None
             self._loader._note_end(self._number)
-            self._iteration.close()
+            self._iterations.close(self._iteration)
             raise StopIteration
         self._given += 1
         self._loader.note_batch(self._number, batch)
@@ -488,11 +491,13 @@ class _Iterator:
             self._local.modules_run = ModulesRun()
         key = *self._key, batch.start
         if self._cut.micro_batch_size is not None:
-            self._iteration.hand_out(Piece(key, None, 1.0, is_micro=False))
+            self._iterations.begin_batch(
+                self._iteration, LocalBatch(key, None, 1.0, is_micro=False)
+            )
             return Step(batch, key, self._cut, self._iteration, self._loader._note_piece)
-        piece = Piece(key, (self._cut.rank,), batch.weights.own[0], is_micro=False)
+        piece = LocalBatch(key, (self._cut.rank,), batch.weights.own[0], is_micro=False)
         self._loader._note_piece(piece)
-        self._iteration.hand_out(piece)
+        self._iterations.begin_batch(self._iteration, piece)
         return batch.pieces[0]
 
     def _compare_modules(self) -> None:

@@ -6,14 +6,11 @@ That is a target network or an EMA that was copied before `make_ddp`, in a run w
 import math
 import weakref
 from collections import defaultdict
-from typing import Any
 
 import torch
-from torch.nn.modules.module import register_module_forward_pre_hook
 
-from torchfoo._system.private import pytorch
-from torchfoo._train import pieces
-from torchfoo._train.data import side_group
+from torchfoo._train import training_state
+from torchfoo._train.collectives import host
 
 _DIFFER = (
     "a {} that all ranks run has other parameters in each, and nothing syncs or trains it. It may "
@@ -29,21 +26,22 @@ class ModulesRun:
     def __init__(self) -> None:
         self._modules = weakref.WeakValueDictionary[int, torch.nn.Module]()
         self._trained: set[int] = set()  # ids of parameters
-        pieces.step_listeners.add(self)
-        self._stop: Any = None
-        # Compiled code would be compiled again once the hook is gone, and torch warns of it.
-        if not pytorch.has_compiled():
-            modules = self._modules
-            hook = register_module_forward_pre_hook(_Noter(modules))
-            self._stop = weakref.finalize(self, hook.remove)
+        self._training = training_state.current()
+        self._training.step_observers.add(self)
+        self._training.forward_observers.append(self._note_module)
+        self._training.update_forward_hook()
+
+    def _note_module(self, module: torch.nn.Module, _: object) -> None:
+        self._modules[id(module)] = module
 
     def note_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
         self._trained.update(id(p) for group in optimizer.param_groups for p in group["params"])
 
     def stop(self) -> None:
-        pieces.step_listeners.discard(self)
-        if self._stop:
-            self._stop()
+        self._training.step_observers.discard(self)
+        if self._note_module in self._training.forward_observers:
+            self._training.forward_observers.remove(self._note_module)
+            self._training.update_forward_hook()
 
     def compare(self) -> None:
         """This is a collective."""
@@ -54,9 +52,7 @@ class ModulesRun:
             if parameters:
                 shapes = tuple(tuple(each.shape) for each in parameters)
                 own[type(module).__name__, shapes].append(torch.cat(list(map(_sample, parameters))))
-        by_rank = side_group.gather(
-            {kind: torch.stack(rows).tolist() for kind, rows in own.items()}
-        )
+        by_rank = host.gather({kind: torch.stack(rows).tolist() for kind, rows in own.items()})
         for kind, rows in by_rank[0].items():
             # Only their classes and shapes say which are the same modules. One rank may run more.
             if any(len(each.get(kind, ())) != len(rows) for each in by_rank):
@@ -72,15 +68,6 @@ class ModulesRun:
         # FSDP frees a parameter's memory between passes.
         has_data = parameter.numel() > 0 and parameter.untyped_storage().nbytes() > 0
         return has_data and parameter.grad is None and id(parameter) not in self._trained
-
-
-class _Noter:
-    def __init__(self, modules: Any) -> None:
-        self._modules = modules
-
-    def __call__(self, module: torch.nn.Module, _: object) -> None:
-        if not torch.compiler.is_compiling():
-            self._modules[id(module)] = module
 
 
 def _sample(parameter: torch.Tensor) -> torch.Tensor:

@@ -7,10 +7,12 @@ from typing import Any, NoReturn
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
+from torchfoo._train import training_state
 from torchfoo._train.data.batches import Batch
 from torchfoo._train.data.buffers import Buffers
 from torchfoo._train.data.cuts import Cut
-from torchfoo._train.pieces import Iteration, Key, Piece
+from torchfoo._train.iterations import Iteration, Key, LocalBatch
+from torchfoo._train.models.ddp import ids_of
 
 _NO_BATCH = (
     "with micro_batch_size, the loader gives steps, and not batches. Take each one's with "
@@ -27,7 +29,7 @@ class Step:
         key: Key,
         cut: Cut,
         iteration: Iteration,
-        note_piece: Callable[[Piece], None],
+        note_piece: Callable[[LocalBatch], None],
     ) -> None:
         self._batch = batch
         self._key = key
@@ -39,7 +41,7 @@ class Step:
     def micro_batches(self, module: torch.nn.Module, *others: torch.nn.Module) -> Iterator[Any]:
         """This rank's micro-batches. Each sets the loader's `loss_weight`.
 
-        DDP averages the gradients of `module` and the `others` only after the last. Each pass
+        The gradients of `module` and the `others` are averaged only after the last. Each pass
         starts from the same buffers, and they end as the step's first micro-batch has left them.
         """
         for each in (module, *others):
@@ -54,18 +56,17 @@ class Step:
         self._rounds += 1
         number = self._rounds
         # The step may have outlived its iteration, as after `next(iter(loader))`.
-        if self._iteration.is_open:
-            iteration = self._iteration
-        else:
-            iteration = Iteration()
-        iteration.open()
+        iterations = training_state.current().iterations
+        iteration = self._iteration if self._iteration in iterations else Iteration()
+        iterations.open(iteration)
         try:
             yield from self._passes(modules, iteration, number)
         finally:
             if iteration is not self._iteration:
-                iteration.close()
-            elif iteration.is_open:
-                iteration.hand_out(Piece((*self._key, number), None, 1.0, is_micro=False))
+                iterations.close(iteration)
+            elif iteration in iterations:
+                outside = LocalBatch((*self._key, number), None, 1.0, is_micro=False)
+                iterations.begin_batch(iteration, outside)
 
     def _passes(
         self, modules: list[torch.nn.Module], iteration: Iteration, number: int
@@ -77,6 +78,8 @@ class Step:
         wrappers = [each for each in modules if isinstance(each, DistributedDataParallel)]
         # So is a static graph, whose first backward pass fails an assertion under `no_sync`.
         wrappers = [each for each in wrappers if not each.static_graph]
+        training = training_state.current()
+        ids = ids_of(modules) if training.averager else set()
         at_start = None
         if passes > 1:
             at_start = Buffers(modules)
@@ -85,14 +88,18 @@ class Step:
         for index, weight in enumerate(weights.own):
             if at_start and index > 0:
                 at_start.restore()
-            piece = Piece(self._key, (index * world_size + rank, number), weight, is_micro=True)
+            piece = LocalBatch(
+                self._key, (index * world_size + rank, number), weight, is_micro=True
+            )
             with ExitStack() as stack:
                 for wrapper in wrappers if index < passes - 1 else ():
                     stack.enter_context(wrapper.no_sync())
+                if training.averager:
+                    stack.enter_context(training.averager.micro_batch(ids, index == passes - 1))
                 self._note_piece(piece)
-                iteration.hand_out(piece)
+                training.iterations.begin_batch(iteration, piece)
                 yield self._batch.pieces[index]
-            piece.check_passing()
+            training.iterations.end_batch(piece)
             if index == first_pass and (passes > 1 or world_size > 1):
                 at_end = Buffers(modules)
         if at_end:

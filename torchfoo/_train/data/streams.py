@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 
 from torchfoo._system.private import libraries
 from torchfoo._train import seeds
-from torchfoo._train.data import same_data, side_group
+from torchfoo._train.collectives import host
+from torchfoo._train.data import same_data
 from torchfoo._train.data.batches import Read, Source
 from torchfoo._train.data.cuts import Cut
 from torchfoo._train.data.workers import Reader, Workers
@@ -147,7 +148,7 @@ class StreamSource(Source):
         pieces, note = self._next_batch()
         if self._checks_data:
             self._checks_data = False
-            if same_data.do_batches_differ(side_group.gather(note.summaries if note else None)):
+            if same_data.do_batches_differ(host.gather(note.summaries if note else None)):
                 raise ValueError(same_data.STREAM_DIFFERS)
         if note is None and not self._plan.presplit:
             return None

@@ -1,7 +1,6 @@
 """Making one model of the ranks' modules.
 
     ddp            `make_ddp` and `no_sync`
-    mistakes       notices when DDP's ranks train alike, or drift apart
     fsdp           `make_fsdp`
     blocks         which parts of a model it shards
     precision      its mixed precision, in a world of one

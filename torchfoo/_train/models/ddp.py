@@ -1,88 +1,148 @@
-"""Wrapping a model in DDP, and pausing its averaging of gradients."""
+"""`make_ddp` and `no_sync`, which start and pause the averaging of a model's gradients."""
 
 import weakref
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import Any, TypeVar, overload
 
 import torch
+from torch import nn
 from torch.autograd.graph import get_gradient_edge
 from torch.nn.parallel import DistributedDataParallel
 
+from torchfoo._system.private import pytorch
 from torchfoo._system.process_group import is_distributed
-from torchfoo._train import pieces
+from torchfoo._train import training_state
+from torchfoo._train.averaging.buffers import is_dense
 from torchfoo._train.collectives import transfer
-from torchfoo._train.models import mistakes
 from torchfoo._train.place import current_device
+
+M = TypeVar("M", bound=nn.Module)
 
 _paused = weakref.WeakSet[Any]()  # FSDP2 modules inside `no_sync`, which may be nested
 
 
-def make_ddp(module: torch.nn.Module, **ddp_options: Any) -> torch.nn.Module:
-    """Move `module` to this rank's device and, in a group, wrap it in DDP with `ddp_options`.
+@overload
+def make_ddp(module: M) -> M: ...
+@overload
+def make_ddp(module: nn.Module, **ddp_options: Any) -> nn.Module: ...
+def make_ddp(module: nn.Module, **ddp_options: Any) -> nn.Module:
+    """Move a model to this rank's device, and average its gradients over all ranks.
 
-    Every rank gets rank 0's weights. It warns if all train on the same batches, or if their
-    weights come to differ.
+    Use it in place of `module.to(device)`. Every rank gets rank 0's weights. From then until the
+    call ends, each parameter's `.grad` is the mean over all ranks when `backward()` returns,
+    however the loss was computed. This is a collective, and so are those backward passes and the
+    steps of the model's optimizer. Forward passes aren't.
+
+    Args:
+        module: The model. Parameters may be frozen, unfrozen, added or replaced later.
+        **ddp_options: Options of torch's `DistributedDataParallel`. With any of these, a group's
+            ranks get that wrapper, and have to follow its rules.
+
+    Returns:
+        `module` itself, unless `ddp_options` ask for torch's wrapper.
+
+    Raises:
+        TypeError: If `module` is no `torch.nn.Module`.
+        ValueError: If the ranks' modules differ in the shapes or dtypes of their tensors.
+
+    Example:
+        >>> @tfoo.parallelize(2)
+        ... def gradient():
+        ...     model = tfoo.make_ddp(torch.nn.Linear(1, 1))
+        ...     x = torch.tensor([2.0 * tfoo.get_rank()], device=tfoo.current_device())
+        ...     model(x).backward()
+        ...     return model.weight.grad.item()
+        >>> gradient()  # the mean of 0 and 2
+        1.0
     """
-    if not isinstance(module, torch.nn.Module):
+    if not isinstance(module, nn.Module):
         raise TypeError(f"make_ddp takes a torch.nn.Module, not {module!r}")
-    device = current_device()
-    module.to(device)
-    frozen = not any(parameter.requires_grad for parameter in module.parameters())  # DDP refuses
+    module.to(current_device())
     if not is_distributed() or isinstance(module, DistributedDataParallel):
         return module
-    if frozen:
-        _take_rank_zeros_weights(module)
-        return module
+    is_trained = any(parameter.requires_grad for parameter in module.parameters())
+    if (ddp_options or pytorch.has_ddp_settings(module)) and is_trained:  # torch refuses others
+        return _wrap(module, ddp_options)
+    _take_rank_zeros_weights(module)
+    training_state.current().add_model(module)
+    return module
+
+
+def _wrap(module: nn.Module, options: dict[str, Any]) -> DistributedDataParallel:
+    device = current_device()
     if device.type != "cpu":
-        ddp_options.setdefault("device_ids", [device])
-    wrapper = DistributedDataParallel(module, **ddp_options)
-    mistakes.look_for(wrapper)
-    _report_backward_passes(module)
+        options.setdefault("device_ids", [device])
+    training_state.current().step_aside(module)
+    wrapper = DistributedDataParallel(module, **options)
+    # The loader needs to know of backward passes. These nodes live as long as the wrapper does.
+    # A hook on the output would also see `autograd.grad`, as for an adversarial example.
+    trained = [each for each in module.parameters() if each.requires_grad]
+    for index in {0, len(trained) // 2, len(trained) - 1}:
+        get_gradient_edge(trained[index]).node.register_hook(training_state.note_backward)
     return wrapper
 
 
-def _take_rank_zeros_weights(module: torch.nn.Module) -> None:
-    """As DDP gives them to a module that it wraps."""
+def _take_rank_zeros_weights(module: nn.Module) -> None:
     tensors = [each for each in (*module.parameters(), *module.buffers()) if _is_plain(each)]
     shapes = zlib.crc32(repr([(each.shape, each.dtype) for each in tensors]).encode())
     if len(set(transfer.gather_small(shapes, "make_ddp"))) > 1:
         raise ValueError("make_ddp: the ranks' modules differ in their tensors' shapes or dtypes")
-    for tensor in tensors:
-        values = tensor.detach().contiguous()
-        transfer.broadcast_into([values.reshape(-1).view(torch.uint8)], src=0)
-        if values.data_ptr() != tensor.data_ptr():
-            tensor.detach().copy_(values)
+    # Writing through `.data` keeps a graph valid that has been built before a second `make_ddp`.
+    values = [each.data.contiguous() for each in tensors]
+    transfer.broadcast_into([each.view(-1).view(torch.uint8) for each in values], src=0)
+    for tensor, copy in zip(tensors, values, strict=True):
+        if copy.data_ptr() != tensor.data_ptr():
+            tensor.data.copy_(copy)
 
 
 def _is_plain(tensor: torch.Tensor) -> bool:
-    if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
-        return False
-    return tensor.layout == torch.strided and not tensor.is_quantized and tensor.numel() > 0
+    """Return whether the tensor's bytes are its values, which isn't so for a wrapper subclass."""
+    has_own_dispatch = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+    return is_dense(tensor) and not has_own_dispatch and tensor.numel() > 0
 
 
-def _report_backward_passes(module: torch.nn.Module) -> None:
-    """Through the nodes that accumulate a few gradients, which live as long as DDP holds them.
-
-    A hook on the output would also see `autograd.grad`, as for an adversarial example.
-    """
-    trained = [each for each in module.parameters() if each.requires_grad]
-    for index in {0, len(trained) // 2, len(trained) - 1}:
-        get_gradient_edge(trained[index]).node.register_hook(pieces.note_backward)
+def ids_of(modules: Iterable[nn.Module]) -> set[int]:
+    """Return the ids of these modules and of their own parameters."""
+    ids = set()
+    for module in modules:
+        ids.add(id(module))
+        ids.update(map(id, pytorch.own_parameters(module).values()))
+    return ids
 
 
 @contextmanager
-def no_sync(module: torch.nn.Module, enabled: bool = True) -> Iterator[None]:
-    """If `enabled`, gradients add up in each rank until a backward pass outside this block.
+def no_sync(module: nn.Module, enabled: bool = True) -> Iterator[None]:
+    """Pause the averaging of a model's gradients, for the length of a `with` block.
 
-    `module` is what `make_ddp` or `fully_shard` gave, compiled or not. A plain one is left alone.
-    The forward pass must be inside the block too.
+    Gradients add up in each rank, and the next backward pass outside the block averages their sum.
+    Nothing in the block involves another rank, so it also serves for a backward pass or an
+    optimizer step that only some ranks make.
+
+    Args:
+        module: What `make_ddp` or `make_fsdp` gave, compiled or not. Any other module is left
+            alone. With torch's DDP wrapper or FSDP, the forward pass must be in the block too.
+        enabled: If this is false, the block runs as usual.
+
+    Raises:
+        TypeError: If `module` is no `torch.nn.Module`.
+
+    Example:
+        >>> model = tfoo.make_ddp(torch.nn.Linear(1, 1))
+        >>> for index, x in enumerate(torch.ones(4, 1, device=tfoo.current_device())):
+        ...     with tfoo.no_sync(model, enabled=index < 3):
+        ...         model(x).backward()
+        >>> model.weight.grad.item()
+        4.0
     """
-    if not isinstance(module, torch.nn.Module):
+    if not isinstance(module, nn.Module):
         raise TypeError(f"no_sync takes a torch.nn.Module, not {module!r}")
+    parts: list[Any] = list(module.modules()) if enabled else []
+    averager = training_state.current().averager
     with ExitStack() as undo:
-        parts: Any = module.modules() if enabled else ()
+        if averager and parts:
+            undo.enter_context(averager.no_sync(ids_of(parts)))
         for part in parts:
             if isinstance(part, DistributedDataParallel):
                 undo.enter_context(part.no_sync())

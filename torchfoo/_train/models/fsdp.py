@@ -12,12 +12,12 @@ from torch import nn
 from torchfoo._system import devices
 from torchfoo._system.private import pytorch
 from torchfoo._system.process_group import is_distributed
-from torchfoo._train import pieces
+from torchfoo._train import training_state
 from torchfoo._train.collectives import transfer
 from torchfoo._train.collectives.basic import broadcast
 from torchfoo._train.containers import is_dtensor
 from torchfoo._train.models import blocks as choosing
-from torchfoo._train.models import optimizers, precision, sharded, unfilled, whole_weights
+from torchfoo._train.models import optimizers, precision, sharded, unfilled
 from torchfoo._train.place import current_device
 
 M = TypeVar("M", bound=nn.Module)
@@ -119,6 +119,7 @@ def _shard(root: nn.Module, blocks: Any, options: dict[str, Any]) -> None:
     from torch.distributed.device_mesh import DeviceMesh
     from torch.distributed.fsdp import fully_shard
 
+    training_state.current().step_aside(root)
     precision.apply(root, [], None)
     descriptions = broadcast(_describe(root))
     _require_same_tensors(root, descriptions)
@@ -159,7 +160,7 @@ def _shard(root: nn.Module, blocks: Any, options: dict[str, Any]) -> None:
         for optimizer in holders:
             optimizers.replace_parameters(optimizer, new)
     _report_backward_passes(root)
-    whole_weights.watch_optimizers()
+    training_state.current().install_hooks()  # which refuse the optimizers that need whole weights
 
 
 def _describe(root: nn.Module) -> list[_Description]:
@@ -275,4 +276,4 @@ def _report_backward_passes(root: nn.Module) -> None:
     """So that a loader can tell that its `loss_weight` went unused."""
     trained = [each for each in root.parameters() if each.requires_grad and not each.is_meta]
     for parameter in trained[:1] + trained[-1:]:
-        parameter.register_post_accumulate_grad_hook(pieces.note_backward)
+        parameter.register_post_accumulate_grad_hook(training_state.note_backward)

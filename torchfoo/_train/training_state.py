@@ -1,0 +1,320 @@
+"""The one owner of the hooks and the state that training needs, for as long as a call lasts.
+
+torch's global hooks and random generators belong to the whole process. So calls that overlap, as a
+nested call or a paused generator does, share one `TrainingState`. It also outlasts its call while
+`Ranks.keep` holds one of its models. Code that runs in no call has one that never ends.
+"""
+
+import dataclasses
+import threading
+import weakref
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, Protocol
+
+import torch
+from torch import nn
+from torch.nn.modules import module as module_hooks
+from torch.optim import optimizer as optimizer_hooks
+
+from torchfoo._system.private import pytorch
+from torchfoo._system.process_group import can_communicate, is_distributed
+from torchfoo._train import per_rank
+from torchfoo._train.averaging.averager import Averager, averaged_loss
+from torchfoo._train.iterations import Iteration, OpenIterations
+from torchfoo._train.models import optimizers, whole_weights
+
+
+class Observer(Protocol):
+    """An object that is told of each optimizer step, while it is among the `step_observers`."""
+
+    def note_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
+        """Note that this optimizer is about to step."""
+
+
+@dataclasses.dataclass(eq=False)
+class CallScope:
+    """Stands for one call of a user's function.
+
+    Attributes:
+        gathers: Whether each rank's value is wanted, so that ranks may well train apart.
+        keeps_models: Whether its models go on averaging in later calls.
+    """
+
+    gathers: bool = False
+    keeps_models: bool = False
+
+
+class TrainingState:
+    """Owns the averaged models, the loaders' open iterations and torch's global hooks.
+
+    The hooks are installed at first need, and removed when the last call has ended.
+
+    Attributes:
+        averager: This is `None` until `make_ddp` is called in a group.
+        forward_observers: These are called with a module and its arguments, before it runs. Call
+            `update_forward_hook` after changing them.
+    """
+
+    def __init__(self) -> None:
+        self.iterations = OpenIterations()
+        self.averager: Averager | None = None
+        self.step_observers = weakref.WeakSet[Observer]()
+        self.forward_observers: list[Callable[[nn.Module, Any], None]] = []
+        self._calls: list[CallScope] = []  # those that have begun and not ended
+        self._running: list[CallScope] = []  # those of them that aren't paused
+        self._hooks: list[Any] = []
+        self._forward_hook: Any = None
+        self._is_used_outside_calls = False
+        self._averages_outside_calls = False
+        self._threads_alone = Counter[int]()  # those that are in code for one rank
+        self._training_thread: int | None = None
+        self._taken_over = weakref.WeakValueDictionary[int, nn.Module]()  # by torch's DDP
+
+    @contextmanager
+    def running(self, call: CallScope) -> Iterator[None]:
+        """Run one step of a call: all of a plain function, or a generator to its next `yield`."""
+        is_new = call not in self._calls
+        if is_new:
+            self._calls.append(call)
+        self._running.append(call)
+        try:
+            if len(self._running) == 1:
+                self._training_thread = threading.get_ident()
+                if is_new and self.averager:
+                    self.averager.start_call()
+            if self.averager or (per_rank.once_averaged and is_distributed()):
+                self.install_hooks()
+            yield
+        finally:
+            self._running.remove(call)
+
+    def end(self, call: CallScope) -> None:
+        """Stop averaging the call's models. After the last call, remove all hooks."""
+        global _current
+        if call not in self._calls:
+            return
+        self._calls.remove(call)
+        if self.averager:
+            self.averager.tracker.end_call(call, goes_on=call.keeps_models)
+        if self._calls or self._is_used_outside_calls:
+            return
+        while self._hooks:
+            self._hooks.pop().remove()
+        self.forward_observers.clear()
+        self.update_forward_hook()
+        self._taken_over.clear()
+        has_models = self.averager and self.averager.tracker.parameters
+        if not (has_models or self.iterations.newest):
+            _current = TrainingState()
+
+    @contextmanager
+    def outside_calls(self) -> Iterator[None]:
+        """Treat this block as a program of its own, as a script that the command runs is."""
+        calls, running = self._calls, self._running
+        self._calls, self._running = [], []
+        try:
+            yield
+        finally:
+            self._calls, self._running = calls, running
+
+    def keep_models(self) -> None:
+        """Have the running calls' models go on averaging, since a `Kept` may hold them."""
+        for call in self._running:
+            call.keeps_models = True
+
+    def add_model(self, module: nn.Module) -> None:
+        """Average this module's gradients until the running call ends. This is a collective."""
+        self.install_hooks()
+        self.averager = self.averager or Averager(self)
+        self._training_thread = threading.get_ident()
+        if self._running:
+            per_rank.note_averaged(module)
+        else:
+            self._averages_outside_calls = True
+        self.averager.add(module, self._running[0] if self._running else None)
+
+    def step_aside(self, module: nn.Module) -> None:
+        """Leave this module's gradients to torch's DDP or FSDP."""
+        self._taken_over.update({id(each): each for each in module.modules()})
+        if self.averager:
+            self.averager.tracker.step_aside(module)
+
+    @contextmanager
+    def alone(self) -> Iterator[None]:
+        """Mark a block that other ranks don't run now, so that its gradients aren't averaged."""
+        thread = threading.get_ident()
+        self._threads_alone[thread] += 1
+        try:
+            yield
+        finally:
+            self._threads_alone[thread] -= 1
+            if not self._threads_alone[thread]:
+                del self._threads_alone[thread]
+
+    def may_average(self) -> bool:
+        """Return whether the running code is code that all ranks of a group run."""
+        # A logging thread's `rank_zero_only` mustn't count. On a GPU, hooks have their own thread.
+        alone = self._threads_alone
+        if alone and (threading.get_ident() in alone or self._training_thread in alone):
+            return False
+        return bool(self._running or self._averages_outside_calls) and can_communicate()
+
+    def current_batch(self) -> object:
+        """Return what names the loader's current batch in all ranks, or `None`."""
+        return self.iterations.main_threads_step
+
+    def note_backward(self) -> None:
+        """Note a backward pass through a model whose gradients are averaged."""
+        self.iterations.note_backward()
+
+    def note_averaged_pass(self) -> None:
+        """Start or stop noting the model's inputs, for the check that ranks' batches differ."""
+        assert self.averager
+        # `make_loader` gives each rank its own items.
+        wants_inputs = self.averager.same_batches.wants_inputs and not self.iterations.newest
+        if wants_inputs != (self._note_inputs in self.forward_observers):
+            if wants_inputs:
+                self.forward_observers.append(self._note_inputs)
+            else:
+                self.forward_observers.remove(self._note_inputs)
+            self.update_forward_hook()
+
+    def _note_inputs(self, module: nn.Module, args: Any) -> None:
+        if self.averager and id(module) in self.averager.tracker.modules and self.may_average():
+            self.averager.same_batches.note_inputs(args)
+
+    def install_hooks(self) -> None:
+        """Install the global hooks on optimizers and modules, unless they are there."""
+        self._is_used_outside_calls |= not self._calls
+        if not self._hooks:
+            self._hooks = [
+                optimizer_hooks.register_optimizer_step_pre_hook(_before_step),
+                optimizer_hooks.register_optimizer_step_post_hook(_after_step),
+                module_hooks.register_module_module_registration_hook(_on_assignment),
+                module_hooks.register_module_parameter_registration_hook(_on_assignment),
+            ]
+
+    def update_forward_hook(self) -> None:
+        """Have a global forward hook for just as long as there are `forward_observers`."""
+        # Compiled code would be compiled again once the hook is gone, and torch warns of it.
+        is_wanted = self.forward_observers and not pytorch.has_compiled()
+        if is_wanted and not self._forward_hook:
+            self._forward_hook = module_hooks.register_module_forward_pre_hook(_before_forward)
+        elif self._forward_hook and not is_wanted:
+            self._forward_hook.remove()
+            self._forward_hook = None
+
+    def note_assignment(self, parent: nn.Module, name: str, value: Any) -> None:
+        """Follow the assignment of a module or a parameter to a module."""
+        if isinstance(value, nn.Module) and pytorch.is_data_parallel_wrapper(parent):
+            self.step_aside(value)
+        elif self.averager:
+            self.averager.tracker.note_attribute(parent, name, value)
+
+    def before_step(self, optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> Any:
+        """Check an optimizer's step, and make its noise the same in all ranks.
+
+        Returns the step's arguments, in which a closure has been wrapped.
+        """
+        for observer in list(self.step_observers):
+            observer.note_optimizer_step(optimizer)
+        self.iterations.before_step()
+        parameters = optimizers.parameters_in(optimizer.param_groups)
+        whole_weights.check(optimizer, parameters)
+        is_averaged = bool(self.averager and self.averager.before_step(optimizer, parameters))
+        if per_rank.once_averaged and not is_averaged:
+            self._refuse_model_of_earlier_call(parameters)
+        iteration = self.iterations.newest
+        if iteration:
+            iteration.seed_alike()
+        if callable(kwargs.get("closure")):
+            return args, {**kwargs, "closure": _wrap(kwargs["closure"], iteration, is_averaged)}
+        if len(args) == 2 and callable(args[1]):  # the first is the optimizer
+            return (args[0], _wrap(args[1], iteration, is_averaged)), kwargs
+        return None
+
+    def _refuse_model_of_earlier_call(self, parameters: list[Any]) -> None:
+        """Raise if these belong to a model that a call has stored, as if it still averaged."""
+        if not (self._running and self.may_average()) or self._running[0].gathers:
+            return
+        tracked = self.averager.tracker.modules if self.averager else {}
+        for key, module in list(per_rank.once_averaged.items()):
+            if key not in tracked and per_rank.is_trained_apart(
+                module, parameters, self._taken_over
+            ):
+                raise RuntimeError(
+                    f"this {type(module).__name__} was passed to make_ddp in an earlier call, and "
+                    "the averaging of its gradients ended with that call. Now each rank would "
+                    "train a copy of its own. Call make_ddp in every call that trains it"
+                )
+
+
+_current = TrainingState()
+
+
+def current() -> TrainingState:
+    """Return the state of the running call, or that of the code outside any call."""
+    return _current
+
+
+def note_backward(*_: object) -> None:
+    """Tell the loaders of a backward pass through torch's DDP or FSDP. This serves as a hook."""
+    _current.note_backward()
+
+
+def _wrap(closure: Callable[..., Any], iteration: Iteration | None, is_averaged: bool) -> Any:
+    """Give a closure its batch's own dropout, and average its loss so that LBFGS stays in step."""
+
+    def wrapped(*args: Any, **kwargs: Any) -> Any:
+        if iteration:
+            iteration.seed_per_rank()
+        try:
+            loss = closure(*args, **kwargs)
+        finally:
+            if iteration:
+                iteration.seed_alike()
+        return averaged_loss(loss) if is_averaged else loss
+
+    return wrapped
+
+
+def _before_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> Any:
+    if torch.compiler.is_compiling() and pytorch.is_compiling_full_graph():
+        return None
+    return _before_step_eagerly(optimizer, args, kwargs)
+
+
+def _after_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
+    if not (torch.compiler.is_compiling() and pytorch.is_compiling_full_graph()):
+        _after_step_eagerly()
+
+
+def _before_step_eagerly(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> Any:
+    if pytorch.is_in_nested_step():  # as ZeroRedundancyOptimizer's own optimizer is
+        return None
+    return _current.before_step(optimizer, args, kwargs)
+
+
+def _after_step_eagerly() -> None:
+    iteration = _current.iterations.newest
+    if iteration and not pytorch.is_in_nested_step():
+        iteration.seed_per_rank()
+
+
+def _on_assignment(parent: nn.Module, name: str, value: Any) -> None:
+    if not torch.compiler.is_compiling():
+        _current.note_assignment(parent, name, value)
+
+
+def _before_forward(module: nn.Module, args: Any) -> None:
+    if not torch.compiler.is_compiling():
+        for observer in _current.forward_observers:
+            observer(module, args)
+
+
+pytorch.skip_frames_of(_before_step, _after_step, _on_assignment, _before_forward)
+# In a compiled step these break the graph, so torch compiles the optimizer's own code alone.
+pytorch.hide_from_dynamo(_before_step_eagerly)
+pytorch.hide_from_dynamo(_after_step_eagerly)
