@@ -20,13 +20,14 @@ def save(model, path):
 
 @tfoo.parallelize(world_size=torch.cuda.device_count() or 2)
 def train(model, data, epochs):
-    device, ddp = tfoo.current_device(), tfoo.make_ddp(model)
-    optimizer = torch.optim.AdamW(ddp.parameters(), lr=3e-3)
+    model = tfoo.make_ddp(model)  # in place of model.to(device)
+    device = tfoo.current_device()
+    optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
     loader = tfoo.make_loader(data, batch_size=128, shuffle=True)  # 128 in all, on any ranks
     log(f"training on {tfoo.get_world_size()} ranks ({device.type})")
     for epoch in range(1, epochs + 1):
         for images, labels in loader:
-            loss = nn.functional.cross_entropy(ddp(images.to(device)), labels.to(device))
+            loss = nn.functional.cross_entropy(model(images.to(device)), labels.to(device))
             loss = loss * loader.loss_weight  # the ranks' shares may differ in size
             optimizer.zero_grad()
             loss.backward()

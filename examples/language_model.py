@@ -81,7 +81,8 @@ def evaluate(model, texts):
 
 @tfoo.parallelize()
 def train(model, texts, held_out, steps, path):
-    log, ddp = tfoo.rank_zero_only(print), tfoo.make_ddp(model)
+    model = tfoo.make_ddp(model)
+    log = tfoo.rank_zero_only(print)
     optimizer = torch.optim.AdamW(model.parameters())
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 1e-2, total_steps=steps)
     stream = PackedText(texts, shuffle=True)
@@ -91,8 +92,8 @@ def train(model, texts, held_out, steps, path):
     while schedule.last_epoch < steps:  # which counts the steps
         for step in loader:
             loss = 0
-            for rows in step.micro_batches(ddp):
-                part = mean_loss(ddp, rows) * loader.loss_weight
+            for rows in step.micro_batches(model):
+                part = mean_loss(model, rows) * loader.loss_weight
                 part.backward()
                 loss += part.detach()
             nn.utils.clip_grad_norm_(model.parameters(), 1.0)

@@ -20,11 +20,11 @@ def train(data, args):
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(20, 64), nn.Tanh(), nn.Dropout(0.05), nn.Linear(64, 1))
     device, ranks = tfoo.current_device(), tfoo.get_world_size()
-    model = tfoo.make_ddp(model, find_unused_parameters=ranks > 2)  # for exact resuming
+    model = tfoo.make_ddp(model)
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
     loader = tfoo.make_loader(data, args.batch_size, shuffle=True)
     state = {"model": model, "optimizer": optimizer, "loader": loader}
-    tfoo.load_checkpoint(args.snapshot, state, per_rank={})
+    tfoo.load_checkpoint(args.snapshot, state)
     for epoch in range(loader.epoch, args.epochs):
         for inputs, targets in loader:
             loss = nn.functional.mse_loss(model(inputs.to(device)), targets.to(device))
@@ -34,7 +34,7 @@ def train(data, args):
             optimizer.step()
         tfoo.rank_zero_only(print)(f"epoch {epoch} on {ranks} ranks: {tfoo.all_reduce(loss):.4f}")
         if (epoch + 1) % args.save_every == 0:
-            tfoo.save_checkpoint(args.snapshot, state, per_rank={}, per_host=True)
+            tfoo.save_checkpoint(args.snapshot, state, per_host=True)
 
 
 inputs = torch.randn(2048, 20, generator=torch.Generator().manual_seed(0))

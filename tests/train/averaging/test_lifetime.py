@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import os
 import pickle
 import re
 import sys
@@ -15,6 +16,8 @@ from torch import nn
 from torch.nn.modules import module as module_hooks
 
 import torchfoo as tfoo
+
+real_gpus_only = pytest.mark.skipif("SIMGPU_MACHINE" in os.environ, reason="the simulator lacks it")
 
 
 def gradients(model):
@@ -269,3 +272,41 @@ def test_gradients_from_several_streams_and_from_the_cpu(two_gpus):
         return [each.weight.grad.item() for each in layers]
 
     assert tfoo.parallelize(**two_gpus)(work)() == [0.5] * 4
+
+
+@pytest.mark.gpu(2)
+@real_gpus_only
+def test_sync_batch_norm_gives_the_whole_batchs_gradients():
+    def gradient():
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(3, 3), nn.SyncBatchNorm(3), nn.Tanh()).double()
+        x = tfoo.shard(torch.randn(8, 3).double()).to(tfoo.current_device())
+        tfoo.make_ddp(model)(x).square().mean().backward()
+        return model[0].weight.grad.cpu()
+
+    torch.testing.assert_close(tfoo.parallelize(2)(gradient)(), gradient(), rtol=0, atol=1e-9)
+
+
+@pytest.mark.gpu(2)
+@real_gpus_only
+def test_a_captured_cuda_graph_averages_at_each_replay():
+    def work():
+        model, x = tfoo.make_ddp(nn.Linear(1, 1)), ones()
+        optimizer = torch.optim.SGD(model.parameters())
+
+        def step():
+            model(x).backward()
+            optimizer.step()
+
+        with torch.cuda.stream(side := torch.cuda.Stream()):
+            side.wait_stream(torch.cuda.default_stream())
+            step()
+        torch.cuda.synchronize()
+        optimizer.zero_grad()
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            step()
+        x.fill_(4 * tfoo.get_rank())
+        graph.replay()
+        return model.weight.grad.item()
+
+    assert tfoo.parallelize(2)(work)() == 2

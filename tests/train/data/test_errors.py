@@ -113,7 +113,7 @@ def one_item_for_batch_norm():
         (weight_omitted_in_micro_batches, "loss_weight of 0.5"),
         (weight_omitted_with_one_batch_at_a_time, "Multiply a mean loss"),
         (batches_read_ahead, "loss_weight is that of its last batch"),
-        (repeat_counted, "has repeated one.*loss_weight.*loader.gather"),
+        (repeat_counted, "has repeated some.*loss_weight.*loader.gather"),
         (one_item_for_batch_norm, "(?s)more than 1 value.*world size.*drop_last=True"),
     ],
     ids=lambda each: getattr(each, "__name__", ""),
@@ -170,7 +170,8 @@ def a_model_that_only_rank_zero_has():
 def a_head_that_each_rank_trains_for_itself():
     ddp, optimizer, loader = start()
     head = nn.Linear(3, 1).to(tfoo.current_device())
-    optimizer.add_param_group({"params": head.parameters()})
+    optimizer.register_step_post_hook(lambda *_: own.step())
+    own = torch.optim.SGD(head.parameters())
     loop(ddp, optimizer, loader, lambda x: head(ddp(x)).mean())
 
 
@@ -277,17 +278,3 @@ def test_an_hdf5_file_that_is_opened_in_the_workers():
     with h5py.File("rows.h5", "w") as file:
         file["rows"] = DATA.numpy()
     assert tfoo.parallelize(2)(work)() is None
-
-
-def test_weights_that_part_late_in_a_run_get_the_warning(capfd):
-    def work():
-        ddp, optimizer, _ = start()
-        for step in range(400):
-            ddp(here(torch.randn(2, 3))).square().mean().backward()
-            optimizer.step()
-            optimizer.zero_grad()
-            if step == 140 and tfoo.get_rank() == 1:
-                optimizer.param_groups[0]["lr"] /= 10
-
-    tfoo.parallelize(2)(work)()
-    assert capfd.readouterr().err.count("the ranks' weights differ") == 1

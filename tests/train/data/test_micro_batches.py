@@ -192,19 +192,16 @@ def test_the_gradient_is_that_of_a_plain_loop(micro, counts):
 
 def test_gradients_are_averaged_once_and_gather_gives_the_datas_order():
     def look():
-        ddp, synced = tfoo.make_ddp(nn.Linear(1, 1)), []
+        model, items, gradients = tfoo.make_ddp(nn.Linear(1, 1)), [], []
         loader = tfoo.make_loader(range(8), 7, micro_batch_size=2)
-        seen = [
-            (
-                loader.gather({"x": piece})["x"].tolist(),
-                synced.append(ddp.require_backward_grad_sync),
-            )
-            for step in loader
-            for piece in step.micro_batches(ddp)
-        ]
-        return [items for items, _ in seen], synced
+        for step in loader:
+            for batch in step.micro_batches(model):
+                items.append(loader.gather({"x": batch})["x"].tolist())
+                (model.bias.sum() * 2 * tfoo.get_rank()).backward()
+                gradients.append(model.bias.grad.item())
+        return items, gradients
 
-    assert tfoo.parallelize(2)(look)() == ([[0, 1, 2, 3], [4, 5, 6], [7]], [False, True, True])
+    assert tfoo.parallelize(2)(look)() == ([[0, 1, 2, 3], [4, 5, 6], [7]], [0, 2, 3])
 
 
 def test_a_static_graph_trains_alike():

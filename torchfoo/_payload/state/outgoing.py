@@ -137,23 +137,12 @@ class StatePickler(KeyedPickler):
         return pytorch.new_leaf, (kind, whole, shard.requires_grad)
 
 
-class _AveragedModules:
-    """Unpickles as the averaged modules that the caller has, or that the pickle has brought."""
-
-    def __init__(self, pickler: StatePickler) -> None:
-        self._pickler = pickler
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        keys, packing = self._pickler.keys, self._pickler.packing
-        known = [
-            each for each in per_rank.once_averaged.values() if keys.number_of(each) is not None
-        ]
-        return list, ([*known, *packing.once_averaged],)
-
-
 def with_averaged_modules(edits: list[Any], pickler: StatePickler) -> Any:
     """Return what unpickles as `edits`, and tells the caller which modules were averaged."""
-    return reducers.Deferred(_note_averaged, edits, _AveragedModules(pickler))
+    modules = pickler.packing.once_averaged  # it gets the new ones as the edits are pickled
+    averaged = per_rank.once_averaged.values()
+    modules += [each for each in averaged if pickler.keys.number_of(each) is not None]
+    return reducers.Deferred(_note_averaged, edits, modules)
 
 
 def _note_averaged(edits: list[Any], modules: list[torch.nn.Module]) -> list[Any]:

@@ -230,13 +230,14 @@ class Averager:
             elif gradient is not each.averaged_gradient():
                 unseen[checks.Mistake.ASSIGNED.name, each.name] = gradient
         self._checker.take_sample(optimizer, weights, unseen)
-        own = checks.settings_of(optimizer), self._checker.arrived_samples(), changed
+        own = checks.settings_of(optimizer), list(unseen), self._checker.arrived_samples(), changed
         reports = backward.finish(own)
-        checks.require_same_settings({rank: settings for rank, (settings, _, _) in reports.items()})
-        self._checker.compare([samples for _, samples, _ in reports.values()])
-        for _, _, path in reports.values():
-            if path is not None:
-                raise RuntimeError(_CHANGED_BEFORE_AVERAGING.format(path))
+        settings, labels, samples, paths = zip(*reports.values(), strict=True)
+        checks.require_same_settings(dict(zip(reports, settings, strict=True)))
+        checks.require_same_labels(labels)
+        self._checker.compare(samples)
+        for path in filter(None, paths):
+            raise RuntimeError(_CHANGED_BEFORE_AVERAGING.format(path))
 
 
 def averaged_loss(loss: Any) -> Any:

@@ -114,20 +114,27 @@ class Checker:
                     self._compare_two(first, other)
 
     def _compare_two(self, first: Sample, second: Sample) -> None:
-        for label in first | second:
-            mistake = Mistake[label[0]]
-            if label in first and label in second:
-                # The last bits may differ between unlike GPUs, or with stochastic rounding.
-                differs = _differ(first[label], second[label], 8 * math.sqrt(self._samples_taken))
-            else:  # ranks may share out the weights among their optimizers
-                differs = mistake is not Mistake.DRIFT
-            if differs:
-                _, (_, path) = label
-                raise RuntimeError(f"make_ddp: {mistake.value.format(path)}")
+        # The last bits may differ between unlike GPUs, or with stochastic rounding.
+        roundings = 8 * math.sqrt(self._samples_taken)
+        for label in first:  # ranks may share out the weights among their optimizers
+            if label in second and _differ(first[label], second[label], roundings):
+                raise _error_for(label)
 
     def forget_samples(self) -> None:
         """Drop what a failed call may have left in some ranks only."""
         self._waiting.clear()
+
+
+def _error_for(label: Label) -> RuntimeError:
+    mistake, (_, path) = label
+    return RuntimeError(f"make_ddp: {Mistake[mistake].value.format(path)}")
+
+
+def require_same_labels(by_rank: Sequence[list[Label]]) -> None:
+    """Raise the error that fits, if only some ranks have a gradient that nothing has averaged."""
+    for labels in by_rank[1:]:
+        for label in sorted(set(labels) ^ set(by_rank[0])):
+            raise _error_for(label)
 
 
 def _as_real(tensor: torch.Tensor) -> torch.Tensor:
