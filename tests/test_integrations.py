@@ -250,3 +250,27 @@ def test_a_data_frame_is_shared_out_by_position():
     frame = pytest.importorskip("pandas").DataFrame({"a": range(5)}, index=[9, 7, 5, 3, 1])
     shares = tfoo.launch(lambda: tfoo.shard(frame)["a"].tolist(), world_size=2)
     assert list(shares) == [[0, 1, 2], [3, 4]]
+
+
+@pytest.mark.leaves_files
+def test_a_transformers_trainer_and_torchmetrics_work_in_an_item_of_a_map():
+    def fold(number):
+        import torchmetrics
+        import transformers
+
+        torch.manual_seed(0)
+        config = transformers.GPT2Config(vocab_size=9, n_embd=8, n_layer=1, n_head=1)
+        rows = [{"input_ids": [1, 2, 3], "labels": [1, 2, 3]}] * 8
+        arguments = transformers.TrainingArguments(
+            f"fold{number}", num_train_epochs=1, per_device_train_batch_size=2, report_to=[]
+        )
+        model = transformers.GPT2LMHeadModel(config)
+        trainer = transformers.Trainer(model, arguments, train_dataset=rows)
+        (metric := torchmetrics.SumMetric().to(tfoo.current_device())).update(number)
+        steps = trainer.train().global_step
+        trainer.save_model()
+        return steps, metric.compute().item(), model.device == tfoo.current_device()
+
+    with tfoo.Ranks(2) as ranks:
+        assert list(ranks.map(fold, range(3))) == [(4, number, True) for number in range(3)]
+    assert all(os.path.exists(f"fold{number}/config.json") for number in range(3))

@@ -8,6 +8,7 @@ with _imports.paused_gc():
     from torchfoo._caller.agents import shutdown
     from torchfoo._errors import LaunchError, WorkerDiedError, WorkerError, WorkerStuckError
     from torchfoo._payload.kept import Kept
+    from torchfoo._port_check.check import assert_same_training
     from torchfoo._protocol.messages import VERSION as _VERSION
     from torchfoo._rank.callbacks import on_caller
     from torchfoo._ranks import Ranks
@@ -15,5 +16,5 @@ with _imports.paused_gc():
 
 __version__ = _VERSION
 __all__ = ["LaunchError", "Results", "WorkerDiedError", "WorkerError", "WorkerStuckError"]
-__all__ += ["Kept", "Ranks", "dist", "launch", "on_caller", "shutdown"]
+__all__ += ["Kept", "Ranks", "assert_same_training", "dist", "launch", "on_caller", "shutdown"]
 __all__ += dist.__all__

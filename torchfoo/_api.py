@@ -163,9 +163,17 @@ def launch(
         )
     if "force" in options:
         raise TypeError("launch takes no force, since it always makes a group")
-    checked = checked_options(base, {**options, "force": True})
-    with choose_world(checked) as world:
-        result = world.run_call(call, CallMode(gather=True, in_place=checked.in_place))
+    return launch_with(checked_options(base, {**options, "force": True}), *call)
+
+
+def launch_with(
+    options: Options, func: Callable[..., R], args: tuple[Any, ...], kwargs: Any = None
+) -> Results[R]:
+    """Do what `launch` does, with arguments that have been checked."""
+    __tracebackhide__ = True
+    mode = CallMode(gather=True, in_place=options.in_place)
+    with choose_world(options) as world:
+        result = world.run_call(Call(func, args, kwargs or {}), mode)
     if isinstance(result, Failure):
         raise result.take()
     assert isinstance(result, Success)

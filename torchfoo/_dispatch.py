@@ -26,7 +26,7 @@ from torchfoo._protocol.messages import VERSION
 from torchfoo._system import devices, environment, identity, placement, process_group
 from torchfoo._system.identity import LauncherRank
 from torchfoo._system.private import pytorch
-from torchfoo._train import place
+from torchfoo._train import place, training_state
 
 _claiming_env = threading.Lock()
 
@@ -52,7 +52,9 @@ def _require_supported_torch() -> None:
 def _first_that_fits(options: Options, reusable: bool) -> tuple[World, str]:
     """With the reason. `docs/clusters.md` lists the cases in the same order."""
     if process_group.is_distributed():
-        _check_live_group(options)
+        training = training_state.current()
+        if not (training.is_in_map or training.is_checking_port):  # these choose the world's size
+            _check_live_group(options)
         return SharedLauncherWorld.another() or NestedWorld(), "a group is up already"
     launcher_rank = identity.detect(os.environ)
     if launcher_rank is None and options.launcher != "local":

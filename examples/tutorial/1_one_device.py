@@ -14,7 +14,7 @@ args = parser.parse_args()
 
 def train(data, args):
     torch.manual_seed(0)
-    model = nn.Sequential(nn.Linear(20, 64), nn.Tanh(), nn.Dropout(0.05), nn.Linear(64, 1))
+    model = nn.Sequential(nn.Linear(20, 64), nn.Tanh(), nn.Linear(64, 1))
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     model = model.to(device)
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
@@ -31,4 +31,5 @@ def train(data, args):
 
 
 inputs = torch.randn(2048, 20, generator=torch.Generator().manual_seed(0))
-train(TensorDataset(inputs, inputs[:, :1].sin()), args)
+data = TensorDataset(inputs, inputs[:, :1].sin())
+train(data, args)

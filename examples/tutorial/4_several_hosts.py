@@ -10,6 +10,7 @@ parser = argparse.ArgumentParser(description="Fit a small network to a synthetic
 parser.add_argument("epochs", type=int)
 parser.add_argument("save_every", type=int, help="epochs between two saves")
 parser.add_argument("--batch-size", type=int, default=64, help="for all devices together")
+parser.add_argument("--check", action="store_true", help="first compare one rank with two")
 parser.add_argument("--snapshot", default="snapshot.pt", help="where to save")
 parser.add_argument("--hosts", nargs="+", help="names that ssh can reach")
 args = parser.parse_args()
@@ -18,7 +19,7 @@ args = parser.parse_args()
 @tfoo.parallelize(max_restarts=3, hostnames=args.hosts)
 def train(data, args):
     torch.manual_seed(0)
-    model = nn.Sequential(nn.Linear(20, 64), nn.Tanh(), nn.Dropout(0.05), nn.Linear(64, 1))
+    model = nn.Sequential(nn.Linear(20, 64), nn.Tanh(), nn.Linear(64, 1))
     device, ranks = tfoo.current_device(), tfoo.get_world_size()
     model = tfoo.make_ddp(model)
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
@@ -38,4 +39,7 @@ def train(data, args):
 
 
 inputs = torch.randn(2048, 20, generator=torch.Generator().manual_seed(0))
-train(TensorDataset(inputs, inputs[:, :1].sin()), args)
+data = TensorDataset(inputs, inputs[:, :1].sin())
+if args.check:
+    tfoo.assert_same_training(train, (data, args))
+train(data, args)

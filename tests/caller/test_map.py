@@ -16,7 +16,7 @@ import numpy
 import pytest
 import torch
 import torch.distributed as dist
-from support import files, leftovers, ones, until
+from support import ROOT, files, leftovers, ones, run, torchrun, until, write
 
 import torchfoo as tfoo
 
@@ -79,7 +79,7 @@ def test_a_text_is_no_batch_of_results(ranks):
 def test_a_slow_item_holds_up_no_other(two):
     def work(item):
         until(Path("39").exists) if item == 0 else Path(str(item)).touch()
-        return tfoo.get_rank()
+        return tfoo.get_local_rank()
 
     first, *others = two.map(work, range(40))
     assert set(others) == {1 - first}
@@ -88,7 +88,7 @@ def test_a_slow_item_holds_up_no_other(two):
 def test_slow_items_among_quick_ones_are_shared_out(two):
     def work(item):
         time.sleep(0.1 if item in slow else 0)
-        return item, tfoo.get_rank()
+        return item, tfoo.get_local_rank()
 
     slow = range(3000, 3012)
     found = list(two.map(work, range(4000)))
@@ -156,7 +156,7 @@ def test_the_function_and_its_arguments_travel_once(two):
             return arrive, ()
 
     def arrive():
-        print("arrived", file=open(f"rank{tfoo.get_rank()}", "a"), flush=True)  # noqa: SIM115
+        print("arrived", file=open(f"rank{tfoo.get_local_rank()}", "a"), flush=True)  # noqa: SIM115
 
     for _ in two.map(lambda item, _: item, range(20), (Counted(),)):
         two.run(int)
@@ -278,7 +278,7 @@ def test_ctrl_c_brings_the_ranks_back():
 def test_other_calls_and_maps_may_come_between_results(ranks):
     with torch.no_grad():
         # The ranks keep the mode that the map began in. A world of one is a plain lazy map.
-        inner = ranks.map(lambda n: n + torch.is_grad_enabled() * tfoo.get_rank(), range(60))
+        inner = ranks.map(lambda n: n + torch.is_grad_enabled() * tfoo.get_local_rank(), range(60))
         assert next(inner) == 0
     for number, value in enumerate(ranks.map(str, inner), 1):
         assert (value, ranks.run(tfoo.broadcast, ranks.keep(int, number))) == (str(number), number)
@@ -291,21 +291,68 @@ def test_maps_from_several_threads(two):
         assert list(totals) == [sum(range(n)) for n in range(100, 109)]
 
 
-def test_a_collective_is_an_error_and_spoils_nothing(two):
-    def wrap():
-        return tfoo.make_ddp(torch.nn.Linear(1, 1))
+def fold(number, kept):
+    """Train with every helper, and report what the item has seen of the world."""
+    torch.manual_seed(number)
+    model = (tfoo.make_fsdp if number % 2 else tfoo.make_ddp)(torch.nn.Linear(1, 1))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for batch in tfoo.make_loader(torch.ones(6, 1), 2, shuffle=True):
+        model(batch.to(tfoo.current_device())).sum().backward()
+        optimizer.step()
+    kept(ones()).backward()
+    tfoo.save_checkpoint(f"{number}.pt", {"model": model}, per_host=True, per_rank={})
+    world = [tfoo.get_rank(), tfoo.get_world_size() - 1, tfoo.get_local_world_size() - 1]
+    world += [int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1)) - 1]
+    if dist.is_initialized():
+        dist.all_reduce(total := ones(), group=dist.new_group())
+        world += [dist.get_rank(), dist.get_world_size() - 1, total.item() - 1]
+    assert not any(world), world
+    assert tfoo.rank_zero_only(len)(tfoo.shard(range(10))) == tfoo.all_reduce(10, "sum")
+    assert tfoo.parallelize(2)(tfoo.get_world_size)() == 1 if dist.is_initialized() else True
+    time.sleep(0.1)
+    return tfoo.get_local_rank(), tfoo.current_device().index
 
-    ways = [
-        lambda ddp: tfoo.all_reduce(1),
-        lambda ddp: dist.all_reduce(ones()),
-        lambda ddp: dist.recv(ones(), 1 - tfoo.get_rank()),
-        lambda ddp: dist.new_group(),
-        lambda ddp: wrap(),
-        lambda ddp: ddp(ones()).backward(),
-    ]
-    found = two.map(lambda way, ddp: way(ddp), ways, [two.keep(wrap)], return_exceptions=True)
-    assert ["can make no collective" in str(error) for error in found] == [True] * 6
-    assert two.run(lambda: (dist.new_group() and wrap(), tfoo.all_reduce(1, "sum"))[1]) == 2
+
+def test_an_item_is_a_world_of_one(ranks):
+    kept = ranks.keep(lambda: tfoo.make_ddp(torch.nn.Linear(1, 1)))
+    places = set(ranks.map(fold, range(6), [kept]))
+    assert places <= set(ranks.run(lambda: tfoo.all_gather(fold_place())))
+    assert sorted(os.listdir()) == [f"{number}.pt" for number in range(6)]
+    size = ranks.run(tfoo.get_world_size)
+    assert (len(places) > 1) == (size > 1)
+    assert ranks.run(lambda: size == 1 or dist.new_group().size()) == size
+
+
+def fold_place():
+    return tfoo.get_local_rank(), tfoo.current_device().index
+
+
+@pytest.mark.slow
+@pytest.mark.leaves_files
+def test_an_item_is_a_world_of_one_under_torchrun():
+    source = f"""
+        sys.path += {[str(ROOT / "tests"), str(ROOT / "tests/caller")]!r}
+        from test_map import fold
+
+        with tfoo.Ranks() as ranks:
+            kept = ranks.keep(lambda: tfoo.make_ddp(torch.nn.Linear(1, 1)))
+            assert len(set(ranks.map(fold, range(6), [kept]))) == 2
+            print(ranks.run(tfoo.all_reduce, 1, "sum"), os.environ["WORLD_SIZE"])
+    """
+    assert run(*torchrun("--nproc-per-node=2"), write(source)).stdout.split() == ["2"] * 4
+    assert len(list(Path().glob("*.pt"))) == 6
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [tfoo.make_fsdp, lambda model: tfoo.make_ddp(model, bucket_cap_mb=1)],
+    ids=["fsdp", "ddp"],
+)
+def test_a_kept_model_that_needs_all_ranks_is_an_error_in_an_item(wrap, two):
+    kept = two.keep(lambda: wrap(torch.nn.Linear(1, 1)))
+    with pytest.raises(RuntimeError, match="can't use a sharded model"):
+        list(two.map(lambda _, model: model(ones()).backward(), range(4), [kept]))
+    assert two.run(tfoo.all_reduce, 1, "sum") == 2
 
 
 @pytest.mark.parametrize("batch_size", [None, 4])

@@ -24,7 +24,7 @@ from torchfoo._rank.errors import describe_error
 from torchfoo._rank.invocation import Invocation, draw_seed_for_map
 from torchfoo._system import process_group
 from torchfoo._system.private import pytorch
-from torchfoo._train import containers
+from torchfoo._train import containers, world_of_one
 
 _ROUND_SECONDS = 2.0
 _round_numbers = itertools.count()  # alike in all of a launcher's processes
@@ -125,8 +125,10 @@ def _work_on(running: Invocation, current: _Round) -> _Share:
     sizes: list[int] = []  # of the results, in bytes
     largest = 1
     start = time.monotonic()
-    with process_group.refusing_collectives():
-        for index in _claim(len(current.items), current.key, lambda: sum(sizes) < MOST_BYTES):
+    indices = _claim(len(current.items), current.key, lambda: sum(sizes) < MOST_BYTES)
+    first = list(itertools.islice(indices, 1))  # this finds the store of the real group
+    with world_of_one.entered():
+        for index in itertools.chain(first, indices):
             item = current.items[index]
             try:
                 results[index] = ItemResult(

@@ -48,6 +48,7 @@ from torchfoo._system import devices, network, process_group
 from torchfoo._system.files import File
 from torchfoo._system.private import cpython
 from torchfoo._system.process_group import OUR_THREADS, START_TIME
+from torchfoo._train import world_of_one
 from torchfoo._train.place import current_device
 from torchfoo._watch import waits
 from torchfoo._watch.activity import users_threads
@@ -263,7 +264,7 @@ class CallRunner:
             except BaseException as error:
                 return self._describe(error, Stage.CALL)
 
-        with process_group.refusing_collectives():
+        with world_of_one.entered():
             while isinstance(connection.peek(None), Items):
                 end = time.monotonic() + _LONGEST_HANDFUL
                 was_large = False

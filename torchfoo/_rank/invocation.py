@@ -63,6 +63,8 @@ class Invocation:
         try:
             with self._casts, training.running(self._scope) if self._scope else nullcontext():
                 yielded, result = self._advance(action, value)
+                if self._scope and not yielded:
+                    training.note_return(self._scope)
             if not yielded:
                 background.finish()  # saves with wait=False
         except BaseException as error:

@@ -17,6 +17,7 @@ from torchfoo._protocol.messages import Callback, Compare, Display, Prompt, Resu
 from torchfoo._rank import callbacks, invocation, sources
 from torchfoo._rank.process import Rank, RankConnection
 from torchfoo._system.private import cpython, libraries, pytorch
+from torchfoo._train import training_state
 from torchfoo._train.place import current_device
 from torchfoo._watch import operations
 
@@ -204,6 +205,7 @@ def _correct_lightnings_rank(rank: Rank) -> None:
 
 def _forward_on_caller(rank: Rank) -> None:
     def call_in_caller(token: callbacks.Token, args: Any, kwargs: Any) -> Any:
+        training_state.current().unshared.forget()  # each rank may be sending its results
         reply = rank.connection.ask(Callback(token, rank.opener.pack((args, kwargs))))
         if reply is None:
             raise RuntimeError("the caller didn't answer, as the call is being stopped")

@@ -101,6 +101,17 @@ def has_started() -> bool:
     return torch.cuda.is_initialized()
 
 
+def may_start() -> bool:
+    """Return whether CUDA could start here, without starting its driver."""
+    return torch.backends.cuda.is_built() and not pytorch.is_cuda_lost_to_fork()
+
+
+def start_if_usable() -> None:
+    """Start CUDA if there is a GPU, so that its generator can be seeded. This makes no context."""
+    if not has_started() and may_start() and usable_count():
+        torch.cuda.init()
+
+
 def selected_index() -> int:
     if has_started():
         return torch.cuda.current_device()

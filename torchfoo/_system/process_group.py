@@ -3,10 +3,9 @@
 import os
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
-from contextvars import ContextVar
+from contextlib import ExitStack, suppress
 from datetime import timedelta
 from typing import NamedTuple
 
@@ -36,7 +35,6 @@ class GroupInfo(NamedTuple):
 
 _group_info: GroupInfo | None = None
 _aborted = _ever_aborted = False
-_in_map = ContextVar("in_map", default=False)
 
 
 def is_distributed() -> bool:
@@ -48,33 +46,7 @@ def can_communicate() -> bool:
     """`is_distributed`, for collectives. After an abort they mustn't act as a world of one."""
     if _aborted:
         raise RuntimeError("the process group was aborted, because this call is being ended")
-    if not torch.compiler.is_compiling() and _in_map.get():  # which dynamo can't trace
-        _refuse_collective()
     return is_distributed()
-
-
-@contextmanager
-def refusing_collectives() -> Iterator[None]:
-    """Around a map's items. A thread that was running before, as for `async_save`, may go on."""
-    others = {t for t in threading.enumerate() if not t.daemon} - {threading.current_thread()}
-
-    def check() -> None:
-        if threading.current_thread() not in others:
-            _refuse_collective()
-
-    before = _in_map.set(True)
-    try:
-        with pytorch.checking_operations(check) if is_distributed() else nullcontext():
-            yield
-    finally:
-        _in_map.reset(before)
-
-
-def _refuse_collective() -> None:
-    raise RuntimeError(
-        "a function that Ranks.map calls can make no collective, since each item runs on one rank "
-        "alone. Use Ranks.run for that; a DDP or FSDP wrapper makes collectives too"
-    )
 
 
 def select_device_in_thread() -> None:

@@ -5,6 +5,8 @@ import sys
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+import torch
+
 Path = tuple[Any, ...]
 
 
@@ -15,6 +17,18 @@ def is_distributed_kind(value: object, package: str, name: str) -> bool:
 
 def is_dtensor(value: object) -> bool:
     return is_distributed_kind(value, "tensor", "DTensor")
+
+
+def is_dense(tensor: Any) -> bool:
+    """Return whether this is a strided tensor that has all of its values in this rank."""
+    if tensor is None or torch.nn.parameter.is_lazy(tensor) or is_dtensor(tensor):
+        return False
+    return tensor.layout == torch.strided and not (tensor.is_quantized or tensor.is_meta)
+
+
+def is_wrapper_subclass(tensor: torch.Tensor) -> bool:
+    """Return whether the tensor's class computes its values, as a quantized weight's does."""
+    return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
 
 
 def label(name: str, path: Path) -> str:

@@ -4,6 +4,7 @@ From the first batch of an iteration until no iteration is open, the global rand
 belong to `OpenIterations`. Iterations needn't end in the order of a stack, as `zip` shows.
 """
 
+import itertools
 import threading
 from typing import Any
 
@@ -16,16 +17,20 @@ Key = tuple[Any, ...]
 
 _UNUSED_WEIGHT = (
     "this rank's batch has a loss_weight of {:.3g}, but the backward pass hasn't used it, so the "
-    "gradient isn't that of the whole batch. Multiply a mean loss by loader.loss_weight"
+    "gradient isn't that of the whole batch. Multiply the loss by loader.loss_weight"
 )
 _UNUSED_REPEAT = (
     "the loader had no items left for this rank, and has repeated some so that all ranks take the "
     "same steps. They have been counted like any others. Multiply by loader.loss_weight, which is "
-    "0 for them, or collect results with loader.gather, which leaves them out"
+    "0 for them, or collect results with loader.gather, which leaves them out. Every rank then has "
+    "all results, so don't add those up over the ranks: give a metric of torchmetrics "
+    "sync_on_compute=False"
 )
-_READ_AHEAD = (
-    "this backward pass comes after the loader's iteration has ended, so loader.loss_weight is "
-    "that of its last batch, and earlier ones had others. Use each batch before taking the next"
+_STALE_BATCH = (
+    "this backward pass is for a batch of an iteration that has ended, as with "
+    "itertools.cycle(loader) or list(loader). Its loss_weight and its random numbers are no longer "
+    "that batch's. Use each batch before taking the next. For an endless loop, write "
+    "`batches = (batch for _ in itertools.count() for batch in loader)`"
 )
 
 
@@ -39,33 +44,52 @@ class LocalBatch:
         weight: The batch's `loss_weight`.
         is_micro: Whether it is a micro-batch.
         is_weight_used: Whether its weight has been read, or isn't needed.
-        had_backward: Whether a backward pass has run while it was the current batch.
+        is_gathered: Whether its loss is one of all ranks' items together.
+        was_trained_on: Whether a backward pass has run while it was the current batch.
+        needs_check: Whether that pass has yet to be checked for its use of the weight.
     """
 
-    __slots__ = ("had_backward", "is_micro", "is_weight_used", "place", "step", "weight")
+    is_weight_used = False
+    is_gathered = False
+    was_trained_on = False
+    needs_check = False
 
     def __init__(self, step: Key, place: Key | None, weight: float, is_micro: bool) -> None:
         self.step = step
         self.place = place
         self.weight = weight
         self.is_micro = is_micro
-        self.is_weight_used = False
-        self.had_backward = False
 
 
 class Iteration:
-    """One pass over a loader, which seeds the generators for each of its batches."""
+    """One pass over a loader, which seeds the generators for each of its batches.
 
-    def __init__(self) -> None:
+    Attributes:
+        batch: The current batch, or the last one.
+        weights: The distinct weights of its batches so far.
+        batches: How many there have been.
+        is_used: Whether anything has trained on its batches, or has read a weight.
+        created_at: When it was made, by the clock of `OpenIterations`.
+        active_at: When it was made or last gave a batch, by that clock.
+        state_at_end: The program's random state when it was closed.
+    """
+
+    def __init__(self, now: int) -> None:
         self.batch: LocalBatch | None = None
-        self.unused_weights: set[float] = set()
+        self.weights: set[float] = set()
+        self.batches = 0
+        self.is_used = False
+        self.created_at = self.active_at = now
+        self.state_at_end: seeds.State | None = None
         self._reseeds = 0  # since the current batch began
 
-    def begin_batch(self, batch: LocalBatch) -> None:
+    def begin_batch(self, batch: LocalBatch, now: int) -> None:
         """Make `batch` the current one, and seed the generators for it."""
-        if self.batch and not self.batch.is_weight_used:
-            self.unused_weights.add(self.batch.weight)
         self.batch = batch
+        if batch.place is not None:
+            self.weights.add(batch.weight)
+            self.batches += 1
+        self.active_at = now
         self._reseeds = 0
         self.seed_per_rank()
 
@@ -76,13 +100,13 @@ class Iteration:
             return
         self._reseeds += 1
         for_python = None if batch.is_micro else (batch.step, self._reseeds)
-        seeds.seed_from((batch.step, batch.place, self._reseeds), for_python, with_gpu=True)
+        seeds.seed_from((batch.step, batch.place, self._reseeds), for_python)
 
     def seed_alike(self) -> None:
         """Seed the generators with new numbers that are the same in all ranks."""
         if self.batch is not None:
             self._reseeds += 1
-            seeds.seed_from((self.batch.step, "shared", self._reseeds), with_gpu=True)
+            seeds.seed_from((self.batch.step, "shared", self._reseeds))
 
 
 class OpenIterations:
@@ -91,9 +115,10 @@ class OpenIterations:
     def __init__(self) -> None:
         self._open: list[Iteration] = []
         self._saved: seeds.SavedState | None = None
-        # The last batch of a closed iteration, whose weight `loader.loss_weight` still gives.
-        self._last_batch: LocalBatch | None = None
-        self._is_last_batch_in_use = False
+        self._clock = itertools.count()
+        self._lone_batch: LocalBatch | None = None  # from `next(iter(loader))`, and still in use
+        self._stale: Iteration | None = None  # a closed one whose weight has just been read
+        self._exhausted: range | None = None  # the lifetime of one that has just run out of batches
         self.main_threads_step: Key | None = None
 
     def __contains__(self, iteration: Iteration) -> bool:
@@ -104,10 +129,14 @@ class OpenIterations:
         """The iteration that has given the latest batch, if any is open."""
         return self._open[-1] if self._open else None
 
+    def create(self) -> Iteration:
+        """Return a new iteration, which opens as it first reads."""
+        return Iteration(next(self._clock))
+
     def open(self, iteration: Iteration) -> None:
         """Open an iteration that is about to read. The first one saves the generators' state."""
         if iteration not in self._open:
-            self._last_batch = None
+            self._lone_batch = None
             self._saved = self._saved or seeds.SavedState()
             self._open.append(iteration)
 
@@ -120,63 +149,84 @@ class OpenIterations:
         # A thread that reads ahead may be further in one rank than in another.
         if threading.current_thread() is threading.main_thread():
             self.main_threads_step = batch.step
-        iteration.begin_batch(batch)
+        self._stale = self._exhausted = None
+        iteration.begin_batch(batch, next(self._clock))
 
     def end_batch(self, batch: LocalBatch) -> None:
         """Check how a batch was used, as the user asks for the next one."""
         if batch.weight == 0 and not batch.is_weight_used:
             batch.is_weight_used = True  # so that the error comes once
             raise RuntimeError(_UNUSED_REPEAT)
-        if batch.had_backward:
+        if batch.needs_check:
             self._check_weights([batch])
 
-    def close(self, iteration: Iteration, is_batch_in_use: bool = False) -> None:
+    def close(
+        self, iteration: Iteration, is_exhausted: bool = False, is_batch_in_use: bool = False
+    ) -> None:
         """Close an iteration. After `next(iter(loader))`, its batch is yet to be used."""
         if iteration not in self._open:
             return
         was_newest = self._open[-1] is iteration
         self._open.remove(iteration)
         self.main_threads_step = None
-        batch = iteration.batch
-        if batch and (is_batch_in_use or iteration.unused_weights - {batch.weight}):
-            self._last_batch = batch
-            self._is_last_batch_in_use = is_batch_in_use
-            if not is_batch_in_use:  # from here on, reading it shows that batches were read ahead
-                batch.is_weight_used = False
-        if self._open and was_newest:
-            self._open[-1].seed_per_rank()
-        elif not self._open and self._saved:
-            saved = self._saved
-            self._saved = None
+        if is_exhausted:
+            self._exhausted = range(iteration.created_at, next(self._clock))
+        if is_batch_in_use:
+            self._lone_batch = iteration.batch
+        assert self._saved
+        iteration.state_at_end = self._saved.state
+        if not self._open:
+            saved, self._saved = self._saved, None
             saved.restore()
+        elif was_newest:
+            self._open[-1].seed_per_rank()
+
+    def has_zip_ended(self, iteration: Iteration) -> bool:
+        """Return whether an iteration that ran alongside this one has just run out, as in `zip`.
+
+        An evaluation within a step doesn't count, since it began after this one's last batch.
+        """
+        return self._exhausted is not None and iteration.active_at in self._exhausted
+
+    def note_weight_read(self, iteration: Iteration, batch: LocalBatch) -> None:
+        """Note that the user has read the weight of a loader's last batch."""
+        batch.is_weight_used = iteration.is_used = True
+        if iteration.state_at_end and iteration.batches > 1:
+            self._stale = iteration
 
     def note_backward(self) -> None:
         """Note a backward pass through an averaged model. The weight may yet be used after it."""
-        batches = self._current_batches()
-        for batch in batches:
-            batch.had_backward = True
-        if not batches and self._last_batch and self._last_batch.is_weight_used:
-            raise RuntimeError(_READ_AHEAD)
+        for iteration in self._open:
+            iteration.is_used = True
+        for batch in self._current_batches():
+            batch.was_trained_on = batch.needs_check = True
+        stale, self._stale = self._stale, None
+        if stale and stale.state_at_end:
+            # Outside an iteration, seeded ranks all draw the same noise.
+            has_drawn = not self._open and seeds.has_torch_drawn_since(stale.state_at_end)
+            if len(stale.weights) > 1 or has_drawn:
+                raise RuntimeError(_STALE_BATCH)
 
     def note_gathered_loss(self) -> None:
         """Note that the loss is one of all ranks' items together, which needs no weight."""
         for batch in self._current_batches():
+            batch.is_gathered = True
             batch.is_weight_used = batch.is_weight_used or batch.weight != 0
 
     def before_step(self) -> None:
         """Check that the gradients were weighted, as an optimizer is about to step."""
+        for iteration in self._open:
+            iteration.is_used = True
         self._check_weights(self._current_batches())
-        self._last_batch = None
+        self._lone_batch = self._stale = None
 
     def _current_batches(self) -> list[LocalBatch]:
-        batches = [each.batch for each in self._open if each.batch]
-        if self._last_batch and self._is_last_batch_in_use:
-            batches.append(self._last_batch)
-        return batches
+        batches = [*(each.batch for each in self._open), self._lone_batch]
+        return [each for each in batches if each]
 
     def _check_weights(self, batches: list[LocalBatch]) -> None:
         """Raise if a backward pass has ignored a weight. In a `zip`, either loader's will do."""
-        needing = [each for each in batches if each.had_backward and each.weight != 1]
+        needing = [each for each in batches if each.needs_check and each.weight != 1]
         if not needing:
             return
         current = self._current_batches()
@@ -185,7 +235,7 @@ class OpenIterations:
                 batch.is_weight_used = True  # so that the error comes once
             raise RuntimeError(_UNUSED_WEIGHT.format(needing[0].weight))
         for batch in current:  # the other loader's batch may end first
-            batch.had_backward = False
+            batch.needs_check = False
 
     def programs_state(self) -> seeds.State:
         """Return the random state with which the program goes on, once no iteration is open."""

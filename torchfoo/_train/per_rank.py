@@ -1,6 +1,6 @@
-"""What is a rank's own, though it sits in the caller's objects: a share, the device, the averaging.
+"""What is a rank's own, though it sits in the caller's objects: its share, and the averaging.
 
-A call's state comes back from rank 0, and goes to every rank with the next call. These three would
+A call's state comes back from rank 0, and goes to every rank with the next call. These would
 then be rank 0's in all of them.
 """
 
@@ -12,9 +12,6 @@ from typing import Any
 import torch
 
 from torchfoo._system.private import cpython, pytorch
-
-# In the caller, this very object stands for `current_device()`.
-DEVICE = torch.device("cpu")
 
 # The modules whose gradients an earlier call has averaged, by id. A later call has to ask again.
 once_averaged = weakref.WeakValueDictionary[int, torch.nn.Module]()

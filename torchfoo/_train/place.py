@@ -9,6 +9,8 @@ from torchfoo import _checks
 from torchfoo._system import devices, identity
 from torchfoo._system.process_group import group_info, is_distributed
 
+_own_devices: dict[tuple[str, int | None], torch.device] = {}
+
 
 def _identity() -> identity.LauncherRank:
     return identity.detect(os.environ) or identity.LauncherRank("", 0, 1, None, None)
@@ -43,7 +45,7 @@ def get_local_world_size() -> int:
     """The number of ranks on this host."""
     group = group_info()
     if group:
-        return group.local_size
+        return min(group.local_size, get_world_size())  # an item of a map is a world of one
     return _identity().local_size or get_world_size()
 
 
@@ -53,7 +55,29 @@ def get_restart_count() -> int:
 
 
 def current_device() -> torch.device:
-    """This rank's device."""
+    """Return this rank's device: its GPU, or the CPU.
+
+    A device that you get from this in the caller stands for each rank's own in a call. So a global
+    `device = tfoo.current_device()` works.
+
+    Example:
+        >>> torch.ones(2).to(tfoo.current_device()).tolist()
+        [1.0, 1.0]
+    """
+    return standing_for_own(_own_device())
+
+
+def standing_for_own(device: torch.device) -> torch.device:
+    """Return the one object equal to `device` that becomes each rank's own device in a call."""
+    return _own_devices.setdefault((device.type, device.index), device)
+
+
+def stands_for_own(device: torch.device) -> bool:
+    """Return whether `current_device` gave this very object, and not the user's own choice."""
+    return _own_devices.get((device.type, device.index)) is device
+
+
+def _own_device() -> torch.device:
     group = group_info()
     if group:
         return group.device

@@ -13,11 +13,13 @@ from typing import Any, NamedTuple
 import numpy
 import torch
 from numpy.random import mtrand
+from torch.utils.data import get_worker_info
 
 from torchfoo._system import devices
 from torchfoo._train import containers
 
 _THREE_SEEDS = struct.Struct("<QII")
+_UNUSED_POSITION = 624  # where numpy's Mersenne Twister is after it has been seeded
 _scratch = numpy.random.MT19937(0)
 
 
@@ -45,10 +47,36 @@ class State(NamedTuple):
     numpy: Any
     python: Any
 
+    def equals(self, other: "State") -> bool:
+        """Return whether no generator has moved between the two states."""
+        return _comparable(self) == _comparable(other)
+
+
+def _comparable(state: State) -> object:
+    gpu = None if state.gpu is None else state.gpu.tolist()
+    return state.torch.tolist(), gpu, with_lists(state.numpy), state.python
+
 
 def capture() -> State:
     of_numpy = numpy.random.get_state(legacy=False)
     return State(torch.get_rng_state(), devices.random_state(), of_numpy, random.getstate())
+
+
+def has_torch_drawn_since(earlier: State) -> bool:
+    """Return whether torch's generators have moved on from this state."""
+    pairs = (earlier.torch, torch.get_rng_state()), (earlier.gpu, devices.random_state())
+    return any(not torch.equal(a, b) for a, b in pairs if a is not None and b is not None)
+
+
+def has_drawn_since_seeding() -> bool:
+    """Return whether torch or numpy has drawn any number since `seed_from`."""
+    now = capture()
+    torch.default_generator.manual_seed(torch.initial_seed())
+    if devices.has_started():
+        devices.seed_selected(devices.seeding()[1] or 0)
+    has_drawn = has_torch_drawn_since(now) or now.numpy["state"]["pos"] != _UNUSED_POSITION
+    restore(now)
+    return has_drawn
 
 
 def with_lists(of_numpy: Any) -> Any:
@@ -87,13 +115,20 @@ def seeded(seed: int) -> Iterator[None]:
     """Give each generator this seed, for this block alone."""
     saved = SavedState()
     try:
-        _seed(seed, seed, seed, with_gpu=True)
+        _seed(seed, seed, seed)
         yield
     finally:
         saved.restore()
 
 
-def seed_from(key: object, python_key: object = None, with_gpu: bool = False) -> None:
+def seed_all(seed: int) -> None:
+    """Seed torch, every GPU, numpy and `random`, as a training script does at its start."""
+    torch.manual_seed(seed)
+    numpy.random.seed(seed)
+    random.seed(seed)
+
+
+def seed_from(key: object, python_key: object = None) -> None:
     """Seed them from a tuple of numbers and words, and `random` from another if one is given.
 
     This runs twice for each batch, so it is quick: a `SeedSequence` alone would take longer.
@@ -101,7 +136,7 @@ def seed_from(key: object, python_key: object = None, with_gpu: bool = False) ->
     for_torch, for_numpy, for_python = _seeds_of(key)
     if python_key is not None:
         _, _, for_python = _seeds_of(python_key)
-    _seed(for_torch, for_numpy, for_python, with_gpu)
+    _seed(for_torch, for_numpy, for_python)
 
 
 def _seeds_of(key: object) -> tuple[int, int, int]:
@@ -110,9 +145,12 @@ def _seeds_of(key: object) -> tuple[int, int, int]:
     return _THREE_SEEDS.unpack(digest)
 
 
-def _seed(for_torch: int, for_numpy: int, for_python: int, with_gpu: bool) -> None:
+def _seed(for_torch: int, for_numpy: int, for_python: int) -> None:
     torch.default_generator.manual_seed(for_torch)
     numpy.random.seed(for_numpy)
     random.seed(for_python)
-    if with_gpu and devices.has_started() and not devices.is_capturing():
-        devices.seed_selected(for_torch)
+    if devices.has_started():
+        if not devices.is_capturing():
+            devices.seed_selected(for_torch)
+    elif get_worker_info() and devices.may_start():  # a spawned worker's data set may use a GPU
+        devices.seed(for_torch)

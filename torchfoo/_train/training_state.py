@@ -10,7 +10,7 @@ import threading
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any, Protocol
 
 import torch
@@ -18,12 +18,14 @@ from torch import nn
 from torch.nn.modules import module as module_hooks
 from torch.optim import optimizer as optimizer_hooks
 
+from torchfoo._system import devices
 from torchfoo._system.private import pytorch
 from torchfoo._system.process_group import can_communicate, is_distributed
 from torchfoo._train import per_rank
 from torchfoo._train.averaging.averager import Averager, averaged_loss
 from torchfoo._train.iterations import Iteration, OpenIterations
 from torchfoo._train.models import optimizers, whole_weights
+from torchfoo._train.unshared import UnsharedIterations
 
 
 class Observer(Protocol):
@@ -38,12 +40,14 @@ class CallScope:
     """Stands for one call of a user's function.
 
     Attributes:
-        gathers: Whether each rank's value is wanted, so that ranks may well train apart.
+        returns_every_rank: Whether each rank's value is wanted, so that ranks may well train apart.
         keeps_models: Whether its models go on averaging in later calls.
+        has_models: Whether it has called `make_ddp`.
     """
 
-    gathers: bool = False
+    returns_every_rank: bool = False
     keeps_models: bool = False
+    has_models: bool = False
 
 
 class TrainingState:
@@ -53,6 +57,8 @@ class TrainingState:
 
     Attributes:
         averager: This is `None` until `make_ddp` is called in a group.
+        is_in_map: Whether this rank is working on the items of a map.
+        is_checking_port: Whether this call is a run of `assert_same_training`.
         forward_observers: These are called with a module and its arguments, before it runs. Call
             `update_forward_hook` after changing them.
     """
@@ -60,12 +66,17 @@ class TrainingState:
     def __init__(self) -> None:
         self.iterations = OpenIterations()
         self.averager: Averager | None = None
+        self.unshared = UnsharedIterations()
+        self.has_warned_of_labels = False
+        self.is_in_map = False
+        self.is_checking_port = False
         self.step_observers = weakref.WeakSet[Observer]()
         self.forward_observers: list[Callable[[nn.Module, Any], None]] = []
         self._calls: list[CallScope] = []  # those that have begun and not ended
         self._running: list[CallScope] = []  # those of them that aren't paused
         self._hooks: list[Any] = []
         self._forward_hook: Any = None
+        self._compiler_setting: ExitStack | None = None
         self._is_used_outside_calls = False
         self._averages_outside_calls = False
         self._threads_alone = Counter[int]()  # those that are in code for one rank
@@ -90,13 +101,18 @@ class TrainingState:
         finally:
             self._running.remove(call)
 
+    def note_return(self, call: CallScope) -> None:
+        """Warn of what shows only now that the call's function has returned."""
+        if self._running == [call] and not (call.returns_every_rank or call.keeps_models):
+            self.unshared.warn()
+
     def end(self, call: CallScope) -> None:
         """Stop averaging the call's models. After the last call, remove all hooks."""
         global _current
         if call not in self._calls:
             return
         self._calls.remove(call)
-        if self.averager:
+        if self.averager and call.has_models:
             self.averager.tracker.end_call(call, goes_on=call.keeps_models)
         if self._calls or self._is_used_outside_calls:
             return
@@ -104,7 +120,12 @@ class TrainingState:
             self._hooks.pop().remove()
         self.forward_observers.clear()
         self.update_forward_hook()
+        if self._compiler_setting:
+            self._compiler_setting.close()
+            self._compiler_setting = None
         self._taken_over.clear()
+        self.unshared.forget()
+        self.has_warned_of_labels = False
         has_models = self.averager and self.averager.tracker.parameters
         if not (has_models or self.iterations.newest):
             _current = TrainingState()
@@ -131,6 +152,7 @@ class TrainingState:
         self._training_thread = threading.get_ident()
         if self._running:
             per_rank.note_averaged(module)
+            self._running[0].has_models = True
         else:
             self._averages_outside_calls = True
         self.averager.add(module, self._running[0] if self._running else None)
@@ -153,6 +175,16 @@ class TrainingState:
             if not self._threads_alone[thread]:
                 del self._threads_alone[thread]
 
+    @contextmanager
+    def in_map(self) -> Iterator[None]:
+        """Mark a block in which this rank works on the items of a map."""
+        before, self.is_in_map = self.is_in_map, True
+        try:
+            with self.alone():
+                yield
+        finally:
+            self.is_in_map = before
+
     def may_average(self) -> bool:
         """Return whether the running code is code that all ranks of a group run."""
         # A logging thread's `rank_zero_only` mustn't count. On a GPU, hooks have their own thread.
@@ -168,10 +200,12 @@ class TrainingState:
     def note_backward(self) -> None:
         """Note a backward pass through a model whose gradients are averaged."""
         self.iterations.note_backward()
+        self.unshared.stop_counting()
 
     def note_averaged_pass(self) -> None:
-        """Start or stop noting the model's inputs, for the check that ranks' batches differ."""
+        """Note that a backward pass has been averaged, and start or stop noting inputs."""
         assert self.averager
+        self.unshared.resume_counting()
         # `make_loader` gives each rank its own items.
         wants_inputs = self.averager.same_batches.wants_inputs and not self.iterations.newest
         if wants_inputs != (self._note_inputs in self.forward_observers):
@@ -195,6 +229,12 @@ class TrainingState:
                 module_hooks.register_module_module_registration_hook(_on_assignment),
                 module_hooks.register_module_parameter_registration_hook(_on_assignment),
             ]
+
+    def seed_compiled_code(self) -> None:
+        """Let a loader's seeds reach all dropout that is compiled from now to the call's end."""
+        if self._compiler_setting is None and devices.may_start():
+            self._compiler_setting = ExitStack()
+            self._compiler_setting.enter_context(pytorch.recomputing_with_default_generator())
 
     def update_forward_hook(self) -> None:
         """Have a global forward hook for just as long as there are `forward_observers`."""
@@ -229,15 +269,22 @@ class TrainingState:
         iteration = self.iterations.newest
         if iteration:
             iteration.seed_alike()
-        if callable(kwargs.get("closure")):
-            return args, {**kwargs, "closure": _wrap(kwargs["closure"], iteration, is_averaged)}
-        if len(args) == 2 and callable(args[1]):  # the first is the optimizer
-            return (args[0], _wrap(args[1], iteration, is_averaged)), kwargs
-        return None
+        closure = optimizers.closure_among(args, kwargs)
+        if closure is None:
+            return None
+
+        def finish(loss: Any) -> Any:
+            """Check the closure's gradients, and average its loss so that LBFGS stays in step."""
+            if not (is_averaged and self.averager):
+                return loss
+            self.averager.before_step(optimizer, parameters, after_closure=True)
+            return averaged_loss(loss)
+
+        return optimizers.with_closure(args, kwargs, _wrap(closure, iteration, finish))
 
     def _refuse_model_of_earlier_call(self, parameters: list[Any]) -> None:
         """Raise if these belong to a model that a call has stored, as if it still averaged."""
-        if not (self._running and self.may_average()) or self._running[0].gathers:
+        if not (self._running and self.may_average()) or self._running[0].returns_every_rank:
             return
         tracked = self.averager.tracker.modules if self.averager else {}
         for key, module in list(per_rank.once_averaged.items()):
@@ -264,8 +311,8 @@ def note_backward(*_: object) -> None:
     _current.note_backward()
 
 
-def _wrap(closure: Callable[..., Any], iteration: Iteration | None, is_averaged: bool) -> Any:
-    """Give a closure its batch's own dropout, and average its loss so that LBFGS stays in step."""
+def _wrap(closure: Callable[..., Any], iteration: Iteration | None, finish: Any) -> Any:
+    """Wrap a closure so that it draws its batch's own dropout, and its loss goes to `finish`."""
 
     def wrapped(*args: Any, **kwargs: Any) -> Any:
         if iteration:
@@ -275,7 +322,7 @@ def _wrap(closure: Callable[..., Any], iteration: Iteration | None, is_averaged:
         finally:
             if iteration:
                 iteration.seed_alike()
-        return averaged_loss(loss) if is_averaged else loss
+        return finish(loss)
 
     return wrapped
 

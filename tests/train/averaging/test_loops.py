@@ -244,6 +244,20 @@ def other_checkpointing():
 
 
 @loop()
+def a_buffer_that_holds_an_activation():
+    model = tfoo.make_ddp(mlp())
+    model.register_buffer("last", torch.zeros(5, dtype=torch.double, device=tfoo.current_device()))
+
+    def loss_of(x):
+        hidden = model[:2](x)
+        model.last = hidden[0].detach()
+        (0 * hidden.sum()).backward(retain_graph=True)
+        return model[2:](hidden).square().mean()
+
+    return fit(model, loss_of)
+
+
+@loop()
 def a_gan():
     generator, critic = tfoo.make_ddp(mlp()), tfoo.make_ddp(mlp(4, 3, 1))
     for_generator, for_critic = (torch.optim.Adam(m.parameters()) for m in (generator, critic))

@@ -137,7 +137,21 @@ def a_step_inside_the_backward_pass():
     model(own()).sum().backward()
 
 
+def a_parameter_outside_the_model_in_a_closure():
+    model, scale = averaged(), nn.Parameter(torch.ones(4, device=tfoo.current_device()))
+    optimizer = torch.optim.SGD([*model.parameters(), scale])
+    optimizer.step(lambda: (model(own()) * scale).sum().backward())
+
+
+def a_new_frozen_layer_that_differs():
+    torch.manual_seed(tfoo.get_rank())
+    (model := averaged()).append(nn.Linear(4, 1).to(tfoo.current_device()).requires_grad_(False))
+    model(own()).sum().backward()
+
+
 MISTAKES = {
+    a_parameter_outside_the_model_in_a_closure: "Put it in the model",
+    a_new_frozen_layer_that_differs: "2.bias is new.*Call make_ddp again",
     a_parameter_outside_the_model: r"shape \(4,\).*Put it in the model, or pass its module to make",
     assigned_gradients: "gradient of 1.bias differs.*average it with tfoo.all_reduce",
     a_gradient_that_one_rank_assigns: "gradient of 1.bias differs",
@@ -216,6 +230,35 @@ def test_under_torchrun_a_missed_backward_pass_ends_the_job():
     assert done.returncode and "no_sync" in done.stderr
 
 
+@pytest.mark.slow
+@pytest.mark.cpu
+def test_compiled_autograd_is_refused():
+    def work():
+        model = averaged()
+        with torch._dynamo.config.patch(compiled_autograd=True):
+            torch.compile(lambda x: model(x).sum().backward(), backend="aot_eager")(own())
+
+    with pytest.raises(RuntimeError, match="Turn compiled_autograd off"):
+        tfoo.parallelize(2)(work)()
+
+
+def test_a_kept_model_trains_on_after_one_rank_has_failed_ahead_of_a_step():
+    def build():
+        model = tfoo.make_ddp(nn.Sequential(nn.Linear(4, 50), nn.Linear(50, 1)))
+        return model, sgd(model)
+
+    def fail(state):
+        state[0](own()).sum().backward()
+        assert tfoo.get_rank() == 0
+        state[1].step()
+
+    with tfoo.Ranks(2, grace_period=1) as ranks:
+        state = ranks.keep(build)
+        with pytest.raises(AssertionError):
+            ranks.run(fail, state)
+        ranks.run(lambda state: fit(*state), state)
+
+
 def same_batches():
     fit(model := averaged(), sgd(model), same)
 
@@ -283,6 +326,7 @@ def a_perturbation_that_is_each_ranks_own():
         before = copy.deepcopy(model.state_dict())
         model[0].weight.data += own()[:4]
         model(own()).mean().backward()
+        model(own()).mean().backward()
         model.load_state_dict(before)
         optimizer.step()
 
@@ -292,6 +336,13 @@ def a_probe_that_rank_zero_trains_alone():
     if tfoo.get_rank() == 0:
         probe = nn.Linear(4, 1).to(tfoo.current_device())
         fit(lambda x: probe(model(x).detach()), sgd(probe))
+
+
+def a_probe_that_rank_zero_attaches_to_the_model():
+    model = averaged()
+    if tfoo.get_rank() == 0:
+        model[0].probe = nn.Linear(4, 1)
+    fit(model, sgd(model[1]))
 
 
 def rank_zero_loads_its_best_weights():
@@ -343,6 +394,7 @@ def test_training_on_the_same_batches_gets_one_warning_at_the_users_line(program
         local_sgd,
         a_perturbation_that_is_each_ranks_own,
         a_probe_that_rank_zero_trains_alone,
+        a_probe_that_rank_zero_attaches_to_the_model,
         rank_zero_loads_its_best_weights,
         make_ddp_again_after_a_new_layer,
         a_backward_pass_that_fails_in_every_rank,

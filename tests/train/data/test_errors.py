@@ -109,10 +109,10 @@ def one_item_for_batch_norm():
         (unseeded_shuffle_of_texts, r"item \d+ differs.*same seed"),
         (stream_that_splits_itself, "first batch differs.*presplit=True"),
         (target_copied_too_early, "a Linear that all ranks run.*copy it after make_ddp"),
-        (weight_omitted, "Multiply a mean loss by loader.loss_weight"),
+        (weight_omitted, "Multiply the loss by loader.loss_weight"),
         (weight_omitted_in_micro_batches, "loss_weight of 0.5"),
-        (weight_omitted_with_one_batch_at_a_time, "Multiply a mean loss"),
-        (batches_read_ahead, "loss_weight is that of its last batch"),
+        (weight_omitted_with_one_batch_at_a_time, "Multiply the loss"),
+        (batches_read_ahead, "an iteration that has ended"),
         (repeat_counted, "has repeated some.*loss_weight.*loader.gather"),
         (one_item_for_batch_norm, "(?s)more than 1 value.*world size.*drop_last=True"),
     ],
@@ -142,7 +142,7 @@ def a_data_set_with_its_own_generator():
 def a_stream_with_its_own_generator():
     rng = numpy.random.default_rng()
     stream = Stream(lambda: ((rng.random(3), label) for label in range(8)))
-    assert len(list(tfoo.make_loader(stream, 4))) == 2
+    assert tfoo.all_reduce(len(list(tfoo.make_loader(stream, 4)))) == 2
 
 
 def a_file_that_only_workers_may_open():
@@ -156,7 +156,7 @@ def a_file_that_only_workers_may_open():
 
 def items_with_the_hosts_own_paths():
     items = [{"path": f"/scratch/{os.getpid()}/{n}.png", "label": n} for n in range(4)]
-    assert len(list(tfoo.make_loader(items, 2))) == 2
+    assert tfoo.all_reduce(len(list(tfoo.make_loader(items, 2)))) == 2
 
 
 def a_model_that_only_rank_zero_has():
@@ -218,8 +218,8 @@ def an_adversarial_example():
     ddp, _, loader = start()
     for batch in loader:
         x = here(batch).requires_grad_()
-        with tfoo.no_sync(ddp):
-            assert torch.autograd.grad(ddp(x).sum(), x)[0].shape == x.shape
+        assert torch.autograd.grad(ddp(x).sum(), x)[0].shape == x.shape
+    tfoo.barrier()
 
 
 def counting_items_over_uneven_shares():

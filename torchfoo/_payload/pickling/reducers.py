@@ -27,7 +27,7 @@ from torchfoo._system.devices import as_tensor
 from torchfoo._system.private import cpython, libraries, pytorch
 from torchfoo._train import per_rank
 from torchfoo._train.models.optimizers import follow_parameters
-from torchfoo._train.place import current_device
+from torchfoo._train.place import current_device, stands_for_own
 
 LRU_CACHE = type(functools.cache(len))
 ATOMS = frozenset(map(id, (str, int, float, bool, bytes, complex, type(None))))
@@ -425,7 +425,7 @@ def _fill_optimizer(optimizer: torch.optim.Optimizer, state: dict[str, Any]) -> 
 
 
 def _reduce_device(device: torch.device, packing: Packing) -> Any:
-    if device is per_rank.DEVICE and packing.purpose is not Purpose.ANSWER:
+    if stands_for_own(device) and packing.purpose is not Purpose.ANSWER:
         return current_device, ()
     return NotImplemented
 

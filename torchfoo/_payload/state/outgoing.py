@@ -18,9 +18,10 @@ from torchfoo._payload.state import ledger, parts
 from torchfoo._payload.state.known import KnownObjects
 from torchfoo._payload.state.parts import Kind, Mark
 from torchfoo._payload.state.snapshot import Edit, Handle, Snapshot, WholeData
+from torchfoo._system import devices
 from torchfoo._system.private import cpython, pytorch
 from torchfoo._train import per_rank
-from torchfoo._train.place import current_device
+from torchfoo._train.place import current_device, standing_for_own
 
 
 class Obstacle(Enum):
@@ -158,7 +159,7 @@ def _is_own_device(device: torch.device) -> bool:
 
 
 def _own_device() -> torch.device:
-    return per_rank.DEVICE
+    return standing_for_own(devices.CPU)
 
 
 def is_ranks_own(edit: Edit, shares: per_rank.Shares) -> bool:

@@ -5,6 +5,7 @@ Every torch that it supports has them all. `missing` tells of one that doesn't.
 
 import functools
 import gc
+import importlib
 import json
 import math
 import operator
@@ -32,7 +33,6 @@ _NEEDED = (
     *(f"{_C10D}.ProcessGroup.{n}" for n in ("_get_backend", "_device_types", "_end_coalescing")),
     f"{_C10D}._new_process_group_helper",
     f"{_C10D}._get_default_timeout",
-    f"{_C10D}._process_group_name",
     f"{_C10D}._abort_process_group",
     f"{_C10D}.Work._source_rank",
     "_C._distributed_c10d.Backend._get_sequence_number_for_group",
@@ -59,6 +59,7 @@ _DYNAMOS_GLOBALS = (
 )
 _OPTIMIZERS_GLOBALS = vars(sys.modules[torch.optim.Optimizer.__module__])
 _OWN_HOOK = "torchfoo"  # its key in a tensor's table of hooks, where torch's keys are numbers
+_next_private_name = 10**9  # torch names a group by a count
 # In the unsharded parameter, FSDP2 notes a number that is unique only in its own process.
 FSDP_MARK = "_fsdp_orig_uid"
 
@@ -228,30 +229,58 @@ def watching_default_group(on_read: Callable[[], object]) -> Iterator[None]:
 
 
 @contextmanager
-def checking_operations(check: Callable[[], object]) -> Iterator[None]:
-    """Call `check` ahead of each new group, collective, send and receive, even one from C++.
+def replacing_default_group(group: Any, applies: Callable[[], bool]) -> Iterator[None]:
+    """Make `group` the default one in this block, for the threads in which `applies()` holds.
+
+    Other ranks know nothing of the groups that are made meanwhile, so those get names of their own.
+    """
+    global _next_private_name
+    world: Any = type(c10d._world)
+    original = world.default_pg
+    shared_count = c10d._world.group_count
+    world.default_pg = original.getter(lambda self: group if applies() else original.fget(self))
+    c10d._world.group_count = _next_private_name
+    try:
+        yield
+    finally:
+        _next_private_name = c10d._world.group_count
+        c10d._world.group_count = shared_count
+        world.default_pg = original
+
+
+def new_group_of_one(backend: str) -> Any:
+    """Make a group in which this rank is rank 0 of 1, without waiting for any other rank."""
+    world: Any = c10d._world.default_pg
+    bound_device = world.bound_device_id
+    world.bound_device_id = None  # with one, a new group is a split that every rank must enter
+    try:
+        group: Any = c10d.new_group([world.rank()], backend=backend, use_local_synchronization=True)
+    finally:
+        world.bound_device_id = bound_device
+    c10d._world.pg_group_ranks[group] = {0: 0}
+    return group
+
+
+@contextmanager
+def checking_operations(check: Callable[[Any], object]) -> Iterator[None]:
+    """Call `check` with the group of each collective, send and receive, even one from C++.
 
     Those all go through torch's dispatcher, where no other kernel has this key.
     """
     key = torch.DispatchKey.BackendSelect
-    original = c10d._process_group_name
 
     def kernel(name: str, keys: Any, *args: Any, **kwargs: Any) -> Any:
-        check()
+        boxed = next((each for each in args if isinstance(each, torch.ScriptObject)), None)
+        if boxed is not None:  # the group comes ahead of any other such argument
+            check(c10d.ProcessGroup.unbox(boxed))
         return getattr(torch.ops.c10d, name).default.redispatch(keys.remove(key), *args, **kwargs)
-
-    def name_group(*args: Any, **kwargs: Any) -> Any:
-        check()
-        return original(*args, **kwargs)
 
     library = torch.library.Library("c10d", "IMPL")
     try:
         for name in _operation_names():
             library.impl(name, functools.partial(kernel, name), key.name, with_keyset=True)
-        c10d._process_group_name = name_group
         yield
     finally:
-        c10d._process_group_name = original
         del library  # which takes its kernels back
 
 
@@ -351,6 +380,12 @@ def queue_callback(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
+def is_in_compiled_autograd() -> bool:
+    """Return whether compiled autograd runs this backward pass, which drops queued callbacks."""
+    module = sys.modules.get("torch._dynamo.compiled_autograd")
+    return getattr(module, "in_compiled_autograd_region", False)
+
+
 def current_autograd_node() -> Any:
     """Return the node that this thread is running. A reentrant pass ends inside one."""
     return torch._C._current_autograd_node()
@@ -399,6 +434,12 @@ def is_fsdp1_shard(parameter: torch.Tensor) -> bool:
     return hasattr(parameter, "_fsdp_flattened") or hasattr(parameter, "_is_flat_param")
 
 
+def is_local_batch_norm(module: torch.nn.Module) -> bool:
+    """Return whether this is a BatchNorm of any kind that takes its statistics within a rank."""
+    is_batch_norm = isinstance(module, torch.nn.modules.batchnorm._BatchNorm)
+    return is_batch_norm and not isinstance(module, torch.nn.SyncBatchNorm)
+
+
 def has_ddp_settings(module: torch.nn.Module) -> bool:
     """Return whether a library has told torch's DDP to ignore some of the module's tensors."""
     return bool(getattr(module, "_ddp_params_and_buffers_to_ignore", None))
@@ -407,6 +448,20 @@ def has_ddp_settings(module: torch.nn.Module) -> bool:
 def abort_group() -> None:
     """Destroying an nccl group waits for collectives that a failed peer will never join."""
     c10d._abort_process_group()
+
+
+def is_cuda_lost_to_fork() -> bool:
+    """Return whether this process was forked from one that had started CUDA."""
+    return torch.cuda._is_in_bad_fork()
+
+
+def recomputing_with_default_generator() -> AbstractContextManager[None]:
+    """Have code that is compiled in this block recompute dropout with the GPU's default generator.
+
+    Under activation checkpointing torch otherwise gives it private ones, which no seed reaches.
+    """
+    config = importlib.import_module("torch._functorch.config")
+    return config.patch(graphsafe_rng_functionalization=False)
 
 
 def pending_cuda_seeding() -> tuple[object, int | None]:

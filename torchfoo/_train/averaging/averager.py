@@ -17,13 +17,17 @@ from torchfoo._train.averaging.agreement import Occasion
 from torchfoo._train.averaging.backward import BackwardPass, at_end_of_backward
 from torchfoo._train.averaging.buffers import ModelBuffers
 from torchfoo._train.averaging.same_batches import SameBatchesCheck
-from torchfoo._train.averaging.tracking import Model, Tracked, Tracker, dead_reference
+from torchfoo._train.averaging.tracking import ModelRecord, Tracked, Tracker, dead_reference
 from torchfoo._train.collectives.basic import all_reduce
 from torchfoo._train.containers import is_dtensor
 
 _STEP_IN_BACKWARD = (
     "make_ddp: an optimizer steps during a backward pass, as from a hook, but gradients are "
     "averaged only by the time that backward() returns. Step after it"
+)
+_COMPILED_AUTOGRAD = (
+    "make_ddp: compiled autograd doesn't tell when a backward pass ends, so its gradients can't be "
+    "averaged. Turn compiled_autograd off, or pass make_ddp an option, to get torch's DDP wrapper"
 )
 _CHANGED_BEFORE_AVERAGING = (
     "make_ddp: the gradient of {} has been changed, as by clipping, before any backward pass has "
@@ -81,12 +85,13 @@ class Averager:
         own = tracker.next_model_number, [each and each.number for each in known]
         reports = agreement.exchange(Occasion.MAKE_DDP, None, (*own, list(tracker.by_number)))
         model_numbers, numberings, taken = zip(*reports.values(), strict=True)
-        tracker.add_model(root, Model(max(model_numbers), call))
+        tracker.add_model(root, ModelRecord(max(model_numbers), call))
         tracked = [tracker.parameters[id(p)] for p in parameters if id(p) in tracker.parameters]
         if numberings.count(numberings[0]) == len(numberings):
             tracked = [each for each in tracked if each.number is None]
         tracker.assign_numbers(tracked, set[int]().union(*taken))
         for each in tracked:
+            tracker.uncompared.discard(each)
             if each.is_averaged and each.ref().grad is not None:
                 self._local[each] = pytorch.version(each.ref().grad)
         self._checker.compares_weights = True
@@ -95,6 +100,7 @@ class Averager:
     def start_call(self) -> None:
         """Forget what an earlier call may have left in some ranks only."""
         self._checker.forget_samples()
+        self._passes = 0
 
     @contextmanager
     def no_sync(self, ids: set[int]) -> Iterator[None]:
@@ -133,13 +139,15 @@ class Averager:
             # Another rank may be waiting for this one in a collective that comes later here.
             if backward.is_round_due() and not self.collectives_in_backward:
                 backward.is_open = False  # if the round fails, its traceback holds the pass
-                backward.start_round(busy=tracked)
+                backward.start_round(current=tracked)
                 backward.is_open = True
 
     def _is_accumulating(self, parameter: torch.Tensor) -> bool:
         return any(id(parameter) in ids for ids in self._accumulating)
 
     def _open_pass(self) -> BackwardPass:
+        if pytorch.is_in_compiled_autograd():
+            raise RuntimeError(_COMPILED_AUTOGRAD)
         backward = self._new_pass(Occasion.BACKWARD)
         self._pass = weakref.ref(backward)
         at_end_of_backward(functools.partial(self._finish_pass, backward))
@@ -182,7 +190,9 @@ class Averager:
     def _weights_among(tracked: list[Tracked]) -> list[Tracked]:
         return [each for each in tracked if each.is_averaged and each.number is not None]
 
-    def before_step(self, optimizer: torch.optim.Optimizer, parameters: list[Any]) -> bool:
+    def before_step(
+        self, optimizer: torch.optim.Optimizer, parameters: list[Any], after_closure: bool = False
+    ) -> bool:
         """Check that an optimizer's step will be the same in all ranks.
 
         Returns whether it is a step of averaged parameters, which all ranks make together.
@@ -202,7 +212,8 @@ class Averager:
         if pytorch.backward_id() is not None:
             raise RuntimeError(_STEP_IN_BACKWARD)
         self._has_seen_optimizer = True
-        self._check_step(optimizer, parameters, tracked, self._weights_among(averaged))
+        weights = [] if after_closure else self._weights_among(averaged)
+        self._check_step(optimizer, parameters, tracked, weights)
         return True
 
     def _check_step(

@@ -24,6 +24,7 @@ class _Report(NamedTuple):
     ready: list[int]  # the numbers of the parameters whose gradients wait to be averaged
     sparse: list[int]  # those of them that are sparse
     new: list[Name]  # the parameters that have a gradient, and no number yet
+    uncompared: list[Name]  # all that are new, and have yet to be compared
     collectives: int  # how many the default group has had
     extra: Any
 
@@ -59,13 +60,13 @@ class BackwardPass:
         # Gradients that other streams are still computing can't be read from this one.
         return self._bytes >= self._next_round and len(self._streams) == 1
 
-    def start_round(self, busy: Tracked) -> None:
-        """Start averaging what is ready in all ranks, but for `busy`, whose hooks are running."""
+    def start_round(self, current: Tracked) -> None:
+        """Start averaging what is ready in all ranks, but for `current`, whose hooks still run."""
         # Rounds grow with the model, so that a large one has a few dozen and not hundreds.
         self._next_round = self._bytes + max(buckets.BUCKET_BYTES, self._bytes // 8)
-        parameter = self._ready.pop(busy)
-        self._start_common(self._report(is_finished=False), takes_away=True)
-        self._ready[busy] = parameter
+        parameter = self._ready.pop(current)
+        self._start_common(self._report(is_finished=False), clears_grad=True)
+        self._ready[current] = parameter
 
     def finish(self, extra: Any = None) -> dict[int, Any]:
         """Average all gradients that any rank has. Return the ranks' distinct `extra` values."""
@@ -73,24 +74,27 @@ class BackwardPass:
         while True:
             reports = self._report(is_finished=True, extra=extra)
             if not all(each.is_finished for each in reports.values()):
-                self._start_common(reports, takes_away=False)
-            elif any(each.new for each in reports.values()):
-                self._number_new(sorted({name for each in reports.values() for name in each.new}))
+                self._start_common(reports, clears_grad=False)
+            elif any(each.new or each.uncompared for each in reports.values()):
+                trained = {name for each in reports.values() for name in each.new}
+                names = trained.union(*(each.uncompared for each in reports.values()))
+                self._number_new(sorted(names), trained)
             else:
                 break
         ready = set[int]().union(*(each.ready for each in reports.values()))
         sparse = set[int]().union(*(each.sparse for each in reports.values()))
         if sparse:  # a gradient stays sparse only if no rank's is dense
             sparse = sparse.difference(*(set(r.ready) - set(r.sparse) for r in reports.values()))
-        self._start(ready - sparse, takes_away=False)
+        self._start(ready - sparse, clears_grad=False)
         for tracked, parameter in self._in_order(sparse):
             parameter.grad = buckets.average_sparse(parameter.grad)
             tracked.averaged_gradient = weakref.ref(parameter.grad)
-        self._land()
+        self._await_in_flight()
         return {rank: each.extra for rank, each in reports.items()}
 
     def _report(self, is_finished: bool, extra: Any = None) -> dict[int, _Report]:
-        report = _Report(is_finished, [], [], [], transfer.count_collectives(), extra)
+        uncompared = sorted(each.name for each in self._uncompared()) if is_finished else []
+        report = _Report(is_finished, [], [], [], uncompared, transfer.count_collectives(), extra)
         for tracked, parameter in self._ready.items():
             gradient = parameter.grad
             if gradient is None:  # another hook has cleared it
@@ -103,36 +107,36 @@ class BackwardPass:
                 report.sparse.append(tracked.number)
         return {rank: _Report(*each) for rank, each in self._exchange(tuple(report)).items()}
 
-    def _start_common(self, reports: dict[int, _Report], takes_away: bool) -> None:
+    def _start_common(self, reports: dict[int, _Report], clears_grad: bool) -> None:
         """Start on the dense gradients that are ready in every rank that is still in its pass."""
         # A collective of the pass itself, as of SyncBatchNorm, may be behind only some ranks.
         if len({each.collectives for each in reports.values()}) > 1:
             return
         unfinished = [set(each.ready) for each in reports.values() if not each.is_finished]
         common = set.intersection(*unfinished)
-        self._start(common.difference(*(each.sparse for each in reports.values())), takes_away)
+        self._start(common.difference(*(each.sparse for each in reports.values())), clears_grad)
 
-    def _start(self, numbers: set[int], takes_away: bool) -> None:
+    def _start(self, numbers: set[int], clears_grad: bool) -> None:
         """Start averaging these parameters' gradients.
 
-        Reentrant checkpointing may reach a parameter again. So with `takes_away`, `.grad` is `None`
+        Reentrant checkpointing may reach a parameter again. With `clears_grad`, `.grad` is `None`
         while its all-reduce runs, and what arrives meanwhile is added when that has ended. The sum
         is then averaged again, which is exact, since its first part is the same in all ranks.
         """
         chosen = self._in_order(numbers)
         if self._in_flight and any(tracked in self._in_flight for tracked, _ in chosen):
-            self._land()
+            self._await_in_flight()
         gradients = []
         for tracked, parameter in chosen:
             gradient = _writable_gradient(tracked, parameter)
             gradients.append(gradient)
             self._in_flight[tracked] = parameter, gradient
             self._ready.pop(tracked, None)
-            if takes_away:
+            if clears_grad:
                 parameter.grad = None
         self._reduction.start(gradients)
 
-    def _land(self) -> None:
+    def _await_in_flight(self) -> None:
         self._reduction.finish()
         for tracked, (parameter, gradient) in self._in_flight.items():
             later = parameter.grad
@@ -151,24 +155,39 @@ class BackwardPass:
         chosen = map(self._tracker.by_number.__getitem__, sorted(numbers))
         return [(each, each.ref()) for each in sorted(chosen, key=lambda each: each.name)]
 
-    def _number_new(self, names: list[Name]) -> None:
-        """Number the parameters of these names, if they are the same in all ranks."""
-        candidates = list(self._tracker.parameters.values())
+    def _uncompared(self) -> list[Tracked]:
+        new = list(self._tracker.uncompared)
+        return [each for each in new if not torch.nn.parameter.is_lazy(each.ref())]
+
+    def _number_new(self, names: list[Name], trained: set[Name]) -> None:
+        """Number the new parameters of these names, if they are the same in all ranks.
+
+        One that isn't among the `trained` may be missing in some, as a probe of rank 0's is.
+        """
+        uncompared = set(self._uncompared())
+        candidates = [
+            each
+            for each in list(self._tracker.parameters.values())
+            if each.name in trained or each in uncompared
+        ]
         # A replaced parameter has the name of its successor, so the last of a name counts.
         candidates.sort(key=lambda each: (each.number is None, each in self._ready))
         by_name = {each.name: each for each in candidates}
         found = [by_name.get(name) for name in names]
+        self._tracker.uncompared.difference_update(found)
         own = [_fingerprint(each.ref()) if each else None for each in found]
         reports = self._exchange((own, list(self._tracker.by_number))).values()
-        for (_, path), *fingerprints in zip(names, *(each for each, _ in reports), strict=True):
-            if len(set(fingerprints)) > 1:
+        agreed = []
+        for name, tracked, *prints in zip(names, found, *(r for r, _ in reports), strict=True):
+            if len(set(prints)) == 1 and tracked:
+                agreed.append(tracked)
+            elif name in trained or None not in prints:
                 raise RuntimeError(
-                    f"make_ddp: the parameter {path} is new since make_ddp, and differs between "
+                    f"make_ddp: the parameter {name[1]} is new since make_ddp, and differs between "
                     "ranks or exists in only some. Call make_ddp again after changing the model, "
                     "which gives every rank rank 0's weights. Run a lazy layer once before that"
                 )
-        taken = {number for _, numbers in reports for number in numbers}
-        self._tracker.assign_numbers(filter(None, found), taken)
+        self._tracker.assign_numbers(agreed, {each for _, numbers in reports for each in numbers})
 
 
 def _fingerprint(parameter: torch.Tensor) -> object:

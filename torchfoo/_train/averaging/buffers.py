@@ -3,7 +3,6 @@
 import zlib
 from collections import Counter
 from collections.abc import Container
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -12,19 +11,12 @@ from torchfoo._system.private import pytorch
 from torchfoo._train.averaging import agreement
 from torchfoo._train.averaging.tracking import Tracker
 from torchfoo._train.collectives import host, transfer
-from torchfoo._train.containers import is_dtensor
+from torchfoo._train.containers import is_dense
 
 
 def persistent_buffers(module: torch.nn.Module) -> list[tuple[str, torch.Tensor]]:
     """Return the module's own persistent buffers that are ordinary dense tensors, with names."""
     return [pair for pair in pytorch.persistent_buffers(module) if is_dense(pair[1])]
-
-
-def is_dense(tensor: Any) -> bool:
-    """Return whether this is an ordinary tensor that has its values in this rank."""
-    if tensor is None or torch.nn.parameter.is_lazy(tensor) or is_dtensor(tensor):
-        return False
-    return tensor.layout == torch.strided and not (tensor.is_quantized or tensor.is_meta)
 
 
 def broadcast_into(tensors: list[torch.Tensor], src: int) -> None:
@@ -56,27 +48,36 @@ class ModelBuffers:
 
     def __init__(self, tracker: Tracker, skipped_modules: Container[int]) -> None:
         found = [
-            ((tracked.name, name), tensor)
+            ((tracked.name, name), tensor, module)
             for tracked, module in tracker.averaged_modules()
             if id(module) not in skipped_modules
             for name, tensor in persistent_buffers(module)
             if tensor.numel()
         ]
-        found.sort(key=lambda pair: pair[0])
-        self._tensors = [tensor for _, tensor in found]
-        self._layouts = [(name, tuple(tensor.shape), tensor.dtype) for name, tensor in found]
+        found.sort(key=lambda row: row[0])
+        self._found = found
+        self._own_storages = tracker.own_storages
+        self._layouts = [(name, tuple(tensor.shape), tensor.dtype) for name, tensor, _ in found]
         self.digest = zlib.crc32(repr(self._layouts).encode())
 
     def take_rank_zeros(self, do_digests_agree: bool) -> None:
         """Broadcast rank 0's values. A buffer that some rank lacks or has resized is left alone."""
-        tensors = self._tensors
+        found = self._found
         if not do_digests_agree:
             own = Counter(self._layouts)
             by_rank = agreement.exchange(agreement.Occasion.BACKWARD, None, own).values()
-            tensors = [
-                tensor
-                for tensor, layout in zip(tensors, self._layouts, strict=True)
+            found = [
+                row
+                for row, layout in zip(found, self._layouts, strict=True)
                 if all(each[layout] == own[layout] for each in by_rank)
             ]
+        tensors = []
+        for (_, name), tensor, module in found:
+            # After `self.last = x`, a write to the buffer would change an input or an activation.
+            if dist.get_rank() != 0 and tensor.untyped_storage() not in self._own_storages:
+                tensor = tensor.detach().clone()
+                setattr(module, name, tensor)
+                self._own_storages.add(tensor.untyped_storage())
+            tensors.append(tensor)
         if tensors:
             broadcast_into(tensors, src=0)

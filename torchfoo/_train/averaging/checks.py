@@ -16,6 +16,7 @@ import torch
 
 from torchfoo._system import devices
 from torchfoo._train.averaging.tracking import Name, Tracked
+from torchfoo._train.models.optimizers import all_optimizers
 from torchfoo._train.place import current_device
 
 _STEPS_WITH_ALL_WEIGHTS = 3  # of each optimizer. A warm-up's first step may change nothing.
@@ -55,6 +56,7 @@ class _Waiting(NamedTuple):
 
     labels: list[tuple[Label, int, float]]  # each with its number of values, and its precision
     values: devices.Readback
+    is_from_optimizer: bool
 
 
 class Checker:
@@ -77,7 +79,7 @@ class Checker:
         if devices.is_capturing() or (len(self._waiting) >= _MOST_WAITING and not waits):
             return
         self._compared_gradients.update(gradients)
-        step = self._steps[stepper] = self._steps.get(stepper, 0) + 1
+        step = self._steps[stepper] = self._steps.get(stepper, 0) + bool(weights)
         if not self.compares_weights:
             weights = []
         elif step > _STEPS_WITH_ALL_WEIGHTS:
@@ -89,12 +91,13 @@ class Checker:
             rows |= {label: _summary_of(each, step) for label, each in gradients.items()}
             labels = [(label, len(row), torch.finfo(row.dtype).eps) for label, row in rows.items()]
             values = _join(list(rows.values()))
-        self._waiting.append(_Waiting(labels, devices.Readback(values.cpu() if waits else values)))
+        readback = devices.Readback(values.cpu() if waits else values)
+        self._waiting.append(_Waiting(labels, readback, isinstance(stepper, torch.optim.Optimizer)))
 
     def arrived_samples(self) -> list[Sample]:
         """Return the oldest samples, as far as they have reached the host."""
         samples: list[Sample] = []
-        for labels, values in () if devices.is_capturing() else self._waiting:
+        for labels, values, _ in () if devices.is_capturing() else self._waiting:
             if not values.is_ready():
                 break
             data = values.value.numpy().tobytes()
@@ -108,9 +111,10 @@ class Checker:
     def compare(self, by_rank: Sequence[list[Sample]]) -> None:
         """Raise the error that fits, if the ranks' `arrived_samples` differ."""
         for first, *others in zip(*by_rank, strict=False):
-            self._waiting.popleft()
+            is_from_optimizer = self._waiting.popleft().is_from_optimizer
             for other in others:
-                if other != first:
+                # With an optimizer, ranks may perturb the weights for a pass, and restore them.
+                if other != first and (is_from_optimizer or not all_optimizers()):
                     self._compare_two(first, other)
 
     def _compare_two(self, first: Sample, second: Sample) -> None:
@@ -123,6 +127,8 @@ class Checker:
     def forget_samples(self) -> None:
         """Drop what a failed call may have left in some ranks only."""
         self._waiting.clear()
+        self._steps.clear()
+        self._compared_gradients.clear()
 
 
 def _error_for(label: Label) -> RuntimeError:

@@ -15,7 +15,7 @@ import torch
 from torch import nn
 
 from torchfoo._system.private import pytorch
-from torchfoo._train.containers import is_dtensor
+from torchfoo._train.containers import is_dense, is_dtensor, is_wrapper_subclass
 
 Name = tuple[int, str]  # a model's number, and the path to a module or a tensor within it
 
@@ -25,7 +25,7 @@ def dead_reference() -> None:
 
 
 @dataclasses.dataclass(eq=False)
-class Model:
+class ModelRecord:
     """A module that was passed to `make_ddp`.
 
     Attributes:
@@ -48,7 +48,7 @@ class Tracked:
     """
 
     ref: Callable[[], Any]
-    model: Model
+    model: ModelRecord
     name: Name
     is_averaged: bool = True
     number: int | None = None
@@ -63,10 +63,12 @@ class Tracker:
         self.modules: dict[int, Tracked] = {}
         self.parameters: dict[int, Tracked] = {}
         self.by_number: dict[int, Tracked] = {}
+        self.uncompared: set[Tracked] = set()  # the new parameters, which may differ by rank
+        self.own_storages = weakref.WeakSet[torch.UntypedStorage]()  # of the modules' buffers
         self.next_model_number = 0
         self._added: list[Tracked] = []  # since `find_additions` began
 
-    def add_model(self, root: nn.Module, model: Model) -> None:
+    def add_model(self, root: nn.Module, model: ModelRecord) -> None:
         """Track all of `root`. What an earlier model has tracked stays with that model."""
         self.next_model_number = model.number + 1
         self._set_averaged(root, True)
@@ -146,23 +148,31 @@ class Tracker:
             elif isinstance(child, nn.Parameter) and id(child) not in self.parameters:
                 self._add_parameter(child, parent.model, f"{prefix}{name}")
 
-    def _add_module(self, module: nn.Module, model: Model, prefix: str) -> None:
+    def _add_module(self, module: nn.Module, model: ModelRecord, prefix: str) -> None:
         if id(module) in self.modules:
             return
         tracked = self._track(self.modules, module, model, prefix)
         tracked.is_averaged = not pytorch.is_data_parallel_wrapper(module)
         if tracked.is_averaged and not pytorch.is_fsdp_managed(module):
+            buffers = filter(is_dense, module.buffers(recurse=False))
+            self.own_storages.update(each.untyped_storage() for each in buffers)
             for members in pytorch.members_of(module):
                 self._add_children(tracked, members)
 
-    def _add_parameter(self, parameter: nn.Parameter, model: Model, path: str) -> None:
+    def _add_parameter(self, parameter: nn.Parameter, model: ModelRecord, path: str) -> None:
+        # `Module.to` swaps a wrapper subclass, such as a quantized weight, unless it has a weakref.
+        if is_dtensor(parameter) or (
+            is_wrapper_subclass(parameter) and not parameter.requires_grad
+        ):
+            return
         tracked = self._track(self.parameters, parameter, model, path)
-        tracked.is_averaged = not is_dtensor(parameter)
         self._added.append(tracked)
-        if tracked.is_averaged:
-            pytorch.set_own_hook(parameter, self._hook)
+        self.uncompared.add(tracked)
+        pytorch.set_own_hook(parameter, self._hook)
 
-    def _track(self, table: dict[int, Tracked], target: Any, model: Model, path: str) -> Tracked:
+    def _track(
+        self, table: dict[int, Tracked], target: Any, model: ModelRecord, path: str
+    ) -> Tracked:
         key = id(target)
         ref = weakref.ref(target, lambda _: self._forget(table, key))
         table[key] = Tracked(ref, model, (model.number, path))
@@ -171,5 +181,6 @@ class Tracker:
     def _forget(self, table: dict[int, Tracked], key: int) -> None:
         tracked = table.pop(key, None)
         if tracked:
+            self.uncompared.discard(tracked)
             tracked.ref = dead_reference  # which also cancels the weak reference's callback
             self.by_number.pop(tracked.number, None)  # type: ignore[arg-type]

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from torchfoo import _checks
+from torchfoo._train import training_state
 from torchfoo._train.checkpoints import (
     archive,
     background,
@@ -75,11 +76,10 @@ def save_checkpoint(
         _path(path), _checks.integer("keep", keep, 1), _checks.flag("wait", wait)
     )
     _check_dicts(state, per_rank)
-    if _checks.flag("per_host", per_host):
-        own_number = get_local_rank()
-    else:
-        own_number = get_rank()
-    writes = own_number == 0
+    per_host = _checks.flag("per_host", per_host)
+    writes = get_rank() == 0 or (per_host and get_local_rank() == 0)
+    if training_state.current().is_checking_port:
+        return
     if per_rank is not None or values.has_shards(state):
         _save_together(destination, state, per_rank, writes)
     elif writes:

@@ -68,6 +68,11 @@ def gather(value: Any, channel: Channel = Channel.LOADER) -> list[Any]:
     return values
 
 
+def is_own_group(candidate: Any) -> bool:
+    """Return whether this is the group that `group` has made."""
+    return candidate in _groups.values()
+
+
 def group_for(device: torch.device) -> Any:
     """Return the quickest group for tensors on this device, with `None` for the default one."""
     return group() if device.type == "cpu" and "cpu:gloo" in dist.get_backend_config() else None

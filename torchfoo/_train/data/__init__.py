@@ -1,12 +1,19 @@
-"""`make_loader`: the same batches, with the same random numbers, at every world size.
+"""`make_loader`, which gives the same batches and random numbers at every world size.
 
-    loader       the function and its `DataLoader`; start here
-    batches      one iteration: from what has been read to the pieces that the user gets
-    steps        a step of micro-batches, with `buffers` for what BatchNorm keeps
-    cuts         which pieces of a batch a rank gets, and their weights
-    orders       the order of a map-style data set's items
-    indexed      reading such a data set; `streams` reads a stream, and `workers` runs both
-    same_data    the check that ranks have the same data; `same_weights` is that for modules
+A *global batch* is the items of one step, for all ranks together. It is split into *local batches*,
+each of which is what one rank gets for one forward pass: its share, or one micro-batch.
+
+    loader       has the function and its `DataLoader`; start here
+    options      checks the function's arguments
+    position     keeps the loader's epoch, and its position in that
+    iterator     hands out the batches of one epoch, and `process_state` has the current one
+    steps        gives a step's micro-batches, and `buffers` keeps BatchNorm's statistics meanwhile
+    batches      gives every rank as many local batches, with their weights
+    splits       decides which items of a global batch a rank gets
+    orders       decides the order of a map-style data set's items
+    indexed      reads such a data set, `streams` reads a stream, and `workers` runs both
+    same_data    checks that the ranks have the same data, and `same_weights` the same modules
+    labels       warns of a loss over tokens that has no `count`
 
 Runs in: any rank, whoever started it, and its DataLoader workers.
 May import: _system, and the basics.

@@ -1,4 +1,4 @@
-"""One iteration of a loader: from what has been read, to the pieces that the user gets."""
+"""Turn what a rank has read into as many local batches as every other rank has, with weights."""
 
 import copy
 import functools
@@ -6,26 +6,49 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from torchfoo._train.collectives import host
-from torchfoo._train.data.cuts import Cut, Weights, weigh
+from torchfoo._train.data.splits import Split, Weights, weigh
 
 
 class Read(NamedTuple):
-    """What this rank has read for one batch."""
+    """What this rank has read for one global batch.
 
-    pieces: list[Any]
-    size: int  # the items of the whole batch, or from a presplit stream this rank's
-    start: int | None  # the batch's position in the epoch. For a presplit stream it isn't known.
-    progress: Any = None  # in a stream
-    own_sizes: list[int] | None = None  # of a presplit stream's pieces
+    Attributes:
+        local_batches: The collated local batches.
+        size: The number of items in the global batch, or for a presplit stream in this rank.
+        start: The batch's position in the epoch. It is `None` for a presplit stream.
+        own_sizes: The sizes of a presplit stream's local batches.
+        news: What the other ranks need to know of a presplit stream's progress.
+    """
+
+    local_batches: list[Any]
+    size: int
+    start: int | None
+    own_sizes: list[int] | None = None
+    news: Any = None
 
 
 class Source:
+    """Reads one epoch of a data set.
+
+    Attributes:
+        progress: For a stream, where its readers are after the last `Read`.
+    """
+
+    progress: list[Any] | None = None
+
     def next(self) -> Read | None:
-        """`None` at the end. A presplit stream that has run dry gives no pieces instead."""
+        """Read the next batch, or return `None` at the end. A presplit stream never ends."""
         raise NotImplementedError
 
+    def note_news(self, by_rank: list[Any]) -> None:
+        """Take note of each rank's `Read.news`."""
+
+    def progress_after_epoch(self) -> list[Any] | None:
+        """Return where a stream's readers begin the next epoch, if that has to be saved."""
+        return None
+
     def is_at_end(self, position: int) -> bool:
-        """If that is known without reading on."""
+        """Return whether the epoch is known to end at this position, without reading on."""
         return False
 
     def __len__(self) -> int:
@@ -33,90 +56,70 @@ class Source:
 
 
 class Batch(NamedTuple):
-    """This rank's part of one step."""
+    """This rank's part of one global batch, whose items are from `start` to `stop` in the epoch."""
 
     start: int
     stop: int
-    progress: list[Any] | None  # in a stream: each rank's if it is presplit, or else the one
-    pieces: list[Any]  # for each pass
+    local_batches: list[Any]  # one for each forward pass
     weights: Weights
 
 
-class _Report(NamedTuple):
-    """What a rank tells the others of a batch, where they can't work it out."""
-
-    counts: list[float]
-    size: int
-    progress: Any
-
-
 class Batches:
-    """Gives the batches that count for something, each with as many passes in every rank."""
+    """Gives an epoch's batches, and skips any whose count is 0."""
 
     def __init__(
-        self, source: Source, cut: Cut, count: Callable[[Any], Any] | None, position: int
+        self, source: Source, split: Split, count: Callable[[Any], Any] | None, position: int
     ) -> None:
         self.source = source
-        self._cut = cut
+        self._split = split
         self._count = count
         self._position = position
 
     def next(self) -> Batch | None:
+        """Return the next batch, or `None` at the end of the epoch."""
         while read := self.source.next():
             if read.start is not None and self._count is None:
-                return self._by_sizes(read, read.start)
-            reports = self._exchange(read)
-            if read.start is None:  # a presplit stream
-                start = self._position
-                size = sum(each.size for each in reports)
-                progress: list[Any] | None = [each.progress for each in reports]
-            else:
-                start = read.start
-                size = read.size
-                progress = _one(read)
+                return self._weigh_by_sizes(read, read.start)
+            own = self._counts_of(read), read.size, read.news
+            counts, sizes, news = zip(*host.gather(own), strict=True)
+            start, size = read.start, read.size
+            if start is None:  # a presplit stream
+                start, size = self._position, sum(sizes)
+                self.source.note_news(list(news))
             if size == 0:  # every rank has run dry
                 return None
             self._position = start + size
-            weights = weigh([each.counts for each in reports], self._cut.rank)
+            weights = weigh(list(counts), self._split)
             if weights is None:
                 continue
-            passes = _fill(read.pieces, weights, self._borrow(read.pieces, weights))
-            return Batch(start, start + size, progress, passes, weights)
+            spare = self._borrow(read.local_batches, weights)
+            return Batch(start, start + size, _fill(read.local_batches, weights, spare), weights)
         return None
 
-    def _by_sizes(self, read: Read, start: int) -> Batch:
-        weights = _weights_by_size(self._cut, read.size)
-        passes = read.pieces
-        if len(passes) < len(weights.own):
-            passes = _fill(read.pieces, weights, read.pieces[0])
-        return Batch(start, start + read.size, _one(read), passes, weights)
+    def _weigh_by_sizes(self, read: Read, start: int) -> Batch:
+        weights = _weights_by_size(self._split, read.size)
+        local_batches = read.local_batches
+        if len(local_batches) < len(weights.own):
+            local_batches = _fill(local_batches, weights, local_batches[0])
+        return Batch(start, start + read.size, local_batches, weights)
 
-    def _exchange(self, read: Read) -> list[_Report]:
-        is_presplit = read.start is None
-        counts: list[Any] = read.own_sizes or []
-        has_own = is_presplit or self._cut.pieces_of(self._cut.rank, read.size)
+    def _counts_of(self, read: Read) -> list[Any]:
+        has_own = read.start is None or self._split.parts_of(self._split.rank, read.size)
         if self._count and has_own:
-            counts = [_checked_count(self._count(piece)) for piece in read.pieces]
-        progress = read.progress if is_presplit else None
-        return host.gather(_Report(counts, read.size, progress))
+            return [_checked_count(self._count(each)) for each in read.local_batches]
+        return read.own_sizes or []
 
     def _borrow(self, own: list[Any], weights: Weights) -> Any:
-        """For the ranks that have no piece to repeat."""
-        if not weights.is_a_rank_without:
+        """Return another rank's local batch, if some rank has none of its own to repeat."""
+        if not weights.is_a_rank_empty:
             return None
         index, owner = weights.first
-        return host.gather(own[index] if owner == self._cut.rank else None)[owner]
-
-
-def _one(read: Read) -> list[Any] | None:
-    if read.progress is None:
-        return None
-    return [read.progress]
+        return host.gather(own[index] if owner == self._split.rank else None)[owner]
 
 
 @functools.lru_cache(maxsize=1024)
-def _weights_by_size(cut: Cut, size: int) -> Weights:
-    weights = weigh(cut.sizes_by_rank(size), cut.rank)
+def _weights_by_size(split: Split, size: int) -> Weights:
+    weights = weigh(split.sizes_by_rank(size), split)
     assert weights
     return weights
 
@@ -132,10 +135,10 @@ def _checked_count(count: Any) -> float:
 
 
 def _fill(own: list[Any], weights: Weights, spare: Any) -> list[Any]:
-    """A piece for each pass. One that counts 0 would give NaN at any weight, so it is replaced."""
-    counting = [piece for piece, weight in zip(own, weights.own, strict=False) if weight]
+    """Return a local batch for each pass. One that counts 0 would give NaN, so it is replaced."""
+    counting = [batch for batch, weight in zip(own, weights.own, strict=False) if weight]
     original = counting[0] if counting else spare
-    # These are copies, since the user may change a piece, as by popping its labels.
+    # These are copies, since the user may change a batch, as by popping its labels.
     return [
         own[index] if weight else copy.deepcopy(original)
         for index, weight in enumerate(weights.own)

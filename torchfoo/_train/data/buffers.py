@@ -1,4 +1,4 @@
-"""Modules' buffers over a step of micro-batches.
+"""Save and restore modules' buffers within a step of micro-batches.
 
 BatchNorm's running statistics would depend on how many passes a rank makes. So each pass starts
 from the step's own, and the step ends with those that its first micro-batch has left.
@@ -13,14 +13,16 @@ from torchfoo._train.collectives import transfer
 
 
 class _Saved(NamedTuple):
+    """One buffer, and a copy of its values."""
+
     module: torch.nn.Module
     name: str
     tensor: torch.Tensor  # a pass may put another in its place
     values: torch.Tensor
 
 
-class Buffers:
-    """The persistent ones of these modules, as they are now. Any other is a cache."""
+class SavedBuffers:
+    """A copy of these modules' persistent buffers. Any other buffer counts as a cache."""
 
     def __init__(self, modules: list[torch.nn.Module]) -> None:
         self._saved = [
@@ -32,6 +34,7 @@ class Buffers:
         ]
 
     def restore(self) -> None:
+        """Put the saved values back into the modules."""
         for module, name, tensor, values in self._saved:
             if getattr(module, name) is not tensor:
                 setattr(module, name, tensor)

@@ -1,4 +1,4 @@
-"""Reading a map-style data set: a rank reads only the items of its own pieces."""
+"""Read a map-style data set. A rank reads only the items of its own local batches."""
 
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -7,21 +7,21 @@ from torchfoo._train import seeds
 from torchfoo._train.collectives import host
 from torchfoo._train.data import same_data
 from torchfoo._train.data.batches import Read, Source
-from torchfoo._train.data.cuts import Cut
 from torchfoo._train.data.orders import Epoch
+from torchfoo._train.data.splits import Split
 from torchfoo._train.data.workers import Reader, Workers
 
 _ITEMS_COMPARED = 4
 _MORE_READS = 30
 
 
-class _Pieces(NamedTuple):
-    """A request for this rank's pieces of one batch."""
+class _BatchRequest(NamedTuple):
+    """A request for this rank's part of one global batch."""
 
     step: tuple[int, ...]
     start: int
     stop: int
-    pieces: list[tuple[int, list[Any]]]  # each one's index and keys
+    parts: list[tuple[int, list[Any]]]  # each local batch's index, and its items' keys
 
 
 class _Summaries(NamedTuple):
@@ -31,30 +31,32 @@ class _Summaries(NamedTuple):
 
 
 class _Steadiness(NamedTuple):
-    """Asks whether one of these items stays as it is summarized here, however often it is read."""
+    """A request to say whether each of these items keeps its summary when it is read again."""
 
     items: list[tuple[Any, same_data.Summary]]
 
 
 class _Note:
-    """Not a tuple, which torch would search for tensors to pin."""
+    """Holds an answer. It is no tuple, which torch would search for tensors to pin."""
 
     def __init__(self, value: Any) -> None:
         self.value = value
 
 
 class IndexedReader(Reader):
-    def __getitem__(self, request: _Pieces | _Summaries | _Steadiness) -> Any:
+    """Reads items by their keys, in a worker or in the loader's own process."""
+
+    def __getitem__(self, request: _BatchRequest | _Summaries | _Steadiness) -> Any:
         if type(request) is _Summaries:
             return [], _Note(list(map(self._summarize, request.keys)))
         if type(request) is _Steadiness:
             return [], _Note([self._is_steady(*each) for each in request.items])
-        assert type(request) is _Pieces
-        pieces = []
-        for index, keys in request.pieces:
+        assert type(request) is _BatchRequest
+        local_batches = []
+        for index, keys in request.parts:
             seeds.seed_from((request.step, index, "read"))
-            pieces.append(self.collate(self._items(keys)))
-        return pieces, request.start, request.stop
+            local_batches.append(self.collate(self._items(keys)))
+        return local_batches, request.start, request.stop
 
     def _items(self, keys: list[Any]) -> Any:
         if getattr(self.data, "__getitems__", None):
@@ -71,13 +73,13 @@ class IndexedReader(Reader):
 
 
 class IndexedSource(Source):
-    """With `spare_worker`, it first checks that the ranks have the same data."""
+    """Reads one epoch. With a `spare_worker`, it first checks that the ranks' data agree."""
 
     def __init__(
         self,
         workers: Workers,
         epoch: Epoch,
-        cut: Cut,
+        split: Split,
         key: tuple[int, int],
         spare_worker: Callable[[], Workers] | None,
     ) -> None:
@@ -88,8 +90,8 @@ class IndexedSource(Source):
             count = len(epoch.keys) - epoch.position
             places = {epoch.position + count * n // _ITEMS_COMPARED for n in range(_ITEMS_COMPARED)}
             self._compared = [epoch.keys_at(place, place + 1)[0] for place in sorted(places)]
-        seed = seeds.mixed(*key, epoch.position, cut.rank + 1)
-        self._answers = workers.read(_requests(epoch, cut, key, self._compared), seed)
+        seed = seeds.mixed(*key, epoch.position, split.rank + 1)
+        self._answers = workers.read(_requests(epoch, split, key, self._compared), seed)
         if self._length:
             self._end = min(epoch.stops[-1], len(epoch.keys))
         else:
@@ -109,8 +111,8 @@ class IndexedSource(Source):
         answer = next(self._answers, None)
         if answer is None:
             return None
-        pieces, start, stop = answer
-        return Read(pieces, stop - start, start)
+        local_batches, start, stop = answer
+        return Read(local_batches, stop - start, start)
 
     def _check_data(self, keys: list[Any], own: list[same_data.Summary]) -> None:
         by_rank = host.gather(own)
@@ -132,8 +134,8 @@ class IndexedSource(Source):
 
 
 def _requests(
-    epoch: Epoch, cut: Cut, key: tuple[int, int], compared: list[Any]
-) -> Iterator[_Pieces | _Summaries]:
+    epoch: Epoch, split: Split, key: tuple[int, int], compared: list[Any]
+) -> Iterator[_BatchRequest | _Summaries]:
     if compared:
         yield _Summaries(compared)
     known_size = 0
@@ -141,9 +143,9 @@ def _requests(
     for start, stop in epoch.spans():
         if stop - start != known_size:  # with a batch_size, only the last differs
             known_size = stop - start
-            to_read = cut.pieces_to_read(known_size)
-        pieces = [
+            to_read = split.parts_to_read(known_size)
+        parts = [
             (index, epoch.keys_at(start + places.start, start + places.stop))
             for index, places in to_read
         ]
-        yield _Pieces((*key, start), start, stop, pieces)
+        yield _BatchRequest((*key, start), start, stop, parts)

@@ -1,4 +1,4 @@
-"""The order of a map-style data set's items in each epoch, and its batches."""
+"""Decide the order of a map-style data set's items in each epoch, and its batches."""
 
 import bisect
 import itertools
@@ -14,37 +14,40 @@ from torchfoo._train.collectives.basic import broadcast
 
 
 class Order(NamedTuple):
+    """The order of one epoch's items."""
+
     keys: Any  # into the data, as a range or an array
     stops: Any = None  # of the batches, if a batch sampler has made them
 
 
 class Epoch(NamedTuple):
-    """What is left of one."""
+    """What is left of an epoch, from `position` on."""
 
     keys: Any
     position: int
     stops: Any  # of its batches, in `keys`
 
     def spans(self) -> Iterator[tuple[int, int]]:
+        """Yield the start and the stop of each batch."""
         start = self.position
         for stop in map(int, self.stops):
             yield start, min(stop, len(self.keys))
             start = stop
 
     def keys_at(self, start: int, stop: int) -> list[Any]:
+        """Return the keys of the items from `start` to `stop`."""
         part = self.keys[start:stop]
-        if isinstance(part, range):
-            return list(part)
-        return part.tolist()
+        return list(part) if isinstance(part, range) else part.tolist()
 
 
 def stops_of_batches(count: int, position: int, batch_size: int, drop_last: bool) -> range:
-    """The last may be past the end, for a short batch."""
+    """Return where each batch stops. The last stop is past the end if that batch is short."""
     end = count + 1 if drop_last else count + batch_size
     return range(position + batch_size, end, batch_size)
 
 
 def rest_of(order: Order, position: int, batch_size: int | None, drop_last: bool) -> Epoch:
+    """Return the batches of an epoch from `position` on."""
     if batch_size is None:
         return Epoch(order.keys, position, order.stops[bisect.bisect(order.stops, position) :])
     stops = stops_of_batches(len(order.keys), position, batch_size, drop_last)
@@ -52,7 +55,7 @@ def rest_of(order: Order, position: int, batch_size: int | None, drop_last: bool
 
 
 class Orders:
-    """With `gives_batches`, the sampler is a batch sampler."""
+    """Gives each epoch's order. With `gives_batches`, the sampler is a batch sampler."""
 
     def __init__(self, shuffle: bool, sampler: Any, gives_batches: bool) -> None:
         self.sampler = sampler
@@ -62,7 +65,7 @@ class Orders:
         self._last: tuple[tuple[int, int], Order] | None = None  # a seed and epoch, and the order
 
     def of(self, seed: int, epoch: int, length: int) -> Order:
-        """This is a collective. `length` is the data's."""
+        """Return the order of one epoch over `length` items. This is a collective."""
         if self.sampler is not None:
             return broadcast(self._sample(seed, epoch))
         if not self._shuffle:
@@ -71,13 +74,13 @@ class Orders:
         return Order(torch.randperm(length, generator=generator, device=CPU).numpy())
 
     def _sample(self, seed: int, wanted: int) -> Order:
-        """A sampler may have state, so after a load it is also asked for the epochs before."""
+        """Run the sampler. It may have state, so after a load it runs the earlier epochs too."""
         if self._last and self._last[0] == (seed, wanted):
             return self._last[1]
         self._last = None
         first = min(max(self._sampled, default=-1) + 1, wanted)
         is_fixed = isinstance(self.sampler, Sequence | numpy.ndarray | torch.Tensor)
-        if is_fixed or self._told_the_epoch():
+        if is_fixed or self._samplers_with_set_epoch():
             first = wanted
         for epoch in range(first, wanted + 1):
             order = self._draw(seed, epoch)
@@ -91,15 +94,15 @@ class Orders:
         self._last = (seed, wanted), order
         return order
 
-    def _told_the_epoch(self) -> list[Any]:
-        """torch's `BatchSampler` doesn't pass `set_epoch` on to its sampler."""
+    def _samplers_with_set_epoch(self) -> list[Any]:
+        """Return the samplers to tell of the epoch, which `BatchSampler` doesn't pass on."""
         samplers = [self.sampler]
         if self.gives_batches and not hasattr(self.sampler, "set_epoch"):
             samplers = [getattr(self.sampler, "sampler", None)]
         return [each for each in samplers if hasattr(each, "set_epoch")]
 
     def _draw(self, seed: int, epoch: int) -> Order:
-        for sampler in self._told_the_epoch():
+        for sampler in self._samplers_with_set_epoch():
             sampler.set_epoch(epoch)
         with seeds.seeded(seeds.mixed(seed, epoch)):
             if self.gives_batches:
@@ -126,8 +129,5 @@ def _order_of_batches(batch_sampler: Any) -> Order:
 
 def _as_array(keys: Iterator[Any]) -> Any:
     head = list(itertools.islice(keys, 1))
-    if head and hasattr(head[0], "__index__"):
-        kind: type = numpy.int64
-    else:
-        kind = object
+    kind: type = numpy.int64 if head and hasattr(head[0], "__index__") else object
     return numpy.fromiter(itertools.chain(head, keys), kind)

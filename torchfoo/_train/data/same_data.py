@@ -1,4 +1,4 @@
-"""Comparing a few items between ranks, by small summaries of them."""
+"""Compare a few items between ranks, by small summaries of them."""
 
 import dataclasses
 import math
@@ -23,7 +23,7 @@ DIFFERS = (
 )
 STREAM_DIFFERS = (
     "make_loader has every rank read the whole stream, but its first batch differs between them. "
-    "Give the stream the same seed in every rank, or if each rank has a stream of its own, pass "
+    "Give the stream the same seed in every rank. If each rank reads its own stream, pass "
     "presplit=True"
 )
 _MOST_LEAVES = 2000  # of an item
@@ -32,6 +32,7 @@ _ITEMS_OF_A_BATCH = 16
 
 
 def summarize(item: Any) -> Summary:
+    """Return a few numbers for each tensor, number and text in the item."""
     summary = []
     for leaf in _leaves(item, depth=8):
         summary.append(leaf)
@@ -41,13 +42,10 @@ def summarize(item: Any) -> Summary:
 
 
 def _leaves(value: Any, depth: int) -> Iterator[tuple[float, ...]]:
-    """What is of an unknown class is left out, as it may rightly differ."""
+    """Summarize each part, but for objects of unknown classes, which may rightly differ."""
     if isinstance(value, str | bytes):
         if not _is_path(value):
-            if isinstance(value, str):
-                data = value.encode(errors="replace")
-            else:
-                data = value
+            data = value.encode(errors="replace") if isinstance(value, str) else value
             yield divmod(zlib.crc32(data), 1 << 12)  # small enough to be compared exactly
     elif isinstance(value, numbers.Integral):
         yield divmod(int(value) % (1 << 24), 1 << 12)
@@ -76,7 +74,7 @@ def _parts_of(value: Any) -> Any:
 
 
 def _is_path(text: str | bytes) -> bool:
-    """Each host may keep its files in another place."""
+    """Return whether this names a file, which each host may keep in another place."""
     return len(text) < 4096 and (os.path.isabs(text) or os.path.exists(text))
 
 
@@ -88,7 +86,7 @@ def _of_tensor(tensor: torch.Tensor) -> tuple[float, ...]:
 
 
 def _of_numbers(sample: Any, size: int) -> tuple[float, ...]:
-    """Sums of what is positive, since the rounding of unlike hosts must not show in them."""
+    """Summarize numbers by sums of positive terms, in which a host's rounding can't show."""
     values = numpy.nan_to_num(numpy.asarray(sample, float), posinf=0, neginf=0)
     places = 1 + numpy.arange(len(values)) % 7
     positive = values.clip(min=0)
@@ -98,6 +96,7 @@ def _of_numbers(sample: Any, size: int) -> tuple[float, ...]:
 
 
 def are_alike(first: Summary, second: Summary) -> bool:
+    """Return whether two summaries agree but for rounding."""
     return len(first) == len(second) and all(map(_are_leaves_alike, first, second))
 
 
@@ -111,13 +110,15 @@ def _are_leaves_alike(first: tuple[float, ...], second: tuple[float, ...]) -> bo
 
 
 def summarize_batch(items: list[Any]) -> list[Summary]:
+    """Summarize the first few of these items."""
     return list(map(summarize, items[:_ITEMS_OF_A_BATCH]))
 
 
 def do_batches_differ(by_rank: list[list[Summary] | None]) -> bool:
-    """A stream can't be read twice, to see whether it adds noise with a generator of its own.
+    """Return whether the ranks' first batches of a stream differ by more than noise.
 
-    So batches count as the same if a part that varies between their items, like a label, agrees.
+    A stream can't be read twice, to see whether it adds noise with a generator of its own. So
+    batches count as the same if a part that varies between their items, like a label, agrees.
     """
     first, *others = by_rank
     if first is None or None in others:
@@ -142,7 +143,7 @@ def _are_batches_alike(first: list[Summary], second: list[Summary]) -> bool:
 
 
 def indices_of(data: Any) -> list[int]:
-    """A digest of each `Subset`'s indices. They show a split that differs, whatever the items."""
+    """Return a digest of each `Subset`'s indices, which shows a split that differs."""
     digests = []
     while isinstance(data, Subset):
         indices = data.indices

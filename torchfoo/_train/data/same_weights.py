@@ -1,4 +1,4 @@
-"""Noticing a module that each rank has drawn for itself, and that nothing will ever bring in line.
+"""Find a module that each rank has drawn for itself, and that nothing will ever bring in line.
 
 That is a target network or an EMA that was copied before `make_ddp`, in a run with no seed.
 """
@@ -20,7 +20,7 @@ _DIFFER = (
 _SAMPLES = 64  # numbers of each parameter
 
 
-class ModulesRun:
+class ModulesCheck:
     """Notes the modules that run on a loader's first batch."""
 
     def __init__(self) -> None:
@@ -35,16 +35,18 @@ class ModulesRun:
         self._modules[id(module)] = module
 
     def note_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
+        """Note which parameters are trained."""
         self._trained.update(id(p) for group in optimizer.param_groups for p in group["params"])
 
     def stop(self) -> None:
+        """Stop noting modules and optimizers."""
         self._training.step_observers.discard(self)
         if self._note_module in self._training.forward_observers:
             self._training.forward_observers.remove(self._note_module)
             self._training.update_forward_hook()
 
     def compare(self) -> None:
-        """This is a collective."""
+        """Raise an error if an untrained module differs between ranks. This is a collective."""
         self.stop()
         own = defaultdict(list)
         for module in list(self._modules.values()):

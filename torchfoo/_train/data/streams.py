@@ -1,121 +1,180 @@
-"""Reading a stream. Every rank reads all of it and collates its own pieces, unless it is presplit.
+"""Read a stream. Every rank reads all of it and collates its own items, unless it is presplit.
 
 As in torch, each worker has an iterator of its own, and the batches come from the workers in turn.
+
+A stream's own state may be large, as with a shuffle buffer, so it isn't copied at every step. Where
+the loader's process reads it, the state is taken when a checkpoint asks for it. Workers and
+presplit streams take a snapshot now and then, and a resume reads past the items given since.
 """
 
 import copy
 import itertools
+import time
 from collections.abc import Iterator
 from typing import Any, NamedTuple
+
+from torch.utils.data import get_worker_info
 
 from torchfoo._system.private import libraries
 from torchfoo._train import seeds
 from torchfoo._train.collectives import host
 from torchfoo._train.data import same_data
 from torchfoo._train.data.batches import Read, Source
-from torchfoo._train.data.cuts import Cut
+from torchfoo._train.data.splits import Split
 from torchfoo._train.data.workers import Reader, Workers
 
-# Where one rank is in its stream, in plain values for a checkpoint: "next" is the worker whose turn
-# it is, and "workers" has a `Place` for each.
+# Checkpoints hold these two kinds of dict, so their keys must stay.
+# Where one rank is in its stream: "next" is the worker whose turn it is, and "workers" has a
+# `Place` for each.
 Progress = dict[str, Any]
-# The "items" that the worker has given, the stream's own "state" or `None`, and whether its
-# iterator has "ended". The state of one that has may already be that of the next epoch.
+# Where one worker is: the number of "items" that it has given in this epoch, whether its iterator
+# has "ended", the stream's own "state" or `None`, and the number of items given "since" that state.
 Place = dict[str, Any]
 
+_SNAPSHOT_SHARE = 0.02  # of a reader's time, which copying the stream's state may take
 
-def fresh_progress(workers: int, state: Any = None) -> Progress:
-    place = {"items": 0, "state": state, "ended": False}
-    return {"next": 0, "workers": [place] * max(workers, 1)}
+
+def fresh_progress(states: list[Any]) -> Progress:
+    """Return the progress at the start of an epoch, with one state or `None` for each worker."""
+    return {"next": 0, "workers": [{"items": 0, "state": each, "ended": False} for each in states]}
+
+
+def is_fresh(progress: Progress) -> bool:
+    """Return whether this progress is from the start of an epoch."""
+    return not any(place["items"] or place["ended"] for place in progress["workers"])
+
+
+def with_live_state(progress: Progress, stream: Any) -> Progress:
+    """Fill in the state of a stream that this process reads, which is where the progress says."""
+    (place, *_) = progress["workers"]
+    if not place.get("is_live"):
+        return progress
+    place = {"items": place["items"], "ended": place["ended"], "state": state_of(stream)}
+    return {**progress, "workers": [place]}
 
 
 def state_of(stream: Any) -> Any:
-    """`None` if a resume has to read past what has been given."""
-    if not (hasattr(stream, "state_dict") and hasattr(stream, "load_state_dict")):
-        return None
-    if libraries.has_shuffle_buffer(stream):
-        return None
-    return copy.deepcopy(stream.state_dict())
+    """Return a copy of the stream's own state, or `None` if it has none to resume from."""
+    return copy.deepcopy(stream.state_dict()) if _has_state(stream) else None
+
+
+def _has_state(stream: Any) -> bool:
+    has_methods = hasattr(stream, "state_dict") and hasattr(stream, "load_state_dict")
+    return has_methods and not libraries.has_shuffle_buffer(stream)
 
 
 def set_epoch(stream: Any, epoch: int) -> None:
+    """Tell the stream of the epoch, if it wants to know."""
     if hasattr(stream, "set_epoch"):
         stream.set_epoch(epoch)
 
 
 class Plan(NamedTuple):
-    """Of one iteration."""
+    """The settings of one iteration over a stream."""
 
     seed: int
     epoch: int
-    cut: Cut
+    split: Split
     batch_size: int
     drop_last: bool
     presplit: bool
 
     def items_to_read(self) -> int:
+        """Return how many items this rank reads for a full batch."""
         if not self.presplit:
             return self.batch_size
-        return sum(len(places) for _, places in self.cut.pieces_of(self.cut.rank, self.batch_size))
+        parts = self.split.parts_of(self.split.rank, self.batch_size)
+        return sum(len(places) for _, places in parts)
 
-    def pieces_among(self, size: int) -> list[tuple[int, range]]:
-        """Of the items that have been read."""
+    def parts_among(self, size: int) -> list[tuple[int, range]]:
+        """Return this rank's local batches among the `size` items that it has read."""
         if not self.presplit:
-            return self.cut.pieces_to_read(size)
-        return Cut(0, 1, self.cut.micro_batch_size).pieces_of(0, size)
+            return self.split.parts_to_read(size)
+        return Split(0, 1, self.split.micro_batch_size).parts_of(0, size)
 
 
 class _Request(NamedTuple):
+    """Asks a worker for its next batch. Its first request of an iteration has a `start`."""
+
     plan: Plan
     worker: int
-    start: Place | None  # in a worker's first request of an iteration
+    start: Place | None
     summarizes: bool
 
 
 class _Note:
-    """Of a batch that has been read."""
+    """Describes a batch that has been read. It is no tuple, which torch would search for tensors.
 
-    def __init__(self, worker: int, size: int, place: Place | None, summaries: Any) -> None:
+    Attributes:
+        size: The number of items. It is 0 once the worker's iterator has ended.
+        changes: The entries of the worker's `Place` that have changed. After the end it is just
+            the "state" with which the worker would begin its next epoch.
+        summaries: Summaries of the items, if the ranks are to compare them.
+    """
+
+    def __init__(self, worker: int, size: int, changes: Place, summaries: Any = None) -> None:
         self.worker = worker
         self.size = size
-        self.place = place  # `None` once this worker's iterator has ended
+        self.changes = changes
         self.summaries = summaries
 
 
 class StreamReader(Reader):
+    """Reads batches from a stream, in a worker or in the loader's own process."""
+
     _items: Iterator[Any]
     _count: int  # of the items that this worker has given in this epoch
+    _count_at_snapshot: int
+    _next_snapshot = 0.0  # by the clock
+    _has_told_end: bool
 
     def __getitem__(self, request: _Request | None) -> Any:
         if request is None:  # it only passes the turn on
             return [], None
         plan, worker, start, summarizes = request
-        key = plan.seed, plan.epoch, worker, plan.cut.rank if plan.presplit else None
+        key = plan.seed, plan.epoch, worker, plan.split.rank if plan.presplit else None
         if start is not None:
             self._begin(plan, key, start)
+        is_live = not plan.presplit and get_worker_info() is None
         batch_key = *key, self._count
         items = self._take(key, plan.items_to_read())
         if not items or (plan.drop_last and len(items) < plan.items_to_read()):
-            return [], _Note(worker, 0, None, None)
-        summaries = None
-        if summarizes:
-            summaries = same_data.summarize_batch(items)
-        has_ended = len(items) < plan.items_to_read()
-        place = {"items": self._count, "state": state_of(self.data), "ended": has_ended}
-        pieces = []
-        for index, places in plan.pieces_among(len(items)):
+            needs_state = not (is_live or self._has_told_end)
+            self._has_told_end = True
+            return [], _Note(worker, 0, {"state": state_of(self.data)} if needs_state else {})
+        summaries = same_data.summarize_batch(items) if summarizes else None
+        changes = {"items": self._count, "ended": len(items) < plan.items_to_read()}
+        changes |= {"is_live": True} if is_live else self._snapshot(must=bool(changes["ended"]))
+        local_batches = []
+        for index, places in plan.parts_among(len(items)):
             seeds.seed_from((batch_key, index, "collate"))
-            pieces.append(self.collate(items[places.start : places.stop]))
-        return pieces, _Note(worker, len(items), place, summaries)
+            local_batches.append(self.collate(items[places.start : places.stop]))
+        return local_batches, _Note(worker, len(items), changes, summaries)
+
+    def _snapshot(self, must: bool) -> Place:
+        """Return the stream's state if it is time to copy it again, or else that state's age."""
+        now = time.monotonic()
+        if now < self._next_snapshot and not must:
+            return {"since": self._count - self._count_at_snapshot}
+        state = state_of(self.data)
+        self._next_snapshot = now + (time.monotonic() - now) / _SNAPSHOT_SHARE
+        self._count_at_snapshot = self._count
+        return {"state": state, "since": 0}
 
     def _begin(self, plan: Plan, key: tuple[Any, ...], start: Place) -> None:
         set_epoch(self.data, plan.epoch)
-        if start["state"] is not None:
+        has_state = start["state"] is not None
+        if has_state:
             self.data.load_state_dict(copy.deepcopy(start["state"]))
         seeds.seed_from((key, "begin"))
         self._items = iter(() if start["ended"] else self.data)
-        is_in_place = start["ended"] or start["state"] is not None
-        self._count = start["items"] if is_in_place else 0
+        if _has_state(self.data) and not (start["items"] or start["ended"]):
+            self._items = _or_else_again(self._items, self.data)
+        self._count = 0
+        if has_state or start["ended"]:
+            self._count = start["items"] - start.get("since", 0)
+        self._next_snapshot = 0.0
+        self._has_told_end = False
         while self._count < start["items"]:  # with the same seeds as when they were given
             if not self._take(key, min(plan.items_to_read(), start["items"] - self._count)):
                 raise ValueError(
@@ -132,48 +191,90 @@ class StreamReader(Reader):
         return items
 
 
+def _or_else_again(items: Iterator[Any], stream: Any) -> Iterator[Any]:
+    """Yield the items, or if there are none, those of a new iteration.
+
+    Given the state from the end of an epoch, some streams begin the next. Others first finish that
+    one, with no items.
+    """
+    first = list(itertools.islice(items, 1))
+    yield from itertools.chain(first, items) if first else stream
+
+
 class StreamSource(Source):
+    """Reads one epoch of a stream, from `progress` on. That has an entry for each stream.
+
+    Unless it `is_loaded`, the readers are there already, and needn't load its states.
+    """
+
+    progress: list[Progress]
+
     def __init__(
-        self, workers: Workers, plan: Plan, progress: Progress, position: int, checks_data: bool
+        self,
+        workers: Workers,
+        plan: Plan,
+        progress: list[Progress],
+        position: int,
+        is_loaded: bool,
+        checks: bool,
     ) -> None:
         self._plan = plan
-        self._progress = progress
+        self.progress = list(progress)
         self._position = position
-        self._checks_data = checks_data
-        self._ended: set[int] = set()  # workers
-        seed = seeds.mixed(plan.seed, plan.epoch, plan.cut.rank if plan.presplit else 0)
-        self._answers = workers.read(_requests(plan, progress, checks_data), seed)
+        self._checks_data = checks
+        self._keeps_state = workers.outlast_an_epoch
+        own = progress[plan.split.rank if plan.presplit else 0]
+        self._worker_count = len(own["workers"])
+        own = own if is_loaded else fresh_progress([None] * self._worker_count)
+        self._ended: set[int] = set()  # this rank's workers
+        self._states_at_end = [[None] * self._worker_count for _ in progress]
+        seed = seeds.mixed(plan.seed, plan.epoch, plan.split.rank if plan.presplit else 0)
+        self._answers = workers.read(_requests(plan, own, checks), seed)
 
     def next(self) -> Read | None:
-        pieces, note = self._next_batch()
+        local_batches, notes = self._next_batch()
+        size = notes[-1].size if notes else 0
         if self._checks_data:
             self._checks_data = False
-            if same_data.do_batches_differ(host.gather(note.summaries if note else None)):
+            if same_data.do_batches_differ(host.gather(notes[-1].summaries if size else None)):
                 raise ValueError(same_data.STREAM_DIFFERS)
-        if note is None and not self._plan.presplit:
-            return None
-        size = note.size if note else 0
-        if not self._plan.presplit:
-            self._position += size
-            return Read(pieces, size, self._position - size, self._progress)
-        sizes = [len(places) for _, places in self._plan.pieces_among(size)]
-        return Read(pieces, size, None, self._progress, sizes)
+        if self._plan.presplit:
+            sizes = [len(places) for _, places in self._plan.parts_among(size)]
+            return Read(local_batches, size, None, sizes, notes)
+        self.note_news([notes])
+        self._position += size
+        return Read(local_batches, size, self._position - size) if size else None
 
-    def _next_batch(self) -> tuple[list[Any], _Note | None]:
-        count = len(self._progress["workers"])
-        while len(self._ended) < count:
-            pieces, note = next(self._answers)
-            if note is None:
+    def _next_batch(self) -> tuple[list[Any], list[_Note]]:
+        """Return the next local batches, and the notes of all answers up to theirs."""
+        notes = []
+        while len(self._ended) < self._worker_count:
+            local_batches, note = next(self._answers)
+            if note is None or note.worker in self._ended:
                 continue
-            if note.place is None:
-                self._ended.add(note.worker)
-                continue
-            places = list(self._progress["workers"])
-            places[note.worker] = note.place
-            self._progress = {"next": (note.worker + 1) % count, "workers": places}
-            return pieces, note
+            notes.append(note)
+            if note.size:
+                return local_batches, notes
+            self._ended.add(note.worker)
         self._answers = iter(())  # which ends the workers
-        return [], None
+        return [], notes
+
+    def note_news(self, by_rank: list[list[_Note]]) -> None:
+        self.progress = list(self.progress)
+        for rank, notes in enumerate(by_rank):
+            for note in notes:
+                if not note.size:
+                    self._states_at_end[rank][note.worker] = note.changes.get("state")
+                    continue
+                places = list(self.progress[rank]["workers"])
+                places[note.worker] = places[note.worker] | note.changes
+                self.progress[rank] = {"next": (note.worker + 1) % len(places), "workers": places}
+
+    def progress_after_epoch(self) -> list[Progress] | None:
+        has_states = any(each is not None for states in self._states_at_end for each in states)
+        if not (has_states and self._keeps_state):
+            return None
+        return list(map(fresh_progress, self._states_at_end))
 
 
 def _requests(plan: Plan, progress: Progress, summarizes: bool) -> Iterator[_Request | None]:

@@ -1,4 +1,4 @@
-"""Running a reader in torch's workers, or in this process.
+"""Run a reader in torch's workers, or in this process.
 
 A *reader* answers requests, each of which brings its own seeds. So it makes no difference which
 worker answers, or how long that has lived. To torch it is a map-style data set, whose keys are the
@@ -24,17 +24,19 @@ _OPTIONS = (
 
 
 class Reader:
+    """Reads and collates the items that a request names."""
+
     def __init__(self, data: Any, collate: Callable[[Any], Any]) -> None:
         self.data = data
         self.collate = collate
 
     def __getitem__(self, request: Any) -> Any:
-        """Gives a list of the pieces, which torch may pin, and then what it says of them."""
+        """Return a list of local batches, which torch may pin, and then what describes them."""
         raise NotImplementedError
 
 
 class _Requests:
-    """A DataLoader's sampler can't be replaced, so each iteration sets this one's `current`."""
+    """A sampler whose `current` each iteration sets, since torch forbids a new sampler."""
 
     current: Iterable[Any] = ()
 
@@ -43,10 +45,15 @@ class _Requests:
 
 
 class Workers:
-    """Those of one `loader`, whose attributes give the options, with these `changes`."""
+    """The workers of one loader. Its attributes give their options, but for any `changes`.
+
+    Attributes:
+        outlast_an_epoch: Whether the same copies of the data set are read in the next epoch.
+    """
 
     def __init__(self, reader: Reader, loader: DataLoader[Any], **changes: Any) -> None:
         options = {name: getattr(loader, name) for name in _OPTIONS} | changes
+        self.outlast_an_epoch = options["persistent_workers"] or not options["num_workers"]
         self._requests: Any = _Requests()
         # With a generator of its own, it leaves the program's random numbers alone.
         self._generator = torch.Generator()
@@ -61,7 +68,7 @@ class Workers:
         )
 
     def read(self, requests: Iterable[Any], seed: int) -> Iterator[Any]:
-        """The answers, in order. Requests go to the workers in turn, from the first on.
+        """Return the answers, in order. Requests go to the workers in turn, from the first on.
 
         `seed` decides the one that `get_worker_info` gives.
         """
@@ -79,7 +86,7 @@ def _as_it_is(answer: Any) -> Any:
 
 
 def _start_worker(users_function: Callable[[int], None] | None, worker: int) -> None:
-    """The user's code must find its own data set there, as it often sets that up."""
+    """Run the user's `worker_init_fn`, which must find its own data set in the worker's info."""
     info: Any = get_worker_info()
     object.__setattr__(info, "dataset", info.dataset.data)  # torch forbids a plain assignment
     if users_function:

@@ -7,6 +7,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any, TypeVar, overload
 
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.autograd.graph import get_gradient_edge
 from torch.nn.parallel import DistributedDataParallel
@@ -14,8 +15,8 @@ from torch.nn.parallel import DistributedDataParallel
 from torchfoo._system.private import pytorch
 from torchfoo._system.process_group import is_distributed
 from torchfoo._train import training_state
-from torchfoo._train.averaging.buffers import is_dense
 from torchfoo._train.collectives import transfer
+from torchfoo._train.containers import is_dense, is_wrapper_subclass
 from torchfoo._train.place import current_device
 
 M = TypeVar("M", bound=nn.Module)
@@ -60,13 +61,15 @@ def make_ddp(module: nn.Module, **ddp_options: Any) -> nn.Module:
     if not isinstance(module, nn.Module):
         raise TypeError(f"make_ddp takes a torch.nn.Module, not {module!r}")
     module.to(current_device())
-    if not is_distributed() or isinstance(module, DistributedDataParallel):
+    is_alone = not is_distributed() or training_state.current().is_in_map
+    if is_alone or isinstance(module, DistributedDataParallel):
         return module
     is_trained = any(parameter.requires_grad for parameter in module.parameters())
     if (ddp_options or pytorch.has_ddp_settings(module)) and is_trained:  # torch refuses others
         return _wrap(module, ddp_options)
-    _take_rank_zeros_weights(module)
-    training_state.current().add_model(module)
+    if dist.get_world_size() > 1:
+        _take_rank_zeros_weights(module)
+        training_state.current().add_model(module)
     return module
 
 
@@ -98,9 +101,7 @@ def _take_rank_zeros_weights(module: nn.Module) -> None:
 
 
 def _is_plain(tensor: torch.Tensor) -> bool:
-    """Return whether the tensor's bytes are its values, which isn't so for a wrapper subclass."""
-    has_own_dispatch = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
-    return is_dense(tensor) and not has_own_dispatch and tensor.numel() > 0
+    return is_dense(tensor) and not is_wrapper_subclass(tensor) and tensor.numel() > 0
 
 
 def ids_of(modules: Iterable[nn.Module]) -> set[int]:
@@ -117,7 +118,7 @@ def no_sync(module: nn.Module, enabled: bool = True) -> Iterator[None]:
     """Pause the averaging of a model's gradients, for the length of a `with` block.
 
     Gradients add up in each rank, and the next backward pass outside the block averages their sum.
-    Nothing in the block involves another rank, so it also serves for a backward pass or an
+    In the block this model involves no other rank, so it also serves for a backward pass or an
     optimizer step that only some ranks make.
 
     Args:

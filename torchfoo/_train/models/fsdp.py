@@ -44,7 +44,7 @@ def make_fsdp(module: M, blocks: Block | Iterable[Block] | None = None, **fsdp_o
     _check_options(fsdp_options)
     _check_parameters(module, fsdp_options.get("ignored_params") or set())
     _check_embeddings(module)
-    if is_distributed():
+    if is_distributed() and not training_state.current().is_in_map:
         _shard(module, blocks, fsdp_options)
     else:
         chosen = choosing.choose(module, blocks)

@@ -6,6 +6,7 @@ call, whose model stays on the GPU. Here each call may bring the model and the s
 
 import gc
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -76,3 +77,18 @@ def replace_parameters(optimizer: torch.optim.Optimizer, new: dict[int, torch.Te
             group["params"][index] = parameter
             if old in optimizer.state:
                 optimizer.state[parameter] = state_for(parameter, optimizer.state.pop(old))
+
+
+def closure_among(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[..., Any] | None:
+    """Return the closure among the arguments that a hook on `optimizer.step` gets, if any."""
+    closure = kwargs.get("closure", args[1] if len(args) == 2 else None)  # after the optimizer
+    return closure if callable(closure) and not isinstance(closure, torch.nn.Module) else None
+
+
+def with_closure(args: tuple[Any, ...], kwargs: dict[str, Any], closure: Any) -> Any:
+    """Return those arguments with another closure, as such a hook may."""
+    return (
+        (args, {**kwargs, "closure": closure})
+        if "closure" in kwargs
+        else ((args[0], closure), kwargs)
+    )

@@ -1,0 +1,8 @@
+"""`assert_same_training`, which compares a function's gradients on one rank and on several.
+
+    check      starts the two runs, and words the verdict
+    recorder   runs the function in a rank, and stops it after a few optimizer steps
+
+Runs in: the caller, and `recorder` in the ranks.
+May import: _api, _options, _train, _system, and the basics.
+"""
