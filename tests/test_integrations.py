@@ -1,6 +1,7 @@
 """Other libraries inside a decorated function are really distributed, with no extra code."""
 
 import copy
+import os
 import re
 import sys
 
