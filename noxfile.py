@@ -81,7 +81,7 @@ def integrations(session):
 def test_on_gpus(session, four=(), two=()):
     """The tests of ranks, and the docs. `four` and `two` are commands that give that many GPUs."""
     ranks = [f"tests/{name}" for name in ("system", "watch", "train", "launcher", "payload/state")]
-    for name in ("generators", "ranks", "no_harm", "nothing_is_kept"):
+    for name in ("generators", "ranks", "no_harm", "nothing_is_kept", "port_check"):
         ranks.append(f"tests/test_{name}.py")
     for name in ("failures", "restarts", "signals", "map", "serving"):
         ranks.append(f"tests/caller/test_{name}.py")

@@ -49,7 +49,7 @@ def warm(size):
 
 
 def nap(seconds):
-    time.sleep(seconds * (3 if tfoo.get_rank() == 0 else 1))
+    time.sleep(seconds * (3 if tfoo.get_local_rank() == 0 else 1))
 
 
 def balance():

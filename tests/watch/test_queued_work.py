@@ -137,7 +137,7 @@ def test_an_extra_batch(two_gpus):
 
     error = stuck(train, timeout=HOUR, **two_gpus)
     assert error.rank == 1
-    assert "rank 0:\n  had returned, with work still queued on its GPU" in str(error)
+    assert "has returned, and left rank 0 waiting for it" in str(error)
 
 
 def test_a_rank_that_exits_is_named(two_gpus):

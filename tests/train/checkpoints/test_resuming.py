@@ -47,7 +47,8 @@ def train(path, kind, die_at=()):
             loader.sampler.set_epoch(epoch)
         for batch in loader:
             optimizer.zero_grad()
-            (model(batch) - random.random() - numpy.random.randn()).square().mean().backward()
+            output = model(batch.to(tfoo.current_device()))
+            (output - random.random() - numpy.random.randn()).square().mean().backward()
             optimizer.step()
             schedule.step()
             step += 1
