@@ -18,7 +18,7 @@ from typing import Any
 
 import torch
 
-from torchfoo._agent import store, warm
+from torchfoo._agent import control, store, warm
 from torchfoo._agent.ranks import HOLD_TIME, RankProcesses
 from torchfoo._agent.torchrun import TorchrunProcesses
 from torchfoo._errors import LaunchError
@@ -54,6 +54,7 @@ class Agent:
         self._last_imports: messages.Imported | None = None
         self.listener: File | None = None
         self._store: File | None = None  # keeps the store's process alive
+        self._controls: list[int] = []  # the ids of control processes that may still run
         self.ranks: RankProcesses | None = None
         self._clock = Clock()
         self._heard_at = self._beat_at = 0.0
@@ -118,6 +119,8 @@ class Agent:
             self._hang_up()
 
     def _on_signals(self, caught: set[int]) -> None:
+        if signal.SIGCHLD in caught:
+            self._controls = [pid for pid in self._controls if not os.waitpid(pid, os.WNOHANG)[0]]
         for number in messages.USER_SIGNALS:
             if self.ranks and number in caught:
                 self.ranks.forward(number)
@@ -167,6 +170,8 @@ class Agent:
                 self.ranks.send(message)
             case messages.Pause() | messages.Fetch() | messages.Forget() if self.ranks:
                 self.ranks.send(message)
+            case messages.RunControl():
+                self._controls.append(control.start(message))
             case messages.Items() if self.ranks:
                 self.ranks.add_items(message)
             case messages.Interrupt() if self.ranks:
@@ -242,6 +247,9 @@ class Agent:
 
     def _finish(self) -> None:
         self._store = None
+        while self._controls:
+            os.kill(self._controls[-1], signal.SIGKILL)
+            os.waitpid(self._controls.pop(), 0)
         _kill_orphans()
         cpython.stop_resource_tracker()
         if self.ranks:

@@ -77,6 +77,7 @@ class Supervisor:
         self._fetched: messages.Fetched | None = None
         self._overstayed: set[int] = set()  # the ranks whose exit was cut short
         self._cautions_given: set[str] = set()
+        self._comparisons: list[bytes] = []  # the answers to an import request, so far
 
     @property
     def is_idle(self) -> bool:
@@ -93,11 +94,16 @@ class Supervisor:
         self._output.note_ranks(self.ranks.setups)
 
     def begin(
-        self, command: messages.Submit | messages.Resume, may_recall: bool, feed: Feed | None
+        self,
+        command: messages.Submit | messages.Resume,
+        may_recall: bool,
+        feed: Feed | None,
+        next_submit: Callable[[list[bytes]], messages.Submit],
     ) -> None:
         """Start one step: of a map, if there is a `feed`.
 
-        With `may_recall`, a failure needn't end the ranks.
+        With `may_recall`, a failure needn't end the ranks. If the command is an import request,
+        `next_submit` takes the ranks' answers, and gives the command that follows.
         """
         now = self._clock.now()
         if self._steps_begun:
@@ -113,10 +119,29 @@ class Supervisor:
         self.step = RunningStep(self.ranks, reports, self._clock, number, action, may_recall)
         if feed:
             self.map = MapTurn(feed, self.ranks.agents, self._clock)
+        self._next_submit = next_submit
+        self._comparisons = []
+        self._send_command(command)
+
+    def _send_command(self, command: messages.Submit | messages.Resume) -> None:
         # If a paused generator has left operations running, no rank may wait for all of its GPU.
-        if not self._left_running.expects_quiet_gpu(number, action):
+        if not self._left_running.expects_quiet_gpu(self.step.call_number, self.step.action):
             command = command._replace(mode=command.mode._replace(awaits_all=False))
         self.ranks.begin_step(command)
+
+    def _on_compared(self, comparison: bytes) -> None:
+        self._comparisons.append(comparison)
+        is_last = len(self._comparisons) == len(self.ranks.setups)
+        if not (is_last and self.ranks.state is State.IN_STEP):
+            return
+        comparisons, self._comparisons = self._comparisons, []
+        try:
+            self._send_command(self._signals.interruptible(self._next_submit, comparisons))
+        except Interrupted:  # the signal is pending, and will end the step
+            pass
+        except Exception as error:  # end the step as Ctrl-C does, but with this error
+            self._signals.note_interrupt(error, is_pending=True)
+        self.step.reports.restart_clock(self._clock.now())  # the caller kept the ranks waiting
 
     def follow(self) -> Reports | None:
         """Wait for the step's end. In a map, return `None` early if the user has work to do."""
@@ -320,6 +345,8 @@ class Supervisor:
                 self._services.prompts.resumed(message)
             case messages.Fetched():
                 self._fetched = self._fetched or message
+            case messages.Compared():
+                self._on_compared(message.comparison)
             case messages.Caution():
                 self._give_caution(message.text)
             case messages.Overstayed():

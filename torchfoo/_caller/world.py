@@ -1,11 +1,13 @@
 """The ranks that torchfoo starts: from a call to its value or error, across restarts."""
 
+import functools
 import sys
 import threading
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
+from torchfoo._caller import control
 from torchfoo._caller.conclusion import conclude, error_of, stacks, why_ended
 from torchfoo._caller.feed import Feed
 from torchfoo._caller.interface import (
@@ -28,8 +30,7 @@ from torchfoo._caller.supervisor import Supervisor
 from torchfoo._caller.surroundings import SurroundingsTracker
 from torchfoo._errors import LaunchError, debug, log, tell
 from torchfoo._payload.call import Call
-from torchfoo._payload.mirror.packer import CallPacker
-from torchfoo._payload.state.originals import Originals
+from torchfoo._payload.mirror.packer import CallPacker, Packed, Packing
 from torchfoo._protocol import messages
 from torchfoo._protocol.messages import (
     Action,
@@ -59,7 +60,7 @@ class SupervisedWorld(World):
     - A failure ends the ranks, unless they are `reusable` and have all come back to idle.
     """
 
-    # `_launcher/fan_out.py` overrides these two, and `_pack_call`.
+    # `_launcher/fan_out.py` overrides these two, and `_start_packing`.
     _supervisor_class = Supervisor
     _is_one_of_several = False  # each host has a caller
 
@@ -72,7 +73,8 @@ class SupervisedWorld(World):
         self._layout = layout
         self._options = layout.options
         self._reusable = reusable
-        self._packer = CallPacker(layout.all_here, layout.is_one_rank, reusable, self._options.env)
+        self._packer = CallPacker(layout.all_here, layout.is_one_rank, reusable)
+        self._packing: Packing | None = None  # while a call waits for the ranks' imports
         self._signals = Signals()
         self._output = OutputRelay(self._options)
         self._supervisor: Supervisor | None = None  # until the first call, which starts the ranks
@@ -104,21 +106,36 @@ class SupervisedWorld(World):
         return self._run_step(lambda: self._prepare_call(call, mode), mode)
 
     def _prepare_call(self, call: Call, mode: CallMode) -> Submit:
-        packed, originals = self._pack_call(call, mode.in_place)
-        # If nothing can change, the ranks needn't take a snapshot.
-        command = Submit(packed, mode._replace(in_place=originals is not None))
+        self._packing = self._packer.pack_call(call, mode.in_place, self._ask_control)
+        submit = self._submit_of(self._start_packing(self._packing), mode)
         if self._options.log_dir and mode.logged:
             self._output.log_to(self._options.log_dir, getattr(call.func, "__name__", "call"))
+        return submit
+
+    def _start_packing(self, packing: Packing) -> Packed:
+        return next(packing)
+
+    def _next_submit(self, mode: CallMode, comparisons: list[bytes]) -> Submit:
+        assert self._packing
+        return self._submit_of(self._packing.send(comparisons), mode)
+
+    def _submit_of(self, packed: Packed, mode: CallMode) -> Submit:
+        if packed.call.import_request:
+            return Submit(packed.call, mode)
+        self._packing = None
+        if self._restart_command:
+            return self._restart_command
+        # If nothing can change, the ranks needn't take a snapshot.
+        command = Submit(packed.call, mode._replace(in_place=packed.originals is not None))
         if self._options.max_restarts:
             self._restart_command = command
-        if originals:
-            self._states.add(mode, originals)
+        if packed.originals:
+            self._states.add(mode, packed.originals)
         return command
 
-    def _pack_call(
-        self, call: Call, in_place: bool
-    ) -> tuple[messages.PackedCall, Originals | None]:
-        return self._packer.pack_call(call, in_place)
+    def _ask_control(self, requests: list[messages.PackedCall]) -> bytes:
+        assert self._supervisor
+        return control.ask(self._supervisor.ranks.agents.connections, requests)
 
     def _send_surroundings(self) -> None:
         if self._supervisor:
@@ -191,7 +208,7 @@ class SupervisedWorld(World):
                 # After Ctrl-C, the interrupt below takes this error's place.
                 result = Failure(LaunchError("SIGTERM came before the ranks had started"))
             finally:
-                command = None  # its file would live as long as the user's traceback
+                command = self._packing = None  # they would live as long as the user's traceback
                 if self._supervisor and not self._supervisor.can_be_left:
                     self.ended = self.ended or "a call was cut short"
                     self._supervisor.close()
@@ -215,7 +232,8 @@ class SupervisedWorld(World):
             self._output.begin(len(supervisor.ranks.hostnames))
             # Only a rank that has come back to idle can send its changes. Whether it has any
             # isn't asked, so that the function's `finally` blocks run in either case.
-            supervisor.begin(command, may_recall=self._reusable or mode.in_place, feed=feed)
+            may_recall = self._reusable or mode.in_place
+            supervisor.begin(command, may_recall, feed, functools.partial(self._next_submit, mode))
         with self._states.running(mode):
             reports = supervisor.follow()
         if reports is None:  # the ranks work on at a map
@@ -372,8 +390,10 @@ class SupervisedWorld(World):
             self._options.max_restarts,
             error.__cause__ or error,
         )
-        written = self._states.restart(self._restart_command.mode)
-        return self._restart_command._replace(written=written)
+        command = self._restart_command
+        self._restart_command = command._replace(written=self._states.restart(command.mode))
+        self._packing = self._packer.pack_again(command.call, self._ask_control)
+        return self._submit_of(next(self._packing), command.mode)
 
     # Maps
 

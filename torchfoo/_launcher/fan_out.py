@@ -19,9 +19,8 @@ from torchfoo._caller.world import SupervisedWorld
 from torchfoo._errors import LaunchError, summarize
 from torchfoo._launcher.other_hosts import OtherHosts
 from torchfoo._options import Options
-from torchfoo._payload.call import Call
+from torchfoo._payload.mirror.packer import Packed, Packing
 from torchfoo._payload.pickling.parcel import freeze
-from torchfoo._payload.state.originals import Originals
 from torchfoo._protocol import messages
 from torchfoo._protocol.messages import (
     Effects,
@@ -239,12 +238,10 @@ class FanOutWorld(SupervisedWorld):
         super().__init__(layout, reusable)
         self._others: OtherHosts | None = layout.others
 
-    def _pack_call(
-        self, call: Call, in_place: bool
-    ) -> tuple[messages.PackedCall, Originals | None]:
+    def _start_packing(self, packing: Packing) -> Packed:
         """No host starts a call unless all can, or their ranks would be in different calls."""
         try:
-            packed = super()._pack_call(call, in_place)
+            packed = next(packing)
         except Exception:
             with suppress(LaunchError):
                 self._hosts_that_failed(own_failure=True)

@@ -7,6 +7,9 @@
             ◀──────────── Listening
             Start ────────────────▶ Attach ───────────────────▶
     call    Submit or Resume ─────────────────────────────────▶ join the group, if need be
+            ◀───────────────────────────────────────── Compared (if it has new imports)
+            RunControl ───────────▶ (the caller's own host only)
+            Submit ───────────────────────────────────────────▶
             ◀────────────────────────────────────────── Running (in its first call)
             ◀─────────────── Output ◀──────── stdout and stderr
             ◀─────────────── Caution, Record, Progress, Resumed

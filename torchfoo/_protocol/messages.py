@@ -75,11 +75,15 @@ class PackedCall(NamedTuple):
     modules: bytes  # a `ModuleValues`
     spares: dict[str, tuple[bytes, str, bytes]]  # by script: definitions that it doesn't mention
     needs_spares: bool  # its code looks definitions up in a way that a rank can't notice
-    imports: bytes
-    settings: bytes
+    plug_ins: list[str]  # installed modules that the script imports but never mentions
+    settings: (
+        bytes | None
+    )  # live ranks get these, the spares and the plug-ins only when they change
     random: dict[str, Any]  # empty if the caller never seeded torch
     random_number: int  # while it stays the same, ranks keep their own random streams
     authkey: bytes | None  # for Manager proxies, on the caller's own host
+    # With this, there is no call yet. Each rank sends `Compared`, and awaits the next `Submit`.
+    import_request: bytes | None = None
 
 
 class Heartbeat(NamedTuple):
@@ -207,6 +211,15 @@ class Surroundings(NamedTuple):
     threads: int | None
 
 
+class RunControl(NamedTuple):
+    """This has the caller's own agent fork a control process, which answers import requests."""
+
+    requests: list[PackedCall]
+    env: dict[str, str]
+    path: list[str]
+    answer: File | None = None  # a pipe
+
+
 class Interrupt(NamedTuple):
     """Ends the call with SIGINT, but not the ranks."""
 
@@ -319,6 +332,13 @@ class Running(NamedTuple):
 
     rank: int
     progress: Progress
+
+
+class Compared(NamedTuple):
+    """This is a rank's answer to an import request."""
+
+    rank: int
+    comparison: bytes
 
 
 class Imported(NamedTuple):

@@ -22,6 +22,7 @@ from torchfoo._protocol.messages import (
     Attach,
     CallMode,
     Changes,
+    Compared,
     Effects,
     Fetch,
     Fetched,
@@ -159,6 +160,7 @@ class CallRunner:
             self._watch.begin()
             if isinstance(command, Submit):
                 running = self._open(command)
+                command = command._replace(mode=running.mode)
                 action = Action.SEND
                 sent = None
             else:
@@ -199,7 +201,6 @@ class CallRunner:
         self._group_was_reset = True
 
     def _open(self, submit: Submit) -> Invocation:
-        self._seeded = list(submit.call.random)
         if sources.finder:
             sources.finder.invalidate_caches()
         # Any other backend may be registered by one of the user's imports.
@@ -207,14 +208,20 @@ class CallRunner:
         self._opener.prepare(submit.call, imports_first=not is_built_in)
         joined = self._join_group()
         try:
-            if self._setup.runs_script:
-                device = devices.CPU
-            else:
-                device = current_device()
+            device = devices.CPU if self._setup.runs_script else current_device()
+            while submit.call.import_request:
+                comparison = self._opener.compare(submit.call, device)
+                self._connection.send(Compared(self._setup.rank, comparison))
+                if not isinstance(self._connection.peek(None), Submit):
+                    raise KeyboardInterrupt  # the call is being stopped
+                submit = self._connection.next_command()
+                self._opener.prepare(submit.call, imports_first=False)
+            self._seeded = list(submit.call.random)
             call, self._missed = self.states.open(submit, device)
         finally:
-            if joined:  # or one rank's slow imports would count against another's `timeout`
-                process_group.await_all(joined)
+            # The others are waiting for the caller if this rank has failed in an import.
+            if joined and not submit.call.import_request:
+                process_group.await_all(joined)  # so slow imports don't count against `timeout`
         debug("rank %d has opened the call, on %s", self._setup.rank, device)
         patches.apply(patches.BEFORE_EACH_CALL, self._rank)
         if submit.mode.streams:

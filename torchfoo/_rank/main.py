@@ -32,9 +32,7 @@ def _serve(line: socket.socket) -> NoReturn:
     process.redirect(attach, connection)
     setup = attach.setup
     process.take_environment(setup)
-    # Another host also has variables of its own, which an import there may depend on.
-    variables = None if setup.own_host else setup.env
-    rank = Rank(setup, connection, CallOpener(setup.rank, connection.send_in_order, variables))
+    rank = Rank(setup, connection, CallOpener(setup.rank, connection.send_in_order))
     patches.apply(patches.AT_START, rank)
     runner = CallRunner(rank, attach, WatchThread(rank, attach.orders))
     exiting = Exiting(setup, connection)

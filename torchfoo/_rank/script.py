@@ -9,7 +9,6 @@ from types import CodeType, ModuleType
 from typing import Any
 
 from torchfoo._payload.call import outside_calls
-from torchfoo._payload.mirror.mirror import MIRROR
 from torchfoo._payload.pickling import scripts
 from torchfoo._rank import callbacks, sources
 from torchfoo._system.private import cpython
@@ -85,4 +84,3 @@ def _become_a_launchers_process() -> None:
     callbacks.forward = None
     cpython.hand_to_children("torchfoo", None)
     cpython.become_main_process()
-    MIRROR.start_watching()

@@ -4,11 +4,13 @@ import os
 import pickle
 import subprocess
 import sys
+from functools import partial
 
 import parity
 import pytest
 import torch
 
+from torchfoo._caller import control
 from torchfoo._payload.call import Call
 from torchfoo._payload.mirror.packer import CallPacker
 from torchfoo._payload.pickling.parcel import to_bytes
@@ -27,6 +29,10 @@ while source.peek(1):
     packed, value = pickle.load(source)
     try:
         opener.prepare(packed, False)
+        if packed.import_request:
+            sink.write(pickle.dumps(opener.compare(packed, cpu)))
+            sink.flush()
+            continue
         call = opener.open(packed, cpu, Wishes()).call
         extra = [opener.unpack(value, cpu)] if value else []
         answer = call.func(*call.args, *extra)
@@ -45,12 +51,18 @@ class Rank:
         command = [sys.executable, "-c", SERVER]
         self.process = subprocess.Popen(command, stdin=-1, stdout=-1, env=env)
 
-    def run(self, func, *args, send=None):
-        packed, _ = self.packer.pack_call(Call(func, args, {}))
+    def ask(self, packed, value):
         packed = packed._replace(parcel=Parcel(to_bytes(packed.parcel)))
-        self.process.stdin.write(pickle.dumps((packed, send and self.packer.pack(send))))
+        self.process.stdin.write(pickle.dumps((packed, value)))
         self.process.stdin.flush()
-        answer, self.records = pickle.load(self.process.stdout)
+        return pickle.load(self.process.stdout)
+
+    def run(self, func, *args, send=None):
+        packing = self.packer.pack_call(Call(func, args, {}), False, partial(control.ask, []))
+        packed = next(packing).call
+        while packed.import_request:
+            packed = packing.send([self.ask(packed, None)]).call
+        answer, self.records = self.ask(packed, send and self.packer.pack(send))
         self.packer.confirm(missed=())
         if isinstance(value := self.packer.unpack(Parcel(answer)), Exception):
             raise value

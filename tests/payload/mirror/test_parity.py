@@ -1,6 +1,7 @@
 """What is right on one rank is right on two, or is named."""
 
 import os
+import re
 import sys
 import textwrap
 import threading
@@ -15,9 +16,6 @@ from support import run, write
 from torch import nn
 
 import torchfoo as tfoo
-from torchfoo._payload.call import Call
-from torchfoo._payload.mirror.packer import CallPacker
-from torchfoo._payload.pickling.parcel import to_bytes
 
 
 @pytest.mark.parametrize("program", parity.programs("payload/mirror/programs.txt"))
@@ -69,7 +67,7 @@ def test_what_an_import_works_out_stays_the_ranks_own():
     assert found["ranks"][1] == (2, {"rank": 1, "lr": 0.5}, {"rank": 1, "lr": 0.5})
 
 
-def test_data_that_the_call_does_not_reach_is_not_sent():
+def test_data_that_the_call_does_not_reach_is_not_sent(caplog):
     with parity.new_script() as script:
         found = script("""
             module("data", "N, TABLE, WEIGHTS = 1, list(range(10**5)), torch.ones(10**6)")
@@ -78,9 +76,10 @@ def test_data_that_the_call_does_not_reach_is_not_sent():
             def unused(): return DATA, ROWS
             def main(): return data.N, globals()["unu" + str(1)]
         """)
-        packed, _ = CallPacker(True).pack_call(Call(found["main"], (), {}))
-    parcels = map(to_bytes, [packed.parcel, *packed.other_values])
-    assert sum(map(len, [*parcels, packed.modules, packed.spares["__main__"][2]])) < 50_000
+        with caplog.at_level("DEBUG", "torchfoo"), pytest.raises(KeyError, match="unu1"):
+            tfoo.parallelize(2)(found["main"])()
+    assert int(re.search(r"packed main: (\d+) bytes", caplog.text)[1]) < 50_000
+    assert "control process" not in caplog.text
 
 
 EARLY = """
@@ -173,21 +172,17 @@ def test_a_global_that_the_call_cannot_reach_never_fails_it():
                 import numpy
                 class Broken:
                     def __reduce__(self): return int, ("no number",)
-                shard, cache, lock, LR = numpy.zeros(1 + ("RANK" in os.environ)), None, None, 1
+                cache, lock, LR = None, None, 1
                 def rate(): return LR
-                def uses_shard(): return len(shard)
                 def uses_cache(): return cache
             """)
             import app, pytest, threading
-            app.cache, app.lock, app.shard[0], app.LR = app.Broken(), threading.Lock(), 1, 2
+            app.cache, app.lock, app.LR = app.Broken(), threading.Lock(), 2
             with tfoo.Ranks(2) as ranks:
                 assert ranks.run(app.rate) == 2
-                cases = (app.uses_shard, 2, "shape"), (app.uses_cache, None, "no num")
-                for func, own, words in cases:
-                    words = f"caller's app.* keeps its own.*{words}"
-                    with pytest.warns(RuntimeWarning, match=words) as told:
-                        assert ranks.run(func) == own
-                    assert len(told) == 1
+                with pytest.warns(RuntimeWarning, match="app.cache, and keeps.*no num") as told:
+                    assert ranks.run(app.uses_cache) is None
+                assert len(told) == 1
         ''')
 
 
@@ -234,14 +229,16 @@ def test_what_an_import_names_anew_is_the_callers_beside_what_is_the_ranks_own()
                 cfg = Config()
                 def read(): return OUT, CODES.tolist(), cfg.run, cfg.rank, SHARE.tolist()
             """)
-            import derived, paths
+            import derived, paths, pytest
             with tfoo.Ranks(2) as ranks:
                 assert ranks.run(lambda: tfoo.all_gather(derived.NAME)) == ["rank0", "rank1"]
                 second = lambda: tfoo.all_gather(paths.read())[1]
                 assert ranks.run(second) == (*paths.read()[:3], 1, [1, 3])
                 paths.cfg.rank = 7
                 paths.SHARE += 10
-                assert ranks.run(second)[3:] == (7, [10, 12])
+                with pytest.warns(RuntimeWarning, match="paths.(cfg.rank|SHARE) depends on") as told:
+                    assert ranks.run(second)[3:] == (7, [10, 12])
+                assert len(told) == 2
                 paths.cfg.rank = 0
                 assert ranks.run(second)[3] == 1
                 assert ranks.run(lambda cfg: tfoo.all_gather(cfg.rank), paths.cfg) == [0, 0]
@@ -264,7 +261,7 @@ def test_what_an_import_reads_from_a_variable_that_differs_stays_the_ranks_own()
             read = lambda: (conf.GIVEN, conf.OPTIONS)
             ranks = tfoo.launch(read, world_size=2, env={"GIVEN": "x"})
         ''')
-    assert found["ranks"][1] == ("x", {"lr": 0.5, "later": True})
+    assert found["ranks"][1] == ("x", {"lr": 0.5})
 
 
 def test_a_paused_generator_keeps_its_modes_and_globals():

@@ -18,7 +18,15 @@ def test_the_public_names_are_the_contract():
     assert public == set(tfoo.__all__)
     assert {name for name in vars(tfoo.dist) if not name.startswith("_")} == set(tfoo.dist.__all__)
     errors = {"LaunchError", "WorkerError", "WorkerDiedError", "WorkerStuckError"}
-    running = {"launch", "Results", "Ranks", "Kept", "on_caller", "shutdown", "assert_same_training"}
+    running = {
+        "launch",
+        "Results",
+        "Ranks",
+        "Kept",
+        "on_caller",
+        "shutdown",
+        "assert_same_training",
+    }
     assert public - set(tfoo.dist.__all__) == {"dist"} | running | errors
 
 

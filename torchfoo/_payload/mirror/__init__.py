@@ -1,23 +1,28 @@
-"""Making a rank's process look like the caller's: modules, settings, random state and logging.
+"""This package makes a rank's process look like the caller's: modules, settings, seeds and logging.
 
-A rank imports the user's modules itself, and then takes the caller's values, in place. Only what
-its import has worked out from the rank, the environment or the host stays its own.
+Each rank imports the user's modules, and then takes the caller's value of everything that a fresh
+import wouldn't reproduce. An experiment tells which values those are:
+
+    caller                      each rank                   control process
+    survey its modules ───────▶ import them, and compare
+           ◀─────────────────── the places that differ
+    only if there are any ────────────────────────────────▶ import them in the caller's environment
+           ◀─────────────────────────────────────────────── the places that differ
+    the call, with edits ─────▶ make the edits
+
+A place that differs in the control gets an edit. One that differs only in ranks is their own.
 
     In the caller   packer      packs a call; start here
-                    shipment    packs the modules' values that go with it
-                    reach       finds the globals that it can reach
-                    delivery    gives the edits for those, less what live ranks have already
-                    contents    reads large containers, tensors and caches for them
-                    survey      lists all that the modules hold
-                    outline     walks over their objects
-                    mirror      owns all that the caller knows, and has the import hook
-                    birthmarks  notes which objects an import has made
+                    survey      lists the objects in the user's modules
+                    delivery    decides which of their values the ranks need
+                    shipment    packs those values with a call
+                    reach       finds the globals that a call's code names
                     patches     finds the user's patches of installed modules
     In a rank       opener      opens a call, and owns all that it has applied
-                    twins       makes the edits
-                    own_values  finds what stays the rank's own
-    In both         changes, spares, settings, random_state, log_records
+                    importer    imports the user's modules
+                    replicas    finds the rank's copy of each object, compares it and edits it
+    In both         reading, digests, changes, spares, settings, random_state, log_records
 
-Runs in: the caller and the ranks.
+Runs in: the caller, the ranks and the control process.
 May import: _train, _protocol, _system, and the basics.
 """

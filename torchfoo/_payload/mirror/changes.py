@@ -1,4 +1,4 @@
-"""What the caller sends of its modules: edits of the user's own, and patches of installed ones."""
+"""These records describe and edit the user's own modules, and patch installed ones."""
 
 import importlib
 from contextlib import suppress
@@ -6,70 +6,83 @@ from enum import Enum
 from types import ModuleType
 from typing import Any, NamedTuple
 
-from torchfoo._payload.mirror.outline import Global, Path
+from torchfoo._payload.mirror.reading import CachedCall, Global, Path, Role
 from torchfoo._payload.state.parts import Mark
 
-
-class Twin(NamedTuple):
-    """Names the object that a rank's own import has made."""
-
-    path: Path
-    class_name: str
+Key = int | Path  # names an object that the ranks have: by its number, or by where it is
+Place = tuple[int, Any]  # an object's number, and a step
 
 
-Key = Twin | int
+class Outline(NamedTuple):
+    """This describes one of the caller's objects, so that another process can compare its own."""
+
+    module: str  # the module in which the survey has met it
+    role: Role
+    signature: object
+    marks: dict[Any, Any]
+    name: tuple[str, ...] | None  # of a module, a class or a function, to look it up by
+    memory: int | None  # tensors and arrays that share their memory have the same number
+    is_new: bool  # it hasn't been compared before
 
 
-class Signal(Enum):
-    AS_IMPORTED = "in place of a value: what the rank's own import had put there"
-    CACHED = "in place of a step: the values in the one object that a cached function holds"
+class ImportRequest(NamedTuple):
+    """This asks a process to import the user's modules, and to compare them with the caller's."""
+
+    modules: dict[str, int]  # their numbers by name, in order. A reloaded one has a new number.
+    seed: int  # for the random numbers that the imports draw
+    outlines: dict[int, Outline]  # by number
+    may_fail: bool  # an import that fails is tried again, once the caller's edits are made
 
 
-class Reference(NamedTuple):
-    """In place of a value: the object that has this key."""
+class Comparison(NamedTuple):
+    """This says how one process's modules differ from the caller's."""
 
-    key: Key
+    # For each place that differs: the digest of this process's value, and that value's length.
+    differing: dict[Place, tuple[bytes, int | None]]
+    unmatched: set[int]  # the objects of which it has no copy
+    failed: dict[str, str]  # the modules that it couldn't import, each with the error
 
 
 class ModuleEdit(NamedTuple):
+    """This sets one part of one object. With `OWN` as its value, it restores the rank's own."""
+
     root: Global  # under which the object is
-    key: Key
+    number: int
     step: Any
     value: Any
-    as_imported: bool  # so that it yields to what the rank's import has worked out for itself
+    replaces_own: bool  # the rank must keep its own value, since the caller may undo the change
+
+
+class Own(Enum):
+    """This stands for the value that a rank's own import has made."""
+
+    OWN = "own"
+
+
+OWN = Own.OWN
 
 
 class Introduction(NamedTuple):
-    """Gives an object that has come by value the number by which later edits name it."""
+    """This gives an object that has come by value the number by which later edits name it."""
 
     number: int
     obj: Any
 
 
 class ModuleValues(NamedTuple):
-    """What a call says of the user's modules, beside the edits that are in its parcels."""
+    """This is what a call says of the user's modules, beside the edits in its payloads."""
 
-    plain: list[ModuleEdit]
-    in_the_call: list[Global]  # those that depend on the call's own parcel
-    in_others: list[list[Global]]  # likewise, for each of the other parcels
+    plain: list[ModuleEdit]  # the edits whose values are numbers or strings
+    in_the_call: list[Global]  # the global of each part of the call's own payload
+    in_others: list[list[Global]]  # likewise, for each of the other payloads
     used: list[Global]  # the user is told if a rank can't take one of these
-    watched: list[Key]  # rank 0's changes to these objects come back
-    forgotten: list[int]  # the numbers of objects that have left the modules
-
-
-class Imports(NamedTuple):
-    """What a rank imports, and what it must know to tell its own values from the caller's."""
-
-    plug_ins: list[str]
-    # Each module's name, its import's number, the caller's changes that it may have read, and the
-    # variables that the caller has changed since.
-    modules: list[tuple[str, int, dict[tuple[Path, Any], Any], list[str]]]
-    differing: list[str]  # more variables that a rank doesn't share with the caller
-    gpus: int
+    watched: list[int]  # rank 0's changes to these objects come back
+    own: dict[int, list[Any]]  # but not at these steps. Each key holds a value of the rank's own.
+    forgotten: list[int]  # the objects that have left the modules
 
 
 def name_of(path: Path) -> str:
-    """As the user would write it."""
+    """Return the path as the user would write it."""
     name = path[0]
     for step in path[1:]:
         if type(step) is str:
@@ -78,6 +91,8 @@ def name_of(path: Path) -> str:
             name += f"[{step[0]!r}]"
         elif type(step) is int:
             name += f"[{step}]"
+        elif type(step) is CachedCall:
+            name += f"({', '.join(map(repr, step.args))})"
     return name
 
 

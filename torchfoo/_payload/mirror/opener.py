@@ -1,9 +1,7 @@
 """In a rank: taking on the caller's state, opening each call, and packing the answers."""
 
-import importlib
 import inspect
 import multiprocessing
-import os
 import pickle
 import weakref
 from collections.abc import Callable
@@ -11,6 +9,7 @@ from contextlib import suppress
 from types import FunctionType
 from typing import Any, NamedTuple
 
+import numpy
 import torch
 
 from torchfoo import _imports
@@ -19,17 +18,15 @@ from torchfoo._payload.call import Call
 from torchfoo._payload.mirror import changes, log_records, random_state, settings, spares
 from torchfoo._payload.mirror.changes import (
     Change,
-    Imports,
+    ImportRequest,
     Introduction,
-    Key,
     ModuleEdit,
     ModuleValues,
     name_of,
 )
-from torchfoo._payload.mirror.mirror import MIRROR
-from torchfoo._payload.mirror.outline import Global
-from torchfoo._payload.mirror.own_values import OwnValues
-from torchfoo._payload.mirror.twins import Twins
+from torchfoo._payload.mirror.importer import Importer, import_if_present
+from torchfoo._payload.mirror.reading import Global
+from torchfoo._payload.mirror.replicas import Replicas
 from torchfoo._payload.pickling import parcel, scripts
 from torchfoo._payload.state import known, ledger, parts
 from torchfoo._payload.state.copies import Copies
@@ -37,7 +34,6 @@ from torchfoo._payload.state.memory import SentBytes
 from torchfoo._payload.state.parts import Mark
 from torchfoo._payload.state.snapshot import changed_steps
 from torchfoo._protocol.messages import Caution, PackedCall, Parcel
-from torchfoo._system import devices
 from torchfoo._system.private import cpython
 from torchfoo._train import per_rank
 
@@ -49,7 +45,7 @@ class _Arrived(NamedTuple):
 
     table: dict[int, Any]
     namespaces: list[dict[str, Any]]
-    watched: list[Key]
+    values: ModuleValues
     sent: SentBytes | None
 
 
@@ -82,31 +78,22 @@ class OpenedCall(NamedTuple):
 
 
 class CallOpener:
-    """Owns all of the caller's state that this rank has applied. `send` reaches the caller.
+    """The opener owns all of the caller's state that this rank has. `send` reaches the caller."""
 
-    `variables` are those that the caller has sent, if this is another host.
-    """
-
-    def __init__(
-        self, rank: int, send: Callable[[Any], object], variables: dict[str, str] | None = None
-    ) -> None:
+    def __init__(self, rank: int, send: Callable[[Any], object]) -> None:
         self._send = send
-        self._variables = variables
         self._settings = settings.Follower(log_records.Forwarding(rank, send))
         # Each call brings all of its patches, so the last call's are undone first.
         self._undo: list[Slot] = []
         self._current: CallState | None = None
-        self._imports = b""
-        self._import_numbers: dict[str, int] = {}
-        self._own_values = OwnValues()
-        self._twins = Twins(self._own_values)
+        self._importer = Importer()
+        self._replicas = Replicas()
         self._receivers: dict[str, spares.Receiver] = {}
         self._random_number: int | None = None
         # What the caller has too, and gets back by token: its classes, and this call's functions.
         self._known: weakref.WeakSet[Any] = weakref.WeakSet()
         self._definitions: list[Any] = []
         scripts.enter_rank()
-        MIRROR.stop_watching()
         cpython.hand_to_children("torchfoo", spares.ForChildren())
 
     def prepare(self, packed: PackedCall, imports_first: bool) -> None:
@@ -118,7 +105,40 @@ class CallOpener:
         if imports_first:
             self._import(packed)
 
+    def _import(self, packed: PackedCall) -> dict[str, Exception]:
+        """Make the imports that are due. Return the errors of the user's modules that fail."""
+        if not (packed.plug_ins or packed.import_request):
+            return {}
+        self._settings.note_imports()
+        with cpython.log_files_closed(self._settings.log_files):
+            for name in packed.plug_ins:
+                import_if_present(name)
+            if packed.import_request:
+                return self._importer.import_modules(pickle.loads(packed.import_request))
+        return {}
+
+    def compare(self, packed: PackedCall, device: torch.device, may_raise: bool = True) -> bytes:
+        """Answer an import request, with the pickled `Comparison` of this process's modules."""
+        assert packed.import_request
+        request: ImportRequest = pickle.loads(packed.import_request)
+        values = ModuleValues(*pickle.loads(packed.modules))
+        self._replicas.forget(values.forgotten)
+        edits, _ = self._unpack_others(packed.other_values, values, device)
+        self._replicas.apply([*values.plain, *edits], device)
+        errors = self._import(packed)
+        with _imports.without_collections():
+            found = self._replicas.compare(request.outlines, self._importer.lacking | errors)
+        if errors and may_raise and not (request.may_fail and found.differing):
+            raise next(iter(errors.values()))
+        failed = {name: summarize(error) for name, error in errors.items()}
+        if not may_raise:  # in the control process, what is lacking counts as not reproduced
+            found = found._replace(
+                unmatched=request.outlines.keys() - self._replicas.objects.keys()
+            )
+        return pickle.dumps(found._replace(failed=failed))
+
     def open(self, packed: PackedCall, device: torch.device, wishes: Wishes) -> OpenedCall:
+        """Unpickle a call, and take on all of the caller's state that has come with it."""
         self._import(packed)
         with _imports.without_collections():  # a call may bring millions of objects, and no garbage
             opened, arrived = self._take_on(packed, device, wishes)
@@ -132,11 +152,12 @@ class CallOpener:
         self, packed: PackedCall, device: torch.device, wishes: Wishes
     ) -> tuple[OpenedCall, _Arrived | None]:
         values = ModuleValues(*pickle.loads(packed.modules))
-        self._twins.forget(values.forgotten)
+        self._replicas.forget(values.forgotten)
         with cpython.log_files_closed(self._settings.log_files):
-            for script, spare in packed.spares.items():
-                if script in self._receivers or packed.needs_spares:
-                    self._receiver(script, device).update(spare, packed.needs_spares)
+            for script in {*self._receivers, *(packed.spares if packed.needs_spares else ())}:
+                self._receiver(script, device).update(
+                    packed.spares.get(script), packed.needs_spares
+                )
             self._known.difference_update([d for d in self._definitions if type(d) is FunctionType])
             self._definitions = []
             # These come first, so that the call's own copies of the script's globals win.
@@ -152,7 +173,7 @@ class CallOpener:
             if unpacked.error:
                 missed |= self._lost_in(lists, values, unpacked.error)
             self._apply_patches(_things_in(lists, Change))
-            missed |= self._twins.apply([*values.plain, *edits])
+            missed |= self._replicas.apply([*values.plain, *edits], device)
         self._tell_of_missed(missed, values.used)
         for script, spare in packed.spares.items():
             self._receiver(script, device).update(spare, needed=False)
@@ -175,28 +196,32 @@ class CallOpener:
         if wishes.reports:
             sent = SentBytes(packed.parcel, unpacked.large)
             for edit in edits:
-                if edit.step is Mark.MEMORY and edit.root not in missed:
-                    sent.note_copy(self._twins.find(edit.key), edit.value)
+                if (
+                    type(edit.value) is numpy.ndarray
+                    and edit.step is Mark.MEMORY
+                    and edit.root not in missed
+                ):
+                    sent.note_copy(self._replicas.find(edit.number), edit.value)
         before = extras if wishes.keeps_globals else None
         table = known.unpickled(unpacked, before=before)
         namespaces = known.namespaces_of(unpacked)
-        return opened, _Arrived(table, namespaces, values.watched, sent)
+        return opened, _Arrived(table, namespaces, values, sent)
 
     def _copies_of(self, arrived: _Arrived) -> Copies:
-        ranks_own = set()
-        for index, key in enumerate(arrived.watched):
+        ranks_own = {}
+        for index, key in enumerate(arrived.values.watched):
             number = ledger.number(ledger.BY_KEY, index)
-            with suppress(LookupError, ImportError):
-                arrived.table[number] = self._twins.find(key)
-            if self._twins.depends_on_rank(key):
-                ranks_own.add(number)
+            if key in self._replicas.objects:
+                arrived.table[number] = self._replicas.objects[key]
+            if key in arrived.values.own:
+                ranks_own[number] = arrived.values.own[key]
         compares = arrived.sent is not None
         objects = known.KnownObjects(arrived.table, arrived.namespaces, arrived.sent, compares)
         objects.ranks_own = ranks_own
         return Copies(objects, self._known)
 
     def _unpack_values(self, sent: Parcel, device: torch.device) -> parcel.Unpacked:
-        unpacked = parcel.unpack(sent, device, refill=True, find=self._twins.find)
+        unpacked = parcel.unpack(sent, device, refill=True, find=self._replicas.find)
         self._definitions += unpacked.definitions
         self._known.update(unpacked.definitions)
         return unpacked
@@ -216,7 +241,7 @@ class CallOpener:
         return edits, missed
 
     def _edits_in(self, lists: list[list[Any]]) -> list[ModuleEdit]:
-        self._twins.introduce(_things_in(lists, Introduction))
+        self._replicas.objects.update(_things_in(lists, Introduction))
         return _things_in(lists, ModuleEdit)
 
     def _lost_in(
@@ -284,43 +309,9 @@ class CallOpener:
         changes.write(owner, step, value)
         self._undo.append((owner, step, before))
 
-    def _import(self, packed: PackedCall) -> None:
-        if packed.imports == self._imports:
-            return
-        importlib.invalidate_caches()
-        imports: Imports = pickle.loads(packed.imports)
-        changed_since = {name: changed for name, _, _, changed in imports.modules}
-
-        def differs(module: str, variable: str) -> bool:
-            if variable in imports.differing or variable in changed_since.get(module, ()):
-                return True
-            return variable in hosts_own
-
-        if self._variables is None:
-            hosts_own: set[str] = set()
-        else:
-            hosts_own = os.environ.keys() - self._variables.keys()
-        new = [each for each in imports.modules if self._import_numbers.get(each[0]) != each[1]]
-        reloaded = {name for name, *_ in new if name in self._import_numbers}
-        for name in reloaded:
-            self._twins.forget_module(name)
-            self._own_values.forget_module(name)
-        with cpython.log_files_closed(self._settings.log_files), self._own_values.watching(differs):
-            for name in imports.plug_ins:
-                _import(name, again=False)
-            for name, number, preceded_by, _ in new:
-                with self._twins.as_before_an_import(preceded_by):
-                    _import(name, again=name in reloaded)
-                self._import_numbers[name] = number
-        is_other_host = self._variables is not None
-        has_gpus = bool(new and (imports.gpus or devices.count()))
-        self._own_values.study([name for name, *_ in new], is_other_host, has_gpus)
-        self._settings.note_imports()
-        self._imports = packed.imports
-
     def _receiver(self, script: str, device: torch.device) -> spares.Receiver:
         def unpack(sent: Parcel, refill: bool) -> None:
-            self._note_classes(parcel.unpack(sent, device, refill, self._twins.find).definitions)
+            self._note_classes(parcel.unpack(sent, device, refill, self._replicas.find).definitions)
 
         if script not in self._receivers:
             self._receivers[script] = spares.Receiver(script, unpack)
@@ -347,20 +338,3 @@ def _drop_what_is_only_assigned(notes: parcel.Notes) -> None:
     """These globals haven't come with the call. An earlier call's value would hide a change."""
     for script, name in set(notes.assigned) - set(notes.globals):
         vars(scripts.stand_ins[script]).pop(name, None)
-
-
-def _import(name: str, again: bool) -> None:
-    try:
-        module = importlib.import_module(name)
-        if again:
-            importlib.reload(module)
-    except Exception as error:
-        # A host needn't have all that the caller uses. If the call needs it, it will say so.
-        missing = None
-        if isinstance(error, ModuleNotFoundError):
-            missing = error.name
-        if not any(
-            f"{name}.".startswith(f"{each}.") for each in (missing, *scripts.only_in_caller)
-        ):
-            raise
-        debug("passing over the module %s", name, exc_info=True)

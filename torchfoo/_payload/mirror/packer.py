@@ -1,61 +1,84 @@
-"""In the caller: packing the calls of one set of ranks, and opening their answers.
-
-Only the values of the user's modules build on earlier calls, so fresh ranks can open the first.
-"""
+"""The caller packs the calls of one set of ranks here, and opens their answers."""
 
 import inspect
 import multiprocessing
-import os
 import pickle
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Generator, Iterator
+from contextlib import contextmanager, suppress
 from types import FunctionType, ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 from torchfoo import _imports
 from torchfoo._errors import debug, warn
 from torchfoo._payload.call import Call
 from torchfoo._payload.kept import Kept
 from torchfoo._payload.mirror import patches, random_state, settings, spares
-from torchfoo._payload.mirror.changes import Change, Imports
-from torchfoo._payload.mirror.delivery import Delivery, Mentions, OnlyTwins
-from torchfoo._payload.mirror.mirror import MIRROR, Import
-from torchfoo._payload.mirror.outline import Global
-from torchfoo._payload.mirror.shipment import FIX, Shipment, cannot_pickle
+from torchfoo._payload.mirror.changes import Change, Comparison, ImportRequest
+from torchfoo._payload.mirror.delivery import Delivery, Need, agrees_with_ranks
+from torchfoo._payload.mirror.mirror import MIRROR
+from torchfoo._payload.mirror.reach import Reach
+from torchfoo._payload.mirror.reading import Global
+from torchfoo._payload.mirror.shipment import (
+    FIX,
+    Mentions,
+    Shipment,
+    cannot_pickle,
+    is_code,
+    mentioned_by,
+)
+from torchfoo._payload.mirror.survey import Node
 from torchfoo._payload.pickling import checks, definitions, parcel, scripts, views
 from torchfoo._payload.pickling.pickler import KeyedPickler, Keys, Pickler
 from torchfoo._payload.pickling.reducers import Deferred, Purpose, is_atom
 from torchfoo._payload.state import stale
 from torchfoo._payload.state.originals import Originals
 from torchfoo._protocol.messages import PackedCall, Parcel
-from torchfoo._system import devices, environment
-from torchfoo._system.private import cpython
 
 _CLASSES_HELD = 1000
 
 
-class CallPacker:
-    """`same_host` says that all ranks are on this machine, and `alone` that there is only one.
+class Packed(NamedTuple):
+    """This is the next thing to send to the ranks: an import request, or the call itself."""
 
-    `reusable` ranks may get more calls. `own_variables` are those that the user sets for the ranks.
+    call: PackedCall
+    originals: Originals | None = None  # the objects that rank 0's changes are for, if any
+
+
+# After an import request, this takes each rank's pickled `Comparison`, and gives the next thing.
+Packing = Generator[Packed, list[bytes], None]
+# This has a new control process answer the requests in turn, and returns its last answer.
+Control = Callable[[list[PackedCall]], bytes]
+
+
+class _Draft(NamedTuple):
+    """This is a call that has been pickled, but not yet the values of the user's modules."""
+
+    pickler: Pickler
+    first_part: object
+    reach: Reach
+    arguments: set[Global]  # the globals that are passed as arguments
+
+
+class CallPacker:
+    """The packer owns all that one set of ranks has been sent.
+
+    Args:
+        same_host: Whether all ranks are on this machine.
+        alone: Whether there is only one rank.
+        reusable: Whether the ranks may get more calls.
     """
 
-    def __init__(
-        self,
-        same_host: bool,
-        alone: bool = False,
-        reusable: bool = True,
-        own_variables: Collection[str] = (),
-    ) -> None:
+    def __init__(self, same_host: bool, alone: bool = False, reusable: bool = True) -> None:
         self._same_host = same_host
         self._alone = alone
         self._reusable = reusable
-        self._own_variables = list(own_variables)
         self._main: dict[str, Any] | None = None
+        self._namespaces: list[dict[str, Any]] = []
         self.random_streams = random_state.Streams(MIRROR.cuda)
         self._settings = settings.Capturer()
-        self._delivery = Delivery(reusable)
-        self._is_confirmed = True  # the ranks have opened the last call
-        self._imports: tuple[object, bytes] = None, b""  # what they were pickled from, and that
+        self._delivery = Delivery()
+        self._unconfirmed: tuple[Shipment, PackedCall] | None = None
+        self._confirmed: PackedCall | None = None  # the last that live ranks have opened
         # Answers refer to definitions by token, so they must stay alive: the present call's, and
         # the classes that ranks may keep instances of.
         self.definitions: set[Any] = set()
@@ -64,94 +87,96 @@ class CallPacker:
         self._script_globals: dict[Global, int] = {}  # their ids, as they were last sent
         self._ever_reached: set[Global] = set()  # a kept object may lead to any of these
 
-    def pack_call(self, call: Call, in_place: bool = False) -> tuple[PackedCall, Originals | None]:
-        """With `in_place`, also the objects that rank 0's changes are for, if there can be any."""
+    def pack_call(self, call: Call, in_place: bool, control: Control) -> Packing:
+        """Give any import requests, and then the call. The first step already checks the call."""
         checks.check_arguments(call)
-        with MIRROR.lock, _imports.without_collections():
-            namespaces = MIRROR.code.read_stack()
-            self._main = namespaces[0]
-            imports = MIRROR.imports_for_call()
-            # Ranks that failed to open the last call may lack its values.
-            if not self._is_confirmed:
-                self._delivery.start_afresh()
-            # The parcel's parts are the call; the once averaged modules and the script's rebound
-            # globals; the user's patches; and the modules' globals that the call reaches.
-            pickler, call_part = self._dump_call(call, imports)
-            shipment = Shipment(self._delivery, call, pickler, self._new_pickler)
-            rebound = self._rebound(pickler)
-            pickler.dump([pickler.packing.once_averaged, rebound])
-            patched = self._patches(pickler, namespaces)
-            if patched:
-                pickler.dump(patched)
-            self._is_confirmed = False
-            # A kept object may lead to any global that an earlier call has reached.
-            by_way_of_kept = self._ever_reached if Kept in pickler.classes else ()
-            reached = shipment.add_reached(by_way_of_kept)
-            self._ever_reached.update(reached)
-            shipment.add_others()  # the globals that it doesn't reach get a parcel each
-            modules, already_in_ranks = shipment.finish(in_place, with_globals=not self._reusable)
-            everything = call_part, rebound, patched
-            checks.check_optimizers(pickler, everything, self._delivery.is_in_modules)
-            self._hold_definitions(pickler, shipment)
-            self._update_spares(pickler)
-            random, random_number = self.random_streams.capture()
-            authkey = None
-            if self._same_host:
-                authkey = bytes(multiprocessing.current_process().authkey)
-            packed = PackedCall(
-                parcel=parcel.pack(pickler),
-                other_values=shipment.other_parcels,
-                modules=modules,
-                spares={script: each.packed for script, each in self._spares.items()},
-                needs_spares=pickler.finds_globals or "__subclasses__" in MIRROR.code.words,
-                imports=self._pack_imports(imports),
-                settings=self._settings.capture(),
-                random=random,
-                random_number=random_number,
-                authkey=authkey,
-            )
-        debug(
-            "packed %s: %d bytes, with %d definitions, %d imports of yours, %d patches and the "
-            "globals %s",
-            getattr(call.func, "__name__", "a call"),
-            sum(map(parcel.size, [packed.parcel, *packed.other_values])),
-            *map(len, (self.definitions, imports, patched)),
-            reached,
-        )
-        has_arguments = not all(map(is_atom, (*call.args, *call.kwargs.values())))
-        if not in_place or not (
-            has_arguments or already_in_ranks or _may_change_something(call, pickler)
-        ):
-            return packed, None
-        has_state = has_arguments or bool(pickler.packing.in_models)
-        return packed, Originals(pickler, packed.parcel, already_in_ranks, has_state)
+        if self._unconfirmed:  # the ranks have failed to open it
+            shipment = self._unconfirmed[0]
+            self._delivery.note_missed(shipment.edits, shipment.introduced)
+            self._unconfirmed = self._confirmed = None
+        with _packing():
+            self._namespaces = MIRROR.code.read_stack()
+            self._main = self._namespaces[0]
+            draft = self._draft(call)
+        checks.check_graphs(draft.pickler.packing)
+        if self._delivery.needs_comparison(draft.reach.reached):
+            yield from self._compare(control)
+            with _packing():
+                assert isinstance(draft.pickler.keys, Mentions)
+                if not draft.pickler.keys.are_current():
+                    draft = self._draft(call, refreshes=False)
+        with _packing():
+            packed = self._finish(call, draft, in_place)
+        del draft
+        yield packed
+
+    def pack_again(self, packed: PackedCall, control: Control) -> Packing:
+        """Bring the new ranks of a restart up to date, and then give the same call again."""
+        if self._delivery.survey.modules:
+            self._delivery.forget_ranks()
+            yield from self._compare(control)
+            yield Packed(self._pack_request(ImportRequest({}, 0, {}, False)))
+            self._delivery.warnings.clear()  # the first ranks have caused the same ones
+        yield Packed(packed)
 
     def confirm(self, missed: Collection[Global]) -> None:
-        """All ranks have opened the last call. Some couldn't take the `missed` globals."""
-        self._is_confirmed = True
-        self._delivery.note_missed(missed)
+        """Note that all ranks have opened the last call, but for the `missed` globals."""
+        if self._unconfirmed is None:
+            return
+        shipment, packed = self._unconfirmed
+        self._unconfirmed = None
+        if self._reusable:
+            self._confirmed = packed
+        if missed:
+            edits = [each for each in shipment.edits if each.edit.root in missed]
+            self._delivery.note_missed(edits, [n for n in shipment.introduced if n.root in missed])
 
-    def _new_pickler(self) -> Pickler:
-        if self._delivery.survey.nodes:
-            kind = KeyedPickler
-        else:
-            kind = Pickler
-        keys = Mentions(self._delivery)
+    def _compare(self, control: Control) -> Packing:
+        """Find out what the ranks' imports reproduce. An import may need the edits of others."""
+        delivery = self._delivery
+        new = [node for node in delivery.survey.nodes.values() if not node.is_compared]
+        MIRROR.code.read_functions([n.obj.__code__ for n in new if type(n.obj) is FunctionType])
+        sent: list[PackedCall] = []
+        for may_fail in (True, False):
+            request = delivery.import_request(may_fail)
+            sent.append(self._pack_request(request, with_edits=not may_fail))
+            ranks = list(map(pickle.loads, (yield Packed(sent[-1]))))
+            differing = delivery.modules_that_differ(ranks)
+            answer = _ask_control(control, sent, request, differing, ranks) if differing else None
+            delivery.settle(ranks, answer)
+            if not any(each.failed for each in ranks):
+                return
+
+    def _pack_request(self, request: ImportRequest, with_edits: bool = True) -> PackedCall:
+        with _packing():
+            shipment = Shipment(self._delivery, self._new_pickler)
+            if with_edits:
+                shipment.add_others(None)
+            packed = self._packed_call(Parcel(b""), shipment, shipment.finish(None))
+        return packed._replace(import_request=pickle.dumps(request))
+
+    def _new_pickler(self, as_callers: Collection[Global] = ()) -> Pickler:
+        kind = KeyedPickler if self._delivery.survey.nodes else Pickler
+        keys = Mentions(self._delivery, as_callers)
         pickler = kind(Purpose.CALL, (), self._same_host, self._main, keys, self._alone)
-        pickler.by_value = self._delivery.survey.new_definitions
+        pickler.by_value = keys.goes_by_value
         return pickler
 
-    def _dump_call(self, call: Call, imports: dict[str, Import]) -> tuple[Pickler, object]:
-        """The parcel's first part. One pickler makes all, so that an optimizer keeps its model."""
-        numbers = {name: entry.number for name, entry in imports.items()}
-        foreign = {name: entry.foreign for name, entry in imports.items() if entry.is_marked}
+    def _draft(self, call: Call, refreshes: bool = True) -> _Draft:
+        """Pickle the call. One pickler makes all parts, so that an optimizer keeps its model."""
+        delivery, survey = self._delivery, self._delivery.survey
+        arguments = (*call.args, *call.kwargs.values())
         wholes: dict[int, Any] = {}
+        checked: set[Global] = set()
         while True:
             fetches = stale.count_fetches()
-            self._delivery.start_call(numbers, foreign, MIRROR.birthmarks)
-            pickler = self._new_pickler()
+            if refreshes:
+                delivery.note_marked(survey.refresh(MIRROR.own_modules()))
+            nodes = (survey.nodes.get(id(each)) for each in arguments if not callable(each))
+            as_callers = {node.root for node in nodes if node}
+            pickler = self._new_pickler(as_callers)
             pickler.packing.wholes = wholes
-            pickler.words = {a for a in (*call.args, *call.kwargs.values()) if type(a) is str}
+            pickler.words = {each for each in arguments if type(each) is str}
             # The script is there because unpickling it makes its stand-in.
             script = pickler.script_of(self._main or {})
             first = script, call.func, call.args, tuple(call.kwargs.items())
@@ -161,16 +186,108 @@ class CallPacker:
             except TypeError:
                 if stale.count_fetches() == fetches:
                     raise
-            # If pickling has fetched a paused generator's state, objects have changed under it.
-            if stale.count_fetches() != fetches:
+            reach = self._reach_of(pickler)
+            version = survey.version
+            if refreshes and reach.reached:
+                delivery.note_marked(survey.refresh_reached(reach.reached.keys() - checked))
+                checked.update(reach.reached)
+            # Pickling may have fetched a paused generator's state, which changes objects.
+            if stale.count_fetches() != fetches or survey.version != version:
                 continue
             # Only now is it known which arrays share memory.
             if not wholes:
                 wholes = views.wholes_of(pickler.packing.arrays, pickler.packing.lent.values())
                 if wholes:
                     continue
-            checks.check_graphs(pickler.packing)
-            return pickler, first
+            return _Draft(pickler, first, reach, as_callers)
+
+    def _reach_of(self, pickler: Pickler) -> Reach:
+        reach = Reach(self._delivery.survey)
+        if not self._delivery.survey.groups:
+            return reach
+        # A kept object may lead to any global that an earlier call has reached.
+        for root in self._ever_reached if Kept in pickler.classes else ():
+            reach.reach(root)
+        reach.add_words(pickler.words)
+        while True:
+            mentioned = [node.obj for node in mentioned_by(pickler)]
+            for obj in (*pickler.definitions, *pickler.named, *mentioned):
+                reach.follow(obj)
+            in_modules = reach.take_scripts_definitions()
+            if not in_modules:
+                return reach
+            pickler = pickler.probe(type(pickler))  # their globals may lead to more
+            with suppress(Exception):
+                pickler.dump(in_modules)
+
+    def _finish(self, call: Call, draft: _Draft, in_place: bool) -> Packed:
+        """Add the other parts: the script's rebound globals, patches, and the modules' values."""
+        pickler, first_part, reach, arguments = draft
+        in_the_call = list(mentioned_by(pickler))
+        rebound = self._rebound(pickler)
+        pickler.dump([pickler.packing.once_averaged, rebound])
+        patched = self._patches(pickler)
+        if patched:
+            pickler.dump(patched)
+        shipment = Shipment(self._delivery, self._new_pickler)
+        for root in reach.reached:
+            comes_back = in_place and (root in arguments or not self._reusable)
+            need = Need(True, comes_back, root in arguments)
+            shipment.add_reached(root, need, pickler, call.func if root in reach.used else None)
+        shipment.add_others(pickler)
+        self._ever_reached.update(reach.reached)
+        shipment.values.used.extend(reach.used & reach.reached.keys())
+        by_key = shipment.watch(self._watched(in_the_call, reach) if in_place else ())
+        values = shipment.finish(pickler)
+        self._hold_definitions(pickler, shipment)
+        self._update_spares(pickler)
+        packed = self._packed_call(parcel.pack(pickler), shipment, values)
+        packed = packed._replace(needs_spares=packed.needs_spares or pickler.finds_globals)
+        self._unconfirmed = shipment, packed._replace(parcel=Parcel(b""), other_values=[])
+        surveyed = self._delivery.survey.nodes
+        checks.check_optimizers(
+            pickler, (first_part, rebound, patched), lambda p: id(p) in surveyed
+        )
+        while self._delivery.warnings:
+            warn(self._delivery.warnings.pop(0))
+        debug(
+            "packed %s: %d bytes, with %d definitions, %d modules of yours, %d patches and the "
+            "globals %s",
+            getattr(call.func, "__name__", "a call"),
+            sum(map(parcel.size, [packed.parcel, *packed.other_values])),
+            *map(len, (self.definitions, self._delivery.survey.modules, patched)),
+            list(reach.reached),
+        )
+        packed = _without_unchanged(packed, self._confirmed)
+        has_arguments = not all(map(is_atom, (*call.args, *call.kwargs.values())))
+        if not (in_place and (has_arguments or by_key or _may_change_something(call, pickler))):
+            return Packed(packed)
+        has_state = has_arguments or bool(pickler.packing.in_models)
+        return Packed(packed, Originals(pickler, packed.parcel, by_key, has_state))
+
+    def _watched(self, in_the_call: list[Node], reach: Reach) -> list[Node]:
+        """Return the modules' objects whose changes come back. Live ranks keep their globals."""
+        survey = self._delivery.survey
+        if self._reusable:
+            roots = dict.fromkeys(node.root for node in in_the_call if not is_code(node))
+            return [n for root in roots for n in survey.groups[root].nodes if not is_code(n)]
+        groups = [g for root, g in survey.groups.items() if root in reach.reached or not g.is_large]
+        return [*survey.modules.values(), *(node for group in groups for node in group.nodes)]
+
+    def _packed_call(self, call: Parcel, shipment: Shipment, values: bytes) -> PackedCall:
+        random, random_number = self.random_streams.capture()
+        return PackedCall(
+            parcel=call,
+            other_values=shipment.other_parcels,
+            modules=values,
+            spares={script: each.packed for script, each in self._spares.items()},
+            needs_spares="__subclasses__" in MIRROR.code.words,
+            plug_ins=MIRROR.code.side_effect_imports(),
+            settings=self._settings.capture(),
+            random=random,
+            random_number=random_number,
+            authkey=bytes(multiprocessing.current_process().authkey) if self._same_host else None,
+        )
 
     def _rebound(self, pickler: Pickler) -> list[Deferred]:
         """Globals of earlier calls that have a new value. Objects that ranks keep may use them."""
@@ -186,34 +303,15 @@ class CallPacker:
                 self._script_globals[script, name] = id(value)
         return found
 
-    def _patches(self, pickler: Pickler, namespaces: list[dict[str, Any]]) -> list[Change]:
-        found = [*MIRROR.patches(namespaces), *patches.library_settings()]
+    def _patches(self, pickler: Pickler) -> list[Change]:
+        found = [*MIRROR.patches(self._namespaces), *patches.library_settings()]
         if found and not pickler.can_pickle(found):
             found = [change for change in found if _can_travel(change, pickler)]
         # `functools.wraps` gives a patch the name of the function that a rank still has there.
         named_so = {id(each.value) for each in found if _is_named_for_its_place(each)}
-        pickler.by_value = pickler.by_value | named_so
+        is_new = pickler.by_value
+        pickler.by_value = lambda key: key in named_so or is_new(key)
         return found
-
-    def _pack_imports(self, imports: dict[str, Import]) -> bytes:
-        plug_ins = MIRROR.code.side_effect_imports()
-        if imports:
-            variables = cpython.raw_environment()
-        else:
-            variables = {}
-        source = plug_ins, [entry.number for entry in imports.values()], variables
-        if source != self._imports[0]:
-            modules = []
-            for name, entry in imports.items():
-                preceded_by = {k: v for k, v in entry.preceded_by.items() if v is not ...}
-                changed = environment.differences(entry.environment, variables)
-                modules.append((name, entry.number, preceded_by, list(map(os.fsdecode, changed))))
-            differing = list(self._own_variables)
-            if not self._same_host:
-                differing += os.environ.keys() - environment.for_other_hosts(os.environ).keys()
-            packed = Imports(plug_ins, modules, differing, devices.count())
-            self._imports = source, pickle.dumps(packed)
-        return self._imports[1]
 
     def _hold_definitions(self, pickler: Pickler, shipment: Shipment) -> None:
         for name in pickler.globals:
@@ -229,7 +327,9 @@ class CallPacker:
             current = MIRROR.spares.get(script)
             if not (current and current.are_current(namespace)):
                 with _imports.paused_gc():
-                    current = spares.Spares(namespace, self._main, OnlyTwins(self._delivery))
+                    current = spares.Spares(
+                        namespace, self._main, spares.Paths(self._delivery.survey)
+                    )
                 MIRROR.spares[script] = current
             if current is not self._spares.get(script):
                 self._spares[script] = current
@@ -264,6 +364,53 @@ class CallPacker:
 
     def unpack(self, answer: Parcel) -> Any:
         return parcel.unpack(answer).parts[0]
+
+
+@contextmanager
+def _packing() -> Iterator[None]:
+    with MIRROR.lock, _imports.without_collections():
+        yield
+
+
+def _ask_control(
+    control: Control,
+    sent: list[PackedCall],
+    request: ImportRequest,
+    differing: set[str],
+    ranks: list[Comparison],
+) -> Comparison:
+    """Return what a fresh import gives in the caller's environment.
+
+    Usually the caller has changed a small module of settings. Importing only the modules that
+    differ is then enough, and spares the control process all the libraries that the others import.
+    """
+    if len(sent) == 1 and len(differing) < len(request.modules):
+        some = {name: number for name, number in request.modules.items() if name in differing}
+        shorter = pickle.dumps(request._replace(modules=some))
+        answer = pickle.loads(control([sent[0]._replace(import_request=shorter, plug_ins=[])]))
+        if agrees_with_ranks(answer, ranks) and not answer.failed:
+            return answer
+    answer = pickle.loads(control(sent))
+    for name in answer.failed.keys() & differing:
+        warn(
+            f"torchfoo imports {name} once more, outside the ranks, to tell which of its values "
+            f"depend on the rank. That has failed, so all are the caller's: {answer.failed[name]}"
+        )
+    return answer
+
+
+def _without_unchanged(packed: PackedCall, last: PackedCall | None) -> PackedCall:
+    """Leave out what live ranks have from the last call."""
+    if last is None:
+        return packed
+    is_same_seed = packed.random_number == last.random_number
+    return packed._replace(
+        spares={k: v for k, v in packed.spares.items() if v is not last.spares.get(k)},
+        plug_ins=[] if packed.plug_ins == last.plug_ins else packed.plug_ins,
+        settings=None if packed.settings is last.settings else packed.settings,
+        random=dict.fromkeys(packed.random) if is_same_seed else packed.random,
+        authkey=None if packed.authkey == last.authkey else packed.authkey,
+    )
 
 
 def _may_change_something(call: Call, pickler: Pickler) -> bool:

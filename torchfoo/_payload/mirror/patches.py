@@ -17,7 +17,7 @@ from typing import Any
 
 from torchfoo._errors import warn
 from torchfoo._payload.mirror.changes import Change
-from torchfoo._payload.mirror.outline import Path
+from torchfoo._payload.mirror.reading import Path
 from torchfoo._payload.pickling import scripts
 from torchfoo._payload.pickling.reducers import is_atom
 from torchfoo._system.private import cpython, libraries

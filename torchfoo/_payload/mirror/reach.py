@@ -1,10 +1,10 @@
-"""In the caller: which globals of the user's modules a call can reach.
+"""The caller finds out here which globals of the user's modules a call can reach.
 
 It follows names: from the call's code to the globals that it mentions, to the functions in those,
 and so on. Such a global is *used*, and the user is told if it can't travel.
 
 Names can't show everything, as when a library builds a class that a YAML file names. So the other
-globals travel too if they are small, or show a change.
+globals travel too. But on live ranks a large one is checked for changes only when it is reached.
 """
 
 import gc
@@ -12,8 +12,8 @@ from collections.abc import Iterable
 from types import FunctionType, ModuleType
 from typing import Any
 
-from torchfoo._payload.mirror.outline import Global, Role
-from torchfoo._payload.mirror.survey import Survey
+from torchfoo._payload.mirror.reading import Global, Role
+from torchfoo._payload.mirror.survey import Survey, is_from_script
 from torchfoo._payload.pickling import scripts
 
 # Code that mentions one of these may read any global of a module that it has.
@@ -21,14 +21,13 @@ _LOOKUPS = {"eval", "exec", "getattr", "vars", "__dict__", "getmembers", "attrge
 
 
 class Reach:
-    """Give it what the call holds, and `take_new` globals, until there are no more."""
+    """Give this what the call holds to `follow`, until `take_scripts_definitions` has no more."""
 
     def __init__(self, survey: Survey) -> None:
         self.used: set[Global] = set()
         self.reached: dict[Global, None] = {}  # also those that a lookup may find
-        self.modules: set[str] = set()  # those that the call has or names, or whose code it runs
         self._survey = survey
-        self._held_modules: set[str] = set()  # the first two kinds
+        self._held_modules: set[str] = set()  # those that the call has or names
         self._words: set[str] = set()
         self._followed: dict[int, Any] = {}
         self._pending: dict[Global, None] = {}
@@ -37,7 +36,7 @@ class Reach:
         self._words.update(words)
 
     def reach(self, name: Global) -> None:
-        if name in self._survey.nodes_of and name not in self.reached:
+        if name in self._survey.groups and name not in self.reached:
             self._pending[name] = None
 
     def use(self, name: Global) -> None:
@@ -60,7 +59,7 @@ class Reach:
         elif issubclass(kind, type):
             for base in obj.__bases__:
                 self.follow(base)
-        elif node and node.role in (Role.ENTERED, Role.TUPLE, Role.LARGE, Role.DATA):
+        elif node and node.role in (Role.ENTERED, Role.LARGE, Role.DATA):
             self.follow(kind)
         elif layers:
             for part in gc.get_referents(obj):  # of a property or a bound method, say
@@ -71,7 +70,6 @@ class Reach:
         if module not in self._survey.modules and not scripts.is_own(module):
             return
         self._words |= scripts.words_in(func.__code__)
-        self.modules.add(module)
         names = scripts.global_names(func.__code__)
         if not scripts.FINDS_GLOBALS.isdisjoint(names):
             for name in list(func.__globals__):
@@ -81,19 +79,16 @@ class Reach:
         for name in scripts.assigned_globals(func.__code__):
             self.reach((module, name))
 
-    def take_new(self) -> list[Global]:
-        """Those that have been reached since this was last called."""
-        new: list[Global] = []
+    def take_scripts_definitions(self) -> list[Any]:
+        """Follow all that is reached. Return the scripts' definitions that are newly met."""
+        found: list[Any] = []
         while pending := self._take_pending():
-            new += pending
             self.reached.update(pending)
-            for name in pending:
-                self.modules.add(name[0])
-                for node in self._survey.nodes_of[name]:
-                    self.follow(node.obj)
-                for obj in self._survey.others_of[name]:
+            for group in map(self._survey.groups.__getitem__, pending):
+                for obj in (*(node.obj for node in group.nodes), *group.others, *group.digested):
                     self.follow(obj)
-        return new
+                found += filter(is_from_script, group.digested)
+        return found
 
     def _take_pending(self) -> dict[Global, None]:
         modules = self._survey.modules
@@ -101,7 +96,6 @@ class Reach:
             self._held_modules.update(n for n in modules if n.rpartition(".")[2] in self._words)
         has_lookups = not _LOOKUPS.isdisjoint(self._words)
         for module in self._held_modules.intersection(modules):
-            self.modules.add(module)
             for root in modules[module].parts:
                 if root in self._words:
                     self.use((module, root))

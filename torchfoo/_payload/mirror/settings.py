@@ -190,8 +190,8 @@ class Follower:
     def log_files(self) -> list[str]:
         return self._values["log files"]
 
-    def before_imports(self, packed: bytes) -> None:
-        if packed != self._packed:
+    def before_imports(self, packed: bytes | None) -> None:
+        if packed and packed != self._packed:
             old = self._values
             self._values = pickle.loads(packed)
             self._packed = packed

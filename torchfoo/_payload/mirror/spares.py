@@ -11,7 +11,7 @@ from contextlib import suppress
 from types import FunctionType
 from typing import Any
 
-from torchfoo._payload.mirror.survey import Watch
+from torchfoo._payload.mirror.survey import Survey, Watch
 from torchfoo._payload.pickling import definitions, parcel, scripts
 from torchfoo._payload.pickling.pickler import KeyedPickler, Keys, Pickler, SmallPickler, can_pickle
 from torchfoo._payload.pickling.reducers import LRU_CACHE, Deferred, Purpose
@@ -24,6 +24,21 @@ _DEFINITIONS = (type, FunctionType, LRU_CACHE)
 _WATCHED = (Kind.PLAIN, Kind.FUNCTION, Kind.CLASS)
 _COMPARED = (Kind.TENSOR, Kind.ARRAY, Kind.OWN_WAY)
 Packed = tuple[bytes, str, bytes]  # a version, the names with spaces between, and the parcel
+
+
+class Paths:
+    """This names the modules' objects by where they are, which holds for any set of ranks."""
+
+    def __init__(self, survey: Survey) -> None:
+        self._nodes = survey.nodes
+
+    def key_of(self, obj: Any) -> Any:
+        """Return `None` if the object has to be pickled."""
+        return self._nodes[id(obj)].path if id(obj) in self._nodes else None
+
+    def for_a_probe(self) -> "Paths":
+        """Return this object itself, since it keeps no notes."""
+        return self
 
 
 class Spares:
@@ -94,10 +109,9 @@ class Receiver:
         self._data = b""
         vars(self._module)["__getattr__"] = self
 
-    def update(self, packed: Packed, needed: bool) -> None:
+    def update(self, packed: Packed | None, needed: bool) -> None:
         """Unpack now if they are `needed`, or if they replace others that may be in use."""
-        version, _, _ = packed
-        if version != self._version:
+        if packed and packed[0] != self._version:
             needed = needed or bool(self._version)
             self._version, self._names, self._data = packed
         if needed:

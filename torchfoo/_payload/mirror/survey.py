@@ -1,28 +1,87 @@
-"""In the caller: all that the user's modules hold at one call."""
+"""The survey lists the objects in the user's modules, in the caller."""
 
+import dataclasses
+import functools
 import gc
 import itertools
+import logging
 import sys
-from collections.abc import Iterable, Mapping
-from types import FunctionType
+from argparse import Namespace
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Iterable
+from enum import Enum
+from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
-from torchfoo._payload.mirror import outline
-from torchfoo._payload.mirror.birthmarks import Birthmarks, mark_of
-from torchfoo._payload.mirror.outline import Global, Node, Role, Walker
+import torch
+
+from torchfoo._payload.mirror import reading
+from torchfoo._payload.mirror.reading import MOST_MEMBERS, Global, Path, Role
+from torchfoo._payload.pickling import reducers, scripts
+from torchfoo._payload.pickling.pickler import can_pickle
+from torchfoo._payload.pickling.reducers import is_atom
 from torchfoo._payload.state import parts
+from torchfoo._payload.state.digests import Digest
+from torchfoo._payload.state.memory import MappedFiles
 from torchfoo._payload.state.parts import Kind
+from torchfoo._payload.state.snapshot import storage_of
 from torchfoo._system.private import cpython
+
+_SMALL = 1 << 16  # bytes
+_OBJECT_SIZE = 64  # bytes that each object counts for
+_MOST_OBJECTS = 20_000  # under one global. Those beyond are compared by their holders' digests.
+_numbers = itertools.count()
+
+
+@dataclasses.dataclass(eq=False, slots=True)
+class Node:
+    """A node is one surveyed object, with what one set of ranks has of it."""
+
+    obj: Any
+    role: Role
+    path: Path = ()  # where the survey has first met it
+    holder: "tuple[Node, Any] | None" = None  # the object and the step that it was met at
+    number: int = dataclasses.field(default_factory=_numbers.__next__)
+    signature: object = None
+    parts: dict[Any, Any] = dataclasses.field(default_factory=dict)
+    marks: dict[Any, Any] = dataclasses.field(default_factory=dict)
+    # The steps whose values hold objects that have no node, or definitions of a script.
+    unsurveyed: frozenset[Any] = frozenset()
+    scripted: frozenset[Any] = frozenset()
+    # `delivery.py` keeps the rest.
+    is_compared: bool = False
+    is_in_ranks: bool = False
+    sent: dict[Any, Any] = dataclasses.field(default_factory=dict)  # marks, or `OWN`, by step
+    own: dict[Any, Any] = dataclasses.field(default_factory=dict)  # marks, where ranks differ
+
+    @property
+    def root(self) -> Global:
+        """Return the global under which the object is."""
+        return self.path[0], self.path[1]
+
+
+@dataclasses.dataclass(eq=False)
+class Group:
+    """A group has the objects under one global."""
+
+    module: Node
+    name: str
+    nodes: list[Node] = dataclasses.field(default_factory=list)
+    others: list[Any] = dataclasses.field(default_factory=list)  # libraries' or other groups'
+    digested: list[Any] = dataclasses.field(default_factory=list)  # definitions, within digests
+    is_large: bool = False
+    has_digests: bool = False  # of values that can change unseen by a `Watch`
+    version: int = -1  # the survey's, when its marks were made
+    watch: "Watch | None" = None
 
 
 class Watch:
-    """Tells whether some objects still hold the same objects. It is quick, since it loops in C."""
+    """A watch tells whether some objects still hold the same objects. Its loops run in C."""
 
     def __init__(self, objects: Iterable[Any]) -> None:
         self._holders: list[Any] = []
         for obj in objects:
-            kind = parts.kind_of(obj)
-            if kind is Kind.CLASS:  # the collector would also list what Python caches on it
+            if parts.kind_of(obj) is Kind.CLASS:  # skip what Python caches on the class itself
                 self._holders += gc.get_referents(parts.class_dict(obj))
                 continue
             self._holders += [obj, parts.attributes_of(obj)]
@@ -40,59 +99,283 @@ class Watch:
         return tuple(held), list(map(len, self._sized))
 
     def is_unchanged(self) -> bool:
+        """Return whether each object holds just what it held."""
         held, sizes = self._look()
         return sizes == self._sizes and cpython.have_same_members(held, self._held)
 
 
 class Survey:
-    """`foreign` has each module's name, and those of its globals that are libraries' objects."""
+    """A survey serves one set of ranks. An object keeps its node for as long as it is surveyed."""
 
-    def __init__(self, foreign: Mapping[str, set[str]], birthmarks: Birthmarks) -> None:
-        self.birthmarks = birthmarks
+    def __init__(self) -> None:
         self.modules: dict[str, Node] = {}
-        self.nodes_of: dict[Global, list[Node]] = {}
-        self.others_of: dict[Global, list[Any]] = {}  # what is NAMED, or is another global's
-        self._version = birthmarks.version
+        self.nodes: dict[int, Node] = {}  # by id
+        self.groups: dict[Global, Group] = {}
+        self.dropped: list[int] = []  # the numbers that no longer stand for an object
+        self.version = 0  # it changes whenever marks that hold numbers may be out of date
+        self._specs: dict[str, Any] = {}
+        self._open_caches: set[Global] = set()
         self._watch: Watch | None = None
-        walker = Walker(lambda obj: False, lambda obj: birthmarks.of(obj) is not None)
-        for name, foreign_names in foreign.items():
-            self._walk_module(walker, name, foreign_names)
-        self.nodes = walker.nodes
-        for node in (*self.modules.values(), *self.nodes.values()):
-            birthmark = birthmarks.of(node.obj)
-            if birthmark and birthmark.path[0] in self.modules:
-                node.birthmark = birthmark
-        # By id: the functions and classes whose names a rank's import won't have.
-        self.new_definitions = frozenset(
-            key
-            for key, node in self.nodes.items()
-            if not node.birthmark and parts.kind_of(node.obj) in (Kind.FUNCTION, Kind.CLASS)
-        )
+        self._with_digests: list[Group] = []  # the small ones
 
-    def _walk_module(self, walker: Walker, name: str, foreign: set[str]) -> None:
-        module = Node(sys.modules[name], Role.ENTERED, (name,), None)
-        module.parts = outline.read(module.obj)
-        self.modules[name] = module
-        birthmark = self.birthmarks.of(module.obj)
-        marks = birthmark.marks if birthmark else {}
-        for root in marks.keys() - module.parts.keys():  # the caller has deleted it
-            self.nodes_of[name, root] = []
-            self.others_of[name, root] = []
-        for root, value in module.parts.items():
-            if root in foreign and marks.get(root) == mark_of(value):
-                self.nodes_of[name, root] = []
-                self.others_of[name, root] = [value]
-            else:
-                self.nodes_of[name, root], self.others_of[name, root] = walker.walk(
-                    (name, root), value
-                )
+    def refresh(self, specs: dict[str, Any]) -> list[Group]:
+        """Bring the small groups up to date, and return those whose marks may have changed.
 
-    def start_watching(self) -> None:
-        if self._watch is None:
-            nodes = (*self.modules.values(), *self.nodes.values())
-            self._watch = Watch(node.obj for node in nodes if node.role is Role.ENTERED)
+        `specs` has the `__spec__` of each module, by name.
+        """
+        if specs is self._specs and self._watch and self._watch.is_unchanged():
+            return self._mark(self._with_digests)
+        return self._walk(specs)
 
-    def is_current(self) -> bool:
-        if self._watch is None or self._version != self.birthmarks.version:
-            return False
-        return self._watch.is_unchanged()
+    def refresh_reached(self, names: Iterable[Global]) -> list[Group]:
+        """Do the same for the large groups among these, and look into their cached results."""
+        groups = [self.groups[name] for name in names]
+        caches = {
+            node.root
+            for group in groups
+            if (group.module.path[0], group.name) not in self._open_caches
+            for node in group.nodes
+            if type(node.obj) is reducers.LRU_CACHE
+        }
+        self._open_caches |= caches
+        large = [group for group in groups if group.is_large]
+        if caches or not all(group.watch and group.watch.is_unchanged() for group in large):
+            for group in large:
+                group.is_large = False
+            return self._walk(self._specs)
+        return self._mark([g for g in large if g.has_digests or g.version != self.version])
+
+    def _walk(self, specs: dict[str, Any]) -> list[Group]:
+        old_nodes, old_modules, old_groups = self.nodes, self.modules, self.groups
+        self.nodes, self.modules, self.groups = {}, {}, {}
+        walker = _Walker(self.nodes, old_nodes)
+        for name, spec in specs.items():
+            module = old_modules.get(name)
+            if module is None or spec is not self._specs[name]:  # a reload makes a new spec
+                module = Node(sys.modules[name], Role.ENTERED, (name,))
+            self.modules[name] = module
+            before, module.parts = module.parts, reading.read(module.obj, Role.ENTERED)
+            for step in {**module.parts, **module.sent}:
+                group = self.groups[name, step] = Group(module, step)
+                walker.walk(group, opens_caches=(name, step) in self._open_caches)
+                old = old_groups.get((name, step))
+                if old and old.is_large and before.get(step) is module.parts.get(step):
+                    group.is_large = group.has_digests = True
+                    group.digested = old.digested
+        self.dropped += [n.number for key, n in old_nodes.items() if self.nodes.get(key) is not n]
+        self._specs = specs
+        self.version += 1
+        marked = self._mark([group for group in self.groups.values() if not group.is_large])
+        small = [group for group in self.groups.values() if not group.is_large]
+        for group in self.groups.values():
+            group.watch = _watch_of(group.nodes) if group.is_large else None
+        self._watch = _watch_of([*self.modules.values(), *(n for g in small for n in g.nodes)])
+        self._with_digests = [group for group in small if group.has_digests]
+        return marked
+
+    def _mark(self, groups: list[Group]) -> list[Group]:
+        """Make the marks of these groups, and of any others that this outdates. Return them all."""
+        marker = _Marker(self.nodes)
+        renumbered = [n for group in groups for n in group.nodes if not marker.keeps_signature(n)]
+        for node in renumbered:  # the ranks' copies can't be edited, so they are replaced
+            self.dropped.append(node.number)
+            node.number = next(_numbers)
+            node.is_in_ranks, node.sent, node.own = False, {}, {}
+        if renumbered:
+            self.version += 1
+            groups = list({*groups, *(g for g in self.groups.values() if not g.is_large)})
+        for group in groups:
+            marker.mark(group)
+            group.version = self.version
+        return groups
+
+
+def _watch_of(nodes: list[Node]) -> Watch:
+    entered = [node.obj for node in nodes if node.role is Role.ENTERED]
+    caches = [obj for obj in entered if type(obj) is reducers.LRU_CACHE]
+    others = [obj for obj in entered if type(obj) is not reducers.LRU_CACHE]
+    return Watch([*others, *map(cpython.table_of_cache, caches)])
+
+
+class _Marker:
+    """This makes the signatures and the marks of nodes, for one call."""
+
+    def __init__(self, nodes: dict[int, Node]) -> None:
+        self._nodes = nodes
+        self._files = MappedFiles()
+        self._wholes: dict[Node, Digest] = {}
+
+    def keeps_signature(self, node: Node) -> bool:
+        """Update the node's signature, and return whether the ranks' copy still fits it."""
+        before = node.signature
+        if node.role is Role.WHOLE:
+            self._wholes[node] = Digest(node.obj, self._files)
+            node.signature = self._wholes[node].value
+        else:
+            node.signature = reading.signature_of(node.obj, node.role, self._files)
+        return before == node.signature or (before is None and not node.is_in_ranks)
+
+    def mark(self, group: Group) -> None:
+        """Make the marks of the global itself, and of all objects under it."""
+        digests = [self._wholes[node] for node in group.nodes if node in self._wholes]
+        module = group.module
+        module.marks.pop(group.name, None)
+        module.unsurveyed -= {group.name}
+        module.scripted -= {group.name}
+        if group.name in module.parts:
+            digests += self._mark_part(module, group.name, module.parts[group.name])
+        for node in group.nodes:
+            if node.role is not Role.ENTERED:
+                node.parts = reading.read(node.obj, node.role)
+            node.marks, node.unsurveyed, node.scripted = {}, frozenset(), frozenset()
+            for step, value in node.parts.items():
+                digests += self._mark_part(node, step, value)
+        group.digested = [each for digest in digests for each in digest.definitions]
+        group.has_digests = any(digest.mutables for digest in digests)
+        size = sum(digest.size for digest in digests) + _OBJECT_SIZE * len(group.nodes)
+        group.is_large = size > _SMALL
+
+    def _mark_part(self, node: Node, step: Any, value: Any) -> list[Digest]:
+        digests: list[Digest] = []
+        node.marks[step] = self._mark_of(value, digests)
+        for digest in digests:
+            # A large container's members are read into a list, which doesn't count.
+            if digest.mutables > (step is parts.Mark.MEMBERS) and step is not parts.Mark.MEMORY:
+                node.unsurveyed |= {step}
+            if any(map(is_from_script, digest.definitions)):
+                node.scripted |= {step}
+        return digests
+
+    def _mark_of(self, value: Any, digests: list[Digest]) -> Any:
+        mark = reading.mark_of_atom(value)
+        if mark:
+            return mark
+        if id(value) in self._nodes:
+            return self._nodes[id(value)].number
+        items = reading.items_of(value)
+        if items is not None:
+            return type(value).__name__, *(self._mark_of(each, digests) for each in items)
+        digests.append(Digest(value, self._files))
+        return digests[-1].value
+
+
+def is_from_script(definition: Any) -> bool:
+    """Return whether this is a function or a class of a script, and no module."""
+    return not issubclass(type(definition), ModuleType) and scripts.is_from_script(definition)
+
+
+class _Walker:
+    """This fills `nodes`, and meets each object once. It reuses the `old` nodes where it can."""
+
+    def __init__(self, nodes: dict[int, Node], old: dict[int, Node]) -> None:
+        self._nodes = nodes
+        self._old = old
+        self._is_own = functools.cache(scripts.is_own)
+
+    def walk(self, group: Group, opens_caches: bool) -> None:
+        """Find the objects under one global. Breadth first, each gets its shortest path."""
+        module, name = group.module, group.name
+        pending = deque([((*module.path, name), module.parts.get(name), (module, name))])
+        while pending:
+            path, obj, holder = pending.popleft()
+            if is_atom(obj):
+                continue
+            items = reading.items_of(obj)
+            if items is not None:
+                pending += [((*path, at), each, holder) for at, each in enumerate(items)]
+                continue
+            has_room = len(group.nodes) < _MOST_OBJECTS and id(obj) not in self._nodes
+            role = self._role_of(obj) if has_room else None
+            if role is None:
+                group.others.append(obj)
+                continue
+            node = self._old.get(id(obj))
+            if node is None or node.role is not role:
+                node = Node(obj, role)
+            node.path, node.holder = path, holder
+            self._nodes[id(obj)] = node
+            group.nodes.append(node)
+            if role is Role.ENTERED:
+                node.parts = reading.read(obj, role)
+                if opens_caches and type(obj) is reducers.LRU_CACHE:
+                    results = {call: call.result(obj) for call in reading.cached_calls(obj)}
+                    node.parts |= {k: v for k, v in results.items() if self._role_of(v)}
+                pending += [((*path, at), each, (node, at)) for at, each in node.parts.items()]
+
+    def _role_of(self, obj: Any) -> Role | None:
+        """Return `None` for a value that can't change, or that pickle finds by its name."""
+        cls = type(obj)
+        traits = parts.traits_of(cls)
+        if traits.kind in (Kind.FUNCTION, Kind.CLASS) or cls is reducers.LRU_CACHE:
+            is_imported = self._is_own(obj.__module__) and not scripts.is_from_script(obj)
+            return Role.ENTERED if is_imported or _is_in_own_module(obj) else None
+        is_constant = traits.kind in (Kind.MODULE, Kind.IMMUTABLE) or cls is CodeType
+        if is_constant or is_atom(obj) or issubclass(cls, Enum | logging.Logger):
+            return None
+        old = self._old.get(id(obj))
+        if old and old.role in (Role.KEPT, Role.WHOLE):
+            return old.role
+        if traits.kind is Kind.FILE or reducers.is_per_process(cls):
+            return None if cls is BuiltinFunctionType else Role.KEPT
+        if issubclass(cls, logging.Handler) or (old is None and _libraries.hold(obj)):
+            return Role.KEPT
+        if traits.kind in (Kind.TENSOR, Kind.ARRAY):
+            return _role_of_data(obj)
+        is_own = self._is_own(parts.class_dict(cls).get("__module__"))
+        # A library's object that can't be pickled, like a TensorBoard writer, is left alone.
+        is_librarys = not (is_own or cls is traits.base or issubclass(cls, _ALWAYS_ENTERED))
+        if (is_librarys or traits.has_state_in_c) and old is None and not can_pickle(obj):
+            return Role.KEPT
+        if traits.has_state_in_c or (traits.has_own_reduce and not is_own):
+            return None if traits.kind is Kind.FIXED else Role.WHOLE
+        if traits.is_hashed_by_value and not (is_own or traits.namespace):  # like a UUID
+            return None
+        return Role.LARGE if _is_large(obj, traits.base) else Role.ENTERED
+
+
+_ALWAYS_ENTERED = torch.nn.Module, torch.optim.Optimizer, SimpleNamespace, Namespace, defaultdict
+
+
+def _is_in_own_module(obj: Any) -> bool:
+    return type(obj) is FunctionType and scripts.is_own_module(obj.__globals__.get("__name__", ""))
+
+
+def _role_of_data(obj: Any) -> Role:
+    if issubclass(type(obj), torch.Tensor):
+        is_plain = storage_of(obj) is not None and not reducers.data_of(obj).is_meta
+        return Role.DATA if is_plain else Role.WHOLE
+    if parts.holds_objects(obj):
+        return Role.LARGE
+    view = parts.plain_view(obj)
+    return Role.DATA if view.flags.writeable and not view.dtype.hasobject else Role.WHOLE
+
+
+def _is_large(container: Any, base: Any) -> bool:
+    """Return whether it has many members, or ones to which no step leads in another process."""
+    if base is None:
+        return False
+    if base is set or base.__len__(container) > MOST_MEMBERS:
+        return True
+    return base in (dict, OrderedDict) and not all(map(is_atom, dict.keys(container)))
+
+
+class _LibraryGlobals:
+    """This tells which objects are globals of installed modules, like `sys.path`."""
+
+    def __init__(self) -> None:
+        self._namespaces: dict[int, dict[str, Any]] = {}  # by the id of a value in them
+        self._seen: set[str] = set()
+
+    def hold(self, obj: object) -> bool:
+        """Return whether an installed module has the object as a global."""
+        if len(self._seen) != len(sys.modules):
+            for name in sys.modules.keys() - self._seen - {"builtins"}:  # it has a notebook's `_`
+                if scripts.origin(name) == "installed" or name in sys.builtin_module_names:
+                    namespace = parts.attributes_of(sys.modules.get(name))
+                    ids = map(id, list(namespace.values()))
+                    self._namespaces.update(dict.fromkeys(ids, namespace))
+            self._seen = set(sys.modules)
+        return any(each is obj for each in list(self._namespaces.get(id(obj), {}).values()))
+
+
+_libraries = _LibraryGlobals()

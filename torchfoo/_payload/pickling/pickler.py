@@ -75,7 +75,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self.named: list[Any] = []  # the functions, classes and modules sent by name
         self.classes: set[type] = set()  # of all objects but the built-in ones
         self.assigned: set[tuple[str, str]] = set()  # and those that they may assign
-        self.by_value = frozenset[int]()  # ids of definitions that a rank's import won't have
+        # This tells by its id whether a definition is one that a rank's import won't have.
+        self.by_value: Callable[[int], bool] = lambda key: False
         self.words: set[str] = set()  # strings among the arguments, which may name a global
         self.finds_globals = False
         self._purpose = purpose
@@ -144,7 +145,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def _goes_by_name(self, obj: Any) -> bool:
         # Under a launcher, every rank has run the script, and so an answer can name its parts.
         other_side_lacks_scripts = self._purpose is not Purpose.ANSWER or scripts.in_started_rank
-        if id(obj) in self.by_value or (other_side_lacks_scripts and scripts.is_from_script(obj)):
+        if self.by_value(id(obj)) or (other_side_lacks_scripts and scripts.is_from_script(obj)):
             return False
         return scripts.find_by_name(obj) is obj
 
@@ -326,12 +327,3 @@ def stored(*where: Any) -> torch.UntypedStorage:
 
 def can_pickle(obj: object) -> bool:
     return Pickler(Purpose.VALUE).can_pickle(obj)
-
-
-def is_small(obj: object) -> bool:
-    """One that can't be pickled counts as small, since nothing of it will travel."""
-    try:
-        SmallPickler(Purpose.SPARE).dump(obj)
-    except Exception as error:
-        return not isinstance(error, OverflowError)
-    return True

@@ -98,7 +98,7 @@ def _with_a_common_owner(arrays: list[Any]) -> list[Any]:
     """This is much quicker than to work out where each array lies."""
     by_owner = defaultdict(list)
     for array in arrays:
-        by_owner[id(_owner_of(array))].append(array)
+        by_owner[id(owner_of(array))].append(array)
     return [array for family in by_owner.values() if len(family) > 1 for array in family]
 
 
@@ -115,7 +115,8 @@ def _overlapping(arrays: list[Any]) -> list[list[Any]]:
     return [group for group in groups if len(group) > 1]
 
 
-def _owner_of(array: Any) -> Any:
+def owner_of(array: Any) -> Any:
+    """Return the object that owns the array's memory."""
     while getattr(array, "base", None) is not None:
         array = array.base
     return array

@@ -95,7 +95,8 @@ class KnownObjects:
         self._entries = table  # an object, or a tensor's or storage's handle
         self._numbers = _Numbers(table, unknown)
         self.snapshot = Snapshot(self._numbers, weak=True)
-        self.ranks_own: set[int] = set()  # the numbers of those that an import made from the rank
+        # By number: the objects that hold what an import has made from the rank, and the steps.
+        self.ranks_own: dict[int, list[Any]] = {}
         self._arrays: list[Any] = []
         self._array_spans: list[tuple[int, int, int]] | None = None  # made at first need
         self._take_in(table, sent)
@@ -111,11 +112,10 @@ class KnownObjects:
         if not self.ranks_own:
             return False
         number = self.number_of(edit.target)
-        if number is None or max(number, ~number) not in self.ranks_own:
-            return False
-        if edit.step is Mark.MEMBERS:
-            return bool(edit.before)  # one that began empty is a log
-        return edit.step is Mark.MEMORY or edit.step is Mark.DATA
+        steps = None if number is None else self.ranks_own.get(max(number, ~number))
+        return steps is not None and (
+            edit.step in steps or (edit.step is Mark.DATA and Mark.MEMORY in steps)
+        )
 
     def is_a_global(self, obj: object) -> bool:
         return any(each is obj for namespace in self._namespaces for each in namespace.values())

@@ -12,7 +12,6 @@ import math
 import mmap
 import os
 from contextlib import suppress
-from enum import Enum, auto
 from pathlib import Path
 from typing import Any
 
@@ -205,37 +204,34 @@ def write(obj: Any, sent: Any) -> None:
         parts.plain_view(obj)[...] = sent
 
 
-class Mapping(Enum):
-    NONE = auto()
-    PRIVATE = auto()  # writes stay in this process
-    FILE = auto()  # it is read-only or shared, so it shows the file as any other process sees it
-
-
 class MappedFiles:
-    """Tells which memory is a mapped file. Reading that could take minutes."""
+    """This tells which memory just shows a file. Reading that could take minutes."""
 
     @functools.cached_property
-    def _spans(self) -> list[tuple[int, int, Mapping]]:
+    def _spans(self) -> list[tuple[int, int, bytes, int, bytes]]:
+        """List each mapping's first and last address, flags, offset in its file, and path."""
         spans = []
         with suppress(OSError):  # only Linux lists them
             for line in Path("/proc/self/maps").read_bytes().splitlines():
-                span, flags, _, _, inode = line.split()[:5]
-                if inode == b"0":
-                    continue
-                start, end = (int(number, 16) for number in span.split(b"-"))
-                is_shared_file = b"s" in flags and not line.endswith(b"(deleted)")
-                shows_file = is_shared_file or b"w" not in flags
-                spans.append((start, end, Mapping.FILE if shows_file else Mapping.PRIVATE))
+                span, flags, offset, _, inode, *path = line.split(maxsplit=5)
+                if inode != b"0" and not line.endswith(b"(deleted)"):
+                    start, end = (int(number, 16) for number in span.split(b"-"))
+                    spans.append((start, end, flags, int(offset, 16), b"".join(path)))
         return spans
 
-    def of(self, obj: Any) -> Mapping:
+    def file_of(self, obj: Any) -> tuple[bytes, int] | None:
+        """Return the file and the offset that a storage or an array shows, if there are any."""
         if _owns_its_memory(obj):
-            return Mapping.NONE
+            return None
         address = _address(obj)
         index = bisect.bisect(self._spans, (address, math.inf)) - 1
-        if index >= 0 and address < self._spans[index][1]:
-            return self._spans[index][2]
-        return Mapping.NONE
+        if index < 0 or address >= self._spans[index][1]:
+            return None
+        start, end, flags, offset, path = self._spans[index]
+        is_private = b"p" in flags and b"w" in flags
+        if is_private and not _is_unwritten(start, end - start):
+            return None
+        return path, offset + address - start
 
 
 def _owns_its_memory(obj: Any) -> bool:

@@ -72,8 +72,8 @@ def real_class(obj: object) -> Any:
     return type(obj)
 
 
-def _refresh(obj: object) -> None:
-    """Two paused generators may both have it."""
+def refresh(obj: object) -> None:
+    """Fetch the object's state from each paused generator that has it."""
     for group in list(_groups.get(id(obj), ())):
         group.fetch()
 
@@ -94,12 +94,12 @@ class _Stale:
         is_optimizer = issubclass(type(self), torch.optim.Optimizer)
         if is_optimizer and name not in _STATE_OF_AN_OPTIMIZER:
             return super().__getattribute__(name)
-        _refresh(self)
+        refresh(self)
         return real_class(self).__getattribute__(self, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if not issubclass(type(self), torch.optim.Optimizer):
-            _refresh(self)
+            refresh(self)
         real_class(self).__setattr__(self, name, value)
 
 
@@ -108,7 +108,7 @@ class _StaleTensor(_Stale):
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         for argument in containers.leaves((args, kwargs)).values():
-            _refresh(argument)
+            refresh(argument)
         return func(*args, **kwargs)
 
 

@@ -19,7 +19,6 @@ import types
 import weakref
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
-from importlib.machinery import ModuleSpec
 from types import FrameType, ModuleType
 from typing import Any, NamedTuple
 
@@ -51,33 +50,25 @@ IGNORE = _signal.SIG_IGN
 DEFAULT = _signal.SIG_DFL
 
 
-def report_import(spec: Any, report: Callable[[Any, bool], None], is_reload: bool) -> None:
-    """Call `report(spec, is_starting)` as a module's code starts, and again as it ends.
+def table_of_cache(func: Any) -> dict[Any, Any]:
+    """Return the dict in which an `lru_cache` keeps its results. Only the collector shows it."""
+    tables = [each for each in gc.get_referents(func) if type(each) is dict]
+    return [each for each in tables if each is not vars(func)][-1]
 
-    This goes by importlib's flag on the spec. A wrapped loader would miss an import that is under
-    way, and add a frame to tracebacks. Only a reload needs one, since it sets no flag.
+
+def cached_arguments(func: Any) -> Iterator[tuple[tuple[Any, ...], tuple[Any, ...]]]:
+    """Give the positional and the keyword arguments of each result that an `lru_cache` holds.
+
+    A key is a lone number or string, or else the positional arguments, a bare `object`, and the
+    keywords' names and values by turns. With `typed=True` all arguments' classes follow.
     """
-
-    class Reporting(ModuleSpec):
-        def __setattr__(self, name: str, value: Any) -> None:
-            super().__setattr__(name, value)
-            if name == "_initializing":
-                if not value:
-                    super().__setattr__("__class__", ModuleSpec)
-                report(self, value)
-
-    def reload(module: ModuleType) -> None:
-        del spec.loader.exec_module
-        report(spec, True)
-        try:
-            spec.loader.exec_module(module)
-        finally:
-            report(spec, False)
-
-    if is_reload:
-        spec.loader.exec_module = reload
-    elif type(spec) is ModuleSpec:
-        spec.__class__ = Reporting
+    for key in list(table_of_cache(func)):
+        items = key if type(key) is tuple else (key,)
+        if func.cache_parameters()["typed"]:
+            items = tuple(itertools.takewhile(lambda each: not isinstance(each, type), items))
+        args = tuple(itertools.takewhile(lambda each: type(each) is not object, items))
+        rest = items[len(args) + 1 :]
+        yield args, tuple(zip(rest[::2], rest[1::2], strict=False))
 
 
 def have_same_members(first: tuple[Any, ...], second: tuple[Any, ...]) -> bool:

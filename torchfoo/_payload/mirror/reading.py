@@ -1,0 +1,163 @@
+"""The caller, the ranks and the control process read a module's objects in the same way.
+
+An object's *parts* are the values that it holds, each under a *step* such as an attribute's name.
+A part's *mark* stands for its value in a comparison. It is the `repr` of a number or a short
+string, the number of a surveyed object, a tuple of the marks of several values, or a digest.
+"""
+
+import functools
+import itertools
+import sys
+from collections import deque
+from enum import Enum, auto
+from types import FunctionType, MethodType
+from typing import Any, NamedTuple
+
+import numpy
+import torch
+
+from torchfoo._payload.pickling import reducers, views
+from torchfoo._payload.pickling.reducers import is_atom
+from torchfoo._payload.state import digests, memory, parts, stale
+from torchfoo._payload.state.parts import Kind, Mark, Members
+from torchfoo._payload.state.snapshot import keys_in, layout_of, storage_of
+from torchfoo._system.private import cpython
+
+Global = tuple[str, str]  # a module's name, and a name in it
+Path = tuple[Any, ...]  # a module's name, and then steps, or positions among members
+
+MOST_MEMBERS = 1000  # of a container whose members are surveyed one by one
+DEVICE = "the type of its device"  # a step of a tensor
+_FIELDS: dict[type, tuple[str, ...]] = {
+    property: ("fget", "fset", "fdel"),
+    staticmethod: ("__func__",),
+    classmethod: ("__func__",),
+    MethodType: ("__func__", "__self__"),
+    functools.cached_property: ("func",),
+    functools.partial: ("func", "args", "keywords"),
+}
+
+
+class Role(Enum):
+    """The role of an object says how a rank's copy of it gets the caller's values."""
+
+    ENTERED = auto()  # its parts are set one by one, and the objects in it have roles too
+    LARGE = auto()  # all of its members are replaced at once
+    DATA = auto()  # the tensor or array is overwritten
+    WHOLE = auto()  # it can't be changed in place, so it is replaced
+    KEPT = auto()  # it belongs to its process, like a lock or an open file
+
+
+class CachedCall(NamedTuple):
+    """This step leads from an `lru_cache` to the result that it holds for these arguments."""
+
+    args: tuple[Any, ...]
+    kwargs: tuple[tuple[str, Any], ...]
+
+    def result(self, func: Any) -> Any:
+        """Call the cached function."""
+        return func(*self.args, **dict(self.kwargs))
+
+
+def read(obj: Any, role: Role) -> dict[Any, Any]:
+    """Return the object's parts, by step."""
+    if role is Role.WHOLE or role is Role.KEPT:
+        return {}
+    if role is Role.LARGE:
+        return {Mark.MEMBERS: _members_of(obj), **parts.attributes_of(obj)}
+    if type(obj) is reducers.LRU_CACHE:
+        return {"__wrapped__": obj.__wrapped__}
+    stale.refresh(obj)
+    reading = parts.read(obj)
+    if type(obj) in (dict, list):
+        del reading["__class__"]
+    if type(obj) is FunctionType:  # the file may have been edited since the caller's import
+        reading["__code__"] = obj.__code__
+    elif issubclass(type(obj), dict):
+        reading[Mark.ORDER] = Members(keys_in(reading))
+    elif issubclass(type(obj), torch.Tensor):
+        data = reducers.data_of(obj)
+        reading = {Mark.MEMORY: data, DEVICE: data.device.type, **reading}
+    elif role is Role.DATA:
+        reading[Mark.MEMORY] = parts.plain_view(obj)
+    return reading
+
+
+def _members_of(container: Any) -> Any:
+    """Return a container's members, or a dict's keys and values by turns."""
+    base = parts.traits_of(type(container)).base
+    if base is None:
+        return list(parts.plain_view(container).flat)
+    if base is set:
+        return set.copy(container)
+    if issubclass(base, dict):
+        return list(itertools.chain.from_iterable(base.items(container)))
+    return list(base.__iter__(container))
+
+
+def items_of(value: Any) -> Any:
+    """Return the values in a tuple, a bound method or the like, and `None` for anything else."""
+    kind = type(value)
+    if kind is Members or (issubclass(kind, tuple) and not parts.attributes_of(value)):
+        return value if len(value) <= MOST_MEMBERS else None
+    if type(kind) is type and kind in _FIELDS:
+        return [getattr(value, name) for name in _FIELDS[kind]]
+    return None
+
+
+def mark_of_atom(value: Any) -> str | None:
+    """Return the mark of a number or a short string, and `None` for anything else."""
+    return repr(value) if is_atom(value) and sys.getsizeof(value) < 300 else None
+
+
+def signature_of(obj: Any, role: Role, files: memory.MappedFiles) -> object:
+    """Describe what no edit can change. Only an object with the same signature can be a copy."""
+    if role is Role.WHOLE:
+        return digests.Digest(obj, files).value
+    kind = parts.kind_of(obj)
+    if kind is Kind.FUNCTION:
+        code = obj.__code__
+        return obj.__globals__.get("__name__"), obj.__qualname__, code.co_name, code.co_freevars
+    if kind is Kind.CLASS:
+        return tuple(map(digests.name_of, parts.mro(obj)))
+    name = digests.name_of(stale.real_class(obj))
+    if type(obj) is reducers.LRU_CACHE:
+        return name, obj.__qualname__
+    if kind is Kind.TENSOR and role is Role.DATA:
+        return name, *map(str, layout_of(obj, None))
+    if kind is Kind.ARRAY:
+        view = parts.plain_view(obj)
+        owner = views.owner_of(obj)
+        offset = view.ctypes.data - owner.ctypes.data if type(owner) is numpy.ndarray else None
+        return name, view.shape, view.strides, str(view.dtype), offset
+    return name, obj.maxlen if type(obj) is deque else None
+
+
+def memory_of(obj: Any) -> int:
+    """Identify the memory of a tensor or an array. Its views give the same number."""
+    if issubclass(type(obj), torch.Tensor):
+        return id(storage_of(obj))
+    return id(views.owner_of(obj))
+
+
+def cached_calls(func: Any) -> list[CachedCall]:
+    """List the calls with plain arguments whose results an `lru_cache` holds."""
+    if func.cache_info().currsize > MOST_MEMBERS // 10:  # then it is a table, and no getter
+        return []
+    calls = [CachedCall(*each) for each in cpython.cached_arguments(func)]
+    return [c for c in calls if all(map(is_atom, (*c.args, *dict(c.kwargs).values())))]
+
+
+def follow(path: Path) -> Any:
+    """Return the object at this path among this process's modules."""
+    obj: Any = sys.modules[path[0]]
+    for hop in path[1:]:
+        if type(hop) is CachedCall:
+            obj = hop.result(obj)
+        elif type(hop) is int:
+            obj = items_of(obj)[hop]
+        elif type(hop) is str and hop in parts.attributes_of(obj):
+            obj = parts.attributes_of(obj)[hop]
+        else:
+            obj = parts.read(obj)[hop]
+    return obj
