@@ -420,8 +420,7 @@ EVERYWHERE = """
         assert list(ranks.map(sum, reused)) == list(range(9))
         size_of = lambda row: row.untyped_storage().nbytes()
         assert set(ranks.map(size_of, torch.ones(9, 2))) == {8}
-        (refusal,) = ranks.map(tfoo.all_gather, "a", return_exceptions=True)
-        assert "can make no collective" in str(refusal)
+        assert list(ranks.map(tfoo.all_gather, "a")) == [["a"]]
         seen += model.get().weight.item(), ranks.run(tfoo.all_reduce, 1, "sum")
     seen += tfoo.parallelize(**options)(train)(build(), tfoo.on_caller(id)).send(None), max(logged)
     fill = lambda model: model.weight.fill_(5 + tfoo.get_rank())

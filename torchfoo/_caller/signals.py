@@ -5,6 +5,7 @@ import os
 import signal
 import threading
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from types import FrameType
 from typing import Any, TypeVar
 
@@ -23,6 +24,34 @@ def _action_of(number: int) -> Any:
     action = _Action()
     _sigaction(number, None, action)
     return action
+
+
+_OTHER_SIGNALS = sorted(
+    map(int, signal.valid_signals() - {signal.SIGINT, signal.SIGTERM, *USER_SIGNALS})
+)
+
+
+@contextmanager
+def deferring_other_signals() -> Iterator[None]:
+    """Run the handlers of the signals that `Signals` leaves alone only after this block.
+
+    One that raises, like a timeout's, would otherwise leave the caller's objects half updated.
+    """
+    handlers = {}
+    if threading.current_thread() is threading.main_thread():
+        found = zip(_OTHER_SIGNALS, map(cpython.get_signal_handler, _OTHER_SIGNALS), strict=True)
+        handlers = {number: (each, _action_of(number)) for number, each in found if callable(each)}
+    came: dict[int, FrameType | None] = {}
+    try:
+        for number in handlers:
+            cpython.set_signal_handler(number, came.__setitem__)
+        yield
+    finally:
+        for number, (handler, action) in handlers.items():
+            cpython.set_signal_handler(number, handler)
+            _sigaction(number, action, None)
+        for number, frame in came.items():
+            handlers[number][0](number, frame)
 
 
 class Interrupted(BaseException):

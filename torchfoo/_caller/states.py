@@ -8,7 +8,7 @@ from typing import Any
 from torchfoo._caller.interface import NOT_UPDATED
 from torchfoo._payload.mirror.packer import CallPacker
 from torchfoo._payload.state.originals import Originals, Received
-from torchfoo._protocol.messages import CallMode, Changes, Parcel
+from torchfoo._protocol.messages import CallMode, Changes, EditDigests, Parcel
 
 _STILL_SHARDED = (
     "a sharded tensor hasn't come back, since the ranks' group is gone, or a rank holds no part of "
@@ -33,8 +33,13 @@ class Arrival:
     def value(self) -> Any:
         return self._read().value
 
-    def apply(self, is_paused: bool, is_gathered: bool = False) -> list[str]:
-        """Returns what the user must be told."""
+    def apply(
+        self,
+        is_paused: bool,
+        is_gathered: bool = False,
+        digests: list[EditDigests | None] | None = None,
+    ) -> list[str]:
+        """Make the changes, and return what the user must be told. `digests` are by rank."""
         if not (self._originals and self._changes):
             return []
         if not is_paused:
@@ -44,7 +49,7 @@ class Arrival:
             received = self._read()
         except Exception:  # the value can't be unpickled, and the changes come after it
             return [NOT_UPDATED]
-        notes = self._originals.apply(received)
+        notes = self._originals.apply(received, digests or [], not (is_paused or is_gathered))
         if is_gathered and self._changes.has_shards:
             notes.append(_STILL_SHARDED)
         self._received = None  # its file would live as long as the user's traceback

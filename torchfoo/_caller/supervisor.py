@@ -77,6 +77,7 @@ class Supervisor:
         self._fetched: messages.Fetched | None = None
         self._overstayed: set[int] = set()  # the ranks whose exit was cut short
         self._cautions_given: set[str] = set()
+        self._next_submit: Callable[[list[bytes]], messages.Submit] | None = None
         self._comparisons: list[bytes] = []  # the answers to an import request, so far
 
     @property
@@ -132,7 +133,7 @@ class Supervisor:
     def _on_compared(self, comparison: bytes) -> None:
         self._comparisons.append(comparison)
         is_last = len(self._comparisons) == len(self.ranks.setups)
-        if not (is_last and self.ranks.state is State.IN_STEP):
+        if not (is_last and self._next_submit and self.ranks.state is State.IN_STEP):
             return
         comparisons, self._comparisons = self._comparisons, []
         try:
@@ -160,7 +161,7 @@ class Supervisor:
             self._await_exits()
         self._output.finish()
         self._ctrl_c_count = 0
-        self.map = None
+        self.map = self._next_submit = None
         return self.step.reports
 
     def _map_needs_user(self) -> bool:

@@ -4,7 +4,7 @@ import functools
 import sys
 import threading
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import Any
 
 from torchfoo._caller import control
@@ -24,12 +24,13 @@ from torchfoo._caller.interface import (
 )
 from torchfoo._caller.layout import Layout
 from torchfoo._caller.output import OutputRelay
-from torchfoo._caller.signals import Interrupted, Signals
+from torchfoo._caller.signals import Interrupted, Signals, deferring_other_signals
 from torchfoo._caller.states import Arrival, PendingChanges
 from torchfoo._caller.supervisor import Supervisor
 from torchfoo._caller.surroundings import SurroundingsTracker
 from torchfoo._errors import LaunchError, debug, log, tell
 from torchfoo._payload.call import Call
+from torchfoo._payload.mirror import settings
 from torchfoo._payload.mirror.packer import CallPacker, Packed, Packing
 from torchfoo._protocol import messages
 from torchfoo._protocol.messages import (
@@ -240,7 +241,8 @@ class SupervisedWorld(World):
             return Paused([], [])
         if supervisor.step.is_abandoned and supervisor.is_idle:
             return Paused([], [])
-        try:
+        with deferring_other_signals(), ExitStack() as stack:
+            stack.callback(reports.drop_parcels)
             self._apply_effects(reports, is_a_call=isinstance(command, Submit))
             first = reports.outcomes.get(supervisor.ranks.first.rank)
             # Rank 0's value is in the parcel of its changes, so that `return model` gives the
@@ -251,8 +253,6 @@ class SupervisedWorld(World):
             if not will_restart:
                 self._take_state(supervisor, mode, result, arrival)
             return result
-        finally:
-            reports.drop_parcels()
 
     def _start_ranks(self) -> Supervisor:
         self._supervisor = self._supervisor_class(
@@ -452,7 +452,17 @@ class SupervisedWorld(World):
         else:
             error = None
         first = outcomes.get(supervisor.ranks.first.rank)
-        notes = arrival.apply(is_paused=isinstance(first, Returned) and first.yielded)
+        if first and first.effects.settings and mode.in_place:
+            settings.take_from_rank(first.effects.settings)
+        # After an error the ranks have stopped at different points, so none counts as reported.
+        digests = [
+            outcomes[setup.rank].effects.edit_digests
+            if setup.rank in outcomes and (error is None or outcomes[setup.rank] is first)
+            else None
+            for setup in supervisor.ranks.setups
+        ]
+        is_paused = isinstance(first, Returned) and first.yielded
+        notes = arrival.apply(is_paused, digests=digests)
         # Rank 0 speaks for all, since the callers of several hosts must act alike.
         if 0 in outcomes:
             changes = outcomes[0].effects.changes
@@ -494,7 +504,7 @@ class SupervisedWorld(World):
             if failure:
                 raise failure.take()
             self._states.unmark(mode)
-            with self._signals:
+            with self._signals, deferring_other_signals():
                 notes = self._fetch_paused(mode)
         tell(notes, None)
 

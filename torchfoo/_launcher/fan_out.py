@@ -171,7 +171,7 @@ class _FanOutSupervisor(Supervisor):
 
         changes = outcome.effects.changes  # they are for this host's objects alone
         changes = changes and messages.Changes(messages.WITH_CHANGES, changes.has_shards)
-        effects = outcome.effects._replace(changes=changes)
+        effects = outcome.effects._replace(changes=changes, edit_digests=None)
         if isinstance(outcome, Returned):
             return outcome._replace(effects=effects, value=repacked(outcome.value))
         if isinstance(outcome, Raised):

@@ -388,6 +388,10 @@ class Fetched(NamedTuple):
     error: str | None = None
 
 
+# By object and by step: the digest of a rank's edit, or `None` if it isn't to be compared.
+EditDigests = dict[int, dict[str, bytes | str | None]]
+
+
 class Effects(NamedTuple):
     """What the caller takes in, however the step has ended."""
 
@@ -397,6 +401,8 @@ class Effects(NamedTuple):
     saw_sigint: bool = False
     awaits_fetch: bool = False  # the rank holds the call's objects until `Fetch` or `Forget`
     missed: tuple[tuple[str, str], ...] = ()  # the modules' globals that it couldn't take
+    edit_digests: EditDigests | None = None
+    settings: bytes | None = None  # those of torch's that the function has changed in rank 0
 
 
 class Returned(NamedTuple):

@@ -318,6 +318,8 @@ class CallRunner:
             saw_sigint=self._saw_sigint or has_own_handler,
             awaits_fetch=finished and self.states.holds(mode),
             missed=self._missed,
+            edit_digests=self.states.take_digests(),
+            settings=self._opener.take_changed_settings() if self._setup.local_rank == 0 else None,
         )
 
     def _failed(self, error: BaseException, stage: Stage, mode: CallMode) -> Outcome:

@@ -14,6 +14,7 @@ from torchfoo._protocol.messages import (
     WITH_CHANGES,
     CallMode,
     Changes,
+    EditDigests,
     Fetch,
     Fetched,
     Parcel,
@@ -36,6 +37,7 @@ class HeldCalls:
         self._setup = rank.setup
         self._opener = rank.opener
         self._held: dict[int, _Held] = {}  # by the call's number
+        self._digests: EditDigests | None = None
 
     def open(
         self, submit: Submit, device: torch.device
@@ -48,8 +50,11 @@ class HeldCalls:
         else:
             position = self._setup.rank
         sends_changes = mode.in_place and position == 0
-        wishes = Wishes(mode.streams, mode.in_place, sends_changes, mode.keeps_globals)
+        wishes = Wishes(mode.streams, mode.in_place, mode.keeps_globals)
         opened = self._opener.open(submit.call, device, wishes)
+        if opened.copies:
+            ranks = self._setup.local_size if mode.per_host else self._setup.world_size
+            opened.copies.is_compared = ranks > 1
         if opened.copies and sends_changes:
             opened.copies.doubt(submit.written)
             opened.copies.arguments.update(
@@ -92,6 +97,7 @@ class HeldCalls:
             parcel = None
             if wants_value:
                 parcel = self._opener.pack(value)
+            self._describe(held, yielded)
             may_have_to_gather = held and held.copies and held.copies.may_hold_shards()
             if not (yielded or may_have_to_gather):
                 self.forget(mode.number)
@@ -104,9 +110,25 @@ class HeldCalls:
         else:
             parcel = WITH_CHANGES
             changes = self._pack_changes(held.copies, value, yielded)
+        self._digests = held.copies.digests
         if not (yielded or changes.has_shards or (mode.per_host and held.copies.may_hold_shards())):
             self.forget(mode.number)
         return parcel, changes
+
+    def _describe(self, held: _Held | None, yielded: bool) -> None:
+        if not (held and held.copies):
+            return
+        try:
+            held.copies.describe(yielded)
+            self._digests = held.copies.digests
+        except Exception:  # a comparison mustn't cost a run its result
+            debug("can't describe the changes", exc_info=True)
+            self._digests = {}
+
+    def take_digests(self) -> EditDigests | None:
+        """Return the digests of the edits in the step that has just been packed."""
+        digests, self._digests = self._digests, None
+        return digests
 
     def _pack_changes(self, copies: Copies, value: Any, yielded: bool) -> Changes:
         try:
@@ -125,6 +147,9 @@ class HeldCalls:
         changes = None
         if held and held.copies and held.sends_changes:
             changes = held.copies.pack_all(None, is_last=True)
+            self._digests = held.copies.digests
+        else:
+            self._describe(held, yielded=False)
         self.forget(mode.number)
         return changes
 

@@ -6,7 +6,7 @@ then be rank 0's in all of them.
 
 import weakref
 from collections.abc import Container, Iterator, Sized
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -24,7 +24,6 @@ class Shares:
     def __init__(self) -> None:
         self._weak = weakref.WeakValueDictionary[int, Any]()
         self._strong: dict[int, Any] = {}  # a list takes no weak reference
-        self._lengths: dict[int, int] = {}  # by the id of the whole
         self.ids: set[int] = set()  # a quick first test. It has those of dead ones too.
 
     @contextmanager
@@ -43,18 +42,10 @@ class Shares:
             self._weak[id(share)] = share
         except TypeError:
             self._strong[id(share)] = share
-        self._lengths[id(whole)] = len(share)
         self.ids.add(id(share))
 
     def is_share(self, value: object) -> bool:
         return id(value) in self._weak or id(value) in self._strong
-
-    def is_share_of(self, whole: object, value: Any) -> bool:
-        """By its length, which also shows a share that has been moved, as by `.to(device)`."""
-        if id(whole) in self._lengths:
-            with suppress(TypeError):
-                return len(value) == self._lengths[id(whole)]
-        return False
 
 
 def note_share(whole: Sized, share: Sized) -> None:

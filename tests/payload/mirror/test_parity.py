@@ -236,7 +236,7 @@ def test_what_an_import_names_anew_is_the_callers_beside_what_is_the_ranks_own()
                 assert ranks.run(second) == (*paths.read()[:3], 1, [1, 3])
                 paths.cfg.rank = 7
                 paths.SHARE += 10
-                with pytest.warns(RuntimeWarning, match="paths.(cfg.rank|SHARE) depends on") as told:
+                with pytest.warns(RuntimeWarning, match="(cfg.rank|SHARE) depends on") as told:
                     assert ranks.run(second)[3:] == (7, [10, 12])
                 assert len(told) == 2
                 paths.cfg.rank = 0
@@ -264,7 +264,7 @@ def test_what_an_import_reads_from_a_variable_that_differs_stays_the_ranks_own()
     assert found["ranks"][1] == ("x", {"lr": 0.5})
 
 
-def test_a_paused_generator_keeps_its_modes_and_globals():
+def test_a_paused_generator_keeps_its_modes_and_shares_the_scripts_globals():
     with parity.new_script() as script:
         script("""
             STEP = 0
@@ -280,10 +280,10 @@ def test_a_paused_generator_keeps_its_modes_and_globals():
             with tfoo.Ranks(2) as ranks:
                 first = ranks.run(train, torch.enable_grad)
                 second = ranks.run(train, torch.inference_mode)
-                for step in (1, 2, 3):
-                    assert next(first) == (step, (True, False, False))
+                for step in (2, 4, 6):
+                    assert next(first) == (step - 1, (True, False, False))
                     assert next(second) == (step, (False, True, False))
-                    assert ranks.run(lambda: (STEP, modes())) == (0, modes())
+                    assert ranks.run(lambda: (STEP, modes())) == (step, modes())
                     with torch.inference_mode(), torch.autocast("cpu"):
                         assert ranks.run(modes) == modes()
         """)

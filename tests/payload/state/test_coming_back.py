@@ -108,21 +108,19 @@ def test_what_rank_zero_leaves_alone_is_not_written():
 
 
 def test_if_both_change_one_thing_rank_zero_wins_with_a_warning():
-    state = types.SimpleNamespace(step=0, agreed=0, history=[], weight=torch.zeros(1))
+    state = types.SimpleNamespace(step=0, agreed=0, history=[0], weight=torch.zeros(1))
 
     def change(state, value):
         state.step, state.agreed = value, 5
-        state.history.append(value)
+        state.history.insert(0, value)
         state.weight += value
 
     meanwhile = tfoo.rank_zero_only(tfoo.on_caller(lambda: change(state, 1)))
     with pytest.warns(RuntimeWarning, match="both rank 0 and the caller") as told:
         on_two(lambda state: (meanwhile(), change(state, 2)))(state)
-    assert (state.step, state.history, state.weight) == (2, [2], 2)
+    assert (state.step, state.history, state.weight) == (2, [2, 0], 2)
     (text,) = (str(each.message) for each in told)
-    assert "SimpleNamespace.step" in text
-    assert "SimpleNamespace.history[...]" in text
-    assert "a tensor" in text
+    assert "changed state.step, state.history, state.weight;" in text
     assert "agreed" not in text
 
 
@@ -150,7 +148,7 @@ def test_only_what_cannot_travel_is_left_out_and_one_warning_names_it():
 
 
 def test_an_argument_that_cannot_be_changed_in_place_is_named():
-    with pytest.warns(RuntimeWarning, match=r"set_iterator \(.*it can't be changed in place"):
+    with pytest.warns(RuntimeWarning, match=r"argument 0 \(.*it can't be changed in place"):
         assert on_two(next)(iter({1, 2})) == 1
 
 
@@ -218,13 +216,12 @@ def test_an_attribute_that_holds_a_shard_keeps_the_whole(kind, recwarn):
     def fit(self):
         self.data = tfoo.shard(self.data)
         self.loader = torch.utils.data.DataLoader(self.data)
-        self.copied = tfoo.shard(self.copied).clone()
-        self.seen += tfoo.all_reduce(len(self.data) + len(self.copied), "sum")
+        self.seen += tfoo.all_reduce(len(self.data), "sum")
 
-    self = types.SimpleNamespace(data=(data := kind([*range(6)])), copied=torch.ones(4), seen=0)
+    self = types.SimpleNamespace(data=(data := kind([*range(6)])), seen=0)
     for _ in range(2):
         on_two(fit)(self)
-    assert (self.data is data, self.seen, hasattr(self, "loader")) == (True, 20, False)
+    assert (self.data is data, self.seen, hasattr(self, "loader")) == (True, 12, False)
     assert not recwarn.list
 
 

@@ -21,7 +21,7 @@ A place that differs in the control gets an edit. One that differs only in ranks
     In a rank       opener      opens a call, and owns all that it has applied
                     importer    imports the user's modules
                     replicas    finds the rank's copy of each object, compares it and edits it
-    In both         reading, digests, changes, spares, settings, random_state, log_records
+    In both         reading, changes, spares, settings, random_state, log_records
 
 Runs in: the caller, the ranks and the control process.
 May import: _train, _protocol, _system, and the basics.

@@ -46,7 +46,8 @@ class _Arrived(NamedTuple):
     table: dict[int, Any]
     namespaces: list[dict[str, Any]]
     values: ModuleValues
-    sent: SentBytes | None
+    sent: SentBytes
+    roots: list[Any]
 
 
 class Wishes(NamedTuple):
@@ -54,7 +55,6 @@ class Wishes(NamedTuple):
 
     may_pause: bool = False
     in_place: bool = False
-    reports: bool = False  # this is the rank whose changes come back
     keeps_globals: bool = False  # those of modules don't come back
 
 
@@ -192,20 +192,19 @@ class CallOpener:
         if not wishes.in_place:
             return opened, None
         _drop_what_is_only_assigned(unpacked.notes)
-        sent = None
-        if wishes.reports:
-            sent = SentBytes(packed.parcel, unpacked.large)
-            for edit in edits:
-                if (
-                    type(edit.value) is numpy.ndarray
-                    and edit.step is Mark.MEMORY
-                    and edit.root not in missed
-                ):
-                    sent.note_copy(self._replicas.find(edit.number), edit.value)
+        sent = SentBytes(packed.parcel, unpacked.large)
+        for edit in edits:
+            is_array = edit.step is Mark.MEMORY and type(edit.value) is numpy.ndarray
+            if is_array and edit.root not in missed:
+                sent.note_copy(self._replicas.find(edit.number), edit.value)
+        roots = []
+        if self._current:
+            used = [namespace.__dict__.get(name) for namespace, name in self._current.globals]
+            roots = [*args, *dict(kwargs).values(), func, *used, *unpacked.definitions]
         before = extras if wishes.keeps_globals else None
         table = known.unpickled(unpacked, before=before)
         namespaces = known.namespaces_of(unpacked)
-        return opened, _Arrived(table, namespaces, values, sent)
+        return opened, _Arrived(table, namespaces, values, sent, roots)
 
     def _copies_of(self, arrived: _Arrived) -> Copies:
         ranks_own = {}
@@ -215,10 +214,13 @@ class CallOpener:
                 arrived.table[number] = self._replicas.objects[key]
             if key in arrived.values.own:
                 ranks_own[number] = arrived.values.own[key]
-        compares = arrived.sent is not None
-        objects = known.KnownObjects(arrived.table, arrived.namespaces, arrived.sent, compares)
+        objects = known.KnownObjects(arrived.table, arrived.namespaces, arrived.sent)
         objects.ranks_own = ranks_own
-        return Copies(objects, self._known)
+        copies = Copies(objects, self._known)
+        if arrived.roots:
+            watched = map(self._replicas.objects.get, arrived.values.watched)
+            copies.follow_small_objects([*arrived.roots, *watched])
+        return copies
 
     def _unpack_values(self, sent: Parcel, device: torch.device) -> parcel.Unpacked:
         unpacked = parcel.unpack(sent, device, refill=True, find=self._replicas.find)
@@ -319,6 +321,10 @@ class CallOpener:
 
     def _note_classes(self, sent: list[Any]) -> None:
         self._known.update(filter(inspect.isclass, sent))
+
+    def take_changed_settings(self) -> bytes | None:
+        """Return torch's settings that the function has changed, pickled."""
+        return self._settings.take_changed()
 
     def pack(self, value: Any, cuts_views: bool = False) -> Parcel:
         return parcel.pack_result(value, self._known, cuts_views)

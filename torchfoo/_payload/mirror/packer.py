@@ -1,5 +1,6 @@
 """The caller packs the calls of one set of ranks here, and opens their answers."""
 
+import functools
 import inspect
 import multiprocessing
 import pickle
@@ -30,7 +31,7 @@ from torchfoo._payload.mirror.survey import Node
 from torchfoo._payload.pickling import checks, definitions, parcel, scripts, views
 from torchfoo._payload.pickling.pickler import KeyedPickler, Keys, Pickler
 from torchfoo._payload.pickling.reducers import Deferred, Purpose, is_atom
-from torchfoo._payload.state import stale
+from torchfoo._payload.state import parts, stale
 from torchfoo._payload.state.originals import Originals
 from torchfoo._protocol.messages import PackedCall, Parcel
 
@@ -263,7 +264,8 @@ class CallPacker:
         if not (in_place and (has_arguments or by_key or _may_change_something(call, pickler))):
             return Packed(packed)
         has_state = has_arguments or bool(pickler.packing.in_models)
-        return Packed(packed, Originals(pickler, packed.parcel, by_key, has_state))
+        roots = functools.partial(_roots_of, call, pickler, by_key)
+        return Packed(packed, Originals(pickler, packed.parcel, by_key, has_state, roots))
 
     def _watched(self, in_the_call: list[Node], reach: Reach) -> list[Node]:
         """Return the modules' objects whose changes come back. Live ranks keep their globals."""
@@ -411,6 +413,18 @@ def _without_unchanged(packed: PackedCall, last: PackedCall | None) -> PackedCal
         random=dict.fromkeys(packed.random) if is_same_seed else packed.random,
         authkey=None if packed.authkey == last.authkey else packed.authkey,
     )
+
+
+def _roots_of(call: Call, pickler: Pickler, by_key: list[Any]) -> list[tuple[str, Any]]:
+    """Return the objects from which the call reaches all others, each with its name."""
+    *arguments, (_, func) = checks.labelled(call)
+    roots = [(label.split("'")[1] if "'" in label else label, obj) for label, obj in arguments]
+    roots += [("self", getattr(func, "__self__", None)), ("the function", func)]
+    roots += [(name, pickler.namespace(script).get(name)) for script, name in pickler.globals]
+    for module in (each for each in by_key if type(each) is ModuleType):
+        roots.append((module.__name__, module))
+        roots += [(f"{module.__name__}.{name}", obj) for name, obj in parts.read(module).items()]
+    return roots
 
 
 def _may_change_something(call: Call, pickler: Pickler) -> bool:

@@ -5,12 +5,11 @@ A part's *mark* stands for its value in a comparison. It is the `repr` of a numb
 string, the number of a surveyed object, a tuple of the marks of several values, or a digest.
 """
 
-import functools
 import itertools
 import sys
 from collections import deque
 from enum import Enum, auto
-from types import FunctionType, MethodType
+from types import FunctionType
 from typing import Any, NamedTuple
 
 import numpy
@@ -26,16 +25,8 @@ from torchfoo._system.private import cpython
 Global = tuple[str, str]  # a module's name, and a name in it
 Path = tuple[Any, ...]  # a module's name, and then steps, or positions among members
 
-MOST_MEMBERS = 1000  # of a container whose members are surveyed one by one
+_MOST_RESULTS = 100  # in a cache whose results are compared
 DEVICE = "the type of its device"  # a step of a tensor
-_FIELDS: dict[type, tuple[str, ...]] = {
-    property: ("fget", "fset", "fdel"),
-    staticmethod: ("__func__",),
-    classmethod: ("__func__",),
-    MethodType: ("__func__", "__self__"),
-    functools.cached_property: ("func",),
-    functools.partial: ("func", "args", "keywords"),
-}
 
 
 class Role(Enum):
@@ -95,16 +86,6 @@ def _members_of(container: Any) -> Any:
     return list(base.__iter__(container))
 
 
-def items_of(value: Any) -> Any:
-    """Return the values in a tuple, a bound method or the like, and `None` for anything else."""
-    kind = type(value)
-    if kind is Members or (issubclass(kind, tuple) and not parts.attributes_of(value)):
-        return value if len(value) <= MOST_MEMBERS else None
-    if type(kind) is type and kind in _FIELDS:
-        return [getattr(value, name) for name in _FIELDS[kind]]
-    return None
-
-
 def mark_of_atom(value: Any) -> str | None:
     """Return the mark of a number or a short string, and `None` for anything else."""
     return repr(value) if is_atom(value) and sys.getsizeof(value) < 300 else None
@@ -142,7 +123,7 @@ def memory_of(obj: Any) -> int:
 
 def cached_calls(func: Any) -> list[CachedCall]:
     """List the calls with plain arguments whose results an `lru_cache` holds."""
-    if func.cache_info().currsize > MOST_MEMBERS // 10:  # then it is a table, and no getter
+    if func.cache_info().currsize > _MOST_RESULTS:  # then it is a table, and no getter
         return []
     calls = [CachedCall(*each) for each in cpython.cached_arguments(func)]
     return [c for c in calls if all(map(is_atom, (*c.args, *dict(c.kwargs).values())))]
@@ -155,7 +136,7 @@ def follow(path: Path) -> Any:
         if type(hop) is CachedCall:
             obj = hop.result(obj)
         elif type(hop) is int:
-            obj = items_of(obj)[hop]
+            obj = parts.items_of(obj)[hop]
         elif type(hop) is str and hop in parts.attributes_of(obj):
             obj = parts.attributes_of(obj)[hop]
         else:

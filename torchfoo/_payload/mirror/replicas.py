@@ -150,7 +150,7 @@ class _Matcher:
             return (
                 self._objects[mark] is value if mark in self._objects else self._pair(mark, value)
             )
-        items = reading.items_of(value)
+        items = parts.items_of(value)
         if items is None or (type(value).__name__, len(items)) != (mark[0], len(mark) - 1):
             return False
         return all(list(map(self._matches, mark[1:], items)))  # each may make a pair

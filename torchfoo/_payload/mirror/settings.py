@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import torch
 
 from torchfoo._payload.mirror import log_records
+from torchfoo._system import devices
 from torchfoo._system.private import libraries, pytorch
 
 
@@ -145,6 +146,20 @@ AFTER_IMPORTS = {
 
 
 _ALL = BEFORE_IMPORTS | AFTER_IMPORTS
+_OF_TORCH = {
+    name: setting
+    for name, setting in AFTER_IMPORTS.items()
+    if name not in ("logger levels", "logging.disable", "loguru")
+}
+
+
+def take_from_rank(packed: bytes) -> None:
+    """Apply the settings that the function has changed in rank 0, in the caller."""
+    for name, value in pickle.loads(packed).items():
+        is_missing_device = name == "default device" and value == "cuda" and not devices.count()
+        setter = _OF_TORCH[name].set
+        if setter and not is_missing_device and _read({name: _OF_TORCH[name]}) != {name: value}:
+            setter(value)
 
 
 def _read(table: dict[str, Setting]) -> dict[str, Any]:
@@ -179,6 +194,7 @@ class Follower:
         self._values: dict[str, Any] = {}
         self._packed = b""
         self._due: set[str] = set()
+        self._applied: dict[str, Any] = {}  # torch's settings, as the caller knows them
         self._inference = ExitStack()
         self._log_setters: dict[str, Callable[[Any], None]] = {
             "logger levels": logs.set_levels,
@@ -207,8 +223,16 @@ class Follower:
         if self._due:
             self._apply(AFTER_IMPORTS, self._due)
             self._due.clear()
+            self._applied = _read(_OF_TORCH)
         torch.clear_autocast_cache()  # it may hold casts of weights that have changed
         self.set_modes(self._values["modes"])
+
+    def take_changed(self) -> bytes | None:
+        """Return torch's settings that have changed in this rank since, pickled."""
+        before, self._applied = self._applied, _read(_OF_TORCH)
+        if not before or before == self._applied:
+            return None
+        return pickle.dumps({k: v for k, v in self._applied.items() if before.get(k) != v})
 
     def set_modes(self, modes: Modes) -> None:
         if modes == get_modes():

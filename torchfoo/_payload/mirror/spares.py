@@ -11,12 +11,13 @@ from contextlib import suppress
 from types import FunctionType
 from typing import Any
 
-from torchfoo._payload.mirror.survey import Survey, Watch
+from torchfoo._payload.mirror.survey import Survey
 from torchfoo._payload.pickling import definitions, parcel, scripts
 from torchfoo._payload.pickling.pickler import KeyedPickler, Keys, Pickler, SmallPickler, can_pickle
 from torchfoo._payload.pickling.reducers import LRU_CACHE, Deferred, Purpose
 from torchfoo._payload.state import fingerprints, ledger, parts
 from torchfoo._payload.state.parts import Kind
+from torchfoo._payload.state.watch import Watch
 from torchfoo._protocol.messages import Parcel
 from torchfoo._system.private import cpython
 

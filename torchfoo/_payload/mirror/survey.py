@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import gc
 import itertools
 import logging
 import sys
@@ -16,15 +15,16 @@ from typing import Any
 import torch
 
 from torchfoo._payload.mirror import reading
-from torchfoo._payload.mirror.reading import MOST_MEMBERS, Global, Path, Role
+from torchfoo._payload.mirror.reading import Global, Path, Role
 from torchfoo._payload.pickling import reducers, scripts
 from torchfoo._payload.pickling.pickler import can_pickle
 from torchfoo._payload.pickling.reducers import is_atom
 from torchfoo._payload.state import parts
 from torchfoo._payload.state.digests import Digest
 from torchfoo._payload.state.memory import MappedFiles
-from torchfoo._payload.state.parts import Kind
+from torchfoo._payload.state.parts import MOST_MEMBERS, Kind
 from torchfoo._payload.state.snapshot import storage_of
+from torchfoo._payload.state.watch import Watch
 from torchfoo._system.private import cpython
 
 _SMALL = 1 << 16  # bytes
@@ -72,36 +72,7 @@ class Group:
     is_large: bool = False
     has_digests: bool = False  # of values that can change unseen by a `Watch`
     version: int = -1  # the survey's, when its marks were made
-    watch: "Watch | None" = None
-
-
-class Watch:
-    """A watch tells whether some objects still hold the same objects. Its loops run in C."""
-
-    def __init__(self, objects: Iterable[Any]) -> None:
-        self._holders: list[Any] = []
-        for obj in objects:
-            if parts.kind_of(obj) is Kind.CLASS:  # skip what Python caches on the class itself
-                self._holders += gc.get_referents(parts.class_dict(obj))
-                continue
-            self._holders += [obj, parts.attributes_of(obj)]
-            if type(obj) is FunctionType:
-                self._holders += [obj.__kwdefaults__, *(obj.__closure__ or ())]
-        self._holders = [each for each in self._holders if each is not None]
-        self._dicts = [each for each in self._holders if issubclass(type(each), dict)]
-        self._sized = [each for each in self._holders if type(each) in (dict, list, set)]
-        self._held, self._sizes = self._look()
-
-    def _look(self) -> tuple[tuple[Any, ...], list[int]]:
-        held = gc.get_referents(*self._holders)
-        # The collector doesn't list a dict's keys if they are strings.
-        held += itertools.chain.from_iterable(map(dict.keys, self._dicts))
-        return tuple(held), list(map(len, self._sized))
-
-    def is_unchanged(self) -> bool:
-        """Return whether each object holds just what it held."""
-        held, sizes = self._look()
-        return sizes == self._sizes and cpython.have_same_members(held, self._held)
+    watch: Watch | None = None
 
 
 class Survey:
@@ -252,7 +223,7 @@ class _Marker:
             return mark
         if id(value) in self._nodes:
             return self._nodes[id(value)].number
-        items = reading.items_of(value)
+        items = parts.items_of(value)
         if items is not None:
             return type(value).__name__, *(self._mark_of(each, digests) for each in items)
         digests.append(Digest(value, self._files))
@@ -280,7 +251,7 @@ class _Walker:
             path, obj, holder = pending.popleft()
             if is_atom(obj):
                 continue
-            items = reading.items_of(obj)
+            items = parts.items_of(obj)
             if items is not None:
                 pending += [((*path, at), each, holder) for at, each in enumerate(items)]
                 continue
@@ -346,6 +317,8 @@ def _role_of_data(obj: Any) -> Role:
         return Role.DATA if is_plain else Role.WHOLE
     if parts.holds_objects(obj):
         return Role.LARGE
+    if issubclass(type(obj), bytearray):  # it can't grow while a view of it is held
+        return Role.WHOLE
     view = parts.plain_view(obj)
     return Role.DATA if view.flags.writeable and not view.dtype.hasobject else Role.WHOLE
 

@@ -13,6 +13,7 @@ import pkgutil
 import sys
 import weakref
 from collections.abc import Callable
+from contextlib import suppress
 from enum import Enum
 from types import BuiltinFunctionType, CodeType, ModuleType
 from typing import Any, NoReturn, cast
@@ -235,66 +236,51 @@ def _reduce_file(file: Any, packing: Packing) -> Any:
     if file.writable():
         refuse("it is open for writing, and what is written to a copy would be lost")
     name = getattr(file, "name", "")
-    is_here = packing.share and isinstance(name, str) and os.path.exists(name)
-    if is_here and not isinstance(file, io.TextIOWrapper) and _is_same_file(file, name):
-        return _reopen, (os.path.abspath(name), file.tell())
-    unread = count_unread(file)
-    file.seek(0)
-    content = file.read()
-    leave_unread(file, unread)
-    place = len(content) - unread
-    return _file_copy, (content, place), {"name": name}, None, None, set_attributes
+    return _open_again, _contents_of_file(file, name, packing.share)
 
 
-def count_unread(file: Any) -> int:
-    """In bytes or characters. A text file's `tell` counts bytes, and fails after `next`."""
-    if isinstance(file, io.TextIOWrapper):
-        unread = len(file.read())
-        leave_unread(file, unread)
-        return unread
-    place = file.tell()
-    end = file.seek(0, os.SEEK_END)
-    file.seek(place)
-    return end - place
+def _contents_of_file(file: Any, name: object, is_same_host: bool) -> tuple[Any, ...]:
+    """Return the arguments for `_open_again`."""
+    place = position_in(file)
+    is_text = isinstance(file, io.TextIOWrapper)
+    raw = file.buffer if is_text else file  # it may also be one that decompresses
+    path = os.path.abspath(name) if is_same_host and isinstance(name, str) else ""
+    is_here = os.path.exists(path) and isinstance(raw, _REAL_FILES) and _is_same_file(raw, path)
+    try:
+        file.seek(0)
+        decoding = (file.encoding, file.errors, cpython.newline_of(file)) if is_text else None
+        return path if is_here else raw.read(), name, decoding, place
+    finally:
+        file.seek(place)
 
 
-def leave_unread(file: Any, unread: int) -> None:
-    if not isinstance(file, io.TextIOWrapper):
-        file.seek(file.seek(0, os.SEEK_END) - unread)
-        return
+def position_in(file: Any) -> int:
+    """Return `file.tell()`, which a text file refuses after `next` unless it is read again."""
+    with suppress(OSError):
+        return file.tell()
+    unread = len(file.read())
     file.seek(0)
     length = len(file.read())
     file.seek(0)
     file.read(length - unread)
+    return file.tell()
 
 
 def _is_same_file(file: Any, path: str) -> bool:
     return os.path.samestat(os.stat(path), os.fstat(file.fileno()))
 
 
-def _reopen(path: str, place: int) -> Any:
-    file = open(path, "rb")  # noqa: SIM115
-    file.seek(place)
-    return file
+class FileCopy(io.BytesIO):
+    """This stands for a file that is open for reading, where the file itself can't be opened."""
 
 
-class FileCopy:
-    """What a file that is open for reading becomes, where the file itself can't be opened."""
-
-
-class _TextCopy(io.StringIO, FileCopy):
-    pass
-
-
-class _BytesCopy(io.BytesIO, FileCopy):
-    pass
-
-
-def _file_copy(content: str | bytes, place: int) -> Any:
-    if isinstance(content, str):
-        file: Any = _TextCopy(content, newline="")
-    else:
-        file = _BytesCopy(content)
+def _open_again(source: str | bytes, name: object, decoding: Any, place: int) -> Any:
+    """Open a path or a copy of a file's content, so that the caller's offsets hold in it."""
+    file: Any = open(source, "rb") if isinstance(source, str) else FileCopy(source)  # noqa: SIM115
+    if isinstance(source, bytes):
+        file.name = name
+    if decoding:
+        file = io.TextIOWrapper(file, *decoding)
     file.seek(place)
     return file
 
@@ -355,6 +341,8 @@ def _is_small_view(tensor: torch.Tensor) -> bool:
 
 def _reduce_tensor(tensor: torch.Tensor, packing: Packing) -> Any:
     kind = type(tensor)
+    if torch.nn.parameter.is_lazy(tensor):  # torch's own pickling drops its dtype and device
+        return _new_lazy, (kind, tensor.data, tensor.requires_grad)
     if packing.cuts_views and _is_small_view(tensor) and not vars(tensor):
         stays_shared = packing.share and tensor.is_cpu and tensor.is_shared()
         if not stays_shared:
@@ -371,6 +359,16 @@ def _reduce_tensor(tensor: torch.Tensor, packing: Packing) -> Any:
         return NotImplemented
     args = kind, tensor.data, tensor.requires_grad
     return pytorch.new_leaf, args, {**vars(tensor), **extras}, None, None, set_attributes
+
+
+def _new_lazy(kind: Any, data: torch.Tensor, requires_grad: bool) -> torch.Tensor:
+    return kind(requires_grad, data.device, data.dtype)
+
+
+def _reduce_frame(frame: Any, packing: Packing) -> Any:
+    if packing.purpose is Purpose.CALL:
+        libraries.unshare_frame(frame)
+    return NotImplemented
 
 
 def _reduce_model(model: torch.nn.Module, packing: Packing) -> Any:
@@ -471,6 +469,7 @@ RULES: dict[type | str, Rule] = {
     torch.nn.Module: _reduce_model,
     torch.optim.Optimizer: _reduce_optimizer,
     libraries.TRAINING_ARGUMENTS: _reduce_training_arguments,
+    libraries.PANDAS_FRAME: _reduce_frame,
 }
 
 
@@ -496,7 +495,7 @@ def is_per_process(kind: type) -> bool:
     copying = (
         *(_reduce_tensor, _reduce_model, _reduce_optimizer, _reduce_device),
         *(_reduce_exception, _reduce_array, _reduce_memmap, _reduce_training_arguments),
-        _reduce_dict_subclass,
+        *(_reduce_dict_subclass, _reduce_frame),
     )
     if kind is io.StringIO or kind is io.BytesIO:
         return False

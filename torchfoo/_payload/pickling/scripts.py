@@ -49,7 +49,27 @@ def enter_rank() -> None:
 def is_installed(path: str) -> bool:
     """Whether a file or folder is part of the Python installation, rather than the user's."""
     path = os.path.join(path, "")
-    return path.startswith(_INSTALLED) or f"{os.sep}site-packages{os.sep}" in path
+    if path.startswith(_INSTALLED) or f"{os.sep}site-packages{os.sep}" in path:
+        return True
+    # `pip install --target` puts a library in any folder, with a record of its files beside it.
+    return any(
+        each.name in _installed_in(each.parent) for each in (Path(path), *Path(path).parents)
+    )
+
+
+def _installed_in(folder: Path) -> frozenset[str]:
+    """Return the names of the files and folders that an installer has put in this folder."""
+    try:
+        return _read_records(folder, folder.stat().st_mtime_ns)
+    except OSError:
+        return frozenset()
+
+
+@functools.lru_cache(maxsize=1024)
+def _read_records(folder: Path, _modified: int) -> frozenset[str]:
+    records = (record.read_text("utf-8") for record in folder.glob("*.dist-info/RECORD"))
+    names = (re.split("[/,]", line)[0] for record in records for line in record.splitlines())
+    return frozenset(names) - {"", "..", "__pycache__"}
 
 
 def origin(name: str) -> Literal["user", "installed"] | None:

@@ -1,10 +1,11 @@
 """In a rank: its copies of the caller's objects, from a call's start to its end.
 
-Rank 0 packs what it has changed in them. Every rank takes what the caller changes while a
-generator is paused, and helps to gather what is sharded.
+Rank 0 packs what it has changed in them. Every rank describes its changes, takes what the caller
+changes while a generator is paused, and helps to gather what is sharded.
 """
 
 import sys
+import time
 from collections.abc import Container, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -14,14 +15,24 @@ import torch
 from torchfoo._payload.pickling import parcel, views
 from torchfoo._payload.pickling.checks import naming_failure
 from torchfoo._payload.pickling.reducers import data_of, is_atom
-from torchfoo._payload.state import ledger, moves, outgoing, parts, placement, stale
+from torchfoo._payload.state import (
+    agreement,
+    ledger,
+    moves,
+    outgoing,
+    parts,
+    placement,
+    stale,
+    writing,
+)
 from torchfoo._payload.state.known import KnownObjects
 from torchfoo._payload.state.ledger import Finder, Numbering, Path
 from torchfoo._payload.state.memory import SentBytes
 from torchfoo._payload.state.outgoing import Numbers, Sorter, StatePickler
 from torchfoo._payload.state.parts import Kind, Mark
-from torchfoo._payload.state.snapshot import Edit, storage_of, value_to_send
-from torchfoo._protocol.messages import Changes, Parcel
+from torchfoo._payload.state.snapshot import Edit, as_sent, storage_of, value_to_send
+from torchfoo._payload.state.watch import SmallObjects
+from torchfoo._protocol.messages import Changes, EditDigests, Parcel
 from torchfoo._system.private import cpython, pytorch
 from torchfoo._train import per_rank
 from torchfoo._train.containers import is_dtensor
@@ -37,10 +48,17 @@ class Copies:
         self._tables = ledger.BY_KEY + 1  # how many have been numbered
         self._later: set[int] = set()  # the numbers that only this rank has
         self.arguments: set[int] = set()  # the ids of the call's
+        self.is_compared = False  # other ranks describe their edits too
+        self.digests: EditDigests = {}  # of the edits that were found last
+        self._fetched: EditDigests = {}  # the places that only rank 0 has reported, in a fetch
+        self._small = SmallObjects(self._snapshot, known.is_known)
+        self._in_all_ranks: set[int] = set()  # the ids of those that every rank describes
+        self._next_sweep = 0.0  # the time from which a `yield` looks for objects to forget
         self._paths: dict[int, Path] = {}  # by number, where the number alone won't do
         self._shares = per_rank.Shares()
         singly = self._snapshot.compared_singly()
         self._optimizers = [obj for obj in singly if isinstance(obj, torch.optim.Optimizer)]
+        self._training_state = agreement.training_state_in(singly)
         self._came_with_meta = any(_is_meta_parameter(obj) for obj in singly)
 
     @contextmanager
@@ -64,6 +82,48 @@ class Copies:
             yield
         finally:
             torch.utils.swap_tensors = original
+
+    def follow_small_objects(self, roots: list[Any]) -> None:
+        """Compare the plain objects that these lead to at each `yield`."""
+        self._small.add(roots)
+        self._in_all_ranks = set(self._small.objects)
+
+    def describe(self, yielded: bool) -> None:
+        """Set `digests`, in a rank whose changes don't come back."""
+        only = None
+        if yielded:
+            only = [obj for obj in self._small.take_changed() if id(obj) in self._in_all_ranks]
+        with pytorch.without_fsdp([] if yielded else pytorch.fsdp_modules()):
+            edits = self._compared(self._known.edits(only))
+            if moves.follow(self._snapshot, edits, follows_shards=False):
+                edits = self._compared(self._known.edits(only))
+        data = self._snapshot.with_bytes() if only is None else only
+        edits += self._snapshot.memory_edits(e for e in data if id(e) not in self._training_state)
+        self._describe(edits)
+        if yielded:
+            self._snapshot.accept(edits, None)
+
+    def _compared(self, edits: list[Edit]) -> list[Edit]:
+        """Leave out the edits of parameters, buffers, gradients and optimizer state."""
+        if any(parts.kind_of(edit.target) is Kind.TENSOR for edit in edits):  # they may have moved
+            self._training_state |= agreement.training_state_in(self._snapshot.compared_singly())
+        edits = [edit for edit in edits if edit.step != pytorch.FSDP_MARK]
+        return [edit for edit in edits if id(edit.target) not in self._training_state]
+
+    def _note_fetched(self, edits: list[Edit]) -> None:
+        """Note that only rank 0 has sent these edits, so other ranks will report them later."""
+        for edit in edits:
+            number = self._known.number_of(edit.target)
+            if number is not None and max(number, ~number) < ledger.FIRST_LATER:
+                self._fetched.setdefault(number, {})[agreement.key_of(edit.step)] = None
+
+    def _describe(self, edits: list[Edit]) -> None:
+        own = [
+            e for e in edits if not (outgoing.is_ranks_own(e) or self._known.is_a_ranks_share(e))
+        ]
+        self.digests = agreement.describe(own, self._known, self._shares)
+        for number, steps in self._fetched.items():
+            self.digests[number] = self.digests.get(number, {}) | steps
 
     def may_hold_shards(self) -> bool:
         """If so, rank 0 may need this rank's help after the call has ended."""
@@ -103,6 +163,10 @@ class Copies:
             in_use = {id(obj) for _, obj in self._all_later_objects()}
             edits = [e for e in edits if id(e.target) in in_use or not self._is_new(e.target)]
         edits += self._snapshot.memory_edits()
+        if self.is_compared and is_last and not gathered:
+            self._describe(self._compared(edits))
+        elif not is_last:
+            self._note_fetched(edits)
         plain = None if edits else parcel.pack_if_plain(value)
         if plain:
             return Changes(plain)
@@ -110,19 +174,36 @@ class Copies:
         return self._finish_parcel(pickler, value, edits, is_last, is_whole=True)
 
     def pack_yield(self, value: Any) -> Changes:
-        """A value, with only the changes that the caller needs at once.
+        """Pack a value, with only the changes that the caller needs at once.
 
-        Those are in the optimizers' groups, and in the objects that the value leads to.
+        Those are in small plain objects, in the optimizers' groups, and in what the value holds.
         """
-        edits = self._edits_of_groups()
-        plain = None if edits else parcel.pack_if_plain(value)
+        small = self._small.take_changed()
+        edits = self._known.edits(small)
+        if moves.follow(self._snapshot, edits, follows_shards=False):
+            edits = self._known.edits(small)
+        edits += self._snapshot.memory_edits(small)
+        if self.is_compared:
+            self._describe([edit for edit in edits if id(edit.target) in self._in_all_ranks])
+        others = self._edits_of_groups()
+        plain = None if edits or others else parcel.pack_if_plain(value)
         if plain:
             return Changes(plain)
         pickler = self._start_parcel(value, {}, ())
         if pickler.keys.met:
             needed = self._with_contents(list(pickler.keys.met.values()))
-            edits += self._known.edits(needed) + self._snapshot.memory_edits(needed)
-        return self._finish_parcel(pickler, value, edits, is_last=False, is_whole=False)
+            others += self._known.edits(needed) + self._snapshot.memory_edits(needed)
+        edits = list({(id(each.target), each.step): each for each in edits + others}.values())
+        self._note_fetched([edit for edit in edits if id(edit.target) not in self._in_all_ranks])
+        # What has been replaced must be freed. Looking for it takes at most a tenth of the time.
+        began = time.monotonic()
+        sweeps = bool(self._later) and began > self._next_sweep
+        changes = self._finish_parcel(
+            pickler, value, edits, is_last=False, is_whole=sweeps, is_yield=True
+        )
+        if sweeps:
+            self._next_sweep = began + 10 * (time.monotonic() - began)
+        return changes
 
     def _edits_of_groups(self) -> list[Edit]:
         edits = []
@@ -159,10 +240,16 @@ class Copies:
         return pickler
 
     def _finish_parcel(
-        self, pickler: StatePickler, value: Any, edits: list[Edit], is_last: bool, is_whole: bool
+        self,
+        pickler: StatePickler,
+        value: Any,
+        edits: list[Edit],
+        is_last: bool,
+        is_whole: bool,
+        is_yield: bool = False,
     ) -> Changes:
         edits, left_out = self._replace_rebuilt(edits)
-        edits = [edit for edit in edits if not outgoing.is_ranks_own(edit, self._shares)]
+        edits = [edit for edit in edits if not outgoing.is_ranks_own(edit)]
         edits = [edit for edit in edits if not self._known.is_a_ranks_share(edit)]
         edits = [edit for edit in edits if edit.step != pytorch.FSDP_MARK]
         has_shards = False
@@ -185,7 +272,7 @@ class Copies:
         if is_last and not has_shards:
             return Changes(parcel.pack(pickler, may_map=False), left_out=tuple(left_out))
         numbering, new = self._number_new_objects(
-            pickler, edits, is_whole, forgets=is_whole and not has_shards
+            pickler, edits, is_whole, forgets=is_whole and not has_shards, is_yield=is_yield
         )
         pickler.dump(tuple(numbering))
         packed = parcel.pack(pickler, may_map=False)
@@ -211,7 +298,7 @@ class Copies:
         pickler.ties_views = False  # these are views of the very arrays that they are for
         pickler.dump([edit[:3] for edit in edits if edit.step is Mark.MEMORY])
         pickler.ties_views = True
-        others = [edit[:3] for edit in edits if edit.step is not Mark.MEMORY]
+        others = [tuple(as_sent(edit)) for edit in edits if edit.step is not Mark.MEMORY]
         pickler.dump(outgoing.with_averaged_modules(others, pickler))
 
     def _replace_rebuilt(self, edits: list[Edit]) -> tuple[list[Edit], list[str]]:
@@ -225,7 +312,7 @@ class Copies:
         left_out = []
         for edit in pending:  # it grows meanwhile, as a holder may have to be replaced too
             target = edit.target
-            if edit.step is not Mark.REBUILT or parts.can_be_rebuilt_in_place(target):
+            if edit.step is not Mark.REBUILT or writing.can_be_rebuilt_in_place(target):
                 kept[id(target), edit.step] = edit
                 continue
             if id(target) in replaced:
@@ -266,14 +353,19 @@ class Copies:
         return self._walk_later_objects([obj for obj in singly if not self._is_later(obj)])
 
     def _number_new_objects(
-        self, pickler: StatePickler, edits: list[Edit], is_whole: bool, forgets: bool
+        self,
+        pickler: StatePickler,
+        edits: list[Edit],
+        is_whole: bool,
+        forgets: bool,
+        is_yield: bool,
     ) -> tuple[Numbering, dict[int, Any]]:
         """Also returns the objects at the numbering's places."""
         edits = [edit for edit in edits if edit.step is not Mark.MEMORY]
         if is_whole:
             found = self._all_later_objects()
         else:
-            found = self._walk_later_objects([e.target for e in edits if not is_atom(e.value)])
+            found = self._new_members(edits)
         numbering = Numbering(self._tables, [], [], [], {})
         self._tables += 1
         pickled = cpython.pickled_objects(pickler)
@@ -291,8 +383,38 @@ class Copies:
             if edit.step is Mark.DATA and parts.kind_of(edit.value) is Kind.TENSOR:
                 numbering.storage_places.append(place_of[id(edit.value)])
         if forgets:
-            numbering.forgotten.extend(self._later - in_use - self._storages_in_use(found))
+            unused = self._later - in_use - self._storages_in_use(found)
+            numbering.forgotten.extend(self._not_in_caller(unused) if is_yield else unused)
         return numbering, pickled
+
+    def _new_members(self, edits: list[Edit]) -> list[tuple[Path, Any]]:
+        """Return the new objects that the edits lead to, but for a list's earlier members."""
+        changed = [edit for edit in edits if not is_atom(edit.value)]
+        appended = [edit for edit in changed if as_sent(edit).step is Mark.APPENDED]
+        found = self._walk_later_objects(
+            [edit.target for edit in changed if as_sent(edit).step is not Mark.APPENDED]
+        )
+        for target, _, members, before in appended:
+            number = self._known.number_of(target) or 0
+            path = self._paths.get(number, (number,))
+            new = enumerate(members[len(before) :], len(before))
+            starts = [
+                ((*path, at), each)
+                for at, each in new
+                if not is_atom(each) and self._is_later(each)
+            ]
+            found += [*starts, *ledger.walk(starts, self._is_later)]
+        return found
+
+    def _not_in_caller(self, unused: set[int]) -> set[int]:
+        """Leave out those that the caller still holds, by way of edits that it hasn't had yet."""
+        by_id = {id(self._known.find(number)): number for number in unused}
+        singly = self._snapshot.compared_singly() if unused else []
+        pending = [obj for obj in singly if id(obj) not in by_id]
+        for holder in pending:  # it grows meanwhile
+            held = by_id.keys() & self._snapshot.ids_held_before(holder)
+            pending += [self._known.find(by_id.pop(key)) for key in held]
+        return set(by_id.values())
 
     def _storages_in_use(self, later: list[tuple[Path, Any]]) -> set[int | None]:
         objects = [obj for _, obj in later]
@@ -322,6 +444,9 @@ class Copies:
         for number in numbering.forgotten:
             self._paths.pop(number, None)
         self._optimizers = list(filter(self._known.is_known, self._optimizers))
+        if numbering.forgotten:
+            self._small.drop_forgotten()
+        self._small.add(each.value for each in edits if each.step is not Mark.MEMBERS)
 
     def paths_to_shards(self) -> list[Path]:
         return [path for path, obj in self._all_later_objects() if is_dtensor(obj)]
@@ -332,7 +457,9 @@ class Copies:
     def take(self, sent: Parcel, device: torch.device) -> None:
         """Make the changes that the caller has made while the generator was paused."""
         finder = self.finder()
-        edits = [Edit(*each) for each in parcel.unpack(sent, device, find=finder.find).parts[0]]
+        of_models, of_plain, new = parcel.unpack(sent, device, find=finder.find).parts
+        self._take_plain([Edit(*each) for each in of_plain], new)
+        edits = [Edit(*each) for each in of_models]
         edits = [edit for edit in edits if edit.target is not Mark.ABSENT]
         placement.follow_devices([edit for edit in edits if edit.step is not Mark.DATA])
         for target, step, value, _ in edits:
@@ -348,6 +475,15 @@ class Copies:
         for target, step, _, _ in edits:
             if step == "state" and isinstance(target, torch.optim.Optimizer):
                 _place_state(target)
+
+    def _take_plain(self, edits: list[Edit], new: dict[int, Any]) -> None:
+        """Make the edits of plain objects. `new` has the objects that come with them, by number."""
+        edits = [edit for edit in edits if edit.target is not Mark.ABSENT]
+        writing.write_all(edits)
+        self._later.update(new)
+        self._known.add(new, None)
+        self._snapshot.accept(edits, None)
+        self._small.add(edit.value for edit in edits)
 
 
 def _place_state(optimizer: torch.optim.Optimizer) -> None:

@@ -30,7 +30,11 @@ class Digest:
         mutables: The number of objects in it that can change.
     """
 
-    def __init__(self, value: Any, files: memory.MappedFiles) -> None:
+    def __init__(
+        self, value: Any, files: memory.MappedFiles, stand_in: Callable[[Any], Any] | None = None
+    ) -> None:
+        """Hash the value. `stand_in` may give something else to hash in place of an object."""
+        self._stand_in = stand_in
         self.size = 0
         self.definitions: list[Any] = []
         self.mutables = 0
@@ -61,6 +65,8 @@ class Digest:
         kind = type(obj)
         if id(kind) in _PICKLED_AS_THEY_ARE:
             return None
+        if self._stand_in and (other := self._stand_in(obj)) is not None:
+            return other
         if id(kind) in _CONTAINERS:
             self.mutables += 1
             return None

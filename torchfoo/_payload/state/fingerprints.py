@@ -5,7 +5,7 @@ import io
 from collections.abc import Callable
 from contextlib import suppress
 from types import FunctionType, ModuleType
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -16,7 +16,9 @@ from torchfoo._system.private import pytorch
 
 
 class Digest(bytes):
-    """Stands for a part, and is compared by value."""
+    """This stands for a part, and is compared by value."""
+
+    known_ids: list[int]  # of the known objects in the part
 
 
 class _HashingFile(io.BytesIO):
@@ -32,46 +34,40 @@ class _Fingerprinter(Pickler):
     file: _HashingFile
     new_file = _HashingFile
     is_known: Callable[[Any], bool]
-    definitions_met: list[Any]
+    known_ids: list[int]
 
     def persistent_id(self, obj: Any) -> object:
         if issubclass(type(obj), type | FunctionType | ModuleType):
-            self.definitions_met.append(obj)
             if type(obj) is not FunctionType:
                 return id(obj)
             return id(obj.__code__)
         if self.is_known(obj):
+            self.known_ids.append(id(obj))
             return id(obj)
         if type(obj) in (torch.TypedStorage, torch.UntypedStorage):
             storage, _ = pytorch.untyped(obj)
             if self.is_known(storage):
+                self.known_ids.append(id(storage))
                 return id(storage)
             return memory.digest(storage)
         return None
 
 
-class Fingerprint(NamedTuple):
-    digest: Digest
-    definitions: list[Any]  # that it has met
-
-
-def take(value: Any, is_known: Callable[[Any], bool]) -> Fingerprint:
-    """It stops at known objects, and at definitions.
+def of(value: Any, is_known: Callable[[Any], bool]) -> Digest:
+    """Hash the value's pickle, but stop at known objects and at definitions.
 
     If the value can't be pickled, this is a digest of what came before the failure.
     """
     pickler = _Fingerprinter(Purpose.VALUE, share=True)
     pickler.is_known = is_known
-    pickler.definitions_met = []
+    pickler.known_ids = []
     with suppress(Exception):
         pickler.dump(value)
     for buffer in pickler.buffers:
         pickler.file.write(buffer)
-    return Fingerprint(Digest(pickler.file.hash.digest()), pickler.definitions_met)
-
-
-def of(value: Any, is_known: Callable[[Any], bool]) -> Digest:
-    return take(value, is_known).digest
+    digest = Digest(pickler.file.hash.digest())
+    digest.known_ids = pickler.known_ids
+    return digest
 
 
 def leads_to(target: object, value: Any, is_known: Callable[[Any], bool]) -> bool:
@@ -83,5 +79,5 @@ def leads_to(target: object, value: Any, is_known: Callable[[Any], bool]) -> boo
             met.append(obj)
         return is_known(obj)
 
-    take(value, note)
+    of(value, note)
     return bool(met)

@@ -83,15 +83,12 @@ class _Numbers:
 
 
 class KnownObjects:
-    """Rank 0 `compares` them with a snapshot. The others only look them up.
+    """This looks the objects up, and compares them with a snapshot.
 
     `table` has them by number, but for the `unknown` ones. `sent` has their bytes.
     """
 
-    def __init__(
-        self, table: dict[int, Any], unknown: list[Any], sent: SentBytes | None, compares: bool
-    ) -> None:
-        self._compares = compares
+    def __init__(self, table: dict[int, Any], unknown: list[Any], sent: SentBytes | None) -> None:
         self._entries = table  # an object, or a tensor's or storage's handle
         self._numbers = _Numbers(table, unknown)
         self.snapshot = Snapshot(self._numbers, weak=True)
@@ -120,15 +117,12 @@ class KnownObjects:
     def is_a_global(self, obj: object) -> bool:
         return any(each is obj for namespace in self._namespaces for each in namespace.values())
 
-    def add(self, table: dict[int, Any], sent: SentBytes) -> None:
+    def add(self, table: dict[int, Any], sent: SentBytes | None) -> None:
         self._take_in(table, sent)
         self._entries.update(table)
 
     def _take_in(self, table: dict[int, Any], sent: SentBytes | None) -> None:
-        if self._compares:
-            objects = by_class(table.values())
-        else:
-            objects = {}
+        objects = by_class(table.values())
         for number in _places_of_tensors(table):
             self.add_storage_of(table[number], number, sent)
             table[number] = self.snapshot.new_handle(table[number])
@@ -152,7 +146,7 @@ class KnownObjects:
     def add_storage_of(self, tensor: torch.Tensor, number: int, sent: SentBytes | None) -> bool:
         """`number` is the tensor's. Returns whether the storage is new."""
         storage = storage_of(tensor)
-        if not self._compares or storage is None or self.snapshot.handle_of(storage):
+        if storage is None or self.snapshot.handle_of(storage):
             return False
         self.snapshot.add({torch.UntypedStorage: [storage]}, sent)
         handle = self.snapshot.handle_of(storage)

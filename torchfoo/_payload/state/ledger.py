@@ -24,6 +24,7 @@ _PLACES = 1 << 40  # in one memo
 # The call's pickle is table 0. Then come the objects that it names by key, and rank 0's pickles.
 BY_KEY = 1
 FIRST_LATER = (BY_KEY + 1) * _PLACES
+FIRST_OF_THE_CALLER = 1 << 80  # objects that the caller sends to a paused generator start here
 DEFINITIONS = (Kind.FUNCTION, Kind.CLASS, Kind.MODULE)
 _NOT_NUMBERED = ATOMS | set(map(id, (tuple, torch.UntypedStorage, torch.TypedStorage)))
 

@@ -1,18 +1,23 @@
 """In the caller: what its loop has changed in a paused generator's tensors, models and optimizers.
 
-Those changes reach the ranks as they go on. Any other stays the caller's own.
+Those changes reach the ranks as they go on, beside those of small plain objects.
 """
 
+from types import FunctionType
 from typing import Any
 
 import numpy
 import torch
 
+from torchfoo._payload.pickling.pickler import Pickler
 from torchfoo._payload.pickling.reducers import data_of
 from torchfoo._payload.state import memory, parts
 from torchfoo._payload.state.ledger import Path
 from torchfoo._payload.state.parts import Kind, Mark
-from torchfoo._payload.state.snapshot import Edit, Snapshot, by_class, storage_of
+from torchfoo._payload.state.snapshot import Edit, Snapshot, by_class, is_same, storage_of
+from torchfoo._system.private import pytorch
+
+_BY_PATH = Kind.TENSOR, Kind.PLAIN, Kind.OWN_WAY, Kind.ARRAY
 
 
 class Paths:
@@ -24,7 +29,7 @@ class Paths:
 
     def key_of(self, obj: Any) -> Path | None:
         number = self._numbers.get(id(obj))
-        if number is None or parts.kind_of(obj) not in (Kind.TENSOR, Kind.PLAIN):
+        if number is None or parts.kind_of(obj) not in _BY_PATH:
             return None
         return self._paths.get(number, (number,))
 
@@ -46,13 +51,8 @@ def of_models_and_optimizers(snapshot: Snapshot, objects: list[Any]) -> list[Edi
         elif isinstance(obj, torch.optim.Optimizer):
             wanted += [obj, obj.state, *obj.state.values(), *groups_of([obj])]
         elif isinstance(obj, torch.nn.Module):
-            # These are its tables of parameters, buffers, layers and hooks.
-            tables = (value for name, value in vars(obj).items() if name in _TABLES)
-            wanted += [obj, *tables]
+            wanted += [obj, *pytorch.module_tables(obj)]
     return snapshot.edits(wanted)
-
-
-_TABLES = {name for name, value in vars(torch.nn.Module()).items() if isinstance(value, dict | set)}
 
 
 def of_memory(snapshot: Snapshot, objects: list[Any], edits: list[Edit]) -> list[Edit]:
@@ -87,3 +87,25 @@ def as_tensors_values(snapshot: Snapshot, memory_edits: list[Edit]) -> list[Edit
         objects = []
     tensors = (obj for obj in objects if parts.kind_of(obj) is Kind.TENSOR)
     return [Edit(t, Mark.DATA, data_of(t)) for t in tensors if id(storage_of(t)) in rewritten]
+
+
+class ScriptGlobals:
+    """This notices when the caller rebinds a global of its script that the generator reads."""
+
+    def __init__(self, pickler: Pickler) -> None:
+        functions = [each for each in pickler.definitions if type(each) is FunctionType]
+        by_script = {each.__globals__.get("__name__"): each for each in functions}
+        self._values = {
+            (by_script[script], name): by_script[script].__globals__.get(name)
+            for script, name in pickler.globals - pickler.assigned
+            if script in by_script
+        }
+
+    def take_edits(self) -> list[Edit]:
+        """Return an edit for each global that has been rebound since this was last called."""
+        edits = []
+        for (func, name), before in self._values.items():
+            value = self._values[func, name] = func.__globals__.get(name, before)
+            if not is_same(before, value):
+                edits.append(Edit(func, parts.Variable(parts.Scope.GLOBAL, name), value))
+        return edits

@@ -1,24 +1,48 @@
 """In the caller: the objects that one call has reached, and making rank 0's changes in them."""
 
+import itertools
 import pickle
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 
-from torchfoo._errors import summarize
 from torchfoo._payload.pickling import parcel
 from torchfoo._payload.pickling.pickler import Keys, Pickler
-from torchfoo._payload.state import ledger, loop_edits, memory, parts, placement, stale
+from torchfoo._payload.state import (
+    agreement,
+    ledger,
+    loop_edits,
+    names,
+    parts,
+    placement,
+    stale,
+    writing,
+)
 from torchfoo._payload.state.ledger import Numbering, Path
 from torchfoo._payload.state.memory import SentBytes
-from torchfoo._payload.state.outgoing import name_of
 from torchfoo._payload.state.parts import Kind, Mark
-from torchfoo._payload.state.snapshot import Edit, Snapshot, by_class, is_same, storage_of
-from torchfoo._protocol.messages import Changes, Parcel
+from torchfoo._payload.state.snapshot import Edit, Snapshot, as_sent, by_class, is_same, storage_of
+from torchfoo._payload.state.watch import SmallObjects
+from torchfoo._protocol.messages import Changes, EditDigests, Parcel
 from torchfoo._system.private import cpython
 
 _MOST_NAMES = 8  # in one warning
+_LEFT_OUT = "what rank 0 has put in {} can't come back, so the caller keeps what it had there"
+_CONFLICT = "both rank 0 and the caller have changed {}; rank 0's change is kept"
+_DISPUTED = (
+    "the ranks have changed {} in different ways, and the caller gets only rank 0's value. Combine "
+    "the ranks' values with all_reduce or all_concat, or make the change on rank 0 alone"
+)
+_KEPT = (
+    "the ranks have changed {} in different ways, and rank 0's value is only a part of the old "
+    "one, so the caller keeps that. Combine the ranks' parts with all_concat, or keep a rank's "
+    "share in a local variable"
+)
+_MISSED = (
+    "the caller has changed {} while the generator was paused, but the ranks have missed that, "
+    "since it is too large to compare at each yield. Give such a value to the generator's send()"
+)
 
 
 class Received(NamedTuple):
@@ -47,9 +71,18 @@ class Originals:
     """It costs nothing until rank 0 names an object, or the caller's own code runs in mid-call.
 
     `pickler` has made the call's parcel, `sent`. `by_key` are the objects that ranks had before.
+    `roots` gives the call's arguments and the globals that it uses, each with its name.
     """
 
-    def __init__(self, pickler: Pickler, sent: Parcel, by_key: list[Any], has_state: bool) -> None:
+    def __init__(
+        self,
+        pickler: Pickler,
+        sent: Parcel,
+        by_key: list[Any],
+        has_state: bool,
+        roots: Callable[[], list[tuple[str, Any]]],
+    ) -> None:
+        self._roots = roots
         self.has_state = has_state  # there is something that a user would expect back
         # By number: those that differ from what the call has brought.
         self._written: set[int] = set()
@@ -64,6 +97,9 @@ class Originals:
         self._numbers: dict[int, int] = {}  # by id
         self._optimizers: list[Any] = []
         self._stale: stale.StaleObjects | None = None
+        self._small: SmallObjects | None = None
+        self._globals: loop_edits.ScriptGlobals | None = None
+        self._own_numbers = itertools.count(ledger.FIRST_OF_THE_CALLER)
 
     def _objects(self) -> dict[int, Any]:
         if self._table is None:
@@ -113,34 +149,79 @@ class Originals:
     def read(self, changes: Changes) -> Received:
         return Received(changes, parcel.unpack(changes.parcel, find=self._find))
 
-    def apply(self, received: Received) -> list[str]:
-        """Make rank 0's changes. Returns the warnings that the user hasn't had yet."""
+    def apply(
+        self, received: Received, digests: list[EditDigests | None], is_last: bool
+    ) -> list[str]:
+        """Make rank 0's changes, and return the warnings that the user hasn't had yet.
+
+        `digests` describe the ranks' edits, rank 0's first. One is `None` if a rank has failed.
+        """
         changes, unpacked = received
         left_out = list(changes.left_out)
         if unpacked.error:
             left_out.append(f"all but the values of tensors and arrays ({unpacked.error!r})")
         # A small array's bytes travel in a bytearray of their own, which only the rank has.
         edits = [edit for edit in received.edits if type(edit.target) is not pickle.PickleBuffer]
-        is_value_alone = len(unpacked.parts) == 1
-        if is_value_alone and not left_out:
-            return []
-        conflicts = self._conflicts(edits)
+        edits, notes = self._settle_disputes(edits, digests)
+        if is_last and self._stale and self._snapshot:
+            notes += self._warning(self._missed(), _MISSED)
+        if len(unpacked.parts) == 1 and not left_out:  # there is only the value
+            return notes
+        notes += self._warning(self._conflicts(edits), _CONFLICT)
         with torch.inference_mode(False), torch.no_grad():
             placement.follow_devices(edits)
-            left_out += _write(edits)
+            for edit, reason in writing.write_all(edits):
+                left_out.append(f"{self._names([edit])[0]} ({reason})")
             placement.place_optimizer_state(self._all_optimizers(unpacked) if edits else [])
         numbering = received.numbering
         if numbering is not None:
             self._accept(edits, numbering, received)
-        return [
-            *self._warning(
-                left_out,
-                "what rank 0 has put in {} can't come back, so the caller keeps what it had there",
-            ),
-            *self._warning(
-                conflicts, "both rank 0 and the caller have changed {}; rank 0's change is kept"
-            ),
-        ]
+        return self._warning(left_out, _LEFT_OUT) + notes
+
+    def _names(self, edits: list[Edit]) -> list[str]:
+        return names.names_of([edit[:2] for edit in edits], self._roots()) if edits else []
+
+    def _settle_disputes(
+        self, edits: list[Edit], digests: list[EditDigests | None]
+    ) -> tuple[list[Edit], list[str]]:
+        """Return the edits that are to be made, and the warnings about those that ranks dispute."""
+        first, *others = digests or [None]
+        if first is None or not others:
+            return edits, []
+        reported = [each for each in others if each is not None]
+        disputed = agreement.disputed(first, reported)
+        if len(reported) < len(others):  # a rank that has failed may have had another share
+            disputed = {number: set(steps) for number, steps in first.items()}
+        if not disputed:
+            return edits, []
+        steps_of = {id(self._find(number)): steps for number, steps in disputed.items()}
+        suspect = [e for e in edits if agreement.key_of(e.step) in steps_of.get(id(e.target), ())]
+        refused = list(filter(agreement.loses_data, suspect))
+        notes = self._warning(self._names(refused), _KEPT)
+        if len(reported) == len(others):
+            edited = {id(edit.target) for edit in suspect}
+            others_alone = (obj for obj in map(self._find, disputed) if id(obj) not in edited)
+            places = suspect + [Edit(obj, None, None) for obj in others_alone]
+            notes += self._warning(self._names(places), _DISPUTED)
+        left = set(map(id, refused))
+        return [edit for edit in edits if id(edit) not in left], notes
+
+    def _missed(self) -> list[str]:
+        """Name what the caller's loop has changed, and what no `yield` has sent to the ranks."""
+        assert self._snapshot and self._small
+        snapshot = self._snapshot
+        arrays = [obj for obj in snapshot.with_bytes() if snapshot.has_own_memory(obj)]
+        found = snapshot.edits() + snapshot.memory_edits(arrays)
+        singly = snapshot.compared_singly()
+        exempt = agreement.training_state_in(singly) | self._small.objects.keys()
+        # An instance's `__dict__` has a number too, as its pickled state.
+        exempt.update(
+            map(id, (*loop_edits.groups_of(self._optimizers), *map(parts.attributes_of, singly)))
+        )
+        plain = (e for e in found if parts.kind_of(e.target) in (Kind.PLAIN, Kind.ARRAY))
+        return self._names(
+            [e for e in plain if id(e.target) not in exempt and agreement.is_compared(e.target)]
+        )
 
     def _warning(self, names: list[str], text: str) -> list[str]:
         new = [name for name in dict.fromkeys(names) if name not in self._warned_of]
@@ -164,17 +245,25 @@ class Originals:
         return [each for each in found if not stale.is_stale(each)]
 
     def _conflicts(self, edits: list[Edit]) -> list[str]:
-        if not (self._snapshot and edits):
-            return []
+        """Name what the caller has changed too. Another thread may have, before any snapshot."""
+        if not self._snapshot:
+            replaced = (edit for edit in edits if type(edit.before) is int)
+            return self._names(
+                [e for e in replaced if len(parts.read(e.target)[Mark.MEMBERS]) != e.before]
+            )
         targets = list({id(edit.target): edit.target for edit in edits}.values())
         own_edits = self._snapshot.edits(targets) + self._snapshot.memory_edits(targets)
         ranks_values = {(id(edit.target), edit.step): edit.value for edit in edits}
-        return [
-            name_of(target, step, self._snapshot)
-            for target, step, value, _ in own_edits
-            if step is not Mark.ORDER
-            and not is_same(value, ranks_values.get((id(target), step), value))
-        ]
+        return self._names(
+            [
+                edit
+                for edit in own_edits
+                if edit.step is not Mark.ORDER
+                and not is_same(
+                    edit.value, ranks_values.get((id(edit.target), edit.step), edit.value)
+                )
+            ]
+        )
 
     def _accept(self, edits: list[Edit], numbering: Numbering, received: Received) -> None:
         """More changes may follow, which count from here."""
@@ -196,17 +285,21 @@ class Originals:
             self._watch(new, sent)
             self._snapshot.accept(edits, sent)
             self._note_written(edits)
+            if self._small:
+                self._small.add(edit.value for edit in edits if edit.step is not Mark.APPENDED)
             if self._stale and self._stale.is_marked:
                 self._stale.mark(list(filter(stale.can_be_stale, new.values())))
         self._forget(numbering.forgotten)
 
     def _note_written(self, edits: list[Edit]) -> None:
-        storages = {id(obj): n for n, obj in self._objects().items() if n < 0}
-        for edit in edits:
-            key = id(edit.target)
-            self._written.add(self._numbers[key] if key in self._numbers else storages[key])
+        ids = {id(edit.target) for edit in edits}
+        self._written.update(self._numbers[key] for key in ids if key in self._numbers)
+        if not ids <= self._numbers.keys():  # some are storages
+            self._written.update(
+                n for n, obj in self._objects().items() if n < 0 and id(obj) in ids
+            )
 
-    def _forget(self, numbers: Iterable[int]) -> None:
+    def _forget(self, numbers: list[int]) -> None:
         table = self._objects()
         for number in numbers:
             obj = table.pop(number, None)
@@ -214,6 +307,10 @@ class Originals:
             self._numbers.pop(id(obj), None)
             if self._snapshot and obj is not None:
                 self._snapshot.forget(obj)
+            if self._stale:
+                self._stale.release(obj)
+        if numbers and self._small:
+            self._small.drop_forgotten()
         self._optimizers = [each for each in self._optimizers if id(each) in self._numbers]
 
     def restart(self) -> tuple[int, ...]:
@@ -233,7 +330,13 @@ class Originals:
         """The caller's loop is about to run. Its first use of a tensor calls `fetch`."""
         self.take_snapshot()
         assert self._snapshot
-        self._stale = self._stale or stale.StaleObjects(fetch)
+        if self._stale is None:
+            self._stale = stale.StaleObjects(fetch)
+            self._globals = loop_edits.ScriptGlobals(self._pickler)
+            numbers = self._numbers
+            self._small = SmallObjects(self._snapshot, lambda obj: id(obj) in numbers)
+            roots = [obj for _, obj in self._roots()]
+            self._small.add([*roots, *self._pickler.definitions, *self._by_key.values()])
         if not self._stale.is_marked:
             self._stale.mark(list(filter(stale.can_be_stale, self._snapshot.compared_singly())))
 
@@ -243,49 +346,45 @@ class Originals:
             self._stale.unmark()
 
     def edits_for_ranks(self, new_pickler: Callable[[Keys], Pickler]) -> Parcel | None:
-        """What the caller's loop has changed in optimizers' groups, and in what it has fetched."""
-        if not (self._snapshot and self._stale):
+        """Pack what the caller's loop has changed in small objects, and in what it has fetched."""
+        if not (self._snapshot and self._stale and self._globals and self._small):
             return None
+        small = self._small.take_changed()
+        plain = self._snapshot.edits(small) + self._snapshot.memory_edits(small)
+        plain += self._globals.take_edits()
         edits = self._snapshot.edits(loop_edits.groups_of(self._optimizers))
         rewritten: list[Edit] = []
         if not self._stale.is_marked:
             singly = self._snapshot.compared_singly()
             edits = loop_edits.of_models_and_optimizers(self._snapshot, singly)
             rewritten = loop_edits.of_memory(self._snapshot, singly, edits)
-        if not (edits or rewritten):
+        if not (plain or edits or rewritten):
             return None
         pickler = new_pickler(loop_edits.Paths(self._numbers, self._paths))
-        # What can't travel, like a hook that writes to the caller's log, is the caller's own.
-        if not pickler.can_pickle([edit[:3] for edit in edits]):
-            edits = [edit for edit in edits if pickler.can_pickle(edit[:3])]
+        edits, plain = _sendable(edits, pickler), _sendable(plain, pickler)
         sent = edits + loop_edits.as_tensors_values(self._snapshot, rewritten)
         pickler.dump([edit[:3] for edit in sent])
+        pickler.dump([as_sent(edit)[:3] for edit in plain])
+        pickler.dump(self._number_new_objects(plain, pickler))
         tied = loop_edits.of_tied_arrays(self._snapshot, rewritten)
-        self._snapshot.accept(edits + rewritten + tied, None)
-        self._written.update(self._numbers[id(edit.target)] for edit in sent)
+        self._snapshot.accept(edits + plain + rewritten + tied, None)
+        self._small.add(edit.value for edit in plain)
+        self._note_written(sent + plain)
         return parcel.pack(pickler)
 
-
-def _write(edits: list[Edit]) -> list[str]:
-    """Returns those that have failed, by name."""
-    failed = []
-    for edit in sorted(edits, key=_order):
-        try:
-            if edit.step is Mark.MEMORY:
-                memory.write(edit.target, edit.value)
-            else:
-                parts.write(edit.target, edit.step, edit.value)
-        except Exception as error:
-            failed.append(f"{name_of(edit.target, edit.step, None)} ({summarize(error)})")
-    return failed
+    def _number_new_objects(self, edits: list[Edit], pickler: Pickler) -> dict[int, Any]:
+        """Number the objects that these edits bring, so that later changes to them travel too."""
+        pickled = set(map(id, cpython.pickled_objects(pickler).values()))
+        holders = [((), edit.target) for edit in edits]
+        found = ledger.walk(holders, lambda obj: id(obj) in pickled)
+        new = [obj for _, obj in found if id(obj) not in self._numbers and type(obj) is not tuple]
+        table = dict(zip(self._own_numbers, new, strict=False)) if new else {}
+        self._watch(table, None)
+        return table
 
 
-def _order(edit: Edit) -> int:
-    """A gradient must fit its tensor's new data, and `__setstate__` may read what it is given."""
-    if edit.step is Mark.MEMORY or edit.step is Mark.DATA:
-        return 0
-    if edit.step == "__class__":
-        return 1
-    if edit.step is Mark.STATE or edit.step is Mark.REBUILT:
-        return 3
-    return 2
+def _sendable(edits: list[Edit], pickler: Pickler) -> list[Edit]:
+    """Leave out what can't be pickled, like a hook that writes to the caller's log."""
+    if pickler.can_pickle([as_sent(edit)[:3] for edit in edits]):
+        return edits
+    return [edit for edit in edits if pickler.can_pickle(as_sent(edit)[:3])]

@@ -17,7 +17,7 @@ from torchfoo._payload.pickling.reducers import Purpose
 from torchfoo._payload.state import ledger, parts
 from torchfoo._payload.state.known import KnownObjects
 from torchfoo._payload.state.parts import Kind, Mark
-from torchfoo._payload.state.snapshot import Edit, Handle, Snapshot, WholeData
+from torchfoo._payload.state.snapshot import Edit, Snapshot, WholeData
 from torchfoo._system import devices
 from torchfoo._system.private import cpython, pytorch
 from torchfoo._train import per_rank
@@ -162,11 +162,9 @@ def _own_device() -> torch.device:
     return standing_for_own(devices.CPU)
 
 
-def is_ranks_own(edit: Edit, shares: per_rank.Shares) -> bool:
+def is_ranks_own(edit: Edit) -> bool:
     """Whether the edit is of no concern to the caller, though it might travel."""
-    target, step, value, before = edit
-    if shares.ids and shares.is_share_of(_object_of(before), value):
-        return True
+    target, step, value, _ = edit
     if parts.kind_of(target) is Kind.CLASS:
         # torch patches the classes of optimizers and of compiled modules, in each process.
         is_installed = type(value) is FunctionType and not scripts.is_own(
@@ -178,12 +176,6 @@ def is_ranks_own(edit: Edit, shares: per_rank.Shares) -> bool:
         is_set = value is not Mark.ABSENT and value is not None
         return is_set and _pickled_attributes(target).get(step) is None
     return False
-
-
-def _object_of(before: Any) -> Any:
-    if type(before) is Handle:
-        return before.get()
-    return before
 
 
 def _pickled_attributes(module: torch.nn.Module) -> dict[str, Any]:

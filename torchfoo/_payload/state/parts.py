@@ -6,11 +6,11 @@ user's runs: those have run where the change was made.
 """
 
 import copyreg
+import functools
 import io
 import itertools
 import weakref
 from argparse import Namespace
-from array import ArrayType
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Iterator
 from contextlib import suppress
@@ -19,6 +19,7 @@ from types import (
     FunctionType,
     GetSetDescriptorType,
     MemberDescriptorType,
+    MethodType,
     ModuleType,
     SimpleNamespace,
 )
@@ -28,7 +29,6 @@ import numpy
 import torch
 
 from torchfoo._payload.pickling import reducers, scripts
-from torchfoo._payload.pickling.pickler import can_pickle
 from torchfoo._payload.pickling.reducers import is_atom
 from torchfoo._system.private import pytorch
 from torchfoo._train.containers import is_dtensor
@@ -44,11 +44,21 @@ _PLAIN_BASES = {id(cls) for cls in (*_CONTAINERS, object, defaultdict, SimpleNam
 _IMMUTABLE_TYPE = 1 << 8  # a flag that no class written in Python has
 _FUNCTION_ATTRIBUTES = ("__defaults__", "__kwdefaults__")
 _TENSOR_ATTRIBUTES = ("requires_grad", "grad")
+MOST_MEMBERS = 1000  # of a container that a walk enters
+_FIELDS: dict[type, tuple[str, ...]] = {
+    property: ("fget", "fset", "fdel"),
+    staticmethod: ("__func__",),
+    classmethod: ("__func__",),
+    MethodType: ("__func__", "__self__"),
+    functools.cached_property: ("func",),
+    functools.partial: ("func", "args", "keywords"),
+}
 
 
 class Mark(Enum):
     ABSENT = "in place of a value: there is no such part"
     MEMBERS = "all that a list, a set, a deque, an array of objects or a large dict holds"
+    APPENDED = "the members that have been added to the end of a list"
     ORDER = "the order of a dict's keys"
     DATA = "a tensor's storage, and how it views that"
     MEMORY = "the bytes of a storage or an array"
@@ -335,6 +345,16 @@ def children(obj: Any) -> Iterator[tuple[Any, Any]]:
             yield step, value
 
 
+def items_of(value: Any) -> Any:
+    """Return the values in a tuple, a bound method or the like, and `None` for anything else."""
+    kind = type(value)
+    if kind is Members or (issubclass(kind, tuple) and not attributes_of(value)):
+        return value if len(value) <= MOST_MEMBERS else None
+    if type(kind) is type and kind in _FIELDS:
+        return [getattr(value, name) for name in _FIELDS[kind]]
+    return None
+
+
 def reduce(obj: Any) -> tuple[Any, ...]:
     """What an object's own way of pickling gives: a function, its arguments and the state."""
     registered = copyreg.dispatch_table.get(type(obj))
@@ -348,7 +368,7 @@ def reduce(obj: Any) -> tuple[Any, ...]:
 
 
 def write(obj: Any, step: Any, value: Any) -> None:
-    """Set one part, or with `Mark.ABSENT` remove it."""
+    """Set one part, or with `Mark.ABSENT` remove it. `writing.py` has the steps that this lacks."""
     if type(step) is str:
         _write_attribute(obj, step, value)
     elif type(step) is tuple:
@@ -357,14 +377,12 @@ def write(obj: Any, step: Any, value: Any) -> None:
         _write_variable(obj, step, value)
     elif step is Mark.MEMBERS:
         _write_members(obj, value)
+    elif step is Mark.APPENDED:
+        list.extend(obj, value)
     elif step is Mark.ORDER:
         _write_order(obj, value)
-    elif step is Mark.STATE:
-        _write_state(obj, value)
-    elif step is Mark.REBUILT:
-        _take_parts(obj, value)
     elif step is Mark.POSITION:
-        reducers.leave_unread(obj, value)
+        obj.seek(value)
     else:
         _write_data(obj, value)
 
@@ -438,54 +456,6 @@ def _write_order(mapping: Any, keys: list[Any]) -> None:
             value = base.__getitem__(mapping, key)
             base.__delitem__(mapping, key)
             base.__setitem__(mapping, key, value)
-
-
-def _write_state(obj: Any, state: Any) -> None:
-    """In a state that is a dict, `Mark.ABSENT` stands for an entry that couldn't travel."""
-    if type(state) is not dict:
-        _set_state(obj, state)
-        return
-    attributes = attributes_of(obj)
-    # A class leaves its open file or its lock out of its state, but this object still has it.
-    handles = {
-        name: value
-        for name, value in attributes.items()
-        if state.get(name) is None and not (is_atom(value) or can_pickle(value))
-    }
-    present = {}
-    with suppress(Exception):  # a GradScaler refuses, if earlier edits show it in mid-step
-        present = dict(reduce(obj)[2])
-    for name in present.keys() - state.keys():
-        attributes.pop(name, None)
-    sent = {name: value for name, value in state.items() if value is not Mark.ABSENT}
-    _set_state(obj, {name: present[name] for name in present.keys() & state.keys()} | sent)
-    attributes_of(obj).update(handles)
-
-
-def _set_state(obj: Any, state: Any) -> None:
-    if hasattr(type(obj), "__setstate__"):
-        obj.__setstate__(state)
-        return
-    if not isinstance(state, dict | tuple | None):
-        raise TypeError("it can't be changed in place")
-    tables: Any = state if type(state) is tuple else [state]  # with slots, it is a pair
-    for attributes in tables:
-        for name, value in (attributes or {}).items():
-            _write_attribute(obj, name, value)
-
-
-def can_be_rebuilt_in_place(obj: object) -> bool:
-    return type(obj) is ArrayType or not traits_of(type(obj)).has_state_in_c
-
-
-def _take_parts(obj: Any, copy: Any) -> None:
-    if type(obj) is ArrayType:
-        obj[:] = copy
-    sent = read(copy)
-    for step in read(obj).keys() - sent.keys():
-        write(obj, step, Mark.ABSENT)
-    for step, value in sent.items():
-        write(obj, step, value)
 
 
 def _write_data(tensor: Any, data: torch.Tensor) -> None:

@@ -1,6 +1,5 @@
 """What many objects held at one time, and the edits that lead from there to what they hold now."""
 
-import io
 import itertools
 import weakref
 from collections import OrderedDict, defaultdict, deque
@@ -9,6 +8,7 @@ from contextlib import suppress
 from types import FunctionType
 from typing import Any, NamedTuple
 
+import numpy
 import torch
 
 from torchfoo._payload.pickling import reducers
@@ -30,7 +30,7 @@ class Edit(NamedTuple):
     target: Any
     step: Any
     value: Any
-    before: Any = None  # as the snapshot has it. This doesn't travel.
+    before: Any = None  # as the snapshot has it. Only a container's old length travels.
 
 
 class Handle:
@@ -114,11 +114,31 @@ def is_same(before: Any, now: Any) -> bool:
     if before is now:
         return True
     kind = type(before)
+    if kind is Handle and type(now) is not Handle:
+        return before.get() is now
     if kind is not type(now):
         return False
     if kind is Members:
-        return len(before) == len(now) and all(map(is_same, before, now))
+        return len(before) == len(now) and starts_with(now, before)
     return (is_atom(before) or kind is Digest or kind is Layout) and before == now
+
+
+def starts_with(members: list[Any], first: list[Any]) -> bool:
+    """Return whether the list's first members are these."""
+    if len(members) < len(first):
+        return False
+    head = tuple(members[: len(first)])
+    return cpython.have_same_members(head, tuple(first)) or all(map(is_same, first, head))
+
+
+def as_sent(edit: Edit) -> Edit:
+    """Return the edit as it travels. Of a list that has only grown, that is its new members."""
+    target, step, value, before = edit
+    if step is not Mark.MEMBERS or type(before) is not Members:
+        return Edit(target, step, value)
+    if issubclass(type(target), list) and starts_with(value, before):
+        return Edit(target, Mark.APPENDED, value[len(before) :])
+    return Edit(target, step, value, len(before))
 
 
 def changed_steps(before: dict[Any, Any], now: dict[Any, Any]) -> list[Any]:
@@ -151,7 +171,7 @@ def value_to_send(obj: Any, step: Any, reading: dict[Any, Any]) -> Any:
     if step is Mark.REBUILT:
         return reducers.Copy(obj)
     if step is Mark.POSITION:
-        return reducers.count_unread(obj)
+        return reducers.position_in(obj)
     value = reading.get(step, Mark.ABSENT)
     if type(value) is Members:
         return list(value)
@@ -340,7 +360,7 @@ class Snapshot:
             return self._read_pickled(obj)
         if kind is Kind.FILE:
             with suppress(OSError, ValueError):  # it is closed, or a pipe
-                return {Mark.POSITION: _place_in(obj)}
+                return {Mark.POSITION: reducers.position_in(obj)}
             return {}
         reading = self._with_handles(parts.read(obj))
         if kind is Kind.TENSOR:
@@ -418,6 +438,33 @@ class Snapshot:
         changed = (obj for obj in objects if obj is not None and not self.has_its_bytes(obj))
         return [Edit(obj, Mark.MEMORY, memory.value_to_send(obj)) for obj in changed]
 
+    def ids_held_before(self, obj: Any) -> list[int]:
+        """Return the ids of the objects that this one held when the snapshot of it was taken."""
+        pending = list(self._readings.get(self._key(obj), {}).values())
+        found: list[int] = []
+        for value in pending:  # it grows meanwhile
+            if type(value) in (Members, tuple, Layout):
+                pending += value
+            elif type(value) is Digest:
+                found += value.known_ids
+            else:
+                found.append(id(value.get() if type(value) is Handle else value))
+        return found
+
+    def with_bytes(self) -> list[Any]:
+        """Return the storages and arrays whose bytes are compared."""
+        return [obj for obj in map(self._object, self._baselines) if obj is not None]
+
+    def has_own_memory(self, obj: Any) -> bool:
+        """Return whether this is an array that is no view, and that no tensor is on."""
+        if type(obj) is not numpy.ndarray or (
+            type(obj.base) is numpy.ndarray and self._is_known(obj.base)
+        ):
+            return type(obj) is bytearray
+        storages = (each for each in self.with_bytes() if type(each) is torch.UntypedStorage)
+        lent = (each for each in storages if each.device.type == "cpu" and not each.resizable())
+        return not any(numpy.may_share_memory(obj, memory.bytes_of(each)) for each in lent)
+
     def has_its_bytes(self, obj: Any, of: Handle | None = None) -> bool:
         """Whether it has the bytes that it had, or those that the storage `of` had."""
         baseline = self._baselines.get(of or self._key(obj))
@@ -472,7 +519,7 @@ class Snapshot:
             if edit.step is Mark.MEMORY and key in self._baselines:
                 self._baselines[key] = Baseline(edit.target, sent, edit.value)
             elif key in self._readings:
-                steps_by_key[key].append(edit.step)
+                steps_by_key[key].append(Mark.MEMBERS if edit.step is Mark.APPENDED else edit.step)
         for key, steps in steps_by_key.items():
             self._readings[key] = _merged(self._readings[key], self._read(self._object(key)), steps)
 
@@ -485,12 +532,6 @@ class Snapshot:
         for step in list(reading) if steps is None else steps:
             if step is not Mark.REBUILT or Mark.STATE not in reading:
                 reading[step] = object()
-
-
-def _place_in(file: Any) -> int:
-    if isinstance(file, io.TextIOWrapper):  # its `tell` fails after `next`
-        return reducers.count_unread(file)
-    return file.tell()
 
 
 def _merged(before: dict[Any, Any], now: dict[Any, Any], steps: list[Any]) -> dict[Any, Any]:

@@ -36,25 +36,34 @@ class StaleObjects:
 
     def __init__(self, fetch: Callable[[], None]) -> None:
         self._fetch = fetch
-        self._objects: list[Any] = []
+        self._objects: dict[int, Any] = {}
         self.is_marked = False
 
     def mark(self, objects: list[Any]) -> None:
+        """Have the first use of any of these fetch."""
         self.is_marked = True
-        self._objects += objects
         for obj in objects:
+            if id(obj) in self._objects:
+                continue
+            self._objects[id(obj)] = obj
             if id(obj) not in _groups:
                 parts.write(obj, "__class__", _subclass_of(type(obj)))
             _groups.setdefault(id(obj), []).append(self)
 
     def unmark(self) -> None:
+        """Put all objects back in their real classes."""
         self.is_marked = False
-        while self._objects:
-            obj = self._objects.pop()
-            _groups[id(obj)].remove(self)
-            if not _groups[id(obj)]:
-                del _groups[id(obj)]
-                parts.write(obj, "__class__", real_class(obj))
+        for obj in list(self._objects.values()):
+            self.release(obj)
+
+    def release(self, obj: Any) -> None:
+        """Put one object back in its real class, unless another generator has it too."""
+        if self._objects.pop(id(obj), None) is None:
+            return
+        _groups[id(obj)].remove(self)
+        if not _groups[id(obj)]:
+            del _groups[id(obj)]
+            parts.write(obj, "__class__", real_class(obj))
 
     def fetch(self) -> None:
         global _fetches

@@ -71,6 +71,15 @@ def cached_arguments(func: Any) -> Iterator[tuple[tuple[Any, ...], tuple[Any, ..
         yield args, tuple(zip(rest[::2], rest[1::2], strict=False))
 
 
+def newline_of(file: Any) -> str | None:
+    """Return the `newline` that a text file was opened with. Call this right after `seek(0)`.
+
+    No attribute has it. The file's only other strings are then its encoding and its `errors`.
+    """
+    strings = (each for each in gc.get_referents(file) if type(each) is str)
+    return next((each for each in strings if each in ("", "\n", "\r", "\r\n")), None)
+
+
 def have_same_members(first: tuple[Any, ...], second: tuple[Any, ...]) -> bool:
     """By identity, straight from the tuples' memory. `is` on each takes ten times as long."""
     return _addresses(first) == _addresses(second)

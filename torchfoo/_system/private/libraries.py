@@ -215,3 +215,23 @@ def has_shuffle_buffer(stream: Any) -> bool:
         if step is not None:
             pending += [getattr(step, "ex_iterable", None), *getattr(step, "ex_iterables", ())]
     return False
+
+
+PANDAS_FRAME = "pandas.core.generic.NDFrame"
+
+
+def unshare_frame(frame: Any) -> None:
+    """Give a pandas frame its own copy of any memory that it shares until its first write.
+
+    pandas makes that copy itself before it writes, but only in the process that writes. See
+    https://pandas.pydata.org/docs/development/copy_on_write.html
+    """
+    pandas = sys.modules["pandas"]
+    if pandas.__version__.startswith("1."):
+        return
+    if pandas.__version__.startswith("2.") and pandas.options.mode.copy_on_write is not True:
+        return
+    for block in frame._mgr.blocks:
+        if block.refs.has_reference():
+            block.values = block.values.copy()
+            block.refs = type(block.refs)(block)

@@ -217,18 +217,6 @@ def default_timeout(seconds: float | None) -> Iterator[None]:
 
 
 @contextmanager
-def watching_default_group(on_read: Callable[[], object]) -> Iterator[None]:
-    """`get_rank`, `is_initialized` and their kin all read this one property."""
-    world: Any = type(c10d._world)
-    original = world.default_pg
-    world.default_pg = original.getter(lambda self: (on_read(), original.fget(self))[1])
-    try:
-        yield
-    finally:
-        world.default_pg = original
-
-
-@contextmanager
 def replacing_default_group(group: Any, applies: Callable[[], bool]) -> Iterator[None]:
     """Make `group` the default one in this block, for the threads in which `applies()` holds.
 
@@ -570,6 +558,27 @@ def without_modes() -> Iterator[None]:
 def tensor_tables(module: torch.nn.Module) -> list[dict[str, Any]]:
     """The dicts in which `Module.to` and sharding replace its tensors."""
     return [vars(module)[name] for name in ("_parameters", "_buffers") if name in vars(module)]
+
+
+def module_tables(module: torch.nn.Module) -> list[Any]:
+    """Return the containers in which torch keeps a module's tensors, layers and hooks."""
+    return [value for name, value in _attributes(module).items() if name in _table_names()]
+
+
+def users_attributes(module: torch.nn.Module) -> list[Any]:
+    """Return a module's layers, and the values of the attributes that torch hasn't made."""
+    own = _attributes(module)
+    others = (value for name, value in own.items() if name not in _table_names())
+    return [*others, *own.get("_modules", {}).values()]
+
+
+def _attributes(module: torch.nn.Module) -> dict[str, Any]:
+    return object.__getattribute__(module, "__dict__")
+
+
+@functools.cache
+def _table_names() -> set[str]:
+    return {name for name, each in vars(torch.nn.Module()).items() if isinstance(each, dict | set)}
 
 
 def fsdp_modules() -> list[Any]:

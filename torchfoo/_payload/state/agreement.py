@@ -1,0 +1,160 @@
+"""Each rank describes its edits, so that the caller can tell where the ranks disagree.
+
+Only rank 0's changes come back. If the others have changed the same thing in another way, the
+caller would silently have a part of a result, or one rank's share of its own data.
+"""
+
+import random
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import Any
+
+import numpy
+import torch
+from torch.utils.data import DataLoader, Sampler
+
+from torchfoo._payload.pickling.reducers import data_of, is_atom
+from torchfoo._payload.state import ledger, parts
+from torchfoo._payload.state.digests import Digest
+from torchfoo._payload.state.known import KnownObjects
+from torchfoo._payload.state.memory import MappedFiles
+from torchfoo._payload.state.parts import Kind, Mark
+from torchfoo._payload.state.snapshot import Edit, as_sent, storage_of
+from torchfoo._protocol.messages import EditDigests
+from torchfoo._system.private import pytorch
+from torchfoo._train import per_rank
+from torchfoo._train.containers import is_dtensor
+
+# Ranks may differ in these. Those of a model are checked while it trains.
+_NOT_COMPARED = (
+    *(torch.nn.Module, torch.nn.Parameter, torch.optim.Optimizer, torch.device),
+    *(torch.Generator, random.Random, numpy.random.Generator, numpy.random.BitGenerator),
+    *(numpy.random.RandomState, DataLoader, Sampler),
+)
+
+
+_PICKLED_STEPS = {repr(Mark.STATE), repr(Mark.REBUILT)}
+
+
+def is_compared(obj: Any) -> bool:
+    """Return whether ranks are expected to agree on an object of this class."""
+    is_ours = str(parts.class_dict(type(obj)).get("__module__")).startswith("torchfoo")
+    return not (is_ours or issubclass(type(obj), _NOT_COMPARED) or is_dtensor(obj))
+
+
+def training_state_in(objects: Iterable[Any]) -> set[int]:
+    """Return the ids of the parameters, buffers, gradients and optimizer state among these.
+
+    The dicts that hold them count too, and so do their storages.
+    """
+    found: list[Any] = []
+    for obj in objects:
+        if issubclass(type(obj), torch.nn.Module):
+            tables = pytorch.module_tables(obj)
+            found += [
+                *tables,
+                *(each for table in pytorch.tensor_tables(obj) for each in table.values()),
+            ]
+            found += [each for each in vars(obj).values() if parts.kind_of(each) is Kind.TENSOR]
+        elif issubclass(type(obj), torch.optim.Optimizer):
+            state = vars(obj).get("state", {})
+            found += [obj, state, *state.values()]
+            found += [each for one in state.values() if type(one) is dict for each in one.values()]
+        elif parts.kind_of(obj) is Kind.TENSOR and obj.requires_grad and obj.is_leaf:
+            found += [obj, obj.grad]
+    found += [storage_of(each) for each in found if parts.kind_of(each) is Kind.TENSOR]
+    return set(map(id, found))
+
+
+def describe(edits: list[Edit], known: KnownObjects, shares: per_rank.Shares) -> EditDigests:
+    """Return a digest of each edit of an object that came with the call."""
+
+    def stand_in(obj: Any) -> object:
+        number = known.number_of(obj)
+        if number is not None and max(number, ~number) < ledger.FIRST_LATER:
+            return (number,)
+        return None if is_compared(obj) and not shares.is_share(obj) else ()
+
+    files = MappedFiles()
+    digests: EditDigests = {}
+    for edit in edits:
+        target, step, value, _ = as_sent(edit)
+        number = known.number_of(target)
+        is_module = issubclass(type(target), torch.nn.Module)
+        if number is None or max(number, ~number) >= ledger.FIRST_LATER or step == "grad":
+            continue
+        if parts.kind_of(value) is Kind.TENSOR if is_module else not is_compared(target):
+            continue
+        # `self.writer = Writer() if rank == 0 else None` is a change that only rank 0 makes.
+        if value is None and edit.before is Mark.ABSENT:
+            continue
+        digest = repr(value) if is_atom(value) else Digest(value, files, stand_in).value
+        digests.setdefault(number, {})[key_of(edit.step)] = digest
+    return digests
+
+
+def key_of(step: Any) -> str:
+    """Name a step in the same way in every process."""
+    if type(step) is tuple and not is_atom(step[0]):
+        return Digest(step, MappedFiles()).value.hex()
+    return repr(Mark.MEMBERS if step is Mark.APPENDED else step)
+
+
+def disputed(first: EditDigests, others: list[EditDigests]) -> dict[int, set[str]]:
+    """Return the steps, by object, that another rank has changed otherwise than rank 0."""
+    found: dict[int, set[str]] = {}
+    for digests in others:
+        for number, by_step in digests.items():
+            own = first.get(number, {})
+            steps = {
+                key for key, digest in by_step.items() if own.get(key, b"") not in (digest, None)
+            }
+            # In a generator, only rank 0 tells a new object's changes from those of its holder.
+            steps -= _PICKLED_STEPS - own.keys()
+            if steps:  # then what rank 0 alone has deleted there is suspect too
+                found.setdefault(number, set()).update(steps, own.keys() - by_step.keys())
+    return found
+
+
+def loses_data(edit: Edit) -> bool:
+    """Return whether the edit would leave only a part of what the caller has there."""
+    target, step, value, _ = edit
+    if step is Mark.DATA:
+        return _is_part(value, data_of(target))
+    if step is Mark.STATE or step is Mark.REBUILT:
+        return _is_part(value, parts.reduce(target)[2] if step is Mark.STATE else target)
+    old = parts.read(target).get(step, Mark.ABSENT)
+    if value is Mark.ABSENT:
+        return type(step) is tuple
+    return _is_part(value, old)
+
+
+def _is_part(new: Any, old: Any, depth: int = 3) -> bool:
+    """Return whether `new` has some of the items of `old` and no others, or holds such a part."""
+    if new is old or is_atom(old) or not depth:
+        return False
+    with suppress(TypeError, RuntimeError):  # one of them has no items
+        if len(new) < len(old):
+            is_subset = any(each is old for each in parts.attributes_of(new).values())
+            if is_subset or (_has_items(old) and _items_of(new) <= _items_of(old)):
+                return True
+    if type(new) is not type(old) or parts.kind_of(old) is Kind.TENSOR:
+        return False
+    inside = dict(parts.children(old))
+    return any(_is_part(each, inside.get(hop), depth - 1) for hop, each in parts.children(new))
+
+
+def _has_items(obj: Any) -> bool:
+    """Return whether listing its items is harmless. A data set might load them."""
+    is_data = parts.kind_of(obj) in (Kind.TENSOR, Kind.ARRAY)
+    return is_data or bool(parts.traits_of(type(obj)).base) or hasattr(type(obj), "iloc")
+
+
+def _items_of(obj: Any) -> set[object]:
+    if parts.kind_of(obj) is Kind.TENSOR:
+        obj = data_of(obj).cpu().contiguous().reshape(len(obj), -1).view(torch.uint8).numpy()
+    if parts.kind_of(obj) is Kind.ARRAY and not parts.holds_objects(obj):
+        return {row.tobytes() for row in parts.plain_view(obj)}
+    items = obj.index if hasattr(type(obj), "iloc") else obj  # a pandas frame lists its columns
+    files = MappedFiles()
+    return {each if is_atom(each) else Digest(each, files).value for each in items}

@@ -1,0 +1,45 @@
+"""A warning names an object as the user would write it, such as `self.history`."""
+
+from collections import deque
+from collections.abc import Collection, Iterable
+from typing import Any
+
+from torchfoo._payload.pickling.reducers import is_atom
+from torchfoo._payload.state import parts
+from torchfoo._payload.state.parts import Kind
+from torchfoo._payload.state.snapshot import storage_of
+
+_MOST_VISITS = 100_000
+
+
+def names_of(places: Collection[tuple[Any, Any]], roots: Iterable[tuple[str, Any]]) -> list[str]:
+    """Name each object's part. `roots` are the call's arguments and globals, with their names."""
+    found: dict[int, str] = {}
+    wanted = {id(obj) for obj, _ in places}
+    pending = deque(roots)
+    seen: dict[int, Any] = {}
+    while pending and not wanted <= found.keys() and len(seen) < _MOST_VISITS:
+        name, obj = pending.popleft()
+        if is_atom(obj) or id(obj) in seen:
+            continue
+        seen[id(obj)] = obj
+        found[id(obj)] = name
+        if parts.kind_of(obj) is Kind.TENSOR:
+            found.setdefault(id(storage_of(obj)), name)
+        elif parts.kind_of(obj) not in (Kind.MODULE, Kind.CLASS) or id(obj) in wanted:
+            pending += [(_join(name, hop), each) for hop, each in parts.children(obj)]
+    # A dict is named as a whole, since each rank may have filled in many items.
+    return [
+        _join(found.get(id(obj), f"a {type(obj).__name__}"), None if type(step) is tuple else step)
+        for obj, step in places
+    ]
+
+
+def _join(name: str, hop: Any) -> str:
+    if type(hop) is parts.Variable:
+        return hop.name
+    if type(hop) is str:
+        return f"{name}.{hop}"
+    if type(hop) is tuple or type(hop) is int:
+        return f"{name}[{hop[0] if type(hop) is tuple else hop!r}]"
+    return name

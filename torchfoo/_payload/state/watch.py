@@ -1,0 +1,153 @@
+"""These classes notice quickly whether any of many objects has changed."""
+
+import gc
+import itertools
+from collections import deque
+from collections.abc import Callable, Iterable
+from types import FunctionType
+from typing import Any
+
+import torch
+
+from torchfoo._payload.pickling import scripts
+from torchfoo._payload.pickling.reducers import is_atom
+from torchfoo._payload.state import parts
+from torchfoo._payload.state.parts import Kind
+from torchfoo._payload.state.snapshot import Snapshot
+from torchfoo._system.private import cpython, pytorch
+
+_MOST_OBJECTS = 1000  # that are compared at each `yield`
+_MOST_MEMBERS = 10_000  # in one of them, when it is first met
+_MOST_BYTES = 1 << 16  # in an array
+_PER_WATCH = 16  # objects
+
+
+class Watch:
+    """A watch tells whether some objects still hold the same objects. Its loops run in C."""
+
+    def __init__(self, objects: Iterable[Any]) -> None:
+        self._holders: list[Any] = []
+        for obj in objects:
+            if parts.kind_of(obj) is Kind.CLASS:  # skip what Python caches on the class itself
+                self._holders += gc.get_referents(parts.class_dict(obj))
+                continue
+            self._holders += [obj, parts.attributes_of(obj)]
+            if type(obj) is FunctionType:
+                self._holders += [obj.__kwdefaults__, *(obj.__closure__ or ())]
+        self._holders = [each for each in self._holders if each is not None]
+        self._dicts = [each for each in self._holders if issubclass(type(each), dict)]
+        self._sized = [each for each in self._holders if type(each) in (dict, list, set)]
+        self._held, self._sizes = self._look()
+
+    def _look(self) -> tuple[tuple[Any, ...], list[int]]:
+        held = gc.get_referents(*self._holders)
+        # The collector doesn't list a dict's keys if they are strings.
+        held += itertools.chain.from_iterable(map(dict.keys, self._dicts))
+        return tuple(held), list(map(len, self._sized))
+
+    def is_unchanged(self) -> bool:
+        """Return whether each object holds just what it held."""
+        held, sizes = self._look()
+        return sizes == self._sizes and cpython.have_same_members(held, self._held)
+
+    def take_change(self) -> bool:
+        """Return whether any object has changed, and from now on compare with what it holds now."""
+        if self.is_unchanged():
+            return False
+        self._held, self._sizes = self._look()
+        return True
+
+
+class SmallObjects:
+    """These are the plain objects of a paused generator that are compared at each `yield`.
+
+    They are those nearest to the call's arguments. Large containers, and all that is in them, are
+    left out, and so are tensors, models and optimizers, which the caller fetches at first use.
+    """
+
+    def __init__(self, snapshot: Snapshot, is_known: Callable[[Any], bool]) -> None:
+        self._snapshot = snapshot
+        self._is_known = is_known
+        self.objects: dict[int, Any] = {}
+        self._watches: list[tuple[Watch, list[Any]]] = []
+        self._unwatched: list[Any] = []  # a watch wouldn't see their changes
+        self._recheck: list[Any] = []  # they have lost their watch
+
+    def add(self, roots: Iterable[Any]) -> None:
+        """Take in the small objects that these lead to, as far as there is room."""
+        new = []
+        seen: dict[int, Any] = {}
+        members = 0
+        pending = deque(roots)
+        while pending and len(self.objects) < _MOST_OBJECTS and len(seen) < 20 * _MOST_OBJECTS:
+            obj = pending.popleft()
+            if is_atom(obj) or id(obj) in seen or id(obj) in self.objects:
+                continue
+            seen[id(obj)] = obj
+            size = _size_of(obj)
+            if size > _MOST_MEMBERS or (size > 100 and members > _MOST_MEMBERS):
+                continue
+            members += size
+            is_array = parts.kind_of(obj) is Kind.ARRAY
+            if self._is_known(obj) and (
+                self._snapshot.has_own_memory(obj) if is_array else _is_plain(obj)
+            ):
+                self.objects[id(obj)] = obj
+                new.append(obj)
+                pending += [each for _, each in parts.children(obj)]
+            elif issubclass(type(obj), torch.nn.Module):
+                pending += pytorch.users_attributes(obj)
+            else:
+                pending += parts.items_of(obj) or ()
+        self._watch(new)
+
+    def _watch(self, objects: list[Any]) -> None:
+        watched: list[Any] = []
+        for obj in objects:
+            (watched if _can_be_watched(obj) else self._unwatched).append(obj)
+        for start in range(0, len(watched), _PER_WATCH):
+            some = watched[start : start + _PER_WATCH]
+            self._watches.append((Watch(some), some))
+
+    def drop_forgotten(self) -> None:
+        """Let go of the objects that the two sides no longer share."""
+        if all(map(self._is_known, self.objects.values())):
+            return
+        self.objects = {key: obj for key, obj in self.objects.items() if self._is_known(obj)}
+        self._unwatched = list(filter(self._is_known, self._unwatched))
+        old, self._watches = self._watches, []
+        for watch, some in old:
+            if all(map(self._is_known, some)):
+                self._watches.append((watch, some))
+            else:
+                self._recheck += filter(self._is_known, some)
+
+    def take_changed(self) -> list[Any]:
+        """Return the objects that may have changed since this was last called."""
+        changed = [obj for watch, some in self._watches if watch.take_change() for obj in some]
+        rewatched, self._recheck = self._recheck, []
+        self._watch(rewatched)
+        return list(filter(self._is_known, [*changed, *rewatched, *self._unwatched]))
+
+
+def _is_plain(obj: Any) -> bool:
+    traits = parts.traits_of(type(obj))
+    if issubclass(type(obj), torch.nn.Module | torch.optim.Optimizer):
+        return False
+    if traits.kind is Kind.OWN_WAY:
+        return not traits.has_state_in_c
+    return traits.kind in (Kind.PLAIN, Kind.FUNCTION, Kind.CLASS, Kind.MODULE)
+
+
+def _size_of(obj: Any) -> int:
+    """Return the number of its members, or for an array a number that stands for its bytes."""
+    traits = parts.traits_of(type(obj))
+    if traits.kind is Kind.ARRAY:
+        return parts.plain_view(obj).nbytes * _MOST_MEMBERS // _MOST_BYTES
+    return traits.base.__len__(obj) if traits.base else 0
+
+
+def _can_be_watched(obj: Any) -> bool:
+    if type(obj) is FunctionType:  # the globals that it assigns count as its parts
+        return not scripts.assigned_globals(obj.__code__)
+    return parts.kind_of(obj) not in (Kind.ARRAY, Kind.OWN_WAY)
