@@ -1,7 +1,6 @@
 """What packing a call costs, with no rank running. Prints JSON, with medians in milliseconds."""
 
 import importlib
-import itertools
 import json
 import logging
 import os
@@ -15,8 +14,8 @@ from pathlib import Path
 import torch
 
 from torchfoo._payload.call import Call
+from torchfoo._payload.mirror.changes import Comparison
 from torchfoo._payload.mirror.log_records import Forwarder
-from torchfoo._payload.mirror.mirror import MIRROR
 from torchfoo._payload.mirror.opener import CallOpener, Wishes
 from torchfoo._payload.mirror.packer import CallPacker
 
@@ -47,7 +46,10 @@ def milliseconds(step, times):
 
 def pack_call(packer=None):
     packer = packer or CallPacker(same_host=True, reusable=False)
-    packed, _ = packer.pack_call(Call(empty, (), {}), in_place=True)
+    packing = packer.pack_call(Call(empty, (), {}), in_place=True, control=None)
+    packed = next(packing).call
+    if packed.import_request:  # answer as a rank whose imports have the caller's values
+        packed = packing.send([pickle.dumps(Comparison({}, set(), {}))]).call
     packer.confirm(missed=())
     return packed
 
@@ -68,31 +70,22 @@ def modules():
         return {"importing them": imports, **first_and_later()}
 
 
-def import_overhead():
-    """Each import with the hook, less the same one without it."""
-    sources = {"a small module": MODULE, "an empty one after 320 MB": ""}
-    sources["320 MB of arrays"] = "import numpy\nCLIPS = [numpy.ones(40_000) for _ in range(1000)]"
-    order, names = (
-        ["a small module", "320 MB of arrays", "an empty one after 320 MB"],
-        itertools.count(),
-    )
-
-    def import_new(source):
-        Path(folder, f"{(name := f'new{next(names)}')}.py").write_text(source)
-        importlib.invalidate_caches()
-        return milliseconds(lambda: __import__(name), 1)
-
-    def medians():
-        times = {case: 3 if "arrays" in case else 11 for case in order}
-        return {
-            c: statistics.median(import_new(sources[c]) for _ in range(times[c])) for c in order
-        }
-
+def module_data():
+    """The first call hashes all of it, in the caller and in each rank."""
+    sources = {
+        "1 GiB of arrays": "import numpy\nDATA = [numpy.ones(1 << 24) for _ in range(8)]",
+        "100,000 dicts": "DATA = [{'text': str(n), 'label': n} for n in range(100_000)]",
+    }
+    found = {}
     with tempfile.TemporaryDirectory() as folder:
         sys.path.insert(0, folder)
-        hooked = medians()
-        MIRROR.stop_watching()
-        return {case: round(hooked[case] - plain, 2) for case, plain in medians().items()}
+        for case, source in sources.items():
+            Path(folder, "data.py").write_text(source)
+            importlib.invalidate_caches()
+            __import__("data")
+            found[case] = milliseconds(pack_call, 3)
+            del sys.modules["data"]
+    return found
 
 
 def cells():
@@ -148,5 +141,5 @@ def in_fork(measure):
 
 if __name__ == "__main__":
     parts = {"caller": in_caller, "rank": in_rank, "500 modules": modules, "5,000 cells": cells}
-    parts["added to an import"] = import_overhead
+    parts["module data"] = module_data
     print(json.dumps({name: in_fork(measure) for name, measure in parts.items()}))

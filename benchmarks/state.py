@@ -7,7 +7,9 @@ import functools
 import json
 import statistics
 import sys
+import tempfile
 import time
+from pathlib import Path
 
 import torch
 from torch import nn
@@ -15,6 +17,10 @@ from torch import nn
 import torchfoo as tfoo
 
 GIB = 1 << 30
+UNUSED = """
+import numpy
+ARRAY, ROWS = numpy.ones(1 << 24), [{"text": str(n)} for n in range(100_000)]
+"""
 
 
 def seconds(step, times):
@@ -91,6 +97,37 @@ def yields(ranks):
     return found
 
 
+def append(rows):
+    rows.append({})
+
+
+def one_append(ranks, copies):
+    rows = [{"text": f"t{n}", "label": n} for n in range(500_000)]
+    return in_turns(ranks, copies, append, rows, unit=rows.copy)
+
+
+def counting(rows, progress):
+    while True:
+        progress["step"] += 1
+        yield 0.5
+
+
+def beside_unused_data(ranks):
+    rows = [{"text": str(n), "label": n} for n in range(100_000)]
+    values = ranks.run(counting, rows, {"step": 0})
+    next(values)
+    found = {"a yield that counts a step, ms": 1000 * seconds(values.__next__, 2000)}
+    values.close()
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "unused.py").write_text(UNUSED)
+        sys.path.insert(0, folder)
+        __import__("unused")
+        ranks.run(empty)
+        found["an empty call, ms"] = 1000 * seconds(lambda: ranks.run(empty), 2000)
+        del sys.modules["unused"], sys.path[0]
+    return found
+
+
 def empty():
     pass
 
@@ -100,8 +137,10 @@ def main():
     with tfoo.Ranks(2, **options) as ranks:
         found = {"empty call": {"ms": 1000 * seconds(lambda: ranks.run(empty), 3000)}}
         found["yield"] = yields(ranks)
+        found["beside unused data"] = beside_unused_data(ranks)
         found["a million items"] = small_items(ranks)
         with tfoo.Ranks(2, devices="cpu", in_place=False) as copies:
+            found["one append to 500,000 dicts"] = one_append(ranks, copies)
             found["1 GiB, only read"] = data_set(ranks, copies)
             found["1 GiB model, changed"] = changed_model(ranks, copies)
     print(json.dumps({k: {n: round(v, 3) for n, v in each.items()} for k, each in found.items()}))

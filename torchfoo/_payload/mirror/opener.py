@@ -140,7 +140,9 @@ class CallOpener:
     def open(self, packed: PackedCall, device: torch.device, wishes: Wishes) -> OpenedCall:
         """Unpickle a call, and take on all of the caller's state that has come with it."""
         self._import(packed)
-        with _imports.without_collections():  # a call may bring millions of objects, and no garbage
+        # A large call may bring millions of objects, and no garbage.
+        is_large = parcel.size(packed.parcel) > 1 << 20
+        with _imports.paused_gc() if is_large else _imports.without_collections():
             opened, arrived = self._take_on(packed, device, wishes)
             if arrived is None:
                 return opened

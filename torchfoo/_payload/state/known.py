@@ -123,7 +123,8 @@ class KnownObjects:
 
     def _take_in(self, table: dict[int, Any], sent: SentBytes | None) -> None:
         objects = by_class(table.values())
-        for number in _places_of_tensors(table):
+        has_tensors = any(issubclass(cls, torch.Tensor) for cls in objects)
+        for number in _places_of_tensors(table) if has_tensors else ():
             self.add_storage_of(table[number], number, sent)
             table[number] = self.snapshot.new_handle(table[number])
         self._numbers.add(table)

@@ -8,6 +8,7 @@ number that all ranks know, and then hops from one object to the next.
 """
 
 import itertools
+import operator
 from collections import deque
 from collections.abc import Callable, Container, Iterable, Iterator
 from typing import Any, NamedTuple
@@ -43,12 +44,14 @@ def without_named(memo: dict[int, Any], by_value: Container[int]) -> dict[int, A
     Of functions, classes and modules those are the ones that have gone `by_value`, given by id.
     A memo may have millions of entries, so these loops run in C.
     """
-    classes = list(map(type, memo.values()))
-    numbered_classes = {cls for cls in set(classes) if id(cls) not in _NOT_NUMBERED}
-    definitions = {cls for cls in numbered_classes if parts.traits_of(cls).kind in DEFINITIONS}
-    table = dict(itertools.compress(memo.items(), map(numbered_classes.__contains__, classes)))
-    for place in itertools.compress(memo, map(definitions.__contains__, classes)):
-        if id(memo[place]) not in by_value:
+    # Strings are most of what has no number, so they go first.
+    is_no_string = map(operator.is_not, map(type, memo.values()), itertools.repeat(str))
+    table = dict(itertools.compress(memo.items(), is_no_string))
+    classes = list(map(type, table.values()))
+    kinds = {cls: parts.traits_of(cls).kind for cls in set(classes)}
+    doubtful = {cls for cls in kinds if id(cls) in _NOT_NUMBERED or kinds[cls] in DEFINITIONS}
+    for place in list(itertools.compress(table, map(doubtful.__contains__, classes))):
+        if id(table[place]) not in by_value:
             del table[place]
     return table
 

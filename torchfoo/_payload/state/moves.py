@@ -19,7 +19,7 @@ def follow(snapshot: Snapshot, edits: list[Edit], follows_shards: bool) -> bool:
     """Returns whether anything has moved, which outdates the `edits`."""
     has_moved = False
     module_tables: set[int] | None = None
-    for edit in edits:
+    for edit in edits if snapshot.handled_ids() else ():
         if edit.step is Mark.DATA:
             has_moved |= _follow_storage(snapshot, edit.before, edit.target)
             continue

@@ -22,12 +22,22 @@ from torchfoo._payload.state import (
 from torchfoo._payload.state.ledger import Numbering, Path
 from torchfoo._payload.state.memory import SentBytes
 from torchfoo._payload.state.parts import Kind, Mark
-from torchfoo._payload.state.snapshot import Edit, Snapshot, as_sent, by_class, is_same, storage_of
+from torchfoo._payload.state.snapshot import (
+    Edit,
+    Snapshot,
+    as_sent,
+    by_class,
+    is_bare_instance,
+    is_same,
+    storage_of,
+)
 from torchfoo._payload.state.watch import SmallObjects
 from torchfoo._protocol.messages import Changes, EditDigests, Parcel
 from torchfoo._system.private import cpython
 
 _MOST_NAMES = 8  # in one warning
+_LARGE_PICKLE = 1 << 20  # bytes
+_MOST_NEAREST = 100
 _LEFT_OUT = "what rank 0 has put in {} can't come back, so the caller keeps what it had there"
 _CONFLICT = "both rank 0 and the caller have changed {}; rank 0's change is kept"
 _DISPUTED = (
@@ -90,6 +100,7 @@ class Originals:
         self._sent = sent
         self._by_key = ledger.numbered(ledger.BY_KEY, dict(enumerate(by_key)))
         self._table: dict[int, Any] | None = None
+        self._nearest = _nearest(pickler, roots()) if pickler.file.tell() > _LARGE_PICKLE else {}
         self._paths: dict[int, Path] = {}
         self._warned_of: set[str] = set()
         # These are there from the first time that the caller's own code runs.
@@ -107,6 +118,8 @@ class Originals:
         return self._table
 
     def _find(self, number: int) -> Any:
+        if number in self._nearest:
+            return self._nearest[number]
         table = self._objects()
         if number < 0 and number not in table:
             table[number] = storage_of(table[~number])
@@ -381,6 +394,23 @@ class Originals:
         table = dict(zip(self._own_numbers, new, strict=False)) if new else {}
         self._watch(table, None)
         return table
+
+
+def _nearest(pickler: Pickler, roots: list[tuple[str, Any]]) -> dict[int, Any]:
+    """Number the containers next to the arguments, since listing all of a large pickle is slow."""
+
+    def is_pickled(obj: Any) -> bool:
+        is_plain = type(obj) in (list, dict) or is_bare_instance(type(obj))
+        return is_plain and not (
+            pickler.keys and pickler.keys.for_a_probe().key_of(obj) is not None
+        )
+
+    found = [obj for name, obj in roots if "." not in name and is_pickled(obj)]
+    for obj in itertools.islice(found, _MOST_NEAREST):  # it grows meanwhile
+        if type(obj) not in (list, dict) or len(obj) <= _MOST_NEAREST:
+            found += [each for _, each in parts.children(obj) if is_pickled(each)]
+    places = ((cpython.place_in_memo(pickler, obj), obj) for obj in found[:_MOST_NEAREST])
+    return {number: obj for number, obj in places if number is not None}
 
 
 def _sendable(edits: list[Edit], pickler: Pickler) -> list[Edit]:

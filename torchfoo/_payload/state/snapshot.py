@@ -1,5 +1,6 @@
 """What many objects held at one time, and the edits that lead from there to what they hold now."""
 
+import gc
 import itertools
 import weakref
 from collections import OrderedDict, defaultdict, deque
@@ -200,11 +201,14 @@ class _Batch:
         sizes = list(map(len, contents))
         if self._class in _SEQUENCES:
             return sizes, (), tuple(_flatten(contents))
-        if self._class is OrderedDict:
-            values_of: Any = OrderedDict.values
-        else:
-            values_of = dict.values
-        return sizes, tuple(_flatten(contents)), tuple(_flatten(map(values_of, contents)))
+        keys = tuple(_flatten(contents))
+        if self._class is dict:
+            # This is quicker. Of a dict whose keys are strings, the collector lists the values.
+            values = tuple(gc.get_referents(*contents))
+            if len(values) == len(keys):
+                return sizes, keys, values
+        values_of: Any = OrderedDict.values if self._class is OrderedDict else dict.values
+        return sizes, keys, tuple(_flatten(map(values_of, contents)))
 
     def holds_any(self, ids: Any) -> bool:
         return not ids.isdisjoint(map(id, self._values))
@@ -232,8 +236,11 @@ class _Batch:
 
 
 def _fits_a_batch(cls: type) -> bool:
-    if any(cls is each for each in (*_MAPPINGS, *_SEQUENCES)):
-        return True
+    return any(cls is each for each in (*_MAPPINGS, *_SEQUENCES)) or is_bare_instance(cls)
+
+
+def is_bare_instance(cls: type) -> bool:
+    """Return whether its instances are no more than their `__dict__`, and are pickled so."""
     if issubclass(cls, torch.nn.Module | torch.optim.Optimizer):  # these are looked up singly
         return False
     traits = parts.traits_of(cls)

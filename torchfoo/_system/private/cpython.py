@@ -13,6 +13,7 @@ import multiprocessing.spawn
 import multiprocessing.util
 import os
 import pickle
+import pickletools
 import sys
 import threading
 import types
@@ -21,6 +22,8 @@ from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 from types import FrameType, ModuleType
 from typing import Any, NamedTuple
+
+from torchfoo import _imports
 
 # What `lazy import` binds a name to until its first use, since Python 3.15.
 LAZY_IMPORT: type = getattr(types, "LazyImportType", type("LazyImportType", (), {}))
@@ -91,7 +94,20 @@ def _addresses(objects: tuple[Any, ...]) -> bytes:
 
 def pickled_objects(pickler: pickle.Pickler) -> dict[int, Any]:
     """By their numbers in its memo, which the unpickler's memo gives them too."""
-    return dict(pickler.memo.copy().values())
+    with _imports.without_collections():  # the copy makes a tuple for each object
+        return dict(pickler.memo.copy().values())
+
+
+def place_in_memo(pickler: Any, obj: object) -> int | None:
+    """Return the number of one object that the pickler has met, without a copy of its memo.
+
+    Pickling the object again writes only a reference to it, which this reads back.
+    """
+    start = pickler.file.tell()
+    pickle.Pickler.dump(pickler, obj)
+    pickler.file.seek(start)
+    codes = pickletools.genops(pickler.file.read())
+    return next((number for code, number, _ in codes if code.name.endswith("BINGET")), None)
 
 
 def unpickled_objects(unpickler: pickle.Unpickler) -> dict[int, Any]:
@@ -104,10 +120,10 @@ def drop_unreferenced(table: dict[int, Any]) -> None:
     while True:
         is_alone = map(alone.__eq__, map(sys.getrefcount, table.values()))
         keys = list(itertools.compress(table, is_alone))
-        if not keys:
-            return
         for key in keys:
             del table[key]
+        if len(keys) <= len(table) // 10_000:  # in a large table, a few more aren't worth a pass
+            return
 
 
 def raw_environment() -> dict[Any, Any]:
