@@ -83,6 +83,7 @@ class CallPacker:
         # Answers refer to definitions by token, so they must stay alive: the present call's, and
         # the classes that ranks may keep instances of.
         self.definitions: set[Any] = set()
+        self._sources: dict[str, list[str]] = {}  # by file
         self._classes: dict[type, None] = {}
         self._spares: dict[str, spares.Spares] = {}
         self._script_globals: dict[Global, int] = {}  # their ids, as they were last sent
@@ -196,7 +197,7 @@ class CallPacker:
             if stale.count_fetches() != fetches or survey.version != version:
                 continue
             # Only now is it known which arrays share memory.
-            if not wholes:
+            if not wholes and (pickler.packing.arrays or pickler.packing.lent):
                 wholes = views.wholes_of(pickler.packing.arrays, pickler.packing.lent.values())
                 if wholes:
                     continue
@@ -242,6 +243,7 @@ class CallPacker:
         values = shipment.finish(pickler)
         self._hold_definitions(pickler, shipment)
         self._update_spares(pickler)
+        self._leave_out_sent_sources(pickler)
         packed = self._packed_call(parcel.pack(pickler), shipment, values)
         packed = packed._replace(needs_spares=packed.needs_spares or pickler.finds_globals)
         self._unconfirmed = shipment, packed._replace(parcel=Parcel(b""), other_values=[])
@@ -266,6 +268,14 @@ class CallPacker:
         has_state = has_arguments or bool(pickler.packing.in_models)
         roots = functools.partial(_roots_of, call, pickler, by_key)
         return Packed(packed, Originals(pickler, packed.parcel, by_key, has_state, roots))
+
+    def _leave_out_sent_sources(self, pickler: Pickler) -> None:
+        """Send a script's lines, which tracebacks show, to live ranks only once."""
+        if self._confirmed is None:
+            self._sources.clear()
+        sent = self._sources
+        pickler.sources = {k: lines for k, lines in pickler.sources.items() if sent.get(k) != lines}
+        sent.update(pickler.sources)
 
     def _watched(self, in_the_call: list[Node], reach: Reach) -> list[Node]:
         """Return the modules' objects whose changes come back. Live ranks keep their globals."""

@@ -66,6 +66,8 @@ def read(obj: Any, role: Role) -> dict[Any, Any]:
         reading["__code__"] = obj.__code__
     elif issubclass(type(obj), dict):
         reading[Mark.ORDER] = Members(keys_in(reading))
+    elif issubclass(type(obj), set):  # its order depends on the process's hash seed
+        reading[Mark.MEMBERS].sort(key=repr)
     elif issubclass(type(obj), torch.Tensor):
         data = reducers.data_of(obj)
         reading = {Mark.MEMORY: data, DEVICE: data.device.type, **reading}

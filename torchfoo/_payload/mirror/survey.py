@@ -30,6 +30,7 @@ from torchfoo._system.private import cpython
 _SMALL = 1 << 16  # bytes
 _OBJECT_SIZE = 64  # bytes that each object counts for
 _MOST_OBJECTS = 20_000  # under one global. Those beyond are compared by their holders' digests.
+_CONSTANT = Kind.FIXED, Kind.FUNCTION, Kind.CLASS, Kind.MODULE
 _numbers = itertools.count()
 
 
@@ -146,6 +147,8 @@ class Survey:
 
     def _mark(self, groups: list[Group]) -> list[Group]:
         """Make the marks of these groups, and of any others that this outdates. Return them all."""
+        if not groups:
+            return []
         marker = _Marker(self.nodes)
         renumbered = [n for group in groups for n in group.nodes if not marker.keeps_signature(n)]
         for node in renumbered:  # the ranks' copies can't be edited, so they are replaced
@@ -175,6 +178,7 @@ class _Marker:
         self._nodes = nodes
         self._files = MappedFiles()
         self._wholes: dict[Node, Digest] = {}
+        self._constants: dict[int, Digest] = {}  # by id
 
     def keeps_signature(self, node: Node) -> bool:
         """Update the node's signature, and return whether the ranks' copy still fits it."""
@@ -226,8 +230,12 @@ class _Marker:
         items = parts.items_of(value)
         if items is not None:
             return type(value).__name__, *(self._mark_of(each, digests) for each in items)
-        digests.append(Digest(value, self._files))
-        return digests[-1].value
+        digest = self._constants.get(id(value)) or Digest(value, self._files)
+        if parts.kind_of(value) in _CONSTANT or issubclass(type(value), logging.Logger):
+            digest.mutables = 0
+            self._constants[id(value)] = digest
+        digests.append(digest)
+        return digest.value
 
 
 def is_from_script(definition: Any) -> bool:
@@ -327,9 +335,10 @@ def _is_large(container: Any, base: Any) -> bool:
     """Return whether it has many members, or ones to which no step leads in another process."""
     if base is None:
         return False
-    if base is set or base.__len__(container) > MOST_MEMBERS:
+    if base.__len__(container) > MOST_MEMBERS:
         return True
-    return base in (dict, OrderedDict) and not all(map(is_atom, dict.keys(container)))
+    keys = dict.keys(container) if issubclass(base, dict) else container if base is set else ()
+    return not all(map(is_atom, keys))
 
 
 class _LibraryGlobals:
