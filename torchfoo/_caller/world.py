@@ -30,7 +30,6 @@ from torchfoo._caller.supervisor import Supervisor
 from torchfoo._caller.surroundings import SurroundingsTracker
 from torchfoo._errors import LaunchError, debug, log, tell
 from torchfoo._payload.call import Call
-from torchfoo._payload.mirror import settings
 from torchfoo._payload.mirror.packer import CallPacker, Packed, Packing
 from torchfoo._protocol import messages
 from torchfoo._protocol.messages import (
@@ -453,7 +452,7 @@ class SupervisedWorld(World):
             error = None
         first = outcomes.get(supervisor.ranks.first.rank)
         if first and first.effects.settings and mode.in_place:
-            settings.take_from_rank(first.effects.settings)
+            self._packer.settings.take_from_rank(first.effects.settings)
         # After an error the ranks have stopped at different points, so none counts as reported.
         digests = [
             outcomes[setup.rank].effects.edit_digests

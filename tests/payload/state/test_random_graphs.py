@@ -31,7 +31,23 @@ class Pickled:
         vars(self).update({name: state[name] for name in state if name != "version"})
 
 
-INSTANCES = (Box, Slotted, Pickled, types.SimpleNamespace)
+class Forgetful:
+    def __init__(self):
+        self.cache = None
+
+    def __getstate__(self):
+        return {**vars(self), "cache": None}
+
+
+class Rebuilt(Forgetful):
+    def __init__(self):
+        self.cache = []
+
+    def __setstate__(self, state):
+        vars(self).update(state, cache=[])
+
+
+INSTANCES = (Box, Slotted, Pickled, Forgetful, Rebuilt, types.SimpleNamespace)
 
 
 def is_data(x):
@@ -111,6 +127,9 @@ def new_graph(seed):
     rng, pool = random.Random(seed), [[], {}]
     for _ in range(60):
         change(rng, pool)
+    for each in pool:
+        if isinstance(each, Forgetful):
+            each.cache = ["only the caller has this"]
     return [torch.zeros(1), *pool]
 
 
@@ -140,6 +159,34 @@ def test_after_a_call(first_seed):
         for seed in range(first_seed, first_seed + 30):
             graph, plain = new_graph(seed), new_graph(seed)
             assert_alike([graph, ranks.run(call, graph, seed)], [plain, call(plain, seed)], seed)
+
+
+@pytest.mark.cpu
+def test_what_the_call_does_not_reach_changes_only_with_what_it_shares():
+    with tfoo.Ranks(2) as ranks:
+        for seed in range(400, 430):
+            graph, plain = new_graph(seed), new_graph(seed)
+            ranks.run(call, graph[::2], seed)
+            call(plain[::2], seed)
+            assert_alike(graph, plain, seed)
+
+
+@pytest.mark.cpu
+def test_the_loop_may_change_the_graph_between_yields():
+    def change_containers(graph, rng):
+        for _ in range(5):
+            x = rng.choice([each for each in graph if type(each) in (list, dict, Box)])
+            change(rng, [x])
+
+    with tfoo.Ranks(2) as ranks:
+        for seed in range(500, 515):
+            graph, plain = new_graph(seed), new_graph(seed)
+            for step, _ in enumerate(
+                zip(ranks.run(work, graph, seed, 3), work(plain, seed, 3), strict=True)
+            ):
+                for each in (graph, plain):
+                    change_containers(each, random.Random(step))
+            assert_alike(graph, plain, seed)
 
 
 @pytest.mark.cpu

@@ -76,7 +76,7 @@ class CallPacker:
         self._main: dict[str, Any] | None = None
         self._namespaces: list[dict[str, Any]] = []
         self.random_streams = random_state.Streams(MIRROR.cuda)
-        self._settings = settings.Capturer()
+        self.settings = settings.Capturer()
         self._delivery = Delivery()
         self._unconfirmed: tuple[Shipment, PackedCall] | None = None
         self._confirmed: PackedCall | None = None  # the last that live ranks have opened
@@ -295,7 +295,7 @@ class CallPacker:
             spares={script: each.packed for script, each in self._spares.items()},
             needs_spares="__subclasses__" in MIRROR.code.words,
             plug_ins=MIRROR.code.side_effect_imports(),
-            settings=self._settings.capture(),
+            settings=self.settings.capture(),
             random=random,
             random_number=random_number,
             authkey=bytes(multiprocessing.current_process().authkey) if self._same_host else None,

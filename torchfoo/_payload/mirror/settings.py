@@ -146,20 +146,12 @@ AFTER_IMPORTS = {
 
 
 _ALL = BEFORE_IMPORTS | AFTER_IMPORTS
+_CHANGES_BY_RANKS = "how often ranks have changed the settings"
 _OF_TORCH = {
     name: setting
     for name, setting in AFTER_IMPORTS.items()
     if name not in ("logger levels", "logging.disable", "loguru")
 }
-
-
-def take_from_rank(packed: bytes) -> None:
-    """Apply the settings that the function has changed in rank 0, in the caller."""
-    for name, value in pickle.loads(packed).items():
-        is_missing_device = name == "default device" and value == "cuda" and not devices.count()
-        setter = _OF_TORCH[name].set
-        if setter and not is_missing_device and _read({name: _OF_TORCH[name]}) != {name: value}:
-            setter(value)
 
 
 def _read(table: dict[str, Setting]) -> dict[str, Any]:
@@ -178,9 +170,21 @@ class Capturer:
     def __init__(self) -> None:
         self._values = dict[str, Any]()
         self._packed = b""
+        self._changes_by_ranks = 0
+
+    def take_from_rank(self, packed: bytes) -> None:
+        """Apply the settings that the function has changed in rank 0."""
+        self._changes_by_ranks += 1
+        for name, value in pickle.loads(packed).items():
+            lacks_device = name == "default device" and value == "cuda" and not devices.count()
+            setter = _OF_TORCH[name].set
+            if setter and not lacks_device and _read({name: _OF_TORCH[name]}) != {name: value}:
+                setter(value)
 
     def capture(self) -> bytes:
+        """Return the pickled settings. While they stay the same, so does this object."""
         values = {**_read(_ALL), **log_records.capture(), "modes": get_modes()}
+        values[_CHANGES_BY_RANKS] = self._changes_by_ranks
         if values != self._values:
             self._values = values
             self._packed = pickle.dumps(values)
@@ -213,7 +217,8 @@ class Follower:
             self._packed = packed
             changed = {k for k, v in self._values.items() if k not in old or old[k] != v}
             self._apply(BEFORE_IMPORTS, changed)
-            self._due |= changed
+            # The caller may have undone what an earlier call has changed here.
+            self._due |= {*changed, *_OF_TORCH} if _CHANGES_BY_RANKS in changed else changed
 
     def note_imports(self) -> None:
         """A new import may have changed any setting."""

@@ -6,7 +6,7 @@ import itertools
 import logging
 import sys
 from argparse import Namespace
-from collections import OrderedDict, defaultdict, deque
+from collections import defaultdict, deque
 from collections.abc import Iterable
 from enum import Enum
 from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType, SimpleNamespace

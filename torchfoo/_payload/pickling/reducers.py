@@ -342,7 +342,7 @@ def _is_small_view(tensor: torch.Tensor) -> bool:
 def _reduce_tensor(tensor: torch.Tensor, packing: Packing) -> Any:
     kind = type(tensor)
     if torch.nn.parameter.is_lazy(tensor):  # torch's own pickling drops its dtype and device
-        return _new_lazy, (kind, tensor.data, tensor.requires_grad)
+        return _new_lazy, (kind, data_of(tensor), tensor.requires_grad)
     if packing.cuts_views and _is_small_view(tensor) and not vars(tensor):
         stays_shared = packing.share and tensor.is_cpu and tensor.is_shared()
         if not stays_shared:
@@ -352,8 +352,8 @@ def _reduce_tensor(tensor: torch.Tensor, packing: Packing) -> Any:
     )
     if tensor.requires_grad:
         packing.tensors.append(tensor)
-        if tensor.is_leaf and tensor.grad is not None:
-            extras["grad"] = tensor.grad
+    if tensor.is_leaf and tensor.grad is not None:  # a weight that was frozen may still have one
+        extras["grad"] = tensor.grad
     plain = kind is torch.Tensor or kind.__reduce_ex__ is torch.nn.Parameter.__reduce_ex__
     if not plain or (kind in (torch.Tensor, torch.nn.Parameter) and not extras):
         return NotImplemented

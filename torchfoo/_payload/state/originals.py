@@ -205,6 +205,9 @@ class Originals:
         disputed = agreement.disputed(first, reported)
         if len(reported) < len(others):  # a rank that has failed may have had another share
             disputed = {number: set(steps) for number, steps in first.items()}
+        disputed = {
+            n: s for n, s in disputed.items() if type(self._find(n)) is not pickle.PickleBuffer
+        }
         if not disputed:
             return edits, []
         steps_of = {id(self._find(number)): steps for number, steps in disputed.items()}
@@ -378,7 +381,9 @@ class Originals:
         sent = edits + loop_edits.as_tensors_values(self._snapshot, rewritten)
         pickler.dump([edit[:3] for edit in sent])
         pickler.dump([as_sent(edit)[:3] for edit in plain])
-        pickler.dump(self._number_new_objects(plain, pickler))
+        new = self._number_new_objects(plain, pickler)
+        pickler.dump(new)
+        self._watch(new, None)
         tied = loop_edits.of_tied_arrays(self._snapshot, rewritten)
         self._snapshot.accept(edits + plain + rewritten + tied, None)
         self._small.add(edit.value for edit in plain)
@@ -391,9 +396,7 @@ class Originals:
         holders = [((), edit.target) for edit in edits]
         found = ledger.walk(holders, lambda obj: id(obj) in pickled)
         new = [obj for _, obj in found if id(obj) not in self._numbers and type(obj) is not tuple]
-        table = dict(zip(self._own_numbers, new, strict=False)) if new else {}
-        self._watch(table, None)
-        return table
+        return {next(self._own_numbers): obj for obj in new}
 
 
 def _nearest(pickler: Pickler, roots: list[tuple[str, Any]]) -> dict[int, Any]:

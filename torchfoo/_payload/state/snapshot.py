@@ -116,7 +116,7 @@ def is_same(before: Any, now: Any) -> bool:
         return True
     kind = type(before)
     if kind is Handle and type(now) is not Handle:
-        return before.get() is now
+        return now is not None and before.get() is now
     if kind is not type(now):
         return False
     if kind is Members:
