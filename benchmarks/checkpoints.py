@@ -1,10 +1,14 @@
-"""Checkpoints of a 1 GB model of 100 tensors, on two CPU ranks. Prints JSON, with medians."""
+"""This times checkpoints of a model on two CPU ranks, and prints JSON, with medians.
+
+Its arguments are the number of layers and their width. The default model has 400 MB.
+"""
 
 import json
 import os
 import re
 import shutil
 import statistics
+import sys
 import tempfile
 import threading
 import time
@@ -17,12 +21,21 @@ from torch import nn
 
 import torchfoo as tfoo
 
-ROUNDS = 7
+ROUNDS = 13
 WARM_UP = 2  # memory is slow as long as it has never been used
 
 
 def new_model():
-    return nn.Sequential(*(nn.Linear(1600, 1600, bias=False) for _ in range(100)))
+    layers, width = map(int, sys.argv[1:] or (100, 1000))
+    return nn.Sequential(*(nn.Linear(width, width, bias=False) for _ in range(layers)))
+
+
+@tfoo.rank_zero_only
+def save_with_torch(model, path):
+    with open(path, "wb") as file:
+        torch.save(model.state_dict(), file)
+        file.flush()
+        os.fsync(file.fileno())
 
 
 def in_turns(ways):
@@ -38,7 +51,7 @@ def in_turns(ways):
                 result()
             del result
             spans[name].append(tfoo.all_reduce(seconds, "max"))
-    return {name: round(statistics.median(each[WARM_UP:]), 2) for name, each in spans.items()}
+    return {name: round(statistics.median(each[WARM_UP:]), 3) for name, each in spans.items()}
 
 
 def private_bytes():
@@ -76,7 +89,7 @@ def unsharded(folder):
         "wait=False": in_the_background,
         "async_save": lambda: dcp.async_save(model.state_dict(), checkpoint_id=folder).result,
         "wait=True": lambda: tfoo.save_checkpoint(path, {"model": model}),
-        "torch.save": tfoo.rank_zero_only(lambda: torch.save(model.state_dict(), f"{folder}/t.pt")),
+        "torch.save and fsync": lambda: save_with_torch(model, f"{folder}/t.pt"),
     }
     loads = {
         "load_checkpoint": lambda: tfoo.load_checkpoint(path, {"model": model}),

@@ -16,10 +16,14 @@ import torchfoo as tfoo
 MANY = 10**7
 
 
-def speed(batch_size, workers):
+class Rows(TensorDataset):
+    """This is read item by item, as any data set but a plain `TensorDataset` is."""
+
+
+def speed(batch_size, workers, kind=Rows):
     """Items a second, divided by torch's. An epoch's start is included."""
     torch.manual_seed(0)
-    data = TensorDataset(torch.randn(20_000, 16), torch.arange(20_000))
+    data = kind(torch.randn(20_000, 16), torch.arange(20_000))
     options = {"num_workers": workers, "persistent_workers": workers > 0}
     ours = tfoo.make_loader(data, batch_size, shuffle=True, **options)
     torchs = DataLoader(data, batch_size // 2, sampler=DistributedSampler(data), **options)

@@ -1,4 +1,5 @@
 import os
+import pickle
 import signal
 import sys
 import tempfile
@@ -11,6 +12,7 @@ import support
 import torch
 
 import torchfoo
+from torchfoo._payload.mirror import settings
 
 support.adopt_orphans()
 # A shell's background job inherits an ignored SIGINT, and so would all that the tests start.
@@ -59,7 +61,9 @@ def clean_room(request, monkeypatch, tmp_path, tmp_path_factory):
     torch.default_generator.seed()
     torch.cuda.seed_all()
     numpy.random.set_bit_generator(numpy.random.MT19937())
+    torch_settings = pickle.dumps(settings.of_torch())
     yield
+    settings.Capturer().take_from_rank(torch_settings)  # a call brings its changes back
     if request.node.get_closest_marker("cluster"):
         torchfoo.shutdown()
     end = time.monotonic() + 3

@@ -15,6 +15,7 @@ from support import ROOT, run, write
 
 import torchfoo as tfoo
 from torchfoo import _options
+from torchfoo._system.private import torch_apis
 
 PACKAGE = ROOT / "torchfoo"
 SOURCES = sorted(PACKAGE.rglob("*.py"))
@@ -136,14 +137,26 @@ def test_private_apis_and_cuda_are_used_in_one_place():
 
 
 @pytest.mark.slow
-def test_an_unsupported_torch_is_one_error_at_the_start():
+def test_a_missing_private_api_stops_only_its_own_feature():
     source = """
-        del torch._C._distributed_c10d._dump_fr_trace_json
-        tfoo.parallelize(2)(print)("ran")
+        del torch._C._distributed_c10d._dump_fr_trace_json, torch.TypedStorage._pickle_storage_type
+        print(tfoo.parallelize(2)(str)("ran"))
+        tfoo.save_checkpoint("last.pt", {})
     """
     done = run(sys.executable, write(source), check=False)
-    assert re.search(r"LaunchError: .* doesn't support torch .*_dump_fr_trace_json", done.stderr)
-    assert not done.stdout
+    assert re.search(r"Warning: .* doesn't support torch .*hang in.*_dump_fr_trace", done.stderr)
+    assert re.search(r"LaunchError: .* doesn't support torch .*for checkpoints", done.stderr)
+    assert done.stdout == "ran\n"
+
+
+def test_every_private_api_of_torch_is_listed_and_is_there():
+    groups = (*torch_apis.BY_FEATURE.values(), *torch_apis.UNCHECKED.values())
+    listed = {word for names in groups for name in names for word in name.split(".")}
+    text = (PACKAGE / "_system/private/pytorch.py").read_text()
+    used = set(re.findall(r'[."](_[a-z]\w*[a-z]|_[A-Z][a-z]\w*)\b', text))
+    # These are Python's own, or parts of longer names.
+    assert used - listed == {"_getframe", "_cupti_monitor", "_hooks", "_is_fsdp_managed"}
+    assert all(map(torch_apis.has, torch_apis.BY_FEATURE))
 
 
 def test_help_explains_every_option():
@@ -165,7 +178,7 @@ def test_help_explains_every_option():
 def test_the_debug_log_tells_a_runs_story(caplog):
     with caplog.at_level("DEBUG", "torchfoo"):
         tfoo.launch(tfoo.barrier, world_size=2)
-    story = "chose a Sup.*packed barrier: \\d+ bytes.*an agent on.*gets ranks 0, 1, on the"
+    story = "chose a Sup.*an agent on.*gets ranks 0, 1, on the"
     story += ".*rank 1 has opened.*has returned.*ending the ranks.*exits: leave_group.*code 0"
     assert re.search(story, caplog.text, re.DOTALL), caplog.text
 

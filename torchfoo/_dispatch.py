@@ -1,13 +1,10 @@
 """Who starts the ranks: nobody, a launcher, or we do."""
 
 import dataclasses
-import functools
 import os
 import socket
 import threading
 from typing import Any
-
-import torch
 
 from torchfoo import _checks, _option_values, _options
 from torchfoo._caller.hosts import Host, choose_hosts
@@ -22,10 +19,9 @@ from torchfoo._launcher.nested import NestedWorld, SharedLauncherWorld
 from torchfoo._launcher.other_hosts import meet
 from torchfoo._options import Options
 from torchfoo._payload.pickling import scripts
-from torchfoo._protocol.messages import VERSION
 from torchfoo._system import devices, environment, identity, placement, process_group
 from torchfoo._system.identity import LauncherRank
-from torchfoo._system.private import pytorch
+from torchfoo._system.private import torch_apis
 from torchfoo._train import place, training_state
 
 _claiming_env = threading.Lock()
@@ -33,20 +29,9 @@ _claiming_env = threading.Lock()
 
 def choose_world(options: Options, reusable: bool = False) -> World:
     """`reusable` ranks take more calls, as those of `Ranks` do."""
-    _require_supported_torch()
     world, reason = _first_that_fits(options.resolved(), reusable)
     debug("chose a %s, since %s", type(world).__name__, reason)
     return world
-
-
-@functools.cache
-def _require_supported_torch() -> None:
-    missing = pytorch.missing()
-    if missing:
-        raise LaunchError(
-            f"torchfoo {VERSION} doesn't support torch {torch.__version__}, which lacks "
-            f"{', '.join(missing)}. Install a torch from 2.8 to 2.14, or a newer torchfoo"
-        )
 
 
 def _first_that_fits(options: Options, reusable: bool) -> tuple[World, str]:
@@ -70,6 +55,11 @@ def _first_that_fits(options: Options, reusable: bool) -> tuple[World, str]:
     if isinstance(world, LocalWorld):
         return world, "there is one rank, and no option needs a process"
     return world, "no launcher gives ranks, and the options or the GPUs call for processes"
+
+
+def _check_torch() -> None:
+    torch_apis.require("several ranks")
+    torch_apis.has("naming the collective that ranks hang in")
 
 
 def _refuse_unhonoured_launcher() -> None:
@@ -115,6 +105,7 @@ def _check_live_group(options: Options) -> None:
 
 
 def _under_launcher(options: Options, launcher_rank: LauncherRank, reusable: bool) -> World:
+    _check_torch()
     text = identity.contradiction(os.environ)
     if text:
         warn(text)
@@ -161,6 +152,7 @@ def _started_by_us(options: Options, launcher_rank: LauncherRank | None, reusabl
             world = _in_this_process(options, launcher_rank) if size == 1 else None
             if world:
                 return world
+    _check_torch()
     return SupervisedWorld(Layout(options, hosts, world_size, workers), reusable)
 
 

@@ -14,6 +14,7 @@ from torchfoo._options import Options, RanksOptions
 from torchfoo._payload.call import Call, MapCall, is_generator_function, new_mode
 from torchfoo._payload.kept import Kept
 from torchfoo._protocol.messages import CallMode
+from torchfoo._system.private import torch_apis
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack  # Python 3.10 lacks it
@@ -104,6 +105,7 @@ class Ranks:
             size = None
         else:
             size = _checks.integer("batch_size", batch_size, 1)
+        torch_apis.require("Ranks.map")
         goes_on = _checks.flag("return_exceptions", return_exceptions)
         return results_of(self, self._world, MapCall(*call), iter(items), size, goes_on)
 

@@ -84,7 +84,7 @@ def test_a_variable_that_is_read_at_start_takes_effect(monkeypatch):
 
 
 def test_nothing_leaks_from_the_last_call():
-    @tfoo.parallelize(2)
+    @tfoo.parallelize(2, in_place=False)
     def pollute():
         seen = hasattr(builtins, "mark"), "MARK" in os.environ, torch.get_default_dtype()
         builtins.mark = os.environ["MARK"] = "1"

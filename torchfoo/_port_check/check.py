@@ -9,6 +9,7 @@ from torchfoo import _api, _checks
 from torchfoo._options import LaunchOptions, Options
 from torchfoo._port_check.recorder import Difference, Record, record
 from torchfoo._system import devices
+from torchfoo._system.private import torch_apis
 from torchfoo._train import seeds
 
 if TYPE_CHECKING:
@@ -60,6 +61,7 @@ def assert_same_training(
         >>> tfoo.assert_same_training(train, (torch.randn(30, 4),))
     """
     __tracebackhide__ = True  # for pytest
+    torch_apis.require("assert_same_training")
     steps = _checks.integer("steps", steps, 1)
     if rtol is not None and not float(rtol) >= 0:
         raise ValueError(f"rtol must be at least 0, not {rtol!r}")

@@ -223,6 +223,10 @@ class TrainingState:
         """Install the global hooks on optimizers and modules, unless they are there."""
         self._is_used_outside_calls |= not self._calls
         if not self._hooks:
+            pytorch.skip_frames_of(_before_step, _after_step, _on_assignment)
+            # In a compiled step these break the graph, so only the optimizer's code is compiled.
+            pytorch.hide_from_dynamo(_before_step_eagerly)
+            pytorch.hide_from_dynamo(_after_step_eagerly)
             self._hooks = [
                 optimizer_hooks.register_optimizer_step_pre_hook(_before_step),
                 optimizer_hooks.register_optimizer_step_post_hook(_after_step),
@@ -241,6 +245,7 @@ class TrainingState:
         # Compiled code would be compiled again once the hook is gone, and torch warns of it.
         is_wanted = self.forward_observers and not pytorch.has_compiled()
         if is_wanted and not self._forward_hook:
+            pytorch.skip_frames_of(_before_forward)
             self._forward_hook = module_hooks.register_module_forward_pre_hook(_before_forward)
         elif self._forward_hook and not is_wanted:
             self._forward_hook.remove()
@@ -359,9 +364,3 @@ def _before_forward(module: nn.Module, args: Any) -> None:
     if not torch.compiler.is_compiling():
         for observer in _current.forward_observers:
             observer(module, args)
-
-
-pytorch.skip_frames_of(_before_step, _after_step, _on_assignment, _before_forward)
-# In a compiled step these break the graph, so torch compiles the optimizer's own code alone.
-pytorch.hide_from_dynamo(_before_step_eagerly)
-pytorch.hide_from_dynamo(_after_step_eagerly)

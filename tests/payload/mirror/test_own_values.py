@@ -77,6 +77,7 @@ def test_it_holds_after_a_restart(script):
         ("X = tfoo.get_rank()", "conf.X = 7"),
         ("import random\nX = random.random() + tfoo.get_rank()", ""),
         ("import uuid\nX = [uuid.uuid4() for _ in 'abcd'][:: tfoo.get_world_size()]", ""),
+        ("import uuid\nX = tfoo.get_rank(), uuid.uuid4()", ""),
         ("X = torch.randperm(8)[tfoo.get_rank() :: tfoo.get_world_size()]", ""),
     ],
 )
@@ -195,3 +196,37 @@ def test_a_library_in_a_target_folder_counts_as_installed():
     """
     done = run(sys.executable, write(source), env={"PYTHONPATH": f"target:{ROOT}"})
     assert done.stdout == "imported\n7\n"
+
+
+def test_cached_numbers_defaults_and_enum_members_follow_the_rule(script):
+    script('''
+        module("conf", """
+            import dataclasses, enum, functools, uuid
+            @functools.lru_cache(maxsize=2)
+            def run_id(size): return uuid.uuid4().hex[:size]
+            @dataclasses.dataclass
+            class Config:
+                rank: int = tfoo.get_rank()
+                run: str = uuid.uuid4().hex
+            class Task(enum.Enum):
+                A = 1
+            def look(size): return run_id(size), Config().run, Task.A.weight, Config().rank
+        """)
+        import conf
+        conf.Task.A.weight = 7
+        with tfoo.Ranks(2) as ranks:
+            for size in (8, 9, 8):
+                expected = conf.look(size)[:3]
+                found = ranks.run(lambda: tfoo.all_gather(conf.look(size)))
+                assert found == [(*expected, 0), (*expected, 1)]
+    ''')
+
+
+def test_an_argument_replaces_the_ranks_own_values_for_that_call_alone(script):
+    script("""
+        module("conf", "CONFIG = {'rank': tfoo.get_rank()}")
+        import conf
+        with tfoo.Ranks(2) as ranks:
+            look = lambda config=None: tfoo.all_gather(conf.CONFIG["rank"])
+            assert [ranks.run(look, conf.CONFIG), ranks.run(look)] == [[0, 0], [0, 1]]
+    """)

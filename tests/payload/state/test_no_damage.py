@@ -48,7 +48,12 @@ class WithSetState(WithoutBulk):
         self.index = {word: at for at, word in enumerate(self.words)}
 
 
-@pytest.mark.parametrize("kind", [WithoutBulk, WithSetState])
+class WithOwnList(WithSetState):
+    def __getstate__(self):
+        return self.steps, self.words
+
+
+@pytest.mark.parametrize("kind", [WithoutBulk, WithSetState, WithOwnList])
 def test_fields_that_pickling_leaves_out_survive(ranks, kind):
     trainer, plain = kind(), kind()
     held = dict(vars(trainer))

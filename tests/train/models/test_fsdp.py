@@ -361,13 +361,49 @@ def test_parameters_stay_the_same_objects_after_an_evaluation_and_keep_their_att
         tfoo.broadcast(model.state_dict())
 
 
-@pytest.mark.skipif(torch.__version__ < "2.13", reason="FSDP2 can't reduce unused weights")
 @tfoo.parallelize(2)
 def test_ranks_may_use_different_weights():
     model = tfoo.make_fsdp(Experts())
     model(torch.tensor([4.0, -2.0][tfoo.get_rank()], device=tfoo.current_device())[None]).backward()
     found = [each.weight.grad.full_tensor().item() for each in (model.first, model.second)]
     assert found == [2, -1]
+
+
+class Branches(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.blocks = nn.ModuleList(nn.Linear(2, 2) for _ in range(2))
+        self.first, self.last, self.of_rank_one, self.never = (nn.Linear(2, 2) for _ in range(4))
+
+    def forward(self, x, names):
+        return sum(getattr(self, name)(self.blocks[0](x)).square().sum() for name in names)
+
+
+@tfoo.parallelize(2)
+def test_a_weight_that_no_rank_has_used_gets_no_gradient():
+    from torch.distributed.fsdp import MixedPrecisionPolicy
+
+    def used_by(rank):
+        return ["first"], ["last", "of_rank_one"][: rank + 1]
+
+    x = torch.ones(2, device=tfoo.current_device())
+    for dtype, tolerance in ((torch.float32, 1e-5), (torch.bfloat16, 0.05)):
+        torch.manual_seed(0)
+        plain = Branches().to(x.device)
+        policy = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32)
+        model = tfoo.make_fsdp(copy.deepcopy(plain), mp_policy=policy)
+        for index, names in enumerate(used_by(tfoo.get_rank())):
+            with tfoo.no_sync(model, index == 0):
+                model(x, names).backward()
+        model(x, ["last"]).backward()  # which must leave the earlier gradients
+        (sum(plain(x, names) for names in (*used_by(0), *used_by(1))) / 2).backward()
+        plain(x, ["last"]).backward()
+        found = {
+            k: p.grad if p.grad is None else p.grad.full_tensor()
+            for k, p in model.named_parameters()
+        }
+        expected = {name: each.grad for name, each in plain.named_parameters()}
+        torch.testing.assert_close(found, expected, rtol=tolerance, atol=tolerance)
 
 
 @tfoo.parallelize(2)

@@ -37,8 +37,8 @@ class ImportRequest(NamedTuple):
 class Comparison(NamedTuple):
     """This says how one process's modules differ from the caller's."""
 
-    # For each place that differs: the digest of this process's value, and that value's length.
-    differing: dict[Place, tuple[bytes, int | None]]
+    # For each place that differs: a digest of each item of this process's value, or of all of it.
+    differing: dict[Place, tuple[bytes, ...]]
     unmatched: set[int]  # the objects of which it has no copy
     failed: dict[str, str]  # the modules that it couldn't import, each with the error
 

@@ -18,8 +18,9 @@ from torchfoo._payload.mirror.changes import (
     Place,
     name_of,
 )
-from torchfoo._payload.mirror.reading import CachedCall, Global, Role, memory_of
+from torchfoo._payload.mirror.reading import Global, Role, memory_of
 from torchfoo._payload.mirror.survey import Group, Node, Survey
+from torchfoo._payload.pickling.reducers import LRU_CACHE
 from torchfoo._payload.state import parts
 from torchfoo._payload.state.parts import Kind, Mark, Members
 
@@ -64,10 +65,8 @@ class Delivery:
     def needs_comparison(self, reached: Iterable[Global] = ()) -> bool:
         """Return whether there is a new module, or a new result in a cache that is `reached`."""
         groups = map(self.survey.groups.__getitem__, reached)
-        cached = (
-            n for g in groups for n in g.nodes if n.holder and type(n.holder[1]) is CachedCall
-        )
-        return not all(node.is_compared for node in (*self.survey.modules.values(), *cached))
+        caches = (n for group in groups for n in group.nodes if type(n.obj) is LRU_CACHE)
+        return not all(node.is_compared for node in (*self.survey.modules.values(), *caches))
 
     def import_request(self, may_fail: bool) -> ImportRequest:
         """Describe all objects, for the ranks and the control process."""
@@ -156,8 +155,11 @@ class Delivery:
         # For each place: whether an object there, which the ranks lack, has changed inside.
         places = {(group.module, group.name): False}
         for node in group.nodes:
-            if node.is_in_ranks and (node.marks != node.sent or node.scripted or node.unsurveyed):
-                places.update({(node, step): False for step in {**node.marks, **node.sent}})
+            if node.is_in_ranks and (
+                node.marks != node.sent or node.own or node.scripted or node.unsurveyed
+            ):
+                steps = {**node.marks, **node.sent, **node.own}
+                places.update({(node, step): False for step in steps})
         for node in group.nodes:
             if not node.is_in_ranks and node.marks != node.sent:
                 places[_nearest_in_ranks(node)] = True
@@ -174,7 +176,7 @@ class Delivery:
         if is_own and not need.as_callers:
             edit = ModuleEdit(root, node.number, step, OWN, False)
             return None if sent is OWN else Pending(node, edit)
-        is_a_change = has_changed_inside or (mark != sent and type(step) is not CachedCall)
+        is_a_change = has_changed_inside or mark != sent
         goes_anew = step in node.scripted or (need.comes_back and step in node.unsurveyed)
         if not (is_a_change or (goes_anew and need.is_reached)):
             return None
@@ -224,13 +226,18 @@ def agrees_with_ranks(control: Comparison, ranks: list[Comparison]) -> bool:
 def _depends_on_rank(place: Place, ranks: list[Comparison], control: Comparison) -> bool:
     """Tell a value that depends on the rank from one that is new in each process, like a UUID.
 
-    Such a value is the control's in some ranks but not in all, or it has another length.
+    Such a value has another length, or an item that is the control's in some ranks but not in all.
     """
     expected = control.differing.get(place)
     found = [each.differing.get(place) for each in ranks]
     if expected is None or all(each == expected for each in found):
         return False
-    return expected in found or any(each and each[1] != expected[1] for each in found)
+    if None in found:  # that rank has the caller's value
+        return expected in found
+    if any(each and len(each) != len(expected) for each in found):
+        return True
+    by_item = zip(expected, *filter(None, found), strict=True)
+    return any(own in others and len(set(others)) > 1 for own, *others in by_item)
 
 
 def _nearest_in_ranks(node: Node) -> tuple[Node, Any]:
@@ -245,9 +252,10 @@ def _nearest_in_ranks(node: Node) -> tuple[Node, Any]:
 def _outline_of(node: Node) -> Outline:
     obj = node.obj
     name = None
+    is_definition = parts.kind_of(obj) in (Kind.FUNCTION, Kind.CLASS) or type(obj) is LRU_CACHE
     if len(node.path) == 1:
         name = node.path
-    elif parts.kind_of(obj) in (Kind.FUNCTION, Kind.CLASS) and "<" not in obj.__qualname__:
+    elif is_definition and "<" not in obj.__qualname__:
         name = obj.__module__, *obj.__qualname__.split(".")
     memory = memory_of(obj) if node.role is Role.DATA else None
     is_new = not (node.is_compared or node.is_in_ranks)

@@ -4,10 +4,12 @@ import importlib
 import importlib.util
 import os
 import random
+import struct
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
-from importlib.machinery import SourcelessFileLoader
+from contextlib import contextmanager, suppress
+from importlib.machinery import SourceFileLoader, SourcelessFileLoader
+from typing import Any
 
 import numpy
 import torch
@@ -58,12 +60,11 @@ def import_if_present(name: str, again: bool = False) -> Exception | None:
     A host needn't have all that the caller uses. A call that needs the module raises that error.
     """
     try:
+        if not (again or name in sys.modules) and _has_outdated_bytecode(name):
+            _import_edited(name)
         module = importlib.import_module(name)
         if again:
             importlib.reload(module)
-    except SyntaxError:
-        if not _import_bytecode(name):
-            raise
     except Exception as error:
         missing = error.name if isinstance(error, ModuleNotFoundError) else None
         if not any(f"{name}.".startswith(f"{e}.") for e in (missing, *scripts.only_in_caller)):
@@ -73,18 +74,35 @@ def import_if_present(name: str, again: bool = False) -> Exception | None:
     return None
 
 
-def _import_bytecode(name: str) -> bool:
-    """Import a file that is being edited from the bytecode that an earlier import has cached."""
+def _has_outdated_bytecode(name: str) -> bool:
+    """Return whether the module's file has been edited since an import cached its bytecode."""
     spec = importlib.util.find_spec(name)
-    if not (spec and spec.cached and os.path.exists(spec.cached)):
+    if not (spec and spec.origin and spec.cached and type(spec.loader) is SourceFileLoader):
         return False
+    with suppress(OSError), open(spec.cached, "rb") as file:
+        source = os.stat(spec.origin)
+        # The header's layout is that of https://peps.python.org/pep-0552/.
+        return file.read(16)[4:] != struct.pack("<3I", 0, int(source.st_mtime), source.st_size)
+    return False
+
+
+def _import_edited(name: str) -> None:
+    """Import a module from its file or else, as in the middle of an edit, from its old bytecode."""
+    was_off, sys.dont_write_bytecode = sys.dont_write_bytecode, True  # other ranks need it too
+    try:
+        importlib.import_module(name)
+        return
+    except Exception:
+        debug("the edited module %s fails, so its bytecode is used", name, exc_info=True)
+    finally:
+        sys.dont_write_bytecode = was_off
+    spec: Any = importlib.util.find_spec(name)
     code = SourcelessFileLoader(name, spec.cached).get_code(name)
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
     exec(code, vars(module))  # type: ignore[arg-type]
     package, _, stem = name.rpartition(".")
     if package:
         setattr(sys.modules[package], stem, module)
-    return True
 
 
 @contextmanager

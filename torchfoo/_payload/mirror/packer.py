@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from torchfoo import _imports
 from torchfoo._errors import debug, warn
-from torchfoo._payload.call import Call
+from torchfoo._payload.call import Call, is_generator_function
 from torchfoo._payload.kept import Kept
 from torchfoo._payload.mirror import patches, random_state, settings, spares
 from torchfoo._payload.mirror.changes import Change, Comparison, ImportRequest
@@ -440,6 +440,8 @@ def _roots_of(call: Call, pickler: Pickler, by_key: list[Any]) -> list[tuple[str
 def _may_change_something(call: Call, pickler: Pickler) -> bool:
     """Of a call with plain arguments. A question to live ranks often holds nothing but code."""
     if type(call.func) is not FunctionType or pickler.assigned or pickler.finds_globals:
+        return True
+    if is_generator_function(call.func):  # the caller may rebind a global between two steps
         return True
     for func in pickler.definitions:
         if type(func) is not FunctionType or func.__closure__ or func.__kwdefaults__ or vars(func):

@@ -8,7 +8,7 @@ string, the number of a surveyed object, a tuple of the marks of several values,
 import itertools
 import sys
 from collections import deque
-from enum import Enum, auto
+from enum import Enum, EnumMeta, auto
 from types import FunctionType
 from typing import Any, NamedTuple
 
@@ -50,6 +50,12 @@ class CachedCall(NamedTuple):
         return func(*self.args, **dict(self.kwargs))
 
 
+class Default(NamedTuple):
+    """This step leads from a function to the default value of one of its arguments."""
+
+    position: int
+
+
 def read(obj: Any, role: Role) -> dict[Any, Any]:
     """Return the object's parts, by step."""
     if role is Role.WHOLE or role is Role.KEPT:
@@ -64,6 +70,8 @@ def read(obj: Any, role: Role) -> dict[Any, Any]:
         del reading["__class__"]
     if type(obj) is FunctionType:  # the file may have been edited since the caller's import
         reading["__code__"] = obj.__code__
+        defaults = reading.pop("__defaults__", ())  # one may be the rank, and the next a UUID
+        reading.update({Default(position): each for position, each in enumerate(defaults)})
     elif issubclass(type(obj), dict):
         reading[Mark.ORDER] = Members(keys_in(reading))
     elif issubclass(type(obj), set):  # its order depends on the process's hash seed
@@ -100,12 +108,17 @@ def signature_of(obj: Any, role: Role, files: memory.MappedFiles) -> object:
     kind = parts.kind_of(obj)
     if kind is Kind.FUNCTION:
         code = obj.__code__
-        return obj.__globals__.get("__name__"), obj.__qualname__, code.co_name, code.co_freevars
+        names = obj.__globals__.get("__name__"), obj.__qualname__, code.co_name
+        return *names, code.co_freevars, len(obj.__defaults__ or ())
     if kind is Kind.CLASS:
-        return tuple(map(digests.name_of, parts.mro(obj)))
+        fields = parts.class_dict(obj).get("__dataclass_fields__", ())
+        members = obj.__members__ if type(obj) is EnumMeta else ()
+        return *map(digests.name_of, parts.mro(obj)), *fields, *members
     name = digests.name_of(stale.real_class(obj))
     if type(obj) is reducers.LRU_CACHE:
         return name, obj.__qualname__
+    if issubclass(type(obj), Enum):
+        return name, obj.name, repr(obj.value) if issubclass(type(obj), int | str) else None
     if kind is Kind.TENSOR and role is Role.DATA:
         return name, *map(str, layout_of(obj, None))
     if kind is Kind.ARRAY:
@@ -137,6 +150,8 @@ def follow(path: Path) -> Any:
     for hop in path[1:]:
         if type(hop) is CachedCall:
             obj = hop.result(obj)
+        elif type(hop) is Default:
+            obj = obj.__defaults__[hop.position]
         elif type(hop) is int:
             obj = parts.items_of(obj)[hop]
         elif type(hop) is str and hop in parts.attributes_of(obj):

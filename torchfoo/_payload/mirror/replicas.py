@@ -12,7 +12,7 @@ import torch
 from torchfoo._errors import debug
 from torchfoo._payload.mirror import reading
 from torchfoo._payload.mirror.changes import OWN, Comparison, Key, ModuleEdit, Outline, Place
-from torchfoo._payload.mirror.reading import DEVICE, CachedCall, Global, Role
+from torchfoo._payload.mirror.reading import DEVICE, CachedCall, Default, Global, Role
 from torchfoo._payload.pickling.reducers import data_of
 from torchfoo._payload.state import memory, parts
 from torchfoo._payload.state.digests import Digest
@@ -73,6 +73,8 @@ class Replicas:
 
 
 def _copy_of_part(owner: Any, step: Any) -> Any:
+    if type(step) is CachedCall:
+        return step.result(owner)
     role = (
         Role.LARGE if step is Mark.MEMBERS else Role.DATA if step is Mark.MEMORY else Role.ENTERED
     )
@@ -82,8 +84,11 @@ def _copy_of_part(owner: Any, step: Any) -> Any:
 
 def _write(owner: Any, step: Any, value: Any, device: torch.device) -> None:
     if type(step) is CachedCall:
-        raise TypeError("the rank's own call of the cached function gives another kind of object")
-    if type(owner) is FunctionType and step == "__code__":
+        _replace_result(owner, step, value)
+    elif type(step) is Default:
+        before, after = owner.__defaults__[: step.position], owner.__defaults__[step.position + 1 :]
+        owner.__defaults__ = *before, value, *after
+    elif type(owner) is FunctionType and step == "__code__":
         owner.__code__ = value
     elif parts.kind_of(owner) is Kind.TENSOR and step == DEVICE:
         owner.data = data_of(owner).to(device if value == device.type else "cpu")
@@ -95,6 +100,29 @@ def _write(owner: Any, step: Any, value: Any, device: torch.device) -> None:
         owner.grad = value.to(owner.device)
     else:
         parts.write(owner, step, value)
+
+
+def _replace_result(cached: Any, call: CachedCall, value: Any) -> None:
+    """Put a result in an `lru_cache`, which has no method for that.
+
+    The cache is filled anew while its function has code that only gives back a default value.
+    """
+    results = {each: each.result(cached) for each in reading.cached_calls(cached)} | {call: value}
+    func = cached.__wrapped__
+    code, defaults = func.__code__, func.__kwdefaults__
+    cached.cache_clear()
+    try:
+        func.__code__ = _give_result.__code__.replace(co_freevars=code.co_freevars)
+        for each, result in results.items():
+            func.__kwdefaults__ = {"_result": result}
+            if result is not Mark.ABSENT:
+                each.result(cached)
+    finally:
+        func.__code__, func.__kwdefaults__ = code, defaults
+
+
+def _give_result(*_: Any, _result: Any = None, **__: Any) -> Any:
+    return _result
 
 
 class _Matcher:
@@ -112,12 +140,10 @@ class _Matcher:
         self._pending: deque[int] = deque()
         self._files = memory.MappedFiles()
 
-    def run(self, lacking: Collection[str]) -> dict[Place, tuple[bytes, int | None]]:
+    def run(self, lacking: Collection[str]) -> dict[Place, tuple[bytes, ...]]:
         """Return the places that differ."""
         for number, outline in self._outlines.items():
-            if number in self._objects and any(type(step) is CachedCall for step in outline.marks):
-                self._pending.append(number)
-            elif outline.name and outline.module not in lacking and number not in self._objects:
+            if outline.name and outline.module not in lacking and number not in self._objects:
                 with suppress(LookupError):
                     self._pair(number, reading.follow(outline.name))
         differing = {}
@@ -128,9 +154,15 @@ class _Matcher:
             for step in {**marks, **own}:
                 value = own.get(step, Mark.ABSENT)
                 if step not in marks or not self._matches(marks[step], value):
-                    length = len(value) if step is Mark.MEMBERS else None
-                    differing[number, step] = Digest(value, self._files).value, length
+                    differing[number, step] = self._digests(value, step)
         return differing
+
+    def _digests(self, value: Any, step: Any) -> tuple[bytes, ...]:
+        items = parts.items_of(value)
+        if items is not None:
+            return tuple(Digest(each, self._files).value for each in items)
+        # A large container's length shows too, though there is only one digest.
+        return (Digest(value, self._files).value,) * (len(value) if step is Mark.MEMBERS else 1)
 
     def _read(self, number: int) -> dict[Any, Any]:
         obj, outline = self._objects[number], self._outlines[number]

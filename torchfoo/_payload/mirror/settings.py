@@ -164,6 +164,11 @@ def _read(table: dict[str, Setting]) -> dict[str, Any]:
     return values
 
 
+def of_torch() -> dict[str, Any]:
+    """Return the present values of torch's settings."""
+    return _read(_OF_TORCH)
+
+
 class Capturer:
     """In the caller: pickles the settings, so that a rank sees at a glance if none has changed."""
 
@@ -228,13 +233,13 @@ class Follower:
         if self._due:
             self._apply(AFTER_IMPORTS, self._due)
             self._due.clear()
-            self._applied = _read(_OF_TORCH)
+            self._applied = of_torch()
         torch.clear_autocast_cache()  # it may hold casts of weights that have changed
         self.set_modes(self._values["modes"])
 
     def take_changed(self) -> bytes | None:
         """Return torch's settings that have changed in this rank since, pickled."""
-        before, self._applied = self._applied, _read(_OF_TORCH)
+        before, self._applied = self._applied, of_torch()
         if not before or before == self._applied:
             return None
         return pickle.dumps({k: v for k, v in self._applied.items() if before.get(k) != v})

@@ -277,8 +277,9 @@ class _Walker:
             if role is Role.ENTERED:
                 node.parts = reading.read(obj, role)
                 if opens_caches and type(obj) is reducers.LRU_CACHE:
-                    results = {call: call.result(obj) for call in reading.cached_calls(obj)}
-                    node.parts |= {k: v for k, v in results.items() if self._role_of(v)}
+                    node.parts |= {call: call.result(obj) for call in reading.cached_calls(obj)}
+                    if any(step not in node.sent for step in node.parts):  # compare it anew
+                        node.is_compared = node.is_in_ranks = False
                 pending += [((*path, at), each, (node, at)) for at, each in node.parts.items()]
 
     def _role_of(self, obj: Any) -> Role | None:
@@ -289,8 +290,10 @@ class _Walker:
             is_imported = self._is_own(obj.__module__) and not scripts.is_from_script(obj)
             return Role.ENTERED if is_imported or _is_in_own_module(obj) else None
         is_constant = traits.kind in (Kind.MODULE, Kind.IMMUTABLE) or cls is CodeType
-        if is_constant or is_atom(obj) or issubclass(cls, Enum | logging.Logger):
+        if is_constant or is_atom(obj) or issubclass(cls, logging.Logger):
             return None
+        if issubclass(cls, Enum):
+            return Role.ENTERED if scripts.is_own_module(cls.__module__) else None
         old = self._old.get(id(obj))
         if old and old.role in (Role.KEPT, Role.WHOLE):
             return old.role

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy
 import torch
 
-from torchfoo._payload.pickling import reducers
+from torchfoo._payload.pickling import reducers, scripts
 from torchfoo._payload.pickling.reducers import is_atom
 from torchfoo._payload.state import fingerprints, memory, parts
 from torchfoo._payload.state.fingerprints import Digest
@@ -381,6 +381,8 @@ class Snapshot:
             return {}
         if parts.traits_of(type(obj)).base:  # its items are no part of its state
             arguments = arguments, parts.read(obj)
+        if hasattr(type(obj), "__setstate__") and scripts.is_own(type(obj).__module__):
+            state = state, *parts.attributes_of(obj).values()  # it may derive others from its state
         return {
             Mark.REBUILT: fingerprints.of(arguments, self._is_known),
             Mark.STATE: fingerprints.of(state, self._is_known),

@@ -79,8 +79,13 @@ class SmallObjects:
         seen: dict[int, Any] = {}
         members = 0
         pending = deque(roots)
-        while pending and len(self.objects) < _MOST_OBJECTS and len(seen) < 20 * _MOST_OBJECTS:
-            obj = pending.popleft()
+        records: deque[Any] = deque()  # the members of long containers come last
+        while (
+            (pending or records)
+            and len(self.objects) < _MOST_OBJECTS
+            and len(seen) < 20 * _MOST_OBJECTS
+        ):
+            obj = (pending or records).popleft()
             if is_atom(obj) or id(obj) in seen or id(obj) in self.objects:
                 continue
             seen[id(obj)] = obj
@@ -94,7 +99,7 @@ class SmallObjects:
             ):
                 self.objects[id(obj)] = obj
                 new.append(obj)
-                pending += [each for _, each in parts.children(obj)]
+                (records if size > 100 else pending).extend(each for _, each in parts.children(obj))
             elif issubclass(type(obj), torch.nn.Module):
                 pending += pytorch.users_attributes(obj)
             else:

@@ -15,9 +15,17 @@ from torchfoo._payload.state.snapshot import Edit
 def write_all(edits: list[Edit]) -> list[tuple[Edit, str]]:
     """Make the edits, and return those that have failed, each with the reason."""
     failed = []
+    states = {}
+    for edit in edits:  # first, since the other edits may change the objects in a state
+        if edit.step is Mark.STATE and not parts.traits_of(type(edit.target)).has_state_in_c:
+            with suppress(Exception):  # a GradScaler refuses in mid-step
+                states[id(edit.target)] = _try_own_state(edit.target)
     for edit in sorted(edits, key=_order):
         try:
-            write(edit.target, edit.step, edit.value)
+            if edit.step is Mark.STATE and id(edit.target) in states:
+                _write_state(edit.target, edit.value, *states[id(edit.target)])
+            else:
+                _write(edit.target, edit.step, edit.value)
         except Exception as error:
             failed.append((edit, summarize(error)))
     return failed
@@ -32,16 +40,15 @@ def _order(edit: Edit) -> int:
     return 3 if edit.step is Mark.STATE or edit.step is Mark.REBUILT else 2
 
 
-def write(obj: Any, step: Any, value: Any) -> None:
-    """Make one edit."""
+def _write(obj: Any, step: Any, value: Any) -> None:
     if step is Mark.MEMORY:
         memory.write(obj, value)
     elif step is Mark.STATE:
-        _write_state(obj, value)
+        _set_state(obj, value)
     elif step is Mark.REBUILT and type(obj) is ArrayType:
         obj[:] = value
     elif step is Mark.REBUILT:
-        _write_differences(obj, parts.read(obj), parts.read(copy.copy(obj)), parts.read(value))
+        _write_differences(obj, _copied_parts(obj, parts.read(copy.copy(obj))), parts.read(value))
     else:
         parts.write(obj, step, value)
 
@@ -51,34 +58,52 @@ def can_be_rebuilt_in_place(obj: object) -> bool:
     return type(obj) is ArrayType or not parts.traits_of(type(obj)).has_state_in_c
 
 
-def _write_state(obj: Any, state: Any) -> None:
-    """Give the object a new pickled state, but keep what its pickling leaves out.
+def _try_own_state(obj: Any) -> tuple[Any, dict[Any, bytes]]:
+    """Return the object's pickled state, and what setting that would do to its other parts.
 
-    Setting a state may wipe other fields, like a cache or an open file. So the object's present
-    state is set first, and only what the new one then changes beyond that is kept. In a state that
-    is a dict, `Mark.ABSENT` stands for an entry that couldn't be sent.
+    Setting a state may wipe fields that pickling leaves out, like a cache or an open file.
     """
-    if parts.traits_of(type(obj)).has_state_in_c:
-        _set_state(obj, state)
-        return
+    state = parts.reduce(obj)[2]
+    return state, _copied_parts(obj, _parts_with_state(obj, state, ()))
+
+
+def _write_state(obj: Any, state: Any, old_state: Any, copied: dict[Any, bytes]) -> None:
+    """Write only what the new state changes beyond what the old one would.
+
+    In a state that is a dict, `Mark.ABSENT` stands for an entry that couldn't be sent.
+    """
+    removed: Any = ()
+    if type(state) is dict and type(old_state) is dict:
+        removed = old_state.keys() - state.keys()
+        state = {k: old_state.get(k) if each is Mark.ABSENT else each for k, each in state.items()}
+    _write_differences(obj, copied, _parts_with_state(obj, state, removed))
+
+
+def _parts_with_state(obj: Any, state: Any, removed: Any) -> dict[Any, Any]:
+    """Return the parts that the object has once this state is set, and leave it as it was."""
     original = parts.read(obj)
-    present = None
-    with suppress(Exception):  # a GradScaler refuses, if earlier edits show it in mid-step
-        present = parts.reduce(obj)[2]
     try:
-        if present is not None:
-            _set_state(obj, present)
-        baseline = parts.read(obj)
-        if type(state) is dict:
-            kept = present if type(present) is dict else {}
-            for name in kept.keys() - state.keys():
-                parts.attributes_of(obj).pop(name, None)
-            state = {name: kept.get(name) if v is Mark.ABSENT else v for name, v in state.items()}
-        _set_state(obj, state)
-        changed = parts.read(obj)
+        for name in removed:
+            parts.attributes_of(obj).pop(name, None)
+        if state is not None:
+            _set_state(obj, state)
+        return parts.read(obj)
     finally:
-        _write_differences(obj, {}, parts.read(obj), original, by_identity=True)
-    _write_differences(obj, original, baseline, changed)
+        now = parts.read(obj)
+        for step in {**now, **original}:
+            if now.get(step, Mark.ABSENT) is not original.get(step, Mark.ABSENT):
+                parts.write(obj, step, original.get(step, Mark.ABSENT))
+
+
+def _copied_parts(obj: Any, unpickled: dict[Any, Any]) -> dict[Any, bytes]:
+    """Return a digest of each part that pickling and unpickling don't leave as it is."""
+    own = parts.read(obj)
+    found = {step: unpickled.get(step, Mark.ABSENT) for step in {**own, **unpickled}}
+    return {step: _digest(v) for step, v in found.items() if v is not own.get(step, Mark.ABSENT)}
+
+
+def _digest(value: Any) -> bytes:
+    return Digest(value, memory.MappedFiles()).value
 
 
 def _set_state(obj: Any, state: Any) -> None:
@@ -94,25 +119,16 @@ def _set_state(obj: Any, state: Any) -> None:
             parts.write(obj, name, value)
 
 
-def _write_differences(
-    obj: Any,
-    original: dict[Any, Any],
-    old: dict[Any, Any],
-    new: dict[Any, Any],
-    by_identity: bool = False,
-) -> None:
-    """Write the parts in which `new` differs from `old`. `original` has the object's own."""
-    files = memory.MappedFiles()
-    for step in {**old, **new}:
-        own, before, after = (each.get(step, Mark.ABSENT) for each in (original, old, new))
-        if before is after:
-            continue
-        is_copied = before is not own and not by_identity
-        if is_copied and Digest(before, files).value == Digest(after, files).value:
+def _write_differences(obj: Any, copied: dict[Any, bytes], new: dict[Any, Any]) -> None:
+    """Write the `new` parts, but for those that are just what the old ones unpickle as."""
+    own_parts = parts.read(obj)
+    for step in {**own_parts, **new}:
+        own, value = own_parts.get(step, Mark.ABSENT), new.get(step, Mark.ABSENT)
+        if own is value or (step in copied and copied[step] == _digest(value)):
             continue
         # Its pickling copies this container, but others may refer to the object's own.
-        if is_copied and type(own) is type(after) and type(own) in (list, dict, set):
+        if step in copied and type(own) is type(value) and type(own) in (list, dict, set):
             own.clear()
-            (own.extend if type(own) is list else own.update)(after)
+            (own.extend if type(own) is list else own.update)(value)
         else:
-            parts.write(obj, step, after)
+            parts.write(obj, step, value)

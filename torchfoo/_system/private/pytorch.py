@@ -1,14 +1,10 @@
-"""Every private API of torch's that torchfoo uses.
-
-Every torch that it supports has them all. `missing` tells of one that doesn't.
-"""
+"""Every use of a private API of torch's is in this file. `torch_apis.py` lists those APIs."""
 
 import functools
 import gc
 import importlib
 import json
 import math
-import operator
 import re
 import sys
 from collections import OrderedDict
@@ -21,38 +17,12 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed.distributed_c10d as c10d
 
+from torchfoo._system.private import torch_apis
+
 # The first optimizer or DDP imports this, which costs as much as torch itself.
 DYNAMO = "torch._dynamo"
 # What some releases of torch import in a process's first training step, at 8 ms a rank.
 LAZY_IMPORTS = ("torch.profiler._cupti_monitor",)
-_C10D = "distributed.distributed_c10d"
-# Those that would otherwise fail late, or in a thread where nobody sees it.
-_NEEDED = (
-    *(f"{_C10D}._world.{name}" for name in ("pg_names", "pg_group_ranks", "pg_coalesce_state")),
-    *(f"{_C10D}._world.{name}" for name in ("default_pg", "group_count")),
-    *(f"{_C10D}.ProcessGroup.{n}" for n in ("_get_backend", "_device_types", "_end_coalescing")),
-    f"{_C10D}._new_process_group_helper",
-    f"{_C10D}._get_default_timeout",
-    f"{_C10D}._abort_process_group",
-    f"{_C10D}.Work._source_rank",
-    "_C._distributed_c10d.Backend._get_sequence_number_for_group",
-    "_C._distributed_c10d._dump_fr_trace_json",
-    "_C._dispatch_get_all_op_names",
-    "_C._dynamo.eval_frame._FrameExecStrategy",
-    "_C._dynamo.eval_frame.set_code_exec_strategy",
-    "_C.DisableTorchFunction",
-    "_C._DisableTorchDispatch",
-    "cuda._lazy_seed_tracker",
-    "overrides._get_current_function_mode_stack",
-    "Tensor._post_accumulate_grad_hooks",
-    "Tensor._make_subclass",
-    "UntypedStorage._cdata",
-    "UntypedStorage._new_shared_fd_cpu",
-    "nn.utils.parametrize._inject_new_class",
-    "optim.Optimizer._patch_step_function",
-    "utils.data.DataLoader._get_iterator",
-    "_utils._validate_loaded_sparse_tensors",
-)
 _DYNAMOS_GLOBALS = (
     *("___", "__builtins_dict__", "__compiled_fn", "__import_", "__resume_at"),
     *("__gen_rand_values", "__warnings_warn_wrapper"),
@@ -62,17 +32,6 @@ _OWN_HOOK = "torchfoo"  # its key in a tensor's table of hooks, where torch's ke
 _next_private_name = 10**9  # torch names a group by a count
 # In the unsharded parameter, FSDP2 notes a number that is unique only in its own process.
 FSDP_MARK = "_fsdp_orig_uid"
-
-
-def missing() -> list[str]:
-    """What this torch lacks."""
-    found = []
-    for name in _NEEDED:
-        try:
-            operator.attrgetter(name)(torch)
-        except AttributeError:
-            found.append(f"torch.{name}")
-    return found
 
 
 def groups() -> dict[str, Any]:
@@ -102,7 +61,7 @@ def backends(group: Any) -> list[Any]:
 
 
 def sequence_number(backend: Any) -> int:
-    with suppress(RuntimeError):  # a backend that doesn't count
+    with suppress(RuntimeError, AttributeError):  # the backend doesn't count
         return backend._get_sequence_number_for_group()
     return 0
 
@@ -324,6 +283,8 @@ def avoid_earlier_group_names(earlier_runs: int) -> None:
 
 def skip_frames_of(*funcs: Any) -> None:
     """dynamo won't compile these or what they call, unless it is tracing their caller."""
+    if not torch_apis.has("keeping torch.compile out of its hooks"):
+        return
     frames: Any = torch._C._dynamo.eval_frame
     skip = frames._FrameAction.SKIP
     for func in funcs:
@@ -630,15 +591,56 @@ def _without_keys(table: dict[Any, Any], keys: list[Any]) -> Iterator[None]:
 
 def offloaded_parameters(module: torch.nn.Module) -> set[int]:
     """The ids of those of its sharded parameters that FSDP2 keeps on the CPU."""
-    found = set()
-    for part in module.modules():
-        if hasattr(type(part), "_get_fsdp_state"):
-            state = part._get_fsdp_state()  # type: ignore[operator]
-            # Older releases have at most one group.
-            groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
-            for group in filter(None, groups):
-                found |= {id(p.sharded_param) for p in group.fsdp_params if p.offload_to_cpu}
-    return found
+    groups = (group for part in module.modules() for group in fsdp_groups(part))
+    return {id(p.sharded_param) for group in groups for p in group.fsdp_params if p.offload_to_cpu}
+
+
+def fsdp_groups(module: Any) -> list[Any]:
+    """Return the groups of parameters that FSDP2 gathers for this module itself."""
+    if not hasattr(type(module), "_get_fsdp_state"):
+        return []
+    state = module._get_fsdp_state()
+    groups = getattr(state, "_fsdp_param_groups", None)
+    return list(filter(None, [state._fsdp_param_group] if groups is None else groups))  # torch 2.8
+
+
+def filling_in_gradients(group: Any, note: Callable[[Any, dict[Any, bool]], None]) -> None:
+    """Have an FSDP2 group reduce zeros for each trained parameter that this rank hasn't used.
+
+    FSDP2 reduces only the gradients that a rank has, so ranks that use different parameters would
+    mix theirs up. Its own `set_reduce_scatter_unused_params` is missing in torch 2.8, and makes
+    zeros of the wrong dtype after `no_sync`. Before each reduction, `note` gets the group's mesh,
+    and whether this rank has used each sharded parameter.
+    """
+    original = group.post_backward
+
+    def post_backward(*args: Any) -> None:
+        if not all(hasattr(each, "_unsharded_param") for each in group.fsdp_params):
+            return  # its module has never run, and torch would fail under `no_sync`
+        trained = [each for each in group.fsdp_params if each.sharded_param.requires_grad]
+        if group.reduce_grads and trained:
+            note(group.mesh_info.mesh, _fill_in_gradients(trained))
+        original(*args)
+
+    group.post_backward = post_backward
+
+
+def _fill_in_gradients(trained: list[Any]) -> dict[Any, bool]:
+    earlier = [
+        p.unsharded_accumulated_grad for p in trained if p.unsharded_accumulated_grad is not None
+    ]
+    used = {}
+    for each in trained:
+        whole = each._unsharded_param
+        has_earlier = each.unsharded_accumulated_grad is not None
+        used[each.sharded_param] = has_earlier or whole.grad is not None
+        if not used[each.sharded_param]:
+            each.unsharded_accumulated_grad = torch.zeros_like(
+                whole, dtype=earlier[0].dtype if earlier else None
+            )
+        elif earlier and not has_earlier:  # all gradients of one reduction need one dtype
+            each.to_accumulated_grad_if_needed()
+    return used
 
 
 def map_tensors(change: Callable[[torch.Tensor], torch.Tensor], value: Any) -> Any:

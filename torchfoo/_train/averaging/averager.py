@@ -61,6 +61,7 @@ class Averager:
 
     def __init__(self, context: Context) -> None:
         self._context = context
+        pytorch.hide_from_dynamo(Averager._on_gradient)
         self.tracker = Tracker(self._on_gradient)
         self.same_batches = SameBatchesCheck()
         self.collectives_in_backward = weakref.WeakSet[Any]()
@@ -268,6 +269,3 @@ def _listed(blocks: list[set[int]], ids: set[int]) -> Iterator[None]:
         yield
     finally:
         blocks.remove(ids)
-
-
-pytorch.hide_from_dynamo(Averager._on_gradient)

@@ -213,6 +213,7 @@ def _writable_gradient(tracked: Tracked, parameter: torch.Tensor) -> torch.Tenso
 
 def at_end_of_backward(callback: Callable[[], None]) -> None:
     """Have autograd call `callback` when the outermost running backward pass has ended."""
+    pytorch.skip_frames_of(_call_if_outermost)
     pytorch.queue_callback(functools.partial(_call_if_outermost, callback))
 
 
@@ -228,6 +229,3 @@ def _call_if_outermost(callback: Callable[[], None]) -> None:
         at_end_of_backward(callback)
 
     handle = node.register_hook(queue_in_outer_pass)
-
-
-pytorch.skip_frames_of(_call_if_outermost)

@@ -5,6 +5,8 @@
     restore       from those back into live objects
     own_state     what `per_rank` stores of each rank
     archive       the file's format
+    saving        what each rank writes
+    writer        the records' places in the file, and writing them
     files         putting a new file in the old one's place
     background    the write that `wait=False` leaves running
     host_copy     one copy of a file in memory, for all of a host's ranks

@@ -1,10 +1,13 @@
 """Making one rank's failure every rank's, so that none is left waiting in the next collective."""
 
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
 from torchfoo._train.collectives import transfer
+
+_PROGRESS_EVERY = 0.5  # seconds
 
 
 class _Report(NamedTuple):
@@ -18,16 +21,35 @@ def _report(error: Exception) -> _Report:
     return _Report(next(kinds, RuntimeError), type(error).__name__, str(error))
 
 
+def _exchange(is_done: bool, own: _Report | None) -> list[tuple[bool, _Report | None]]:
+    return transfer.gather_small((is_done, own), "saving or loading a checkpoint")
+
+
 def _first_report(own: _Report | None) -> _Report | None:
-    reports = transfer.gather_small(own, "saving or loading a checkpoint")
-    return next(filter(None, reports), None)
+    """Wait until every rank is done, and return the first one's failure, if any has failed."""
+    while True:
+        are_done, reports = zip(*_exchange(True, own), strict=True)
+        if all(are_done):
+            return next(filter(None, reports), None)
 
 
 @contextmanager
-def together(prefix: str | None = None) -> Iterator[None]:
-    """If the block fails on any rank, it fails on all: with `prefix`, as a `RuntimeError`."""
+def together(prefix: str | None = None) -> Iterator[Callable[[], None]]:
+    """Make a failure of the block in any rank one in all. With `prefix`, it is a `RuntimeError`.
+
+    This gives a function that slow work calls whenever it makes progress. That keeps the ranks that
+    wait for it from timing out.
+    """
+    last_heard = time.monotonic()
+
+    def on_progress() -> None:
+        nonlocal last_heard
+        if time.monotonic() - last_heard > _PROGRESS_EVERY:
+            _exchange(False, None)
+            last_heard = time.monotonic()
+
     try:
-        yield
+        yield on_progress
     except Exception as error:
         first = _first_report(_report(error))
         if first and prefix:

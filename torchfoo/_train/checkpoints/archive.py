@@ -1,7 +1,7 @@
-"""A checkpoint's format: the zip archive that `torch.save` makes of the user's dict.
+"""A checkpoint is the zip archive that `torch.save` makes of the user's dict, and this reads it.
 
 It has a pickle, and a record for each tensor's memory. `torch.save` needs all tensors at once, so
-the archive is written here, a record at a time.
+the records are listed here, and `writer.py` writes them one at a time.
 
 Each rank's own state is one more record, and itself a `torch.save` file. `torch.load` passes over
 these, so the dict has no reserved key.
@@ -11,10 +11,8 @@ import io
 import mmap
 import pickle
 import re
-import struct
 import sys
 import zipfile
-from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
@@ -23,94 +21,98 @@ import torch
 
 from torchfoo._system import devices
 from torchfoo._system.private import pytorch
+from torchfoo._train import containers
 from torchfoo._train.containers import is_dtensor
-from torchfoo._train.storages import StoragePickler
 
-_FOLDER = "archive/"  # as torch names it when it is given an open file
-_ALIGNMENT = 64  # of each record's start, since tensors are mapped where they lie
-_HEADER_SIZE = 54  # of a zip64 record, without its name and its padding's bytes
-_CHUNK = 4 << 20
+FOLDER = "archive/"  # as torch names it when it is given an open file
 _SMALL = 64 << 10  # bytes, below which a loaded tensor is a copy, and keeps no file in memory
+
+Data = Any  # bytes, a memoryview, or a tensor of bytes on any device
 
 
 class Record(NamedTuple):
+    """A record is one file in the archive. That of a sharded tensor has no data yet."""
+
     name: str
-    data: bytes | memoryview | torch.Tensor  # a tensor is of bytes, and may be on a GPU
+    size: int
+    data: Data
 
     def copy(self) -> "Record":
-        """One that training can't change."""
-        if not isinstance(self.data, torch.Tensor):
-            return self
-        return Record(self.name, _copy_to_cpu(self.data))
-
-    def on_cpu(self) -> memoryview:
-        if not isinstance(self.data, torch.Tensor):
-            return memoryview(self.data)
-        if not self.data.is_cpu:
-            return _copy_to_cpu(self.data)
-        return numpy.from_dlpack(self.data).data  # after `.numpy()` it could never be resized
+        """Return a record that training can't change."""
+        is_tensor = isinstance(self.data, torch.Tensor)
+        return self._replace(data=copy_to_cpu(self.data)) if is_tensor else self
 
 
-def _copy_to_cpu(data: torch.Tensor) -> memoryview:
+def on_cpu(data: Data) -> memoryview:
+    """Return the bytes, which are copied only from a GPU."""
+    if not isinstance(data, torch.Tensor):
+        return memoryview(data)
+    if not data.is_cpu:
+        return copy_to_cpu(data)
+    return numpy.from_dlpack(data).data  # after `.numpy()` it could never be resized
+
+
+def copy_to_cpu(data: torch.Tensor) -> memoryview:
+    """Return a copy of a tensor of bytes."""
     return devices.scratch(data.shape, data.dtype, devices.CPU).copy_(data).numpy().data
 
 
 def rank_record(rank: int, data: bytes | memoryview) -> Record:
-    return Record(f"per_rank/{rank}.pt", data)
+    """Return the record of a rank's own state."""
+    return Record(f"per_rank/{rank}.pt", len(data), data)
 
 
-def to_records(content: Any, gathered: Iterable[tuple[Any, torch.Tensor]]) -> Iterator[Record]:
-    """`gathered` gives each DTensor of `content` with its whole tensor. None of those is kept."""
+def to_records(content: Any) -> tuple[list[Record], dict[int, str]]:
+    """Return the records, and the name of each DTensor's by its id. Tied ones share the first's."""
     file = io.BytesIO()
     pickler = _Pickler(file)
     pickler.dump(content)
-    yield Record("data.pkl", file.getvalue())
-    yield Record("byteorder", sys.byteorder.encode())
-    yield Record("version", b"3\n")
-    for key, storage in enumerate(pickler.storages):
-        yield Record(f"data/{key}", devices.as_tensor(storage))
-    for sharded, whole in gathered:
-        stand_in = pickler.stand_ins.pop(_identity(sharded), None)
-        if stand_in:  # of tied weights, only the first is written
-            yield Record(f"data/{stand_in.key}", whole.reshape(-1).view(torch.uint8))
-        del whole  # before the next is gathered
+    first = {"data.pkl": file.getvalue(), "byteorder": sys.byteorder.encode(), "version": b"3\n"}
+    records = [Record(name, len(data), data) for name, data in first.items()]
+    return [*records, *pickler.records.values()], pickler.names_of_shards
 
 
 class _StandIn:
-    """For the storage that a DTensor will have once it is gathered."""
+    """This stands for the storage that a DTensor will have once it is gathered."""
 
-    def __init__(self, key: str, empty_storage: Any, size: int) -> None:
-        self.key = key
+    def __init__(self, sharded: Any, empty_storage: Any) -> None:
+        self.sharded = sharded
         self.empty_storage = empty_storage
-        self.size = size
 
 
-class _Pickler(StoragePickler):
-    """Pickles as `torch.save` does, but each tensor as a whole one on the CPU."""
+class _Pickler(pickle.Pickler):
+    """This pickles as `torch.save` does, but each tensor as a whole one on the CPU."""
 
     def __init__(self, file: IO[bytes]) -> None:
         super().__init__(file, torch.serialization.DEFAULT_PROTOCOL)
-        self.stand_ins: dict[object, _StandIn] = {}
-
-    def name_storage(self, storage: Any, index: int) -> Any:
-        untyped, _ = pytorch.untyped(storage)
-        return pytorch.saved_storage_id(storage, str(index), untyped.nbytes())
+        self.records: dict[object, Record] = {}
+        self.names_of_shards: dict[int, str] = {}
 
     def persistent_id(self, obj: Any) -> Any:
+        new_name = f"data/{len(self.records)}"
         if isinstance(obj, _StandIn):
-            return pytorch.saved_storage_id(obj.empty_storage, obj.key, obj.size)
-        return super().persistent_id(obj)
+            size = obj.sharded.numel() * obj.sharded.dtype.itemsize
+            record = self.records.setdefault(_identity(obj.sharded), Record(new_name, size, None))
+            if record.name == new_name:
+                self.names_of_shards[id(obj.sharded)] = new_name
+            obj = obj.empty_storage
+        elif isinstance(obj, torch.TypedStorage | torch.UntypedStorage):
+            # `torch.load` gives a record only one dtype, so memory that has two is stored twice.
+            storage, dtype = pytorch.untyped(obj)
+            size = storage.nbytes() - storage.nbytes() % dtype.itemsize
+            new = Record(new_name, size, devices.as_tensor(storage)[:size])
+            record = self.records.setdefault((pytorch.storage_identity(storage), dtype), new)
+        else:
+            return None
+        return pytorch.saved_storage_id(obj, record.name.removeprefix("data/"), record.size)
 
     def reducer_override(self, obj: Any) -> Any:
         if not is_dtensor(obj):
             return NotImplemented
         empty = torch.empty(0, dtype=obj.dtype, device=devices.CPU)
         rebuild, (empty_storage, offset, _, _, *rest) = empty.__reduce_ex__(2)
-        key = f"gathered{len(self.stand_ins)}"
-        new = _StandIn(key, empty_storage, obj.numel() * obj.dtype.itemsize)
-        stand_in = self.stand_ins.setdefault(_identity(obj), new)
         strides = torch.empty(obj.shape, device="meta").stride()
-        return rebuild, (stand_in, offset, tuple(obj.shape), strides, *rest)
+        return rebuild, (_StandIn(obj, empty_storage), offset, tuple(obj.shape), strides, *rest)
 
 
 def _identity(sharded: Any) -> object:
@@ -119,19 +121,6 @@ def _identity(sharded: Any) -> object:
     if not local.numel():
         return id(sharded)
     return local.device, local.data_ptr(), local.dtype, sharded.shape, local.stride()
-
-
-def write(file: IO[bytes], records: Iterable[Record]) -> None:
-    with zipfile.ZipFile(file, "w") as archive:
-        for record in records:
-            entry = zipfile.ZipInfo(_FOLDER + record.name)
-            padding = -(file.tell() + _HEADER_SIZE + len(entry.filename)) % _ALIGNMENT
-            entry.extra = b"FB" + struct.pack("<H", padding) + bytes(padding)  # as torch pads
-            data = record.on_cpu()
-            with archive.open(entry, "w", force_zip64=True) as out:
-                for start in range(0, len(data), _CHUNK):
-                    out.write(data[start : start + _CHUNK])
-            del record, data  # before the next is made
 
 
 def check_kind(path: Path) -> None:
@@ -183,7 +172,8 @@ def read(file: IO[bytes], path: str | None) -> dict[str, Any]:
     try:
         if path and _can_be_mapped(file):
             with torch.serialization.set_default_mmap_options(mmap.MAP_PRIVATE):
-                saved = torch.load(path, _copy_if_small, weights_only=True, mmap=True)
+                saved = torch.load(path, "cpu", weights_only=True, mmap=True)
+            _copy_small_tensors(saved)
         else:
             file.seek(0)
             saved = torch.load(file, "cpu", weights_only=True, mmap=False)
@@ -207,19 +197,28 @@ def _can_be_mapped(file: IO[bytes]) -> bool:
         return all(entry.compress_type == zipfile.ZIP_STORED for entry in archive.infolist())
 
 
-def _copy_if_small(storage: Any, location: str) -> Any:
-    if storage.nbytes() < _SMALL:
-        return storage.clone()
-    return storage
+def _copy_small_tensors(saved: Any) -> None:
+    """Give them memory of their own. torch refuses to do it as it loads, for a tensor subclass."""
+    copies: dict[tuple[int, int], torch.UntypedStorage] = {}
+    for tensor in containers.leaves(saved).values():
+        if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
+            continue
+        if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested:
+            continue
+        storage = tensor.untyped_storage()
+        if storage.nbytes() < _SMALL and not storage.resizable():
+            copy = copies.setdefault((storage.data_ptr(), storage.nbytes()), storage.clone())
+            with torch.no_grad():
+                tensor.set_(copy, tensor.storage_offset(), tensor.shape, tensor.stride())
 
 
 def read_rank_record(file: IO[bytes], rank: int, world_size: int) -> dict[str, Any]:
     ranks = 0
     if _is_zip(file):
         with zipfile.ZipFile(file) as archive:
-            ranks = sum(name.startswith(f"{_FOLDER}per_rank/") for name in archive.namelist())
+            ranks = sum(name.startswith(f"{FOLDER}per_rank/") for name in archive.namelist())
             if ranks == world_size:
-                return read(io.BytesIO(archive.read(f"{_FOLDER}per_rank/{rank}.pt")), None)
+                return read(io.BytesIO(archive.read(f"{FOLDER}per_rank/{rank}.pt")), None)
     raise ValueError(
         f"it has per_rank state for {ranks or 'no'} ranks, and this run has {world_size}. "
         "Leave per_rank out to load the rest"

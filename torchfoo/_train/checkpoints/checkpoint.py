@@ -1,16 +1,13 @@
 """Saving and loading checkpoints: what each rank does."""
 
-import functools
-import itertools
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
-
-import torch
+from typing import Any
 
 from torchfoo import _checks
+from torchfoo._system.private import torch_apis
 from torchfoo._train import training_state
 from torchfoo._train.checkpoints import (
     archive,
@@ -23,34 +20,12 @@ from torchfoo._train.checkpoints import (
 )
 from torchfoo._train.checkpoints.agreement import together
 from torchfoo._train.checkpoints.archive import Record
+from torchfoo._train.checkpoints.saving import Destination
 from torchfoo._train.collectives import transfer
 from torchfoo._train.collectives.basic import broadcast
-from torchfoo._train.models import sharded
 from torchfoo._train.place import get_local_rank, get_rank
 
 State = Mapping[str, Any]
-
-
-class _Destination(NamedTuple):
-    path: Path  # as the user has named it
-    keep: int
-    wait: bool
-
-    def save(self, records: Iterable[Record]) -> None:
-        target = Path(os.path.realpath(self.path))  # now, since the directory may change
-        if self.wait:
-            self._write(target, records)
-        else:
-            copies = [record.copy() for record in records]
-            background.start(functools.partial(self._write, target, copies))
-
-    def _write(self, target: Path, records: Iterable[Record]) -> None:
-        try:
-            with files.replacing(target, self.keep) as file:
-                archive.write(file, records)
-        except OSError as error:
-            text = f"can't save the checkpoint: {error.strerror or error}"
-            raise OSError(error.errno, text, str(self.path)) from error
 
 
 def save_checkpoint(
@@ -72,10 +47,11 @@ def save_checkpoint(
 
     This is a collective only with `per_rank`, or with sharded state.
     """
-    destination = _Destination(
+    destination = Destination(
         _path(path), _checks.integer("keep", keep, 1), _checks.flag("wait", wait)
     )
     _check_dicts(state, per_rank)
+    torch_apis.require("checkpoints")
     per_host = _checks.flag("per_host", per_host)
     writes = get_rank() == 0 or (per_host and get_local_rank() == 0)
     if training_state.current().is_checking_port:
@@ -84,11 +60,11 @@ def save_checkpoint(
         _save_together(destination, state, per_rank, writes)
     elif writes:
         background.finish()
-        destination.save(archive.to_records(values.unsharded("state", state), ()))
+        destination.save(archive.to_records(values.unsharded("state", state))[0])
 
 
 def _save_together(
-    destination: _Destination, state: State, per_rank: State | None, writes: bool
+    destination: Destination, state: State, per_rank: State | None, writes: bool
 ) -> None:
     has_shards = values.has_shards(state)
     content = {}
@@ -104,31 +80,11 @@ def _save_together(
             own = own_state.to_bytes(per_rank)
     if has_shards:
         _require_same_dtensors(content)
-    if own:
-        rank_records = _gather_rank_records(own, writes)
-    else:
-        rank_records = []
-    gathered = _gather_dtensors(content)
+    rank_records = _gather_rank_records(own, writes) if own else []
     with together():
-        try:
-            if writes:
-                records = archive.to_records(content, gathered)
-                destination.save(itertools.chain(records, rank_records))
-        except Exception:
-            _take_part(gathered)
-            raise
-        _take_part(gathered)
-
-
-def _gather_dtensors(content: dict[str, Any]) -> Iterator[tuple[Any, torch.Tensor]]:
-    for tensor in values.dtensors(content).values():
-        yield tensor, sharded.gather(tensor)
-
-
-def _take_part(gathered: Iterator[object]) -> None:
-    """Each gather is a collective, whether or not this rank has a use for it."""
-    while next(gathered, None):
-        pass
+        records, names = archive.to_records(content) if writes else ([], {})
+    shards = [(tensor, names.pop(id(tensor), None)) for tensor in values.dtensors(content).values()]
+    destination.save_together(records + rank_records, shards)
 
 
 def _gather_rank_records(own: bytes, writes: bool) -> list[Record]:
@@ -171,6 +127,7 @@ def load_checkpoint(
     if state is None:
         state = {}
     _check_dicts(state, per_rank)
+    torch_apis.require("checkpoints")
     prefix = f"can't load the checkpoint {source}"
     with together():
         background.finish()

@@ -27,11 +27,22 @@ class HostCopy(NamedTuple):
     path: str | None  # where the system gives a nameless file one
 
 
-class _Offer(NamedTuple):
-    """How a rank on the same host can open a rank's nameless file."""
+class Offer(NamedTuple):
+    """This tells another rank on the same host how to open a file that this one has open."""
 
     path: str
     label: str  # unique, since a process on another host may have the same id
+
+    @classmethod
+    def of(cls, file: IO[bytes], label: str) -> "Offer":
+        """Offer a file whose name has the unique `label` in it."""
+        return cls(f"/proc/{os.getpid()}/fd/{file.fileno()}", label)
+
+    def is_within_reach(self) -> bool:
+        """Return whether this process can open the file."""
+        with suppress(OSError):
+            return self.label in os.readlink(self.path)
+        return False
 
 
 @contextmanager
@@ -52,7 +63,7 @@ def opened(path: Path, reader: int, prefix: str) -> Iterator[HostCopy]:
         makes_offer = rank == reader or get_local_rank() == 0
         offer = None
         if makes_offer:
-            offer = _Offer(f"/proc/{os.getpid()}/fd/{own.fd}", label)
+            offer = Offer.of(file, label)
         offers = transfer.gather_small(offer, "load_checkpoint")
         holder = _first_within_reach(offers, reader)
         if holder is None:  # as in a container of its own
@@ -88,13 +99,12 @@ def _copy_and_check(path: Path, copy: IO[bytes]) -> None:
         copy.seek(0, os.SEEK_END)
 
 
-def _first_within_reach(offers: list[_Offer | None], reader: int) -> int | None:
+def _first_within_reach(offers: list[Offer | None], reader: int) -> int | None:
     """The reader comes first, since its copy is there already."""
     for rank in (reader, *range(len(offers))):
         offer = offers[rank]
-        with suppress(OSError):
-            if offer and offer.label in os.readlink(offer.path):
-                return rank
+        if offer and offer.is_within_reach():
+            return rank
     return None
 
 

@@ -9,7 +9,7 @@ import torch
 
 from torchfoo._system.private import pytorch
 from torchfoo._train import containers, seeds, training_state
-from torchfoo._train.checkpoints import archive, restore, values
+from torchfoo._train.checkpoints import archive, restore, values, writer
 
 Loaders = dict[str, Any]  # by their labels
 
@@ -18,7 +18,7 @@ def to_bytes(per_rank: Mapping[str, Any]) -> bytes:
     content = values.unsharded("per_rank", per_rank)  # first, since a loader may draw a seed
     random = _capture_random(_loaders(per_rank))
     file = io.BytesIO()
-    archive.write(file, archive.to_records({"state": content, "random": random}, ()))
+    writer.write(file, archive.to_records({"state": content, "random": random})[0])
     return file.getvalue()
 
 

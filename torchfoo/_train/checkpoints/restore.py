@@ -9,12 +9,14 @@ import numbers
 import re
 from collections import deque
 from collections.abc import Mapping, MutableMapping
+from contextlib import suppress
 from typing import Any
 
 import numpy
 import torch
 
 from torchfoo._errors import warn
+from torchfoo._system import devices
 from torchfoo._system.private import pytorch
 from torchfoo._train import containers
 from torchfoo._train.checkpoints import values
@@ -123,10 +125,39 @@ def _restore_object(target: Any, saved: Any, label: str) -> None:
     elif isinstance(target, torch.nn.Module):
         _restore_module(target, saved)
     elif isinstance(target, torch.optim.Optimizer):
-        target.load_state_dict(_for_optimizer(saved, target))
+        _restore_optimizer(target, saved)
         optimizers.follow_parameters(target)  # `make_ddp` may yet move the model
     else:
-        target.load_state_dict(saved)
+        target.load_state_dict(_on_its_devices(saved, target))
+
+
+@torch.no_grad()
+def _restore_optimizer(optimizer: torch.optim.Optimizer, saved: Any) -> None:
+    """Load it, but keep its tensor settings, since a CUDA graph may read `lr` from one."""
+    settings = [{**group, "params": None} for group in optimizer.param_groups]
+    optimizer.load_state_dict(_for_optimizer(saved, optimizer))
+    for group, old in zip(optimizer.param_groups, settings, strict=True):
+        loaded = containers.leaves({**group, "params": None})
+        kept = {
+            path: tensor.copy_(torch.as_tensor(loaded[path], dtype=tensor.dtype))
+            for path, tensor in containers.leaves(old).items()
+            if isinstance(tensor, torch.Tensor) and path in loaded
+        }
+        group.update(containers.replaced(group, kept))
+
+
+def _on_its_devices(saved: Any, target: Any) -> Any:
+    """Return `saved` with each tensor on the device of the one that `target` has in its place."""
+    tensors = {p: t for p, t in containers.leaves(saved).items() if isinstance(t, torch.Tensor)}
+    # A loader's `state_dict` may start its workers, and its state is never on a GPU.
+    if not (tensors and devices.has_started()) or isinstance(target, torch.utils.data.DataLoader):
+        return saved
+    current = {}
+    with suppress(Exception):  # some objects give their state only on one rank
+        own = values.find({"": target.state_dict()}, lambda each: isinstance(each, torch.Tensor))
+        current = {path[1:]: tensor.device for path, tensor in own.items() if not tensor.is_meta}
+    moved = {path: each.to(current[path]) for path, each in tensors.items() if path in current}
+    return containers.replaced(saved, moved)
 
 
 @torch.no_grad()

@@ -106,7 +106,7 @@ def _loads(value: object) -> bool:
     try:
         buffer = io.BytesIO()
         torch.save(value, buffer)
-        torch.load(io.BytesIO(buffer.getvalue()), weights_only=True)
+        torch.load(io.BytesIO(buffer.getvalue()), "cpu", weights_only=True)
     except Exception:
         return False
     return True

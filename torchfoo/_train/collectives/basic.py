@@ -2,6 +2,7 @@
 
 import numbers
 import sys
+from collections.abc import Sequence
 from typing import Any, TypeVar, overload
 
 import numpy
@@ -19,6 +20,8 @@ T = TypeVar("T")
 
 _NUMBER = numbers.Number | numpy.bool_
 _OPS = ("sum", "mean", "min", "max")
+_TINY = 64  # bytes
+_IN_NUMPY = {torch.float32: numpy.float32, torch.float64: numpy.float64}
 _SIGN_BIT = -(2**63)
 
 
@@ -93,9 +96,21 @@ def all_reduce(value: Any, op: str = "mean") -> Any:
     own = containers.leaves(value)
     described = {path: _describe(leaf) for path, leaf in own.items()}
     if is_lone and not value.is_cpu and can_communicate():
-        transfer.gather_later(described, "all_reduce", _require_alike)
+        transfer.gather_later((described, None), "all_reduce", _require_first_alike)
         return _reduce_tensor(value, op)
-    by_rank = transfer.gather_small(described, "all_reduce")
+    # A tiny tensor travels with its description, which saves a second collective.
+    is_tiny = (
+        type(value) is torch.Tensor
+        and value.is_cpu
+        and value.dtype in _IN_NUMPY
+        and value.layout == torch.strided
+    )
+    data = value.numpy(force=True).tobytes() if is_tiny and value.nbytes <= _TINY else None
+    by_rank, by_rank_data = zip(
+        *transfer.gather_small((described, data), "all_reduce"), strict=True
+    )
+    if None not in by_rank_data and by_rank.count(described) == len(by_rank):
+        return _reduce_tiny(by_rank_data, value, op)
     _require_alike(by_rank)
     results = {}
     for path, first in by_rank[0].items():
@@ -109,7 +124,20 @@ def all_reduce(value: Any, op: str = "mean") -> Any:
     return containers.replaced(value, results)
 
 
-def _require_alike(by_rank: list[dict[containers.Path, Any]]) -> None:
+def _require_first_alike(by_rank: list[Any]) -> None:
+    _require_alike([described for described, _ in by_rank])
+
+
+def _reduce_tiny(by_rank: Sequence[bytes], like: torch.Tensor, op: str) -> torch.Tensor:
+    rows = numpy.frombuffer(b"".join(by_rank), _IN_NUMPY[like.dtype]).reshape(
+        len(by_rank), *like.shape
+    )
+    with numpy.errstate(all="ignore"):  # torch gives infinities and NaNs without a warning
+        total = getattr(rows, "sum" if op == "mean" else op)(0)
+        return torch.from_numpy(numpy.array(total / len(by_rank) if op == "mean" else total))
+
+
+def _require_alike(by_rank: Sequence[dict[containers.Path, Any]]) -> None:
     """Numbers needn't be of one type: a 0 may meet another rank's 0.5."""
     for path, found in (item for each in by_rank for item in each.items()):
         if type(found) is list:
@@ -117,7 +145,7 @@ def _require_alike(by_rank: list[dict[containers.Path, Any]]) -> None:
                 "all_reduce takes a number or a tensor, an array of numbers, or a dict, list or "
                 f"tuple of these, but {containers.label('value', path)} is a {found[0]}"
             )
-    containers.require_same_paths("all_reduce", by_rank)
+    containers.require_same_paths("all_reduce", list(by_rank))
     for path in by_rank[0]:
         found = {rank: each[path] for rank, each in enumerate(by_rank)}
         if str in map(type, found.values()):
@@ -131,8 +159,8 @@ def _describe(leaf: Any) -> Any:
     if torch.is_tensor(leaf) or (isinstance(leaf, numpy.ndarray) and leaf.dtype.kind in "biufc"):
         text = f"{leaf.dtype} of shape {tuple(leaf.shape)}"
         # With a backend for each type of device, a CPU tensor would never meet a GPU's.
-        is_apart = torch.is_tensor(leaf) and can_communicate() and _has_own_backend(leaf.device)
-        if is_apart:
+        is_on_gpu = torch.is_tensor(leaf) and not leaf.is_cpu
+        if is_on_gpu and can_communicate() and _has_own_backend(leaf.device):
             return f"{text} on a GPU"
         return text
     return [type(leaf).__name__]  # every rank must learn of it, and refuse it

@@ -1,7 +1,11 @@
 """Read a map-style data set. A rank reads only the items of its own local batches."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
+
+import numpy
+import torch
+from torch.utils.data import TensorDataset, default_collate
 
 from torchfoo._train import seeds
 from torchfoo._train.collectives import host
@@ -52,11 +56,24 @@ class IndexedReader(Reader):
         if type(request) is _Steadiness:
             return [], _Note([self._is_steady(*each) for each in request.items])
         assert type(request) is _BatchRequest
+        tensors = self._tensors
         local_batches = []
         for index, keys in request.parts:
+            if tensors and keys and type(keys[0]) is int:
+                rows = torch.from_numpy(numpy.array(keys))
+                batch = [each[rows].contiguous() for each in tensors]
+                local_batches.append(batch if type(self.data) is TensorDataset else batch[0])
+                continue
             seeds.seed_from((request.step, index, "read"))
             local_batches.append(self.collate(self._items(keys)))
         return local_batches, request.start, request.stop
+
+    @property
+    def _tensors(self) -> Sequence[torch.Tensor]:
+        """Return the data's tensors, if one index into each gives what collating its rows would."""
+        tensors = self.data.tensors if type(self.data) is TensorDataset else (self.data,)
+        are_plain = all(type(t) is torch.Tensor and t.layout == torch.strided for t in tensors)
+        return tensors if are_plain and self.collate is default_collate else ()
 
     def _items(self, keys: list[Any]) -> Any:
         if getattr(self.data, "__getitems__", None):

@@ -9,6 +9,7 @@ from torch.utils.data import DataLoader
 
 from torchfoo import _checks
 from torchfoo._system import devices
+from torchfoo._system.private import torch_apis
 from torchfoo._train import containers, seeds, training_state
 from torchfoo._train.collectives import transfer
 from torchfoo._train.collectives.shares import all_concat
@@ -85,6 +86,7 @@ def make_loader(
     drop_last = loader_options.pop("drop_last", False)
     settings = Settings(batch_size, micro_batch_size, drop_last, presplit, count, reduction)
     settings = settings.checked()
+    torch_apis.require("make_loader")
     shuffle = shuffle is not None and _checks.flag("shuffle", shuffle)
     options.check_order(data, settings, shuffle, sampler, batch_sampler)
     if not loader_options.get("in_order", True):

@@ -12,7 +12,7 @@ from torch import nn
 from torch.autograd.graph import get_gradient_edge
 from torch.nn.parallel import DistributedDataParallel
 
-from torchfoo._system.private import pytorch
+from torchfoo._system.private import pytorch, torch_apis
 from torchfoo._system.process_group import is_distributed
 from torchfoo._train import training_state
 from torchfoo._train.collectives import transfer
@@ -68,6 +68,7 @@ def make_ddp(module: nn.Module, **ddp_options: Any) -> nn.Module:
     if (ddp_options or pytorch.has_ddp_settings(module)) and is_trained:  # torch refuses others
         return _wrap(module, ddp_options)
     if dist.get_world_size() > 1:
+        torch_apis.require("make_ddp")
         _take_rank_zeros_weights(module)
         training_state.current().add_model(module)
     return module

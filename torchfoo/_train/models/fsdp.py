@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import nn
 
 from torchfoo._system import devices
-from torchfoo._system.private import pytorch
+from torchfoo._system.private import pytorch, torch_apis
 from torchfoo._system.process_group import is_distributed
 from torchfoo._train import training_state
 from torchfoo._train.collectives import transfer
@@ -18,6 +18,7 @@ from torchfoo._train.collectives.basic import broadcast
 from torchfoo._train.containers import is_dtensor
 from torchfoo._train.models import blocks as choosing
 from torchfoo._train.models import optimizers, precision, sharded, unfilled
+from torchfoo._train.models.unused import UnusedWeights
 from torchfoo._train.place import current_device
 
 M = TypeVar("M", bound=nn.Module)
@@ -41,6 +42,7 @@ def make_fsdp(module: M, blocks: Block | Iterable[Block] | None = None, **fsdp_o
         raise TypeError(f"make_fsdp takes a torch.nn.Module, not {module!r}")
     if sharded.is_fsdp(module):
         return module
+    torch_apis.require("make_fsdp")
     _check_options(fsdp_options)
     _check_parameters(module, fsdp_options.get("ignored_params") or set())
     _check_embeddings(module)
@@ -135,6 +137,7 @@ def _shard(root: nn.Module, blocks: Any, options: dict[str, Any]) -> None:
         _tie(root, description.names)
     owners = {each.names[0]: _owner(root, each.names[0]) for each in descriptions}
 
+    unused = UnusedWeights()
     for unit in (*choosing.choose(root, blocks), root):
         if sharded.is_fsdp(unit):  # the user has seen to it
             continue
@@ -151,7 +154,8 @@ def _shard(root: nn.Module, blocks: Any, options: dict[str, Any]) -> None:
             del whole
         unit.register_forward_hook(_copy_views)  # ahead of FSDP2's own hook
         fully_shard(unit, **options)
-        _mend_reduction(unit)
+        _mend_reduction(unit, options["mesh"])
+        unused.follow(unit)
         new = {id(t): _get(root, each.names[0]) for t, each in zip(old, own, strict=True)}
         for tensor in old:
             if isinstance(tensor, nn.Parameter):
@@ -244,12 +248,11 @@ def _copy_attributes(old: nn.Parameter, new: nn.Parameter) -> None:
             vars(new).setdefault(name, value)
 
 
-def _mend_reduction(unit: Any) -> None:
-    if current_device().type == "cpu":  # gloo can't average, and torch 2.8 would sum
+def _mend_reduction(unit: Any, mesh: Any) -> None:
+    """Have FSDP2 sum over gloo, which can't average. torch 2.8 would ask it to, and get a sum."""
+    backend = pytorch.backend_for(mesh.get_group(0), torch.device(mesh.device_type))
+    if backend is None or backend.name() == "gloo":
         unit.set_force_sum_reduction_for_comms(True)
-    # If ranks leave different weights unused, as experts do, their gradients would be mixed up.
-    if hasattr(unit, "set_reduce_scatter_unused_params"):  # older releases lack it
-        unit.set_reduce_scatter_unused_params(True, recurse=False)
 
 
 def _trained_tensors(output: Any) -> list[torch.Tensor]:

@@ -1,6 +1,6 @@
 """Between whole tensors and DTensors. Importing those is slow, so that waits until one is met."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -37,6 +37,33 @@ def gather(tensor: Any) -> torch.Tensor:
         if part.numel():
             dist.broadcast(part.view(-1).view(torch.uint8), group=group, group_src=rank)
     return whole
+
+
+class Rows(NamedTuple):
+    """These are one rank's rows of a tensor, with the offset of their bytes in the whole."""
+
+    offset: int
+    tensor: torch.Tensor
+
+
+def own_rows(tensor: Any) -> Rows | None:
+    """Return this rank's rows, or `None` if the tensor is split in another way.
+
+    Of several ranks that have the same rows, only the first gets any.
+    """
+    from torch.distributed.tensor import Replicate, Shard
+
+    splits = {dim: each for dim, each in enumerate(tensor.placements) if each != Replicate()}
+    if [(type(each), each) for each in splits.values()] != [(Shard, Shard(0))]:
+        return None
+    (mesh_dim,) = splits
+    local = tensor.detach().to_local()
+    place = tensor.device_mesh.get_coordinate()
+    if place is None or any(at for dim, at in enumerate(place) if dim != mesh_dim):
+        return Rows(0, local.reshape(-1)[:0])
+    whole = torch.empty(tensor.shape, device="meta")
+    part = _chunk(whole, 0, place[mesh_dim], tensor.device_mesh.size(mesh_dim))
+    return Rows(int(part.storage_offset()) * tensor.dtype.itemsize, local)
 
 
 @torch.no_grad()

@@ -53,6 +53,7 @@ class _Check:
     """Hooks itself into a module, until a forward pass finds every tensor filled."""
 
     def __init__(self, module: torch.nn.Module, names: list[str]) -> None:
+        pytorch.hide_from_dynamo(_Check._before_forward)
         self._names = set(names)
         self._hook = module.register_forward_pre_hook(self._before_forward, prepend=True)
         vars(module)["to_empty"] = functools.partial(self._to_empty, module)
@@ -107,6 +108,3 @@ def _is_unfilled(tensor: torch.Tensor) -> bool:
     if tensor.is_floating_point() or tensor.is_complex():
         return bool(tensor.isnan().all())
     return bool((tensor == _blank(tensor.dtype)).all())
-
-
-pytorch.hide_from_dynamo(_Check._before_forward)
