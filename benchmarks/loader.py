@@ -98,8 +98,9 @@ def resume():
 def main():
     figures = {
         f"speed, batches of {size}, {workers} workers": on_two_ranks(speed, size, workers)[0]
-        for size, workers in ((8, 0), (256, 0), (256, 1))
+        for size, workers in ((12, 0), (256, 0), (256, 1))
     }
+    figures["speed, batches of 12 from tensors"] = on_two_ranks(speed, 12, 0, TensorDataset)[0]
     figures["speed of steps with micro-batches"] = on_two_ranks(speed_of_steps)[0]
     figures["seconds of the checks of data and weights"] = max(on_two_ranks(seconds_of_checks))
     figures["bytes for each of ten million items"] = max(on_two_ranks(bytes_for_an_item))

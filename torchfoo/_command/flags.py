@@ -55,6 +55,9 @@ _REFUSED = {
     "virtual_local_rank": "use --devices, or torchrun",
     "numa_binding": "use torchrun",
     "event_log_handler": "leave it out",
+    "log_line_prefix_template": "leave it out, or use --log-dir for a file for each rank",
+    "exit_barrier_timeout": "leave it out, since --timeout limits the wait for the other hosts",
+    "print_completion": "ask torchrun itself for that",
     "signals_to_handle": "leave it out, since SIGTERM, SIGUSR1 and SIGUSR2 reach the ranks",
 }
 _SHARED = ("master_addr", "master_port", "max_restarts", "log_dir", "help")  # torchrun's too

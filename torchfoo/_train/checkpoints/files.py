@@ -5,6 +5,7 @@ import os
 import shutil
 import socket
 import sys
+import threading
 import time
 import uuid
 import zlib
@@ -16,6 +17,7 @@ from typing import IO
 if sys.platform != "win32":
     import fcntl
 
+_SLOW_TO_DELETE = 16 << 20  # bytes
 _SCRAP_AGE = 3600  # seconds after which an unfinished file counts as abandoned, without proof
 
 
@@ -50,7 +52,23 @@ def replacing(target: Path, keep: int) -> Iterator[IO[bytes]]:
                 file.close()  # Windows can't rename an open file
             if keep > 1 and target.exists():
                 _keep_older(target, keep)
-            os.replace(partial, target)
+            with _freeing_later(target):
+                os.replace(partial, target)
+
+
+@contextmanager
+def _freeing_later(old: Path) -> Iterator[None]:
+    """Hold a large file open while it is replaced, so that a thread waits for its deletion."""
+    held = None
+    with suppress(OSError):
+        if sys.platform != "win32" and old.stat().st_size > _SLOW_TO_DELETE:
+            held = os.open(old, os.O_RDONLY)
+    try:
+        yield
+    finally:
+        if held is not None:
+            with suppress(RuntimeError):  # Python is exiting, which closes it too
+                threading.Thread(target=os.close, args=(held,), daemon=True).start()
 
 
 def _own_prefix(target: Path) -> str:

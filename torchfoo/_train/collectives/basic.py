@@ -159,8 +159,8 @@ def _describe(leaf: Any) -> Any:
     if torch.is_tensor(leaf) or (isinstance(leaf, numpy.ndarray) and leaf.dtype.kind in "biufc"):
         text = f"{leaf.dtype} of shape {tuple(leaf.shape)}"
         # With a backend for each type of device, a CPU tensor would never meet a GPU's.
-        is_on_gpu = torch.is_tensor(leaf) and not leaf.is_cpu
-        if is_on_gpu and can_communicate() and _has_own_backend(leaf.device):
+        device = leaf.device if isinstance(leaf, torch.Tensor) else devices.CPU
+        if device != devices.CPU and can_communicate() and _has_own_backend(device):
             return f"{text} on a GPU"
         return text
     return [type(leaf).__name__]  # every rank must learn of it, and refuse it
