@@ -14,6 +14,7 @@ import torch.distributed as dist
 from support import ones, run, torchrun, write
 
 import torchfoo as tfoo
+from torchfoo._system.private import pytorch
 
 
 @pytest.mark.parametrize("leaver", [0, 1])
@@ -70,14 +71,16 @@ def test_a_function_can_make_groups_of_its_own(backend):
 def test_a_healthy_wait_queries_no_cuda_event_and_a_stall_does_on_its_own_gpu():
     def train(mismatch):
         c10d = torch._C._distributed_c10d
-        dump = c10d._dump_nccl_trace_json
+        is_new = pytorch.nccl_name() == "nccl2"
+        name = "_dump_fr_trace_json" if is_new else "_dump_nccl_trace_json"
+        dump = getattr(c10d, name)
 
-        def noting_dump(with_entries, *args):
-            if with_entries:
+        def noting_dump(with_entries, *args, **backend):
+            if with_entries and bool(backend) == is_new:
                 Path(f"rank {tfoo.get_rank()} on {torch.cuda.current_device()}").touch()
-            return dump(with_entries, *args)
+            return dump(with_entries, *args, **backend)
 
-        c10d._dump_nccl_trace_json = noting_dump
+        setattr(c10d, name, noting_dump)
         for pause in 0, 4:
             time.sleep(0 if tfoo.get_rank() else pause)
             dist.all_reduce(total := ones(1 + 10**6 * mismatch * tfoo.get_rank()))

@@ -91,6 +91,9 @@ def test_a_missing_operation_is_named_and_never_meets_the_next_call(two_gpus, co
             with pytest.raises(tfoo.WorkerStuckError, match="has returned") as caught:
                 ranks.run(in_rank_zero, stray, connected)
             assert caught.value.rank == 1, name
+            if ranks.closed:  # nccl2's abort waits for an operation that is still connecting
+                assert (connected, torch.__version__ >= "2.15") == (False, True)
+                return
             assert "may not be those of the last whole step" in caught.value.__notes__[-1]
             if connected:
                 assert ranks.run(lambda: tfoo.all_gather(total().item())) == [2, 2], name

@@ -99,6 +99,7 @@ class Watch:
         self._last_read: dict[str, tuple[object, list[pytorch.Entry]]] = {}  # by backend
         self._main_cpu_time: int | None = None
         self._is_asked = False
+        self._nccl = "nccl"  # or the name of torch's newer backend
 
     def describe_collectives(self) -> None:
         """Have the next sample say which nccl collectives this rank is in, or was in last."""
@@ -129,6 +130,7 @@ class Watch:
         self._first_seen = self._seen
         self._seen = {}
         counts = _counts()
+        self._nccl = pytorch.nccl_name()
         still = self._age((cpython.position_of(threading.main_thread()), counts))
         blocking = *operations.blocking_waits(), *_making_group()
         waits = [wait._replace(seconds=self._age(wait)) for wait in blocking]
@@ -146,14 +148,14 @@ class Watch:
             self._rank, counts, tuple(waits), blocked, idle, finished, ending, taken_at
         )
         if finished:  # others may still be stuck in its last collectives
-            collectives = describe("nccl", self._nccl_entries(counts), counts)
+            collectives = describe(self._nccl, self._nccl_entries(counts), counts)
             return dataclasses.replace(found, collectives=collectives)
         if not blocked:
             return found
         is_stuck_on_gpu = bool(posted) and self._seems_stuck_in_nccl(still)
         collectives = describe("gloo", self._stuck_in_gloo()[0], counts)
         if is_stuck_on_gpu:
-            collectives += describe("nccl", self._nccl_entries(counts), counts)
+            collectives += describe(self._nccl, self._nccl_entries(counts), counts)
         if ending:
             line = "the end of its step"
         else:
@@ -193,7 +195,7 @@ class Watch:
 
     def _seems_stuck_in_nccl(self, still: float) -> bool:
         may_be_connecting = _is_main_thread_in(_POSTING_MODULES)
-        ages = [self._age(status) for status in pytorch.unfinished_statuses("nccl")]
+        ages = [self._age(status) for status in pytorch.unfinished_statuses(self._nccl)]
         # Sends and receives write their own numbers into the same status. If the last one's number
         # is also that of the collective, the collective looks done.
         has_messages = any(map(operations.gpu_messages, pytorch.groups().values()))
@@ -201,20 +203,20 @@ class Watch:
         return may_be_connecting or may_be_hidden or any(age >= 1 for age in ages)
 
     def _nccl_entries(self, counts: Counts) -> list[pytorch.Entry]:
-        last_state, entries = self._last_read.get("nccl", (None, []))
+        last_state, entries = self._last_read.get(self._nccl, (None, []))
         if not (devices.has_started() and (self._is_asked or entries)):
             return []
-        state = pytorch.unfinished_statuses("nccl"), counts
+        state = pytorch.unfinished_statuses(self._nccl), counts
         if not self._is_asked:
             if state == last_state:
                 return entries
             return []
         select_device_in_thread()
-        return self._entries("nccl", state)
+        return self._entries(self._nccl, state)
 
     def _held_up(self, still: float) -> float:
         """For how long something has shown that an operation on the GPU may be unfinished."""
-        signs: list[object] = pytorch.unfinished_statuses("nccl")
+        signs: list[object] = pytorch.unfinished_statuses(self._nccl)
         for thread in threading.enumerate():  # one that stays in one call of torch's
             position = cpython.position_of(thread)
             is_in_torch = position and position.module.startswith(("torch.", operations.__name__))

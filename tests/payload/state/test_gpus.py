@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import os
 import types
 import weakref
 
@@ -69,7 +70,9 @@ def test_sharding_frees_the_whole_parameters(two_gpus):
     assert list(tfoo.launch(shard, (nn.Linear(8, 8),), **two_gpus)) == [True, True]
 
 
-def test_a_modules_data_is_the_callers_on_the_device_that_the_import_chose(two_gpus, module):
+def test_a_modules_data_is_the_callers_on_the_device_that_the_import_chose(
+    two_gpus, module, monkeypatch
+):
     source = """
         DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
         CODES = torch.randn(3).to(DEVICE)
@@ -80,4 +83,9 @@ def test_a_modules_data_is_the_callers_on_the_device_that_the_import_chose(two_g
         patch.setattr(torch.cuda, "device_count", lambda: 0)
         import placed
     look = lambda: (placed.DEVICE, placed.CODES.is_cuda, placed.CODES.tolist())  # noqa: E731
-    assert tfoo.launch(look, **two_gpus)[1] == ("cuda", True, placed.CODES.tolist())
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES") or ",".join(
+        map(str, range(torch.cuda.device_count()))
+    )
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")  # so the control process finds none either
+    found = tfoo.launch(look, **two_gpus, env={"CUDA_VISIBLE_DEVICES": visible})
+    assert found[1] == ("cuda", True, placed.CODES.tolist())

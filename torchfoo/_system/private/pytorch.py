@@ -86,17 +86,24 @@ def is_batching(group: Any) -> bool:
     return group in c10d._world.pg_coalesce_state
 
 
+def nccl_name() -> str:
+    """Return the name of the nccl backend that is in use. From torch 2.15 that is a new one."""
+    names = {backend.name() for group in groups().values() for backend in backends(group)}
+    return "nccl2" if "nccl2" in names else "nccl"
+
+
 def _flight_record(backend: str, entries: bool) -> dict[str, Any]:
-    """gloo and the older nccl have a recorder each."""
-    if backend == "nccl":
-        name = "_dump_nccl_trace_json"
-    else:
-        name = "_dump_fr_trace_json"
+    """Return what the flight recorder of this backend holds. Each has its own."""
+    name = "_dump_nccl_trace_json" if backend == "nccl" else "_dump_fr_trace_json"
     dump = getattr(torch._C._distributed_c10d, name, None)
     # torch 2.8 and 2.9 read the recorder's size at its first use, and that is set with the group.
-    # Asked for the active entries alone, nccl's would leave out one that is still connecting.
-    if dump and groups():
-        return json.loads(dump(entries, backend != "nccl"))
+    if not (dump and groups()):
+        return {}
+    if backend != "nccl2":
+        # Asked for the active entries alone, nccl's would leave out one that is still connecting.
+        return json.loads(dump(entries, backend == "gloo"))
+    with suppress(TypeError):  # torch 2.14's takes no backend
+        return json.loads(dump(entries, False, backend=backend))
     return {}
 
 
