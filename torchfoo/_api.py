@@ -134,10 +134,7 @@ def _decorated(func: Callable[..., Any], options: Options) -> Callable[..., Any]
             finally:
                 at_exit.detach()
 
-    if is_generator_function(func):
-        wrapper = parallel_generator
-    else:
-        wrapper = parallel
+    wrapper = parallel_generator if is_generator_function(func) else parallel
     functools.update_wrapper(wrapper, func)
     # It names its owner, since `functools.wraps` copies it on to outer decorators.
     vars(wrapper)["_torchfoo"] = wrapper, func, options
@@ -163,21 +160,19 @@ def launch(
         )
     if "force" in options:
         raise TypeError("launch takes no force, since it always makes a group")
-    return launch_with(checked_options(base, {**options, "force": True}), *call)
-
-
-def launch_with(
-    options: Options, func: Callable[..., R], args: tuple[Any, ...], kwargs: Any = None
-) -> Results[R]:
-    """Do what `launch` does, with arguments that have been checked."""
-    __tracebackhide__ = True
-    mode = CallMode(gather=True, in_place=options.in_place)
-    with choose_world(options) as world:
-        result = world.run_call(Call(func, args, kwargs or {}), mode)
+    result = run_on_all(checked_options(base, {**options, "force": True}), call)
     if isinstance(result, Failure):
-        raise result.take()
-    assert isinstance(result, Success)
+        raise result.take()  # here, so that the traceback has only one frame of torchfoo's
     return Results(*result)
+
+
+def run_on_all(options: Options, call: Call) -> Success | Failure:
+    """Run a call that has been checked, and return every rank's value or the error."""
+    __tracebackhide__ = True
+    with choose_world(options) as world:
+        result = world.run_call(call, CallMode(gather=True, in_place=options.in_place))
+    assert isinstance(result, Success | Failure)
+    return result
 
 
 def checked_call(func: Any, args: object, kwargs: object) -> Call:

@@ -20,17 +20,11 @@ def integer(name: str, value: Any, least: int, most: float = math.inf) -> int:
     try:
         if isinstance(value, bool):
             raise TypeError
-        if isinstance(value, str):
-            number = int(value)
-        else:
-            number = operator.index(value)
+        number = int(value) if isinstance(value, str) else operator.index(value)
     except (TypeError, ValueError) as error:
         raise type(error)(f"{name} must be an integer, not {value!r}") from None
     if not least <= number <= most:
-        if most == math.inf:
-            allowed = f"at least {least}"
-        else:
-            allowed = f"from {least} to {most}"
+        allowed = f"at least {least}" if most == math.inf else f"from {least} to {most}"
         raise ValueError(f"{name} must be {allowed}, not {number}")
     return number
 
@@ -39,17 +33,11 @@ def seconds(name: str, value: Any, allow_zero: bool = False) -> float:
     try:
         if isinstance(value, bool):
             raise TypeError
-        if isinstance(value, timedelta):
-            number = value.total_seconds()
-        else:
-            number = float(value)
+        number = value.total_seconds() if isinstance(value, timedelta) else float(value)
     except (TypeError, ValueError) as error:
         raise type(error)(f"{name} must be seconds or a timedelta, not {value!r}") from None
     if not (number > 0 or (allow_zero and number == 0)):
-        if allow_zero:
-            allowed = "zero or positive"
-        else:
-            allowed = "positive"
+        allowed = "zero or positive" if allow_zero else "positive"
         raise ValueError(f"{name} must be {allowed}, not {value!r}")
     return min(number, _FOR_EVER)
 

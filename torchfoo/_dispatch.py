@@ -145,10 +145,7 @@ def _started_by_us(options: Options, launcher_rank: LauncherRank | None, reusabl
         if options.devices and devices.VISIBLE not in options.env:
             placement.check_devices(options.devices, devices.count(), hosts[0].name)
         if not (_needs_process(options) or _needs_other_gpus(options)):
-            if workers:
-                size = workers[0]
-            else:
-                size = world_size or max(devices.count(), 1)
+            size = workers[0] if workers else world_size or max(devices.count(), 1)
             world = _in_this_process(options, launcher_rank) if size == 1 else None
             if world:
                 return world
@@ -162,10 +159,7 @@ def _in_this_process(options: Options, launcher_rank: LauncherRank | None) -> Wo
     options.check_world_size(1, "one rank for each GPU makes")
     placement.choose_backend(options.backend, gpus > 0)  # refuses one that can't work
     # The variables of a launcher that started the caller would describe another world.
-    if launcher_rank:
-        own = environment.for_rank(environment.Place(), gpus > 0, None)
-    else:
-        own = {}
+    own = environment.for_rank(environment.Place(), gpus > 0, None) if launcher_rank else {}
     shown = options.show_ranks is None or 0 in options.show_ranks
     with _claiming_env:
         env = options.env | own

@@ -156,10 +156,7 @@ class Options:
 
     def check_devices(self) -> None:
         if self.on_cpu and (self.backend == "nccl" or self.workers_per_host == "gpu"):
-            if self.backend == "nccl":
-                other = "backend='nccl'"
-            else:
-                other = "workers_per_host='gpu'"
+            other = "backend='nccl'" if self.backend == "nccl" else "workers_per_host='gpu'"
             raise ValueError(f"devices='cpu' doesn't go with {other}")
         if not self.devices:
             return
@@ -194,10 +191,7 @@ class Options:
         workers = self.workers_per_host
         if workers is None or workers == "gpu":
             return None
-        if isinstance(workers, int):
-            counts = [workers] * hosts
-        else:
-            counts = list(workers)
+        counts = [workers] * hosts if isinstance(workers, int) else list(workers)
         if len(counts) != hosts:
             raise ValueError(f"workers_per_host has {len(counts)} counts for {hosts} hosts")
         if self.world_size not in (None, sum(counts)):
@@ -227,10 +221,7 @@ def from_environment(option: str) -> Any:
 def _clean(name: str, value: Any) -> Any:
     if name not in _CHECKS:
         close = difflib.get_close_matches(name, _CHECKS, 1)
-        if close:
-            guess = f"; did you mean {close[0]!r}?"
-        else:
-            guess = ""
+        guess = f"; did you mean {close[0]!r}?" if close else ""
         raise TypeError(f"unknown option {name!r}{guess}")
     is_unset = value is None or (isinstance(value, str) and not value)
     if is_unset:

@@ -101,10 +101,7 @@ class Ranks:
             raise TypeError("map can't take a generator function; have func return a list")
         if len(call.args) > len(args):  # a decorated method, whose `self` must stay first
             call = Call(MethodType(call.func, call.args[0]), call.args[1:], call.kwargs)
-        if batch_size is None:
-            size = None
-        else:
-            size = _checks.integer("batch_size", batch_size, 1)
+        size = None if batch_size is None else _checks.integer("batch_size", batch_size, 1)
         torch_apis.require("Ranks.map")
         goes_on = _checks.flag("return_exceptions", return_exceptions)
         return results_of(self, self._world, MapCall(*call), iter(items), size, goes_on)

@@ -15,7 +15,7 @@ from support import run, torchrun, write
 import torchfoo as tfoo
 from torchfoo._launcher.exchange import Exchange
 from torchfoo._launcher.peers import Peers
-from torchfoo._protocol.messages import Effects, Parcel, Returned
+from torchfoo._protocol.messages import Effects, Payload, Returned
 from torchfoo._protocol.progress import Progress, Wait
 from torchfoo._system import network
 from torchfoo._system.signing import Signer
@@ -121,7 +121,7 @@ def load_of(size, monkeypatch):
     def end_call(rank):
         together.wait()
         progress = Progress(rank, {"0": {"gloo": 1}}, finished=True)
-        own = Returned(rank, progress, Effects(), None if rank else Parcel(b"value"), False)
+        own = Returned(rank, progress, Effects(), None if rank else Payload(b"value"), False)
         return ranks[rank][1].end_step(own, progress, all_may_tell=False).outcomes[0].value.content
 
     monkeypatch.setattr(waits.Watch, "sample", sample)

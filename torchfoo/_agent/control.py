@@ -12,7 +12,7 @@ import sys
 from typing import NoReturn
 
 from torchfoo._payload.mirror.opener import CallOpener
-from torchfoo._protocol.messages import RunControl, Surroundings
+from torchfoo._protocol.messages import EnvironmentUpdate, RunControl
 from torchfoo._rank import process
 from torchfoo._system import devices
 from torchfoo._system.files import File
@@ -35,7 +35,7 @@ def _run(order: RunControl) -> NoReturn:
         for stream in range(3):  # the user has seen what these imports print
             os.dup2(nowhere, stream)
         variables = {**dict.fromkeys(os.environ), **order.env}
-        process.take_surroundings(Surroundings(variables, order.path, None))
+        process.update_environment(EnvironmentUpdate(variables, order.path, None))
         opener = CallOpener(0, send=lambda message: None)
         for request in order.requests:
             opener.prepare(request, imports_first=False)

@@ -5,11 +5,11 @@ import time
 from collections import deque
 from collections.abc import Hashable
 
-from torchfoo._protocol.messages import MOST_BYTES, Action, Items, Parcel, Resume
+from torchfoo._protocol.messages import MOST_BYTES, Action, Items, Payload, Resume
 
 # Quick items go to a rank several at a time: as many as it gets through in about this long.
-_HANDFUL_SECONDS = 0.002
-_LARGEST_HANDFUL = 64
+_CHUNK_SECONDS = 0.002
+_LARGEST_CHUNK = 64
 
 
 class ItemQueue:
@@ -20,10 +20,10 @@ class ItemQueue:
 
     def __init__(self, ranks: int) -> None:
         self._ranks = ranks
-        self._waiting: dict[int, deque[tuple[int, Parcel]]] = {}  # by map
+        self._waiting: dict[int, deque[tuple[int, Payload]]] = {}  # by map
         self._current = 0  # the map of the last step of `Action.WORK`
         self._stop_at = -1.0  # only items before this index are handed out
-        self._unanswered: dict[Hashable, deque[tuple[int, Parcel]]] = {}  # by rank
+        self._unanswered: dict[Hashable, deque[tuple[int, Payload]]] = {}  # by rank
         self._last: dict[Hashable, tuple[int, float]] = {}  # by rank: how many it got, and when
         self._taken: dict[int, int] = {}  # by map: how many of its results the user has had
         self._untaken: dict[int, dict[int, int]] = {}  # by map and item: a large result's bytes
@@ -81,7 +81,7 @@ class ItemQueue:
             return None
         count, given_at = self._last.get(rank, (0, 0.0))
         now = time.monotonic()
-        by_speed = min(count * _HANDFUL_SECONDS / (now - given_at), 2 * count, _LARGEST_HANDFUL)
+        by_speed = min(count * _CHUNK_SECONDS / (now - given_at), 2 * count, _LARGEST_CHUNK)
         count = max(min(int(by_speed), math.ceil(len(waiting) / self._ranks)), 1)
         taken = [waiting.popleft() for _ in range(count)]
         self._last[rank] = count, now

@@ -68,10 +68,7 @@ class Agent:
         while self.ranks or not self.caller.closed:
             ready = self._wait(signals)
             self.caller.flush()
-            if signals in ready:
-                caught = set(os.read(signals, 4096))
-            else:
-                caught = set()
+            caught = set(os.read(signals, 4096)) if signals in ready else set()
             self._on_signals(caught)
             if self.ranks:
                 self.ranks.handle_events(ready, signal.SIGCHLD in caught)
@@ -111,10 +108,7 @@ class Agent:
     def _check_caller(self) -> None:
         self._beat()
         now = self._clock.now()
-        if self.engaged:
-            patience = self.last_prepare.silence
-        else:
-            patience = self.last_prepare.idle
+        patience = self.last_prepare.silence if self.engaged else self.last_prepare.idle
         if now - self._heard_at > patience and (self.remote or not self.engaged):
             self._hang_up()
 
@@ -158,7 +152,7 @@ class Agent:
                 self.engaged = True
                 self.caller.send(self._prepare(message.preload))
             case Listen():
-                address, port, listener, _ = network.open_meeting_point(*message)
+                address, port, listener, _ = network.open_rendezvous_point(*message)
                 if listener:
                     self.listener = File(listener.detach())
                 else:
@@ -166,7 +160,9 @@ class Agent:
                 self.caller.send(Listening(address, port))
             case messages.Start():
                 self._start(message)
-            case messages.Drop() | messages.Surroundings() | messages.ResetGroup() if self.ranks:
+            case messages.Drop() | messages.EnvironmentUpdate() | messages.ResetGroup() if (
+                self.ranks
+            ):
                 self.ranks.send(message)
             case messages.Pause() | messages.Fetch() | messages.Forget() if self.ranks:
                 self.ranks.send(message)
@@ -216,18 +212,12 @@ class Agent:
 
     def _next_environment(self) -> dict[str, str | None]:
         """How the next ranks' variables differ from ours, but for those that we set ourselves."""
-        if self.remote:
-            unset = {}
-        else:
-            unset = dict.fromkeys(os.environ)
+        unset = {} if self.remote else dict.fromkeys(os.environ)
         ours = "OMP_NUM_THREADS", "PYTHONOPTIMIZE", "PYTHONPATH", "PYTHONUNBUFFERED"
         return {n: v for n, v in {**unset, **self.last_prepare.env}.items() if n not in ours}
 
     def _start(self, start: messages.Start) -> None:
-        if start.torchrun is None:
-            kind = RankProcesses
-        else:
-            kind = TorchrunProcesses
+        kind = RankProcesses if start.torchrun is None else TorchrunProcesses
         first = start.ranks[0]
         _check_open_files(len(start.ranks), first.world_size)
         if first.rank > 0:

@@ -160,7 +160,7 @@ def _terminal(size: tuple[int, int]) -> tuple[int, int]:
 
 def _weight_of(answer: Any) -> int:
     """A small one, which is sealed, counts for nothing: the caller bounds their number."""
-    if type(answer) is Sealed or not isinstance(answer.value, messages.Parcel):
+    if type(answer) is Sealed or not isinstance(answer.value, messages.Payload):
         return 0
     return answer.value.weight()
 
@@ -236,7 +236,7 @@ class RankProcesses:
             elif not ready.isdisjoint(rank.pipes):
                 self.caller.send(*rank.read_output(limit=1))
             if now > rank.deadline:
-                self.caller.send(messages.Overstayed(rank.setup.rank))
+                self.caller.send(messages.ExitTimedOut(rank.setup.rank))
                 rank.kill_for_deadline()
             code = self.exit_code(rank, child_ended)
             if code is not None:

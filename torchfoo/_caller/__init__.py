@@ -14,7 +14,8 @@
                    services       answers the ranks' requests, with `sources` for code
                    output         shows and keeps what the ranks print and log
                    signals        holds the caller's signals back
-                   surroundings   the variables that live ranks follow
+                   environment_updates  the variables that live ranks follow
+                   control        starts the control process, for `_payload/mirror`
 
 Runs in: the caller.
 May import: _options, _rank, _payload, _watch, _train, _protocol, _system, and the basics.

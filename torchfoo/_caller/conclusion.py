@@ -21,7 +21,7 @@ from torchfoo._errors import (
 )
 from torchfoo._protocol.messages import (
     Exited,
-    Parcel,
+    Payload,
     Quit,
     Raised,
     Returned,
@@ -29,7 +29,7 @@ from torchfoo._protocol.messages import (
     Stage,
 )
 from torchfoo._protocol.progress import StepEnd
-from torchfoo._watch.diagnosis import Cause, Lost, Reports, Stuck, is_knock_on
+from torchfoo._watch.diagnosis import Cause, Lost, Reports, Stuck, is_secondary_error
 from torchfoo._watch.stuck import Fault, explain
 
 _FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
@@ -43,7 +43,7 @@ def conclude(
     reports: Reports,
     cause: Cause | BaseException | None,
     hostnames: list[str],
-    unpack: Callable[[Parcel], Any],
+    unpack: Callable[[Payload], Any],
     timeout: float = 0,
     log_file: Callable[[int], str | None] = lambda rank: None,
 ) -> StepResult:
@@ -59,11 +59,11 @@ def conclude(
         return Failure(SystemExit(exits[0].code))
     values = []
     for rank, outcome in sorted(reports.outcomes.items()):
-        parcel = None
+        payload = None
         if isinstance(outcome, Returned):
-            parcel = outcome.value
+            payload = outcome.value
         try:
-            values.append(unpack(parcel) if parcel else None)
+            values.append(unpack(payload) if payload else None)
         except Exception as error:
             failure = cannot_unpickle(rank, error)
             failure.__cause__ = error
@@ -74,7 +74,7 @@ def conclude(
 def error_of(
     event: Cause,
     hostnames: list[str],
-    unpack: Callable[[Parcel], Any],
+    unpack: Callable[[Payload], Any],
     log_file: Callable[[int], str | None] = lambda rank: None,
 ) -> BaseException:
     """Of what has befallen one rank, whatever the others do."""
@@ -112,7 +112,7 @@ class _Errors:
         self,
         reports: Reports,
         hostnames: list[str],
-        unpack: Callable[[Parcel], Any],
+        unpack: Callable[[Payload], Any],
         log_file: Callable[[int], str | None],
     ) -> None:
         self._reports = reports
@@ -162,8 +162,8 @@ class _Errors:
             )
             return LaunchError(self._about(cause.rank, text)[0])
         text = f"{who} raised:\n\n{cause.traceback}"
-        before_recall = [o for _, o in self._reports.failures if isinstance(o, Raised)]
-        others = [o for o in before_recall if o.rank not in same and not is_knock_on(o)]
+        before_interrupt = [o for _, o in self._reports.failures if isinstance(o, Raised)]
+        others = [o for o in before_interrupt if o.rank not in same and not is_secondary_error(o)]
         text += "".join(
             f"\n\n{self._who(o.rank)} also raised {o.summary[:300]}" for o in others[:8]
         )
@@ -193,10 +193,7 @@ class _Errors:
             f"{self._who(cause.rank)} called sys.exit({cause.code!r}) while other ranks went on. "
             "Exit on every rank, or raise an exception."
         )
-        if isinstance(cause.code, str):
-            code = 1
-        else:
-            code = cause.code or 0
+        code = 1 if isinstance(cause.code, str) else cause.code or 0
         return WorkerDiedError(*self._about(cause.rank, text), code)
 
     def _died(self, cause: Exited) -> WorkerDiedError:

@@ -83,10 +83,7 @@ class AgentConnection:
                 raise LaunchError(f"can't start an agent on {host.name}: {error}") from None
             with suppress(ConnectionError):
                 ours_out.sendall(json.dumps(env).encode() + b"\n")
-            if local:
-                write_fd = ours.fileno()
-            else:
-                write_fd = self._start_heartbeat(ours_out)
+            write_fd = ours.fileno() if local else self._start_heartbeat(ours_out)
             self.channel = Channel(ours.detach(), write_fd, local=local)
         assert self.process.stderr
         self._stderr_fds = [self.process.stderr.fileno()]
@@ -152,10 +149,7 @@ class AgentConnection:
         if self.host.is_local or self.state is State.DONE:
             return []
         importing = self.state is not State.ENGAGED and PYTHON_MARK in self._banner
-        if importing and not self.reused:
-            limit = _IMPORT_TIME
-        else:
-            limit = SILENCE
+        limit = _IMPORT_TIME if importing and not self.reused else SILENCE
         now = self._clock.now()
         # A node's prolog holds up its first step, and nothing shows that. srun ends if it is down.
         if self.host.via is Route.SLURM and PYTHON_MARK not in self._banner:

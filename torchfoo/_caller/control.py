@@ -8,9 +8,9 @@ from typing import IO
 
 from torchfoo._caller.connection import AgentConnection
 from torchfoo._errors import LaunchError, debug
-from torchfoo._payload.pickling import parcel, scripts
+from torchfoo._payload.pickling import payloads, scripts
 from torchfoo._protocol.channel import wait
-from torchfoo._protocol.messages import PackedCall, Parcel, RunControl
+from torchfoo._protocol.messages import PackedCall, Payload, RunControl
 from torchfoo._system import environment
 from torchfoo._system.files import File
 
@@ -47,7 +47,9 @@ def _ask_new_interpreter(order: RunControl) -> bytes:
 
 
 def _without_files(request: PackedCall) -> PackedCall:
-    return request._replace(other_values=[Parcel(parcel.to_bytes(p)) for p in request.other_values])
+    return request._replace(
+        other_values=[Payload(payloads.to_bytes(p)) for p in request.other_values]
+    )
 
 
 def _read_answer(pipe: IO[bytes]) -> bytes:

@@ -14,7 +14,7 @@ from torchfoo._protocol.messages import (
     Answer,
     CallMode,
     Items,
-    Parcel,
+    Payload,
     Raised,
     Unanswered,
 )
@@ -53,7 +53,7 @@ class Feed:
         self._read = self._answered = self.taken = 0
         self._has_read_all = False
         self._largest = 1.0  # in bytes, of the recent items and results
-        self._unsent = deque[tuple[int, Parcel]]()
+        self._unsent = deque[tuple[int, Payload]]()
         self._results: dict[int, ItemResult] = {}
         self._at_host = [0] * len(ranks_by_host)
         self._told_taken = [0] * len(ranks_by_host)
@@ -97,7 +97,7 @@ class Feed:
                 self._results[self._read] = ItemResult(None, error)
             self._read += 1
 
-    def _weighed(self, packed: Parcel) -> Parcel:
+    def _weighed(self, packed: Payload) -> Payload:
         self._largest = max(packed.weight(), 0.99 * self._largest)
         return packed
 
@@ -109,10 +109,7 @@ class Feed:
             now = time.monotonic()
             while times and times[0] < now - _RECENT:
                 times.popleft()
-            if ranks == self._ranks:
-                most = math.inf
-            else:
-                most = 2 * ranks + len(times)
+            most = math.inf if ranks == self._ranks else 2 * ranks + len(times)
             count = int(max(min(len(self._unsent), most - self._at_host[host]), 0))
             # An agent holds items back while too many large results haven't been taken.
             may_hold_back = self._told_taken[host] < min(self.taken, self._last_large + 1)
@@ -129,7 +126,7 @@ class Feed:
         self._answered += 1
         self._at_host[host] -= 1
         self._answered_at[host].append(time.monotonic())
-        if isinstance(message.value, Parcel) and message.value.weight() >= _LARGE:
+        if isinstance(message.value, Payload) and message.value.weight() >= _LARGE:
             self._last_large = max(self._last_large, message.item)
         self._results[message.item] = self._open(message)
 

@@ -92,10 +92,7 @@ def choose_hosts(options: Options, world_size: int | None) -> list[Host]:
             "kind of node, or pass hostnames or a world_size to use the first part alone"
         )
     if options.launcher in ("ssh", "slurm"):
-        if options.devices:  # those are one machine's
-            nodes_used = nodes[:1]
-        else:
-            nodes_used = nodes
+        nodes_used = nodes[:1] if options.devices else nodes  # `devices` are one machine's
         names = options.hostnames or nodes_used
         outside = set(names) - set(nodes)
         if options.launcher == "slurm" and outside:
@@ -163,10 +160,7 @@ def _host(name: str, via: Route, options: Options) -> Host:
         command = [*options.ssh_command, name, f"exec {shlex.join(command)}"]
     elif via is Route.SLURM:
         # `--whole` leaves out GPUs, and the job's own request may not fit a node.
-        if _gpus_on(name):
-            gpus = [f"--gpus={_gpus_on(name)}"]
-        else:
-            gpus = []
+        gpus = [f"--gpus={_gpus_on(name)}"] if _gpus_on(name) else []
         command = [*_SRUN.split(), *gpus, f"--nodelist={name}", "--", *command]
     return Host(name, tuple(command), via, python == sys.executable)
 

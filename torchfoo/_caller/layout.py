@@ -46,12 +46,9 @@ class Layout:
             not size and self.all_here and len(self.hosts) == 1 and devices.count() < 2
         )
 
-    def meeting_request(self) -> Listen:
+    def rendezvous_request(self) -> Listen:
         # If a launcher started the caller, the variables name that launcher's store.
-        if identity.detect(os.environ):
-            env = {}
-        else:
-            env = dict(os.environ)
+        env = {} if identity.detect(os.environ) else dict(os.environ)
         options = self.options
         address, port = network.requested(
             options.master_addr, options.master_port, env | options.env
@@ -61,8 +58,8 @@ class Layout:
             address = None  # left over from running on one machine
         return Listen(address, port or 0, one_host, insist=options.master_addr is not None)
 
-    def meeting_point(self, agents: Agents, hellos: list[Hello]) -> Listening:
-        request = self.meeting_request()
+    def rendezvous_point(self, agents: Agents, hellos: list[Hello]) -> Listening:
+        request = self.rendezvous_request()
         if not (request.address or request.one_host) and self.hosts[0].is_local:
             # The other hosts know where the caller's ssh came from.
             for host, hello in zip(self.hosts, hellos, strict=True):
@@ -97,10 +94,7 @@ def make_starts(layout: Layout, agents: Agents, restarts: int) -> list[Start]:
             warn(placement.too_few_gpus(world_size))
 
     command = options.command
-    if command:
-        commands_variables = command.variables
-    else:
-        commands_variables = {}
+    commands_variables = command.variables if command else {}
     streams = terminals(apart=command is not None and command.hides_a_stream)
     # The command has imported torch already, and so has the agent. A third time would make it
     # slower than torchrun. But a lone rank is spawned, so that numpy gets all its threads.
@@ -108,9 +102,9 @@ def make_starts(layout: Layout, agents: Agents, restarts: int) -> list[Start]:
     torchrun = None
     meeting = None
     if options.launcher == "torchrun":
-        torchrun = _torchrun_options(options, layout.meeting_request())
+        torchrun = _torchrun_options(options, layout.rendezvous_request())
     else:
-        meeting = layout.meeting_point(agents, hellos)
+        meeting = layout.rendezvous_point(agents, hellos)
     timeout = options.timeout or process_group.default_timeout(plan.backend)
     starts = []
     for index, (host, hello) in enumerate(

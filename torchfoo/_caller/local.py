@@ -46,12 +46,12 @@ class LocalWorld(World):
         return self._step(invocation.take_paused(mode), action, value)
 
     def _step(self, running: invocation.Invocation, action: Action, value: Any) -> StepResult:
-        with ExitStack() as surroundings:
-            surroundings.enter_context(environment.patched(self._env))
+        with ExitStack() as stack:
+            stack.enter_context(environment.patched(self._env))
             if not self._shown:
-                surroundings.enter_context(silence.hidden())
+                stack.enter_context(silence.hidden())
             if self._other_gpu is not None:
-                surroundings.enter_context(devices.selecting(self._other_gpu))
+                stack.enter_context(devices.selecting(self._other_gpu))
             yielded, value = running.step(action, value)
         if yielded:
             return Paused([value], [socket.gethostname()])

@@ -16,7 +16,7 @@ class State(enum.Enum):
     """Each move is a method of `RankSet`, and nothing else changes the state.
 
             start       begin_step          recall
-        NEW ─────▶ IDLE ─────────▶ IN_STEP ───────▶ RECALLING
+        NEW ─────▶ IDLE ─────────▶ IN_STEP ───────▶ INTERRUPTING
                     ▲                 │                 │
                     └──── end_step ───┴─────────────────┘
 
@@ -26,7 +26,7 @@ class State(enum.Enum):
     NEW = enum.auto()
     IDLE = enum.auto()
     IN_STEP = enum.auto()
-    RECALLING = enum.auto()  # the ranks have been interrupted, and may yet come back to idle
+    INTERRUPTING = enum.auto()  # the ranks have been interrupted, and may yet come back to idle
     ENDING = enum.auto()  # they have been told to exit
     CLOSED = enum.auto()
 
@@ -73,9 +73,9 @@ class RankSet:
         self.agents.send(command)
         self._state = State.IN_STEP
 
-    def recall(self, interrupt: messages.Interrupt | None) -> None:
+    def interrupt(self, interrupt: messages.Interrupt | None) -> None:
         """Ranks that have all reported already need no `interrupt`."""
-        self._state = State.RECALLING
+        self._state = State.INTERRUPTING
         if interrupt is not None:
             debug("interrupting the ranks")
             self.agents.send(interrupt)

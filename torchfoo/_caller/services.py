@@ -16,7 +16,7 @@ from torchfoo._protocol.messages import (
     Compare,
     Display,
     ListModules,
-    Parcel,
+    Payload,
     Prompt,
     ReadSource,
     Reply,
@@ -85,7 +85,7 @@ class Services:
                         return explain(*self._packer.unpack(operands))
         return None
 
-    def _call(self, question: Callback) -> tuple[bool, Parcel]:
+    def _call(self, question: Callback) -> tuple[bool, Payload]:
         """Whether the function has returned, and its value or exception."""
         try:
             args, kwargs = self._packer.unpack(question.arguments)

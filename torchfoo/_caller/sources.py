@@ -12,10 +12,7 @@ from torchfoo._protocol.messages import ListModules, OwnModule
 
 def list_modules(question: ListModules) -> dict[str, OwnModule]:
     """By the last part of its name. Nothing is imported."""
-    if question.package:
-        prefix = f"{question.package}."
-    else:
-        prefix = ""
+    prefix = f"{question.package}." if question.package else ""
     folders = [os.path.abspath(folder) for folder in question.folders]
     specs = {stem: PathFinder.find_spec(stem, folders) for stem in _stems_in(folders)}
     for name, module in sys.modules.copy().items():  # what the caller has imported is what counts
@@ -36,10 +33,7 @@ def _stems_in(folders: list[str]) -> set[str]:
 
 def _describe(spec: ModuleSpec, is_top_level: bool) -> OwnModule | None:
     locations = spec.submodule_search_locations
-    if locations is None:
-        folders = None
-    else:
-        folders = [f for f in locations if not scripts.is_installed(f)]
+    folders = None if locations is None else [f for f in locations if not scripts.is_installed(f)]
     if spec.origin is None:  # a package with no `__init__.py`
         if folders:
             return OwnModule(None, b"", folders, False)

@@ -8,7 +8,7 @@ from typing import Any
 from torchfoo._caller.interface import NOT_UPDATED
 from torchfoo._payload.mirror.packer import CallPacker
 from torchfoo._payload.state.originals import Originals, Received
-from torchfoo._protocol.messages import CallMode, Changes, EditDigests, Parcel
+from torchfoo._protocol.messages import CallMode, Changes, EditDigests, Payload
 
 _STILL_SHARDED = (
     "a sharded tensor hasn't come back, since the ranks' group is gone, or a rank holds no part of "
@@ -109,7 +109,7 @@ class PendingChanges:
         if mode.number in self._originals:
             self._originals[mode.number].unmark()
 
-    def edits_for_ranks(self, mode: CallMode, packer: CallPacker) -> Parcel | None:
+    def edits_for_ranks(self, mode: CallMode, packer: CallPacker) -> Payload | None:
         originals = self._originals.get(mode.number)
         if originals:
             return originals.edits_for_ranks(packer.pickler_for_edits)

@@ -25,7 +25,7 @@ class RunningStep:
         clock: Clock,
         call_number: int,
         action: Action,
-        may_recall: bool,
+        may_interrupt: bool,
     ) -> None:
         self.reports = reports
         self.call_number = call_number
@@ -35,18 +35,18 @@ class RunningStep:
         self.is_abandoned = False  # nobody wants its result, as after a `break` out of a map
         self._ranks = ranks
         self._clock = clock
-        self._may_recall = may_recall  # if not, a failure ends the ranks
-        self._recalled_at: float | None = None
+        self._may_interrupt = may_interrupt  # if not, a failure ends the ranks
+        self._interrupted_at: float | None = None
         self._described_at = 0.0
 
     @property
-    def was_recalled(self) -> bool:
-        return self._recalled_at is not None
+    def was_interrupted(self) -> bool:
+        return self._interrupted_at is not None
 
     @property
     def has_broken_group(self) -> bool:
         """After a recall: whether the ranks have left operations unmatched."""
-        if self.has_aborted or self.reports.has_knock_on:
+        if self.has_aborted or self.reports.has_secondary_error:
             return True
         return not are_in_step(self.reports.progress.values())
 
@@ -66,8 +66,8 @@ class RunningStep:
         has_failed_early = isinstance(cause, Raised) and cause.stage is Stage.START
         has_unreported = bool(self.reports.starting - self.reports.outcomes.keys())
         is_start_broken = has_failed_early and has_unreported
-        if self._may_recall and not (self.reports.death or is_start_broken):
-            self.recall(wants_stacks)
+        if self._may_interrupt and not (self.reports.death or is_start_broken):
+            self.interrupt(wants_stacks)
         else:
             self._ranks.end(Stop(signal.SIGTERM, wants_stacks))
 
@@ -79,27 +79,27 @@ class RunningStep:
         """Once it has become an error. It may hold a file."""
         self.cause = None
 
-    def recall(self, wants_stacks: bool) -> None:
-        self._recalled_at = self._clock.now()
+    def interrupt(self, wants_stacks: bool) -> None:
+        self._interrupted_at = self._clock.now()
         if self.reports.all_reported:
-            self._ranks.recall(None)
+            self._ranks.interrupt(None)
         else:
-            self._ranks.recall(messages.Interrupt(wants_stacks))
+            self._ranks.interrupt(messages.Interrupt(wants_stacks))
 
     def abandon(self) -> None:
         """Recall the ranks, and wait for them however long that takes."""
-        self.recall(wants_stacks=False)
+        self.interrupt(wants_stacks=False)
         self.is_abandoned = True
 
     def start_grace_period(self) -> None:
         """For an abandoned step, once the user won't wait for it any more."""
         self.is_abandoned = False
-        self._recalled_at = self._clock.now()
+        self._interrupted_at = self._clock.now()
 
-    def follow_recall(self) -> None:
-        assert self._recalled_at is not None
+    def follow_interrupt(self) -> None:
+        assert self._interrupted_at is not None
         grace_period = self._ranks.first.grace_period
-        waited = self._clock.now() - self._recalled_at
+        waited = self._clock.now() - self._interrupted_at
         # A rank that waits in a collective can't notice a signal.
         needs_abort = self.reports.all_blocked or waited > grace_period * _ABORT_AFTER
         if self.reports.death:

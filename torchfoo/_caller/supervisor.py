@@ -75,8 +75,8 @@ class Supervisor:
         self._steps_begun = 0
         self._ctrl_c_count = 0  # in this step
         self._fetched: messages.Fetched | None = None
-        self._overstayed: set[int] = set()  # the ranks whose exit was cut short
-        self._cautions_given: set[str] = set()
+        self._exit_timed_out: set[int] = set()  # the ranks whose exit was cut short
+        self._warnings_given: set[str] = set()
         self._next_submit: Callable[[list[bytes]], messages.Submit] | None = None
         self._comparisons: list[bytes] = []  # the answers to an import request, so far
 
@@ -97,13 +97,13 @@ class Supervisor:
     def begin(
         self,
         command: messages.Submit | messages.Resume,
-        may_recall: bool,
+        may_interrupt: bool,
         feed: Feed | None,
         next_submit: Callable[[list[bytes]], messages.Submit],
     ) -> None:
         """Start one step: of a map, if there is a `feed`.
 
-        With `may_recall`, a failure needn't end the ranks. If the command is an import request,
+        With `may_interrupt`, a failure needn't end the ranks. If the command is an import request,
         `next_submit` takes the ranks' answers, and gives the command that follows.
         """
         now = self._clock.now()
@@ -113,11 +113,8 @@ class Supervisor:
             reports = Reports(len(self.ranks.hostnames), now, first=True)
         self._steps_begun += 1
         number = command.mode.number
-        if isinstance(command, messages.Resume):
-            action = command.action
-        else:
-            action = Action.SEND
-        self.step = RunningStep(self.ranks, reports, self._clock, number, action, may_recall)
+        action = command.action if isinstance(command, messages.Resume) else Action.SEND
+        self.step = RunningStep(self.ranks, reports, self._clock, number, action, may_interrupt)
         if feed:
             self.map = MapTurn(feed, self.ranks.agents, self._clock)
         self._next_submit = next_submit
@@ -146,15 +143,15 @@ class Supervisor:
 
     def follow(self) -> Reports | None:
         """Wait for the step's end. In a map, return `None` early if the user has work to do."""
-        while self.ranks.state in (State.IN_STEP, State.RECALLING):
+        while self.ranks.state in (State.IN_STEP, State.INTERRUPTING):
             if self.map:
                 self.map.send_items()
             self._listen(0 if self._map_needs_user() else TICK)
             if self.ranks.state is State.IN_STEP:
                 self._decide()
-            if self.ranks.state is State.RECALLING:
+            if self.ranks.state is State.INTERRUPTING:
                 self._services.prompts.clear()  # the ranks that asked have been interrupted
-                self.step.follow_recall()
+                self.step.follow_interrupt()
             if self._map_needs_user():
                 return None
         if self.ranks.state is State.ENDING:
@@ -251,7 +248,7 @@ class Supervisor:
         return True
 
     def _is_group_broken(self) -> bool:
-        if self.step.was_recalled:
+        if self.step.was_interrupted:
             return self.step.has_broken_group
         return self._left_running.abandoned
 
@@ -279,23 +276,24 @@ class Supervisor:
         slow_from = self._clock.now() + self._options.grace_period + 2
         while not agents.all_done and self._clock.now() < slow_from:
             self._listen()
-        still_working = own_ranks - exits.keys() - self._overstayed
+        still_working = own_ranks - exits.keys() - self._exit_timed_out
         if still_working and not agents.all_done:
             log_slow_exit(still_working, self.ranks.first.timeout)
         self._await_exits()
 
         exited_well = {rank for rank, each in exits.items() if each.code == 0}
-        died = own_ranks - exited_well - self._overstayed
+        died = own_ranks - exited_well - self._exit_timed_out
         was_stopped = self._signals.interrupt or self.was_terminated
         if died and not was_stopped:
             warn(
                 f"{name_ranks(died)} returned, but died before finishing its exit; what its "
                 "threads and exit hooks were writing may be incomplete"
             )
-        if self._overstayed:
+        if self._exit_timed_out:
             warn(
-                f"{name_ranks(self._overstayed)} returned but didn't exit, and was cut short: a "
-                "non-daemon thread or an exit hook was idle for grace_period, or outlasted timeout"
+                f"{name_ranks(self._exit_timed_out)} returned but didn't exit, and was cut short: "
+                "a non-daemon thread or an exit hook was idle for grace_period, or outlasted "
+                "timeout"
             )
 
     def _listen(self, timeout: float = TICK) -> None:
@@ -322,10 +320,10 @@ class Supervisor:
         if self._ctrl_c_count == 2:
             self.ranks.end(Stop(signal.SIGKILL))
         elif self.ranks.state is State.IN_STEP and not self.step.reports.starting:
-            self.step.recall(wants_stacks=True)
+            self.step.interrupt(wants_stacks=True)
         elif self.step.is_abandoned:
             self.step.start_grace_period()
-        elif self.ranks.state is not State.RECALLING:
+        elif self.ranks.state is not State.INTERRUPTING:
             self.ranks.end(Stop(signal.SIGINT, stacks=True))
 
     def _on_message(self, host: int, message: Any) -> None:
@@ -348,10 +346,10 @@ class Supervisor:
                 self._fetched = self._fetched or message
             case messages.Compared():
                 self._on_compared(message.comparison)
-            case messages.Caution():
-                self._give_caution(message.text)
-            case messages.Overstayed():
-                self._overstayed.add(message.rank)
+            case messages.RankWarning():
+                self._give_warning(message.text)
+            case messages.ExitTimedOut():
+                self._exit_timed_out.add(message.rank)
             case messages.Terminated():
                 self._on_signal(signal.SIGTERM)
             case messages.Refused():
@@ -392,10 +390,10 @@ class Supervisor:
         self._note(messages.Returned(exited.rank, last.counts_alone(), effects, None, False))
         self.step.note(exited, is_expected=True)
 
-    def _give_caution(self, text: str) -> None:
-        if text in self._cautions_given:
+    def _give_warning(self, text: str) -> None:
+        if text in self._warnings_given:
             return
-        self._cautions_given.add(text)
+        self._warnings_given.add(text)
         try:
             warn(text)
         except Warning as error:  # the user's filter raised it, so end the call as Ctrl-C does

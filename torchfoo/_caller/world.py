@@ -9,6 +9,7 @@ from typing import Any
 
 from torchfoo._caller import control
 from torchfoo._caller.conclusion import conclude, error_of, stacks, why_ended
+from torchfoo._caller.environment_updates import EnvironmentTracker
 from torchfoo._caller.feed import Feed
 from torchfoo._caller.interface import (
     NOT_GATHERED,
@@ -27,7 +28,6 @@ from torchfoo._caller.output import OutputRelay
 from torchfoo._caller.signals import Interrupted, Signals, deferring_other_signals
 from torchfoo._caller.states import Arrival, PendingChanges
 from torchfoo._caller.supervisor import Supervisor
-from torchfoo._caller.surroundings import SurroundingsTracker
 from torchfoo._errors import LaunchError, debug, log, tell
 from torchfoo._payload.call import Call
 from torchfoo._payload.mirror.packer import CallPacker, Packed, Packing
@@ -69,7 +69,7 @@ class SupervisedWorld(World):
             raise LaunchError(
                 "on Windows torchfoo runs only a world of one, in this process; use WSL"
             )
-        layout.meeting_request()  # refuses a bad MASTER_PORT
+        layout.rendezvous_request()  # refuses a bad MASTER_PORT
         self._layout = layout
         self._options = layout.options
         self._reusable = reusable
@@ -83,7 +83,7 @@ class SupervisedWorld(World):
         self._states = PendingChanges()
         self._lock = threading.RLock()  # any thread's use of a tensor may fetch
         self._held_by_ranks: list[object] = []  # `on_caller` wrappers, which must outlive the call
-        self._surroundings = SurroundingsTracker(layout)
+        self._environment = EnvironmentTracker(layout)
         with_processes.add(self)
 
     def __enter__(self) -> World:
@@ -102,7 +102,7 @@ class SupervisedWorld(World):
         failure = self._pause_map()
         if failure:
             return failure
-        self._send_surroundings()
+        self._send_environment()
         return self._run_step(lambda: self._prepare_call(call, mode), mode)
 
     def _prepare_call(self, call: Call, mode: CallMode) -> Submit:
@@ -137,9 +137,9 @@ class SupervisedWorld(World):
         assert self._supervisor
         return control.ask(self._supervisor.ranks.agents.connections, requests)
 
-    def _send_surroundings(self) -> None:
+    def _send_environment(self) -> None:
         if self._supervisor:
-            for host, change in enumerate(self._surroundings.changes()):
+            for host, change in enumerate(self._environment.changes()):
                 self._supervisor.ranks.agents.send_to(host, change)
 
     def resume(self, mode: CallMode, action: Action, value: Any) -> StepResult:
@@ -232,8 +232,10 @@ class SupervisedWorld(World):
             self._output.begin(len(supervisor.ranks.hostnames))
             # Only a rank that has come back to idle can send its changes. Whether it has any
             # isn't asked, so that the function's `finally` blocks run in either case.
-            may_recall = self._reusable or mode.in_place
-            supervisor.begin(command, may_recall, feed, functools.partial(self._next_submit, mode))
+            may_interrupt = self._reusable or mode.in_place
+            supervisor.begin(
+                command, may_interrupt, feed, functools.partial(self._next_submit, mode)
+            )
         with self._states.running(mode):
             reports = supervisor.follow()
         if reports is None:  # the ranks work on at a map
@@ -241,11 +243,11 @@ class SupervisedWorld(World):
         if supervisor.step.is_abandoned and supervisor.is_idle:
             return Paused([], [])
         with deferring_other_signals(), ExitStack() as stack:
-            stack.callback(reports.drop_parcels)
+            stack.callback(reports.drop_payloads)
             self._apply_effects(reports, is_a_call=isinstance(command, Submit))
             first = reports.outcomes.get(supervisor.ranks.first.rank)
-            # Rank 0's value is in the parcel of its changes, so that `return model` gives the
-            # caller's own model. That parcel is read now, and applied only if no restart follows.
+            # Rank 0's value is in the payload of its changes, so that `return model` gives the
+            # caller's own model. That payload is read now, and applied only if no restart follows.
             arrival = self._states.arrival(mode, first.effects.changes if first else None)
             result = self._conclude(supervisor, mode, arrival)
             will_restart = isinstance(result, Failure) and self._may_restart(result.error)
@@ -282,20 +284,17 @@ class SupervisedWorld(World):
     def _conclude(self, supervisor: Supervisor, mode: CallMode, arrival: Arrival) -> StepResult:
         """The step's value or error."""
 
-        def unpack(parcel: messages.Parcel) -> Any:
-            if parcel == messages.WITH_CHANGES:
+        def unpack(payload: messages.Payload) -> Any:
+            if payload == messages.WITH_CHANGES:
                 return arrival.value()
-            return self._packer.unpack(parcel)
+            return self._packer.unpack(payload)
 
         ranks = supervisor.ranks
         reports = supervisor.step.reports
         cause = self._cause(supervisor)
         timeout = ranks.first.timeout
         result = conclude(reports, cause, ranks.hostnames, unpack, timeout, self._output.log_file)
-        if cause and isinstance(result, Failure):
-            error = result.error
-        else:
-            error = None
+        error = result.error if cause and isinstance(result, Failure) else None
         debug("the step ends with %s", repr(error)[:200] if error else type(result).__name__)
 
         self._settle_ranks(supervisor, mode, error)
@@ -320,7 +319,7 @@ class SupervisedWorld(World):
             if self._reusable or (keeps_ranks and has_caught_ctrl_c):
                 notes.append(REMADE)
         if error or reports.saw_sigint:
-            notes += self._doubts(supervisor, mode)
+            notes += self._notes_on_weights(supervisor, mode)
         tell(notes, error)
         if error and not keeps_ranks:
             supervisor.close(after_failure=True)
@@ -342,7 +341,7 @@ class SupervisedWorld(World):
             return None
         return after_sigterm(reports)
 
-    def _doubts(self, supervisor: Supervisor, mode: CallMode) -> list[str]:
+    def _notes_on_weights(self, supervisor: Supervisor, mode: CallMode) -> list[str]:
         """What the user must know of the weights that a call has left, if it was cut short."""
         reports = supervisor.step.reports
         first = reports.outcomes.get(supervisor.ranks.first.rank)
@@ -446,10 +445,7 @@ class SupervisedWorld(World):
     ) -> None:
         """Make rank 0's changes in the caller's objects, however the step has ended."""
         outcomes = supervisor.step.reports.outcomes
-        if isinstance(result, Failure):
-            error = result.error
-        else:
-            error = None
+        error = result.error if isinstance(result, Failure) else None
         first = outcomes.get(supervisor.ranks.first.rank)
         if first and first.effects.settings and mode.in_place:
             self._packer.settings.take_from_rank(first.effects.settings)
@@ -463,10 +459,7 @@ class SupervisedWorld(World):
         is_paused = isinstance(first, Returned) and first.yielded
         notes = arrival.apply(is_paused, digests=digests)
         # Rank 0 speaks for all, since the callers of several hosts must act alike.
-        if 0 in outcomes:
-            changes = outcomes[0].effects.changes
-        else:
-            changes = None
+        changes = outcomes[0].effects.changes if 0 in outcomes else None
         has_shards = changes is not None and changes.has_shards
         if has_shards and isinstance(result, Success):
             notes += self._fetch_last(mode)

@@ -28,10 +28,7 @@ def _find_script(argv: list[str], is_module: bool) -> Script:
         argv = argv[1:]
     if not argv:
         raise ValueError("give a script, or -m and a module; see --help")
-    if is_module:
-        path = None
-    else:
-        path = os.path.join(os.getcwd(), argv[0])
+    path = None if is_module else os.path.join(os.getcwd(), argv[0])
     if not getattr(sys.flags, "safe_path", sys.flags.isolated):
         if path:
             sys.path[0] = os.path.dirname(os.path.realpath(path))

@@ -115,10 +115,7 @@ def _choose_hosts(given: argparse.Namespace, chosen: dict[str, Any]) -> _Hosts |
     if is_static:
         _checks.integer("--node-rank", given.node_rank or 0, 0, count - 1)
     if given.rdzv_endpoint and not given.standalone and (is_static or count > 1):
-        if is_static:
-            default_port = _STATIC_PORT
-        else:
-            default_port = _C10D_PORT
+        default_port = _STATIC_PORT if is_static else _C10D_PORT
         chosen["master_addr"], chosen["master_port"] = _endpoint(given.rdzv_endpoint, default_port)
 
     known = _known_number_of_hosts(given, count, is_static)

@@ -52,10 +52,7 @@ class Exchange:
         """`all_may_tell`: other ranks may have as large an outcome as this one."""
         size = len(self._peers.hosts)
         data = pickle.dumps(own)
-        if all_may_tell:
-            limit = max(_THROUGH_STORE / size, _ALWAYS_SMALL)
-        else:
-            limit = _THROUGH_STORE
+        limit = max(_THROUGH_STORE / size, _ALWAYS_SMALL) if all_may_tell else _THROUGH_STORE
         outcome: bytes | int | None = data
         if isinstance(own, Returned) and own.value is None:
             outcome = None

@@ -20,7 +20,7 @@ from torchfoo._errors import LaunchError, summarize
 from torchfoo._launcher.other_hosts import OtherHosts
 from torchfoo._options import Options
 from torchfoo._payload.mirror.packer import Packed, Packing
-from torchfoo._payload.pickling.parcel import freeze
+from torchfoo._payload.pickling.payloads import freeze
 from torchfoo._protocol import messages
 from torchfoo._protocol.messages import (
     Effects,
@@ -29,7 +29,7 @@ from torchfoo._protocol.messages import (
     Listen,
     Listening,
     Outcome,
-    Parcel,
+    Payload,
     Raised,
     Raising,
     Returned,
@@ -71,18 +71,15 @@ class FanOutLayout(Layout):
         super().__init__(options, hosts, None, others.workers, others.index, get_restart_count())
         self.others = others
 
-    def meeting_request(self) -> Listen:
+    def rendezvous_request(self) -> Listen:
         """On any port, since the launcher's processes have taken the one that the user chose."""
         processes = self.others.processes
         is_loopback = all(network.is_loopback(each.address or "") for each in processes)
         one_host = is_loopback and len({each.meets_at for each in processes}) == 1
         return Listen(self.others.address, 0, one_host, insist=False)
 
-    def meeting_point(self, agents: Agents, hellos: list[Hello]) -> Listening:
-        if self.others.index:
-            own = None
-        else:
-            own = agents.ask_first(self.meeting_request(), Listening)
+    def rendezvous_point(self, agents: Agents, hellos: list[Hello]) -> Listening:
+        own = None if self.others.index else agents.ask_first(self.rendezvous_request(), Listening)
         return Listening(self.others.address, self.others.gather(own)[0].port)
 
     def hostnames(self, ranks_by_host: list[int]) -> list[str]:
@@ -148,10 +145,7 @@ class _FanOutSupervisor(Supervisor):
             self._outbox.append(message)
 
     def _fail(self, cause: Cause) -> None:
-        if isinstance(cause, Outcome):
-            shared = self._for_other_hosts(cause)
-        else:
-            shared = cause
+        shared = self._for_other_hosts(cause) if isinstance(cause, Outcome) else cause
         self._outbox.append(_Diagnosed(shared))
         self._send()
         super()._fail(cause)
@@ -162,11 +156,11 @@ class _FanOutSupervisor(Supervisor):
         super()._on_ctrl_c()
 
     def _for_other_hosts(self, outcome: Any) -> Any:
-        """A rank's parcels refer to its own caller's classes and functions, so pack them anew."""
+        """A rank's payloads refer to its own caller's classes and functions, so pack them anew."""
 
-        def repacked(parcel: Parcel | None) -> Parcel | None:
-            if parcel:
-                return Parcel(freeze(self._packer.unpack(parcel)))
+        def repacked(payload: Payload | None) -> Payload | None:
+            if payload:
+                return Payload(freeze(self._packer.unpack(payload)))
             return None
 
         changes = outcome.effects.changes  # they are for this host's objects alone
@@ -225,7 +219,7 @@ class _FanOutSupervisor(Supervisor):
             case _CtrlC():
                 if is_running and not self._signals.interrupt:
                     self._signals.note_interrupt(KeyboardInterrupt(), is_pending=False)
-                    self.step.recall(wants_stacks=True)
+                    self.step.interrupt(wants_stacks=True)
             case _:
                 self.step.note(event)
 

@@ -19,13 +19,13 @@ from torchfoo._launcher.exchange import Ending, Exchange
 from torchfoo._launcher.peers import Peers
 from torchfoo._options import Options
 from torchfoo._payload.call import Call
-from torchfoo._payload.pickling.parcel import freeze
+from torchfoo._payload.pickling.payloads import freeze
 from torchfoo._protocol.messages import (
     Action,
     CallMode,
     Effects,
     Outcome,
-    Parcel,
+    Payload,
     Quit,
     Raised,
     Returned,
@@ -41,7 +41,7 @@ from torchfoo._system.private import pytorch
 from torchfoo._train.collectives.transfer import carrier
 from torchfoo._watch import operations, waits
 from torchfoo._watch.activity import log_slow_exit, users_threads
-from torchfoo._watch.diagnosis import Reports, is_knock_on
+from torchfoo._watch.diagnosis import Reports, is_secondary_error
 from torchfoo._watch.stuck import LeftRunning, Stuck, find_uneven_yield
 
 
@@ -118,7 +118,7 @@ class LauncherWorld(World):
             is_own = cause is None and error is not None  # its `sys.exit(0)`
         unpack = functools.partial(returned.unpack, running=running, rank=rank)
         result = conclude(reports, error if is_own else cause, peers.hosts, unpack)
-        if cause and (reports.has_knock_on or not ending.is_group_fit):
+        if cause and (reports.has_secondary_error or not ending.is_group_fit):
             notes = self._remake_group()
             tell(notes, result.error if isinstance(result, Failure) else None)
         elif self._left_running.abandoned:
@@ -146,14 +146,14 @@ class LauncherWorld(World):
                     waits.await_gpu(StepEnd.YIELDED, everything=False)
                 else:
                     waits.await_gpu(StepEnd.RETURNED, awaits_all)
-            parcel = returned.pack(value, running, rank)
-            return Returned(rank, progress, Effects(), parcel, yielded), None
+            payload = returned.pack(value, running, rank)
+            return Returned(rank, progress, Effects(), payload, yielded), None
         except BaseException as error:
             raised = describe_error(rank, error, Stage.CALL, quickly=True)
             text = f"raised {raised.summary[:2000]}"
             if not self._reusable:
                 first = peers.announce(rank, text)
-                if first and is_knock_on(raised):
+                if first and is_secondary_error(raised):
                     raise first from None
                 if self._uses_nccl and returned.models_of(running):
                     tell([UNSURE], error)
@@ -162,7 +162,7 @@ class LauncherWorld(World):
                 peers.announce_trouble(rank, text)
                 # A GPU tensor in it may be behind a stuck collective, which must then be aborted.
                 with suppress(Exception, KeyboardInterrupt), peers.interrupter.allowed():
-                    raised = raised._replace(error=Parcel(freeze(error)))
+                    raised = raised._replace(error=Payload(freeze(error)))
             return raised, error
 
     def _cause(
@@ -184,10 +184,7 @@ class LauncherWorld(World):
 
     def _remake_group(self) -> list[str]:
         """Returns what the user must know of that."""
-        if self._uses_nccl:
-            notes = [REMADE, UNSURE]
-        else:
-            notes = [REMADE]
+        notes = [REMADE, UNSURE] if self._uses_nccl else [REMADE]
         process_group.leave_group(self._options.grace_period, abort=True)
         self._left_running.forget()
         self._join()

@@ -6,7 +6,7 @@ from typing import Any
 from torchfoo._caller.interface import Failure, StepResult, World
 from torchfoo._caller.local import LocalWorld
 from torchfoo._payload.call import Call, is_running
-from torchfoo._payload.pickling.parcel import freeze, thaw
+from torchfoo._payload.pickling.payloads import freeze, thaw
 from torchfoo._protocol.messages import Action, CallMode
 from torchfoo._rank import invocation
 from torchfoo._train.collectives.basic import all_gather

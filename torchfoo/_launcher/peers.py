@@ -192,10 +192,7 @@ class Peers:
         return self._is_at_meeting and not users_threads(but=self.older_threads)
 
     def _trouble_for_function(self, meeting: int) -> Notice | None:
-        if self._recovers:
-            trouble = self._board.notice(f"meeting/{meeting}/trouble")
-        else:
-            trouble = None
+        trouble = self._board.notice(f"meeting/{meeting}/trouble") if self._recovers else None
         is_still_in_it = self.interrupter.in_function and meeting == self._meetings
         if is_still_in_it:
             return trouble

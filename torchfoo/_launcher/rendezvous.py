@@ -15,19 +15,19 @@ from torchfoo._errors import LaunchError
 from torchfoo._options import Options
 from torchfoo._system import identity, meeting, network, slurm
 from torchfoo._system.identity import LauncherRank
-from torchfoo._system.network import MeetingPoint
+from torchfoo._system.network import RendezvousPoint
 
 # These ports are below those that the kernel hands out.
 _FIRST_PORT = 10000
 _PORTS = 20000
 
-_found: MeetingPoint | None = None  # the store lives on, and PMI can be asked only once
+_found: RendezvousPoint | None = None  # the store lives on, and PMI can be asked only once
 
 
-def find(me: LauncherRank, options: Options) -> MeetingPoint:
+def find(me: LauncherRank, options: Options) -> RendezvousPoint:
     global _found
     if me.world_size == 1:
-        _found = _found or network.open_meeting_point(None, 0, one_host=True, insist=False)
+        _found = _found or network.open_rendezvous_point(None, 0, one_host=True, insist=False)
         return _found
     env = dict(os.environ)
     if me.launcher == "Kubeflow":
@@ -37,7 +37,7 @@ def find(me: LauncherRank, options: Options) -> MeetingPoint:
         is_first_pod = me.launcher == "Kubeflow" and me.rank == 0
         if is_first_pod:
             return _everywhere(address, port)
-        return MeetingPoint(address, port)
+        return RendezvousPoint(address, port)
     if _found is None:
         one_host = me.local_size == me.world_size
         if one_host and not address:
@@ -47,11 +47,11 @@ def find(me: LauncherRank, options: Options) -> MeetingPoint:
     return _found._replace(address=address or _found.address, port=port or _found.port)
 
 
-def _everywhere(address: str, port: int) -> MeetingPoint:
+def _everywhere(address: str, port: int) -> RendezvousPoint:
     """For the first of several hosts, which may know itself by a loopback address."""
     global _found
     if _found is None or _found[:2] != (address, port):
-        _found = MeetingPoint(address, port, network.listen("", port))
+        _found = RendezvousPoint(address, port, network.listen("", port))
     return _found
 
 
@@ -62,7 +62,7 @@ def take_a_number(
 
     The first process that can listen at the endpoint serves the store there, and is host 0.
     """
-    point = MeetingPoint(address, port)
+    point = RendezvousPoint(address, port)
     if serves:
         point = _everywhere(address, port)
     elif serves is None and (network.is_this_machine(address) or network.can_listen_on(address)):
@@ -88,7 +88,7 @@ def take_a_number(
     return number
 
 
-def _agree(me: LauncherRank, address: str | None, port: int | None) -> MeetingPoint:
+def _agree(me: LauncherRank, address: str | None, port: int | None) -> RendezvousPoint:
     share = _messenger(me)
     if share:
         text = ""
@@ -97,7 +97,7 @@ def _agree(me: LauncherRank, address: str | None, port: int | None) -> MeetingPo
             listener = network.listen(network.store_interface(address), port or 0)
             text = f"{address or network.own_address()}/{listener.getsockname()[1]}"
         address, _, number = share(text).partition("/")
-        return MeetingPoint(address, int(number), listener)
+        return RendezvousPoint(address, int(number), listener)
     if me.launcher == "srun":
         nodes = slurm.expand(os.environ.get("SLURM_STEP_NODELIST", ""))
         address = address or (nodes[0] if nodes else None)
@@ -108,15 +108,12 @@ def _agree(me: LauncherRank, address: str | None, port: int | None) -> MeetingPo
     if not (address and port):
         needs = {"MASTER_ADDR (rank 0's host)": address, "MASTER_PORT (a free port)": port}
         missing = " and ".join(name for name, value in needs.items() if not value)
-        if me.launcher == "Open MPI":
-            other = ", or install mpi4py"
-        else:
-            other = ""
+        other = ", or install mpi4py" if me.launcher == "Open MPI" else ""
         raise LaunchError(
             f"this process is rank {me.rank} of {identity.describe(os.environ)}, but can't find "
             f"rank 0: set {missing} for every rank{other}"
         )
-    return MeetingPoint(address, port)
+    return RendezvousPoint(address, port)
 
 
 def _port_of_job(me: LauncherRank) -> int | None:

@@ -8,21 +8,18 @@ from typing import Any
 
 import torch
 
-from torchfoo._payload.pickling import parcel, reducers
+from torchfoo._payload.pickling import payloads, reducers
 from torchfoo._payload.pickling.checks import naming_failure
 from torchfoo._payload.pickling.pickler import KeyedPickler
 from torchfoo._payload.pickling.reducers import Purpose
-from torchfoo._protocol.messages import Parcel
+from torchfoo._protocol.messages import Payload
 from torchfoo._rank.invocation import Invocation
 
 
 def models_of(running: Invocation) -> list[torch.nn.Module]:
     """Those among the arguments, unless the call is to have copies."""
     _, args, kwargs = running.call
-    if running.mode.in_place:
-        arguments = [*args, *kwargs.values()]
-    else:
-        arguments = []
+    arguments = [*args, *kwargs.values()] if running.mode.in_place else []
     return [each for each in arguments if isinstance(each, torch.nn.Module)]
 
 
@@ -44,27 +41,27 @@ class _Models:
         return _Models(self._models)
 
 
-def pack(value: Any, running: Invocation, rank: int) -> Parcel | None:
+def pack(value: Any, running: Invocation, rank: int) -> Payload | None:
     if rank > 0 and not running.mode.gather:
         return None
     if rank > 0 or not models_of(running):
-        return Parcel(parcel.freeze(value))
+        return Payload(payloads.freeze(value))
     models = _Models(models_of(running))
     pickler = KeyedPickler(Purpose.ANSWER, keys=models)
     with naming_failure([("the result", value)], pickler):
         pickler.dump(value)
         whole = {index: model for index, model in models.met.items() if not _is_sharded(model)}
         pickler.dump({index: model.state_dict() for index, model in whole.items()})
-    return Parcel(parcel.to_bytes(parcel.pack(pickler)))
+    return Payload(payloads.to_bytes(payloads.pack(pickler)))
 
 
 def _is_sharded(model: torch.nn.Module) -> bool:
     return any(reducers.is_sharded(type(each)) for each in (*model.modules(), *model.parameters()))
 
 
-def unpack(sent: Parcel, running: Invocation, rank: int) -> Any:
+def unpack(sent: Payload, running: Invocation, rank: int) -> Any:
     models = models_of(running)
-    value, *states = parcel.unpack(sent, find=models.__getitem__).parts
+    value, *states = payloads.unpack(sent, find=models.__getitem__).parts
     if states and rank > 0:  # rank 0's own models have that state
         for index, state in states[0].items():
             models[index].load_state_dict(state, strict=False)

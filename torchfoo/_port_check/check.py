@@ -6,7 +6,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from torchfoo import _api, _checks
+from torchfoo._caller.interface import values_of
 from torchfoo._options import LaunchOptions, Options
+from torchfoo._payload.call import Call
 from torchfoo._port_check.recorder import Difference, Record, record
 from torchfoo._system import devices
 from torchfoo._system.private import torch_apis
@@ -70,19 +72,24 @@ def assert_same_training(
     world_size = for_several.world_size or 2
     saved = seeds.SavedState()  # a seeded caller would go on from where the ranks stop
     try:
-        (one,) = _api.launch_with(for_one, record, (tuple(call), steps, None, 1))
+        (one,) = _record_runs(for_one, (tuple(call), steps, None, 1))
         if not one.gradients:
             raise AssertionError(
                 "the function made no optimizer step, so there is nothing to compare. If it "
                 "resumes from the checkpoint of a finished run, give it another path"
             )
         arguments = tuple(call), steps, one.gradients, world_size
-        several = list(_api.launch_with(for_several, record, arguments))
+        several = _record_runs(for_several, arguments)
     finally:
         saved.restore()
     problem = _find_problem(one, several, _default_rtol(one) if rtol is None else float(rtol))
     if problem:
         raise AssertionError(problem)
+
+
+def _record_runs(options: Options, arguments: tuple[Any, ...]) -> list[Record]:
+    __tracebackhide__ = True
+    return values_of(_api.run_on_all(options, Call(record, arguments, {})))
 
 
 def _options_for_runs(base: Options, given: Mapping[str, Any]) -> tuple[Options, Options]:

@@ -12,7 +12,7 @@
             Submit ───────────────────────────────────────────▶
             ◀────────────────────────────────────────── Running (in its first call)
             ◀─────────────── Output ◀──────── stdout and stderr
-            ◀─────────────── Caution, Record, Progress, Resumed
+            ◀─────────────── RankWarning, Record, Progress, Resumed
             ◀────── Request: Prompt, Compare, Callback, Display,
                              ListModules, ReadSource
             Reply ────────────────────────────────────────────▶
@@ -26,18 +26,18 @@
             ◀─────────── Unanswered ◀─────────────────── Answer
                                     ◀───────────────── HandBack
             Pause ────────────────────────────────────────────▶
-    idle    Drop, Forget, Surroundings, ResetGroup ───────────▶
+    idle    Drop, Forget, EnvironmentUpdate, ResetGroup ───────────▶
             Fetch ────────────────────────────────────────────▶
             ◀────────────────────────────────────────── Fetched
     close   Close or Stop ────────▶ Exit ─────────────────────▶ clean up
                                     ◀───────────────── Imported
-            ◀─────────────────────────────────────── Overstayed
+            ◀─────────────────────────────────────── ExitTimedOut
             ◀─────────────── Exited (for each rank)
             ◀───────────────── Done
 
-At any time an agent may send `Refused`, `Terminated` or `Overstayed`, and between hosts both sides
-send `Heartbeat`. After `Done` a warm agent waits for the next `Prepare`. An agent passes small
-messages on `Sealed`, without unpickling them.
+At any time an agent may send `Refused`, `Terminated` or `ExitTimedOut`, and between hosts both
+sides send `Heartbeat`. After `Done` a warm agent waits for the next `Prepare`. An agent passes
+small messages on `Sealed`, without unpickling them.
 
 Runs in: all three.
 May import: _system, and the basics.

@@ -339,10 +339,7 @@ class Channel:
 
 
 def send_to_all(channels: Iterable[Channel], message: object) -> None:
-    if type(message) is Sealed:
-        frame = None
-    else:
-        frame = dumps(message)
+    frame = None if type(message) is Sealed else dumps(message)
     for channel in channels:
         if frame:
             channel._queue(*frame)

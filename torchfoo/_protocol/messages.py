@@ -53,7 +53,7 @@ class Listening(NamedTuple):
     port: int
 
 
-class Parcel(NamedTuple):
+class Payload(NamedTuple):
     """A packed object, and the shared memory that it refers to. A small one needs no file."""
 
     content: File | bytes | memoryview
@@ -70,8 +70,8 @@ class Parcel(NamedTuple):
 class PackedCall(NamedTuple):
     """A function with its arguments, and all of the caller's state that it may depend on."""
 
-    parcel: Parcel  # the call, and the values of the user's modules that it reaches
-    other_values: list[Parcel]  # of the globals that it doesn't reach, one each
+    payload: Payload  # the call, and the values of the user's modules that it reaches
+    other_values: list[Payload]  # of the globals that it doesn't reach, one each
     modules: bytes  # a `ModuleValues`
     spares: dict[str, tuple[bytes, str, bytes]]  # by script: definitions that it doesn't mention
     needs_spares: bool  # its code looks definitions up in a way that a rank can't notice
@@ -163,8 +163,8 @@ class Resume(NamedTuple):
 
     mode: CallMode
     action: Action
-    value: Parcel
-    edits: Parcel | None = None  # what the caller has changed meanwhile
+    value: Payload
+    edits: Payload | None = None  # what the caller has changed meanwhile
 
 
 class Fetch(NamedTuple):
@@ -185,7 +185,7 @@ class Items(NamedTuple):
     """Of a map, with their indices. The agent passes them on to whichever rank is free."""
 
     number: int
-    items: list[tuple[int, Parcel]]
+    items: list[tuple[int, Payload]]
     taken: int = 0  # how many of the map's results the user has had
 
 
@@ -203,7 +203,7 @@ class Drop(NamedTuple):
     number: int
 
 
-class Surroundings(NamedTuple):
+class EnvironmentUpdate(NamedTuple):
     """What has changed in the caller since the ranks' last call."""
 
     env: dict[str, str | None]
@@ -348,13 +348,13 @@ class Imported(NamedTuple):
     variables: dict[str, str | None]
 
 
-class Caution(NamedTuple):
+class RankWarning(NamedTuple):
     """Has the caller give a warning, once however many ranks send it."""
 
     text: str
 
 
-class Overstayed(NamedTuple):
+class ExitTimedOut(NamedTuple):
     """The rank's exit was idle for `grace_period`, and is being cut short."""
 
     rank: int
@@ -373,13 +373,13 @@ class Record(NamedTuple):
 class Changes(NamedTuple):
     """What rank 0 has changed in the caller's objects."""
 
-    parcel: Parcel  # its first part is the step's value, which may refer to those objects
+    payload: Payload  # its first part is the step's value, which may refer to those objects
     has_shards: bool = False  # more will come if the ranks gather them
     left_out: tuple[str, ...] = ()  # what can't travel, by name
 
 
 # In place of a value that is the first part of `Changes`.
-WITH_CHANGES = Parcel(b"")
+WITH_CHANGES = Payload(b"")
 
 
 class Fetched(NamedTuple):
@@ -409,7 +409,7 @@ class Returned(NamedTuple):
     rank: int
     progress: Progress
     effects: Effects
-    value: Parcel | None
+    value: Payload | None
     yielded: bool  # a generator is paused, and the value is what it yielded
 
 
@@ -435,7 +435,7 @@ class Raised(NamedTuple):
     stage: Stage
     summary: str
     traceback: str
-    error: Parcel | None
+    error: Payload | None
 
 
 class Raising(NamedTuple):
@@ -452,7 +452,7 @@ class Answer(NamedTuple):
 
     rank: int
     item: int
-    value: Parcel | Raised
+    value: Payload | Raised
 
 
 class Request(NamedTuple):
@@ -484,14 +484,14 @@ class Resumed(NamedTuple):
 class Compare(NamedTuple):
     """Asks the caller's pytest to explain a failed comparison."""
 
-    operands: Parcel
+    operands: Payload
 
 
 class Callback(NamedTuple):
     """Asks the caller to run an `on_caller` function."""
 
     token: tuple[str, int]
-    arguments: Parcel
+    arguments: Payload
 
 
 class ListModules(NamedTuple):

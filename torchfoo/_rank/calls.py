@@ -29,7 +29,7 @@ from torchfoo._protocol.messages import (
     HandBack,
     Items,
     Outcome,
-    Parcel,
+    Payload,
     Quit,
     Raised,
     Raising,
@@ -54,7 +54,7 @@ from torchfoo._train.place import current_device
 from torchfoo._watch import waits
 from torchfoo._watch.activity import users_threads
 
-_LONGEST_HANDFUL = 0.05  # seconds, after which a map's items go back, for any free rank to take
+_LONGEST_CHUNK = 0.05  # seconds, after which a map's items go back, for any free rank to take
 
 
 class WatchThread:
@@ -178,15 +178,12 @@ class CallRunner:
                 self._work(running, seed=sent)
             with self.states.watching(command.mode):
                 yielded, value = self._interruptibly(running.step, action, sent)
-            if yielded:
-                ending = StepEnd.YIELDED
-            else:
-                ending = StepEnd.RETURNED
+            ending = StepEnd.YIELDED if yielded else StepEnd.RETURNED
             waits.await_gpu(ending, command.mode.awaits_all and not yielded)
             stage = Stage.RESULT
-            parcel, changes = self.states.pack(command.mode, value, yielded)
+            payload, changes = self.states.pack(command.mode, value, yielded)
             effects = self._effects(command.mode, changes, finished=not yielded)
-            return Returned(rank, self._watch.end(), effects, parcel, yielded)
+            return Returned(rank, self._watch.end(), effects, payload, yielded)
         except BaseException as error:
             return self._failed(error, stage, command.mode)
         finally:
@@ -235,12 +232,9 @@ class CallRunner:
             return None
         address = setup.env["MASTER_ADDR"]
         port = int(setup.env["MASTER_PORT"])
-        meeting = network.MeetingPoint(address, port, self._listener, setup.is_store_served)
+        meeting = network.RendezvousPoint(address, port, self._listener, setup.is_store_served)
         place = setup.rank, setup.world_size, setup.local_rank
-        if setup.gpu is None:
-            device = None
-        else:
-            device = devices.gpu(setup.gpu)
+        device = None if setup.gpu is None else devices.gpu(setup.gpu)
         with process.without_chatter():
             if setup.runs_script:
                 process_group.prepare_for_script(*place, meeting)
@@ -261,7 +255,7 @@ class CallRunner:
         device = current_device()
         connection = self._connection
 
-        def attempt(index: int, item: Parcel) -> Parcel | Raised:
+        def attempt(index: int, item: Payload) -> Payload | Raised:
             try:
                 value = self._opener.unpack(item, device)
                 value = self._interruptibly(running.apply, value, index, seed)
@@ -273,7 +267,7 @@ class CallRunner:
 
         with world_of_one.entered():
             while isinstance(connection.peek(None), Items):
-                end = time.monotonic() + _LONGEST_HANDFUL
+                end = time.monotonic() + _LONGEST_CHUNK
                 was_large = False
                 for count, (index, item) in enumerate(connection.next_command().items):
                     # The agent decides whether there is room for more large results.
@@ -281,7 +275,7 @@ class CallRunner:
                         connection.send(HandBack())
                         break
                     value = attempt(index, item)
-                    was_large = isinstance(value, Parcel) and isinstance(value.content, File)
+                    was_large = isinstance(value, Payload) and isinstance(value.content, File)
                     connection.send(Answer(rank, index, value))
                     del value
 

@@ -20,7 +20,7 @@ from typing import Any, NoReturn
 from torchfoo._errors import debug
 from torchfoo._payload import kept
 from torchfoo._payload.pickling import scripts
-from torchfoo._protocol.messages import Imported, Overstayed, RankSetup
+from torchfoo._protocol.messages import ExitTimedOut, Imported, RankSetup
 from torchfoo._rank import invocation
 from torchfoo._rank.process import RankConnection, flush
 from torchfoo._system import environment, process_group
@@ -105,7 +105,7 @@ class Exiting:
             watch = waits.Watch(self._setup.rank, self._setup.grace_period)
             while not watch.sample().idle:
                 time.sleep(waits.TICK)
-            self._connection.send(Overstayed(self._setup.rank))
+            self._connection.send(ExitTimedOut(self._setup.rank))
             signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
             time.sleep(1)
             if watch.sample().idle:

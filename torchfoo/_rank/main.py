@@ -55,8 +55,8 @@ def _serve(line: socket.socket) -> NoReturn:
                 kept.forget(command.number)
                 if not isinstance(connection.peek(0.02), messages.Drop):  # once for them all
                     gc.collect()  # models and optimizers are often in cycles
-            case messages.Surroundings():
-                process.take_surroundings(command)
+            case messages.EnvironmentUpdate():
+                process.update_environment(command)
             case messages.ResetGroup():
                 runner.reset_group()
             case messages.Interrupt() | messages.Pause() | messages.Items():

@@ -104,10 +104,7 @@ def _forward_display(rank: Rank) -> None:
     def display(*objects: Any, raw: bool = False, **options: Any) -> Any:
         handle = None
         if options.get("display_id"):
-            if options["display_id"] is True:
-                given = None
-            else:
-                given = options["display_id"]
+            given = None if options["display_id"] is True else options["display_id"]
             handle = importlib.import_module(_DISPLAY_MODULE).DisplayHandle(given)
             options["display_id"] = handle.display_id
         for obj in objects:

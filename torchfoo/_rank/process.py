@@ -23,11 +23,11 @@ from torchfoo._protocol.channel import PACKETS, Inbox, Selector, send_packet
 from torchfoo._protocol.messages import (
     USER_SIGNALS,
     Attach,
+    EnvironmentUpdate,
     Exit,
     Interrupt,
     RankSetup,
     Request,
-    Surroundings,
 )
 from torchfoo._system import chatter, devices, environment
 from torchfoo._system.files import File
@@ -171,24 +171,21 @@ def redirect(attach: Attach, connection: RankConnection) -> None:
 
 
 def take_environment(setup: RankSetup) -> None:
-    if setup.own_host:
-        unset = dict.fromkeys(os.environ)
-    else:
-        unset = {}
-    take_surroundings(Surroundings({**unset, **setup.env}, setup.path, setup.threads))
+    unset = dict.fromkeys(os.environ) if setup.own_host else {}
+    update_environment(EnvironmentUpdate({**unset, **setup.env}, setup.path, setup.threads))
     if setup.visible is not None:
         devices.show_only(setup.visible)
 
 
-def take_surroundings(surroundings: Surroundings) -> None:
-    environment.update(surroundings.env)
+def update_environment(update: EnvironmentUpdate) -> None:
+    environment.update(update.env)
     installed = [entry for entry in sys.path if scripts.is_installed(entry)]
-    sys.path[:] = dict.fromkeys(surroundings.path + installed)
+    sys.path[:] = dict.fromkeys(update.path + installed)
     for entry in set(sys.path) - set(installed):  # a warm agent may have found it missing
         sys.path_importer_cache.pop(entry, None)
     tempfile.tempdir = None
-    if surroundings.threads:
-        torch.set_num_threads(surroundings.threads)
+    if update.threads:
+        torch.set_num_threads(update.threads)
 
 
 @contextmanager

@@ -17,7 +17,7 @@ from torchfoo._protocol.messages import (
     EditDigests,
     Fetch,
     Fetched,
-    Parcel,
+    Payload,
     Resume,
     Submit,
 )
@@ -45,10 +45,7 @@ class HeldCalls:
         """Also returns the modules' globals that this rank couldn't take."""
         mode = submit.mode
         self.forget(mode.number)
-        if mode.per_host:
-            position = self._setup.local_rank
-        else:
-            position = self._setup.rank
+        position = self._setup.local_rank if mode.per_host else self._setup.rank
         sends_changes = mode.in_place and position == 0
         wishes = Wishes(mode.streams, mode.in_place, mode.keeps_globals)
         opened = self._opener.open(submit.call, device, wishes)
@@ -89,31 +86,31 @@ class HeldCalls:
 
     def pack(
         self, mode: CallMode, value: Any, yielded: bool
-    ) -> tuple[Parcel | None, Changes | None]:
+    ) -> tuple[Payload | None, Changes | None]:
         """The step's value if the caller wants it, and the changes if they come from this rank."""
         held = self._held.get(mode.number)
         wants_value = self._setup.rank == 0 or mode.gather
         if not (held and held.copies and held.sends_changes):
-            parcel = None
+            payload = None
             if wants_value:
-                parcel = self._opener.pack(value)
+                payload = self._opener.pack(value)
             self._describe(held, yielded)
             may_have_to_gather = held and held.copies and held.copies.may_hold_shards()
             if not (yielded or may_have_to_gather):
                 self.forget(mode.number)
-            return parcel, None
+            return payload, None
         if mode.per_host:  # the value is for other hosts' callers too
-            parcel = None
+            payload = None
             if wants_value:
-                parcel = self._opener.pack(value)
+                payload = self._opener.pack(value)
             changes = self._pack_changes(held.copies, None, yielded)
         else:
-            parcel = WITH_CHANGES
+            payload = WITH_CHANGES
             changes = self._pack_changes(held.copies, value, yielded)
         self._digests = held.copies.digests
         if not (yielded or changes.has_shards or (mode.per_host and held.copies.may_hold_shards())):
             self.forget(mode.number)
-        return parcel, changes
+        return payload, changes
 
     def _describe(self, held: _Held | None, yielded: bool) -> None:
         if not (held and held.copies):
@@ -137,8 +134,8 @@ class HeldCalls:
             return copies.pack_all(value, is_last=True)
         except Exception as error:
             debug("can't pack the changes", exc_info=True)
-            parcel = self._opener.pack(value)  # this raises again if the value is at fault
-            return Changes(parcel, left_out=(f"the call's objects ({summarize(error)})",))
+            payload = self._opener.pack(value)  # this raises again if the value is at fault
+            return Changes(payload, left_out=(f"the call's objects ({summarize(error)})",))
 
     def pack_after_error(self, mode: CallMode) -> Changes | None:
         held = self._held.get(mode.number)

@@ -27,7 +27,7 @@ class Roster(NamedTuple):
 
 
 def open_store(
-    point: network.MeetingPoint, rank: int, world_size: int, timeout: timedelta
+    point: network.RendezvousPoint, rank: int, world_size: int, timeout: timedelta
 ) -> "tuple[dist.Store, int]":
     """Wait for all ranks. Returns a store with no keys yet, and how many came before it."""
     store = connect(point, rank == 0, world_size, timeout)
@@ -38,7 +38,7 @@ def open_store(
 
 
 def connect(
-    point: network.MeetingPoint, is_first: bool, world_size: int, timeout: timedelta
+    point: network.RendezvousPoint, is_first: bool, world_size: int, timeout: timedelta
 ) -> "dist.Store":
     """The first rank also serves the store, unless another process does."""
     global _last_store
@@ -151,10 +151,7 @@ def interface_variables(roster: Roster, rank: int) -> dict[str, str]:
     if len({location.host for location in locations}) == 1 and len(set(addresses)) == 1:
         interface = network.LOOPBACK_INTERFACE
     elif outer:
-        if addresses[rank] in outer:
-            own = addresses[rank]
-        else:
-            own = network.source_address(outer[0])
+        own = addresses[rank] if addresses[rank] in outer else network.source_address(outer[0])
         interface = network.interface_with(own or "")
     if interface:
         return {"GLOO_SOCKET_IFNAME": interface}

@@ -21,7 +21,7 @@ else:
 _SIOCGIFADDR = 0x8915
 
 
-class MeetingPoint(NamedTuple):
+class RendezvousPoint(NamedTuple):
     """The address of rank 0's store."""
 
     address: str
@@ -45,16 +45,16 @@ def requested(address: Any, port: Any, env: Mapping[str, str]) -> tuple[str | No
     return address, choose("master_port", port, _checks.port)
 
 
-def open_meeting_point(
+def open_rendezvous_point(
     address: str | None, port: int, one_host: bool, insist: bool
-) -> MeetingPoint:
+) -> RendezvousPoint:
     """Bind rank 0's port. Unless told to `insist`, one host ignores another machine's address."""
     if not one_host:
         address = address or own_address()
     elif not address or not (insist or can_listen_on(address)):
         address = LOOPBACK
     listener = listen(address if one_host else "", port)
-    return MeetingPoint(address, listener.getsockname()[1], listener)
+    return RendezvousPoint(address, listener.getsockname()[1], listener)
 
 
 def is_loopback(address: str) -> bool:
@@ -114,20 +114,14 @@ def listen(address: str, port: int) -> socket.socket:
     Left to itself, the store listens on every interface, and choosing its port is a race.
     """
     both = not address and socket.has_dualstack_ipv6()
-    if both or ":" in address:
-        family = socket.AF_INET6
-    else:
-        family = socket.AF_INET
+    family = socket.AF_INET6 if both or ":" in address else socket.AF_INET
     try:
         return socket.create_server(
             (address, port), family=family, backlog=socket.SOMAXCONN, dualstack_ipv6=both
         )
     except OSError as error:
         if error.errno in (errno.EADDRINUSE, errno.EACCES):
-            if error.errno == errno.EADDRINUSE:
-                state = "already in use"
-            else:
-                state = "not open to this user"
+            state = "already in use" if error.errno == errno.EADDRINUSE else "not open to this user"
             problem = f"port {port} is {state}; choose another with master_port or MASTER_PORT"
         else:
             problem = f"can't listen on {address!r} ({error}); check master_addr or MASTER_ADDR"

@@ -81,10 +81,7 @@ def uses_nccl() -> bool:
 
 
 def default_timeout(backend: str) -> float:
-    if backend == "nccl":
-        nccl = dist.constants.default_pg_nccl_timeout
-    else:
-        nccl = None
+    nccl = dist.constants.default_pg_nccl_timeout if backend == "nccl" else None
     return (nccl or dist.constants.default_pg_timeout).total_seconds()
 
 
@@ -114,17 +111,14 @@ def setup_distributed(
         local_rank = _checks.integer("local_rank", local_rank, 0)
     address, port = network.requested(master_addr, master_port, os.environ)
     backend = _checks.backend("backend", backend)
-    if timeout is None:
-        seconds = None
-    else:
-        seconds = _checks.seconds("timeout", timeout)
+    seconds = None if timeout is None else _checks.seconds("timeout", timeout)
     if is_distributed():
         raise RuntimeError("a process group is already up; call cleanup_distributed() first")
     if not _checks.flag("force", force) and world_size == 1:
         return False
     if not port and world_size > 1:
         raise ValueError("the ranks need a port to meet on: pass master_port or set MASTER_PORT")
-    point = network.MeetingPoint(address or network.LOOPBACK, port or 0)
+    point = network.RendezvousPoint(address or network.LOOPBACK, port or 0)
     join(rank, world_size, local_rank, point, backend, seconds)
     return True
 
@@ -133,7 +127,7 @@ def join(
     rank: int,
     world_size: int,
     local_rank: int | None,
-    point: network.MeetingPoint,
+    point: network.RendezvousPoint,
     backend: str,
     timeout: float | None,
     *,
@@ -152,10 +146,7 @@ def join(
         raise LaunchError("torchfoo makes no process groups on Windows; use WSL")
     cleanup_distributed()  # the user may have destroyed the last group through torch
 
-    if timeout is None:
-        limit = None
-    else:
-        limit = timedelta(seconds=timeout)
+    limit = None if timeout is None else timedelta(seconds=timeout)
     store_limit = max(limit or dist.constants.default_pg_timeout, timedelta(seconds=start_time))
     store, earlier_joins = meeting.open_store(point, rank, world_size, store_limit)
     if point.is_served or backend == "none":  # for a group that the function makes from env://
@@ -180,7 +171,7 @@ def join(
 
 
 def prepare_for_script(
-    rank: int, world_size: int, local_rank: int, point: network.MeetingPoint
+    rank: int, world_size: int, local_rank: int, point: network.RendezvousPoint
 ) -> None:
     """Set the variables that the script's own group will need. CUDA is left for it to start."""
     store, _ = meeting.open_store(point, rank, world_size, timedelta(seconds=START_TIME))
@@ -234,10 +225,7 @@ def _choose_device(
         if clash:
             raise LaunchError(clash)
     if device is None:
-        if gpus:
-            device = devices.gpu(gpus[rank])
-        else:
-            device = devices.CPU
+        device = devices.gpu(gpus[rank]) if gpus else devices.CPU
     backend = placement.choose_backend(backend, device != devices.CPU, sharing)
     if rank == 0 and roster.fault:
         warn(f"all ranks run on the CPU, because {roster.fault}")

@@ -50,10 +50,7 @@ def replaced(value: Any, new: Mapping[Path, Any], path: Path = ()) -> Any:
     if path in new:
         return new[path]
     if isinstance(value, Mapping):
-        if isinstance(value, dict):
-            result = copy.copy(value)
-        else:
-            result = {}
+        result = copy.copy(value) if isinstance(value, dict) else {}
         for key, item in value.items():
             result[key] = replaced(item, new, (*path, key))
         return result

@@ -26,7 +26,7 @@ from torchfoo._watch.stuck import (
     find_mismatch,
     find_missed_backward,
     find_uneven_yield,
-    is_knock_on_text,
+    is_secondary_error_text,
     needs,
 )
 
@@ -66,10 +66,7 @@ class Reports:
 
     def note(self, event: Any, now: float, our_doing: bool) -> None:
         if isinstance(event, Raising | Raised):
-            if isinstance(event, Raised):
-                raised = event
-            else:
-                raised = event.raised
+            raised = event if isinstance(event, Raised) else event.raised
             if not (our_doing or raised.rank in self.raised):
                 self.failures.append((now, raised))
             self.raised[raised.rank] = raised
@@ -105,7 +102,7 @@ class Reports:
     def restart_clock(self, now: float) -> None:
         self.clock_from = now
 
-    def drop_parcels(self) -> None:
+    def drop_payloads(self) -> None:
         """Their files would live as long as the user's traceback."""
         self.outcomes.clear()
         self.failures.clear()
@@ -144,8 +141,8 @@ class Reports:
         return any(outcome.effects.saw_sigint for outcome in self.outcomes.values())
 
     @property
-    def has_knock_on(self) -> bool:
-        return any(map(is_knock_on, self.outcomes.values()))
+    def has_secondary_error(self) -> bool:
+        return any(map(is_secondary_error, self.outcomes.values()))
 
 
 def ended_well(event: object) -> bool:
@@ -153,8 +150,8 @@ def ended_well(event: object) -> bool:
     return isinstance(event, Returned) or (isinstance(event, Quit) and not event.code)
 
 
-def is_knock_on(event: object) -> bool:
-    return isinstance(event, Raised) and is_knock_on_text(event.summary)
+def is_secondary_error(event: object) -> bool:
+    return isinstance(event, Raised) and is_secondary_error_text(event.summary)
 
 
 def diagnose(reports: Reports, now: float, setup: RankSetup) -> Cause | None:
@@ -164,15 +161,12 @@ def diagnose(reports: Reports, now: float, setup: RankSetup) -> Cause | None:
         return find_uneven_yield(reports.yielded, reports.world_size)
     if not failures:
         return _hang(reports, now, setup) or _left_behind(reports, now, setup)
-    if reports.all_reported:
-        age = float("inf")
-    else:
-        age = now - failures[0][0]
-    own_failures = [event for _, event in failures if not is_knock_on(event)]
+    age = float("inf") if reports.all_reported else now - failures[0][0]
+    own_failures = [event for _, event in failures if not is_secondary_error(event)]
     if not own_failures:  # only knock-ons so far, so their cause gets longer to arrive
         first = failures[0][1]
         if age >= 2 * SETTLE:
-            return _behind_knock_on(reports, first) or first
+            return _behind_secondary_error(reports, first) or first
         return None
     # An exception says more than an exit, which may be a rank's own answer to trouble.
     cause = next((event for event in own_failures if not isinstance(event, Quit)), own_failures[0])
@@ -197,7 +191,7 @@ def after_sigterm(reports: Reports) -> Cause:
         end = reports.outcomes.get(rank) or reports.exits.get(rank)
         if not isinstance(end, Returned):
             ends.append(end or Lost(rank, -signal.SIGTERM, "it got SIGTERM"))
-    return min(ends, key=is_knock_on, default=Lost(0, -signal.SIGTERM, "it got SIGTERM"))
+    return min(ends, key=is_secondary_error, default=Lost(0, -signal.SIGTERM, "it got SIGTERM"))
 
 
 def _hang(reports: Reports, now: float, setup: RankSetup) -> Stuck | Quit | None:
@@ -229,10 +223,7 @@ def _overdue(
     def is_overdue(wait: Wait) -> bool:
         # A timeout of its own is torch's job, but torch's clock doesn't run while nccl connects.
         has_own_timeout = abs(wait.timeout - setup.torch_timeout) > 0.01
-        if has_own_timeout:
-            limit = wait.timeout + _WATCH_LAG
-        else:
-            limit = setup.timeout
+        limit = wait.timeout + _WATCH_LAG if has_own_timeout else setup.timeout
         return min(wait.seconds, now - reports.clock_from) >= limit
 
     for waiter in waiters:
@@ -250,10 +241,7 @@ def _left_behind(reports: Reports, now: float, setup: RankSetup) -> Cause | None
     at, event = reports.failures[0]
     others = [p for p in reports.progress.values() if p.rank not in reports.outcomes]
     idle = len(others) + len(reports.outcomes) == reports.world_size and all(p.idle for p in others)
-    if idle:
-        patience = setup.grace_period
-    else:
-        patience = max(setup.grace_period, setup.timeout)
+    patience = setup.grace_period if idle else max(setup.grace_period, setup.timeout)
     if now - at >= max(patience, SETTLE):
         return event
     return None
@@ -267,7 +255,7 @@ def _behind_timeout(reports: Reports, waiter: Progress | None) -> Stuck | None:
     return find_late(waiter.rank, overdue, reports.progress, reports.outcomes)
 
 
-def _behind_knock_on(reports: Reports, first: Ending) -> Cause | None:
+def _behind_secondary_error(reports: Reports, first: Ending) -> Cause | None:
     """No rank failed of its own accord: torch's limit ran out, or a rank destroyed its group."""
     if not (isinstance(first, Raised) and first.stage is Stage.CALL):
         return None

@@ -133,10 +133,7 @@ def counting_messages() -> Iterator[None]:
         _note_gpu_messages(notes, needs)
         own_limit = next(iter((*args, *kwargs.values())), None)
         if own_limit:
-            if isinstance(own_limit, timedelta):
-                seconds = own_limit.total_seconds()
-            else:
-                seconds = own_limit
+            seconds = own_limit.total_seconds() if isinstance(own_limit, timedelta) else own_limit
             needs = [need._replace(timeout=seconds) for need in needs]
         result = _block_on(needs, original_wait, self, *args, **kwargs)
         if self in _from_any:  # its source is known now
@@ -163,19 +160,13 @@ def _post_batch(group: Any, post: Callable[..., Any], args: Any, kwargs: Any) ->
 
 def _post(group: Any, post: Callable[..., Any], args: Any, kwargs: Any, way: str) -> Any:
     """Post a send or a receive, and work out what it needs of whom."""
-    if kwargs:
-        backend = None
-    else:
-        backend = pytorch.backend_for(group, args[0][0].device)
+    backend = None if kwargs else pytorch.backend_for(group, args[0][0].device)
     if not (backend and pytorch.members(group)):  # as for a group that torch's world doesn't list
         return post(group, *args, **kwargs)
     notes = _notes_on(group)
     on_gpu = devices.uses_nccl(backend.name())
     tag = ON_GPU if on_gpu else args[-1] % _TAG_CLASSES  # nccl ignores tags
-    if len(args) == 2:
-        peer = "any"
-    else:
-        peer = pytorch.members(group)[args[1]]
+    peer = "any" if len(args) == 2 else pytorch.members(group)[args[1]]
     before = pytorch.sequence_number(backend)
     # Counted first, since nccl blocks in a pair's first message until the peer posts its own.
     counter = message_counter(way, peer, tag)
@@ -242,10 +233,7 @@ def tracking_collectives() -> Iterator[None]:
             for backend, number in counts_in(self).items() - before.items():
                 notes = _notes_on(self)
                 earlier = notes.unawaited.get(backend, range(0))
-                if earlier.stop == number:
-                    first = earlier.start
-                else:
-                    first = number
+                first = earlier.start if earlier.stop == number else number
                 notes.unawaited[backend] = range(first, number + 1)
                 if work is not None:
                     _numbers[work] = notes, backend, number

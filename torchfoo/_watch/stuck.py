@@ -29,15 +29,15 @@ _USE_NO_SYNC = (
 )
 
 # What a rank raises because of another rank.
-_KNOCK_ON = re.compile(
+_SECONDARY_ERROR = re.compile(
     r"^torch\.distributed\.Dist(Network|Store)Error|ncclRemoteError"
     r"|gloo.*(Connection (closed|reset|refused)|Broken pipe|Timed out|[Tt]imeout|pair closure)",
     re.DOTALL,
 )
 
 
-def is_knock_on_text(summary: str) -> bool:
-    return bool(_KNOCK_ON.search(summary[:2000]))
+def is_secondary_error_text(summary: str) -> bool:
+    return bool(_SECONDARY_ERROR.search(summary[:2000]))
 
 
 class Fault(enum.Enum):
@@ -83,10 +83,7 @@ def missing(wait: Wait, ranks: Mapping[int, Progress]) -> list[int]:
 def _reached(counts: Mapping[str, int], counter: str) -> int:
     """An unfinished receive from any source may be the one that a send needs."""
     words = counter.split()
-    if words[0] == "from":
-        spare = counts.get(message_counter("from", "any", words[-1]), 0)
-    else:
-        spare = 0
+    spare = counts.get(message_counter("from", "any", words[-1]), 0) if words[0] == "from" else 0
     return counts.get(counter, 0) + spare
 
 
@@ -304,10 +301,7 @@ class LeftRunning:
 
 def explain(stuck: Stuck, yielded: bool = False) -> str:
     """What follows the name of the rank, in an error."""
-    if stuck.waiters:
-        waiters = name_ranks(stuck.waiters)
-    else:
-        waiters = "a collective"
+    waiters = name_ranks(stuck.waiters) if stuck.waiters else "a collective"
     if stuck.why is Fault.LEFT:
         return (
             f"has {'yielded' if yielded else 'returned'}, and left {waiters} waiting for it. Every "
@@ -335,8 +329,5 @@ def explain(stuck: Stuck, yielded: bool = False) -> str:
             f"and {waiters} wait for each other. They must make their collective calls, sends and "
             "receives in the same order."
         )
-    if stuck.why is Fault.YIELDED_MORE:
-        comparison = "more"
-    else:
-        comparison = "less"
+    comparison = "more" if stuck.why is Fault.YIELDED_MORE else "less"
     return f"has yielded {comparison} often than {waiters}. Every rank must yield equally often."

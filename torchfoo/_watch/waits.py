@@ -156,10 +156,7 @@ class Watch:
         collectives = describe("gloo", self._stuck_in_gloo()[0], counts)
         if is_stuck_on_gpu:
             collectives += describe(self._nccl, self._nccl_entries(counts), counts)
-        if ending:
-            line = "the end of its step"
-        else:
-            line = main_threads_line()
+        line = "the end of its step" if ending else main_threads_line()
         return dataclasses.replace(
             found,
             is_stuck_on_gpu=is_stuck_on_gpu,
@@ -225,10 +222,7 @@ class Watch:
         # A thread that waits for CUDA, as in `.item()`, spins.
         before = self._main_cpu_time
         self._main_cpu_time = cpu_time(threading.main_thread())
-        if self._main_cpu_time != before:
-            spinning = self._age("spinning")
-        else:
-            spinning = 0
+        spinning = self._age("spinning") if self._main_cpu_time != before else 0
         return max([min(spinning, still), *map(self._age, signs)])
 
 

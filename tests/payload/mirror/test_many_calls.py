@@ -13,15 +13,15 @@ import torch
 from torchfoo._caller import control
 from torchfoo._payload.call import Call
 from torchfoo._payload.mirror.packer import CallPacker
-from torchfoo._payload.pickling.parcel import to_bytes
-from torchfoo._protocol.messages import Parcel
+from torchfoo._payload.pickling.payloads import to_bytes
+from torchfoo._protocol.messages import Payload
 
 CPU = torch.device("cpu")
 SERVER = """
 import pickle, sys, types, torch
 from torchfoo._payload.mirror.opener import CallOpener
 from torchfoo._payload.mirror.opener import Wishes
-from torchfoo._payload.pickling.parcel import to_bytes
+from torchfoo._payload.pickling.payloads import to_bytes
 
 records, cpu, sys.modules["kept"] = [], torch.device("cpu"), types.ModuleType("kept")
 opener, source, sink = CallOpener(0, records.append), sys.stdin.buffer, sys.stdout.buffer
@@ -52,7 +52,7 @@ class Rank:
         self.process = subprocess.Popen(command, stdin=-1, stdout=-1, env=env)
 
     def ask(self, packed, value):
-        packed = packed._replace(parcel=Parcel(to_bytes(packed.parcel)))
+        packed = packed._replace(payload=Payload(to_bytes(packed.payload)))
         self.process.stdin.write(pickle.dumps((packed, value)))
         self.process.stdin.flush()
         return pickle.load(self.process.stdout)
@@ -64,7 +64,7 @@ class Rank:
             packed = packing.send([self.ask(packed, None)]).call
         answer, self.records = self.ask(packed, send and self.packer.pack(send))
         self.packer.confirm(missed=())
-        if isinstance(value := self.packer.unpack(Parcel(answer)), Exception):
+        if isinstance(value := self.packer.unpack(Payload(answer)), Exception):
             raise value
         return value
 
@@ -192,6 +192,6 @@ def test_calls_with_new_lambdas_leave_nothing_on_either_side(script):
 
 def test_a_small_value_needs_no_file():
     packer, value = CallPacker(same_host=True), {"loss": 0.5, "x": torch.arange(1000)}
-    parcel = packer.pack(value)
-    assert isinstance(parcel.content, bytes)
-    torch.testing.assert_close(packer.unpack(parcel), value)
+    payload = packer.pack(value)
+    assert isinstance(payload.content, bytes)
+    torch.testing.assert_close(packer.unpack(payload), value)

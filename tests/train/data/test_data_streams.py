@@ -45,7 +45,7 @@ def gathered(loader):
 
 
 @pytest.mark.usefixtures("start_method")
-def test_every_rank_reads_it_and_collates_only_its_own_pieces():
+def test_every_rank_reads_it_and_collates_only_its_own_batches():
     def work():
         collated = []
 

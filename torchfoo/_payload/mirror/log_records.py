@@ -13,7 +13,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from torchfoo._payload.pickling import parcel
+from torchfoo._payload.pickling import payloads
 from torchfoo._protocol.messages import Record
 
 _NEVER = logging.CRITICAL + 1000
@@ -92,7 +92,7 @@ class Forwarder(logging.Handler):
 
 def _frozen(value: Any) -> tuple[bytes, str]:
     with suppress(Exception):
-        return parcel.freeze(value), repr(value)
+        return payloads.freeze(value), repr(value)
     return b"", repr(value)
 
 
@@ -163,10 +163,7 @@ def give_to_loguru(record: Any) -> None:
         logger.level(level)
     except ValueError:  # only the rank has it
         level = record.levelno
-    if isinstance(record.extra, dict):
-        extra = record.extra
-    else:
-        extra = {}
+    extra = record.extra if isinstance(record.extra, dict) else {}
     logger = logger.bind(**{"rank": record.rank, **extra}).patch(lambda entry: entry.update(fields))
     logger.log(level, "\n".join(filter(None, [record.msg, record.exc_text])))
 
@@ -177,7 +174,7 @@ def rebuild(message: Record) -> logging.LogRecord:
     for name, (pickled, text) in message.extras.items():
         setattr(record, name, text)
         with suppress(Exception):
-            setattr(record, name, parcel.thaw(pickled))
+            setattr(record, name, payloads.thaw(pickled))
     return record
 
 

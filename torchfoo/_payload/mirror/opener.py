@@ -27,13 +27,13 @@ from torchfoo._payload.mirror.changes import (
 from torchfoo._payload.mirror.importer import Importer, import_if_present
 from torchfoo._payload.mirror.reading import Global
 from torchfoo._payload.mirror.replicas import Replicas
-from torchfoo._payload.pickling import parcel, scripts
+from torchfoo._payload.pickling import payloads, scripts
 from torchfoo._payload.state import known, ledger, parts
 from torchfoo._payload.state.copies import Copies
 from torchfoo._payload.state.memory import SentBytes
 from torchfoo._payload.state.parts import Mark
 from torchfoo._payload.state.snapshot import changed_steps
-from torchfoo._protocol.messages import Caution, PackedCall, Parcel
+from torchfoo._protocol.messages import PackedCall, Payload, RankWarning
 from torchfoo._system.private import cpython
 from torchfoo._train import per_rank
 
@@ -41,7 +41,7 @@ Slot = tuple[Any, Any, Any]  # an object, a step into it, and a value for that p
 
 
 class _Arrived(NamedTuple):
-    """What is left of a call's parcel, for telling what the function changes."""
+    """What is left of a call's payload, for telling what the function changes."""
 
     table: dict[int, Any]
     namespaces: list[dict[str, Any]]
@@ -61,7 +61,7 @@ class Wishes(NamedTuple):
 class CallState:
     """What a call has of its own while it is paused, and other calls run."""
 
-    def __init__(self, unpacked: parcel.Unpacked) -> None:
+    def __init__(self, unpacked: payloads.Unpacked) -> None:
         names = (*unpacked.notes.globals, *unpacked.notes.assigned)
         self.globals = [(scripts.stand_ins[script], name) for script, name in names]
         self.definitions = unpacked.definitions  # another call fills them with its own copies
@@ -141,7 +141,7 @@ class CallOpener:
         """Unpickle a call, and take on all of the caller's state that has come with it."""
         self._import(packed)
         # A large call may bring millions of objects, and no garbage.
-        is_large = parcel.size(packed.parcel) > 1 << 20
+        is_large = payloads.size(packed.payload) > 1 << 20
         with _imports.paused_gc() if is_large else _imports.without_collections():
             opened, arrived = self._take_on(packed, device, wishes)
             if arrived is None:
@@ -164,12 +164,9 @@ class CallOpener:
             self._definitions = []
             # These come first, so that the call's own copies of the script's globals win.
             edits, missed = self._unpack_others(packed.other_values, values, device)
-            unpacked = self._unpack_values(packed.parcel, device)
+            unpacked = self._unpack_values(packed.payload, device)
             # After the call and its extras, each part is a list of one class of thing.
-            if len(unpacked.parts) > 1:
-                extras = unpacked.parts[1]
-            else:
-                extras = [[]]
+            extras = unpacked.parts[1] if len(unpacked.parts) > 1 else [[]]
             lists = unpacked.parts[2:]
             edits += self._edits_in(lists)
             if unpacked.error:
@@ -194,7 +191,7 @@ class CallOpener:
         if not wishes.in_place:
             return opened, None
         _drop_what_is_only_assigned(unpacked.notes)
-        sent = SentBytes(packed.parcel, unpacked.large)
+        sent = SentBytes(packed.payload, unpacked.large)
         for edit in edits:
             is_array = edit.step is Mark.MEMORY and type(edit.value) is numpy.ndarray
             if is_array and edit.root not in missed:
@@ -224,18 +221,18 @@ class CallOpener:
             copies.follow_small_objects([*arrived.roots, *watched])
         return copies
 
-    def _unpack_values(self, sent: Parcel, device: torch.device) -> parcel.Unpacked:
-        unpacked = parcel.unpack(sent, device, refill=True, find=self._replicas.find)
+    def _unpack_values(self, sent: Payload, device: torch.device) -> payloads.Unpacked:
+        unpacked = payloads.unpack(sent, device, refill=True, find=self._replicas.find)
         self._definitions += unpacked.definitions
         self._known.update(unpacked.definitions)
         return unpacked
 
     def _unpack_others(
-        self, parcels: list[Parcel], values: ModuleValues, device: torch.device
+        self, payloads: list[Payload], values: ModuleValues, device: torch.device
     ) -> tuple[list[ModuleEdit], dict[Global, Exception]]:
         edits = []
         missed = {}
-        for sent, roots in zip(parcels, values.in_others, strict=True):
+        for sent, roots in zip(payloads, values.in_others, strict=True):
             try:
                 unpacked = self._unpack_values(sent, device)
                 edits += self._edits_in(unpacked.parts)
@@ -255,7 +252,7 @@ class CallOpener:
         arrived = sum(type(each[0]) is ModuleEdit for each in lists)
         lost = values.in_the_call[arrived:]
         if not lists and set(lost).isdisjoint(values.used):  # patches come first, if there are any
-            self._caution("patches", error)
+            self._warn("patches", error)
         return dict.fromkeys(lost, error)
 
     def _apply_patches(self, patches: list[Change]) -> None:
@@ -272,11 +269,11 @@ class CallOpener:
 
     def _tell_of_missed(self, missed: dict[Global, Exception], used: list[Global]) -> None:
         for root in missed.keys() & used:
-            self._caution(name_of(root), missed[root])
+            self._warn(name_of(root), missed[root])
 
-    def _caution(self, name: str, error: Exception) -> None:
+    def _warn(self, name: str, error: Exception) -> None:
         text = f"a rank can't take the caller's {name}, and keeps its own"
-        self._send(Caution(f"{text}: {summarize(error)}"))
+        self._send(RankWarning(f"{text}: {summarize(error)}"))
 
     def resume(self, state: CallState | None) -> None:
         """Give a paused generator its own globals and modes back, if other calls have run."""
@@ -314,8 +311,10 @@ class CallOpener:
         self._undo.append((owner, step, before))
 
     def _receiver(self, script: str, device: torch.device) -> spares.Receiver:
-        def unpack(sent: Parcel, refill: bool) -> None:
-            self._note_classes(parcel.unpack(sent, device, refill, self._replicas.find).definitions)
+        def unpack(sent: Payload, refill: bool) -> None:
+            self._note_classes(
+                payloads.unpack(sent, device, refill, self._replicas.find).definitions
+            )
 
         if script not in self._receivers:
             self._receivers[script] = spares.Receiver(script, unpack)
@@ -328,12 +327,12 @@ class CallOpener:
         """Return torch's settings that the function has changed, pickled."""
         return self._settings.take_changed()
 
-    def pack(self, value: Any, cuts_views: bool = False) -> Parcel:
-        return parcel.pack_result(value, self._known, cuts_views)
+    def pack(self, value: Any, cuts_views: bool = False) -> Payload:
+        return payloads.pack_result(value, self._known, cuts_views)
 
-    def unpack(self, sent: Parcel, device: torch.device) -> Any:
+    def unpack(self, sent: Payload, device: torch.device) -> Any:
         """A value from `CallPacker.pack`."""
-        unpacked = parcel.unpack(sent, device)
+        unpacked = payloads.unpack(sent, device)
         self._note_classes(unpacked.definitions)
         return unpacked.parts[0]
 
@@ -342,7 +341,7 @@ def _things_in(lists: list[list[Any]], cls: type) -> list[Any]:
     return [thing for each in lists if type(each[0]) is cls for thing in each]
 
 
-def _drop_what_is_only_assigned(notes: parcel.Notes) -> None:
+def _drop_what_is_only_assigned(notes: payloads.Notes) -> None:
     """These globals haven't come with the call. An earlier call's value would hide a change."""
     for script, name in set(notes.assigned) - set(notes.globals):
         vars(scripts.stand_ins[script]).pop(name, None)

@@ -28,12 +28,12 @@ from torchfoo._payload.mirror.shipment import (
     mentioned_by,
 )
 from torchfoo._payload.mirror.survey import Node
-from torchfoo._payload.pickling import checks, definitions, parcel, scripts, views
+from torchfoo._payload.pickling import checks, definitions, payloads, scripts, views
 from torchfoo._payload.pickling.pickler import KeyedPickler, Keys, Pickler
 from torchfoo._payload.pickling.reducers import Deferred, Purpose, is_atom
 from torchfoo._payload.state import parts, stale
 from torchfoo._payload.state.originals import Originals
-from torchfoo._protocol.messages import PackedCall, Parcel
+from torchfoo._protocol.messages import PackedCall, Payload
 
 _CLASSES_HELD = 1000
 
@@ -154,7 +154,7 @@ class CallPacker:
             shipment = Shipment(self._delivery, self._new_pickler)
             if with_edits:
                 shipment.add_others(None)
-            packed = self._packed_call(Parcel(b""), shipment, shipment.finish(None))
+            packed = self._packed_call(Payload(b""), shipment, shipment.finish(None))
         return packed._replace(import_request=pickle.dumps(request))
 
     def _new_pickler(self, as_callers: Collection[Global] = ()) -> Pickler:
@@ -244,9 +244,9 @@ class CallPacker:
         self._hold_definitions(pickler, shipment)
         self._update_spares(pickler)
         self._leave_out_sent_sources(pickler)
-        packed = self._packed_call(parcel.pack(pickler), shipment, values)
+        packed = self._packed_call(payloads.pack(pickler), shipment, values)
         packed = packed._replace(needs_spares=packed.needs_spares or pickler.finds_globals)
-        self._unconfirmed = shipment, packed._replace(parcel=Parcel(b""), other_values=[])
+        self._unconfirmed = shipment, packed._replace(payload=Payload(b""), other_values=[])
         surveyed = self._delivery.survey.nodes
         checks.check_optimizers(
             pickler, (first_part, rebound, patched), lambda p: id(p) in surveyed
@@ -257,7 +257,7 @@ class CallPacker:
             "packed %s: %d bytes, with %d definitions, %d modules of yours, %d patches and the "
             "globals %s",
             getattr(call.func, "__name__", "a call"),
-            sum(map(parcel.size, [packed.parcel, *packed.other_values])),
+            sum(map(payloads.size, [packed.payload, *packed.other_values])),
             *map(len, (self.definitions, self._delivery.survey.modules, patched)),
             list(reach.reached),
         )
@@ -267,7 +267,7 @@ class CallPacker:
             return Packed(packed)
         has_state = has_arguments or bool(pickler.packing.in_models)
         roots = functools.partial(_roots_of, call, pickler, by_key)
-        return Packed(packed, Originals(pickler, packed.parcel, by_key, has_state, roots))
+        return Packed(packed, Originals(pickler, packed.payload, by_key, has_state, roots))
 
     def _leave_out_sent_sources(self, pickler: Pickler) -> None:
         """Send a script's lines, which tracebacks show, to live ranks only once."""
@@ -286,11 +286,11 @@ class CallPacker:
         groups = [g for root, g in survey.groups.items() if root in reach.reached or not g.is_large]
         return [*survey.modules.values(), *(node for group in groups for node in group.nodes)]
 
-    def _packed_call(self, call: Parcel, shipment: Shipment, values: bytes) -> PackedCall:
+    def _packed_call(self, call: Payload, shipment: Shipment, values: bytes) -> PackedCall:
         random, random_number = self.random_streams.capture()
         return PackedCall(
-            parcel=call,
-            other_values=shipment.other_parcels,
+            payload=call,
+            other_values=shipment.other_payloads,
             modules=values,
             spares={script: each.packed for script, each in self._spares.items()},
             needs_spares="__subclasses__" in MIRROR.code.words,
@@ -354,28 +354,28 @@ class CallPacker:
             if len(self._classes) > _CLASSES_HELD:
                 del self._classes[next(iter(self._classes))]
 
-    def pack(self, value: Any, label: str = "the value") -> Parcel:
+    def pack(self, value: Any, label: str = "the value") -> Payload:
         """A value for the ranks, in mid-call."""
-        return parcel.pack_if_plain(value) or self._pack(value, label, self.definitions, False)
+        return payloads.pack_if_plain(value) or self._pack(value, label, self.definitions, False)
 
     def pickler_for_edits(self, keys: Keys) -> Pickler:
         """For what the caller changes while a generator is paused."""
         return KeyedPickler(Purpose.VALUE, self.definitions, self._same_host, self._main, keys)
 
-    def pack_item(self, item: Any, known: set[Any]) -> Parcel:
+    def pack_item(self, item: Any, known: set[Any]) -> Payload:
         """For a map, whose call has sent the `known` definitions."""
-        return parcel.pack_if_plain(item) or self._pack(item, "the item", known, cuts_views=True)
+        return payloads.pack_if_plain(item) or self._pack(item, "the item", known, cuts_views=True)
 
-    def _pack(self, value: Any, label: str, known: set[Any], cuts_views: bool) -> Parcel:
+    def _pack(self, value: Any, label: str, known: set[Any], cuts_views: bool) -> Payload:
         pickler = Pickler(Purpose.VALUE, known, self._same_host, self._main)
         pickler.packing.cuts_views = cuts_views
         with checks.naming_failure([(label, value)], pickler):
             pickler.dump(value)
         self._hold_classes(pickler.definitions)
-        return parcel.pack(pickler)
+        return payloads.pack(pickler)
 
-    def unpack(self, answer: Parcel) -> Any:
-        return parcel.unpack(answer).parts[0]
+    def unpack(self, answer: Payload) -> Any:
+        return payloads.unpack(answer).parts[0]
 
 
 @contextmanager

@@ -182,10 +182,7 @@ def _path_of(owner: Any) -> Path | None:
 def library_settings() -> Iterator[Change]:
     for name, read in libraries.STATE.items():
         try:
-            if name in sys.modules:
-                found = list(read(sys.modules[name]))
-            else:
-                found = []
+            found = list(read(sys.modules[name])) if name in sys.modules else []
         except (AttributeError, KeyError) as error:
             warn(f"the settings in {name} can't be read, and stay in the caller: {error!r}")
         else:

@@ -11,12 +11,12 @@ from torchfoo._payload.mirror.changes import OWN, Introduction, Key, ModuleValue
 from torchfoo._payload.mirror.delivery import Delivery, Need, Pending
 from torchfoo._payload.mirror.reading import Global, Role
 from torchfoo._payload.mirror.survey import Node
-from torchfoo._payload.pickling import parcel, scripts
+from torchfoo._payload.pickling import payloads, scripts
 from torchfoo._payload.pickling.pickler import Pickler
 from torchfoo._payload.pickling.reducers import is_atom
 from torchfoo._payload.state import parts
 from torchfoo._payload.state.parts import Kind, Mark
-from torchfoo._protocol.messages import Parcel
+from torchfoo._protocol.messages import Payload
 
 FIX = "Create it inside the function, or call it through tfoo.on_caller."
 
@@ -74,7 +74,7 @@ class Shipment:
     """
 
     def __init__(self, delivery: Delivery, new_pickler: Callable[[], Pickler]) -> None:
-        self.other_parcels: list[Parcel] = []
+        self.other_payloads: list[Payload] = []
         self.other_definitions: list[Any] = []
         self.edits: list[Pending] = []
         self.introduced: list[Node] = []
@@ -109,7 +109,7 @@ class Shipment:
             self.edits += found
             self.values.in_others.append([root])
             self._introduce(pickler, self.values.in_others[-1])
-            self.other_parcels.append(parcel.pack(pickler))
+            self.other_payloads.append(payloads.pack(pickler))
             self.other_definitions += pickler.definitions
 
     def _sendable(self, root: Global, need: Need, pickler: Pickler, user: Any) -> list[Pending]:

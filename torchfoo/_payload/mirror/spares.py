@@ -12,19 +12,19 @@ from types import FunctionType
 from typing import Any
 
 from torchfoo._payload.mirror.survey import Survey
-from torchfoo._payload.pickling import definitions, parcel, scripts
+from torchfoo._payload.pickling import definitions, payloads, scripts
 from torchfoo._payload.pickling.pickler import KeyedPickler, Keys, Pickler, SmallPickler, can_pickle
 from torchfoo._payload.pickling.reducers import LRU_CACHE, Deferred, Purpose
 from torchfoo._payload.state import fingerprints, ledger, parts
 from torchfoo._payload.state.parts import Kind
 from torchfoo._payload.state.watch import Watch
-from torchfoo._protocol.messages import Parcel
+from torchfoo._protocol.messages import Payload
 from torchfoo._system.private import cpython
 
 _DEFINITIONS = (type, FunctionType, LRU_CACHE)
 _WATCHED = (Kind.PLAIN, Kind.FUNCTION, Kind.CLASS)
 _COMPARED = (Kind.TENSOR, Kind.ARRAY, Kind.OWN_WAY)
-Packed = tuple[bytes, str, bytes]  # a version, the names with spaces between, and the parcel
+Packed = tuple[bytes, str, bytes]  # a version, the names with spaces between, and the payload
 
 
 class Paths:
@@ -54,7 +54,11 @@ class Spares:
         self._ids = self._list_ids()
         stand_in = pickler.script_of(namespace)
         pickler.dump([Deferred(definitions.define, stand_in, {k: v}) for k, v in small.items()])
-        self.packed: Packed = os.urandom(8), " ".join(small), parcel.to_bytes(parcel.pack(pickler))
+        self.packed: Packed = (
+            os.urandom(8),
+            " ".join(small),
+            payloads.to_bytes(payloads.pack(pickler)),
+        )
         self.definitions = pickler.definitions
         # What is only pickled as a whole is compared so. The rest is watched, which is quicker.
         by_value = set(map(id, pickler.definitions))
@@ -101,10 +105,10 @@ class Spares:
 class Receiver:
     """In a rank: one script's spares. It is the `__getattr__` of the script's stand-in."""
 
-    def __init__(self, script: str, unpack: Callable[[Parcel, bool], object]) -> None:
+    def __init__(self, script: str, unpack: Callable[[Payload, bool], object]) -> None:
         """`unpack` also takes whether to refill the definitions that are here already."""
         self._module = scripts.stand_in(script, {})
-        self._unpack_parcel = unpack
+        self._unpack_payload = unpack
         self._version = b""
         self._names = ""
         self._data = b""
@@ -123,7 +127,7 @@ class Receiver:
         data = self._data
         self._data = b""
         if data:
-            self._unpack_parcel(Parcel(data), refill)
+            self._unpack_payload(Payload(data), refill)
 
     def __call__(self, name: str) -> Any:
         if not name.startswith("__") and name in self._names.split():
@@ -145,10 +149,10 @@ class ForChildren:
         ]
         pickler = Pickler(Purpose.VALUE)
         pickler.dump(found)
-        return _install, (parcel.to_bytes(parcel.pack(pickler)),)
+        return _install, (payloads.to_bytes(payloads.pack(pickler)),)
 
 
 def _install(data: bytes) -> ForChildren:
-    for module, name, value in parcel.unpack(Parcel(data), refill=True).parts[0]:
+    for module, name, value in payloads.unpack(Payload(data), refill=True).parts[0]:
         setattr(module, name, value)
     return ForChildren()

@@ -53,10 +53,7 @@ def naming_failure(parts: Iterable[tuple[str, Any]], pickler: Pickler) -> Iterat
 def _explain(parts: Iterable[tuple[str, Any]], error: Exception, pickler: Pickler) -> TypeError:
     holders: list[Any] = []
     label = ""
-    if pickler.packing.purpose is Purpose.CALL:
-        hint = _USE_ON_CALLER
-    else:
-        hint = ""
+    hint = _USE_ON_CALLER if pickler.packing.purpose is Purpose.CALL else ""
     while len(holders) < 30:
         found = _first_failing(parts, holders, error, pickler)
         if not found:

@@ -20,7 +20,7 @@ from torchfoo._payload.pickling import scripts
 from torchfoo._payload.pickling.reducers import set_attributes
 from torchfoo._system.private import libraries
 
-# While a parcel is unpacked: whether it is a call's, and the definitions that have come so far.
+# While a payload is unpacked: whether it is a call's, and the definitions that have come so far.
 _unpacking = contextvars.ContextVar[tuple[bool, list[Any]]]("unpacking")
 
 _tokens: weakref.WeakKeyDictionary[Any, bytes] = weakref.WeakKeyDictionary()
@@ -124,10 +124,7 @@ def reduce_class(cls: Any, needs: Any) -> Any:
     bases = cls.__bases__
     if issubclass(cls, dict) and hasattr(cls, "__total__"):  # it claims `dict` as its base
         bases = header.pop("__orig_bases__", ())
-    if issubclass(cls, Enum):
-        members = dict(cls.__members__)
-    else:
-        members = {}
+    members = dict(cls.__members__) if issubclass(cls, Enum) else {}
     recipes = {name: libraries.member_recipe(member) for name, member in members.items()}
     extras = {
         name: {k: v for k, v in vars(member).items() if not k[0] == k[-1] == "_"}

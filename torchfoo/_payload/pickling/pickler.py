@@ -176,10 +176,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         namespace = self.script_of(real)
         if not namespace:
             return definitions.reduce_class(obj, None)
-        if real.get(obj.__name__) is obj:
-            names = [obj.__name__]
-        else:
-            names = []
+        names = [obj.__name__] if real.get(obj.__name__) is obj else []
         if "annotations" in real:  # from __future__: `get_type_hints` looks their words up
             text = " ".join(map(str, inspect.get_annotations(obj).values()))
             names += re.findall(r"(?<![.'\w])\w+", text)
@@ -192,10 +189,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         names = list(scripts.global_names(code))
         used = [*map(real.get, names), *definitions.closure_of(func).values()]
         module = scripts.home(func)
-        if self._purpose is Purpose.ANSWER:
-            copies_globals = scripts.is_own
-        else:
-            copies_globals = scripts.is_script
+        copies_globals = scripts.is_own if self._purpose is Purpose.ANSWER else scripts.is_script
         namespace = self.script_of(real)
         if namespace:
             self.sources[code.co_filename] = linecache.getlines(code.co_filename)
@@ -321,7 +315,7 @@ def _new_cached(func: Callable[..., Any], parameters: dict[str, Any]) -> Any:
 
 
 def stored(*where: Any) -> torch.UntypedStorage:
-    """Stands for a storage in a pickle. `parcel.unpack` puts its own lookup in this one's place."""
+    """Stand for a storage in a pickle. `payloads.unpack` replaces this with its own lookup."""
     raise pickle.UnpicklingError("only torchfoo can load this pickle")
 
 

@@ -178,10 +178,7 @@ def is_own_code(value: Any) -> bool:
         return is_own_code(value.fget)
     if kind is FunctionType and is_own(value.__globals__.get("__name__")):
         return True
-    if issubclass(kind, type | FunctionType):
-        named = value
-    else:
-        named = kind
+    named = value if issubclass(kind, type | FunctionType) else kind
     return callable(value) and is_own(getattr(named, "__module__", None))
 
 
@@ -233,8 +230,5 @@ def search_path(whole: bool) -> list[str]:
 
 def is_from_script(obj: Any) -> bool:
     """`functools.wraps` gives a function another's `__module__`, so its globals count too."""
-    if type(obj) is FunctionType:
-        home = obj.__globals__.get("__name__", "")
-    else:
-        home = obj.__module__
+    home = obj.__globals__.get("__name__", "") if type(obj) is FunctionType else obj.__module__
     return is_script(home) or (home != obj.__module__ and is_script(obj.__module__))

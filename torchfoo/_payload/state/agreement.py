@@ -60,6 +60,8 @@ def training_state_in(objects: Iterable[Any]) -> set[int]:
             state = vars(obj).get("state", {})
             found += [obj, state, *state.values()]
             found += [each for one in state.values() if type(one) is dict for each in one.values()]
+        elif issubclass(type(obj), torch.amp.GradScaler):  # it notes optimizers by their ids
+            found += [obj, *vars(obj).values()]
         elif parts.kind_of(obj) is Kind.TENSOR and obj.requires_grad and obj.is_leaf:
             found += [obj, obj.grad]
     found += [storage_of(each) for each in found if parts.kind_of(each) is Kind.TENSOR]

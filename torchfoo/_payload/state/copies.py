@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from torchfoo._payload.pickling import parcel, views
+from torchfoo._payload.pickling import payloads, views
 from torchfoo._payload.pickling.checks import naming_failure
 from torchfoo._payload.pickling.reducers import data_of, is_atom
 from torchfoo._payload.state import (
@@ -32,7 +32,7 @@ from torchfoo._payload.state.outgoing import Numbers, Sorter, StatePickler
 from torchfoo._payload.state.parts import Kind, Mark
 from torchfoo._payload.state.snapshot import Edit, as_sent, storage_of, value_to_send
 from torchfoo._payload.state.watch import SmallObjects
-from torchfoo._protocol.messages import Changes, EditDigests, Parcel
+from torchfoo._protocol.messages import Changes, EditDigests, Payload
 from torchfoo._system.private import cpython, pytorch
 from torchfoo._train import per_rank
 from torchfoo._train.containers import is_dtensor
@@ -167,11 +167,11 @@ class Copies:
             self._describe(self._compared(edits))
         elif not is_last:
             self._note_fetched(edits)
-        plain = None if edits else parcel.pack_if_plain(value)
+        plain = None if edits else payloads.pack_if_plain(value)
         if plain:
             return Changes(plain)
-        pickler = self._start_parcel(value, gathered or {}, unsharded)
-        return self._finish_parcel(pickler, value, edits, is_last, is_whole=True)
+        pickler = self._start_payload(value, gathered or {}, unsharded)
+        return self._finish_payload(pickler, value, edits, is_last, is_whole=True)
 
     def pack_yield(self, value: Any) -> Changes:
         """Pack a value, with only the changes that the caller needs at once.
@@ -186,10 +186,10 @@ class Copies:
         if self.is_compared:
             self._describe([edit for edit in edits if id(edit.target) in self._in_all_ranks])
         others = self._edits_of_groups()
-        plain = None if edits or others else parcel.pack_if_plain(value)
+        plain = None if edits or others else payloads.pack_if_plain(value)
         if plain:
             return Changes(plain)
-        pickler = self._start_parcel(value, {}, ())
+        pickler = self._start_payload(value, {}, ())
         if pickler.keys.met:
             needed = self._with_contents(list(pickler.keys.met.values()))
             others += self._known.edits(needed) + self._snapshot.memory_edits(needed)
@@ -198,7 +198,7 @@ class Copies:
         # What has been replaced must be freed. Looking for it takes at most a tenth of the time.
         began = time.monotonic()
         sweeps = bool(self._later) and began > self._next_sweep
-        changes = self._finish_parcel(
+        changes = self._finish_payload(
             pickler, value, edits, is_last=False, is_whole=sweeps, is_yield=True
         )
         if sweeps:
@@ -228,7 +228,7 @@ class Copies:
         needed += [storage_of(obj) for obj in needed if parts.kind_of(obj) is Kind.TENSOR]
         return list({id(obj): obj for obj in needed if self._known.is_known(obj)}.values())
 
-    def _start_parcel(
+    def _start_payload(
         self, value: Any, gathered: dict[int, torch.Tensor], unsharded: Container[int]
     ) -> StatePickler:
         """The value is the first part, so that it arrives whatever befalls the others."""
@@ -239,7 +239,7 @@ class Copies:
             pickler.dump(value)
         return pickler
 
-    def _finish_parcel(
+    def _finish_payload(
         self,
         pickler: StatePickler,
         value: Any,
@@ -268,15 +268,15 @@ class Copies:
         if wholes:
             pickler = self._dump_again(pickler, value, edits, wholes)
         if not edits:
-            return Changes(parcel.pack(pickler), has_shards, tuple(left_out))
+            return Changes(payloads.pack(pickler), has_shards, tuple(left_out))
         if is_last and not has_shards:
-            return Changes(parcel.pack(pickler, may_map=False), left_out=tuple(left_out))
+            return Changes(payloads.pack(pickler, may_map=False), left_out=tuple(left_out))
         numbering, new = self._number_new_objects(
             pickler, edits, is_whole, forgets=is_whole and not has_shards, is_yield=is_yield
         )
         pickler.dump(tuple(numbering))
-        packed = parcel.pack(pickler, may_map=False)
-        self._accept(edits, numbering, new, SentBytes(packed, parcel.large_parts_of(pickler)))
+        packed = payloads.pack(pickler, may_map=False)
+        self._accept(edits, numbering, new, SentBytes(packed, payloads.large_parts_of(pickler)))
         return Changes(packed, has_shards, tuple(left_out))
 
     def _dump_again(
@@ -362,10 +362,7 @@ class Copies:
     ) -> tuple[Numbering, dict[int, Any]]:
         """Also returns the objects at the numbering's places."""
         edits = [edit for edit in edits if edit.step is not Mark.MEMORY]
-        if is_whole:
-            found = self._all_later_objects()
-        else:
-            found = self._new_members(edits)
+        found = self._all_later_objects() if is_whole else self._new_members(edits)
         numbering = Numbering(self._tables, [], [], [], {})
         self._tables += 1
         pickled = cpython.pickled_objects(pickler)
@@ -454,10 +451,10 @@ class Copies:
     def finder(self) -> Finder:
         return Finder(self._known.find)
 
-    def take(self, sent: Parcel, device: torch.device) -> None:
+    def take(self, sent: Payload, device: torch.device) -> None:
         """Make the changes that the caller has made while the generator was paused."""
         finder = self.finder()
-        of_models, of_plain, new = parcel.unpack(sent, device, find=finder.find).parts
+        of_models, of_plain, new = payloads.unpack(sent, device, find=finder.find).parts
         self._take_plain([Edit(*each) for each in of_plain], new)
         edits = [Edit(*each) for each in of_models]
         edits = [edit for edit in edits if edit.target is not Mark.ABSENT]

@@ -53,6 +53,14 @@ class _Fingerprinter(Pickler):
         return None
 
 
+def of_each(values: list[Any], is_known: Callable[[Any], bool]) -> Digest:
+    """Hash the values one by one, so that one that can't be pickled hides no other."""
+    each = [of(value, is_known) for value in values]
+    digest = Digest(b"".join(each))
+    digest.known_ids = [key for one in each for key in one.known_ids]
+    return digest
+
+
 def of(value: Any, is_known: Callable[[Any], bool]) -> Digest:
     """Hash the value's pickle, but stop at known objects and at definitions.
 

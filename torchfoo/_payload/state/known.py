@@ -10,7 +10,7 @@ from typing import Any
 import numpy
 import torch
 
-from torchfoo._payload.pickling import parcel, scripts, views
+from torchfoo._payload.pickling import payloads, scripts, views
 from torchfoo._payload.state import ledger, parts
 from torchfoo._payload.state.memory import SentBytes
 from torchfoo._payload.state.parts import Kind, Mark
@@ -18,8 +18,8 @@ from torchfoo._payload.state.snapshot import Edit, Handle, Snapshot, by_class, s
 from torchfoo._system.private import cpython
 
 
-def unpickled(unpacked: parcel.Unpacked, before: object = None) -> dict[int, Any]:
-    """The objects of a parcel by their places in the memo, or those that came `before` this one."""
+def unpickled(unpacked: payloads.Unpacked, before: object = None) -> dict[int, Any]:
+    """Return a payload's objects by their places in the memo, up to the object `before`."""
     if unpacked.unpickler is None:
         return {}
     memo = cpython.unpickled_objects(unpacked.unpickler)
@@ -28,7 +28,7 @@ def unpickled(unpacked: parcel.Unpacked, before: object = None) -> dict[int, Any
     return ledger.without_named(memo, set(map(id, unpacked.definitions)))
 
 
-def namespaces_of(unpacked: parcel.Unpacked) -> list[dict[str, Any]]:
+def namespaces_of(unpacked: payloads.Unpacked) -> list[dict[str, Any]]:
     """Its functions' globals. They are in the memo, but what the caller has there is no dict."""
     functions = [each for each in unpacked.definitions if type(each) is FunctionType]
     return [*(each.__globals__ for each in functions), *map(vars, scripts.stand_ins.values())]

@@ -102,9 +102,9 @@ class Finder:
 
 
 class Numbering(NamedTuple):
-    """How the known objects change with a parcel of edits, if more may follow."""
+    """How the known objects change with a payload of edits, if more may follow."""
 
-    table: int  # the parcel's number
+    table: int  # the payload's number
     places: list[int]  # in its memo: of the objects that are known from now on
     storage_places: list[int]  # of tensors whose storages are
     forgotten: list[int]  # by number

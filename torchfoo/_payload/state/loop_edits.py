@@ -81,10 +81,7 @@ def of_tied_arrays(snapshot: Snapshot, memory_edits: list[Edit]) -> list[Edit]:
 def as_tensors_values(snapshot: Snapshot, memory_edits: list[Edit]) -> list[Edit]:
     """Each rank has its own storages, so the bytes go as the values of each tensor on them."""
     rewritten = {id(edit.target) for edit in memory_edits}
-    if rewritten:
-        objects = snapshot.compared_singly()
-    else:
-        objects = []
+    objects = snapshot.compared_singly() if rewritten else []
     tensors = (obj for obj in objects if parts.kind_of(obj) is Kind.TENSOR)
     return [Edit(t, Mark.DATA, data_of(t)) for t in tensors if id(storage_of(t)) in rewritten]
 

@@ -18,10 +18,10 @@ from typing import Any
 import numpy
 import torch
 
-from torchfoo._payload.pickling import parcel
+from torchfoo._payload.pickling import payloads
 from torchfoo._payload.pickling.reducers import as_array
 from torchfoo._payload.state import parts
-from torchfoo._protocol.messages import Parcel
+from torchfoo._protocol.messages import Payload
 from torchfoo._system.devices import CPU, as_tensor, on_cpu
 from torchfoo._system.private import pytorch
 
@@ -135,16 +135,16 @@ def _c_library() -> Any:
 
 
 class SentBytes:
-    """The large storages and buffers of a parcel, as its file has them."""
+    """The large storages and buffers of a payload, as its file has them."""
 
-    def __init__(self, sent: Parcel, large: parcel.LargeParts) -> None:
+    def __init__(self, sent: Payload, large: payloads.LargeParts) -> None:
         """`large` has this process's own: those that it has packed, or has unpacked."""
         self._large = large  # while they live, nothing else can have their addresses
         self._storages: dict[int, Any] = {}
         self._buffers: dict[tuple[int, int], Any] = {}
         if not (large.storages or large.buffers):
             return
-        in_file = parcel.map_again(sent)
+        in_file = payloads.map_again(sent)
         for key, storage in in_file.storages.items():
             self._storages[pytorch.storage_identity(large.storages[key])] = as_array(storage)
         for own, again in zip(large.buffers, in_file.buffers, strict=True):
@@ -174,7 +174,7 @@ class SentBytes:
         return None
 
     def note_copy(self, array: Any, sent: Any) -> None:
-        """The array has been overwritten with one that has come in the parcel."""
+        """The array has been overwritten with one that has come in the payload."""
         view = parts.plain_view(array)
         if view.strides == sent.strides and self.of(sent) is not None:
             self._buffers[view.ctypes.data, view.nbytes] = self.of(sent)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from torchfoo._payload.pickling import parcel
+from torchfoo._payload.pickling import payloads
 from torchfoo._payload.pickling.pickler import Keys, Pickler
 from torchfoo._payload.state import (
     agreement,
@@ -32,7 +32,7 @@ from torchfoo._payload.state.snapshot import (
     storage_of,
 )
 from torchfoo._payload.state.watch import SmallObjects
-from torchfoo._protocol.messages import Changes, EditDigests, Parcel
+from torchfoo._protocol.messages import Changes, EditDigests, Payload
 from torchfoo._system.private import cpython
 
 _MOST_NAMES = 8  # in one warning
@@ -56,10 +56,10 @@ _MISSED = (
 
 
 class Received(NamedTuple):
-    """A parcel of changes, unpickled but not yet applied."""
+    """A payload of changes, unpickled but not yet applied."""
 
     changes: Changes
-    unpacked: parcel.Unpacked
+    unpacked: payloads.Unpacked
 
     @property
     def value(self) -> Any:
@@ -80,14 +80,14 @@ class Received(NamedTuple):
 class Originals:
     """It costs nothing until rank 0 names an object, or the caller's own code runs in mid-call.
 
-    `pickler` has made the call's parcel, `sent`. `by_key` are the objects that ranks had before.
+    `pickler` has made the call's payload, `sent`. `by_key` are the objects that ranks had before.
     `roots` gives the call's arguments and the globals that it uses, each with its name.
     """
 
     def __init__(
         self,
         pickler: Pickler,
-        sent: Parcel,
+        sent: Payload,
         by_key: list[Any],
         has_state: bool,
         roots: Callable[[], list[tuple[str, Any]]],
@@ -132,7 +132,7 @@ class Originals:
         self._snapshot = Snapshot(self._numbers)
         by_value = set(map(id, self._pickler.definitions))
         table = ledger.without_named(self._objects(), by_value) | self._by_key
-        self._watch(table, SentBytes(self._sent, parcel.large_parts_of(self._pickler)))
+        self._watch(table, SentBytes(self._sent, payloads.large_parts_of(self._pickler)))
 
     def _watch(self, table: dict[int, Any], sent: SentBytes | None) -> None:
         assert self._snapshot
@@ -160,7 +160,7 @@ class Originals:
         self.has_state = False
 
     def read(self, changes: Changes) -> Received:
-        return Received(changes, parcel.unpack(changes.parcel, find=self._find))
+        return Received(changes, payloads.unpack(changes.payload, find=self._find))
 
     def apply(
         self, received: Received, digests: list[EditDigests | None], is_last: bool
@@ -248,7 +248,7 @@ class Originals:
             return [text.format(", ".join(new))]
         return []
 
-    def _all_optimizers(self, unpacked: parcel.Unpacked) -> list[Any]:
+    def _all_optimizers(self, unpacked: payloads.Unpacked) -> list[Any]:
         """Those of the call, and those that have come back."""
         found = [*self._pickler.packing.optimizers, *self._optimizers]
         assert unpacked.unpickler
@@ -295,7 +295,7 @@ class Originals:
         table.update(new)
         self._paths.update(numbering.paths)
         if self._snapshot:
-            sent = SentBytes(received.changes.parcel, received.unpacked.large)
+            sent = SentBytes(received.changes.payload, received.unpacked.large)
             for place in numbering.storage_places:
                 self._watch_storage(~ledger.number(numbering.table, place), sent)
             self._watch(new, sent)
@@ -361,7 +361,7 @@ class Originals:
         if self._stale:
             self._stale.unmark()
 
-    def edits_for_ranks(self, new_pickler: Callable[[Keys], Pickler]) -> Parcel | None:
+    def edits_for_ranks(self, new_pickler: Callable[[Keys], Pickler]) -> Payload | None:
         """Pack what the caller's loop has changed in small objects, and in what it has fetched."""
         if not (self._snapshot and self._stale and self._globals and self._small):
             return None
@@ -388,7 +388,7 @@ class Originals:
         self._snapshot.accept(edits + plain + rewritten + tied, None)
         self._small.add(edit.value for edit in plain)
         self._note_written(sent + plain)
-        return parcel.pack(pickler)
+        return payloads.pack(pickler)
 
     def _number_new_objects(self, edits: list[Edit], pickler: Pickler) -> dict[int, Any]:
         """Number the objects that these edits bring, so that later changes to them travel too."""

@@ -11,7 +11,7 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DistributedSampler
 
-from torchfoo._payload.pickling import parcel, reducers, scripts, views
+from torchfoo._payload.pickling import payloads, reducers, scripts, views
 from torchfoo._payload.pickling.pickler import KeyedPickler
 from torchfoo._payload.pickling.reducers import Purpose
 from torchfoo._payload.state import ledger, parts
@@ -219,10 +219,7 @@ class Sorter:
         return state
 
     def _can_travel(self, edit: Edit, step: Any, value: Any) -> bool:
-        if reducers.is_atom(value):
-            failure = None
-        else:
-            failure = self._failure(value)
+        failure = None if reducers.is_atom(value) else self._failure(value)
         if failure:
             self._note(edit.target, step, failure)
         return failure is None
@@ -259,7 +256,7 @@ def check_loading(pickler: StatePickler) -> None:
             doubtful.remove(type(obj))
             probe = pickler.probe(StatePickler)
             probe.dump(obj)
-            parcel.unpack(parcel.pack(probe), find=probe.keys.met.__getitem__)
+            payloads.unpack(payloads.pack(probe), find=probe.keys.met.__getitem__)
             _loads_well.add(type(obj))
 
 

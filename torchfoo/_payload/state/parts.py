@@ -358,10 +358,7 @@ def items_of(value: Any) -> Any:
 def reduce(obj: Any) -> tuple[Any, ...]:
     """What an object's own way of pickling gives: a function, its arguments and the state."""
     registered = copyreg.dispatch_table.get(type(obj))
-    if registered:
-        reduced = registered(obj)
-    else:
-        reduced = obj.__reduce_ex__(5)
+    reduced = registered(obj) if registered else obj.__reduce_ex__(5)
     if isinstance(reduced, str):  # the name of a global
         return None, (reduced,), None
     return (*reduced, None)[:3]

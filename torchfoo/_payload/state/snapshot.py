@@ -330,10 +330,7 @@ class Snapshot:
 
     def forget(self, entry: Any) -> None:
         """`entry` is an object, or a handle."""
-        if type(entry) is Handle:
-            key = entry
-        else:
-            key = self._key_alone(entry)
+        key = entry if type(entry) is Handle else self._key_alone(entry)
         for table in (self._objects, self._readings, self._baselines):
             table.pop(key, None)
         if type(key) is Handle and self.handle_of(key.get()):
@@ -381,11 +378,12 @@ class Snapshot:
             return {}
         if parts.traits_of(type(obj)).base:  # its items are no part of its state
             arguments = arguments, parts.read(obj)
-        if hasattr(type(obj), "__setstate__") and scripts.is_own(type(obj).__module__):
-            state = state, *parts.attributes_of(obj).values()  # it may derive others from its state
+        # A `__setstate__` of the user's may derive attributes that the state leaves out.
+        may_derive = hasattr(type(obj), "__setstate__") and scripts.is_own(type(obj).__module__)
+        derived = list(parts.attributes_of(obj).values()) if may_derive else []
         return {
             Mark.REBUILT: fingerprints.of(arguments, self._is_known),
-            Mark.STATE: fingerprints.of(state, self._is_known),
+            Mark.STATE: fingerprints.of_each([state, *derived], self._is_known),
         }
 
     def _read_data(self, tensor: torch.Tensor) -> object:
@@ -439,10 +437,7 @@ class Snapshot:
         return found
 
     def memory_edits(self, only: Iterable[Any] | None = None) -> list[Edit]:
-        if only is None:
-            keys = list(self._baselines)
-        else:
-            keys = list(map(self._key, only))
+        keys = list(self._baselines) if only is None else list(map(self._key, only))
         objects = (self._object(key) for key in keys if key in self._baselines)
         changed = (obj for obj in objects if obj is not None and not self.has_its_bytes(obj))
         return [Edit(obj, Mark.MEMORY, memory.value_to_send(obj)) for obj in changed]
@@ -521,7 +516,7 @@ class Snapshot:
         return []
 
     def accept(self, edits: list[Edit], sent: SentBytes | None) -> None:
-        """Both sides now agree on these parts. `sent` is of the parcel in which they have gone."""
+        """Both sides now agree on these parts. `sent` is of the payload in which they have gone."""
         steps_by_key = defaultdict(list)
         for edit in edits:
             key = self._key_alone(edit.target)

@@ -43,7 +43,7 @@ def broadcast(obj: T, src: int = 0) -> T:
         return obj
     # A leaf's copy is a leaf like the one that `src` gets back, so it loses no gradient.
     if rank == src:
-        pieces, layout = transfer.to_pieces(obj, watch_leaves=False)
+        pieces, layout = transfer.to_buffers(obj, watch_leaves=False)
     else:
         pieces = []
         layout = []
@@ -58,7 +58,7 @@ def broadcast(obj: T, src: int = 0) -> T:
     transfer.broadcast_into(pieces, src)
     if rank == src:
         return obj
-    return transfer.from_pieces(pieces)
+    return transfer.from_buffers(pieces)
 
 
 def _has_dtensors(obj: object) -> bool:
@@ -71,11 +71,11 @@ def all_gather(obj: T) -> list[T]:
     """Give every rank the list of all ranks' `obj`, by rank."""
     if not can_communicate():
         return [obj]
-    own, layout = transfer.to_pieces(obj, watch_leaves=True)
+    own, layout = transfer.to_buffers(obj, watch_leaves=True)
     by_rank = list(map(transfer.allocate, transfer.gather_small(layout, "all_gather")))
     transfer.gather_into(by_rank, own)
     del own
-    return list(map(transfer.from_pieces, by_rank))
+    return list(map(transfer.from_buffers, by_rank))
 
 
 @overload
@@ -204,10 +204,7 @@ def _reduce_tensor(value: torch.Tensor, op: str) -> torch.Tensor:
     else:
         wide = torch.int64
         dtype = torch.int64 if op == "sum" else value.dtype
-    if can_communicate():
-        device = carrier(value.device)
-    else:
-        device = value.device
+    device = carrier(value.device) if can_communicate() else value.device
     total = value.detach().to(device, wide, copy=True, memory_format=torch.contiguous_format)
     if can_communicate() and op in ("min", "max"):
         total = _extreme(total, op, is_unsigned=value.dtype == torch.uint64)

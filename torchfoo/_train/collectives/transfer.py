@@ -58,10 +58,7 @@ def broadcast_bytes(data: Any, src: int, group: Any = None) -> memoryview:
     size = memoryview(bytearray(len(data).to_bytes(8, "big")))
     broadcast_into([size], src, group)
     rank = rank_and_size()[0] if group is None else group.rank()
-    if rank == src:
-        buffer = memoryview(data)
-    else:
-        buffer = memoryview(bytearray(int.from_bytes(size, "big")))
+    buffer = memoryview(data) if rank == src else memoryview(bytearray(int.from_bytes(size, "big")))
     broadcast_into([buffer], src, group)
     return buffer
 
@@ -278,7 +275,7 @@ class _Unpickler(pickle.Unpickler):
         return pytorch.typed(self.tensors[index].untyped_storage(), dtype)
 
 
-def to_pieces(obj: object, watch_leaves: bool) -> tuple[list[Piece], Layout]:
+def to_buffers(obj: object, watch_leaves: bool) -> tuple[list[Piece], Layout]:
     """The copy of a tensor that was computed with gradients will warn if a gradient reaches it.
 
     So will a leaf's with `watch_leaves`, but not a module's parameter: its copy may be trained.
@@ -304,7 +301,7 @@ def allocate(layout: Layout) -> list[Piece]:
     ]
 
 
-def from_pieces(pieces: list[Any]) -> Any:
+def from_buffers(pieces: list[Any]) -> Any:
     """Takes the pickle out of `pieces`, to free it early."""
     buffers = [piece for piece in pieces[1:] if isinstance(piece, memoryview)]
     unpickler = _Unpickler(io.BytesIO(pieces.pop(0)), buffers=buffers)

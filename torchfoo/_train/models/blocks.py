@@ -10,10 +10,7 @@ from torch.nn.utils.parametrize import ParametrizationList
 
 def choose(root: nn.Module, blocks: Any) -> list[nn.Module]:
     """From the user's `blocks`. A block comes after those that it holds."""
-    if blocks is None:
-        wanted = list(_members_of_outermost_lists(root))
-    else:
-        wanted = _named_by(root, blocks)
+    wanted = list(_members_of_outermost_lists(root)) if blocks is None else _named_by(root, blocks)
     ids = {id(block) for each in wanted for block in _with_forward(each)} - {id(root)}
     paths_to_module = Counter(id(part) for _, part in root.named_modules(remove_duplicate=False))
     paths_to_parameter = _paths_to_parameters(root)

@@ -224,10 +224,7 @@ def _tie(root: nn.Module, names: list[str]) -> None:
 
 def _take_rank_zeros(own: torch.Tensor, description: _Description) -> torch.Tensor:
     """A collective. Gives a whole tensor on this rank's device, unless rank 0 has no values."""
-    if description.is_meta:
-        device = torch.device("meta")
-    else:
-        device = current_device()
+    device = torch.device("meta") if description.is_meta else current_device()
     if dist.get_rank() == 0:
         whole = own.detach().to(device).contiguous()
     elif description.is_parameter:  # FSDP2 keeps only a copy of this rank's part

@@ -79,10 +79,7 @@ class _Check:
             return  # a dry run, as for shapes
         names = [name for name, tensor in self._watched(module) if _is_unfilled(tensor)]
         if names:
-            if len(names) > 5:
-                more = f", and {len(names) - 5} more"
-            else:
-                more = ""
+            more = f", and {len(names) - 5} more" if len(names) > 5 else ""
             raise RuntimeError(
                 f"nothing has filled these tensors of the {type(module).__name__}, which was built "
                 f"on the meta device: {', '.join(names[:5])}{more}. load_checkpoint fills only "

@@ -6,12 +6,12 @@ import sys
 import torch
 
 from torchfoo._caller.layout import Layout
-from torchfoo._protocol.messages import Surroundings
+from torchfoo._protocol.messages import EnvironmentUpdate
 from torchfoo._system import environment
 from torchfoo._system.private import cpython
 
 
-class SurroundingsTracker:
+class EnvironmentTracker:
     """Ranks take these from the caller as they start. Later calls send what has changed."""
 
     def __init__(self, layout: Layout) -> None:
@@ -20,16 +20,13 @@ class SurroundingsTracker:
         self._threads = torch.get_num_threads()
         self._variables = [host.variables(layout.options) for host in layout.hosts]
 
-    def changes(self) -> list[Surroundings]:
+    def changes(self) -> list[EnvironmentUpdate]:
         """One message for each host, or none if all is as it was when this was last called."""
         summary = _summary()
         threads = torch.get_num_threads()
         if summary == self._summary and threads == self._threads:
             return []
-        if threads == self._threads:
-            new_threads = None
-        else:
-            new_threads = threads
+        new_threads = None if threads == self._threads else threads
         self._summary = summary
         self._threads = threads
         messages = []
@@ -38,7 +35,7 @@ class SurroundingsTracker:
             changed = environment.differences(self._variables[index], variables)
             for name in environment.PER_RANK:
                 changed.pop(name, None)
-            messages.append(Surroundings(changed, host.search_path(), new_threads))
+            messages.append(EnvironmentUpdate(changed, host.search_path(), new_threads))
             self._variables[index] = variables
         return messages
 

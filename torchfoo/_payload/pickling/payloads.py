@@ -1,7 +1,7 @@
 """An object as one file, whose large tensors and arrays are mapped copy-on-write, not read.
 
 The file holds a zero byte, the storages and buffers, the pickle, an index, and last the index's
-offset. A small object with no large parts needs no file: its parcel is just the pickle.
+offset. A small object with no large parts needs no file: its payload is just the pickle.
 """
 
 import enum
@@ -22,7 +22,7 @@ from torchfoo._payload.pickling import definitions
 from torchfoo._payload.pickling.checks import naming_failure
 from torchfoo._payload.pickling.pickler import Pickler, stored
 from torchfoo._payload.pickling.reducers import Purpose, as_array, is_atom
-from torchfoo._protocol.messages import Parcel
+from torchfoo._protocol.messages import Payload
 from torchfoo._system.devices import CPU, copy_storage, on_cpu
 from torchfoo._system.files import File, scratch_file
 from torchfoo._system.private import pytorch
@@ -49,13 +49,13 @@ class _Way(enum.Enum):
 
 class _Entry(NamedTuple):
     how: _Way
-    where: Any  # an offset; for `SHARE`, an index into the parcel's files, or a name
+    where: Any  # an offset; for `SHARE`, an index into the payload's files, or a name
     size: int
     device: str = "cpu"
 
 
 class LargeParts(NamedTuple):
-    """One process's own storages and buffers, of those that are in a parcel's file."""
+    """One process's own storages and buffers, of those that are in a payload's file."""
 
     storages: dict[int, torch.UntypedStorage]  # by key
     buffers: list[Any]
@@ -81,19 +81,16 @@ class Unpacked(NamedTuple):
     large: LargeParts
 
 
-def pack(pickler: Pickler, may_map: bool = True) -> Parcel:
-    """The parcel of all that the pickler has dumped."""
+def pack(pickler: Pickler, may_map: bool = True) -> Payload:
+    """The payload of all that the pickler has dumped."""
     names = list(pickler.globals), list(pickler.assigned)
     notes = pickler.parts, *names, pickler.sources, RemovableHandle.next_id
     head = pickle.dumps(notes)
     body = pickler.file
     packing = pickler.packing
     if not (pickler.storages or pickler.buffers or len(head) + body.tell() >= _FILE_FROM):
-        return Parcel(head + body.getvalue())
-    if packing.purpose is Purpose.ANSWER:
-        map_from = _MAP_RESULTS_FROM
-    else:
-        map_from = _MAP_ARGUMENTS_FROM
+        return Payload(head + body.getvalue())
+    map_from = _MAP_RESULTS_FROM if packing.purpose is Purpose.ANSWER else _MAP_ARGUMENTS_FROM
     file = scratch_file()
     shared = list[File]()
     entries = {}
@@ -116,25 +113,22 @@ def pack(pickler: Pickler, may_map: bool = True) -> Parcel:
                 entries[key] = _Entry(how, offset, size, storage.device.type)
         buffers = []
         for data in pickler.buffers:
-            if data.nbytes >= map_from:
-                how = _Way.MAP
-            else:
-                how = _Way.COPY
+            how = _Way.MAP if data.nbytes >= map_from else _Way.COPY
             buffers.append(_Entry(how, _append(out, data), data.nbytes))
         index = entries, buffers, _append(out, head)
         out.write(body.getbuffer())
         out.write(_TRAILER.pack(_append(out, pickle.dumps(index))))
-    return Parcel(file, tuple(shared))
+    return Payload(file, tuple(shared))
 
 
 def large_parts_of(pickler: Pickler) -> LargeParts:
     return LargeParts(pickler.storages, pickler.buffers, set())
 
 
-def pack_if_plain(value: Any) -> Parcel | None:
+def pack_if_plain(value: Any) -> Payload | None:
     """A number or a short text needs none of the pickler's care, which takes ten times as long."""
     if is_atom(value) and sys.getsizeof(value) < 1000:
-        return Parcel(_PLAIN_MARK + pickle.dumps(value))
+        return Payload(_PLAIN_MARK + pickle.dumps(value))
     return None
 
 
@@ -181,7 +175,7 @@ def _look_up_storage(
 
 
 def unpack(
-    parcel: Parcel,
+    payload: Payload,
     device: torch.device = CPU,
     refill: bool = False,
     find: Callable[[Any], Any] | None = None,
@@ -191,22 +185,19 @@ def unpack(
     `find` gives the object for a key of a `KeyedPickler`.
     """
     large = LargeParts({}, [], set())
-    if not isinstance(parcel.content, File) and parcel.content[:1] == _PLAIN_MARK:
-        value = pickle.loads(parcel.content[1:])
+    if not isinstance(payload.content, File) and payload.content[:1] == _PLAIN_MARK:
+        value = pickle.loads(payload.content[1:])
         return Unpacked([value], [], Notes(1, [], [], {}, 0), None, None, large)
-    content = _file_of(parcel)
+    content = _file_of(payload)
     if content is None:
-        assert not isinstance(parcel.content, File)
-        file = io.BytesIO(parcel.content)
+        assert not isinstance(payload.content, File)
+        file = io.BytesIO(payload.content)
         return _load(file, _Unpickler(file, large, device, find), large, refill)
     whole = _map(content)
 
     def storage_of(entry: _Entry) -> torch.UntypedStorage:
         if entry.how is _Way.SHARE:
-            if isinstance(entry.where, int):
-                handle = parcel.shared[entry.where].fd
-            else:
-                handle = entry.where
+            handle = payload.shared[entry.where].fd if isinstance(entry.where, int) else entry.where
             return pytorch.open_shared(handle, entry.size)
         storage = whole[entry.where : entry.where + entry.size]
         target = device if entry.device == device.type else CPU
@@ -238,13 +229,13 @@ def _load(file: Any, unpickler: _Unpickler, large: LargeParts, refill: bool) -> 
     return Unpacked(parts, arrived, notes, None, unpickler, large)
 
 
-def _file_of(parcel: Parcel) -> File | None:
-    if isinstance(parcel.content, File):
-        return parcel.content
-    if parcel.content[:1] != _FILE_MARK:
+def _file_of(payload: Payload) -> File | None:
+    if isinstance(payload.content, File):
+        return payload.content
+    if payload.content[:1] != _FILE_MARK:
         return None
-    file = scratch_file()  # the parcel came from `to_bytes`
-    file.append(parcel.content)
+    file = scratch_file()  # the payload came from `to_bytes`
+    file.append(payload.content)
     return file
 
 
@@ -258,9 +249,9 @@ def _read_index(file: Any) -> tuple[dict[int, _Entry], list[_Entry], int]:
     return pickle.loads(file[offset:])
 
 
-def map_again(parcel: Parcel) -> LargeParts:
+def map_again(payload: Payload) -> LargeParts:
     """The large parts as they have travelled, whatever has been written to them since."""
-    content = _file_of(parcel)
+    content = _file_of(payload)
     assert content
     whole = _map(content)
     entries, buffers, _ = _read_index(as_array(whole).data)
@@ -273,7 +264,7 @@ def map_again(parcel: Parcel) -> LargeParts:
     return large
 
 
-def pack_result(value: Any, known: Container[Any], cuts_views: bool = False) -> Parcel:
+def pack_result(value: Any, known: Container[Any], cuts_views: bool = False) -> Payload:
     plain = pack_if_plain(value)
     if plain:
         return plain
@@ -290,17 +281,17 @@ def freeze(value: Any) -> bytes:
 
 
 def thaw(data: bytes | memoryview) -> Any:
-    return unpack(Parcel(data)).parts[0]
+    return unpack(Payload(data)).parts[0]
 
 
-def size(parcel: Parcel) -> int:
-    if isinstance(parcel.content, File):
-        return parcel.content.size()
-    return len(parcel.content)
+def size(payload: Payload) -> int:
+    if isinstance(payload.content, File):
+        return payload.content.size()
+    return len(payload.content)
 
 
-def to_bytes(parcel: Parcel) -> bytes:
-    """A parcel's content, for where no descriptor can go."""
-    if isinstance(parcel.content, File):
-        return parcel.content.read()
-    return bytes(parcel.content)
+def to_bytes(payload: Payload) -> bytes:
+    """A payload's content, for where no descriptor can go."""
+    if isinstance(payload.content, File):
+        return payload.content.read()
+    return bytes(payload.content)
