@@ -1,6 +1,7 @@
 """The examples run, and so does the code in the docs."""
 
 import difflib
+import doctest
 import inspect
 import itertools
 import os
@@ -16,9 +17,8 @@ import torchfoo as tfoo
 from torchfoo._payload.mirror import settings as caller_settings
 from torchfoo._system import identity
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 TUTORIAL = sorted((ROOT / "examples/tutorial").glob("*.py"))
-NEED_LIBRARIES = {"recipes.md"}
 ON_THE_TEST_BED = {"clusters.md"}  # see test_cluster.py
 
 
@@ -110,20 +110,31 @@ def test_the_tutorial_shows_what_changes_from_script_to_script():
     assert blocks(page, "diff") == list(itertools.starmap(changes, itertools.pairwise(TUTORIAL)))
 
 
+def scripts_in(page):
+    """A block that imports torchfoo starts a script, and the blocks after it continue that."""
+    found = []
+    for block in blocks(page, "python"):
+        if "import torchfoo" in block or not found:
+            found.append("")
+        found[-1] += f"{block}\n"
+    return found
+
+
 @pytest.mark.parametrize(
-    "page",
+    "source",
     [
-        pytest.param(page, marks=[pytest.mark.integration] * (page.name in NEED_LIBRARIES))
+        pytest.param(
+            source, marks=[pytest.mark.integration] * ("peft" in source), id=f"{page.name}-{number}"
+        )
         for page in PAGES
-        if blocks(page, "python") and page.name not in ON_THE_TEST_BED
+        if page.name not in ON_THE_TEST_BED
+        for number, source in enumerate(scripts_in(page))
     ],
-    ids=lambda page: page.name,
 )
 @pytest.mark.example
 @pytest.mark.slow
-def test_a_pages_code_runs_and_prints_what_it_says(page):
-    """A page's blocks are one script. A comment after a `print` is a line of its output."""
-    source = "\n".join(blocks(page, "python"))
+def test_a_pages_code_runs_and_prints_what_it_says(source):
+    """A comment after a `print` is a line of its output."""
     env = {"PYTHONBREAKPOINT": "0"}
     output = run(sys.executable, write(source, prelude=""), env=env).stdout.splitlines()
     assert output
@@ -149,13 +160,24 @@ def test_the_commands_in_the_docs():
 
 def test_the_reference_is_complete():
     api, settings, clusters = (
-        (ROOT / f"docs/{name}.md").read_text() for name in ("api", "settings", "clusters")
+        (ROOT / f"docs/{name}.md").read_text() for name in ("api", "state", "clusters")
     )
     names = [*tfoo.__all__, *inspect.signature(tfoo.parallelize).parameters]
     assert [name for name in names if not re.search(rf"`(torchfoo\.)?{name}\b", api)] == []
     carried = caller_settings.BEFORE_IMPORTS | caller_settings.AFTER_IMPORTS
     assert [n for n in carried if n.removeprefix("torch.backends.") not in settings] == []
     assert [row.name for row in identity.LAUNCHERS if row.name not in clusters] == []
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize("name", [n for n in tfoo.__all__ if ">>>" in getattr(tfoo, n).__doc__])
+def test_a_docstrings_example_gives_what_it_says(name):
+    text = inspect.getdoc(getattr(tfoo, name))
+    example = doctest.DocTestParser().get_doctest(
+        text, {"torch": torch, "tfoo": tfoo}, name, None, 0
+    )
+    failed, attempted = doctest.DocTestRunner().run(example)
+    assert (failed, attempted > 0) == (0, True)
 
 
 def anchors(page):

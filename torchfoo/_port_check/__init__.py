@@ -4,5 +4,5 @@
     recorder   runs the function in a rank, and stops it after a few optimizer steps
 
 Runs in: the caller, and `recorder` in the ranks.
-May import: _api, _options, _train, _system, and the basics.
+May import: _api, _options, _caller, _payload, _train, _system, and the basics.
 """
