@@ -1,4 +1,4 @@
-"""What goes to the ranks, and what comes back.
+"""This package packs what goes to the ranks, and what comes back.
 
     call        a function with its arguments
     kept        the handle of an object that stays in the ranks

@@ -1,4 +1,4 @@
-"""A call: a function with its arguments. And which calls this process is in the middle of."""
+"""This module defines a call, and tracks which calls this process is running."""
 
 import inspect
 import uuid
@@ -13,40 +13,45 @@ _running: list[object] = []  # one entry for each call, the outermost first
 
 
 class Call(NamedTuple):
+    """A call is a function with its arguments."""
+
     func: Callable[..., Any]
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
 
 
 class MapCall(Call):
-    """Its function gets each item of a map, ahead of these arguments."""
+    """A map call passes each item of a map to its function, ahead of these arguments."""
 
 
 def new_number() -> int:
+    """Return a random number that identifies a call."""
     return uuid.uuid4().int
 
 
 def new_mode(**how: bool) -> CallMode:
-    """For a call that the ranks must find again."""
+    """Return a `CallMode` with a new number, by which the ranks can find the call again."""
     return CallMode(new_number(), **how)
 
 
 def is_running() -> bool:
-    """Whether this process is inside the function of some call."""
+    """Return whether this process is inside the function of some call."""
     return bool(_running)
 
 
 def enter(call: object) -> None:
+    """Record that this process has entered a call."""
     _running.append(call)
 
 
 def leave(call: object) -> None:
+    """Record that this process has left a call."""
     _running.remove(call)
 
 
 @contextmanager
 def outside_calls() -> Iterator[None]:
-    """For a script that is run as a call, and makes calls of its own."""
+    """Hide the running calls, so that a script that is run as a call can make its own calls."""
     running = list(_running)
     _running.clear()
     try:
@@ -57,4 +62,5 @@ def outside_calls() -> Iterator[None]:
 
 
 def is_generator_function(func: object) -> bool:
+    """Return whether `func`, or its class's `__call__`, is a generator function."""
     return inspect.isgeneratorfunction(func) or inspect.isgeneratorfunction(type(func).__call__)

@@ -1,4 +1,4 @@
-"""`Kept`, and the objects that it stands for."""
+"""This module defines `Kept`, and stores the objects that it refers to."""
 
 import weakref
 from collections.abc import Callable
@@ -13,6 +13,7 @@ _kept: dict[int, Any] = {}  # what this process holds as a rank, by the number o
 
 
 def hold(number: int, value: Any) -> None:
+    """Keep a value in this rank, under the number of the call that made it."""
     _kept[number] = value
 
 
@@ -23,7 +24,7 @@ def forget(number: int | None = None) -> None:
 
 
 class Kept(Generic[R]):
-    """Stands for an object that each rank holds. Dropping it frees them.
+    """A `Kept` refers to an object that each rank holds. Dropping it frees those objects.
 
     Pass it as an argument of `Ranks.run`, `keep` or `map`, and each rank gets its own object.
     """
@@ -39,7 +40,7 @@ class Kept(Generic[R]):
         _handles[number] = self
 
     def get(self) -> R:
-        """In a rank, its own object. In the caller, a copy of rank 0's."""
+        """Return this rank's own object or, in the caller, a copy of rank 0's."""
         if self._fetch and not (is_running() and self._number in _kept):
             return self._fetch(self)
         return own_object(self)
@@ -73,6 +74,7 @@ def _handle(number: int, label: str) -> Kept[Any]:
 
 
 def own_object(argument: Any) -> Any:
+    """Return this rank's object if the argument is a `Kept`, or else the argument itself."""
     if type(argument) is not Kept:
         return argument
     if argument._number not in _kept:

@@ -13,6 +13,7 @@ import wouldn't reproduce. An experiment tells which values those are:
 A place that differs in the control gets an edit. One that differs only in ranks is their own.
 
     In the caller   packer      packs a call; start here
+                    mirror      holds what all sets of ranks have in common
                     survey      lists the objects in the user's modules
                     delivery    decides which of their values the ranks need
                     shipment    packs those values with a call
@@ -21,7 +22,10 @@ A place that differs in the control gets an edit. One that differs only in ranks
     In a rank       opener      opens a call, and owns all that it has applied
                     importer    imports the user's modules
                     replicas    finds the rank's copy of each object, compares it and edits it
-    In both         reading, changes, spares, settings, random_state, log_records
+    In both         reading     reads an object's parts, alike in every process
+                    changes     defines the records of comparisons, edits and patches
+                    spares      sends the script's definitions that a call doesn't mention
+                    settings, random_state and log_records send what their names say
 
 Runs in: the caller, the ranks and the control process.
 May import: _train, _protocol, _system, and the basics.

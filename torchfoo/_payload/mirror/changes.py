@@ -97,7 +97,7 @@ def name_of(path: Path) -> str:
 
 
 class Change(NamedTuple):
-    """Of an installed module. Its steps are attributes' names, or `(key,)` for an item."""
+    """A change patches an installed module. A step is an attribute name, or an item's `(key,)`."""
 
     path: Path
     step: Any
@@ -105,10 +105,12 @@ class Change(NamedTuple):
 
     @property
     def name(self) -> str:
+        """Return the patched part's name, as the user would write it."""
         return name_of((*self.path, self.step))
 
 
 def find(path: Path) -> Any:
+    """Import the path's module, and return the object at the path."""
     obj = importlib.import_module(path[0])
     for step in path[1:]:
         obj = read(obj, step)
@@ -118,6 +120,7 @@ def find(path: Path) -> Any:
 
 
 def read(owner: Any, step: Any) -> Any:
+    """Return an attribute or an item of `owner`, or `Mark.ABSENT` if it has none."""
     with suppress(AttributeError, LookupError):
         if type(step) is tuple and isinstance(owner, set):
             if step[0] in owner:
@@ -136,7 +139,10 @@ def read(owner: Any, step: Any) -> Any:
 
 
 def write(owner: Any, step: Any, value: Any) -> None:
-    """Skips the owner's own `__setattr__`, which has run in the caller."""
+    """Set or remove an attribute or an item of `owner`.
+
+    Unless the owner is a module, this skips its own `__setattr__`, which has run in the caller.
+    """
     remove = value is Mark.ABSENT
     if remove and read(owner, step) is Mark.ABSENT:
         return

@@ -1,4 +1,4 @@
-"""Log records, from a rank to the handlers that the caller configured.
+"""This module forwards log records from a rank to the handlers that the caller configured.
 
 Each logger that has handlers in the caller gets one forwarding handler in the rank. So logging
 sees the same tree in both, and `basicConfig` does in a rank what it would do in the caller.
@@ -29,7 +29,7 @@ def _loggers_among(known: tuple[Any, ...]) -> list[logging.Logger]:
 
 
 def capture() -> dict[str, Any]:
-    """In the caller: the settings of the loggers that have been configured."""
+    """Return the settings of the loggers that the caller has configured."""
     known = _loggers_among(tuple(logging.root.manager.loggerDict.values()))
     used = {g.name: g for g in known if g.handlers or g.level or g.disabled or not g.propagate}
     used[""] = logging.root
@@ -64,7 +64,7 @@ def _signature(handler: logging.Handler) -> tuple[str, str]:
 
 
 class Forwarder(logging.Handler):
-    """In a rank: stands for the caller's handlers of one logger."""
+    """This handler sends a rank's records to the caller's handlers of one logger."""
 
     def __init__(self, logger: str | None, rank: int, send: Callable[[Record], object]) -> None:
         super().__init__()
@@ -74,6 +74,7 @@ class Forwarder(logging.Handler):
         self._logger = logging.getLogger(logger)
 
     def emit(self, record: logging.LogRecord) -> None:
+        """Send the record to the caller, with its message and exception already formatted."""
         try:
             fields = {**vars(record), "msg": record.getMessage(), "args": None, "exc_info": None}
             if record.exc_info:
@@ -97,7 +98,7 @@ def _frozen(value: Any) -> tuple[bytes, str]:
 
 
 class Forwarding:
-    """In a rank: gives its loggers the levels of the caller's, and their handlers' forwarders."""
+    """This gives a rank's loggers the caller's levels, and forwarders to the caller's handlers."""
 
     def __init__(self, rank: int, send: Callable[[Record], object]) -> None:
         self._line = rank, send
@@ -105,6 +106,7 @@ class Forwarding:
         self._configured: set[str] = set()  # the loggers whose levels a call has set
 
     def set_levels(self, levels: Levels) -> None:
+        """Apply the caller's logger settings, and reset loggers that it no longer configures."""
         self._configured.update(levels)
         for name in self._configured:
             level, propagate, disabled = levels.get(name, _UNTOUCHED)
@@ -115,7 +117,7 @@ class Forwarding:
                 logger.setLevel(level)
 
     def forward(self, levels: dict[str, int]) -> None:
-        """Have a `Forwarder` on each logger that has handlers in the caller."""
+        """Keep a `Forwarder` on each logger that has handlers in the caller."""
         for name in self._forwarders.keys() - levels.keys():
             logging.getLogger(name).removeHandler(self._forwarders.pop(name))
         for name, level in levels.items():
@@ -127,6 +129,7 @@ class Forwarding:
     def forward_loguru(
         self, state: tuple[float, dict[str, int], list[tuple[str, bool]]] | None
     ) -> None:
+        """Apply the caller's loguru settings, and replace this rank's sinks with a forwarder."""
         if state is None:
             return
         least, levels, activation = state
@@ -156,6 +159,7 @@ class Forwarding:
 
 
 def give_to_loguru(record: Any) -> None:
+    """Log a rank's record through the caller's loguru logger."""
     fields = {name: getattr(record, name) for name in ("name", *_LOGURU_FIELDS)}
     logger = importlib.import_module("loguru").logger
     level = record.levelname
@@ -169,6 +173,7 @@ def give_to_loguru(record: Any) -> None:
 
 
 def rebuild(message: Record) -> logging.LogRecord:
+    """Return the `LogRecord` for a rank's message. A field that won't load becomes its `repr`."""
     record = logging.makeLogRecord(message.fields)
     vars(record).setdefault("rank", message.rank)
     for name, (pickled, text) in message.extras.items():
@@ -179,7 +184,7 @@ def rebuild(message: Record) -> logging.LogRecord:
 
 
 def handlers_for(message: Record, record: logging.LogRecord) -> list[logging.Handler]:
-    """The caller's handlers, less those that a library's import has made in the rank as well."""
+    """Return the caller's handlers for a record, less those that an import made in the rank too."""
     if not logging.getLogger(record.name).filter(record):
         return []
     handled = list(message.handled)

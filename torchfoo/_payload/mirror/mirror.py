@@ -13,7 +13,10 @@ from torchfoo._payload.pickling import scripts
 
 
 class Mirror:
-    """There is one, `MIRROR`. A thread holds `lock` for as long as it packs a call."""
+    """The one instance, `MIRROR`, caches what is known about the caller's process.
+
+    A thread holds `lock` for as long as it packs a call.
+    """
 
     def __init__(self) -> None:
         self.lock = threading.RLock()

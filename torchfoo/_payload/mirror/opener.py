@@ -1,4 +1,4 @@
-"""In a rank: taking on the caller's state, opening each call, and packing the answers."""
+"""A rank applies the caller's state, opens each call, and packs the answers here."""
 
 import inspect
 import multiprocessing
@@ -41,7 +41,7 @@ Slot = tuple[Any, Any, Any]  # an object, a step into it, and a value for that p
 
 
 class _Arrived(NamedTuple):
-    """What is left of a call's payload, for telling what the function changes."""
+    """This keeps what is needed of a call's payload to tell what the function changes."""
 
     table: dict[int, Any]
     namespaces: list[dict[str, Any]]
@@ -51,15 +51,15 @@ class _Arrived(NamedTuple):
 
 
 class Wishes(NamedTuple):
-    """What a rank needs of a call beyond running it."""
+    """These options say what a rank needs of a call beyond running it."""
 
     may_pause: bool = False
     in_place: bool = False
-    keeps_globals: bool = False  # those of modules don't come back
+    keeps_globals: bool = False  # changes to modules' globals don't come back
 
 
 class CallState:
-    """What a call has of its own while it is paused, and other calls run."""
+    """This saves a paused call's globals and modes while other calls run."""
 
     def __init__(self, unpacked: payloads.Unpacked) -> None:
         names = (*unpacked.notes.globals, *unpacked.notes.assigned)
@@ -71,6 +71,8 @@ class CallState:
 
 
 class OpenedCall(NamedTuple):
+    """This is an unpickled call, with the state that the rank tracks for it."""
+
     call: Call
     state: CallState | None
     copies: Copies | None
@@ -248,7 +250,7 @@ class CallOpener:
     def _lost_in(
         self, lists: list[list[Any]], values: ModuleValues, error: Exception
     ) -> dict[Global, Exception]:
-        """The globals whose edits were in, or after, the part that couldn't be unpickled."""
+        """Return the globals whose edits were in, or after, the part that couldn't be unpickled."""
         arrived = sum(type(each[0]) is ModuleEdit for each in lists)
         lost = values.in_the_call[arrived:]
         if not lists and set(lost).isdisjoint(values.used):  # patches come first, if there are any
@@ -276,7 +278,7 @@ class CallOpener:
         self._send(RankWarning(f"{text}: {summarize(error)}"))
 
     def resume(self, state: CallState | None) -> None:
-        """Give a paused generator its own globals and modes back, if other calls have run."""
+        """Restore a paused generator's globals and modes, if other calls have run."""
         if not (state and state is not self._current and state.modes):
             return
         self._leave_call()
@@ -328,10 +330,11 @@ class CallOpener:
         return self._settings.take_changed()
 
     def pack(self, value: Any, cuts_views: bool = False) -> Payload:
+        """Pack a value for the caller."""
         return payloads.pack_result(value, self._known, cuts_views)
 
     def unpack(self, sent: Payload, device: torch.device) -> Any:
-        """A value from `CallPacker.pack`."""
+        """Load a value from `CallPacker.pack`."""
         unpacked = payloads.unpack(sent, device)
         self._note_classes(unpacked.definitions)
         return unpacked.parts[0]
@@ -342,6 +345,9 @@ def _things_in(lists: list[list[Any]], cls: type) -> list[Any]:
 
 
 def _drop_what_is_only_assigned(notes: payloads.Notes) -> None:
-    """These globals haven't come with the call. An earlier call's value would hide a change."""
+    """Remove the script globals that the call may assign, but that haven't come with it.
+
+    An earlier call's value would hide a change.
+    """
     for script, name in set(notes.assigned) - set(notes.globals):
         vars(scripts.stand_ins[script]).pop(name, None)

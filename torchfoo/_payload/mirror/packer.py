@@ -90,7 +90,7 @@ class CallPacker:
         self._ever_reached: set[Global] = set()  # a kept object may lead to any of these
 
     def pack_call(self, call: Call, in_place: bool, control: Control) -> Packing:
-        """Give any import requests, and then the call. The first step already checks the call."""
+        """Yield any import requests, and then the call. The first step already checks the call."""
         checks.check_arguments(call)
         if self._unconfirmed:  # the ranks have failed to open it
             shipment = self._unconfirmed[0]
@@ -113,7 +113,7 @@ class CallPacker:
         yield packed
 
     def pack_again(self, packed: PackedCall, control: Control) -> Packing:
-        """Bring the new ranks of a restart up to date, and then give the same call again."""
+        """Bring the new ranks of a restart up to date, and then yield the same call again."""
         if self._delivery.survey.modules:
             self._delivery.forget_ranks()
             yield from self._compare(control)
@@ -302,7 +302,7 @@ class CallPacker:
         )
 
     def _rebound(self, pickler: Pickler) -> list[Deferred]:
-        """Globals of earlier calls that have a new value. Objects that ranks keep may use them."""
+        """Return updates for earlier calls' rebound globals, which kept objects may use."""
         found = []
         for (script, name), sent in self._script_globals.items():
             namespace = pickler.namespace(script)
@@ -355,15 +355,15 @@ class CallPacker:
                 del self._classes[next(iter(self._classes))]
 
     def pack(self, value: Any, label: str = "the value") -> Payload:
-        """A value for the ranks, in mid-call."""
+        """Pack a value for the ranks, in mid-call."""
         return payloads.pack_if_plain(value) or self._pack(value, label, self.definitions, False)
 
     def pickler_for_edits(self, keys: Keys) -> Pickler:
-        """For what the caller changes while a generator is paused."""
+        """Return a pickler for what the caller changes while a generator is paused."""
         return KeyedPickler(Purpose.VALUE, self.definitions, self._same_host, self._main, keys)
 
     def pack_item(self, item: Any, known: set[Any]) -> Payload:
-        """For a map, whose call has sent the `known` definitions."""
+        """Pack one item of a map, whose call has sent the `known` definitions."""
         return payloads.pack_if_plain(item) or self._pack(item, "the item", known, cuts_views=True)
 
     def _pack(self, value: Any, label: str, known: set[Any], cuts_views: bool) -> Payload:
@@ -375,6 +375,7 @@ class CallPacker:
         return payloads.pack(pickler)
 
     def unpack(self, answer: Payload) -> Any:
+        """Load the value in a rank's answer."""
         return payloads.unpack(answer).parts[0]
 
 
@@ -438,7 +439,10 @@ def _roots_of(call: Call, pickler: Pickler, by_key: list[Any]) -> list[tuple[str
 
 
 def _may_change_something(call: Call, pickler: Pickler) -> bool:
-    """Of a call with plain arguments. A question to live ranks often holds nothing but code."""
+    """Return whether a call with plain arguments may change any of the caller's objects.
+
+    A query to live ranks often holds nothing but code.
+    """
     if type(call.func) is not FunctionType or pickler.assigned or pickler.finds_globals:
         return True
     if is_generator_function(call.func):  # the caller may rebind a global between two steps

@@ -1,4 +1,4 @@
-"""In the caller: the user's patches of installed modules and classes, and libraries' settings.
+"""The caller finds the user's patches of installed modules and classes, and libraries' settings.
 
 Looking through everything that is installed would take 50 ms a call. So this finds the names that
 the user's code mentions, and checks only those attributes for patches.
@@ -28,7 +28,7 @@ _LEFT_ALONE = ("sys", "torchfoo")  # `sys` holds each process's own streams and 
 
 
 class RunningCode:
-    """What the user's code mentions, assigns and imports, from each call's stack so far."""
+    """This collects what the user's code mentions, assigns and imports, from each call's stack."""
 
     def __init__(self) -> None:
         self.words: set[str] = set()  # every name and short string
@@ -40,7 +40,7 @@ class RunningCode:
         self._cells_read = 0
 
     def read_stack(self) -> list[dict[str, Any]]:
-        """Read the user's code that is running. Returns its namespaces, the script's first."""
+        """Read the user's code that is running, and return its namespaces, the script's first."""
         main = None
         namespaces = {}
         frame: FrameType | None
@@ -63,7 +63,7 @@ class RunningCode:
         return [main, *namespaces.values()]
 
     def read_functions(self, functions: list[CodeType]) -> None:
-        """Of a module. A rank's own import does what its top level has done."""
+        """Read a module's functions. Its top level is skipped, since a rank's import runs that."""
         for code in functions:
             self.words.update(code.co_names)
             if _STORE_ATTR in code.co_code[::2] or not _SETTERS.isdisjoint(code.co_names):
@@ -112,13 +112,13 @@ class RunningCode:
                         self._used.add(last)
 
     def side_effect_imports(self) -> list[str]:
-        """The installed modules that the script imports but never mentions, such as plug-ins."""
+        """Return the installed modules that the script imports but never uses, such as plug-ins."""
         unused = [n for n, word in self._imported if word not in self._used and n in sys.modules]
         return [name for name in dict.fromkeys(unused) if not scripts.is_own(name)]
 
 
 class Patches:
-    """The result of one search, which holds until something that it looked at changes."""
+    """This is the result of one search for patches, valid until something that it read changes."""
 
     def __init__(self, code: RunningCode, namespaces: list[dict[str, Any]]) -> None:
         self._code = code
@@ -161,11 +161,12 @@ class Patches:
         return [table.get(name) for table, name in self._slots]
 
     def still_hold(self) -> bool:
+        """Return whether nothing that the search looked at has changed."""
         return self._sizes == self._measure() and all(map(operator.is_, self._values, self._look()))
 
 
 def _path_of(owner: Any) -> Path | None:
-    """Of an installed module or class."""
+    """Return the path of an installed module or class, and `None` for anything else."""
     kind = type(owner)
     if issubclass(kind, ModuleType):
         path: Path = (object.__getattribute__(owner, "__dict__").get("__name__", ""),)
@@ -180,6 +181,7 @@ def _path_of(owner: Any) -> Path | None:
 
 
 def library_settings() -> Iterator[Change]:
+    """Yield the settings of the loaded libraries that `libraries.STATE` lists."""
     for name, read in libraries.STATE.items():
         try:
             found = list(read(sys.modules[name])) if name in sys.modules else []

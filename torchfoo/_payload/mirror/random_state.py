@@ -1,4 +1,7 @@
-"""Random state, as under torchrun: alike in all ranks if the script has seeded it, else not."""
+"""The ranks get the same random state if the script has seeded it, and not otherwise.
+
+This is how they would behave under torchrun.
+"""
 
 from collections.abc import Collection
 from typing import Any
@@ -15,14 +18,14 @@ State = dict[str, Any]  # has "torch", "numpy", "python" and "cuda", if they cou
 
 
 class CudaState:
-    """Rank 0's last CUDA state, which a caller that hasn't started CUDA can't hold itself."""
+    """This holds rank 0's last CUDA RNG state, for a caller that hasn't started CUDA."""
 
     seeding: object = None  # the caller's seeding that it follows from
     state: tuple[int, bytes] | None = None
 
 
 class Streams:
-    """In the caller: tells one set of ranks when to take the caller's state, and drop their own."""
+    """This tells one set of ranks when to replace their random state with the caller's."""
 
     def __init__(self, cuda: CudaState) -> None:
         self._cuda = cuda
@@ -30,7 +33,7 @@ class Streams:
         self._number = 0
 
     def capture(self) -> tuple[State, int]:
-        """The state, and a number that changes when the ranks don't have it yet."""
+        """Return the state, and a number that changes when the ranks don't have it yet."""
         state = capture(held=self._cuda)
         if state != self._expected:
             self._expected = state
@@ -48,7 +51,7 @@ class Streams:
 
 
 def capture(parts: Collection[str] | None = None, held: CudaState | None = None) -> State:
-    """The state of these parts, or else of those that the user has seeded."""
+    """Return the state of the generators in `parts`, or else of those that the user has seeded."""
     seeding, cuda_seed = devices.seeding()
     if parts is None:
         parts = _seeded_parts(cuda_seed)
@@ -71,7 +74,10 @@ def capture(parts: Collection[str] | None = None, held: CudaState | None = None)
 
 
 def _seeded_parts(cuda_seed: int | None) -> list[str]:
-    """`random` keeps no sign of having been seeded, so it goes with either of the others."""
+    """Return the names of the generators that the user has seeded.
+
+    `random` keeps no sign of having been seeded, so it counts as seeded if torch or numpy is.
+    """
     parts = []
     cpu_seed = training_state.current().iterations.programs_torch_seed()
     if seeds.is_chosen(cpu_seed):
@@ -85,7 +91,7 @@ def _seeded_parts(cuda_seed: int | None) -> list[str]:
 
 
 def start_from(state: State) -> None:
-    """In a rank: take the caller's state, or shed the one that a fork came with."""
+    """Take the caller's random state in a rank, or discard the one inherited from a fork."""
     if "torch" not in state:
         torch.default_generator.seed()
     if "numpy" not in state:

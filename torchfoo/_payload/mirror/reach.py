@@ -21,7 +21,10 @@ _LOOKUPS = {"eval", "exec", "getattr", "vars", "__dict__", "getmembers", "attrge
 
 
 class Reach:
-    """Give this what the call holds to `follow`, until `take_scripts_definitions` has no more."""
+    """This collects the globals that a call can reach.
+
+    Pass what the call holds to `follow`, until `take_scripts_definitions` returns no more.
+    """
 
     def __init__(self, survey: Survey) -> None:
         self.used: set[Global] = set()
@@ -33,18 +36,21 @@ class Reach:
         self._pending: dict[Global, None] = {}
 
     def add_words(self, words: Iterable[str]) -> None:
+        """Add strings that may name a global or a module."""
         self._words.update(words)
 
     def reach(self, name: Global) -> None:
+        """Record that the call may reach this global."""
         if name in self._survey.groups and name not in self.reached:
             self._pending[name] = None
 
     def use(self, name: Global) -> None:
+        """Record that the call's code names this global, or holds an object under it."""
         self.used.add(name)
         self.reach(name)
 
     def follow(self, obj: Any, layers: int = 2) -> None:
-        """An object that the call has: a function, a class, a module, or what may wrap one."""
+        """Follow an object of the call: a function, a class, a module, or what may wrap one."""
         if id(obj) in self._followed:
             return
         self._followed[id(obj)] = obj

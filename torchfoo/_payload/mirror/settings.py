@@ -1,4 +1,4 @@
-"""The caller's settings. The script isn't run again, so what it set has to travel."""
+"""This module sends the caller's settings to the ranks, which don't run the script again."""
 
 import functools
 import logging
@@ -20,7 +20,7 @@ from torchfoo._system.private import libraries, pytorch
 
 
 class Setting(NamedTuple):
-    """`get` runs in the caller and gives built-in values; `set` runs in each rank."""
+    """A setting's `get` runs in the caller and returns built-in values. Its `set` runs in ranks."""
 
     get: Callable[[], Any]
     set: Callable[[Any], object] | None = None  # left out, the rank's `Forwarding` sets it
@@ -47,7 +47,7 @@ def _set_start_method(method: str | None) -> None:
 
 
 class Modes(NamedTuple):
-    """What `with` blocks switch. Each call gets the caller's, and a paused one keeps its own."""
+    """Modes are what `with` blocks switch. A call gets the caller's; a paused one keeps its own."""
 
     inference: bool = False
     grad: bool = True
@@ -61,6 +61,7 @@ PLAIN_MODES = Modes()
 
 
 def get_modes() -> Modes:
+    """Return the current inference, grad and autocast modes."""
     return Modes(
         torch.is_inference_mode_enabled(),
         torch.is_grad_enabled(),
@@ -71,7 +72,7 @@ def get_modes() -> Modes:
 
 
 class _Named(type):
-    """Matches a warning category by name, so that a filter doesn't import its library."""
+    """This metaclass matches a warning category by name, so a filter needn't import its library."""
 
     def __subclasscheck__(cls, other: type) -> bool:
         return any(f"{c.__module__}.{c.__qualname__}" == cls.__name__ for c in other.__mro__)
@@ -170,7 +171,7 @@ def of_torch() -> dict[str, Any]:
 
 
 class Capturer:
-    """In the caller: pickles the settings, so that a rank sees at a glance if none has changed."""
+    """This pickles the caller's settings, so that a rank can quickly see if none has changed."""
 
     def __init__(self) -> None:
         self._values = dict[str, Any]()
@@ -197,7 +198,7 @@ class Capturer:
 
 
 class Follower:
-    """In a rank: applies the settings that the caller has changed since its last call."""
+    """This applies, in a rank, the settings that the caller has changed since its last call."""
 
     def __init__(self, logs: log_records.Forwarding) -> None:
         self._values: dict[str, Any] = {}
@@ -213,9 +214,11 @@ class Follower:
 
     @property
     def log_files(self) -> list[str]:
+        """Return the paths of the caller's log files."""
         return self._values["log files"]
 
     def before_imports(self, packed: bytes | None) -> None:
+        """Take the caller's settings, and apply the changed ones that must precede imports."""
         if packed and packed != self._packed:
             old = self._values
             self._values = pickle.loads(packed)
@@ -226,10 +229,11 @@ class Follower:
             self._due |= {*changed, *_OF_TORCH} if _CHANGES_BY_RANKS in changed else changed
 
     def note_imports(self) -> None:
-        """A new import may have changed any setting."""
+        """Mark all settings to be applied again, since a new import may have changed any."""
         self._due.update(self._values)
 
     def after_imports(self) -> None:
+        """Apply the pending settings that must follow imports, and the caller's modes."""
         if self._due:
             self._apply(AFTER_IMPORTS, self._due)
             self._due.clear()
@@ -238,13 +242,17 @@ class Follower:
         self.set_modes(self._values["modes"])
 
     def take_changed(self) -> bytes | None:
-        """Return torch's settings that have changed in this rank since, pickled."""
+        """Return the torch settings that have changed in this rank, pickled, or `None`.
+
+        Changes count from when the settings were last applied, or this was last called.
+        """
         before, self._applied = self._applied, of_torch()
         if not before or before == self._applied:
             return None
         return pickle.dumps({k: v for k, v in self._applied.items() if before.get(k) != v})
 
     def set_modes(self, modes: Modes) -> None:
+        """Set the inference, grad and autocast modes."""
         if modes == get_modes():
             return
         self._inference.close()  # only a guard can switch this one

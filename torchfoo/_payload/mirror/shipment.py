@@ -34,7 +34,7 @@ class Mentions:
         self.keys: dict[Node, Key | None] = {}
 
     def key_of(self, obj: Any) -> Key | None:
-        """Return `None` if the object has to be pickled."""
+        """Return the object's key, or `None` if the object has to be pickled."""
         if id(obj) not in self._nodes:
             return None
         node = self._nodes[id(obj)]

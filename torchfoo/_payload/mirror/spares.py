@@ -1,4 +1,6 @@
-"""Spares: a script's definitions that a call doesn't mention, and the small globals that they use.
+"""This module sends spares: the script's definitions that a call doesn't mention.
+
+Spares include the small globals that those definitions use.
 
 A rank may still need one, as when `torch.load` looks a class up by name. They are packed apart from
 the call, and again only when one changes. Unpacking them may import much, so a rank waits until a
@@ -34,7 +36,7 @@ class Paths:
         self._nodes = survey.nodes
 
     def key_of(self, obj: Any) -> Any:
-        """Return `None` if the object has to be pickled."""
+        """Return the object's path, or `None` if the object has to be pickled."""
         return self._nodes[id(obj)].path if id(obj) in self._nodes else None
 
     def for_a_probe(self) -> "Paths":
@@ -43,7 +45,7 @@ class Paths:
 
 
 class Spares:
-    """In the caller: those of one script."""
+    """This packs one script's spare definitions in the caller, and notices when they change."""
 
     def __init__(self, namespace: dict[str, Any], main: Any, keys: Keys) -> None:
         self._namespace = namespace
@@ -60,7 +62,7 @@ class Spares:
             payloads.to_bytes(payloads.pack(pickler)),
         )
         self.definitions = pickler.definitions
-        # What is only pickled as a whole is compared so. The rest is watched, which is quicker.
+        # Objects that only pickle as a whole are hashed. The rest are watched, which is quicker.
         by_value = set(map(id, pickler.definitions))
         objects = ledger.without_named(cpython.pickled_objects(pickler), by_value).values()
         self._watch = Watch(obj for obj in objects if parts.kind_of(obj) in _WATCHED)
@@ -73,7 +75,7 @@ class Spares:
         return b""
 
     def _gather_small(self, pickler: Pickler) -> dict[str, Any]:
-        """The definitions and, in turn, the globals that they use, less what is large or fails."""
+        """Return the definitions and the globals they use, except large or unpicklable ones."""
         small = {}
         pending = list(self._defined)
         script = self._namespace["__name__"]
@@ -95,6 +97,7 @@ class Spares:
         return list(map(id, map(self._namespace.get, self._names)))
 
     def are_current(self, namespace: dict[str, Any]) -> bool:
+        """Return whether the packed definitions and globals still match the namespace."""
         if namespace is not self._namespace or self._defined != self._list_definitions():
             return False
         if self._ids != self._list_ids() or not self._watch.is_unchanged():
@@ -103,10 +106,10 @@ class Spares:
 
 
 class Receiver:
-    """In a rank: one script's spares. It is the `__getattr__` of the script's stand-in."""
+    """This unpacks one script's spares in a rank, as the `__getattr__` of the script's stand-in."""
 
     def __init__(self, script: str, unpack: Callable[[Payload, bool], object]) -> None:
-        """`unpack` also takes whether to refill the definitions that are here already."""
+        """Install the receiver. `unpack` also takes whether to refill existing definitions."""
         self._module = scripts.stand_in(script, {})
         self._unpack_payload = unpack
         self._version = b""
@@ -115,7 +118,7 @@ class Receiver:
         vars(self._module)["__getattr__"] = self
 
     def update(self, packed: Packed | None, needed: bool) -> None:
-        """Unpack now if they are `needed`, or if they replace others that may be in use."""
+        """Store the spares. Unpack them now if `needed`, or if they replace ones maybe in use."""
         if packed and packed[0] != self._version:
             needed = needed or bool(self._version)
             self._version, self._names, self._data = packed
@@ -138,7 +141,7 @@ class Receiver:
 
 
 class ForChildren:
-    """Gives a rank's spawned children, such as DataLoader workers, the script's definitions."""
+    """This gives a rank's spawned children, like DataLoader workers, the script's definitions."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         found = [

@@ -100,7 +100,7 @@ class Survey:
         return self._walk(specs)
 
     def refresh_reached(self, names: Iterable[Global]) -> list[Group]:
-        """Do the same for the large groups among these, and look into their cached results."""
+        """Bring the large groups among these up to date, and look into their cached results."""
         groups = [self.groups[name] for name in names]
         caches = {
             node.root
@@ -283,7 +283,7 @@ class _Walker:
                 pending += [((*path, at), each, (node, at)) for at, each in node.parts.items()]
 
     def _role_of(self, obj: Any) -> Role | None:
-        """Return `None` for a value that can't change, or that pickle finds by its name."""
+        """Return the object's role, or `None` if it can't change or pickle finds it by name."""
         cls = type(obj)
         traits = parts.traits_of(cls)
         if traits.kind in (Kind.FUNCTION, Kind.CLASS) or cls is reducers.LRU_CACHE:

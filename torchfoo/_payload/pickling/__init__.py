@@ -1,6 +1,6 @@
-"""One object to bytes and back: tensors, the script's code, and naming what can't travel.
+"""This package turns one object into bytes and back, including tensors and the script's code.
 
-Start at payload.py.
+It also names what can't be pickled. Start at payloads.py.
 
 Runs in: the caller and the ranks. An agent never unpacks anything.
 May import: _train, _protocol, _system, and the basics.

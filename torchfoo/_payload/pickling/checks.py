@@ -1,5 +1,7 @@
-"""Naming what is wrong with a call: arguments that don't fit, a part that can't be pickled, or
-one whose copy wouldn't do what the original does.
+"""These checks name what is wrong with a call.
+
+That may be arguments that don't fit, a part that can't be pickled, or a part whose copy wouldn't do
+what the original does.
 """
 
 import inspect
@@ -27,11 +29,12 @@ _USE_ON_CALLER = (
 
 
 class _Probe(Pickler):
-    """Pickles an object, less the ones that hold it, so that a cycle points at no one."""
+    """This pickler skips the objects in `holders`, so that a cycle doesn't blame the wrong part."""
 
     holders: set[int]
 
     def persistent_id(self, obj: object) -> Any:
+        """Return a placeholder for a holder, or else the object's key if it has one."""
         if id(obj) in self.holders:
             return 0
         if self.keys:
@@ -77,7 +80,11 @@ def _explain(parts: Iterable[tuple[str, Any]], error: Exception, pickler: Pickle
 def _first_failing(
     parts: Iterable[tuple[str, Any]], holders: list[Any], cause: Exception, pickler: Pickler
 ) -> tuple[str, Any, Exception] | None:
-    """A part is at fault only if it fails as its holder does, which may refuse for itself."""
+    """Return the label, object and error of the first part that is at fault, if any.
+
+    A part is at fault only if it fails with the same error as its holder, since the holder may
+    refuse pickling for a reason of its own.
+    """
     for label, obj in parts:
         probe = pickler.probe(_Probe)
         probe.holders = set(map(id, holders))
@@ -108,6 +115,7 @@ def _parts(obj: Any) -> Iterator[tuple[str, Any]]:
 
 
 def check_arguments(call: Call) -> None:
+    """Raise `TypeError` if the call's arguments don't fit its function's signature."""
     is_plain = isinstance(call.func, FunctionType) and not hasattr(call.func, "__wrapped__")
     if not is_plain:  # a decorator may change the arguments
         return
@@ -137,6 +145,7 @@ def _signature(func: Callable[..., Any]) -> inspect.Signature | None:
 
 
 def labelled(call: Call) -> Iterator[tuple[str, Any]]:
+    """Yield each argument of the call and then its function, with labels for error messages."""
     parameters = (_signature(call.func) or inspect.Signature()).parameters.values()
     names = [repr(p.name) for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
     for index, value in enumerate(call.args, _items_ahead(call)):
@@ -148,13 +157,17 @@ def labelled(call: Call) -> Iterator[tuple[str, Any]]:
 
 
 class _WithoutOptimizers(KeyedPickler):
+    """This pickler leaves optimizers out, to show which tensors the rest of a call holds."""
+
     def reducer_override(self, obj: Any) -> Any:
+        """Replace each optimizer with an empty tuple."""
         if issubclass(type(obj), torch.optim.Optimizer):
             return tuple, ()
         return super().reducer_override(obj)
 
 
 def check_graphs(packing: Packing) -> None:
+    """Warn if a pickled tensor is part of the caller's autograd graph."""
     cut = [t for t in packing.tensors if not t.is_leaf and id(t) not in packing.in_models]
     if cut and torch.is_grad_enabled():
         warn(
@@ -167,6 +180,7 @@ def check_graphs(packing: Packing) -> None:
 def check_optimizers(
     pickler: Pickler, everything: object, is_imported: Callable[[Any], object]
 ) -> None:
+    """Warn of each optimizer whose parameters belong to nothing else in the call."""
     for optimizer in pickler.packing.optimizers:
         parameters = [p for g in vars(optimizer).get("param_groups", ()) for p in g["params"]]
         ids = set(map(id, parameters))

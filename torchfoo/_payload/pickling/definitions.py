@@ -1,8 +1,8 @@
-"""Functions and classes that go by value, and keep their identity.
+"""This module pickles functions and classes (definitions) by value, and keeps their identity.
 
-Each has a token, the same in every process. It is made empty and then filled, so that it may
-refer to itself. A process that already has it reuses it: a call fills it afresh, and anything
-else leaves it as it is.
+Each definition has a token that is the same in every process. It is created empty and then filled,
+so that it may refer to itself. A process that already has it reuses it: a call fills it again, and
+any other payload leaves it as it is.
 """
 
 import builtins
@@ -31,7 +31,7 @@ _FUNCTION = ("__name__", "__qualname__", "__module__", "__doc__", "__defaults__"
 
 @contextmanager
 def unpacking(refill: bool) -> Iterator[list[Any]]:
-    """Lists the definitions that come. With `refill`, those that are here already are updated."""
+    """Collect the definitions that are unpickled. With `refill`, update the existing ones too."""
     arrived: list[Any] = []
     before = _unpacking.set((refill, arrived))
     try:
@@ -41,12 +41,14 @@ def unpacking(refill: bool) -> Iterator[list[Any]]:
 
 
 def token_of(definition: Any) -> bytes:
+    """Return the definition's token, creating one if needed."""
     token = _tokens.get(definition) or _tokens.setdefault(definition, os.urandom(12))
     _by_token[token] = definition
     return token
 
 
 def look_up(token: bytes) -> Any:
+    """Return the definition with this token, or raise `LookupError` if it has been dropped."""
     found = _by_token.get(token)
     if found is None:
         raise LookupError("it refers to a class or function that this process has dropped")
@@ -70,13 +72,18 @@ def _needs_filling(definition: Any) -> bool:
 
 
 def define(namespace: dict[str, Any], values: dict[str, Any]) -> None:
+    """Put the values in the namespace. Overwrite existing names only when refilling."""
     for name, value in values.items():
         if _unpacking.get()[0] or name not in namespace:
             namespace[name] = value
 
 
 def reduce_function(func: FunctionType, namespace: Any, cells: Any, needs: Any) -> Any:
-    """`namespace` and `cells` unpickle as the function's own; `needs` is unpickled with it."""
+    """Return the reduce tuple that pickles a function by value.
+
+    `namespace` and `cells` unpickle as the function's globals and closure. `needs` is unpickled
+    along with it.
+    """
     attributes = {name: getattr(func, name) for name in _FUNCTION}
     with suppress(NameError):  # since Python 3.14, an annotation may name what isn't there
         attributes["__annotations__"] = func.__annotations__
@@ -87,6 +94,7 @@ def reduce_function(func: FunctionType, namespace: Any, cells: Any, needs: Any) 
 
 
 def closure_of(func: FunctionType) -> dict[str, Any]:
+    """Return the function's assigned closure variables, by name."""
     values = {}
     for name, cell in zip(func.__code__.co_freevars, func.__closure__ or (), strict=True):
         with suppress(ValueError):  # not assigned yet
@@ -95,6 +103,7 @@ def closure_of(func: FunctionType) -> dict[str, Any]:
 
 
 def new_cell() -> CellType:
+    """Return an empty closure cell."""
     return CellType()
 
 
@@ -115,7 +124,7 @@ def _fill_function(func: FunctionType, state: Any) -> None:
 
 
 def reduce_class(cls: Any, needs: Any) -> Any:
-    """`needs` is unpickled with it."""
+    """Return the reduce tuple that pickles a class by value. `needs` is unpickled with it."""
     own = vars(cls)
     header = {name: own[name] for name in ("__slots__", "__orig_bases__") if name in own}
     header.update(__module__=cls.__module__, __qualname__=cls.__qualname__)
@@ -159,7 +168,10 @@ def _new_class(meta: type, name: str, bases: Any, header: Any, recipes: Any) -> 
 
 @contextmanager
 def _without_users_hooks(meta: type, bases: tuple[type, ...]) -> Iterator[None]:
-    """They ran on the real class, with its keywords and attributes, and their effects travel."""
+    """Temporarily remove the user's `__init_subclass__` and metaclass `__new__` and `__init__`.
+
+    These hooks ran on the real class, with its keywords and attributes, and their effects are sent.
+    """
     places = {(cls, "__init_subclass__") for base in bases for cls in base.__mro__}
     places |= {(cls, name) for cls in meta.__mro__ for name in ("__new__", "__init__")}
     hooks = [(c, n, vars(c)[n]) for c, n in places if n in vars(c) and scripts.is_own(c.__module__)]

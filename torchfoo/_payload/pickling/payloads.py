@@ -1,4 +1,4 @@
-"""An object as one file, whose large tensors and arrays are mapped copy-on-write, not read.
+"""A payload holds an object in one file, whose large tensors and arrays are mapped copy-on-write.
 
 The file holds a zero byte, the storages and buffers, the pickle, an index, and last the index's
 offset. A small object with no large parts needs no file: its payload is just the pickle.
@@ -40,7 +40,7 @@ _MAP_RESULTS_FROM = 1 << 20
 
 
 class _Way(enum.Enum):
-    """In which a storage gets into the process that unpacks it."""
+    """A way says how a storage gets into the process that unpacks it."""
 
     MAP = enum.auto()
     COPY = enum.auto()
@@ -48,6 +48,8 @@ class _Way(enum.Enum):
 
 
 class _Entry(NamedTuple):
+    """An entry says where one storage or buffer is in a payload, and how to load it."""
+
     how: _Way
     where: Any  # an offset; for `SHARE`, an index into the payload's files, or a name
     size: int
@@ -55,7 +57,7 @@ class _Entry(NamedTuple):
 
 
 class LargeParts(NamedTuple):
-    """One process's own storages and buffers, of those that are in a payload's file."""
+    """This holds one process's own copies of the storages and buffers in a payload's file."""
 
     storages: dict[int, torch.UntypedStorage]  # by key
     buffers: list[Any]
@@ -63,7 +65,7 @@ class LargeParts(NamedTuple):
 
 
 class Notes(NamedTuple):
-    """They come ahead of the pickle."""
+    """The notes are metadata that a payload stores ahead of its pickle."""
 
     parts: int
     globals: list[tuple[str, str]]  # the scripts' globals that the definitions use
@@ -73,6 +75,8 @@ class Notes(NamedTuple):
 
 
 class Unpacked(NamedTuple):
+    """This holds the objects that were loaded from a payload, and what was noted on the way."""
+
     parts: list[Any]
     definitions: list[Any]  # those that came by value
     notes: Notes
@@ -82,7 +86,7 @@ class Unpacked(NamedTuple):
 
 
 def pack(pickler: Pickler, may_map: bool = True) -> Payload:
-    """The payload of all that the pickler has dumped."""
+    """Return a payload with all that the pickler has dumped."""
     names = list(pickler.globals), list(pickler.assigned)
     notes = pickler.parts, *names, pickler.sources, RemovableHandle.next_id
     head = pickle.dumps(notes)
@@ -122,11 +126,15 @@ def pack(pickler: Pickler, may_map: bool = True) -> Payload:
 
 
 def large_parts_of(pickler: Pickler) -> LargeParts:
+    """Return the storages and buffers that the pickler has left out of its pickle."""
     return LargeParts(pickler.storages, pickler.buffers, set())
 
 
 def pack_if_plain(value: Any) -> Payload | None:
-    """A number or a short text needs none of the pickler's care, which takes ten times as long."""
+    """Return a payload for a number or a short string, and `None` for a value that needs more.
+
+    Such a value needs no `Pickler`, which would take ten times as long.
+    """
     if is_atom(value) and sys.getsizeof(value) < 1000:
         return Payload(_PLAIN_MARK + pickle.dumps(value))
     return None
@@ -140,6 +148,8 @@ def _append(out: BinaryIO, data: Any) -> int:
 
 
 class _Unpickler(pickle.Unpickler):
+    """This unpickler resolves a payload's storages, and the keys of a `KeyedPickler`."""
+
     def __init__(
         self, file: Any, large: LargeParts, device: torch.device, find: Callable[[Any], Any] | None
     ) -> None:
@@ -148,12 +158,14 @@ class _Unpickler(pickle.Unpickler):
         super().__init__(file, buffers=large.buffers)
 
     def find_class(self, module: str, name: str) -> Any:
+        """Find a global as usual, but replace `stored` with this payload's storage lookup."""
         found = super().find_class(module, name)
         if found is stored:
             return self._lookup
         return found
 
     def persistent_load(self, key: Any) -> Any:
+        """Return the object that a key names."""
         assert self._find
         return self._find(key)
 
@@ -164,7 +176,7 @@ def _look_up_storage(
     where: int | bytes,
     origin: str = "cpu",
 ) -> torch.UntypedStorage:
-    """A large storage by its key, or a small one from its bytes."""
+    """Return a large storage by its key, or build a small one from its bytes."""
     if isinstance(where, int):
         return large[where]
     storage = torch.UntypedStorage(len(where), device=CPU)
@@ -180,9 +192,10 @@ def unpack(
     refill: bool = False,
     find: Callable[[Any], Any] | None = None,
 ) -> Unpacked:
-    """GPU tensors land on `device`. With `refill`, as for a call, known definitions are updated.
+    """Load a payload, and put its GPU tensors on `device`.
 
-    `find` gives the object for a key of a `KeyedPickler`.
+    With `refill`, as for a call, definitions that this process already has are updated. `find`
+    returns the object for a key of a `KeyedPickler`.
     """
     large = LargeParts({}, [], set())
     if not isinstance(payload.content, File) and payload.content[:1] == _PLAIN_MARK:
@@ -240,7 +253,7 @@ def _file_of(payload: Payload) -> File | None:
 
 
 def _map(file: File) -> Any:
-    """Unlike `mmap.mmap`, this mapping keeps no descriptor open while its tensors live."""
+    """Map the file copy-on-write. Unlike `mmap.mmap`, this keeps no descriptor open."""
     return torch.UntypedStorage.from_file(f"/dev/fd/{file.fd}", False, file.size())
 
 
@@ -250,7 +263,7 @@ def _read_index(file: Any) -> tuple[dict[int, _Entry], list[_Entry], int]:
 
 
 def map_again(payload: Payload) -> LargeParts:
-    """The large parts as they have travelled, whatever has been written to them since."""
+    """Map the large parts as they were sent, whatever has been written to their copies since."""
     content = _file_of(payload)
     assert content
     whole = _map(content)
@@ -265,6 +278,7 @@ def map_again(payload: Payload) -> LargeParts:
 
 
 def pack_result(value: Any, known: Container[Any], cuts_views: bool = False) -> Payload:
+    """Pack a value from a rank. The `known` definitions are sent as tokens."""
     plain = pack_if_plain(value)
     if plain:
         return plain
@@ -276,22 +290,24 @@ def pack_result(value: Any, known: Container[Any], cuts_views: bool = False) -> 
 
 
 def freeze(value: Any) -> bytes:
-    """For a process that gets it as a caller would: on the CPU."""
+    """Serialize a value to bytes. It will load on the CPU, as a result does in the caller."""
     return to_bytes(pack_result(value, []))
 
 
 def thaw(data: bytes | memoryview) -> Any:
+    """Load a value that `freeze` has serialized."""
     return unpack(Payload(data)).parts[0]
 
 
 def size(payload: Payload) -> int:
+    """Return the size of the payload's content in bytes."""
     if isinstance(payload.content, File):
         return payload.content.size()
     return len(payload.content)
 
 
 def to_bytes(payload: Payload) -> bytes:
-    """A payload's content, for where no descriptor can go."""
+    """Return the payload's content as bytes, for where no file descriptor can be sent."""
     if isinstance(payload.content, File):
         return payload.content.read()
     return bytes(payload.content)

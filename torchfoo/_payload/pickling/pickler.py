@@ -1,4 +1,4 @@
-"""The pickler: what goes by name, by value or by token, and tensors' ties."""
+"""The pickler decides what is sent by name, by value or by token, and preserves shared memory."""
 
 import functools
 import inspect
@@ -30,17 +30,17 @@ P = TypeVar("P", bound="Pickler")
 
 
 class Keys(Protocol):
-    """Names the objects that the other side has already."""
+    """A `Keys` object names the objects that the other side already has."""
 
     def key_of(self, obj: Any) -> Any:
-        """`None` if the object has to be pickled."""
+        """Return the object's key, or `None` if the object has to be pickled."""
 
     def for_a_probe(self) -> "Keys":
-        """Gives the same keys, and keeps its notes apart."""
+        """Return a `Keys` for a trial pickle, which gives the same keys but records separately."""
 
 
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """Leaves large storages and buffers out of the pickle, and lists them.
+    """This pickler leaves large storages and buffers out of the pickle, and lists them.
 
     The `known` definitions are those that the other side has; they go as tokens. `main` is the
     script's namespace, in the caller. Only a `KeyedPickler` uses `keys`. Each `dump` adds a part.
@@ -74,7 +74,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self.globals: set[tuple[str, str]] = set()  # scripts' names that the definitions use
         self.named: list[Any] = []  # the functions, classes and modules sent by name
         self.classes: set[type] = set()  # of all objects but the built-in ones
-        self.assigned: set[tuple[str, str]] = set()  # and those that they may assign
+        self.assigned: set[tuple[str, str]] = set()  # scripts' names that they may assign
         # This tells by its id whether a definition is one that a rank's import won't have.
         self.by_value: Callable[[int], bool] = lambda key: False
         self.words: set[str] = set()  # strings among the arguments, which may name a global
@@ -85,20 +85,23 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self._replacements: dict[int, tuple[Any, Deferred]] = {}
 
     def new_file(self) -> io.BytesIO:
+        """Return the file to write the pickle to."""
         return io.BytesIO()
 
     def dump(self, obj: Any) -> None:
+        """Pickle the object as the next part."""
         super().dump(obj)
         self.parts += 1
 
     def probe(self, kind: type[P]) -> P:
-        """An empty pickler that works like this one."""
+        """Return an empty pickler of class `kind` that works like this one, for a trial pickle."""
         keys = self.keys and self.keys.for_a_probe()
         probe = kind(self._purpose, self._known, True, self._main, keys, self.packing.alone)
         probe.by_value = self.by_value
         return probe
 
     def can_pickle(self, obj: object) -> bool:
+        """Return whether a trial pickle of the object succeeds."""
         try:
             self.probe(type(self)).dump(obj)
         except Exception:
@@ -106,6 +109,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return True
 
     def reducer_override(self, obj: Any) -> Any:
+        """Reduce definitions, modules, storages, and the classes that `reducers` has rules for."""
         kind: Any = type(obj)
         if kind is Deferred or id(obj) in _IN_EVERY_CALL:
             return NotImplemented
@@ -124,18 +128,22 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return rule(obj, self.packing)
 
     def _once(self, obj: object, func: Callable[..., Any], *args: Any) -> Deferred:
-        """What unpickles in place of `obj`, as one object however often it is mentioned."""
+        """Return the `Deferred` that replaces `obj`. Each mention unpickles as the same object."""
         if id(obj) not in self._replacements:
             self._replacements[id(obj)] = obj, Deferred(func, *args)
         return self._replacements[id(obj)][1]
 
     def namespace(self, module: str) -> dict[str, Any]:
+        """Return the globals of the module with this name, or an empty dict."""
         if module == "__main__" and self._main:
             return self._main
         return getattr(sys.modules.get(module), "__dict__", {})
 
     def script_of(self, namespace: dict[str, Any]) -> Deferred | None:
-        """The namespace of a script's stand-in in a rank."""
+        """Return what unpickles as the globals of this script's stand-in module in a rank.
+
+        Return `None` if the namespace isn't a script's, or if this pickle is a rank's answer.
+        """
         name = namespace.get("__name__", "")
         is_real = namespace is self.namespace(name)
         if self._purpose is Purpose.ANSWER or not is_real or not scripts.is_script(name):
@@ -183,7 +191,10 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return definitions.reduce_class(obj, self._globals(real, namespace, names))
 
     def _reduce_function(self, func: FunctionType) -> Any:
-        """By value. Its globals will be a script's stand-in, an imported module's, or a copy."""
+        """Reduce a function by value.
+
+        Its globals will be a script's stand-in, an imported module's, or a copy.
+        """
         real = func.__globals__
         code = func.__code__
         names = list(scripts.global_names(code))
@@ -216,7 +227,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return definitions.reduce_function(func, namespace, cells, needs)
 
     def _globals(self, real: dict[str, Any], namespace: Deferred, names: list[str]) -> Any:
-        """What, as it is unpickled, puts these of the `real` globals in `namespace`."""
+        """Return what, as it is unpickled, puts the named `real` globals in `namespace`."""
         names = [name for name in names if name in real and name != "__builtins__"]
         if self.script_of(real):
             self.globals.update((real["__name__"], name) for name in names)
@@ -253,27 +264,35 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 
 class KeyedPickler(Pickler):
-    """A class of its own, since asking about every object makes pickling slower."""
+    """This pickler sends a key in place of each object that the other side already has.
+
+    It is a separate class, since asking about every object makes pickling slower.
+    """
 
     @property
     def persistent_id(self) -> Callable[[Any], Any]:
+        """Return the function that gives an object's key."""
         assert self.keys
         return self.keys.key_of
 
 
 class _SmallFile(io.BytesIO):
+    """This in-memory file has a size limit."""
+
     def write(self, data: Any) -> int:
+        """Write the data, or raise `OverflowError` if it would exceed the limit."""
         if self.tell() + memoryview(data).nbytes > _INLINE_BUFFER:
             raise OverflowError
         return super().write(data)
 
 
 class SmallPickler(KeyedPickler):
-    """Raises `OverflowError` as soon as its pickle proves large."""
+    """This pickler raises `OverflowError` as soon as its pickle proves large."""
 
     new_file = _SmallFile
 
     def persistent_id(self, obj: Any) -> Any:
+        """Return the object's key, or raise if a large storage or buffer has been met."""
         if self.storages or self.buffers:
             raise OverflowError
         if self.keys:
@@ -281,12 +300,13 @@ class SmallPickler(KeyedPickler):
         return None
 
     def dump(self, obj: Any) -> None:
+        """Pickle the object, and raise `OverflowError` if it is large."""
         super().dump(obj)
         self.persistent_id(None)
 
 
 def _inline_storage(storage: torch.UntypedStorage, whole: Any) -> Deferred:
-    """`whole` is an array around it, if it shares its memory."""
+    """Return what unpickles as the storage. `whole` is an array around it, if it shares memory."""
     if whole is not None:
         offset = storage.data_ptr() - whole.ctypes.data
         return Deferred(views.storage_in, whole, offset, storage.nbytes())
@@ -300,7 +320,10 @@ def _header(namespace: dict[str, Any]) -> dict[str, Any]:
 
 
 def _submodules(values: Iterable[Any], words: frozenset[str]) -> list[Any]:
-    """`import a.b` binds only `a`, so code that says `a.b` needs that import too, lazy or not."""
+    """Return the submodules, lazy or not, that code with these `words` needs imported.
+
+    `import a.b` binds only `a`, so code that says `a.b` needs that import too.
+    """
     found = [value for value in values if issubclass(type(value), ModuleType)]
     start = len(found)
     for module in found:  # it grows meanwhile
@@ -320,4 +343,5 @@ def stored(*where: Any) -> torch.UntypedStorage:
 
 
 def can_pickle(obj: object) -> bool:
+    """Return whether the object can be pickled as a value for the ranks."""
     return Pickler(Purpose.VALUE).can_pickle(obj)

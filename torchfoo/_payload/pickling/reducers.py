@@ -1,4 +1,4 @@
-"""How particular kinds of object are pickled, where plain pickle fails or loses a part."""
+"""These reducers pickle the kinds of object on which plain pickle fails or loses something."""
 
 import builtins
 import contextvars
@@ -39,31 +39,40 @@ _SHARDED = {"DTensor", "ShardedTensor", "FSDPModule", "FullyShardedDataParallel"
 
 
 def is_atom(value: object) -> bool:
-    """By id, since hashing a class may run the code of its metaclass."""
+    """Return whether the value is exactly a built-in number, string, bytes, bool or `None`.
+
+    Classes are compared by id, since hashing a class may run the code of its metaclass.
+    """
     return id(type(value)) in ATOMS
 
 
 def set_attributes(obj: object, attributes: dict[str, Any]) -> None:
+    """Set each of the attributes on the object."""
     for name, value in attributes.items():
         setattr(obj, name, value)
 
 
 def as_array(storage: Any) -> Any:
+    """Return a numpy view of a CPU storage's bytes."""
     # Through a slice, since `numpy()` forbids resizing the storage that it is called on.
     return as_tensor(storage[:]).numpy()
 
 
 def is_sharded(kind: type) -> bool:
-    """By class name, since importing these classes is slow."""
+    """Return whether this is one of torch's sharded tensor or module classes.
+
+    Classes are compared by name, since importing them is slow.
+    """
     return any(c.__name__ in _SHARDED and c.__module__.startswith("torch.") for c in kind.__mro__)
 
 
 def is_trainer(kind: type) -> bool:
+    """Return whether the class derives from one of `libraries.TRAINERS`."""
     return any(f"{c.__module__}.{c.__name__}" in libraries.TRAINERS for c in kind.__mro__)
 
 
 class Purpose(Enum):
-    """What a pickle is made for."""
+    """A purpose says what a pickle is made for."""
 
     CALL = "a call, with the values of the user's modules"
     SPARE = "the script's definitions that a call doesn't mention"
@@ -73,11 +82,11 @@ class Purpose(Enum):
 
 @dataclasses.dataclass
 class Packing:
-    """What the reducers need to know of the pickle that is being made, and what they note."""
+    """This holds what the reducers need to know about the current pickle, and what they record."""
 
     purpose: Purpose
     share: bool  # the ranks are on this host
-    alone: bool  # there is only one
+    alone: bool  # there is only one rank
     can_pickle: Callable[[Any], bool]
     cuts_views: bool = False  # a small view goes without the rest of its storage
     resizable: set[int] = dataclasses.field(default_factory=set)  # storages not to be mapped
@@ -86,18 +95,21 @@ class Packing:
     optimizers: list[Any] = dataclasses.field(default_factory=list)
     arrays: list[Any] = dataclasses.field(default_factory=list)
     wholes: dict[int, Any] = dataclasses.field(default_factory=dict)  # see views.wholes_of
-    once_averaged: list[Any] = dataclasses.field(default_factory=list)  # modules, by earlier calls
+    once_averaged: list[Any] = dataclasses.field(default_factory=list)  # modules averaged before
     lent: dict[int, Any] = dataclasses.field(default_factory=dict)  # storages that numpy may view
 
     def sendable(self, extras: dict[str, Any]) -> dict[str, Any]:
-        """A hook that can't be pickled fails a call, but mustn't cost a run its result."""
+        """Return `extras`, without the unpicklable ones if this pickle is a rank's answer.
+
+        A hook that can't be pickled fails a call, but mustn't cost a run its result.
+        """
         if self.purpose is not Purpose.ANSWER:
             return extras
         return {name: value for name, value in extras.items() if self.can_pickle(value)}
 
 
 class Deferred:
-    """Unpickles as `func(*args)`."""
+    """This object unpickles as `func(*args)`."""
 
     def __init__(self, func: Callable[..., Any], *args: Any) -> None:
         self.func = func
@@ -108,7 +120,7 @@ class Deferred:
 
 
 class Copy:
-    """Unpickles as a copy of `obj`, though the other side has `obj` itself."""
+    """This object unpickles as a copy of `obj`, even though the other side has `obj` itself."""
 
     def __init__(self, obj: Any) -> None:
         self.obj = obj
@@ -118,13 +130,13 @@ class Copy:
 
 
 def data_of(tensor: torch.Tensor) -> torch.Tensor:
-    """A plain tensor on the same memory, whatever the class of `tensor`."""
+    """Return a plain tensor on the same memory, whatever the class of `tensor`."""
     with pytorch.without_modes():
         return torch.Tensor.detach(tensor)
 
 
 def _pickles_like(kind: type, base: type) -> bool:
-    """Whether a subclass has no way of pickling of its own."""
+    """Return whether a subclass inherits all of its pickling methods from `base`."""
     methods = "__reduce__", "__reduce_ex__", "__getstate__", "__setstate__"
     return all(getattr(kind, name, None) is getattr(base, name, None) for name in methods)
 
@@ -139,7 +151,7 @@ def _reduce_array(array: Any, packing: Packing) -> Any:
 
 
 def _reduce_array_subclass(array: Any, packing: Packing) -> Any:
-    """numpy drops its attributes, and makes those of a masked array anew."""
+    """Reduce an array with its attributes, which numpy drops or, for a masked array, remakes."""
     bases: list[type] = [numpy.ndarray]
     if "numpy.ma" in sys.modules:  # numpy imports it at first use, which is slow
         bases.append(numpy.ma.MaskedArray)
@@ -158,7 +170,7 @@ def _fill_array(array: Any, state: tuple[Any, dict[str, Any]]) -> None:
 
 
 def _reduce_memmap(array: Any, packing: Packing) -> Any:
-    """On one host, a file that the user mapped stays mapped, however large it is."""
+    """Reduce a memmap so that, on the same host, its file is mapped again and not copied."""
     whole = array
     while isinstance(whole.base, numpy.ndarray):
         whole = whole.base
@@ -176,7 +188,7 @@ def _memmap_view(*layout: Any) -> Any:
 
 
 def _reduce_dict_subclass(mapping: Any, packing: Packing) -> Any:
-    """After `self.__dict__ = self`, pickle would part its items from its attributes."""
+    """Reduce a dict with `self.__dict__ = self`, whose items and attributes pickle would split."""
     kind = type(mapping)
     if not _pickles_like(kind, dict) or not kind.__dictoffset__:
         return NotImplemented
@@ -191,7 +203,10 @@ def _fill_attributes(mapping: Any, items: dict[Any, Any]) -> None:
 
 
 def _reduce_builtin(func: Any, packing: Packing) -> Any:
-    """By name alone: the script may have patched that name, and older torch's don't pickle."""
+    """Reduce a built-in function by name alone, where plain pickle would fail.
+
+    The script may have patched that name, and some built-ins of older torch versions don't pickle.
+    """
     if func.__module__ not in sys.modules:
         return NotImplemented
     patched = getattr(func.__self__, func.__name__, func) is not func
@@ -271,7 +286,7 @@ def _is_same_file(file: Any, path: str) -> bool:
 
 
 class FileCopy(io.BytesIO):
-    """This stands for a file that is open for reading, where the file itself can't be opened."""
+    """This in-memory copy replaces a file open for reading, where the file can't be reopened."""
 
 
 def _open_again(source: str | bytes, name: object, decoding: Any, place: int) -> Any:
@@ -286,7 +301,7 @@ def _open_again(source: str | bytes, name: object, decoding: Any, place: int) ->
 
 
 def _reduce_weakref(reference: Any, packing: Packing) -> Any:
-    """A scheduler holds its optimizer by one."""
+    """Reduce a live weak reference with its target. A scheduler holds its optimizer by one."""
     target = reference()
     if target is None:
         return NotImplemented
@@ -294,6 +309,7 @@ def _reduce_weakref(reference: Any, packing: Packing) -> Any:
 
 
 def import_lazily(statement: str) -> Any:
+    """Run a lazy import statement, and return what it binds."""
     namespace = dict[str, Any]()
     exec(statement, namespace)
     return namespace.popitem()[1]
@@ -314,7 +330,10 @@ def _set_up_devices(arguments: Any, state: dict[str, Any]) -> Any:
 
 
 def _reduce_trainer(trainer: Any, packing: Packing) -> Any:
-    """It has looked for other processes as it was made, and found none."""
+    """Refuse a trainer whose copies would each train alone.
+
+    Such a trainer looked for other processes when it was created, and found none.
+    """
     strategy = getattr(trainer, "strategy", None)
     expects_others = getattr(strategy, "world_size", 1) > 1  # Lightning's, with several devices
     if packing.purpose is Purpose.ANSWER or packing.alone or expects_others:
@@ -330,6 +349,7 @@ def _reduce_singleton(name: str, obj: object, packing: Packing) -> Any:
 
 
 def refuse(reason: str, *_: object) -> NoReturn:
+    """Raise `PicklingError` with this reason."""
     raise pickle.PicklingError(reason)
 
 
@@ -429,6 +449,7 @@ def _reduce_device(device: torch.device, packing: Packing) -> Any:
 
 
 def refuse_sharded(obj: object, packing: Packing) -> Any:
+    """Raise `PicklingError`, saying how to gather the sharded object first."""
     refuse(
         f"a {type(obj).__name__} holds only this rank's shard. Gather it on every rank first, with "
         "tensor.full_tensor() or torch.distributed.checkpoint.state_dict.get_model_state_dict("
@@ -477,7 +498,10 @@ _RULES_BY_ID = {id(key): rule for key, rule in RULES.items() if isinstance(key, 
 
 
 def _find_rule(kind: type) -> Rule | None:
-    """By id, since hashing a class may run the code of its metaclass."""
+    """Return the reducer for a class, or `None`.
+
+    Classes are looked up by id, since hashing a class may run the code of its metaclass.
+    """
     if is_sharded(kind):
         return refuse_sharded
     for cls in kind.__mro__:
@@ -491,7 +515,7 @@ rule_for = functools.lru_cache(maxsize=256)(_find_rule)
 
 
 def is_per_process(kind: type) -> bool:
-    """Whether its instances are refused, or arrive as something else than a copy."""
+    """Return whether instances of `kind` are refused, or arrive as anything but a copy."""
     copying = (
         *(_reduce_tensor, _reduce_model, _reduce_optimizer, _reduce_device),
         *(_reduce_exception, _reduce_array, _reduce_memmap, _reduce_training_arguments),

@@ -1,6 +1,7 @@
-"""The user's own code, as opposed to what is installed. It is of two kinds.
+"""This module tells the user's own code from installed code.
 
-A rank imports an *own module* itself. A *script* has to be sent, and lives on in a *stand-in*.
+The user's code is of two kinds. A rank imports an *own module* itself. A *script* has to be sent,
+and in the rank its definitions live in a *stand-in* module.
 """
 
 import dis
@@ -41,13 +42,14 @@ in_started_rank = False  # torchfoo started this process, so it has not run the 
 
 
 def enter_rank() -> None:
+    """Record that torchfoo started this process, which therefore hasn't run the script."""
     global in_started_rank
     in_started_rank = True
 
 
 @functools.lru_cache(maxsize=8192)
 def is_installed(path: str) -> bool:
-    """Whether a file or folder is part of the Python installation, rather than the user's."""
+    """Return whether a file or folder belongs to the Python installation, and not to the user."""
     path = os.path.join(path, "")
     if path.startswith(_INSTALLED) or f"{os.sep}site-packages{os.sep}" in path:
         return True
@@ -73,7 +75,7 @@ def _read_records(folder: Path, _modified: int) -> frozenset[str]:
 
 
 def origin(name: str) -> Literal["user", "installed"] | None:
-    """Whose file a loaded module came from, be it Python or compiled. `None` if it has no file."""
+    """Return whose file a loaded module, Python or compiled, came from, or `None` if no file."""
     if name in stand_ins:
         return "user"
     module = sys.modules.get(name)
@@ -88,10 +90,11 @@ def origin(name: str) -> Literal["user", "installed"] | None:
 
 
 def is_script(name: str, finished: bool = False) -> bool:
-    """Whether a rank must not, or can't, import this module.
+    """Return whether a rank must not, or can't, import this module.
 
-    Beside `__main__`, those are one that pytest or a path loaded, one that the user registered
-    with cloudpickle, and one whose import is making the call, unless that counts as `finished`.
+    That is true of `__main__`, of a module loaded by pytest or from a path, and of one that the
+    user registered with cloudpickle. Unless `finished` is set, it is also true of a module whose
+    import is making the call.
     """
     if name == "__main__" or name in stand_ins:
         return True
@@ -113,7 +116,7 @@ def is_script(name: str, finished: bool = False) -> bool:
 
 
 def stand_in(name: str, attributes: dict[str, Any]) -> ModuleType:
-    """In a rank, the module in which the caller's script `name` lives on."""
+    """Return this rank's module for the caller's script `name`, with `attributes` set."""
     if name not in stand_ins:
         stand_ins[name] = sys.modules[name] = ModuleType(name)
     module = stand_ins[name]
@@ -125,7 +128,7 @@ def stand_in(name: str, attributes: dict[str, Any]) -> ModuleType:
 
 
 def home(func: FunctionType) -> ModuleType | None:
-    """The module whose namespace a function runs in."""
+    """Return the module whose namespace a function runs in, or `None`."""
     module = sys.modules.get(func.__globals__.get("__name__", ""))
     if getattr(module, "__dict__", None) is func.__globals__:
         return module
@@ -133,7 +136,7 @@ def home(func: FunctionType) -> ModuleType | None:
 
 
 def find_by_name(obj: Any) -> Any:
-    """What pickle would find under a function's or class's name."""
+    """Return what pickle would find under a function's or class's name."""
     found = sys.modules.get(obj.__module__)
     for part in obj.__qualname__.split("."):
         found = getattr(found, part, None)
@@ -141,18 +144,19 @@ def find_by_name(obj: Any) -> Any:
 
 
 def is_own_file(path: object) -> bool:
+    """Return whether the path names a Python file of the user's."""
     return isinstance(path, str) and path.endswith((".py", ".pyc")) and not is_installed(path)
 
 
 def digest_of(path: str) -> bytes:
-    """Empty if the file can't be read."""
+    """Return the SHA-1 of the file, or empty bytes if it can't be read."""
     with suppress(OSError):
         return hashlib.sha1(Path(path).read_bytes(), usedforsecurity=False).digest()
     return b""
 
 
 def is_own_module(name: str, finished: bool = False) -> bool:
-    """Whether this is a module of the user's own that a rank imports, or would once `finished`."""
+    """Return whether this is a user's module that a rank imports, or would once `finished`."""
     module = sys.modules.get(name)
     spec = None
     if type(module) is ModuleType:
@@ -163,12 +167,12 @@ def is_own_module(name: str, finished: bool = False) -> bool:
 
 
 def is_own(name: Any) -> bool:
-    """Whether a module's code is the user's, as a script or otherwise."""
+    """Return whether a module's code is the user's, as a script or otherwise."""
     return isinstance(name, str) and (is_script(name) or is_own_module(name))
 
 
 def is_own_code(value: Any) -> bool:
-    """Whether it is a function, a class or a callable object of the user's."""
+    """Return whether the value is a function, a class or a callable object of the user's."""
     kind = type(value)
     if kind in (staticmethod, classmethod, MethodType):
         return is_own_code(value.__func__)
@@ -183,6 +187,7 @@ def is_own_code(value: Any) -> bool:
 
 
 def nested_code(code: CodeType) -> Iterator[CodeType]:
+    """Yield the code object and all those nested in it."""
     yield code
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
@@ -191,17 +196,19 @@ def nested_code(code: CodeType) -> Iterator[CodeType]:
 
 @functools.lru_cache(maxsize=8192)
 def global_names(code: CodeType) -> list[str]:
-    """Those that must be there for the code to run."""
+    """Return the global names that must exist for the code to run."""
     return _operands(code, ("LOAD_GLOBAL", "LOAD_NAME", "DELETE_GLOBAL"))
 
 
 @functools.lru_cache(maxsize=8192)
 def assigned_globals(code: CodeType) -> list[str]:
+    """Return the global names that the code may assign or delete."""
     return _operands(code, ("STORE_GLOBAL", "DELETE_GLOBAL"))
 
 
 @functools.lru_cache(maxsize=8192)
 def sets_attributes(code: CodeType) -> bool:
+    """Return whether the code may set or delete an attribute."""
     by_statement = _operands(code, ("STORE_ATTR", "DELETE_ATTR"))
     return bool(by_statement) or not words_in(code).isdisjoint({"setattr", "vars", "__dict__"})
 
@@ -213,7 +220,7 @@ def _operands(code: CodeType, operations: tuple[str, ...]) -> list[str]:
 
 @functools.lru_cache(maxsize=8192)
 def words_in(code: CodeType) -> frozenset[str]:
-    """Its names, and the words in its short strings."""
+    """Return the names that the code uses, and the words in its short strings."""
     parts = list(nested_code(code))
     strings = [c for part in parts for c in part.co_consts if type(c) is str and len(c) < 100]
     names = [name for part in parts for name in part.co_names]
@@ -221,7 +228,7 @@ def words_in(code: CodeType) -> frozenset[str]:
 
 
 def search_path(whole: bool) -> list[str]:
-    """`sys.path` for a rank: all of it, or for another interpreter the user's own folders."""
+    """Return `sys.path` for a rank: `whole`, or for another interpreter just the user's folders."""
     folders = [os.path.abspath(entry) for entry in sys.path if isinstance(entry, str)]
     if whole:
         return folders
@@ -229,6 +236,9 @@ def search_path(whole: bool) -> list[str]:
 
 
 def is_from_script(obj: Any) -> bool:
-    """`functools.wraps` gives a function another's `__module__`, so its globals count too."""
+    """Return whether a function or class comes from a script.
+
+    A function's globals count too, since `functools.wraps` gives it another's `__module__`.
+    """
     home = obj.__globals__.get("__name__", "") if type(obj) is FunctionType else obj.__module__
     return is_script(home) or (home != obj.__module__ and is_script(obj.__module__))

@@ -1,4 +1,4 @@
-"""Keeping numpy arrays and tensors tied to those whose memory they share."""
+"""This module keeps numpy arrays and tensors that share memory sharing it after pickling."""
 
 from collections import defaultdict
 from collections.abc import Collection
@@ -14,17 +14,19 @@ Span = tuple[int, int]  # addresses: of the first byte, and past the last
 
 
 def span_of(array: Any) -> Span:
+    """Return the address range of the array's memory."""
     extents = [stride * (size - 1) for size, stride in zip(array.shape, array.strides, strict=True)]
     start = array.ctypes.data + sum(extent for extent in extents if extent < 0)
     return start, start + sum(map(abs, extents)) + array.itemsize
 
 
 def can_be_tied(array: Any) -> bool:
+    """Return whether the array can be rebuilt as a view: plain, nonempty, and free of objects."""
     return type(array) is numpy.ndarray and array.size > 0 and not array.dtype.hasobject
 
 
 def reduce_view(array: Any, whole: Any) -> tuple[Any, ...]:
-    """`whole` is contiguous, and has all of `array`'s memory."""
+    """Reduce `array` as a view of `whole`, which is contiguous and covers all of its memory."""
     offset = array.ctypes.data - whole.ctypes.data
     return _new_view, (
         whole,
@@ -46,13 +48,13 @@ def _new_view(
 
 
 def storage_in(whole: Any, offset: int, size: int) -> torch.UntypedStorage:
-    """On `size` bytes of a contiguous array."""
+    """Return a storage on `size` bytes of a contiguous array."""
     view = _new_view(whole, (size,), numpy.uint8, offset, (1,), writeable=True)
     return torch.from_numpy(view).untyped_storage()
 
 
 def wholes_of(arrays: list[Any], storages: Collection[Any] = ()) -> dict[int, Any]:
-    """For each array and storage that shares its memory: a contiguous array around it.
+    """Map each array and storage that shares its memory to a contiguous array that covers it.
 
     `storages` are those of the tensors that may share theirs, as after `torch.from_numpy`. The key
     of an array is its id, and that of a storage its `storage_identity`.
@@ -76,7 +78,7 @@ def _key_of(array: Any) -> int:
 
 
 class _StorageView(numpy.ndarray):
-    """All of a storage's bytes. It unpickles as an array on the storage's copy."""
+    """This array views all of a storage's bytes. It unpickles as an array on the storage's copy."""
 
     storage: Any
 
@@ -95,7 +97,7 @@ def _array_on(tensor: Any) -> Any:
 
 
 def _with_a_common_owner(arrays: list[Any]) -> list[Any]:
-    """This is much quicker than to work out where each array lies."""
+    """Return the arrays that share an owner, which is much quicker than comparing addresses."""
     by_owner = defaultdict(list)
     for array in arrays:
         by_owner[id(owner_of(array))].append(array)
@@ -103,7 +105,7 @@ def _with_a_common_owner(arrays: list[Any]) -> list[Any]:
 
 
 def _overlapping(arrays: list[Any]) -> list[list[Any]]:
-    """Groups of two or more, each with no gap in its memory."""
+    """Return the groups of two or more overlapping arrays. A group's memory has no gap."""
     spans = sorted((span_of(each), index, each) for index, each in enumerate(arrays))
     groups: list[list[Any]] = []
     end_of_group = 0
@@ -132,7 +134,7 @@ def _array_around(group: list[Any]) -> Any:
 
 
 class _Memory:
-    """Bytes that belong to `owners`, in the form that numpy makes a view of."""
+    """This exposes bytes that belong to `owners`, so that numpy can make a view of them."""
 
     def __init__(self, span: Span, owners: list[Any]) -> None:
         self.owners = owners

@@ -1,4 +1,4 @@
-"""Updating objects in place, so that a call changes the caller's objects as a plain call does.
+"""This package updates the caller's objects in place, as a plain function call would.
 
 Pickle numbers every object of a call, alike at both ends. Each end takes a shallow snapshot of the
 mutable ones. What differs from it later travels as edits, which name known objects by number.
@@ -9,7 +9,7 @@ mutable ones. What differs from it later travels as edits, which name known obje
                     names         names objects in warnings
     In a rank       copies        this rank's copies of them
                     known         their numbers
-                    moves         knows a tensor again after it has moved to a GPU
+                    moves         recognizes a tensor after it has moved to a GPU
                     shards        gathers sharded tensors
                     outgoing      pickles edits, and sorts out what can't travel
     In both         snapshot      finds what has changed in many objects

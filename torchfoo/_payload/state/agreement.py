@@ -96,7 +96,7 @@ def describe(edits: list[Edit], known: KnownObjects, shares: per_rank.Shares) ->
 
 
 def key_of(step: Any) -> str:
-    """Name a step in the same way in every process."""
+    """Return a name for the step that is the same in every process."""
     if type(step) is tuple and not is_atom(step[0]):
         return Digest(step, MappedFiles()).value.hex()
     return repr(Mark.MEMBERS if step is Mark.APPENDED else step)

@@ -1,4 +1,4 @@
-"""In a rank: its copies of the caller's objects, from a call's start to its end.
+"""A rank tracks its copies of the caller's objects here, from a call's start to its end.
 
 Rank 0 packs what it has changed in them. Every rank describes its changes, takes what the caller
 changes while a generator is paused, and helps to gather what is sharded.
@@ -39,15 +39,18 @@ from torchfoo._train.containers import is_dtensor
 
 
 class Copies:
-    """`definitions` are those that the caller knows by token."""
+    """This tracks one rank's changes to its copies of a call's objects.
+
+    `definitions` are the functions and classes that the caller knows by token.
+    """
 
     def __init__(self, known: KnownObjects, definitions: Container[Any]) -> None:
         self._known = known
         self._snapshot = known.snapshot
         self._definitions = definitions
-        self._tables = ledger.BY_KEY + 1  # how many have been numbered
+        self._tables = ledger.BY_KEY + 1  # how many pickles have been numbered
         self._later: set[int] = set()  # the numbers that only this rank has
-        self.arguments: set[int] = set()  # the ids of the call's
+        self.arguments: set[int] = set()  # the ids of the call's arguments
         self.is_compared = False  # other ranks describe their edits too
         self.digests: EditDigests = {}  # of the edits that were found last
         self._fetched: EditDigests = {}  # the places that only rank 0 has reported, in a fetch
@@ -63,13 +66,16 @@ class Copies:
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        """Around each step of the function."""
+        """Record per-rank data and allow tensor swaps while one step of the function runs."""
         with self._shares.recording(), self._allowing_swaps():
             yield
 
     @contextmanager
     def _allowing_swaps(self) -> Iterator[None]:
-        """`swap_tensors`, which `Module.to` may call, refuses a weakly referenced tensor."""
+        """Patch `swap_tensors` to drop the snapshot's weak references to its arguments first.
+
+        `swap_tensors`, which `Module.to` may call, refuses a weakly referenced tensor.
+        """
         original = torch.utils.swap_tensors
 
         def swap_tensors(first: torch.Tensor, second: torch.Tensor) -> None:
@@ -126,18 +132,18 @@ class Copies:
             self.digests[number] = self.digests.get(number, {}) | steps
 
     def may_hold_shards(self) -> bool:
-        """If so, rank 0 may need this rank's help after the call has ended."""
+        """Return whether rank 0 may need this rank's help to gather shards after the call."""
         return "torch.distributed.tensor" in sys.modules and not self._known.is_trivial()
 
     def doubt(self, numbers: Iterable[int]) -> None:
-        """After a restart: the caller has taken these objects' state from the earlier ranks."""
+        """Count these objects as changed, as the caller has their state from before a restart."""
         for obj in map(self._known.find, numbers):
             self._snapshot.doubt(obj)
 
     def pack_all(
         self, value: Any, is_last: bool, gathered: dict[int, torch.Tensor] | None = None
     ) -> Changes:
-        """A value, and all changes. Those of sharded tensors wait until they are `gathered`."""
+        """Pack a value and all changes. Those of sharded tensors wait until they are `gathered`."""
         edits = self._known.edits()
         sharded = pytorch.fsdp_modules() if edits else []
         if not sharded:
@@ -217,7 +223,7 @@ class Copies:
         return edits
 
     def _with_contents(self, objects: list[Any]) -> list[Any]:
-        """These and the objects in them, less those that the caller fetches when it uses them."""
+        """Return the known objects among and in these, except those that are fetched on use."""
 
         def is_needed(obj: Any) -> bool:
             return not (stale.can_be_stale(obj) and self._known.is_known(obj))
@@ -231,7 +237,7 @@ class Copies:
     def _start_payload(
         self, value: Any, gathered: dict[int, torch.Tensor], unsharded: Container[int]
     ) -> StatePickler:
-        """The value is the first part, so that it arrives whatever befalls the others."""
+        """Pickle the value as the first part, so that it arrives even if later parts fail."""
         pickler = outgoing.new_pickler(Numbers(self._known), self._definitions)
         pickler.gathered = gathered
         pickler.unsharded = unsharded
@@ -291,7 +297,7 @@ class Copies:
         return pickler
 
     def _dump_edits(self, pickler: StatePickler, edits: list[Edit]) -> None:
-        """Bytes are a part of their own, since they can't fail to unpickle as an object can."""
+        """Pickle the edits. Raw bytes get their own part, since they can't fail to unpickle."""
         if not edits:
             return
         pickler.start_edits(self._shares)
@@ -302,9 +308,9 @@ class Copies:
         pickler.dump(outgoing.with_averaged_modules(others, pickler))
 
     def _replace_rebuilt(self, edits: list[Edit]) -> tuple[list[Edit], list[str]]:
-        """An object like `itertools.count()` can't be updated, so its holders get a new one.
+        """Give a new object to the holders of one that can't be updated, like `itertools.count()`.
 
-        Also returns the names of those that have no holder.
+        Return the resulting edits, and the names of such objects that have no holder.
         """
         pending = list(edits)
         replaced: set[int] = set()
@@ -334,7 +340,7 @@ class Copies:
         return self._known.number_of(obj) in self._later
 
     def _is_later(self, obj: Any) -> bool:
-        """Whether it is new since the call began, so that the other ranks have no number for it."""
+        """Return whether the object is new since the call began, so other ranks can't number it."""
         number = self._known.number_of(obj)
         handle = self._snapshot.handle_of(obj)
         return number is None or number >= ledger.FIRST_LATER or bool(handle and handle.has_moved)
@@ -360,7 +366,7 @@ class Copies:
         forgets: bool,
         is_yield: bool,
     ) -> tuple[Numbering, dict[int, Any]]:
-        """Also returns the objects at the numbering's places."""
+        """Return a numbering of the new objects, and the pickled objects by memo index."""
         edits = [edit for edit in edits if edit.step is not Mark.MEMORY]
         found = self._all_later_objects() if is_whole else self._new_members(edits)
         numbering = Numbering(self._tables, [], [], [], {})
@@ -422,7 +428,7 @@ class Copies:
     def _accept(
         self, edits: list[Edit], numbering: Numbering, pickled: dict[int, Any], sent: SentBytes
     ) -> None:
-        """From now on, the caller has these edits."""
+        """Record that the caller now has these edits."""
         for place in (*numbering.storage_places, *numbering.places):
             number = ledger.number(numbering.table, place)
             is_tensor = parts.kind_of(pickled[place]) is Kind.TENSOR
@@ -446,9 +452,11 @@ class Copies:
         self._small.add(each.value for each in edits if each.step is not Mark.MEMBERS)
 
     def paths_to_shards(self) -> list[Path]:
+        """Return the paths to the DTensors that are new since the call began."""
         return [path for path, obj in self._all_later_objects() if is_dtensor(obj)]
 
     def finder(self) -> Finder:
+        """Return a `Finder` that follows paths among this rank's objects."""
         return Finder(self._known.find)
 
     def take(self, sent: Payload, device: torch.device) -> None:
@@ -484,7 +492,7 @@ class Copies:
 
 
 def _place_state(optimizer: torch.optim.Optimizer) -> None:
-    """After the caller's `load_state_dict`."""
+    """Shard and move the optimizer's state to fit its parameters, after a `load_state_dict`."""
     for parameter, state in optimizer.state.items():
         for name, value in state.items():
             is_like_it = isinstance(value, torch.Tensor) and value.shape == parameter.shape
@@ -508,7 +516,7 @@ def _placed_like(tensor: Any, whole: torch.Tensor) -> torch.Tensor:
 
 
 def _write_values(tensor: Any, values: torch.Tensor) -> None:
-    """Into the same memory if they fit, since DDP, FSDP2 or a CUDA graph may point at it."""
+    """Write the values, in place if they fit, since DDP, FSDP2 or a CUDA graph may point there."""
     values = _placed_like(tensor, values)
     if (tensor.shape, tensor.dtype) == (values.shape, values.dtype):
         tensor.detach().copy_(values)

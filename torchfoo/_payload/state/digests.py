@@ -126,12 +126,15 @@ class Digest:
 
 
 class _Pickler(pickle.Pickler):
+    """This pickler asks `describe` what to pickle in place of each object."""
+
     def __init__(self, file: Digest, describe: Callable[[Any], Any]) -> None:
         self._describe = describe
         super().__init__(file, protocol=5)
 
     @property
     def persistent_id(self) -> Callable[[Any], Any]:
+        """Return the `describe` function."""
         return self._describe
 
 

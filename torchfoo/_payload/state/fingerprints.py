@@ -1,4 +1,4 @@
-"""A digest of all that an object would pickle, for those whose parts can't be read one by one."""
+"""This module hashes an object's pickle, for objects whose parts can't be read one by one."""
 
 import hashlib
 import io
@@ -22,21 +22,27 @@ class Digest(bytes):
 
 
 class _HashingFile(io.BytesIO):
+    """This file hashes what is written to it, and stores nothing."""
+
     def __init__(self) -> None:
         self.hash = hashlib.sha1(usedforsecurity=False)
 
     def write(self, data: Any) -> int:
+        """Add the data to the hash."""
         self.hash.update(data)
         return 0
 
 
 class _Fingerprinter(Pickler):
+    """This pickler hashes its output, and stops at known objects and at definitions."""
+
     file: _HashingFile
     new_file = _HashingFile
     is_known: Callable[[Any], bool]
     known_ids: list[int]
 
     def persistent_id(self, obj: Any) -> object:
+        """Return an id for a definition or a known object, and a digest for any other storage."""
         if issubclass(type(obj), type | FunctionType | ModuleType):
             if type(obj) is not FunctionType:
                 return id(obj)
@@ -79,7 +85,7 @@ def of(value: Any, is_known: Callable[[Any], bool]) -> Digest:
 
 
 def leads_to(target: object, value: Any, is_known: Callable[[Any], bool]) -> bool:
-    """Whether pickling `value` would meet `target`, before any other known object."""
+    """Return whether pickling `value` reaches `target` without passing through a known object."""
     met = []
 
     def note(obj: Any) -> bool:

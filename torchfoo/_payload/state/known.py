@@ -1,4 +1,4 @@
-"""In a rank: the objects of one call that the caller has too, by number."""
+"""A rank numbers the objects of one call that the caller has too. These are the known objects."""
 
 import bisect
 import itertools
@@ -29,13 +29,16 @@ def unpickled(unpacked: payloads.Unpacked, before: object = None) -> dict[int, A
 
 
 def namespaces_of(unpacked: payloads.Unpacked) -> list[dict[str, Any]]:
-    """Its functions' globals. They are in the memo, but what the caller has there is no dict."""
+    """Return the globals of the payload's functions and of the scripts' stand-ins.
+
+    These dicts are in the memo, but what the caller has at the same index is no dict.
+    """
     functions = [each for each in unpacked.definitions if type(each) is FunctionType]
     return [*(each.__globals__ for each in functions), *map(vars, scripts.stand_ins.values())]
 
 
 def drop_temporaries(table: dict[int, Any]) -> None:
-    """Unpickling makes objects that it then has no more use for, such as each instance's state."""
+    """Remove the objects that only unpickling needed, such as each instance's state dict."""
     # Python doesn't count a tensor's reference to its gradient.
     grads = [table[place].grad for place in _places_of_tensors(table) if table[place].is_leaf]
     cpython.drop_unreferenced(table)
@@ -57,7 +60,7 @@ def _is_pure_function(obj: Any) -> bool:
 
 
 class _Numbers:
-    """The entries' numbers by their ids. For a million objects, making that table takes a while."""
+    """This maps ids to numbers. The table is built lazily, since a million objects take a while."""
 
     def __init__(self, entries: dict[int, Any], unknown: list[Any]) -> None:
         self._entries = entries
@@ -65,6 +68,7 @@ class _Numbers:
         self._table: dict[int, int] | None = None
 
     def table(self) -> dict[int, int]:
+        """Return the numbers by id, building the table on first use."""
         if self._table is None:
             self._table = {}
             self.add(self._entries)
@@ -73,6 +77,7 @@ class _Numbers:
         return self._table
 
     def add(self, entries: dict[int, Any]) -> None:
+        """Add entries to the table, if it has been built."""
         if self._table is not None:
             # A wrapper that has come as its module is there twice. The first number counts.
             ids = map(id, reversed(entries.values()))
@@ -92,7 +97,7 @@ class KnownObjects:
         self._entries = table  # an object, or a tensor's or storage's handle
         self._numbers = _Numbers(table, unknown)
         self.snapshot = Snapshot(self._numbers, weak=True)
-        # By number: the objects that hold what an import has made from the rank, and the steps.
+        # By object number: the steps at which an import has stored a value that depends on rank.
         self.ranks_own: dict[int, list[Any]] = {}
         self._arrays: list[Any] = []
         self._array_spans: list[tuple[int, int, int]] | None = None  # made at first need
@@ -101,11 +106,12 @@ class KnownObjects:
         self._unknown_ids = set(map(id, unknown))
 
     def edits(self, only: Iterable[Any] | None = None) -> list[Edit]:
+        """Return the edits of all known objects, or `only` of these, except for their bytes."""
         found = self.snapshot.edits(only)
         return [edit for edit in found if id(edit.target) not in self._unknown_ids]
 
     def is_a_ranks_share(self, edit: Edit) -> bool:
-        """Whether it would replace the caller's data with what rank 0's import made of it."""
+        """Return whether the edit replaces the caller's data with what rank 0's import made."""
         if not self.ranks_own:
             return False
         number = self.number_of(edit.target)
@@ -115,9 +121,11 @@ class KnownObjects:
         )
 
     def is_a_global(self, obj: object) -> bool:
+        """Return whether the object is a global of one of the call's functions or scripts."""
         return any(each is obj for namespace in self._namespaces for each in namespace.values())
 
     def add(self, table: dict[int, Any], sent: SentBytes | None) -> None:
+        """Add objects by number, and take a snapshot of them."""
         self._take_in(table, sent)
         self._entries.update(table)
 
@@ -145,7 +153,7 @@ class KnownObjects:
         return whole is not None and whole is not array
 
     def add_storage_of(self, tensor: torch.Tensor, number: int, sent: SentBytes | None) -> bool:
-        """`number` is the tensor's. Returns whether the storage is new."""
+        """Add the storage of the tensor that has this `number`, and return whether it is new."""
         storage = storage_of(tensor)
         if storage is None or self.snapshot.handle_of(storage):
             return False
@@ -156,6 +164,7 @@ class KnownObjects:
         return True
 
     def forget(self, numbers: Iterable[int]) -> None:
+        """Drop the objects with these numbers."""
         for number in numbers:
             entry = self._entries.pop(number)
             self._numbers.table().pop(id(entry), None)
@@ -164,24 +173,26 @@ class KnownObjects:
         self._array_spans = None
 
     def is_trivial(self) -> bool:
-        """Whether there is no place among them to store anything, but a function's attributes."""
+        """Return whether the objects have nowhere to store anything, but functions' attributes."""
         return all(
             parts.kind_of(entry) is Kind.FIXED or _is_pure_function(entry)
             for entry in self._entries.values()
         )
 
     def ids(self) -> tuple[Container[int], Container[int]]:
-        """Each known object's id is in one of these."""
+        """Return two containers of ids. Each known object's id is in one of them."""
         return self._numbers.table(), self.snapshot.handled_ids()
 
     def number_of(self, obj: object) -> int | None:
+        """Return the object's number, or `None` if it isn't known."""
         return self._numbers.table().get(id(self.snapshot.handle_of(obj) or obj))
 
     def is_known(self, obj: object) -> bool:
+        """Return whether the caller has this object too."""
         return self.number_of(obj) is not None
 
     def find(self, number: int) -> Any:
-        """`Mark.ABSENT` if there is no such object, or it has been freed."""
+        """Return the object with this number, or `Mark.ABSENT` if there is none or it was freed."""
         entry = self._entries.get(number)
         obj = entry.get() if type(entry) is Handle else entry
         if obj is None:
@@ -189,7 +200,7 @@ class KnownObjects:
         return obj
 
     def array_around(self, view: Any) -> Any:
-        """A known contiguous array that has all of the view's memory, or `None`."""
+        """Return a known contiguous array that covers all of the view's memory, or `None`."""
         if view.base is None or not views.can_be_tied(view):
             return None
         if self._array_spans is None:
@@ -201,7 +212,7 @@ class KnownObjects:
         return self._arrays[self._array_spans[place][2]]
 
     def _outermost_spans(self) -> list[tuple[int, int, int]]:
-        """In order, each with the index of its array."""
+        """Return the outermost address ranges, in order, with their arrays' indexes."""
         spans = [
             (*views.span_of(array), index)
             for index, array in enumerate(self._arrays)

@@ -1,4 +1,4 @@
-"""The numbers by which the caller and a rank name the objects of one call.
+"""This module defines the numbers by which the caller and a rank name the objects of one call.
 
 An object's number is its place in the memo of the pickle that brought it, plus that pickle's own
 number. A storage has the number `~n`, where `n` is that of a tensor that came with it.
@@ -31,18 +31,20 @@ _NOT_NUMBERED = ATOMS | set(map(id, (tuple, torch.UntypedStorage, torch.TypedSto
 
 
 def number(table: int, place: int) -> int:
+    """Return the number of the object at index `place` in the memo of pickle number `table`."""
     return table * _PLACES + place
 
 
 def numbered(table: int, objects: dict[int, Any]) -> dict[int, Any]:
+    """Return the objects of one pickle's memo, keyed by number instead of by memo index."""
     return {number(table, place): obj for place, obj in objects.items()}
 
 
 def without_named(memo: dict[int, Any], by_value: Container[int]) -> dict[int, Any]:
-    """The objects of a memo that get a number.
+    """Return the objects of a memo that get a number.
 
-    Of functions, classes and modules those are the ones that have gone `by_value`, given by id.
-    A memo may have millions of entries, so these loops run in C.
+    A function, class or module gets one only if its id is in `by_value`. A memo may have millions
+    of entries, so these loops run in C.
     """
     # Strings are most of what has no number, so they go first.
     is_no_string = map(operator.is_not, map(type, memo.values()), itertools.repeat(str))
@@ -59,9 +61,9 @@ def without_named(memo: dict[int, Any], by_value: Container[int]) -> dict[int, A
 def walk(
     starts: Iterable[tuple[Path, Any]], may_enter: Callable[[Any], bool]
 ) -> Iterator[tuple[Path, Any]]:
-    """The objects that these lead to, each once, with its shortest path.
+    """Yield each object that `starts` lead to, once, with its shortest path.
 
-    It goes only through those that it `may_enter`, and never through a definition.
+    The walk passes only through objects that `may_enter` accepts, and never through a definition.
     """
     pending = deque(starts)
     seen: dict[int, Any] = {}
@@ -79,21 +81,21 @@ def walk(
 
 
 def _unwrapped(obj: Any) -> Any:
-    """As the caller has it."""
+    """Return the object as the caller has it, without a DDP wrapper."""
     if issubclass(type(obj), DistributedDataParallel):
         return obj.module
     return obj
 
 
 class Finder:
-    """Follows paths. It reads each object once, so nothing may change meanwhile."""
+    """A finder follows paths. It reads each object once, so nothing may change meanwhile."""
 
     def __init__(self, find_number: Callable[[int], Any]) -> None:
         self._find_number = find_number
         self._children: dict[Path, dict[Any, Any]] = {}
 
     def find(self, path: Path) -> Any:
-        """`Mark.ABSENT` if this process has no such object."""
+        """Return the object at this path, or `Mark.ABSENT` if this process has none."""
         if len(path) == 1:
             return self._find_number(path[0])
         if path[:-1] not in self._children:
@@ -102,10 +104,10 @@ class Finder:
 
 
 class Numbering(NamedTuple):
-    """How the known objects change with a payload of edits, if more may follow."""
+    """A numbering says how a payload of edits changes the known objects, if more may follow."""
 
     table: int  # the payload's number
-    places: list[int]  # in its memo: of the objects that are known from now on
-    storage_places: list[int]  # of tensors whose storages are
+    places: list[int]  # the memo indexes of the objects that are known from now on
+    storage_places: list[int]  # those of the tensors whose storages are known from now on
     forgotten: list[int]  # by number
     paths: dict[int, Path]  # by number: of those that the caller may change in every rank

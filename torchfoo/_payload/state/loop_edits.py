@@ -1,6 +1,6 @@
-"""In the caller: what its loop has changed in a paused generator's tensors, models and optimizers.
+"""The caller finds its loop's changes to a paused generator's tensors, models and optimizers.
 
-Those changes reach the ranks as they go on, beside those of small plain objects.
+The ranks get those changes when they resume, along with the changes to small plain objects.
 """
 
 from types import FunctionType
@@ -21,29 +21,31 @@ _BY_PATH = Kind.TENSOR, Kind.PLAIN, Kind.OWN_WAY, Kind.ARRAY
 
 
 class Paths:
-    """The keys of a pickle for all ranks. Only rank 0 knows the numbers of later objects."""
+    """This names objects by path in a pickle for all ranks, as only rank 0 numbers new objects."""
 
     def __init__(self, numbers: dict[int, int], paths: dict[int, Path]) -> None:
         self._numbers = numbers
         self._paths = paths
 
     def key_of(self, obj: Any) -> Path | None:
+        """Return the object's path, or `None` if the object has to be pickled."""
         number = self._numbers.get(id(obj))
         if number is None or parts.kind_of(obj) not in _BY_PATH:
             return None
         return self._paths.get(number, (number,))
 
     def for_a_probe(self) -> "Paths":
+        """Return this object itself, since it records nothing."""
         return self
 
 
 def groups_of(optimizers: list[Any]) -> list[Any]:
-    """Reading these fetches nothing."""
+    """Return each optimizer's `param_groups` list and its groups. This triggers no fetch."""
     return [each for one in optimizers for each in (one.param_groups, *one.param_groups)]
 
 
 def of_models_and_optimizers(snapshot: Snapshot, objects: list[Any]) -> list[Edit]:
-    """And of tensors, but for their bytes."""
+    """Return the edits of the models, optimizers and tensors in `objects`, but not of bytes."""
     wanted = []
     for obj in objects:
         if parts.kind_of(obj) is Kind.TENSOR:
@@ -56,7 +58,10 @@ def of_models_and_optimizers(snapshot: Snapshot, objects: list[Any]) -> list[Edi
 
 
 def of_memory(snapshot: Snapshot, objects: list[Any], edits: list[Edit]) -> list[Edit]:
-    """Of the tensors among the `objects`. Their `edits` may have given them new storages."""
+    """Return the edits of the bytes of the tensors in `objects`.
+
+    Their other `edits` may have given them new storages, which are added to the snapshot.
+    """
     replaced = [storage_of(edit.target) for edit in edits if edit.step is Mark.DATA]
     new = [each for each in replaced if each is not None and not snapshot.handle_of(each)]
     snapshot.add(by_class(new))  # so that later changes to them show
@@ -66,7 +71,7 @@ def of_memory(snapshot: Snapshot, objects: list[Any], edits: list[Edit]) -> list
 
 
 def of_tied_arrays(snapshot: Snapshot, memory_edits: list[Edit]) -> list[Edit]:
-    """An array on a tensor's memory changes with it, in the ranks too."""
+    """Return the edits of arrays on a changed tensor's memory, which change in the ranks too."""
     storages = (edit.target for edit in memory_edits)
     lent = [each for each in storages if each.device.type == "cpu" and not each.resizable()]
     if not lent:
@@ -79,7 +84,7 @@ def of_tied_arrays(snapshot: Snapshot, memory_edits: list[Edit]) -> list[Edit]:
 
 
 def as_tensors_values(snapshot: Snapshot, memory_edits: list[Edit]) -> list[Edit]:
-    """Each rank has its own storages, so the bytes go as the values of each tensor on them."""
+    """Turn edits of storages into edits of their tensors, as each rank has its own storages."""
     rewritten = {id(edit.target) for edit in memory_edits}
     objects = snapshot.compared_singly() if rewritten else []
     tensors = (obj for obj in objects if parts.kind_of(obj) is Kind.TENSOR)

@@ -1,7 +1,7 @@
-"""The bytes of a storage or an array: whether they have changed, and writing new ones.
+"""This module tells whether the bytes of a storage or an array have changed, and writes new ones.
 
-The file in which a large one has travelled still holds its bytes as they were then. So it is
-compared with that, and is neither copied nor hashed. For any other, a digest is kept.
+A large object's payload file still holds its bytes as they were sent. So the object is compared
+with that file, and is neither copied nor hashed. For any other object, a digest is kept.
 """
 
 import bisect
@@ -32,7 +32,7 @@ _PRESENT, _SWAPPED, _OF_A_FILE = (numpy.uint64(1 << bit) for bit in (63, 62, 61)
 
 
 def bytes_of(obj: Any) -> Any:
-    """As a flat array on the CPU. That is a view where it can be one."""
+    """Return the bytes of a storage or an array as a flat CPU array, a view if possible."""
     if isinstance(obj, torch.UntypedStorage):
         return as_array(on_cpu(obj))
     view = parts.plain_view(obj)
@@ -42,11 +42,12 @@ def bytes_of(obj: Any) -> Any:
 
 
 def digest(obj: Any) -> bytes:
+    """Return the SHA-1 of the bytes of a storage or an array."""
     return hashlib.sha1(bytes_of(obj), usedforsecurity=False).digest()
 
 
 def outline(obj: Any) -> tuple[Any, ...]:
-    """All but its bytes."""
+    """Return a storage's size, or an array's shape and dtype."""
     if isinstance(obj, torch.UntypedStorage):
         return (obj.nbytes(),)
     view = parts.plain_view(obj)
@@ -54,7 +55,7 @@ def outline(obj: Any) -> tuple[Any, ...]:
 
 
 def is_shared(obj: Any) -> bool:
-    """Whether a write to it is seen by the other side already, or it has no bytes to write."""
+    """Return whether the other side already sees writes to the object, or it has no bytes."""
     if isinstance(obj, torch.UntypedStorage):
         return obj.device.type == "meta" or pytorch.shared_handle(obj) is not None
     if parts.holds_objects(obj):
@@ -67,10 +68,10 @@ def is_shared(obj: Any) -> bool:
 
 
 class Baseline:
-    """An object's bytes as both sides last agreed on them."""
+    """A baseline records an object's bytes as both sides last agreed on them."""
 
     def __init__(self, obj: Any, sent: "SentBytes | None", stand_in: Any = None) -> None:
-        """`stand_in` is what has travelled with the same bytes, if `obj` itself hasn't."""
+        """Record the bytes. `stand_in` is what was sent with the same bytes, if `obj` wasn't."""
         travelled = obj if stand_in is None else stand_in
         self.outline = outline(obj)
         self._bytes = sent.of(travelled) if sent else None
@@ -82,10 +83,11 @@ class Baseline:
             self._mapped_at = _address(obj)
 
     def forget(self) -> None:
-        """From now on, nothing matches."""
+        """Invalidate the baseline, so that nothing matches it."""
         self.outline = ()
 
     def matches(self, obj: Any) -> bool:
+        """Return whether the object still has the recorded bytes."""
         if outline(obj) != self.outline:
             return False
         if self._bytes is None:
@@ -102,7 +104,10 @@ def _address(obj: Any) -> int:
 
 
 def _is_unwritten(address: int, size: int) -> bool:
-    """For a copy-on-write mapping, without reading it: a page that is written leaves its file."""
+    """Return whether a copy-on-write mapping is known to be unwritten, without reading it.
+
+    A page that is written is no longer backed by its file, which Linux's page map shows.
+    """
     first = address // mmap.PAGESIZE
     count = (address + size - 1) // mmap.PAGESIZE - first + 1
     with suppress(OSError), open("/proc/self/pagemap", "rb", buffering=0) as file:  # Linux alone
@@ -124,7 +129,7 @@ def _are_equal(obj: Any, expected: Any) -> bool:
 
 
 def _compare(first: Any, second: Any) -> bool:
-    """C's `memcmp` stops at the first difference, and needs no array for its answer."""
+    """Return whether the bytes are equal. `memcmp` stops early, and allocates no result array."""
     addresses = map(ctypes.c_void_p, (first.ctypes.data, second.ctypes.data))
     return _c_library().memcmp(*addresses, ctypes.c_size_t(len(first))) == 0
 
@@ -135,10 +140,10 @@ def _c_library() -> Any:
 
 
 class SentBytes:
-    """The large storages and buffers of a payload, as its file has them."""
+    """This gives the large storages and buffers of a payload, as its file has them."""
 
     def __init__(self, sent: Payload, large: payloads.LargeParts) -> None:
-        """`large` has this process's own: those that it has packed, or has unpacked."""
+        """Map the file again. `large` has the parts that this process has packed or unpacked."""
         self._large = large  # while they live, nothing else can have their addresses
         self._storages: dict[int, Any] = {}
         self._buffers: dict[tuple[int, int], Any] = {}
@@ -152,6 +157,7 @@ class SentBytes:
             self._buffers[place] = numpy.asarray(again)
 
     def of(self, obj: Any) -> Any:
+        """Return a storage's or an array's bytes as sent, or `None` if the file lacks them."""
         if isinstance(obj, torch.UntypedStorage):
             found = self._storages.get(pytorch.storage_identity(obj))
             if found is None:
@@ -163,7 +169,10 @@ class SentBytes:
         return None
 
     def _part_of_a_buffer(self, storage: torch.UntypedStorage) -> Any:
-        """As after `torch.from_numpy(array[:n])`. A small one is quicker to hash than to find."""
+        """Return the sent bytes of a storage inside a buffer, as after `from_numpy(array[:n])`.
+
+        Small storages are skipped, since they are quicker to hash than to find.
+        """
         if storage.device != CPU or storage.nbytes() < _WORTH_A_SEARCH:
             return None
         for (address, size), sent in self._buffers.items():
@@ -174,24 +183,25 @@ class SentBytes:
         return None
 
     def note_copy(self, array: Any, sent: Any) -> None:
-        """The array has been overwritten with one that has come in the payload."""
+        """Record that `array` has been overwritten with `sent`, an array from the payload."""
         view = parts.plain_view(array)
         if view.strides == sent.strides and self.of(sent) is not None:
             self._buffers[view.ctypes.data, view.nbytes] = self.of(sent)
 
     def is_mapped(self, obj: Any) -> bool:
-        """Whether it is itself a copy-on-write mapping of the file."""
+        """Return whether the object is itself a copy-on-write mapping of the file."""
         return _address(obj) in self._large.mapped and self.of(obj) is not None
 
 
 def value_to_send(obj: Any) -> Any:
+    """Return the contents of a storage or an array, in the form that `write` takes."""
     if isinstance(obj, torch.UntypedStorage | bytearray):
         return bytes_of(obj)
     return parts.plain_view(obj)
 
 
 def write(obj: Any, sent: Any) -> None:
-    """`sent` is from `value_to_send`."""
+    """Overwrite a storage or an array with `sent`, which comes from `value_to_send`."""
     if isinstance(obj, bytearray):
         obj[:] = sent.data
     elif isinstance(obj, torch.UntypedStorage):
@@ -205,7 +215,7 @@ def write(obj: Any, sent: Any) -> None:
 
 
 class MappedFiles:
-    """This tells which memory just shows a file. Reading that could take minutes."""
+    """This tells which memory is just a mapping of a file. Reading that could take minutes."""
 
     @functools.cached_property
     def _spans(self) -> list[tuple[int, int, bytes, int, bytes]]:

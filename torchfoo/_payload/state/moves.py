@@ -1,4 +1,4 @@
-"""In rank 0: knowing a tensor again after it has moved to a GPU, or has been sharded.
+"""Rank 0 recognizes a tensor here after it has moved to a GPU, or has been sharded.
 
 `model.to(device)` gives each parameter a new storage, and replaces each buffer. `fully_shard`
 replaces each parameter. The caller's tensors must stay where they are, so the new object takes the
@@ -16,7 +16,10 @@ from torchfoo._train.containers import is_dtensor
 
 
 def follow(snapshot: Snapshot, edits: list[Edit], follows_shards: bool) -> bool:
-    """Returns whether anything has moved, which outdates the `edits`."""
+    """Point handles at the tensors that have moved, and return whether there were any.
+
+    If there were, the `edits` are out of date.
+    """
     has_moved = False
     module_tables: set[int] | None = None
     for edit in edits if snapshot.handled_ids() else ():
@@ -38,7 +41,7 @@ def follow(snapshot: Snapshot, edits: list[Edit], follows_shards: bool) -> bool:
 
 
 def _replacements(edit: Edit) -> list[tuple[Handle, torch.Tensor]]:
-    """The tensors that are now where known ones were."""
+    """Return the tensors that have replaced known ones, each with the old one's handle."""
     pairs: Any = [(edit.before, edit.value)]
     if type(edit.before) is Members and type(edit.value) is list:
         pairs = zip(edit.before, edit.value, strict=False)
@@ -75,7 +78,7 @@ def _follow_storage(snapshot: Snapshot, before: object, tensor: torch.Tensor) ->
 
 
 def _storage_that_moved(snapshot: Snapshot, before: object, tensor: torch.Tensor) -> Handle | None:
-    """The old storage, if `tensor` has a new one just like it on another device."""
+    """Return the old storage's handle, if `tensor` has a matching new storage on another device."""
     storage = storage_of(tensor)
     if storage is None or snapshot.handle_of(storage):
         return None

@@ -1,4 +1,4 @@
-"""In the caller: the objects that one call has reached, and making rank 0's changes in them."""
+"""The caller tracks the objects that one call has reached, and applies rank 0's changes to them."""
 
 import itertools
 import pickle
@@ -56,29 +56,32 @@ _MISSED = (
 
 
 class Received(NamedTuple):
-    """A payload of changes, unpickled but not yet applied."""
+    """This is a payload of changes that has been unpickled but not yet applied."""
 
     changes: Changes
     unpacked: payloads.Unpacked
 
     @property
     def value(self) -> Any:
+        """Return the value that was returned or yielded."""
         return self.unpacked.parts[0]
 
     @property
     def edits(self) -> list[Edit]:
-        """After the value come the edits of memory, and then all others."""
+        """Return the edits: first those of memory, and then all others."""
         return [Edit(*each) for part in self.unpacked.parts[1:3] for each in part]
 
     @property
     def numbering(self) -> Numbering | None:
-        """Of the new objects. It comes last, if more changes may follow."""
+        """Return the new objects' numbering, which is sent only if more changes may follow."""
         rest = self.unpacked.parts[3:]
         return Numbering(*rest[0]) if rest else None
 
 
 class Originals:
-    """It costs nothing until rank 0 names an object, or the caller's own code runs in mid-call.
+    """This holds the caller's objects of one call, and applies rank 0's edits to them.
+
+    It costs nothing until rank 0 names an object, or the caller's own code runs in mid-call.
 
     `pickler` has made the call's payload, `sent`. `by_key` are the objects that ranks had before.
     `roots` gives the call's arguments and the globals that it uses, each with its name.
@@ -103,7 +106,7 @@ class Originals:
         self._nearest = _nearest(pickler, roots()) if pickler.file.tell() > _LARGE_PICKLE else {}
         self._paths: dict[int, Path] = {}
         self._warned_of: set[str] = set()
-        # These are there from the first time that the caller's own code runs.
+        # These are set from the first time that the caller's own code runs.
         self._snapshot: Snapshot | None = None
         self._numbers: dict[int, int] = {}  # by id
         self._optimizers: list[Any] = []
@@ -126,7 +129,7 @@ class Originals:
         return table[number]
 
     def take_snapshot(self) -> None:
-        """Before the caller's own code runs, so that its changes can be told from rank 0's."""
+        """Take a snapshot before the caller's code runs, to tell its changes from rank 0's."""
         if self._snapshot:
             return
         self._snapshot = Snapshot(self._numbers)
@@ -156,10 +159,11 @@ class Originals:
             self._snapshot.add({torch.UntypedStorage: [storage]}, sent)
 
     def note_arrival(self) -> None:
-        """The last changes have come, so the user misses nothing any more."""
+        """Record that the last changes have arrived, so no state is outstanding."""
         self.has_state = False
 
     def read(self, changes: Changes) -> Received:
+        """Unpickle rank 0's changes without applying them."""
         return Received(changes, payloads.unpack(changes.payload, find=self._find))
 
     def apply(
@@ -249,7 +253,7 @@ class Originals:
         return []
 
     def _all_optimizers(self, unpacked: payloads.Unpacked) -> list[Any]:
-        """Those of the call, and those that have come back."""
+        """Return the call's optimizers and those that have come back, except stale ones."""
         found = [*self._pickler.packing.optimizers, *self._optimizers]
         assert unpacked.unpickler
         for obj in (
@@ -282,7 +286,7 @@ class Originals:
         )
 
     def _accept(self, edits: list[Edit], numbering: Numbering, received: Received) -> None:
-        """More changes may follow, which count from here."""
+        """Make these edits the baseline for the changes that may follow."""
         assert received.unpacked.unpickler
         table = self._objects()
         arrived = cpython.unpickled_objects(received.unpacked.unpickler)
@@ -330,7 +334,10 @@ class Originals:
         self._optimizers = [each for each in self._optimizers if id(each) in self._numbers]
 
     def restart(self) -> tuple[int, ...]:
-        """New ranks know only what the call brings. Returns those that they must send anew."""
+        """Forget what new ranks won't know, and return the numbers of the objects to send again.
+
+        New ranks know only what the call itself brings.
+        """
         self.unmark()
         self._forget([n for n in self._objects() if max(n, ~n) >= ledger.FIRST_LATER])
         self._paths.clear()
@@ -340,10 +347,11 @@ class Originals:
 
     @property
     def is_stale(self) -> bool:
+        """Return whether using one of the call's tensors, models or optimizers would fetch."""
         return self._stale is not None and self._stale.is_marked
 
     def pause(self, fetch: Callable[[], None]) -> None:
-        """The caller's loop is about to run. Its first use of a tensor calls `fetch`."""
+        """Prepare for the caller's loop to run. Its first use of a tensor will call `fetch`."""
         self.take_snapshot()
         assert self._snapshot
         if self._stale is None:
@@ -357,7 +365,7 @@ class Originals:
             self._stale.mark(list(filter(stale.can_be_stale, self._snapshot.compared_singly())))
 
     def unmark(self) -> None:
-        """From now on, using the objects fetches nothing."""
+        """Stop fetching state when the objects are used."""
         if self._stale:
             self._stale.unmark()
 
@@ -391,7 +399,7 @@ class Originals:
         return payloads.pack(pickler)
 
     def _number_new_objects(self, edits: list[Edit], pickler: Pickler) -> dict[int, Any]:
-        """Number the objects that these edits bring, so that later changes to them travel too."""
+        """Assign numbers to the objects in these edits, so that later changes to them travel."""
         pickled = set(map(id, cpython.pickled_objects(pickler).values()))
         holders = [((), edit.target) for edit in edits]
         found = ledger.walk(holders, lambda obj: id(obj) in pickled)
@@ -400,7 +408,10 @@ class Originals:
 
 
 def _nearest(pickler: Pickler, roots: list[tuple[str, Any]]) -> dict[int, Any]:
-    """Number the containers next to the arguments, since listing all of a large pickle is slow."""
+    """Return the containers next to the arguments, by number.
+
+    This avoids listing all the objects of a large pickle, which is slow.
+    """
 
     def is_pickled(obj: Any) -> bool:
         is_plain = type(obj) in (list, dict) or is_bare_instance(type(obj))

@@ -1,4 +1,4 @@
-"""In rank 0: pickling a value and edits for the caller, and sorting out what can't travel."""
+"""Rank 0 pickles a value and edits for the caller here, and filters out what can't be sent."""
 
 import pickle
 from collections.abc import Container, Mapping
@@ -25,7 +25,7 @@ from torchfoo._train.place import current_device, standing_for_own
 
 
 class Obstacle(Enum):
-    """Why an edit can't travel."""
+    """An obstacle is the reason why an edit can't be sent."""
 
     SHARD = auto()  # it holds a sharded tensor that hasn't been gathered
     RANKS_OWN = auto()  # the caller is right to keep what it has
@@ -33,12 +33,14 @@ class Obstacle(Enum):
 
 
 class _Blocked(pickle.PicklingError):
+    """This error stops a pickle at an `Obstacle`."""
+
     def __init__(self, obstacle: Obstacle) -> None:
         self.obstacle = obstacle
 
 
 class Numbers:
-    """Gives the known objects' numbers to a pickler, and notes which it has met."""
+    """This gives the known objects' numbers to a pickler, and records which it has met."""
 
     def __init__(self, known: KnownObjects) -> None:
         self._known = known
@@ -47,9 +49,10 @@ class Numbers:
         self.array_around = known.array_around
         self.met: dict[int, Any] = {}
         self.shares: per_rank.Shares | None = None  # these are refused
-        self.copied: Container[int] = known.ranks_own  # a value has these as rank 0 has them
+        self.copied: Container[int] = known.ranks_own  # a result gets rank 0's copy of these
 
     def key_of(self, obj: Any) -> int | None:
+        """Return a known object's number, or `None`. Raise if the object is per-rank data."""
         if id(obj) in self._ids or id(obj) in self._handled_ids:
             found = self.number_of(obj)
             if found is not None and found not in self.copied:
@@ -60,6 +63,7 @@ class Numbers:
         return None
 
     def for_a_probe(self) -> "Numbers":
+        """Return an object that gives the same keys, but records separately."""
         numbers = Numbers(self._known)
         numbers.shares = self.shares
         numbers.copied = self.copied
@@ -67,7 +71,7 @@ class Numbers:
 
 
 class StatePickler(KeyedPickler):
-    """The first part is the call's value. After `start_edits` come the edits."""
+    """This pickler dumps the call's value first, and the edits after `start_edits`."""
 
     keys: Numbers
     gathered: Mapping[int, torch.Tensor] = {}  # whole tensors, by the ids of their shards
@@ -76,11 +80,13 @@ class StatePickler(KeyedPickler):
     _is_at_edits = False
 
     def start_edits(self, shares: per_rank.Shares) -> None:
+        """Switch to pickling edits, which must not hold the per-rank data in `shares`."""
         self._is_at_edits = True
         self.keys.shares = shares if shares.ids else None
         self.keys.copied = ()
 
     def probe(self, kind: Any) -> Any:
+        """Return an empty pickler that works like this one, for a trial pickle."""
         probe = super().probe(kind)
         if isinstance(probe, StatePickler):
             probe.gathered = self.gathered
@@ -89,6 +95,7 @@ class StatePickler(KeyedPickler):
         return probe
 
     def reducer_override(self, obj: Any) -> Any:
+        """Reduce views of known memory, shards, and objects that belong to this rank."""
         kind = type(obj)
         if issubclass(kind, numpy.ndarray) and not self.ties_views:
             return NotImplemented
@@ -117,7 +124,7 @@ class StatePickler(KeyedPickler):
         return super().reducer_override(obj)
 
     def _reduce_view(self, array: Any) -> Any:
-        """A new view of a known array becomes one of the caller's array."""
+        """Reduce a new view of a known array, so that it becomes a view of the caller's array."""
         whole = self.keys.array_around(array)
         if whole is None:
             return None
@@ -153,7 +160,10 @@ def _note_averaged(edits: list[Any], modules: list[torch.nn.Module]) -> list[Any
 
 
 def _is_own_device(device: torch.device) -> bool:
-    """On the CPU only identity tells it from a device that the user has chosen."""
+    """Return whether this is the rank's own device, and not one that the user has chosen.
+
+    On the CPU, only identity tells the two apart.
+    """
     own = current_device()
     return device is own or (own.type != "cpu" and device == own)
 
@@ -163,7 +173,7 @@ def _own_device() -> torch.device:
 
 
 def is_ranks_own(edit: Edit) -> bool:
-    """Whether the edit is of no concern to the caller, though it might travel."""
+    """Return whether the edit doesn't concern the caller, even if it could be sent."""
     target, step, value, _ = edit
     if parts.kind_of(target) is Kind.CLASS:
         # torch patches the classes of optimizers and of compiled modules, in each process.
@@ -189,7 +199,7 @@ def _pickled_attributes(module: torch.nn.Module) -> dict[str, Any]:
 
 
 class Sorter:
-    """Finds the edits that can travel. Of a list or a pickled state, only a part may be left."""
+    """A sorter finds the edits that can be sent. It may keep just part of a list or a state."""
 
     def __init__(self, pickler: StatePickler, snapshot: Snapshot) -> None:
         self._pickler = pickler
@@ -198,6 +208,7 @@ class Sorter:
         self.left_out: list[str] = []  # each with the reason
 
     def sendable(self, edit: Edit) -> Edit | None:
+        """Return the edit, the part of it that can be sent, or `None`."""
         failure = self._failure((edit.step, edit.value))
         if failure is None:
             return edit
@@ -247,7 +258,7 @@ _loads_well: set[type] = set()
 
 
 def check_loading(pickler: StatePickler) -> None:
-    """Raise if one of its objects pickles, but wouldn't unpickle. Each class is tried once."""
+    """Raise if a dumped object wouldn't unpickle. Each class is tried once."""
     doubtful = {cls for cls in pickler.classes - _loads_well if _may_fail_to_load(cls)}
     if not doubtful:
         return
@@ -261,7 +272,7 @@ def check_loading(pickler: StatePickler) -> None:
 
 
 def _may_fail_to_load(cls: type) -> bool:
-    """The user's own ways of pickling, which may never have been tried."""
+    """Return whether the class has the user's custom pickling, which may never have been tried."""
     traits = parts.traits_of(cls)
     has_own_way = traits.kind is Kind.OWN_WAY or traits.has_own_reduce
     is_torchs = issubclass(cls, torch.Tensor | torch.nn.Module | torch.optim.Optimizer)
@@ -269,7 +280,7 @@ def _may_fail_to_load(cls: type) -> bool:
 
 
 def name_of(target: Any, step: Any, snapshot: Snapshot | None, depth: int = 3) -> str:
-    """Of a part, as near as can be to how the user would write it."""
+    """Return the name of an object's part, as near as possible to how the user would write it."""
     if type(step) is parts.Variable and step.scope is not parts.Scope.HOOKS:
         return f"the variable {step.name}"
     owner = type(target).__name__
@@ -294,4 +305,5 @@ def name_of(target: Any, step: Any, snapshot: Snapshot | None, depth: int = 3) -
 
 
 def new_pickler(numbers: Numbers, definitions: Container[Any]) -> StatePickler:
+    """Return a `StatePickler` for an answer to the caller."""
     return StatePickler(Purpose.ANSWER, definitions, keys=numbers)

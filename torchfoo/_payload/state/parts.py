@@ -1,4 +1,4 @@
-"""One object's parts: reading and writing what it holds, without entering the objects in it.
+"""This module reads and writes one object's parts, without entering the objects that it holds.
 
 A *step* names a part. It is an attribute's name, `(key,)` for an item, a `Variable`, or a `Mark`.
 Parts are read and written through built-in bases, so no `__setattr__` or `__getitem__` of the
@@ -56,6 +56,8 @@ _FIELDS: dict[type, tuple[str, ...]] = {
 
 
 class Mark(Enum):
+    """A mark names a special part of an object, or says that a part is absent."""
+
     ABSENT = "in place of a value: there is no such part"
     MEMBERS = "all that a list, a set, a deque, an array of objects or a large dict holds"
     APPENDED = "the members that have been added to the end of a list"
@@ -68,23 +70,27 @@ class Mark(Enum):
 
 
 class Scope(Enum):
+    """A scope says where a `Variable` lives."""
+
     CLOSURE = auto()
     GLOBAL = auto()
     HOOKS = auto()
 
 
 class Variable(NamedTuple):
-    """A variable that a function may assign, or one of a tensor's tables of hooks."""
+    """This step names a variable that a function may assign, or a tensor's table of hooks."""
 
     scope: Scope
     name: str
 
 
 class Members(list[Any]):
-    """A part that is compared member by member, since reading it makes a new list."""
+    """This list is a part that is compared member by member, since each read makes a new list."""
 
 
 class Kind(Enum):
+    """An object's kind decides how it is read, compared and written."""
+
     FIXED = auto()  # it can't change, or it goes by name
     IMMUTABLE = auto()  # a tuple, say: only the objects in it can change
     PLAIN = auto()  # a container, or an instance that pickles its attributes
@@ -99,7 +105,7 @@ class Kind(Enum):
 
 
 class Traits(NamedTuple):
-    """How to read the instances of one class."""
+    """Traits say how to read the instances of one class."""
 
     kind: Kind
     base: Any  # its built-in base, if it is a container
@@ -114,6 +120,7 @@ _traits: dict[int, Traits] = {}  # by id, since hashing a class may run the code
 
 
 def traits_of(cls: type) -> Traits:
+    """Return the class's traits, which are cached."""
     found = _traits.get(id(cls))
     if found is None:
         found = _study(cls)
@@ -123,6 +130,7 @@ def traits_of(cls: type) -> Traits:
 
 
 def kind_of(obj: object) -> Kind:
+    """Return the object's kind."""
     return traits_of(type(obj)).kind
 
 
@@ -149,7 +157,10 @@ def _study(cls: type) -> Traits:
 
 
 class _Descriptor:
-    """Holds its class weakly. A descriptor itself would keep the class alive in `_traits`."""
+    """This looks a descriptor up through a weak reference to its class.
+
+    The descriptor itself would keep the class alive in `_traits`.
+    """
 
     def __init__(self, owner: type, name: str) -> None:
         self._owner = weakref.ref(owner)
@@ -167,7 +178,10 @@ def _holds_state_in_c(cls: type) -> bool:
 
 
 def _overrides(cls: type, method: str) -> bool:
-    """Built-in containers and their kin in `collections` pickle just what they hold."""
+    """Return whether the class customizes this pickling method.
+
+    Built-in containers and those in `collections` don't count: they pickle just what they hold.
+    """
     for ancestor in mro(cls):
         own = class_dict(ancestor)
         if method in own:
@@ -204,7 +218,7 @@ _KINDS_BY_BASE: list[tuple[Any, Kind]] = [
 
 
 def attributes_of(obj: object) -> Any:
-    """Its `__dict__`, or an empty dict if it has none."""
+    """Return the object's `__dict__`, or an empty dict if it has none."""
     if issubclass(type(obj), type):
         return class_dict(obj)
     namespace = traits_of(type(obj)).namespace
@@ -214,7 +228,7 @@ def attributes_of(obj: object) -> Any:
 
 
 def read(obj: Any) -> dict[Any, Any]:
-    """The objects that it refers to, by step. Its bytes and its state in C aren't among them."""
+    """Return the objects that `obj` refers to, by step. Its bytes and C state aren't included."""
     traits = traits_of(type(obj))
     if traits.kind is Kind.FUNCTION:
         return _read_function(obj)
@@ -232,7 +246,7 @@ def read(obj: Any) -> dict[Any, Any]:
 
 
 def read_plain(cls: type, attributes: dict[str, Any], container: Any) -> dict[Any, Any]:
-    """The parts of an instance of `cls` that has these attributes, and these items or members."""
+    """Return the parts of a `cls` instance with these attributes, and these items or members."""
     parts: dict[Any, Any] = {"__class__": cls}
     parts.update(dict.items(attributes))
     base = traits_of(type(container)).base
@@ -269,7 +283,7 @@ def _globals_it_may_assign(func: FunctionType) -> list[str]:
 
 
 def _read_definitions(obj: Any) -> dict[Any, Any]:
-    """Of a class or a module. What Python itself sets is left out, like `__file__`."""
+    """Return the parts of a class or a module, without what Python sets, like `__file__`."""
     attributes = attributes_of(obj)
     parts = {}
     for name, value in list(attributes.items()):
@@ -316,18 +330,19 @@ def _read_array(array: Any) -> dict[Any, Any]:
 
 
 def plain_view(array: Any) -> Any:
-    """An array or a bytearray, as numpy's own class."""
+    """Return a view of an array or a bytearray as a plain `numpy.ndarray`."""
     if issubclass(type(array), bytearray):
         return numpy.frombuffer(array, numpy.uint8)
     return numpy.ndarray.view(array, numpy.ndarray)
 
 
 def holds_objects(array: Any) -> bool:
+    """Return whether this is a numpy array whose dtype is `object`."""
     return issubclass(type(array), numpy.ndarray) and plain_view(array).dtype == object
 
 
 def children(obj: Any) -> Iterator[tuple[Any, Any]]:
-    """The objects in it, each with a hop that means the same in another process.
+    """Yield the objects in `obj`, each with a hop that means the same in another process.
 
     A hop is a step, or else a position: that of a member, or of an item whose key is no atom.
     """
@@ -356,7 +371,7 @@ def items_of(value: Any) -> Any:
 
 
 def reduce(obj: Any) -> tuple[Any, ...]:
-    """What an object's own way of pickling gives: a function, its arguments and the state."""
+    """Return the function, the arguments and the state that the object's own pickling gives."""
     registered = copyreg.dispatch_table.get(type(obj))
     reduced = registered(obj) if registered else obj.__reduce_ex__(5)
     if isinstance(reduced, str):  # the name of a global

@@ -1,6 +1,6 @@
-"""Putting tensors that have arrived on the devices of those that they belong to.
+"""This module moves received tensors to the devices of the tensors that they belong to.
 
-Any other stays where it has landed, which in the caller is the CPU.
+Any other tensor stays where it was loaded, which in the caller is the CPU.
 """
 
 from typing import Any
@@ -11,7 +11,7 @@ from torchfoo._payload.state.snapshot import Edit
 
 
 def follow_devices(edits: list[Edit]) -> None:
-    """For a tensor's new data or gradient, and for a tensor that takes another's place."""
+    """Move new data, gradients and replacement tensors to the device of the existing tensor."""
     readings: dict[int, dict[Any, Any]] = {}
     for target, step, value, _ in edits:
         if parts.kind_of(value) is not Kind.TENSOR:
@@ -25,7 +25,10 @@ def follow_devices(edits: list[Edit]) -> None:
 
 
 def place_optimizer_state(optimizers: list[Any]) -> None:
-    """By the rule of torch's `load_state_dict`, which would replace the dicts that hold it."""
+    """Move gradients and optimizer state to their parameters' devices.
+
+    This follows the rule of torch's `load_state_dict`, which would replace the state's dicts.
+    """
     for optimizer in optimizers:
         states = vars(optimizer).get("state", {})
         for group in vars(optimizer).get("param_groups", ()):

@@ -1,4 +1,4 @@
-"""In every rank: gathering the sharded tensors of a call's state, for the caller."""
+"""All ranks gather the sharded tensors of a call's state here, for the caller."""
 
 from typing import Any
 
@@ -13,7 +13,7 @@ from torchfoo._train.models import sharded
 
 
 def gather_shards(copies: Copies | None, keeps: bool) -> dict[int, torch.Tensor]:
-    """The whole tensors, by the ids of this rank's shards, if it `keeps` them.
+    """Gather the sharded tensors. If `keeps`, return them by the ids of this rank's shards.
 
     A tensor is left out unless every rank of its mesh has one like it at the same path.
     """

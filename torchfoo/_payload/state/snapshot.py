@@ -1,4 +1,4 @@
-"""What many objects held at one time, and the edits that lead from there to what they hold now."""
+"""A snapshot records what many objects held, and finds the edits that lead to their state now."""
 
 import gc
 import itertools
@@ -28,6 +28,8 @@ _flatten = itertools.chain.from_iterable
 
 
 class Edit(NamedTuple):
+    """An edit sets the part `step` of the object `target` to `value`."""
+
     target: Any
     step: Any
     value: Any
@@ -35,7 +37,7 @@ class Edit(NamedTuple):
 
 
 class Handle:
-    """Refers to a tensor or a storage, whose place another may take. See moves.py."""
+    """A handle refers to a tensor or a storage that another may replace. See moves.py."""
 
     has_moved = False
 
@@ -45,13 +47,14 @@ class Handle:
         self._point_at(obj)
 
     def hand_over(self, successor: Any) -> None:
-        """Others may still hold the object that this has referred to."""
+        """Point at `successor`, but remember the old object, which others may still hold."""
         if self.get() is not None:
             self.predecessors.append(weakref.ref(self.get()))
         self._point_at(successor)
         self.has_moved = True
 
     def stands_for(self, obj: object) -> bool:
+        """Return whether this handle refers to the object, or did before."""
         return self.get() is obj or any(each() is obj for each in self.predecessors)
 
     def _point_at(self, obj: Any) -> None:
@@ -68,18 +71,19 @@ class Handle:
             self._weak = weakref.ref(obj)
 
     def get(self) -> Any:
-        """`None` if it has been freed."""
+        """Return the object, or `None` if it has been freed."""
         if self._weak:
             return self._weak()
         return self._strong
 
     def hold_strongly(self) -> None:
+        """Replace the weak reference to the object with a strong one."""
         self._strong = self.get()
         self._weak = None
 
 
 class Layout(NamedTuple):
-    """What stands for a tensor's data. The bytes of a known storage are compared apart."""
+    """A layout describes a tensor's data. The bytes of a known storage are compared separately."""
 
     storage: object  # its `Handle`, or for an unknown one what equals nothing
     offset: int = 0
@@ -89,7 +93,7 @@ class Layout(NamedTuple):
 
 
 def storage_of(tensor: torch.Tensor) -> torch.UntypedStorage | None:
-    """`None` unless the tensor is a plain view of one."""
+    """Return the tensor's storage, or `None` unless the tensor is a plain view of one."""
     plain: Any = super(torch.Tensor, tensor)
     with pytorch.without_modes():
         is_special = plain.layout != torch.strided or plain.is_nested or plain.is_quantized
@@ -99,11 +103,12 @@ def storage_of(tensor: torch.Tensor) -> torch.UntypedStorage | None:
 
 
 def _is_wrapper(tensor: torch.Tensor) -> bool:
-    """Such a subclass keeps its data in attributes."""
+    """Return whether the tensor is a wrapper subclass, which keeps its data in attributes."""
     return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
 
 
 def layout_of(tensor: torch.Tensor, storage: object) -> Layout:
+    """Return the tensor's layout, with `storage` standing for its storage."""
     plain: Any = super(torch.Tensor, tensor)
     with pytorch.without_modes():
         shape = tuple(plain.shape)
@@ -111,7 +116,7 @@ def layout_of(tensor: torch.Tensor, storage: object) -> Layout:
 
 
 def is_same(before: Any, now: Any) -> bool:
-    """Whether a part is as it was. This runs no `__eq__` of the user's."""
+    """Return whether a part is unchanged, without running any `__eq__` of the user's."""
     if before is now:
         return True
     kind = type(before)
@@ -143,7 +148,7 @@ def as_sent(edit: Edit) -> Edit:
 
 
 def changed_steps(before: dict[Any, Any], now: dict[Any, Any]) -> list[Any]:
-    """Between two readings of one object's parts."""
+    """Return the steps that differ between two readings of one object's parts."""
     steps = [step for step in before if step not in now]
     for step, value in now.items():
         if step not in before or not is_same(before[step], value):
@@ -156,11 +161,12 @@ def changed_steps(before: dict[Any, Any], now: dict[Any, Any]) -> list[Any]:
 
 
 def keys_in(reading: dict[Any, Any]) -> list[Any]:
+    """Return the dict keys in a reading of an object's parts, in order."""
     return [step[0] for step in reading if type(step) is tuple]
 
 
 def value_to_send(obj: Any, step: Any, reading: dict[Any, Any]) -> Any:
-    """What `parts.write` takes, to make this part as it is here. `reading` is `parts.read(obj)`."""
+    """Return the value that reproduces this part when written. `reading` is `parts.read(obj)`."""
     if step is Mark.ORDER:
         return keys_in(reading)
     if step is Mark.DATA:
@@ -180,14 +186,14 @@ def value_to_send(obj: Any, step: Any, reading: dict[Any, Any]) -> Any:
 
 
 class WholeData:
-    """In an edit: the data of a sharded tensor, from all ranks."""
+    """In an edit, this stands for the data of a sharded tensor, gathered from all ranks."""
 
     def __init__(self, tensor: Any) -> None:
         self.tensor = tensor
 
 
 class _Batch:
-    """Simple objects of one class, which are read and compared in loops that run in C."""
+    """A batch holds simple objects of one class, and reads and compares them in C loops."""
 
     def __init__(self, objects: list[Any]) -> None:
         self.objects = objects
@@ -196,7 +202,7 @@ class _Batch:
         self._sizes, self._keys, self._values = self._read()
 
     def _read(self) -> tuple[list[int], tuple[Any, ...], tuple[Any, ...]]:
-        """Their sizes, and all their keys and values in a row. A sequence has no keys."""
+        """Return the objects' sizes, and flattened keys and values. A sequence has no keys."""
         contents: Any = list(map(vars, self.objects)) if self._is_instance else self.objects
         sizes = list(map(len, contents))
         if self._class in _SEQUENCES:
@@ -211,9 +217,11 @@ class _Batch:
         return sizes, keys, tuple(_flatten(map(values_of, contents)))
 
     def holds_any(self, ids: Any) -> bool:
+        """Return whether any of the objects held a value with one of these ids."""
         return not ids.isdisjoint(map(id, self._values))
 
     def is_unchanged(self) -> bool:
+        """Return whether every object holds just what it held."""
         if self._is_instance and set(map(type, self.objects)) != {self._class}:
             return False
         sizes, keys, values = self._read()
@@ -222,7 +230,7 @@ class _Batch:
         return cpython.have_same_members(values, self._values)
 
     def readings(self) -> Iterator[tuple[Any, dict[Any, Any]]]:
-        """Each object, with its parts as they were."""
+        """Yield each object with its parts as they were."""
         keys = iter(self._keys)
         values = iter(self._values)
         for obj, size in zip(self.objects, self._sizes, strict=True):
@@ -249,7 +257,7 @@ def is_bare_instance(cls: type) -> bool:
 
 
 def _hides_attributes(cls: type) -> bool:
-    """Whether `vars` would run this class's code."""
+    """Return whether `vars` would run this class's code."""
     own = parts.class_dict(cls)
     return (
         type(own.get("__getattribute__")) is FunctionType or type(own.get("__dict__")) is property
@@ -257,7 +265,7 @@ def _hides_attributes(cls: type) -> bool:
 
 
 class Snapshot:
-    """The parts of the objects that have been added, as they were then or when last accepted.
+    """A snapshot holds objects' parts, as they were when added or last accepted.
 
     `known_ids` are those of the objects that the other side has too. With `weak`, it keeps no
     tensor alive that may take room on a GPU.
@@ -275,6 +283,7 @@ class Snapshot:
         self._handles: dict[int, Handle] = {}
 
     def handle_of(self, obj: object) -> Handle | None:
+        """Return the handle of a tensor or a storage, or `None` if it has none."""
         handle = self._handles.get(id(obj))
         if handle and handle.stands_for(obj):
             return handle
@@ -284,17 +293,18 @@ class Snapshot:
         return id(obj) in self._known_ids or self.handle_of(obj) is not None
 
     def new_handle(self, obj: object) -> Handle:
-        """For a tensor or a storage that is about to be added."""
+        """Return the handle for a tensor or a storage about to be added, creating it if needed."""
         handle = self.handle_of(obj) or Handle(obj, self._weak)
         self._handles[id(obj)] = handle
         return handle
 
     def hand_over(self, handle: Handle, successor: Any) -> None:
+        """Make the handle refer to `successor`."""
         handle.hand_over(successor)
         self._handles[id(successor)] = handle
 
     def add(self, by_class: dict[type, list[Any]], sent: SentBytes | None = None) -> None:
-        """`sent` has the bytes with which they have travelled."""
+        """Record the objects' present parts. `sent` has the bytes with which they were sent."""
         for cls, objects in by_class.items():
             if parts.traits_of(cls).kind in (Kind.TENSOR, Kind.STORAGE):
                 for obj in objects:
@@ -329,7 +339,7 @@ class Snapshot:
             self._baselines[key] = Baseline(obj, sent)
 
     def forget(self, entry: Any) -> None:
-        """`entry` is an object, or a handle."""
+        """Drop an object or a handle from the snapshot."""
         key = entry if type(entry) is Handle else self._key_alone(entry)
         for table in (self._objects, self._readings, self._baselines):
             table.pop(key, None)
@@ -340,7 +350,7 @@ class Snapshot:
         return self.handle_of(obj) or id(obj)
 
     def _key_alone(self, obj: object) -> Any:
-        """Its key, once it has been taken out of its batch."""
+        """Take the object out of its batch, if it is in one, and return its key."""
         key = self._key(obj)
         if key in self._readings:
             return key
@@ -415,7 +425,7 @@ class Snapshot:
         return list(self._readings)
 
     def edits(self, only: Iterable[Any] | None = None) -> list[Edit]:
-        """Of all the objects or `only` these, and of all but their bytes."""
+        """Return the edits of all objects, or `only` of these, except for their bytes."""
         found = []
         for key in self._keys_to_compare(only):
             obj = self._object(key)
@@ -437,6 +447,7 @@ class Snapshot:
         return found
 
     def memory_edits(self, only: Iterable[Any] | None = None) -> list[Edit]:
+        """Return an edit for each storage or array, of all or `only` these, whose bytes changed."""
         keys = list(self._baselines) if only is None else list(map(self._key, only))
         objects = (self._object(key) for key in keys if key in self._baselines)
         changed = (obj for obj in objects if obj is not None and not self.has_its_bytes(obj))
@@ -470,29 +481,35 @@ class Snapshot:
         return not any(numpy.may_share_memory(obj, memory.bytes_of(each)) for each in lent)
 
     def has_its_bytes(self, obj: Any, of: Handle | None = None) -> bool:
-        """Whether it has the bytes that it had, or those that the storage `of` had."""
+        """Return whether the object has the bytes that it had, or that the storage `of` had."""
         baseline = self._baselines.get(of or self._key(obj))
         return baseline is not None and baseline.matches(obj)
 
     def size_before(self, storage: Handle) -> int | None:
+        """Return the storage's recorded size in bytes, or `None`."""
         baseline = self._baselines.get(storage)
         if baseline and baseline.outline:
             return baseline.outline[0]
         return None
 
     def handled_ids(self) -> Container[int]:
+        """Return the ids of the tensors and storages that have handles."""
         return self._handles
 
     def layout_before(self, tensor: Handle) -> object:
+        """Return the tensor's recorded layout, or `None`."""
         return self._readings.get(tensor, {}).get(Mark.DATA)
 
     def compared_singly(self) -> list[Any]:
-        """Among them are all modules, optimizers and tensors, and what holds one or has changed."""
+        """Return the objects that are compared one by one, and not in a batch.
+
+        They include all modules, optimizers and tensors, and whatever holds one or has changed.
+        """
         objects = map(self._object, self._readings)
         return [obj for obj in objects if obj is not None]
 
     def holders(self, obj: object) -> list[tuple[Any, Any]]:
-        """The objects that hold it, each with the step. This is slow."""
+        """Return the objects that hold `obj`, each with the step. This is slow."""
         objects = [*self._objects.values(), *_flatten(batch.objects for batch in self._batches)]
         found = []
         for holder in objects:
@@ -516,7 +533,7 @@ class Snapshot:
         return []
 
     def accept(self, edits: list[Edit], sent: SentBytes | None) -> None:
-        """Both sides now agree on these parts. `sent` is of the payload in which they have gone."""
+        """Record that both sides now agree on the edited parts. `sent` is from their payload."""
         steps_by_key = defaultdict(list)
         for edit in edits:
             key = self._key_alone(edit.target)
@@ -528,7 +545,7 @@ class Snapshot:
             self._readings[key] = _merged(self._readings[key], self._read(self._object(key)), steps)
 
     def doubt(self, obj: Any, steps: Iterable[Any] | None = None) -> None:
-        """Have these parts count as changed, or all of them, whatever they hold."""
+        """Count these parts, or all of the object's parts, as changed, whatever they hold."""
         key = self._key_alone(obj)
         if key in self._baselines:
             self._baselines[key].forget()
@@ -539,7 +556,7 @@ class Snapshot:
 
 
 def _merged(before: dict[Any, Any], now: dict[Any, Any], steps: list[Any]) -> dict[Any, Any]:
-    """`before`, with these parts as they are `now`."""
+    """Return `before`, with the parts at `steps` as they are `now`."""
     if Mark.REBUILT in steps:
         return now
     merged = dict(before)
@@ -555,7 +572,7 @@ def _merged(before: dict[Any, Any], now: dict[Any, Any], steps: list[Any]) -> di
 
 
 def by_class(objects: Iterable[Any]) -> dict[type, list[Any]]:
-    """In a memo, objects of one class often come in long runs."""
+    """Group objects by class, a run at a time, since a memo often has long runs of one class."""
     groups: dict[type, list[Any]] = defaultdict(list)
     for cls, run in itertools.groupby(objects, type):
         groups[cls] += run

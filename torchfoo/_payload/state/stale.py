@@ -1,6 +1,6 @@
-"""In the caller: making the first use of an object fetch its state, while a generator is paused.
+"""While a generator is paused, the caller's first use of an object fetches its state.
 
-A stale object has a subclass of its own class. Its first use puts every stale object of that call
+A stale object's class is swapped for a subclass. Its first use puts every stale object of that call
 back in its real class, and then fetches. So later uses cost nothing.
 """
 
@@ -13,7 +13,7 @@ import torch
 from torchfoo._payload.state import parts
 from torchfoo._train import containers
 
-# Of an optimizer, all else is up to date at every `yield`.
+# An optimizer's other attributes are up to date at every `yield`.
 _STATE_OF_AN_OPTIMIZER = ("state", "__reduce_ex__", "__getstate__", "__dict__")
 # torch first asks whether an argument has one of these, and then calls it. The answers must agree.
 _LOOKED_UP_TWICE = ("__torch_function__", "__torch_dispatch__")
@@ -24,15 +24,17 @@ _fetches = 0
 
 
 def can_be_stale(obj: object) -> bool:
+    """Return whether the object is a tensor, a module or an optimizer."""
     return issubclass(type(obj), torch.Tensor | torch.nn.Module | torch.optim.Optimizer)
 
 
 def count_fetches() -> int:
+    """Return how many fetches this process has made."""
     return _fetches
 
 
 class StaleObjects:
-    """Those of one call."""
+    """This holds the stale objects of one call."""
 
     def __init__(self, fetch: Callable[[], None]) -> None:
         self._fetch = fetch
@@ -40,7 +42,7 @@ class StaleObjects:
         self.is_marked = False
 
     def mark(self, objects: list[Any]) -> None:
-        """Have the first use of any of these fetch."""
+        """Make the first use of any of these objects fetch the call's state."""
         self.is_marked = True
         for obj in objects:
             if id(obj) in self._objects:
@@ -66,16 +68,19 @@ class StaleObjects:
             parts.write(obj, "__class__", real_class(obj))
 
     def fetch(self) -> None:
+        """Fetch the call's state, and count the fetch."""
         global _fetches
         _fetches += 1
         self._fetch()
 
 
 def is_stale(obj: object) -> bool:
+    """Return whether the object is marked stale."""
     return issubclass(type(obj), _Stale)
 
 
 def real_class(obj: object) -> Any:
+    """Return the object's own class, even while it is stale."""
     if is_stale(obj):
         return type(obj).__bases__[-1]
     return type(obj)
@@ -88,11 +93,13 @@ def refresh(obj: object) -> None:
 
 
 class _Stale:
+    """This mixin fetches an object's state when one of its attributes is used."""
+
     def __init_subclass__(cls) -> None:
-        """Keeps the real class's own from running, which might register the subclass."""
+        """Keep the real class's hook from running, since it might register the subclass."""
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
-        """For `type(model)(...)`."""
+        """Create an instance of the real class, as `type(model)(...)` expects."""
         return cls.__bases__[-1](*args, **kwargs)
 
     def __getattribute__(self, name: str) -> Any:
@@ -113,6 +120,8 @@ class _Stale:
 
 
 class _StaleTensor(_Stale):
+    """This mixin also fetches when the tensor is passed to a torch function."""
+
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}

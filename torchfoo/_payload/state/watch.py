@@ -74,7 +74,7 @@ class SmallObjects:
         self._recheck: list[Any] = []  # they have lost their watch
 
     def add(self, roots: Iterable[Any]) -> None:
-        """Take in the small objects that these lead to, as far as there is room."""
+        """Add the small objects that `roots` lead to, as far as there is room."""
         new = []
         seen: dict[int, Any] = {}
         members = 0
