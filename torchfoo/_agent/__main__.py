@@ -1,4 +1,4 @@
-"""What the caller runs on each host."""
+"""The caller runs this module on each host to start the agent."""
 
 import sys
 

@@ -1,4 +1,4 @@
-"""The items of `Ranks.map`, which wait in the agent until a rank is free."""
+"""The items of `Ranks.map` wait here, in the agent, until a rank is free."""
 
 import math
 import time
@@ -13,7 +13,7 @@ _LARGEST_CHUNK = 64
 
 
 class ItemQueue:
-    """Hands items out in their order, while the ranks are in a map's step.
+    """The queue hands items out in order, while the ranks are in a map's step.
 
     A map's items stay here between its steps, until it is closed.
     """
@@ -29,13 +29,17 @@ class ItemQueue:
         self._untaken: dict[int, dict[int, int]] = {}  # by map and item: a large result's bytes
 
     def add(self, items: Items) -> None:
+        """Queue a map's new items, and record how many results the user has consumed."""
         self._taken[items.number] = items.taken
         untaken = self._untaken.get(items.number, {}).items()
         self._untaken[items.number] = {item: size for item, size in untaken if item >= items.taken}
         self._waiting.setdefault(items.number, deque()).extend(items.items)
 
     def note_command(self, command: object) -> None:
-        """One that has gone to all ranks. Any but `Action.WORK` ends their work."""
+        """Record a command that was sent to all ranks.
+
+        Any command but `Action.WORK` stops items from being handed out.
+        """
         self._stop_at = -1
         if isinstance(command, Resume) and command.action is Action.WORK:
             self._current = command.mode.number
@@ -45,16 +49,18 @@ class ItemQueue:
                 table.pop(command.mode.number, None)
 
     def note_answer(self, rank: Hashable, size: int) -> None:
+        """Record the result of a rank's oldest item. `size` is 0 for a small result."""
         index, _ = self._unanswered[rank].popleft()
         if size:
             self._untaken[self._current][index] = size
 
     def take_back(self, rank: Hashable) -> None:
+        """Put a rank's unanswered items back in the queue, in order."""
         waiting = *self._unanswered.pop(rank), *self._waiting[self._current]
         self._waiting[self._current] = deque(sorted(waiting, key=lambda each: each[0]))
 
     def note_leaving(self, rank: Hashable) -> int | None:
-        """A rank has ended its step, or died. Returns the item that it was at, if any.
+        """Record that a rank has ended its step or died, and return the item it was on, if any.
 
         The results before a dead rank's item are still due, so those items are still handed out.
         """
@@ -66,14 +72,17 @@ class ItemQueue:
         return index
 
     def _has_too_many_results(self) -> bool:
-        """That wait for the user. Each rank may have one more under way, of the largest size."""
+        """Return whether the results that the user hasn't consumed take too much memory.
+
+        This allows for one more result in progress in each rank, of the largest size.
+        """
         sizes = self._untaken[self._current].values()
         if len(sizes) <= self._ranks:
             return False
         return sum(sizes) + self._ranks * max(sizes) > self._ranks * MOST_BYTES
 
     def take(self, rank: Hashable) -> Items | None:
-        """The next for this rank, if it is free."""
+        """Return the next chunk of items for this rank, or `None` if it should get none now."""
         waiting = self._waiting.get(self._current)
         if not waiting or waiting[0][0] >= self._stop_at or self._unanswered.get(rank):
             return None

@@ -1,4 +1,4 @@
-"""The agent: a fresh process on each host, which starts the ranks there and outlives them.
+"""The agent is a fresh process on each host, which starts the ranks there and outlives them.
 
 It talks to the caller over its stdin and stdout. When that stream ends, so do the ranks. It has
 one thread and runs no tensor operation, so it is safe to fork.
@@ -37,7 +37,7 @@ _ENDING = {signal.SIGTERM, signal.SIGHUP, signal.SIGINT}
 
 
 class Agent:
-    """Obeys the caller, for one set of ranks at a time.
+    """An agent carries out the caller's commands, for one set of ranks at a time.
 
     - It sends `Done` only when every process that the ranks started is gone.
     - If the caller's stream ends, or falls silent between hosts, it stops the ranks and exits.
@@ -60,6 +60,7 @@ class Agent:
         self._heard_at = self._beat_at = 0.0
 
     def serve(self) -> None:
+        """Run the event loop until the caller's stream is closed and no rank is left."""
         signals, wakeup = os.pipe()
         os.set_blocking(wakeup, False)
         signal.set_wakeup_fd(wakeup, warn_on_full_buffer=False)
@@ -101,7 +102,7 @@ class Agent:
     def _beat(self) -> None:
         now = self._clock.now()
         if self.engaged and self.remote and now - self._beat_at > self.last_prepare.silence / 10:
-            if not self.caller.writing:  # they must not pile up while the caller isn't reading
+            if not self.caller.writing:  # heartbeats mustn't pile up unread
                 self.caller.send(messages.Heartbeat())
             self._beat_at = now
 
@@ -184,7 +185,7 @@ class Agent:
                 self.ranks.close()
             case messages.Stop() if self.ranks:
                 self.ranks.stop(*message)
-            case messages.Stop() if self.engaged:  # it has refused to start them
+            case messages.Stop() if self.engaged:  # the agent has refused to start the ranks
                 self._finish()
 
     def _prepare(self, preload: tuple[str, ...] | None) -> Hello:
@@ -211,7 +212,7 @@ class Agent:
         return Hello(self.gpus, cores, str(torch.__version__), client, warning, stale)
 
     def _next_environment(self) -> dict[str, str | None]:
-        """How the next ranks' variables differ from ours, but for those that we set ourselves."""
+        """Return how the next ranks' environment differs from ours, except what torchfoo sets."""
         unset = {} if self.remote else dict.fromkeys(os.environ)
         ours = "OMP_NUM_THREADS", "PYTHONOPTIMIZE", "PYTHONPATH", "PYTHONUNBUFFERED"
         return {n: v for n, v in {**unset, **self.last_prepare.env}.items() if n not in ours}
@@ -253,8 +254,11 @@ class Agent:
 
 
 def _check_open_files(ranks: int, world_size: int) -> None:
-    """A store that runs out of descriptors drops connections, and the ranks would wait for ever."""
-    # Both are measured. Rank 0's has room for a few more that are open for a moment as ranks join.
+    """Raise `LaunchError` if the limit on open files is too low for these ranks.
+
+    A store that runs out of descriptors drops connections, and the ranks would wait for ever.
+    """
+    # Both counts are measured. Rank 0's allows for a few files that are open briefly as ranks join.
     in_agent = 16 + 9 * ranks
     in_rank_zero = 45 + 2 * world_size
     needed = max(in_agent, in_rank_zero)
@@ -264,7 +268,10 @@ def _check_open_files(ranks: int, world_size: int) -> None:
 
 
 def _reach(address: str, port: int) -> None:
-    """torch would go on trying for as long as the timeout."""
+    """Raise `LaunchError` if the first host can't be reached.
+
+    torch would keep retrying until its timeout.
+    """
     try:
         socket.create_connection((address, port), _REACH_TIMEOUT).close()
     except OSError as error:
@@ -286,6 +293,7 @@ def _kill_orphans() -> None:
 
 
 def main(remote: bool) -> None:
+    """Set up this process as an agent, serve the caller over stdin and stdout, and exit."""
     gc.freeze()
     read_fd = os.dup(0)
     write_fd = os.dup(1) if remote else read_fd

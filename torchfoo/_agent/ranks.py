@@ -1,4 +1,4 @@
-"""Starting, watching, stopping and reaping the ranks of one host."""
+"""This module starts, watches, stops and reaps the ranks of one host."""
 
 import enum
 import fcntl
@@ -52,13 +52,15 @@ _BATCH = 256  # packets that are read from one rank before the others get their 
 
 
 class State(enum.Enum):
+    """A rank is starting, in a call or idle, as far as its agent knows."""
+
     STARTING = enum.auto()  # until its first function is about to be called
     IN_CALL = enum.auto()
     IDLE = enum.auto()
 
 
 class RankProcess:
-    """Owns a rank's channel, pipes and dump file. No method blocks."""
+    """This handle owns a rank's channel, pipes and stack dump file. No method blocks."""
 
     def __init__(self, setup: RankSetup, pid: int, channel: Channel, process: Any = None) -> None:
         self.setup = setup
@@ -74,6 +76,7 @@ class RankProcess:
         self._selector.register(channel.read_fd, selectors.EVENT_READ)
 
     def attach(self, terminals: dict[str, tuple[int, int] | None], listener: File | None) -> None:
+        """Create the rank's pipes, and send them to it with its setup in `Attach`."""
         first = self.setup.rank == 0
         outputs = []
         for stream, size in terminals.items():
@@ -92,31 +95,41 @@ class RankProcess:
         self.channel.send(Attach(self.setup, stdout, stderr, self._dump, orders, listener))
 
     def note_step_begun(self) -> None:
+        """Mark the rank as being in a call."""
         self.state = State.IN_CALL
 
     def note_step_ended(self) -> None:
+        """Mark the rank as idle."""
         self.state = State.IDLE
 
     def dismiss(self, deadline: float, after_failure: bool) -> None:
-        """A rank that is still in its call reads `Exit` when that ends."""
+        """Tell the rank to exit, and set the time at which it is killed if it hasn't.
+
+        A rank that is still in its call reads `Exit` when the call ends.
+        """
         self.channel.send(messages.Exit(after_failure))
         self.deadline = min(self.deadline, deadline)
 
     def kill_for_deadline(self) -> None:
+        """Kill the rank for missing its deadline, and clear the deadline."""
         self.deadline = math.inf
         self.kill()
 
     def ready(self) -> set[int]:
-        """The descriptors that can be read now."""
+        """Return the descriptors that can be read now."""
         return {key.fd for key, _ in self._selector.select(0)}
 
     def close_channel(self) -> None:
+        """Close the rank's channel, if it is still open."""
         if not self.channel.closed:
             self._selector.unregister(self.channel.read_fd)
             self.channel.close()
 
     def read_output(self, limit: int = 32) -> list[Output]:
-        """Bounded, as the rank's children may write on and on."""
+        """Return what the rank has printed, in at most `limit` reads of each stream.
+
+        The limit is needed because the rank's children may never stop writing.
+        """
         found = []
         for fd, stream in self.pipes.items():
             with suppress(BlockingIOError):
@@ -126,24 +139,28 @@ class RankProcess:
 
     @property
     def has_stack(self) -> bool:
+        """Return whether faulthandler has written a stack dump."""
         return self._dump.size() > 0
 
     def take_stack(self) -> Stack:
+        """Return the stack dump, and empty its file."""
         dump = self._dump.read().decode("unicode_escape", "replace")
         os.ftruncate(self._dump.fd, 0)
         os.lseek(self._dump.fd, 0, os.SEEK_SET)
         return Stack(self.setup.rank, dump, invocation.__file__)
 
     def signal(self, number: int) -> None:
+        """Send a signal to the rank, if it still exists."""
         with suppress(ProcessLookupError):
             os.kill(self.pid, number)
 
     def tell_watch_thread(self, order: bytes) -> None:
+        """Send a one-byte command to the rank's watch thread, without blocking."""
         with suppress(BrokenPipeError, BlockingIOError):  # it is gone, or can't get the GIL
             os.write(self._orders.fd, order)
 
     def kill(self) -> None:
-        """Its children too."""
+        """Kill the rank and its process group."""
         with suppress(ProcessLookupError, PermissionError):
             os.killpg(self.pid, signal.SIGKILL)
         if self.process:  # it may not lead a group yet
@@ -151,7 +168,7 @@ class RankProcess:
 
 
 def _terminal(size: tuple[int, int]) -> tuple[int, int]:
-    """A terminal like the caller's, so that progress bars draw as they would there."""
+    """Open a terminal like the caller's, so that progress bars draw as they would there."""
     ours, theirs = os.openpty()
     tty.setraw(theirs)
     fcntl.ioctl(theirs, termios.TIOCSWINSZ, struct.pack("4H", *size, 0, 0))
@@ -159,14 +176,17 @@ def _terminal(size: tuple[int, int]) -> tuple[int, int]:
 
 
 def _weight_of(answer: Any) -> int:
-    """A small one, which is sealed, counts for nothing: the caller bounds their number."""
+    """Return the size of a map's result, as it counts towards `MOST_BYTES`.
+
+    A small result, which is `Sealed`, counts as 0: the caller bounds their number.
+    """
     if type(answer) is Sealed or not isinstance(answer.value, messages.Payload):
         return 0
     return answer.value.weight()
 
 
 class RankProcesses:
-    """Passes commands down to the ranks, and all that they say or print up to the caller.
+    """This class relays commands to a host's ranks, and their messages and output to the caller.
 
     - No method waits for a rank, but for a moment when `stop` asks for stacks.
     - What a rank printed reaches the caller ahead of its next message.
@@ -190,13 +210,16 @@ class RankProcesses:
 
     @property
     def done(self) -> bool:
+        """Return whether every rank has been reaped."""
         return not self.alive
 
     @property
     def has_deadline(self) -> bool:
+        """Return whether any rank has a deadline at which it is killed."""
         return any(rank.deadline < math.inf for rank in self.alive)
 
     def start(self, fork: bool) -> None:
+        """Fork or spawn the ranks, and send each its `Attach`."""
         tempfile.tempdir = None  # torch names a file there, and the last call's folder may be gone
         for setup in self.start_message.ranks:
             ours, theirs = socket.socketpair(type=PACKETS)
@@ -217,16 +240,20 @@ class RankProcesses:
             self.attach(rank)
 
     def attach(self, rank: RankProcess) -> None:
+        """Send a rank its setup and its streams."""
         rank.attach(self.start_message.terminals, self._listener)
 
     def readers(self) -> list[int]:
+        """Return the descriptors of the ranks' open channels and output pipes."""
         channels = [rank.channel.read_fd for rank in self.alive if not rank.channel.closed]
         return channels + [fd for rank in self.alive for fd in rank.pipes]
 
     def writers(self) -> list[int]:
+        """Return the descriptors of the channels that have data queued."""
         return [rank.channel.write_fd for rank in self.alive if rank.channel.writing]
 
     def handle_events(self, ready: set[int], child_ended: bool) -> None:
+        """Relay messages and output, enforce deadlines, and reap the ranks that have exited."""
         now = self.clock.now()
         for rank in list(self.alive):
             if rank.channel.writing:
@@ -245,13 +272,16 @@ class RankProcesses:
             self.caller.release()
 
     def exit_code(self, rank: RankProcess, child_ended: bool) -> int | None:
-        """`TorchrunProcesses` overrides this, since its ranks aren't the agent's children."""
+        """Return the rank's exit code, or `None` if it isn't known to have exited.
+
+        `TorchrunProcesses` overrides this, since its ranks aren't the agent's children.
+        """
         if child_ended:
             return rank.process.exitcode
         return None
 
     def _relay_messages(self, rank: RankProcess) -> bool:
-        """Returns whether there may be more."""
+        """Pass a rank's output and messages to the caller, and return whether more may wait."""
         received: list[Any] = []
         try:
             ready = rank.ready()
@@ -297,6 +327,7 @@ class RankProcesses:
         return len(received) >= _BATCH
 
     def add_items(self, items: messages.Items) -> None:
+        """Queue a map's items, and hand them to the ranks that are free."""
         self._items.add(items)
         self._give_items(*self.alive)
 
@@ -314,28 +345,35 @@ class RankProcesses:
         return [messages.Unanswered(rank.setup.rank, item)]
 
     def relay_step(self, command: object) -> None:
-        """A rank that is still starting keeps its state, until it sends `Running`."""
+        """Send a `Submit` or `Resume` to all ranks, and mark the idle ones as in a call.
+
+        A rank that is still starting keeps its state, until it sends `Running`.
+        """
         for rank in self.alive:
             if rank.state is State.IDLE:
                 rank.note_step_begun()
         self.send(command)
 
     def send(self, command: object) -> None:
+        """Send a command to all live ranks."""
         send_to_all((rank.channel for rank in self.alive), command)
         self._items.note_command(command)
         self._give_items(*self.alive)
 
     def reply(self, reply: Reply) -> None:
+        """Pass the caller's reply to the process that made the request."""
         asker = self._askers.pop(reply.number, None)
         if asker:
             with suppress(ConnectionError), socket.socket(fileno=os.dup(asker.fd)) as line:
                 send_packet(line, reply.value)
 
     def forward(self, number: int) -> None:
+        """Send a signal to the ranks that are in a call."""
         for rank in self._in_call():
             rank.signal(number)
 
     def interrupt(self, stacks: bool) -> None:
+        """Interrupt the running call with SIGINT, after dumping the ranks' stacks if asked."""
         if stacks:
             self._dump_stacks()
         self.send(messages.Interrupt(stacks))
@@ -343,10 +381,12 @@ class RankProcesses:
         self._askers.clear()
 
     def abort(self) -> None:
+        """Tell the ranks that are in a call to abort their distributed operations."""
         for rank in self._in_call():
             rank.tell_watch_thread(messages.ABORT_BYTE)
 
     def describe(self) -> None:
+        """Tell every rank to report its nccl collectives."""
         for rank in self.alive:
             rank.tell_watch_thread(messages.DESCRIBE_BYTE)
 
@@ -354,7 +394,11 @@ class RankProcesses:
         return [rank for rank in self.alive if rank.state is State.IN_CALL]
 
     def close(self) -> None:
-        """A rank cuts its own exit short when that is idle, so here it only has to be bounded."""
+        """Tell the ranks to exit normally.
+
+        A rank cuts its own exit short when that is idle, so the deadline here is only an upper
+        bound.
+        """
         for rank in self.alive:
             self._dismiss(rank, max(rank.setup.timeout, rank.setup.grace_period + 3), False)
 
@@ -362,6 +406,7 @@ class RankProcesses:
         rank.dismiss(self.clock.now() + patience, after_failure)
 
     def stop(self, number: int, stacks: bool = False, spare_idle: bool = False) -> None:
+        """Signal the ranks that are in a call, and make every rank exit or be killed."""
         if self.stopping and number != signal.SIGKILL:
             return
         self.stopping = True
@@ -388,6 +433,7 @@ class RankProcesses:
         self.caller.send(*(rank.take_stack() for rank in self.alive if rank.has_stack))
 
     def reap(self, rank: RankProcess, code: int) -> None:
+        """Relay an exited rank's last messages, report `Exited`, and release its resources."""
         rank.kill()  # its children
         while self._relay_messages(rank):
             pass
@@ -401,4 +447,4 @@ class RankProcesses:
             rank.process.close()
 
     def clean_up(self) -> None:
-        """Called last, when every rank has been reaped. `TorchrunProcesses` has a folder."""
+        """Release what is left once every rank is reaped, such as torchrun's folder."""

@@ -1,4 +1,4 @@
-"""A process that serves the ranks' store, as torchrun's agent does.
+"""A separate process serves the ranks' store, as torchrun's agent does.
 
 nccl polls the store for as long as its group lives. If rank 0 served it, and ended first, every
 other rank would print C++ traces each second. The agent can't serve it either, since it forks.

@@ -1,4 +1,7 @@
-"""Ranks that a real torchrun starts, for `launcher="torchrun"`. This file is also its script."""
+"""This module has a real torchrun start the ranks, for `launcher="torchrun"`.
+
+It is also the script that torchrun runs.
+"""
 
 import json
 import math
@@ -23,9 +26,10 @@ _FAILURE = re.compile(r"local_rank: (\d+)\)\s+exitcode\s*: (-?\d+)")
 
 
 class TorchrunProcesses(RankProcesses):
-    """Each rank connects to the agent when torchrun has started it, and is then like any other."""
+    """These ranks are started by torchrun, then connect to the agent and act like any others."""
 
     def start(self, fork: bool) -> None:
+        """Start torchrun, and listen for the ranks to connect. `fork` is ignored."""
         ranks = self.start_message.ranks
         self._folder = tempfile.mkdtemp(prefix="torchfoo-")  # only this user can enter
         os.chdir(self._folder)
@@ -44,10 +48,12 @@ class TorchrunProcesses(RankProcesses):
 
     @property
     def done(self) -> bool:
+        """Return whether torchrun has exited and every rank has been reaped."""
         return self._torchrun.returncode is not None and not self.alive
 
     @property
     def has_deadline(self) -> bool:
+        """Return whether torchrun or a rank is due to be killed."""
         return self._deadline < math.inf or self.stopping or super().has_deadline
 
     @property
@@ -59,6 +65,7 @@ class TorchrunProcesses(RankProcesses):
         return any(rank.state is not State.IDLE for rank in self.reaped)
 
     def relay_step(self, command: object) -> None:
+        """Send a step's command to the ranks, and keep it for those yet to connect."""
         if self._all_arrived:
             self._first_call = None
         else:
@@ -66,14 +73,17 @@ class TorchrunProcesses(RankProcesses):
         super().relay_step(command)
 
     def forward(self, number: int) -> None:
+        """Signal the ranks that are in a call, but skip SIGTERM once a rank has died."""
         # torchrun reports the first death that it sees, and then stops the other ranks itself.
         if number != signal.SIGTERM or not self._one_died:
             super().forward(number)
 
     def readers(self) -> list[int]:
+        """Return the descriptors to read, including the socket that new ranks connect to."""
         return [self._door.fileno(), *super().readers()]
 
     def handle_events(self, ready: set[int], child_ended: bool) -> None:
+        """Accept a new rank, serve the connected ones, and kill or reap torchrun when due."""
         if self._door.fileno() in ready:
             self._admit()
         super().handle_events(ready, child_ended)
@@ -110,11 +120,13 @@ class TorchrunProcesses(RankProcesses):
             self.caller.send(Refused(f"torchrun failed:\n{output[-4000:]}"))
 
     def exit_code(self, rank: RankProcess, child_ended: bool) -> int | None:
+        """Return 0 once the rank's channel has closed. Only torchrun learns the real code."""
         if rank.channel.closed:
             return 0
         return None
 
     def clean_up(self) -> None:
+        """Close the listening socket, and delete the temporary folder."""
         self._door.close()
         os.chdir("/")
         shutil.rmtree(self._folder)

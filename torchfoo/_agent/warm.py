@@ -1,4 +1,4 @@
-"""Making an agent fit to fork ranks from: imports done, and CUDA untouched."""
+"""This module prepares an agent to fork ranks from: imports done, and CUDA untouched."""
 
 import gc
 import importlib
@@ -26,7 +26,7 @@ _PATIENCE = 60  # seconds for one import
 
 
 class WarmImports:
-    """Imports what every rank would, and knows when that no longer holds.
+    """This class imports what every rank would, and detects when those imports are stale.
 
     - `preload` is the user's choice. If it starts the CUDA driver, `spoiled_by` names the module.
     - Other modules are learnt from the last call, and only if a trial shows them to be harmless.
@@ -60,7 +60,10 @@ class WarmImports:
                 self._stamps[path] = _stamp_of(path)
 
     def is_stale(self, env: dict[str, str | None]) -> bool:
-        """`env` has the variables that the next call's ranks will have, where they differ."""
+        """Return whether a module's file, or a variable that an import read, has changed.
+
+        `env` has the variables that the next call's ranks will have, where they differ.
+        """
         for name, value in self._read.items():
             now = env.get(name, os.environ.get(name))
             if now not in (value, self.written.get(name, value)):
@@ -68,7 +71,7 @@ class WarmImports:
         return any(_stamp_of(path) != stamp for path, stamp in self._stamps.items())
 
     def learn(self, last: Imported, env: dict[str, str | None], tick: Callable[[], None]) -> None:
-        """Take on the installed modules that the last call's first rank imported."""
+        """Import the installed modules that the last call's first rank imported, where safe."""
         in_rank = {**last.variables, **dict.fromkeys(environment.PER_RANK)}
         names = _parents_first(last.modules)
         end = time.monotonic() + _LEARNING_TIME
@@ -118,7 +121,7 @@ def count_fit(
     in_rank: dict[str, str | None],
     tick: Callable[[], None],
 ) -> int:
-    """How many of `names`, from the first on, load here just as they would in any rank.
+    """Return how many of `names`, from the first on, load here just as they would in any rank.
 
     `in_rank` has the variables that had another value in the rank; `None` if each rank has its own.
     """
@@ -146,7 +149,7 @@ def count_fit(
 def _try(
     names: list[str], refused: Collection[str], in_rank: dict[str, str | None], marks: int
 ) -> NoReturn:
-    """Write a byte for each module that is fit, and exit at the first that isn't."""
+    """Import each module and write a byte for it, and exit at the first that isn't safe."""
 
     class Refuser:
         @staticmethod

@@ -1,4 +1,4 @@
-"""The messages between the caller, the agents and the ranks, and the channel that carries them.
+"""This package defines the messages between caller, agents and ranks, and their channel.
 
             caller                  agent                       rank
     start   Prepare ──────────────▶
@@ -12,7 +12,7 @@
             Submit ───────────────────────────────────────────▶
             ◀────────────────────────────────────────── Running (in its first call)
             ◀─────────────── Output ◀──────── stdout and stderr
-            ◀─────────────── RankWarning, Record, Progress, Resumed
+            ◀─────────── RankWarning, Record, Progress, Resumed
             ◀────── Request: Prompt, Compare, Callback, Display,
                              ListModules, ReadSource
             Reply ────────────────────────────────────────────▶
@@ -26,12 +26,12 @@
             ◀─────────── Unanswered ◀─────────────────── Answer
                                     ◀───────────────── HandBack
             Pause ────────────────────────────────────────────▶
-    idle    Drop, Forget, EnvironmentUpdate, ResetGroup ───────────▶
+    idle    Drop, Forget, EnvironmentUpdate, ResetGroup ──────▶
             Fetch ────────────────────────────────────────────▶
             ◀────────────────────────────────────────── Fetched
     close   Close or Stop ────────▶ Exit ─────────────────────▶ clean up
                                     ◀───────────────── Imported
-            ◀─────────────────────────────────────── ExitTimedOut
+            ◀───────────────────────────────────── ExitTimedOut
             ◀─────────────── Exited (for each rank)
             ◀───────────────── Done
 

@@ -1,4 +1,4 @@
-"""Sending and receiving messages, and the open files in them, over a socket or a byte stream.
+"""This module carries messages, and the open files in them, over a socket or a byte stream.
 
 A frame is a kind, a size and a body. On a Unix socket a message's files ride along as descriptors.
 Between hosts their content goes ahead of the message, in frames of its own.
@@ -25,7 +25,7 @@ from torchfoo._system.files import File, scratch_file
 
 HEADER = struct.Struct("!cQ")
 _MESSAGE = b"M"
-_MESSAGE_IN_FILE = b"L"  # too large for one packet, so the first file holds them
+_MESSAGE_IN_FILE = b"L"  # too large for one packet, so the first file holds the body
 _DESCRIPTORS = b"F"
 _NEW_FILE = b"N"
 _DATA = b"D"
@@ -59,13 +59,14 @@ _channels: "weakref.WeakSet[Channel]" = weakref.WeakSet()
 
 
 class Sealed(NamedTuple):
-    """In an agent: a small message that has no files."""
+    """An agent relays a small message that has no files in this form, without unpickling it."""
 
     kind: type
     frame: bytes
 
 
 def type_of(message: object) -> type:
+    """Return a message's type, or for a `Sealed` one the type of the message inside."""
     if type(message) is Sealed:
         return message.kind
     return type(message)
@@ -98,7 +99,7 @@ def _find_class(module: str, name: str) -> Any:
 
 
 def dumps(message: Any) -> tuple[bytes, bytes, list[File]]:
-    """A frame's kind, its body, and its files."""
+    """Pickle a message, and return its frame's kind, its body and its files."""
     body = io.BytesIO()
     pickler = _Pickler(body, 5)
     pickler.files = []
@@ -111,6 +112,7 @@ def dumps(message: Any) -> tuple[bytes, bytes, list[File]]:
 
 
 def local_frames(kind: bytes, body: bytes, files: list[File], packets: bool) -> Iterator[Frame]:
+    """Yield a message's frames for a Unix socket, where files pass as descriptors."""
     if packets and len(body) > _PACKET:
         overflow = scratch_file()
         overflow.append(body)
@@ -124,6 +126,7 @@ def local_frames(kind: bytes, body: bytes, files: list[File], packets: bool) -> 
 
 
 def remote_frames(kind: bytes, body: bytes, files: list[File]) -> Iterator[Frame]:
+    """Yield a message's frames for a byte stream, with its files' content first."""
     for file in files:
         yield HEADER.pack(_NEW_FILE, 0), []
         for data in file.chunks(_CHUNK):
@@ -132,11 +135,12 @@ def remote_frames(kind: bytes, body: bytes, files: list[File]) -> Iterator[Frame
 
 
 def frame_of(message: object) -> bytes:
+    """Return the bytes that carry a message on a byte stream."""
     return b"".join(data for data, _ in remote_frames(*dumps(message)))
 
 
 class Inbox:
-    """Puts the frames that come from a Unix socket, or a descriptor, together into messages."""
+    """An inbox assembles the frames from a Unix socket or a descriptor into messages."""
 
     def __init__(self, source: socket.socket | int, relays: bool = False) -> None:
         self._source = source
@@ -152,7 +156,7 @@ class Inbox:
         return self.waiting.popleft()
 
     def read(self) -> list[Any]:
-        """Read once, and return the messages that are now whole. `EOFError` at the end."""
+        """Read once, and return the completed messages. Raise `EOFError` at the stream's end."""
         self._incoming += self._read_bytes()
         messages: list[Any] = []
         while len(self._incoming) >= HEADER.size:
@@ -197,6 +201,7 @@ class Inbox:
         return unpickler.load()
 
     def take_file(self) -> File:
+        """Remove and return the oldest file that was received ahead of its message."""
         if not self._files:  # the kernel dropped it
             raise OSError("too many open files to receive another; raise `ulimit -n`")
         return self._files.popleft()
@@ -226,7 +231,7 @@ def send_packet(to: socket.socket, message: object) -> None:
 
 
 class Channel:
-    """One end of a conversation, for a process that serves several.
+    """A channel is one end of a connection, for a process that serves several.
 
     - No method blocks. What doesn't fit is queued, and written by a later `flush`.
     - Messages arrive whole and in order, and a queued message keeps its files open.
@@ -257,9 +262,11 @@ class Channel:
 
     @property
     def writing(self) -> bool:
+        """Return whether queued data has yet to be written."""
         return bool(self._outgoing)
 
     def send(self, *messages: object) -> None:
+        """Queue the messages behind any held ones, and write as much as fits."""
         for message in messages:
             if type(message) is Sealed:
                 self.held.append(message.frame)
@@ -268,9 +275,11 @@ class Channel:
         self.release()
 
     def hold(self, messages: Iterable[Sealed]) -> None:
+        """Buffer sealed messages until the next `send` or `release`."""
         self.held += [message.frame for message in messages]
 
     def release(self) -> None:
+        """Send the held messages together."""
         if self.held:
             data = b"".join(self.held)
             self.held = []
@@ -290,6 +299,7 @@ class Channel:
         self.flush()
 
     def flush(self) -> None:
+        """Write as much of the queued data as fits without blocking."""
         try:
             while self._outgoing:
                 self._write_some()
@@ -320,13 +330,14 @@ class Channel:
         self.backlog = 0
 
     def receive(self) -> list[Any]:
-        """The messages that have come. `EOFError` at the end."""
+        """Return the messages that have arrived. Raise `EOFError` at the stream's end."""
         try:
             return self._inbox.read()
         except BlockingIOError:
             return []
 
     def close(self) -> None:
+        """Close the descriptors, and drop whatever is unsent or partly received."""
         if self.closed:
             return
         self.closed = True
@@ -339,6 +350,7 @@ class Channel:
 
 
 def send_to_all(channels: Iterable[Channel], message: object) -> None:
+    """Send a message on every channel, pickling it only once."""
     frame = None if type(message) is Sealed else dumps(message)
     for channel in channels:
         if frame:

@@ -1,4 +1,4 @@
-"""What the caller, the agents and the ranks say to each other. `__init__` shows the order.
+"""The caller, the agents and the ranks exchange these messages, in the order `__init__` shows.
 
 Messages hold built-in values only. Users' objects travel packed, so an agent never loads one.
 """
@@ -22,15 +22,17 @@ USER_SIGNALS = [number for number in signal.Signals if number.name in ("SIGUSR1"
 
 
 class Prepare(NamedTuple):
-    """Engages an agent. The answer is `Hello`."""
+    """The caller reserves an agent for a set of ranks. The answer is `Hello`."""
 
     preload: tuple[str, ...] | None  # None: spawn the ranks
     env: dict[str, str]  # the caller's variables for this host
-    silence: float  # seconds without a word after which a link between hosts is dead
+    silence: float  # seconds without a message after which a link between hosts is dead
     idle: float  # seconds for which a warm agent waits for the next call
 
 
 class Hello(NamedTuple):
+    """An agent describes its host, in answer to `Prepare`."""
+
     gpus: int
     cores: int
     torch: str
@@ -40,7 +42,7 @@ class Hello(NamedTuple):
 
 
 class Listen(NamedTuple):
-    """Has the first host bind the ranks' meeting point. The answer is `Listening`."""
+    """The caller has the first host bind the rendezvous address. The answer is `Listening`."""
 
     address: str | None
     port: int
@@ -49,18 +51,23 @@ class Listen(NamedTuple):
 
 
 class Listening(NamedTuple):
+    """The first host reports the rendezvous address and port."""
+
     address: str
     port: int
 
 
 class Payload(NamedTuple):
-    """A packed object, and the shared memory that it refers to. A small one needs no file."""
+    """A payload is a packed object with the shared memory it uses. A small one needs no file."""
 
     content: File | bytes | memoryview
     shared: tuple[File, ...] = ()
 
     def weight(self) -> int:
-        """In bytes, for `MOST_BYTES`. A file counts for more, since descriptors are scarce too."""
+        """Return the size in bytes, as it counts towards `MOST_BYTES`.
+
+        A payload with files has a minimum weight, since descriptors are scarce too.
+        """
         if not isinstance(self.content, File) and not self.shared:
             return len(self.content)
         files = [each for each in (self.content, *self.shared) if isinstance(each, File)]
@@ -68,7 +75,7 @@ class Payload(NamedTuple):
 
 
 class PackedCall(NamedTuple):
-    """A function with its arguments, and all of the caller's state that it may depend on."""
+    """A packed call holds a function, its arguments, and the caller's state that it may need."""
 
     payload: Payload  # the call, and the values of the user's modules that it reaches
     other_values: list[Payload]  # of the globals that it doesn't reach, one each
@@ -76,9 +83,8 @@ class PackedCall(NamedTuple):
     spares: dict[str, tuple[bytes, str, bytes]]  # by script: definitions that it doesn't mention
     needs_spares: bool  # its code looks definitions up in a way that a rank can't notice
     plug_ins: list[str]  # installed modules that the script imports but never mentions
-    settings: (
-        bytes | None
-    )  # live ranks get these, the spares and the plug-ins only when they change
+    # Live ranks get `settings`, `spares` and `plug_ins` only when they change.
+    settings: bytes | None
     random: dict[str, Any]  # empty if the caller never seeded torch
     random_number: int  # while it stays the same, ranks keep their own random streams
     authkey: bytes | None  # for Manager proxies, on the caller's own host
@@ -87,14 +93,14 @@ class PackedCall(NamedTuple):
 
 
 class Heartbeat(NamedTuple):
-    """Shows, in either direction, that a link between hosts is alive."""
+    """Either side sends this to show that a link between hosts is alive."""
 
 
 # Caller to agent
 
 
 class RankSetup(NamedTuple):
-    """What one rank needs to know before its first call."""
+    """The setup holds what one rank needs to know before its first call."""
 
     rank: int
     local_rank: int
@@ -103,7 +109,7 @@ class RankSetup(NamedTuple):
     backend: str
     joins: bool  # False in a world of one without `force`
     timeout: float  # the caller enforces it
-    torch_timeout: float  # later, as a backstop
+    torch_timeout: float  # longer than `timeout`, as a backstop
     subgroups_too: bool  # the user chose the timeout
     grace_period: float
     threads: int | None
@@ -118,7 +124,7 @@ class RankSetup(NamedTuple):
 
 
 class Start(NamedTuple):
-    """Starts one host's ranks."""
+    """The caller has an agent start its host's ranks."""
 
     ranks: list[RankSetup]
     terminals: dict[str, tuple[int, int] | None]  # by stream: the caller's rows and columns
@@ -127,7 +133,7 @@ class Start(NamedTuple):
 
 
 class CallMode(NamedTuple):
-    """How a call is to be run."""
+    """The mode says how a call is to be run."""
 
     number: int = 0  # names a generator while it is paused, or the objects that a call has left
     gather: bool = False  # every rank sends its value, not rank 0 alone
@@ -142,7 +148,7 @@ class CallMode(NamedTuple):
 
 
 class Submit(NamedTuple):
-    """Has every rank run a call, to its end or its first `yield`. Each sends one `Outcome`."""
+    """Every rank runs this call to its end or its first `yield`, and sends one `Outcome`."""
 
     call: PackedCall
     mode: CallMode
@@ -150,7 +156,7 @@ class Submit(NamedTuple):
 
 
 class Action(enum.Enum):
-    """What is done with a generator. A call's first step counts as `SEND`."""
+    """An action says how a generator is resumed. A call's first step counts as `SEND`."""
 
     SEND = enum.auto()
     THROW = enum.auto()
@@ -159,7 +165,7 @@ class Action(enum.Enum):
 
 
 class Resume(NamedTuple):
-    """Goes on with a paused generator. Each rank sends one `Outcome`."""
+    """The caller resumes a paused generator. Each rank sends one `Outcome`."""
 
     mode: CallMode
     action: Action
@@ -168,7 +174,7 @@ class Resume(NamedTuple):
 
 
 class Fetch(NamedTuple):
-    """Asks idle ranks for the state of a call. Rank 0 sends `Fetched`."""
+    """The caller asks idle ranks for the state of a call. Rank 0 sends `Fetched`."""
 
     number: int
     gathers: bool  # all ranks first gather its sharded tensors
@@ -176,13 +182,13 @@ class Fetch(NamedTuple):
 
 
 class Forget(NamedTuple):
-    """Has the ranks drop the objects of a call that has ended, since no `Fetch` will come."""
+    """The caller has the ranks drop a finished call's objects, since no `Fetch` will come."""
 
     number: int
 
 
 class Items(NamedTuple):
-    """Of a map, with their indices. The agent passes them on to whichever rank is free."""
+    """The caller sends a map's items and their indices, for the agent to give to free ranks."""
 
     number: int
     items: list[tuple[int, Payload]]
@@ -190,21 +196,21 @@ class Items(NamedTuple):
 
 
 class HandBack(NamedTuple):
-    """From a rank to its agent: the items have proved slow, so it leaves the rest of them."""
+    """A rank returns the rest of its chunk to the agent, after slow items or a large result."""
 
 
 class Pause(NamedTuple):
-    """Ends a map's step, once each rank has answered the items that it has."""
+    """The caller ends a map's step, once each rank has answered the items that it has."""
 
 
 class Drop(NamedTuple):
-    """Frees the objects that a call has kept."""
+    """The caller has the ranks free the objects that a call has kept."""
 
     number: int
 
 
 class EnvironmentUpdate(NamedTuple):
-    """What has changed in the caller since the ranks' last call."""
+    """The caller sends what has changed in its environment since the ranks' last call."""
 
     env: dict[str, str | None]
     path: list[str]
@@ -221,37 +227,37 @@ class RunControl(NamedTuple):
 
 
 class Interrupt(NamedTuple):
-    """Ends the call with SIGINT, but not the ranks."""
+    """The caller ends the call with SIGINT, and leaves the ranks alive."""
 
     stacks: bool
 
 
 class Abort(NamedTuple):
-    """Makes the operations that interrupted ranks are blocked in fail."""
+    """The caller aborts the operations that interrupted ranks are blocked in."""
 
 
 class Describe(NamedTuple):
-    """Has the ranks add their nccl collectives to their `Progress`, since they are stalled."""
+    """The caller has stalled ranks add their nccl collectives to their `Progress`."""
 
 
 class ResetGroup(NamedTuple):
-    """Has idle ranks give up their group."""
+    """The caller has idle ranks abort their process group."""
 
 
 class Close(NamedTuple):
-    """Lets idle ranks exit."""
+    """The caller lets idle ranks exit."""
 
 
 class Stop(NamedTuple):
-    """Signals the ranks, and kills those that outlast the grace period."""
+    """The caller has the agent signal the ranks, and kill those that outlast the grace period."""
 
     signal: int
     stacks: bool = False
-    spare_idle: bool = False  # from SIGKILL
+    spare_idle: bool = False  # don't send SIGKILL to idle ranks
 
 
 class Forward(NamedTuple):
-    """Signals the ranks, and no more."""
+    """The caller has the agent signal the ranks, without stopping them."""
 
     signal: int
 
@@ -266,12 +272,16 @@ class Refused(NamedTuple):
 
 
 class Output(NamedTuple):
+    """The agent relays bytes that a rank wrote to stdout or stderr."""
+
     rank: int
     stream: str
     data: bytes
 
 
 class Stack(NamedTuple):
+    """The agent relays a rank's stack dump."""
+
     rank: int
     dump: str  # what faulthandler wrote, on request or at a crash
     call_file: str  # frames from this file outwards are ours
@@ -286,7 +296,7 @@ class Exited(NamedTuple):
 
 
 class Unanswered(NamedTuple):
-    """The item of a map at which a rank has died, or has been stopped."""
+    """The agent names the item of a map at which a rank has died, or has been stopped."""
 
     rank: int
     item: int
@@ -304,14 +314,14 @@ class Done(NamedTuple):
 
 
 class Attach(NamedTuple):
-    """A rank's first message."""
+    """This is the first message that a rank receives, with its setup and its files."""
 
     setup: RankSetup
     stdout: File
     stderr: File
     dump: File  # for faulthandler
     orders: File  # a pipe to the watch thread, which carries the bytes below
-    listener: File | None  # for rank 0: the socket on which the ranks meet
+    listener: File | None  # for rank 0: the rendezvous socket
 
 
 ABORT_BYTE = b"!"
@@ -319,7 +329,7 @@ DESCRIBE_BYTE = b"?"
 
 
 class Exit(NamedTuple):
-    """A rank's last message."""
+    """This is the last message that a rank receives, and tells it to exit."""
 
     after_failure: bool
 
@@ -342,14 +352,14 @@ class Compared(NamedTuple):
 
 
 class Imported(NamedTuple):
-    """For a warm agent: the installed modules that the rank loaded, and variables that it set."""
+    """A rank tells a warm agent which installed modules it loaded, and which variables it set."""
 
     modules: list[str]
     variables: dict[str, str | None]
 
 
 class RankWarning(NamedTuple):
-    """Has the caller give a warning, once however many ranks send it."""
+    """A rank has the caller issue a warning, which appears once however many ranks send it."""
 
     text: str
 
@@ -361,7 +371,7 @@ class ExitTimedOut(NamedTuple):
 
 
 class Record(NamedTuple):
-    """A log record for the handlers that the caller has on one logger."""
+    """A rank sends a log record to the handlers that the caller has on one logger."""
 
     rank: int
     logger: str | None  # None for loguru's sinks
@@ -371,11 +381,11 @@ class Record(NamedTuple):
 
 
 class Changes(NamedTuple):
-    """What rank 0 has changed in the caller's objects."""
+    """Rank 0 reports what it has changed in the caller's objects."""
 
     payload: Payload  # its first part is the step's value, which may refer to those objects
     has_shards: bool = False  # more will come if the ranks gather them
-    left_out: tuple[str, ...] = ()  # what can't travel, by name
+    left_out: tuple[str, ...] = ()  # the names of what can't be sent
 
 
 # In place of a value that is the first part of `Changes`.
@@ -383,6 +393,8 @@ WITH_CHANGES = Payload(b"")
 
 
 class Fetched(NamedTuple):
+    """A rank answers `Fetch` with a call's changes, or with an error."""
+
     rank: int
     changes: Changes | None
     error: str | None = None
@@ -393,7 +405,7 @@ EditDigests = dict[int, dict[str, bytes | str | None]]
 
 
 class Effects(NamedTuple):
-    """What the caller takes in, however the step has ended."""
+    """The caller applies these side effects of a step, however the step has ended."""
 
     random: dict[str, Any] | None = None
     changes: Changes | None = None
@@ -402,10 +414,12 @@ class Effects(NamedTuple):
     awaits_fetch: bool = False  # the rank holds the call's objects until `Fetch` or `Forget`
     missed: tuple[tuple[str, str], ...] = ()  # the modules' globals that it couldn't take
     edit_digests: EditDigests | None = None
-    settings: bytes | None = None  # those of torch's that the function has changed in rank 0
+    settings: bytes | None = None  # the torch settings that the function has changed in rank 0
 
 
 class Returned(NamedTuple):
+    """The function returned or yielded."""
+
     rank: int
     progress: Progress
     effects: Effects
@@ -423,12 +437,16 @@ class Quit(NamedTuple):
 
 
 class Stage(enum.Enum):
+    """A stage is the part of a step in which an error occurred."""
+
     START = enum.auto()  # joining the group, and unpacking the call
     CALL = enum.auto()
-    RESULT = enum.auto()  # packing what it gave
+    RESULT = enum.auto()  # packing the result
 
 
 class Raised(NamedTuple):
+    """The step raised an exception."""
+
     rank: int
     progress: Progress
     effects: Effects
@@ -439,7 +457,7 @@ class Raised(NamedTuple):
 
 
 class Raising(NamedTuple):
-    """Comes ahead of `Raised` on a GPU, where packing the rest may wait for a stuck collective."""
+    """This precedes `Raised` on a GPU, where packing the rest may wait for a stuck collective."""
 
     raised: Raised
 
@@ -448,7 +466,7 @@ Outcome = Returned | Quit | Raised
 
 
 class Answer(NamedTuple):
-    """What one item of a map has given."""
+    """A rank sends the result or the error of one item of a map."""
 
     rank: int
     item: int
@@ -456,53 +474,58 @@ class Answer(NamedTuple):
 
 
 class Request(NamedTuple):
-    """The only message that a rank waits on. The agent swaps its socket for a number."""
+    """A rank asks the caller a question. This is the only message that a rank waits on.
+
+    The agent replaces the socket in `reply_to` with a number.
+    """
 
     question: Any  # None: the agent itself replies, once it has passed earlier messages on
     reply_to: File | int
 
 
 class Reply(NamedTuple):
-    """Answers the `Request` with this number."""
+    """The caller answers the `Request` with this number."""
 
     number: int
     value: Any
 
 
 class Prompt(NamedTuple):
-    """Asks for a line of the caller's input, and keeps the turn until `Resumed`."""
+    """A rank asks for a line of the caller's input, and has the input to itself until `Resumed`."""
 
     rank: int
     text: str
 
 
 class Resumed(NamedTuple):
+    """A rank has left its prompt, and is running again."""
+
     rank: int
     stepping: bool
 
 
 class Compare(NamedTuple):
-    """Asks the caller's pytest to explain a failed comparison."""
+    """A rank asks the caller's pytest to explain a failed comparison."""
 
     operands: Payload
 
 
 class Callback(NamedTuple):
-    """Asks the caller to run an `on_caller` function."""
+    """A rank asks the caller to run an `on_caller` function."""
 
     token: tuple[str, int]
     arguments: Payload
 
 
 class ListModules(NamedTuple):
-    """Asks for the user's own modules in a package, or with `""` at the top level."""
+    """A rank asks for the user's own modules in a package, or with `""` at the top level."""
 
     package: str
     folders: tuple[str, ...]
 
 
 class OwnModule(NamedTuple):
-    """An entry of that list."""
+    """The caller describes one of the user's own modules, in answer to `ListModules`."""
 
     path: str | None  # `None` for a package that is only a folder
     digest: bytes
@@ -511,14 +534,14 @@ class OwnModule(NamedTuple):
 
 
 class ReadSource(NamedTuple):
-    """Asks for the content of one of those."""
+    """A rank asks for the source of a module that the caller has listed."""
 
     path: str
     passed_over: str | None  # the host's own file, which differs
 
 
 class Display(NamedTuple):
-    """Asks the caller's notebook to call a function of `IPython.display`."""
+    """A rank asks the caller's notebook to call a function of `IPython.display`."""
 
     function: str
     args: tuple[Any, ...]

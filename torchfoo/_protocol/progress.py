@@ -1,4 +1,4 @@
-"""How far a rank has come, and what it waits for."""
+"""These types describe how far a rank has come, and what it waits for."""
 
 import enum
 from collections.abc import Sequence
@@ -12,12 +12,12 @@ AVERAGING_TAG = 61  # the tag of the messages in which ranks agree on the gradie
 
 
 def message_counter(way: str, peer: int | str, tag: int | str) -> str:
-    """The name under which a rank counts its sends "to", or its receives "from", a peer."""
+    """Return the name under which a rank counts its sends "to", or its receives "from", a peer."""
     return f"{way} {peer} {tag}"
 
 
 class Wait(NamedTuple):
-    """What an unfinished operation needs: each of `peers` must bring a counter to `count`."""
+    """An unfinished operation needs each of `peers` to bring a counter up to `count`."""
 
     peers: Sequence[int]
     group: str
@@ -30,11 +30,12 @@ class Wait(NamedTuple):
 
     @property
     def is_for_averaging(self) -> bool:
-        """Whether it is in a backward pass or an optimizer step of a model from `make_ddp`."""
+        """Return whether the wait is in a backward pass or optimizer step of a `make_ddp` model."""
         return self.counter.endswith(f" {AVERAGING_TAG}") and self.group != "0"
 
     @property
     def is_on_gpu(self) -> bool:
+        """Return whether the wait is for an nccl operation."""
         return "nccl" in self.counter or self.counter.endswith(ON_GPU)
 
 
@@ -43,17 +44,21 @@ class Collective(NamedTuple):
 
     place: tuple[str, str, int]  # the group, the backend, and its number in their sequence
     signature: tuple[object, ...]
-    text: str  # for the user
+    text: str  # the description that error messages show
     is_done: bool  # nccl may finish one rank's part of a mismatch
 
 
 class StepEnd(enum.Enum):
+    """A step ends when the function returns or yields."""
+
     RETURNED = "returned"
     YIELDED = "yielded"
 
 
 @dataclass(frozen=True)
 class Progress:
+    """A rank reports its operation counts and its current waits in this snapshot."""
+
     rank: int
     # By group: the collectives entered (under the backend's name), sends and receives (by peer).
     counts: dict[str, dict[str, int]] = field(default_factory=dict)
@@ -61,12 +66,13 @@ class Progress:
     blocked: bool = False  # it has waits, and its main thread has stood still for a second
     idle: bool = False  # it has done no work for `grace_period`
     finished: bool = False  # its function has ended, and has left no thread that might communicate
-    awaits_gpu: StepEnd | None = None  # it has ended its step likewise, but its GPU still has work
+    awaits_gpu: StepEnd | None = None  # as `finished` for this step, but its GPU still has work
     taken_at: float = field(default=0.0, compare=False)  # by the rank's own clock
     is_stuck_on_gpu: bool = False  # it is `blocked`, and an nccl collective seems unfinished
     collectives: tuple[Collective, ...] = ()  # recent ones; nccl's only if it has been asked
-    line: str = ""  # the user's, where it is blocked in those
+    line: str = ""  # the line of the user's code at which it is blocked
     is_in_operation: bool = False  # it is `blocked`, with its main thread in a distributed call
 
     def counts_alone(self) -> "Progress":
+        """Return a copy that has only the rank, the counts and the timestamp."""
         return Progress(self.rank, self.counts, taken_at=self.taken_at)

@@ -1,4 +1,4 @@
-"""`on_caller`: a function that stays in the caller, and a token for it that travels."""
+"""`on_caller` keeps a function in the caller, and sends the ranks only a token for it."""
 
 import inspect
 import weakref
@@ -20,7 +20,9 @@ _made_by_import: dict[str, tuple[object, int]] = {}  # by module: its spec, and 
 
 
 class OnCaller:
-    # Slots, since `functools.wraps` would copy `func` from a `__dict__`, and make it travel.
+    """This wrapper pickles as a token, and forwards a rank's calls of it to the caller."""
+
+    # Slots, since `functools.wraps` would copy `func` from a `__dict__`, and it would be pickled.
     __slots__ = ("__dict__", "__weakref__", "func", "token")
 
     def __init__(self, token: Token, name: str, func: Callable[..., Any] | None) -> None:
@@ -60,7 +62,10 @@ def on_caller(func: Callable[P, R]) -> Callable[P, R]:
 
 
 def _new_token() -> Token:
-    """A rank imports the user's modules again, so the n-th wrapper of an import is the same one."""
+    """Return a token that identifies a new wrapper across processes.
+
+    A rank imports the user's modules again, so the n-th wrapper of an import gets the same token.
+    """
     frame = inspect.currentframe()
     while frame and frame.f_code.co_name != "<module>":
         frame = frame.f_back
@@ -76,6 +81,7 @@ def _new_token() -> Token:
 
 
 def find(token: Token) -> Callable[..., Any]:
+    """Return the wrapper for a token, or raise if this process has none."""
     wrapper = by_token.get(token)
     if wrapper is None:
         raise RuntimeError(

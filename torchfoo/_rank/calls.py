@@ -1,4 +1,4 @@
-"""Running a call in a rank that torchfoo started, watching it, and describing how it went."""
+"""This module runs and watches a call in a rank that torchfoo started, and reports the outcome."""
 
 import os
 import signal
@@ -58,7 +58,7 @@ _LONGEST_CHUNK = 0.05  # seconds, after which a map's items go back, for any fre
 
 
 class WatchThread:
-    """Sends `Progress` whenever it changes, from `begin` until the rank has finished.
+    """This thread sends `Progress` whenever it changes, from `begin` until the rank has finished.
 
     A rank has finished when its function has ended, and so have the threads that it started.
     From then until the next `begin`, this thread uses no CPU. It obeys `Abort` and
@@ -76,12 +76,14 @@ class WatchThread:
         threading.Thread(target=self._report, name=OUR_THREADS, daemon=True).start()
 
     def begin(self) -> None:
+        """Start reporting progress for a new step."""
         self._in_function = True
         self._begun.set()
         if self._needs_waking:
             os.write(self._waker.fd, b"!")
 
     def end(self) -> Progress:
+        """Record that the function has ended its step, and return the rank's current counts."""
         self._in_function = False
         return waits.snapshot(self._setup.rank, self._is_finished())
 
@@ -103,7 +105,10 @@ class WatchThread:
                 self._describe_while_idle(watch)
 
     def _describe_while_idle(self, watch: waits.Watch) -> None:
-        """Under nccl, a peer may still be stuck in this rank's last collectives."""
+        """Keep answering `Describe` until the next step begins.
+
+        Under nccl, a peer may still be stuck in this rank's last collectives.
+        """
         self._needs_waking = True
         while not self._begun.is_set():
             ready = wait([self._orders.fd, self._wakeups.fd], [], None)
@@ -114,7 +119,7 @@ class WatchThread:
         self._needs_waking = False
 
     def _obey(self, watch: waits.Watch, patience: float) -> bool:
-        """Returns whether any orders have come within `patience` seconds."""
+        """Carry out the agent's commands, and return whether any came in `patience` seconds."""
         if not wait([self._orders.fd], [], patience):
             return False
         orders = os.read(self._orders.fd, 4096)
@@ -129,7 +134,7 @@ class WatchThread:
 
 
 class CallRunner:
-    """Turns each `Submit` or `Resume` into exactly one `Outcome`, whatever the user's code raises.
+    """The runner turns each `Submit` or `Resume` into exactly one `Outcome`, whatever is raised.
 
     SIGINT reaches the user's code alone, and is ignored outside it. One that comes too early isn't
     lost: the agent sends `Interrupt` ahead of it, and `_interruptibly` looks for that.
@@ -152,6 +157,7 @@ class CallRunner:
         self.states = HeldCalls(rank)
 
     def run(self, command: Submit | Resume) -> Outcome:
+        """Run one step of a call, and return its outcome."""
         rank = self._setup.rank
         stage = Stage.START
         self._saw_sigint = False
@@ -190,10 +196,12 @@ class CallRunner:
             process.flush()
 
     def fetch(self, request: Fetch) -> Fetched | None:
-        # The shards of a group that has been given up can't be gathered.
+        """Answer a `Fetch`, or return `None` if this rank has nothing to send."""
+        # The shards of a group that has been aborted can't be gathered.
         return self.states.fetch(request, can_gather=not self._group_was_reset)
 
     def reset_group(self) -> None:
+        """Abort the process group, so that the next step joins a new one."""
         process_group.leave_group(self._setup.grace_period, abort=True)
         self._group_was_reset = True
 
@@ -351,7 +359,10 @@ class CallRunner:
 
 
 def _end_fork(error: BaseException | None) -> NoReturn:
-    """A child of the user's `os.fork()` has left their code, and must not go on as the rank."""
+    """Exit a child of the user's `os.fork()` that has left their code.
+
+    It must not go on running as the rank.
+    """
     status = 0
     if isinstance(error, SystemExit) and isinstance(error.code, int | None):
         status = error.code or 0

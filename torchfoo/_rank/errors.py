@@ -1,4 +1,4 @@
-"""Describing an exception of the user's function, for another process."""
+"""This module describes an exception of the user's function for another process."""
 
 import traceback
 
@@ -8,7 +8,10 @@ from torchfoo._protocol.progress import Progress
 
 
 def describe_error(rank: int, error: BaseException, stage: Stage, quickly: bool = False) -> Raised:
-    """`quickly` leaves out all that might wait for a GPU, such as showing a tensor."""
+    """Build the `Raised` message for an exception, without torchfoo's outer frames.
+
+    `quickly` leaves out all that might wait for a GPU, such as showing a tensor.
+    """
     frames = error.__traceback__
     summary = summarize(error)
     while frames and is_ours(frames.tb_frame):

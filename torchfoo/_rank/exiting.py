@@ -1,4 +1,4 @@
-"""A rank's exit: all that Python's would keep, less the half second of tearing torch down."""
+"""A rank exits with all of Python's cleanup, but skips the half second of tearing torch down."""
 
 import ctypes
 import functools
@@ -34,7 +34,7 @@ _DEFINITIONS = (type, types.ModuleType, types.FunctionType, str, int, float)
 
 @functools.cache
 def skip_earlier_c_handlers() -> None:
-    """End C's `exit` when it comes to the handlers that are registered by now: torch's own."""
+    """Make C's `exit` skip the handlers that are registered by now, which are torch's own."""
     libc = ctypes.CDLL(None)
     if hasattr(libc, "on_exit"):  # glibc. Elsewhere the exit is just slower.
         libc.on_exit(libc["_exit"], None)
@@ -42,7 +42,9 @@ def skip_earlier_c_handlers() -> None:
 
 
 class Exiting:
-    """Made before any of the user's code has run, so that it can tell their objects from ours.
+    """This class runs a rank's exit steps.
+
+    It is created before any of the user's code runs, so that it can tell their objects from ours.
 
     Each step of `run` goes on for as long as it works, and is interrupted when it is idle.
     """
@@ -56,6 +58,7 @@ class Exiting:
         skip_earlier_c_handlers()
 
     def run(self, after_failure: bool) -> NoReturn:
+        """Run the exit hooks and finalizers, leave the process group, and end the process."""
         # Freeing a gloo group takes 15 ms, or for ever if an operation is unfinished.
         _held = pytorch.groups()
         threading.Thread(target=self._guard, name=OUR_THREADS, daemon=True).start()
@@ -88,7 +91,10 @@ class Exiting:
         os._exit(0)
 
     def _new_modules(self) -> list[str]:
-        """Going through them all would make a fork copy the pages that they are on."""
+        """Return the names of the modules that were imported after this object was created.
+
+        Going through all modules would make a fork copy the pages that they are on.
+        """
         with suppress(RuntimeError):  # another thread is importing
             return list(takewhile(self._last_inherited.__ne__, reversed(sys.modules)))[::-1]
         return list(sys.modules)
@@ -131,7 +137,10 @@ class Exiting:
 
 
 def _objects_with_finalizers() -> list[Any]:
-    """A warm process has frozen its own objects, so the collector lists none of those."""
+    """Return the objects that have a `__del__`, other than generators.
+
+    A warm process has frozen its own objects, so the collector lists none of those.
+    """
     objects = gc.get_objects()
     kinds = {k for k in set(map(type, objects)) if any("__del__" in vars(c) for c in k.__mro__)}
     kinds.discard(types.GeneratorType)  # another thread may be running it
@@ -139,7 +148,7 @@ def _objects_with_finalizers() -> list[Any]:
 
 
 def _holders_first(objects: list[Any]) -> list[Any]:
-    """Each object ahead of those that it refers to, and otherwise files last."""
+    """Sort the objects so that each precedes those it refers to, and otherwise files come last."""
     wanted = set(map(id, objects))
     seen = set[int]()
     finished = []  # depth first: an object comes after all that it refers to

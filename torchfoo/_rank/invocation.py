@@ -1,6 +1,6 @@
-"""Calling the user's function, in whichever process is the rank. No other file does.
+"""This module calls the user's function, in whichever process is the rank. No other file does.
 
-So a traceback or a debugger that reaches this file has left the user's code.
+A traceback or a debugger that reaches this file has therefore left the user's code.
 """
 
 from collections.abc import Generator, Iterator
@@ -41,7 +41,7 @@ _NOTES = {
 
 
 class Invocation:
-    """One call. `step` runs it to its end, or to its next `yield`.
+    """An invocation is one call, which `step` runs to its end or to its next `yield`.
 
     A call that `is_nested` in a live group is a plain call, so its models outlast it.
     """
@@ -54,7 +54,7 @@ class Invocation:
         self._casts = precision.CallsCasts()  # make_fsdp's mixed precision, in a world of one
 
     def step(self, action: Action = Action.SEND, value: Any = None) -> tuple[bool, Any]:
-        """Whether it has yielded, and its value."""
+        """Run the call to its end or next `yield`, and return `(yielded, value)`."""
         if not running_calls.is_running():
             transfer.forget_gathered()  # by a step that failed
         running_calls.enter(self)
@@ -115,10 +115,11 @@ class Invocation:
         return func(*args, **kwargs)
 
     def change_mode(self, mode: CallMode) -> None:
+        """Replace the call's mode for the steps that follow."""
         self.mode = mode
 
     def apply(self, item: Any, index: int, seed: int | None) -> Any:
-        """For a map: call the function with `item` ahead of its other arguments.
+        """Call the function on one item of a map, with `item` ahead of its other arguments.
 
         `seed` is rank 0's `draw_seed_for_map()`.
         """
@@ -131,11 +132,15 @@ class Invocation:
 
 
 def take_paused(mode: CallMode) -> Invocation:
-    """A rank whose generator has already failed gets one that does nothing."""
+    """Remove and return the paused invocation of a generator.
+
+    A rank whose generator has already failed gets one that does nothing.
+    """
     return _paused.pop(mode.number, None) or Invocation(Call(_nothing, (), {}), mode)
 
 
 def is_paused(mode: CallMode) -> bool:
+    """Return whether the call is a generator that is paused at a `yield`."""
     return mode.number in _paused
 
 
@@ -144,7 +149,10 @@ def _nothing() -> Iterator[None]:
 
 
 def draw_seed_for_map() -> int | None:
-    """Seeded ranks have equal generators, and would give a map's items the same numbers."""
+    """Draw a base seed for a map's items, or return `None` if the user hasn't seeded torch.
+
+    Seeded ranks have equal generators, and would give a map's items the same numbers.
+    """
     if seeds.is_chosen(training_state.current().iterations.programs_torch_seed()):
         return seeds.draw()
     return None
@@ -157,6 +165,7 @@ def _until_closed() -> Any:
 
 
 def close_paused() -> None:
+    """Close every paused generator."""
     while _paused:
         _paused.popitem()[1].step(Action.CLOSE)
 

@@ -1,4 +1,4 @@
-"""One rank's life: settle in, run each call that comes, and exit when told to."""
+"""A rank's process sets itself up, runs each call that comes, and exits when told to."""
 
 import gc
 import os
@@ -17,7 +17,10 @@ from torchfoo._rank.process import Rank, RankConnection
 
 
 def main(_index: int, line: socket.socket) -> NoReturn:
-    """torch.multiprocessing gives the index, which is always 0, as each rank is started alone."""
+    """Run a rank that talks to its agent over the socket `line`.
+
+    torch.multiprocessing gives the index, which is always 0, as each rank is started alone.
+    """
     try:
         _serve(line)
     except BaseException:  # torch would hide it in a temporary file, and leave that behind
@@ -36,7 +39,7 @@ def _serve(line: socket.socket) -> NoReturn:
     patches.apply(patches.AT_START, rank)
     runner = CallRunner(rank, attach, WatchThread(rank, attach.orders))
     exiting = Exiting(setup, connection)
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # it is for the user's function alone
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # only the user's function is interrupted
     while True:
         # A rank reports first, and keeps its group until `Exit`. If the group went first, a peer
         # would fail with "connection closed" ahead of the real cause.
@@ -53,7 +56,7 @@ def _serve(line: socket.socket) -> NoReturn:
                 runner.states.forget(command.number)
             case messages.Drop():
                 kept.forget(command.number)
-                if not isinstance(connection.peek(0.02), messages.Drop):  # once for them all
+                if not isinstance(connection.peek(0.02), messages.Drop):  # collect after the last
                     gc.collect()  # models and optimizers are often in cycles
             case messages.EnvironmentUpdate():
                 process.update_environment(command)

@@ -1,4 +1,4 @@
-"""What is replaced in a rank, such as `breakpoint()`, `input()` and `display()`."""
+"""This module replaces functions in a rank, such as `breakpoint()`, `input()` and `display()`."""
 
 import builtins
 import functools
@@ -27,7 +27,7 @@ _for_good = ExitStack()  # never closed
 
 
 class _Console(io.StringIO):
-    """Keeps what pdb writes, and sends it along with its request for a line."""
+    """This stream buffers what pdb writes, and sends it along with pdb's request for a line."""
 
     def __init__(self, connection: RankConnection, rank: int) -> None:
         super().__init__()
@@ -120,7 +120,7 @@ def _forward_display(rank: Rank) -> None:
             rank.connection.ask(Display("clear_output", (wait,), {}))
 
     def replace() -> None:
-        """Also where a preloaded module has imported the originals by name."""
+        """Patch IPython, including preloaded modules that imported the originals by name."""
         for new in (display, clear_output):
             old = vars(sys.modules[_DISPLAY_MODULE])[new.__name__]
             for name, module in sys.modules.copy().items():
@@ -133,7 +133,7 @@ def _forward_display(rank: Rank) -> None:
 
 
 def _draw_notebook_bars_as_text(rank: Rank) -> None:
-    """A widget needs a kernel of its own."""
+    """Make `tqdm.notebook` draw text bars, since a widget needs a kernel of its own."""
 
     def replace() -> None:
         module = sys.modules["tqdm.notebook"]
@@ -157,7 +157,7 @@ def _after_import(name: str, action: Callable[[], None]) -> None:
 
 
 def _render(obj: Any) -> dict[str, Any]:
-    """The object in each format that a notebook could show."""
+    """Return the object in each format that a notebook could show."""
     formatter = importlib.import_module("IPython.core.formatters").DisplayFormatter()
     formatter.formatters["image/png"].for_type_by_name("matplotlib.figure", "Figure", _as_png)
     return formatter.format(obj)[0]
@@ -180,7 +180,7 @@ def _count_sends_and_receives(rank: Rank) -> None:
 
 @functools.cache
 def track_collectives() -> None:
-    """From the rank's first generator on."""
+    """Track collectives for the rest of the process, from the rank's first generator on."""
     _for_good.enter_context(operations.tracking_collectives())
 
 
@@ -194,7 +194,10 @@ def _import_dynamo_quickly(rank: Rank) -> None:
 
 
 def _correct_lightnings_rank(rank: Rank) -> None:
-    """It reads the rank at import, so a preloaded copy believes that it is rank 0."""
+    """Tell Lightning this process's rank.
+
+    Lightning reads the rank at import, so a preloaded copy believes that it is rank 0.
+    """
     lightning = sys.modules.get("lightning_utilities.core.rank_zero")
     if lightning:
         lightning.rank_zero_only.rank = rank.setup.rank
@@ -236,9 +239,10 @@ AT_START: list[Patch] = [
     _forward_display,
     _draw_notebook_bars_as_text,
 ]
-BEFORE_EACH_CALL: list[Patch] = [_forward_pytests_comparisons]  # opening it may import pytest
+BEFORE_EACH_CALL: list[Patch] = [_forward_pytests_comparisons]  # a call may import pytest
 
 
 def apply(patches: list[Patch], rank: Rank) -> None:
+    """Apply each of the patches to this rank."""
     for patch in patches:
         patch(rank)

@@ -1,4 +1,4 @@
-"""A rank as a process: its line to the agent, its streams and its environment."""
+"""This module sets up a rank's process: its connection to the agent, streams and environment."""
 
 import faulthandler
 import fcntl
@@ -36,7 +36,7 @@ STACK_SIGNAL = signal.SIGURG  # harmless to a rank that has no handler yet
 
 
 class RankConnection:
-    """Sends a rank's messages and requests, and receives its commands.
+    """The connection sends a rank's messages and requests, and receives its commands.
 
     - `send` and `ask` hold no lock, and each message is one write. So they work from any thread,
       from a fork such as a DataLoader worker, from a signal handler and from a finalizer.
@@ -56,23 +56,24 @@ class RankConnection:
         self._has_more.register(line, selectors.EVENT_READ)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """For a spawned child, which may then `ask`."""
+        """Pickle the connection for a spawned child, which may then `ask`."""
         return RankConnection, (self._socket,)
 
     def next_command(self) -> Any:
+        """Wait for the agent's next command, and return it."""
         try:
             return self._commands.next()
         except EOFError:
             _die()
 
     def peek(self, seconds: float | None) -> Any:
-        """The next command, which stays the next, or `None` if none comes within `seconds`."""
+        """Return the next command without consuming it, or `None` if none comes in `seconds`."""
         if not self._commands.waiting and self._has_more.select(seconds):
             self._commands.waiting.appendleft(self.next_command())
         return next(iter(self._commands.waiting), None)
 
     def is_interrupted(self) -> bool:
-        """Whether an order to leave the function is among the commands that have come."""
+        """Return whether an `Interrupt` or `Exit` is among the commands that have arrived."""
         try:
             while self._has_more.select(0):
                 self._commands.waiting += self._commands.read()
@@ -81,13 +82,14 @@ class RankConnection:
         return any(isinstance(each, Interrupt | Exit) for each in self._commands.waiting)
 
     def send(self, message: object) -> None:
+        """Send a message to the agent."""
         try:
             send_packet(self._socket, message)
         except ConnectionError:
             _die()
 
     def ask(self, question: object) -> Any:
-        """The caller's reply, or `None` if the call is being stopped."""
+        """Send a request and return the caller's reply, or `None` if the call is being stopped."""
         ours, theirs = socket.socketpair(type=PACKETS)
         with ours:
             with theirs:
@@ -98,19 +100,22 @@ class RankConnection:
                 return None
 
     def send_in_order(self, message: object) -> None:
-        """A log record or a warning, which must reach the caller ahead of later prints."""
+        """Send a log record or a warning, which must reach the caller ahead of later prints."""
         self.send(message)
         self._records_in_flight = True
 
     def await_records(self) -> None:
-        """Called before printing. Text goes by another pipe, and could overtake log records."""
+        """Wait until the agent has passed on the log records that were sent.
+
+        This is called before printing. Text goes by another pipe, and could overtake the records.
+        """
         if self._records_in_flight:
             self._records_in_flight = False
             self.ask(None)
 
 
 class Rank(NamedTuple):
-    """What the parts of a rank share."""
+    """This tuple holds the objects that the parts of a rank share."""
 
     setup: RankSetup
     connection: RankConnection
@@ -141,7 +146,7 @@ def tie_to_parent() -> None:
 
 
 class _Stream(io.FileIO):
-    """Unbuffered, so that a crash loses nothing."""
+    """This output stream is unbuffered, so that a crash loses nothing."""
 
     def __init__(self, fd: int, connection: RankConnection) -> None:
         super().__init__(fd, "w", closefd=False)
@@ -153,6 +158,7 @@ class _Stream(io.FileIO):
 
 
 def redirect(attach: Attach, connection: RankConnection) -> None:
+    """Point stdout, stderr and faulthandler at the files that the agent has sent."""
     os.dup(2)  # held open: the end of the agent's stderr tells the caller that no rank is left
     os.dup2(attach.stdout.fd, 1)
     os.dup2(attach.stderr.fd, 2)
@@ -171,6 +177,7 @@ def redirect(attach: Attach, connection: RankConnection) -> None:
 
 
 def take_environment(setup: RankSetup) -> None:
+    """Apply the rank's environment variables, `sys.path`, thread count and visible GPUs."""
     unset = dict.fromkeys(os.environ) if setup.own_host else {}
     update_environment(EnvironmentUpdate({**unset, **setup.env}, setup.path, setup.threads))
     if setup.visible is not None:
@@ -178,6 +185,7 @@ def take_environment(setup: RankSetup) -> None:
 
 
 def update_environment(update: EnvironmentUpdate) -> None:
+    """Apply the caller's changes to the environment variables, `sys.path` and thread count."""
     environment.update(update.env)
     installed = [entry for entry in sys.path if scripts.is_installed(entry)]
     sys.path[:] = dict.fromkeys(update.path + installed)
@@ -190,14 +198,15 @@ def update_environment(update: EnvironmentUpdate) -> None:
 
 @contextmanager
 def without_chatter() -> Iterator[None]:
-    """For joining the group."""
+    """Suppress routine output and warnings while the rank joins the process group."""
     with chatter.dropped(1, 2), warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # the caller has given those about placement
+        warnings.simplefilter("ignore")  # the caller has already warned about placement
         warnings.filterwarnings("always", ".*CUDA can't start")  # only a rank learns of this
         yield
 
 
 def flush() -> None:
+    """Flush stdout and stderr, ignoring errors."""
     for stream in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__):
         with suppress(Exception):
             stream.flush()  # type: ignore[union-attr]

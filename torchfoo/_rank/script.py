@@ -1,4 +1,4 @@
-"""Running a script or a module as `__main__`, for the `torchfoo` command."""
+"""This module runs a script or a module as `__main__`, for the `torchfoo` command."""
 
 import builtins
 import importlib.util
@@ -15,7 +15,10 @@ from torchfoo._system.private import cpython
 
 
 class Script:
-    """`argv` starts with its name. A module has no `path`."""
+    """Calling this object runs a script or a module as `__main__`.
+
+    `argv` starts with the name of the script or module. For a module, `path` is `None`.
+    """
 
     def __init__(self, argv: list[str], path: str | None) -> None:
         self.argv = argv
@@ -69,7 +72,10 @@ class Script:
 
 
 class _DefaultHook:
-    """The script's own `sys.excepthook` must run. Python's mustn't, as the command prints it."""
+    """This default `sys.excepthook` skips the error that the command will print.
+
+    A hook that the script installs must still run. Python's own would print the error again.
+    """
 
     reported: BaseException | None = None
 
@@ -79,7 +85,10 @@ class _DefaultHook:
 
 
 def _become_a_launchers_process() -> None:
-    """The script may use torchfoo itself, and must find it as it would under torchrun."""
+    """Make this rank look to torchfoo like a process that torchrun started.
+
+    The script may use torchfoo itself, and must find it as it would under torchrun.
+    """
     scripts.in_started_rank = False
     callbacks.forward = None
     cpython.hand_to_children("torchfoo", None)

@@ -1,4 +1,4 @@
-"""`show_ranks` for a world of one, whose rank is the caller's own process."""
+"""This module implements `show_ranks` for a world of one, whose rank is the caller's process."""
 
 import functools
 import logging
@@ -12,7 +12,10 @@ _undo: list[ExitStack] = []  # has one entry while output is hidden
 
 @functools.cache
 def _nowhere() -> TextIO:
-    """Never closed, since the function may keep `sys.stderr`, as a new log handler does."""
+    """Return a shared handle to the null device.
+
+    It is never closed, since the function may keep `sys.stderr`, as a new log handler does.
+    """
     return open(os.devnull, "w")
 
 
@@ -39,6 +42,7 @@ def _refuse(record: logging.LogRecord) -> bool:
 
 @contextmanager
 def hidden() -> Iterator[None]:
+    """Hide this process's stdout, stderr and log records inside the block."""
     if _undo:
         yield
         return
@@ -51,7 +55,7 @@ def hidden() -> Iterator[None]:
 
 @contextmanager
 def lifted() -> Iterator[None]:
-    """For the caller's own code, in the middle of a hidden call."""
+    """Show output again for the caller's own code, in the middle of a hidden call."""
     if not _undo:
         yield
         return

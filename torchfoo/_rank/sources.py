@@ -1,4 +1,4 @@
-"""On another host: importing the caller's version of the user's own modules.
+"""A rank on another host imports the caller's version of the user's own modules.
 
 The caller lists each package's modules, with a digest of each. Where the host has the same file, it
 is imported as usual. Otherwise its source is fetched, and stays in memory.
@@ -29,7 +29,7 @@ finder: "Finder | None" = None
 
 
 class _Loader(SourceFileLoader):
-    """Loads the caller's file `theirs` as if it were at `path`."""
+    """This loader loads the caller's file `theirs` as if it were at `path`."""
 
     def __init__(self, name: str, path: str, theirs: str, connection: RankConnection) -> None:
         super().__init__(name, path)
@@ -38,9 +38,11 @@ class _Loader(SourceFileLoader):
         self._source: bytes | None = None
 
     def path_stats(self, path: str) -> Any:
+        """Raise `OSError`, which disables bytecode caching."""
         raise OSError  # so that no bytecode is read or written
 
     def get_data(self, path: str) -> bytes:
+        """Return a file's bytes, fetching the module's own source from the caller."""
         if path != self.path:
             return super().get_data(path)
         if self._source is None:
@@ -55,21 +57,25 @@ class _Loader(SourceFileLoader):
 
 
 class _Folder(NamedTuple):
-    """A package's folder that this host lacks. `pkgutil` asks it which modules there are."""
+    """This finder stands in for a package folder that the host lacks, for `pkgutil` to list."""
 
     list_modules: Callable[[], dict[str, OwnModule]]
 
     def find_spec(self, name: str, target: Any = None) -> None:
-        """`Finder` does that."""
+        """Find nothing, since `Finder` locates the modules."""
 
     def iter_modules(self, prefix: str = "") -> Iterator[tuple[str, bool]]:
+        """Yield each module's name, and whether it is a package."""
         for stem, module in sorted(self.list_modules().items()):
             if module.path and stem != "__init__":
                 yield prefix + stem, module.folders is not None
 
 
 class Finder:
-    """Comes first among the finders, in a rank and in every child that it spawns."""
+    """This finder locates the caller's version of each of the user's own modules.
+
+    It comes first in `sys.meta_path`, in a rank and in every child that the rank spawns.
+    """
 
     def __init__(self, connection: RankConnection, script: tuple[str, bytes] | None = None) -> None:
         global finder
@@ -91,15 +97,18 @@ class Finder:
             start["init_main_from_name"] = _SCRIPT
 
     def invalidate_caches(self) -> None:
+        """Mark the caller's module listings as out of date."""
         self._current.clear()
 
     def script_loader(self, path: str, digest: bytes) -> SourceFileLoader:
+        """Return a loader for the script, which fetches it unless this host has the same file."""
         if scripts.digest_of(path) == digest:
             return SourceFileLoader("__main__", path)
         self._script = path, digest
         return _Loader("__main__", path, path, self._connection)
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        """Return the spec of the caller's version of a module, or else of this host's."""
         if name == _SCRIPT and self._script:
             file = self._script[0]
             return spec_from_file_location(

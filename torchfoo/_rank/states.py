@@ -1,4 +1,4 @@
-"""The calls whose objects this rank holds: the one that runs, and those yet to be asked for."""
+"""A rank holds the objects of the running call, and of calls that the caller may yet fetch."""
 
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
@@ -33,6 +33,8 @@ class _Held(NamedTuple):
 
 
 class HeldCalls:
+    """This class keeps each call's objects in a rank, and packs their changes for the caller."""
+
     def __init__(self, rank: Rank) -> None:
         self._setup = rank.setup
         self._opener = rank.opener
@@ -42,7 +44,7 @@ class HeldCalls:
     def open(
         self, submit: Submit, device: torch.device
     ) -> tuple[Call, tuple[tuple[str, str], ...]]:
-        """Also returns the modules' globals that this rank couldn't take."""
+        """Unpack and hold a call, and return it with the globals that this rank couldn't take."""
         mode = submit.mode
         self.forget(mode.number)
         position = self._setup.local_rank if mode.per_host else self._setup.rank
@@ -61,6 +63,7 @@ class HeldCalls:
         return opened.call, opened.missed
 
     def resume(self, command: Resume) -> None:
+        """Restore a paused generator's state, and apply the edits that the caller has made."""
         held = self._held.get(command.mode.number)
         if held is None:  # the generator has failed in this rank
             return
@@ -69,25 +72,29 @@ class HeldCalls:
             held.copies.take(command.edits, current_device())
 
     def watching(self, mode: CallMode) -> AbstractContextManager[None]:
+        """Return a context that watches the call's objects, if their changes go back."""
         held = self._held.get(mode.number)
         if held and held.copies:
             return held.copies.watching()
         return nullcontext()
 
     def holds(self, mode: CallMode) -> bool:
+        """Return whether this rank still holds the call's objects."""
         return mode.number in self._held
 
     def forget(self, number: int) -> None:
+        """Drop the objects of the call with this number."""
         self._held.pop(number, None)
 
     def forget_unless_paused(self, mode: CallMode) -> None:
+        """Drop the call's objects, unless it is a paused generator."""
         if not invocation.is_paused(mode):
             self.forget(mode.number)
 
     def pack(
         self, mode: CallMode, value: Any, yielded: bool
     ) -> tuple[Payload | None, Changes | None]:
-        """The step's value if the caller wants it, and the changes if they come from this rank."""
+        """Pack the step's value if the caller wants it, and the changes if this rank sends them."""
         held = self._held.get(mode.number)
         wants_value = self._setup.rank == 0 or mode.gather
         if not (held and held.copies and held.sends_changes):
@@ -138,6 +145,7 @@ class HeldCalls:
             return Changes(payload, left_out=(f"the call's objects ({summarize(error)})",))
 
     def pack_after_error(self, mode: CallMode) -> Changes | None:
+        """Pack the changes that a failed call has made, if this rank sends them."""
         held = self._held.get(mode.number)
         if invocation.is_paused(mode):  # what it has yielded can't be pickled; it is yet to close
             return None
@@ -151,7 +159,10 @@ class HeldCalls:
         return changes
 
     def fetch(self, request: Fetch, can_gather: bool) -> Fetched | None:
-        """Only the rank that reports answers, or one that fails."""
+        """Pack the current state of a call's objects, gathering shards first if asked.
+
+        Only the rank that sends the changes returns a message, or a rank that fails.
+        """
         held = self._held.get(request.number)
         if request.is_last:
             self.forget(request.number)

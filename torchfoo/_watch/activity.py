@@ -1,4 +1,4 @@
-"""Is this process still at work, or only waiting for something that may never come?"""
+"""This module tells whether a process is still working, or only waiting."""
 
 import os
 import threading
@@ -13,7 +13,7 @@ from torchfoo._system.process_group import OUR_THREADS
 
 
 def users_threads(but: Collection[threading.Thread] = ()) -> list[threading.Thread]:
-    """The threads that Python would wait for at exit, less a pool's workers that have no task."""
+    """Return the threads that Python would wait for at exit, except idle pool workers."""
     return [
         thread
         for thread in threading.enumerate()
@@ -23,6 +23,7 @@ def users_threads(but: Collection[threading.Thread] = ()) -> list[threading.Thre
 
 
 def log_slow_exit(ranks: Iterable[int], timeout: float) -> None:
+    """Warn that these ranks' exit is waiting for a thread or an exit hook."""
     log.warning(
         "Waiting up to %g s for %s, where a thread or an exit hook is still working",
         timeout,
@@ -31,7 +32,9 @@ def log_slow_exit(ranks: Iterable[int], timeout: float) -> None:
 
 
 class Activity:
-    """Work is CPU time in the user's threads, bytes written, or either in a child process.
+    """This class measures how long the process has done no work.
+
+    Work is CPU time in the user's threads, bytes written, or either in a child process.
 
     The process's whole CPU time won't do, since gloo's and nccl's threads poll all the time.
     """
@@ -42,7 +45,11 @@ class Activity:
         self._worked_at = 0.0
 
     def idle_seconds(self, waits_for_peers: bool) -> float:
-        """Call this at least every second. A wait for other ranks has torch's own limit."""
+        """Return the seconds since the process last did any work.
+
+        Call this at least every second. A wait for other ranks counts as work, since torch's own
+        timeout limits it.
+        """
         # Daemon threads often just poll. They count if nothing else is left to wait for.
         threads = users_threads() or threading.enumerate()
         threads = [t for t in {threading.main_thread(), *threads} if t.name != OUR_THREADS]
@@ -56,14 +63,19 @@ class Activity:
 
 
 def cpu_time(thread: threading.Thread) -> int | None:
-    # Linux's name for that clock. `pthread_getcpuclockid` crashes if the thread has just ended.
+    """Return a thread's CPU time in nanoseconds, or `None` if it can't be read."""
+    # This is Linux's id for the thread's CPU clock.
+    # `pthread_getcpuclockid` crashes if the thread has just ended.
     with suppress(OSError):
         return time.clock_gettime_ns(~(thread.native_id or 0) << 3 | 6)
     return None
 
 
 def _read(path: str) -> str:
-    """With no file object: an exiting rank closes those, and a half-made one would crash it."""
+    """Return the start of a file's text, or "" if it can't be read.
+
+    This uses no file object: an exiting rank closes those, and a half-made one would crash it.
+    """
     with suppress(OSError):
         fd = os.open(path, os.O_RDONLY)
         try:
@@ -78,7 +90,7 @@ def _written(pid: int) -> list[str]:
 
 
 def _children(pid: int, threads: list[int]) -> list[object]:
-    """The CPU time and the bytes written of every process that descends from these threads."""
+    """Return the CPU time and bytes written of every process that descends from these threads."""
     found: list[object] = []
     for thread in threads:
         for child in map(int, _read(f"/proc/{pid}/task/{thread}/children").split()):

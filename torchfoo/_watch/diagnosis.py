@@ -1,4 +1,4 @@
-"""Choosing the root cause: a pure function of what the ranks have reported, and the time."""
+"""This module chooses a failure's root cause, purely from the ranks' reports and the time."""
 
 import signal
 from dataclasses import dataclass, field
@@ -48,10 +48,10 @@ Cause = Ending | Stuck
 
 @dataclass
 class Reports:
-    """What the ranks have reported during one step, and when."""
+    """This class records what the ranks have reported during one step, and when."""
 
     world_size: int
-    clock_from: float  # waits count from here: when all ran, or a debugger let go
+    clock_from: float  # waits count from here: when all ranks ran, or a debugger resumed
     first: bool  # these ranks have run nothing before
     running: set[int] = field(default_factory=set)
     progress: dict[int, Progress] = field(default_factory=dict)
@@ -61,10 +61,11 @@ class Reports:
     awaited_gpu: dict[int, StepEnd] = field(default_factory=dict)
     exits: dict[int, Exited] = field(default_factory=dict)
     stacks: dict[int, Stack] = field(default_factory=dict)
-    death: Exited | Lost | None = None  # the first, or else the loss of a whole host
+    death: Exited | Lost | None = None  # the first exit, or else the loss of a whole host
     failures: list[tuple[float, Ending]] = field(default_factory=list)
 
     def note(self, event: Any, now: float, our_doing: bool) -> None:
+        """Record an event. With `our_doing`, torchfoo caused it, so it isn't a failure."""
         if isinstance(event, Raising | Raised):
             raised = event if isinstance(event, Raised) else event.raised
             if not (our_doing or raised.rank in self.raised):
@@ -95,67 +96,78 @@ class Reports:
             self.failures.append((now, event))
 
     def for_next_step(self, now: float) -> "Reports":
-        """With the last counts, since a rank reports nothing while it holds the GIL."""
+        """Return fresh reports for the next step, which keep each rank's last counts.
+
+        The counts are kept because a rank reports nothing while it holds the GIL.
+        """
         progress = {rank: each.counts_alone() for rank, each in self.progress.items()}
         return Reports(self.world_size, now, first=False, progress=progress)
 
     def restart_clock(self, now: float) -> None:
+        """Measure waits from `now` on."""
         self.clock_from = now
 
     def drop_payloads(self) -> None:
-        """Their files would live as long as the user's traceback."""
+        """Drop the outcomes and failures, so the user's traceback doesn't keep their files open."""
         self.outcomes.clear()
         self.failures.clear()
         self.raised.clear()
 
     @property
     def starting(self) -> set[int]:
+        """Return the ranks that have yet to reach their first function."""
         if self.first:
             return set(range(self.world_size)) - self.running
         return set()
 
     @property
     def all_reported(self) -> bool:
+        """Return whether every rank has sent its outcome."""
         return len(self.outcomes) == self.world_size
 
     @property
     def yielded(self) -> list[int]:
+        """Return the ranks that have yielded."""
         return [
             r for r, each in self.outcomes.items() if isinstance(each, Returned) and each.yielded
         ]
 
     @property
     def all_went_well(self) -> bool:
+        """Return whether every rank succeeded, and either all or none of them yielded."""
         if not (self.all_reported and all(map(ended_well, self.outcomes.values()))):
             return False
         return len(self.yielded) in (0, self.world_size)
 
     @property
     def all_blocked(self) -> bool:
-        """Whether every rank that is still in the call waits for another."""
+        """Return whether every rank that is still in the call waits for another."""
         blocked = {r for r, p in self.progress.items() if p.blocked and needs(p, self.progress)}
         return len(blocked | self.outcomes.keys()) == self.world_size
 
     @property
     def saw_sigint(self) -> bool:
+        """Return whether any rank may have received SIGINT."""
         return any(outcome.effects.saw_sigint for outcome in self.outcomes.values())
 
     @property
     def has_secondary_error(self) -> bool:
+        """Return whether any rank has raised an error that another rank caused."""
         return any(map(is_secondary_error, self.outcomes.values()))
 
 
 def ended_well(event: object) -> bool:
-    """Whether a launcher would count it as a success."""
+    """Return whether a launcher would count the event as a success."""
     return isinstance(event, Returned) or (isinstance(event, Quit) and not event.code)
 
 
 def is_secondary_error(event: object) -> bool:
+    """Return whether the event is an error that another rank caused."""
     return isinstance(event, Raised) and is_secondary_error_text(event.summary)
 
 
 def diagnose(reports: Reports, now: float, setup: RankSetup) -> Cause | None:
-    """Why the step has failed, or `None` if it hasn't, or it is too early to say."""
+    """Return why the step has failed, or `None` if it hasn't, or it is too early to say."""
     failures = [(at, event) for at, event in reports.failures if not ended_well(event)]
     if not failures and reports.all_reported:
         return find_uneven_yield(reports.yielded, reports.world_size)
@@ -163,7 +175,7 @@ def diagnose(reports: Reports, now: float, setup: RankSetup) -> Cause | None:
         return _hang(reports, now, setup) or _left_behind(reports, now, setup)
     age = float("inf") if reports.all_reported else now - failures[0][0]
     own_failures = [event for _, event in failures if not is_secondary_error(event)]
-    if not own_failures:  # only knock-ons so far, so their cause gets longer to arrive
+    if not own_failures:  # only secondary errors so far, so their cause gets longer to arrive
         first = failures[0][1]
         if age >= 2 * SETTLE:
             return _behind_secondary_error(reports, first) or first
@@ -185,7 +197,7 @@ def diagnose(reports: Reports, now: float, setup: RankSetup) -> Cause | None:
 
 
 def after_sigterm(reports: Reports) -> Cause:
-    """What became of the first rank that didn't return."""
+    """Return how the first rank that didn't return has ended, putting secondary errors last."""
     ends: list[Cause] = []
     for rank in range(reports.world_size):
         end = reports.outcomes.get(rank) or reports.exits.get(rank)
@@ -195,7 +207,7 @@ def after_sigterm(reports: Reports) -> Cause:
 
 
 def _hang(reports: Reports, now: float, setup: RankSetup) -> Stuck | Quit | None:
-    """The rank that others wait for in vain: as a `Quit`, if it has called `sys.exit`."""
+    """Find the rank that others wait for in vain. Return its `Quit` if it called `sys.exit`."""
     if reports.starting:
         if now - reports.clock_from < max(setup.timeout, START_TIME):
             return None
@@ -235,7 +247,10 @@ def _overdue(
 
 
 def _left_behind(reports: Reports, now: float, setup: RankSetup) -> Cause | None:
-    """After a rank's `sys.exit(0)`, the others may go on for as long as they work."""
+    """Return a rank's successful exit as the cause, once the others have run out of time.
+
+    After a rank's `sys.exit(0)`, the others may go on for as long as they work.
+    """
     if not reports.failures:
         return None
     at, event = reports.failures[0]
@@ -248,7 +263,7 @@ def _left_behind(reports: Reports, now: float, setup: RankSetup) -> Cause | None
 
 
 def _behind_timeout(reports: Reports, waiter: Progress | None) -> Stuck | None:
-    """The late rank, if torch ended `waiter` for having waited too long."""
+    """Return the late rank, if torch ended `waiter` for having waited too long."""
     if waiter is None:
         return None
     overdue = [wait for wait in waiter.waits if wait.seconds + _WATCH_LAG >= wait.timeout]
@@ -256,7 +271,10 @@ def _behind_timeout(reports: Reports, waiter: Progress | None) -> Stuck | None:
 
 
 def _behind_secondary_error(reports: Reports, first: Ending) -> Cause | None:
-    """No rank failed of its own accord: torch's limit ran out, or a rank destroyed its group."""
+    """Find the rank to blame when every failure is a secondary error.
+
+    Either torch's timeout ran out, or a rank destroyed its group.
+    """
     if not (isinstance(first, Raised) and first.stage is Stage.CALL):
         return None
     late = _behind_timeout(reports, reports.last_waits.get(first.rank))

@@ -1,4 +1,4 @@
-"""What a rank reports of its collectives, so that `find_mismatch` can compare them."""
+"""This module describes a rank's collectives, so that `find_mismatch` can compare them."""
 
 import re
 from collections.abc import Mapping
@@ -7,13 +7,14 @@ from torchfoo._errors import is_ours, users_frame, users_line
 from torchfoo._protocol.progress import Collective
 from torchfoo._system.private import cpython, pytorch
 
-_NEAR = 32  # of each group, so many are reported on either side of the oldest unfinished one
+_NEAR = 32  # collectives reported on either side of each group's oldest unfinished one
 _KIND = re.compile("all(reduce|gather|toall)|reducescatter|reduce|broadcast|gather|scatter|barrier")
 
 
 def describe(
     backend: str, entries: list[pytorch.Entry], counts: Mapping[str, Mapping[str, int]]
 ) -> tuple[Collective, ...]:
+    """Describe the recorded collectives near each group's oldest unfinished one, or its last."""
     found = []
     for group in counts:
         # A batch has several entries at one place, and its last stands for it.
@@ -27,7 +28,10 @@ def describe(
 
 
 def _describe(place: tuple[str, str, int], entry: pytorch.Entry) -> Collective | None:
-    """Only reductions and broadcasts must agree in their inputs; a gather's may be uneven."""
+    """Describe one flight recorder entry, or return `None` if it isn't a known collective.
+
+    Only reductions and broadcasts must agree in their inputs; a gather's may be uneven.
+    """
     kind = _KIND.search(entry.name.replace("_", ""))
     if not kind:
         return None
@@ -43,7 +47,11 @@ def _describe(place: tuple[str, str, int], entry: pytorch.Entry) -> Collective |
 
 
 def main_threads_line() -> str:
-    """A helper is named, since it may be made of other collectives than its name says."""
+    """Return the line of the user's code that the main thread is at.
+
+    If it is in one of torchfoo's helpers, the helper is named too, since it may be made of other
+    collectives than its name says.
+    """
     frame = cpython.main_frame()
     if frame is None:
         return ""

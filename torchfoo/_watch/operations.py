@@ -1,4 +1,4 @@
-"""Counting the operations that this rank has posted, and noting which of them it waits for.
+"""This module counts the operations that this rank has posted, and notes which it waits for.
 
 torch numbers a group's collectives itself. The rest takes wrappers around its methods:
 
@@ -29,7 +29,7 @@ _COLLECTIVE = re.compile(r"_?(all_?(reduce|gather|to_?all)|reduce|broadcast|gath
 
 
 class _Notes:
-    """What this rank has done in one group."""
+    """The notes record what this rank has done in one group."""
 
     def __init__(self) -> None:
         self.messages = Counter[str]()
@@ -53,6 +53,7 @@ def _notes_on(group: Any) -> _Notes:
 
 
 def counts_in(group: Any) -> dict[str, int]:
+    """Return this rank's counts of collectives, sends and receives in a group."""
     counts = dict(_notes_on(group).messages)
     for backend in pytorch.backends(group):
         messages = counts.pop(f"not {backend.name()}", 0)
@@ -61,17 +62,17 @@ def counts_in(group: Any) -> dict[str, int]:
 
 
 def blocking_waits() -> list[Wait]:
-    """The sends and receives that a thread is blocked in."""
+    """Return the sends and receives that a thread is blocked in."""
     return [wait for needs in _blocked_on.copy().values() for wait in needs]
 
 
 def gpu_messages(group: Any) -> list[Wait]:
-    """What the group's latest sends and receives under nccl need. They may be done."""
+    """Return what the group's latest nccl sends and receives need, even if they are done."""
     return list(_notes_on(group).gpu_messages.copy().values())
 
 
 def last_awaited(group: Any, backend: str, count: int) -> int:
-    """The number of the last of `count` collectives that has been waited for."""
+    """Return the number of the last of `count` collectives that has been waited for."""
     unawaited = _notes_on(group).unawaited.get(backend, range(0))
     if count in unawaited:
         return unawaited.start - 1
@@ -99,6 +100,7 @@ def _block_on(needs: list[Wait], step: Callable[..., Any], *args: Any, **kwargs:
 
 
 def take_streams_used() -> set[Any]:
+    """Return the CUDA streams that have waited for an operation, and clear the record."""
     streams = set(_streams_used)
     _streams_used.difference_update(streams)
     return streams
@@ -190,7 +192,7 @@ def _post(group: Any, post: Callable[..., Any], args: Any, kwargs: Any, way: str
 
 
 def _needs_of(group: Any, backend: Any, way: str, peer: int | str, tag: int | str) -> list[Wait]:
-    """Of the message that was counted last."""
+    """Return what the send or receive that was counted last needs from the peers."""
     counts = _notes_on(group).messages
     me = dist.get_rank()
     name = group.group_name

@@ -1,4 +1,4 @@
-"""The one rule for blaming a rank that others wait for, whoever started the ranks.
+"""This module has the one rule for blaming a rank that others wait for, whoever started them.
 
 A rank is blamed only if a peer's unfinished operation is known to need it: the operation says
 which count that rank must reach, and the rank has not reached it, or has posted another there.
@@ -37,11 +37,12 @@ _SECONDARY_ERROR = re.compile(
 
 
 def is_secondary_error_text(summary: str) -> bool:
+    """Return whether an exception's summary shows that another rank caused it."""
     return bool(_SECONDARY_ERROR.search(summary[:2000]))
 
 
 class Fault(enum.Enum):
-    """What the rank that others wait for has done."""
+    """A fault says what the rank that others wait for has done."""
 
     LEFT = enum.auto()  # it has returned or yielded
     LATE = enum.auto()
@@ -54,6 +55,8 @@ class Fault(enum.Enum):
 
 
 class Stuck(NamedTuple):
+    """This diagnosis names a rank that others wait for, and the reason."""
+
     rank: int  # the one they wait for
     waiters: list[int]
     why: Fault
@@ -61,7 +64,7 @@ class Stuck(NamedTuple):
 
 
 def missing(wait: Wait, ranks: Mapping[int, Progress]) -> list[int]:
-    """Those of `ranks` that have yet to do their part in `wait`."""
+    """Return those of `ranks` that have yet to do their part in `wait`."""
     peers = [peer for peer in wait.peers if peer in ranks]
     if wait.counter == MADE:
         return [peer for peer in peers if wait.group not in ranks[peer].counts]
@@ -81,14 +84,17 @@ def missing(wait: Wait, ranks: Mapping[int, Progress]) -> list[int]:
 
 
 def _reached(counts: Mapping[str, int], counter: str) -> int:
-    """An unfinished receive from any source may be the one that a send needs."""
+    """Return a counter's value, including unfinished receives from any source.
+
+    An unfinished receive from any source may be the one that a send needs.
+    """
     words = counter.split()
     spare = counts.get(message_counter("from", "any", words[-1]), 0) if words[0] == "from" else 0
     return counts.get(counter, 0) + spare
 
 
 def find_abandoned(waiters: Collection[Progress], finished: Mapping[int, Progress]) -> Stuck | None:
-    """Proof of a hang, at any time: a rank is blocked on one that will do nothing more."""
+    """Find a finished rank that another is blocked on, which proves a hang at any time."""
     left_waiting: dict[int, set[int]] = {}
     for waiter in waiters:
         if waiter.blocked:
@@ -99,7 +105,10 @@ def find_abandoned(waiters: Collection[Progress], finished: Mapping[int, Progres
 
 
 def find_mismatch(ranks: Collection[Progress]) -> Stuck | None:
-    """Proof too: a rank is blocked in a collective, and another's of that number is different."""
+    """Find a rank whose collective differs from its peers' at the same sequence number.
+
+    That proves a hang, if one of the ranks is blocked in the collective.
+    """
     by_place: dict[tuple[str, str, int], dict[int, Collective]] = {}
     for each in sorted(ranks, key=lambda each: each.rank):
         for collective in each.collectives:
@@ -137,7 +146,7 @@ def find_missed_backward(current: Collection[Progress]) -> Stuck | None:
 
 
 def is_stalled_on_gpu(current: Collection[Progress], ranks: Mapping[int, Progress]) -> bool:
-    """Whether it is worth reading which nccl collectives the ranks are in.
+    """Return whether it is worth reading which nccl collectives the ranks are in.
 
     It isn't while they merely wait for one that still works, as on a checkpoint.
     """
@@ -162,7 +171,10 @@ def _most_missed(left_waiting: Mapping[int, set[int]]) -> Stuck | None:
 def find_late(
     waiter: int, overdue: Collection[Wait], ranks: Mapping[int, Progress], ended: Collection[int]
 ) -> Stuck | None:
-    """Whom to blame for waits that have timed out. A rank that waits in its turn passes it on."""
+    """Find the rank to blame for waits that have timed out.
+
+    A rank that is itself waiting passes the blame on to the ranks that it waits for.
+    """
     chain = [waiter]
     needed = [rank for wait in overdue for rank in missing(wait, ranks)]
     while new := [rank for rank in needed if rank not in chain]:
@@ -192,12 +204,12 @@ def _why_late(late: Progress, has_ended: bool) -> Fault:
 
 
 def needs(progress: Progress, ranks: Mapping[int, Progress]) -> list[int]:
-    """The ranks that this one waits for."""
+    """Return the ranks that this one waits for."""
     return [rank for wait in progress.waits for rank in missing(wait, ranks)]
 
 
 def find_uneven_yield(yielded: Collection[int], world_size: int) -> Stuck | None:
-    """When every rank has yielded or returned: the odd one out."""
+    """Find the odd rank out, when some ranks have yielded and the rest have returned."""
     returned = [rank for rank in range(world_size) if rank not in yielded]
     if not (yielded and returned):
         return None
@@ -209,7 +221,7 @@ def find_uneven_yield(yielded: Collection[int], world_size: int) -> Stuck | None
 def find_unmatched(
     ranks: Collection[Progress], matters: Callable[[str, str], bool] = lambda *_: True
 ) -> Stuck | None:
-    """Among idle ranks: one that hasn't done its part in another's operation.
+    """Find an idle rank that hasn't done its part in another idle rank's operation.
 
     Only the counters for which `matters(group, counter)` holds are compared.
     """
@@ -238,7 +250,7 @@ def find_unmatched(
 
 
 def are_in_step(ranks: Collection[Progress]) -> bool:
-    """Whether idle ranks have matched all of each other's operations, so that the group is fit."""
+    """Return whether idle ranks have matched all their operations, so the group can be reused."""
     counts = [item for rank in ranks for each in rank.counts.values() for item in each.items()]
     receives_from_any = any(count for counter, count in counts if counter.startswith("from any"))
     all_have_groups = len({bool(rank.counts) for rank in ranks}) == 1
@@ -246,12 +258,14 @@ def are_in_step(ranks: Collection[Progress]) -> bool:
 
 
 class Unmatched(NamedTuple):
-    is_known: bool  # it isn't while a thread may yet do its part
+    """This result says whether a step has left an operation unmatched, if that is known yet."""
+
+    is_known: bool  # False while a thread may yet do its part
     stuck: Stuck | None
 
 
 def left_unmatched(ranks: Collection[Progress], reusable: bool) -> Unmatched:
-    """At a step's end: a rank that hasn't joined an operation which could meet a later one."""
+    """Find a rank that ended its step without joining an operation that a later one could match."""
 
     def matters(group: str, counter: str) -> bool:
         # gloo matches messages by tag, and a daemon thread may be using a subgroup.
@@ -265,7 +279,7 @@ def left_unmatched(ranks: Collection[Progress], reusable: bool) -> Unmatched:
 
 
 class LeftRunning:
-    """Keeps what one call has posted from meeting the next call's, on one set of ranks.
+    """This class keeps one call's operations from matching the next call's, on one set of ranks.
 
     nccl pairs operations by their order alone, and may finish a small send or broadcast that no
     peer has joined. So a call must end with the ranks' counts in step. A paused generator needn't.
@@ -276,11 +290,11 @@ class LeftRunning:
         self.abandoned = False  # the last step closed it like that, so the group must be remade
 
     def expects_quiet_gpu(self, number: int, action: Action) -> bool:
-        """Whether nothing should still be running if this step of call `number` is its last."""
+        """Return whether nothing should still run if this step of call `number` is its last."""
         return self._generator is None or (self._generator == number and action is not Action.CLOSE)
 
     def check(self, number: int, action: Action, yielded: bool, found: Unmatched) -> Stuck | None:
-        """After a step that went well in every rank: the one that left out an operation."""
+        """Return the rank that skipped an operation, if any, in a step where none failed."""
         self.abandoned = False
         if not found.is_known:
             return None
@@ -295,12 +309,12 @@ class LeftRunning:
         return None
 
     def forget(self) -> None:
-        """The group has been given up."""
+        """Forget the unmatched operations, once the process group has been aborted."""
         self._generator = None
 
 
 def explain(stuck: Stuck, yielded: bool = False) -> str:
-    """What follows the name of the rank, in an error."""
+    """Return the text that follows the rank's name in an error message."""
     waiters = name_ranks(stuck.waiters) if stuck.waiters else "a collective"
     if stuck.why is Fault.LEFT:
         return (

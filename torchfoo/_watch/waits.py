@@ -1,4 +1,4 @@
-"""What this rank has done in each group, and what it waits for, as seen from a side thread.
+"""This module samples, from a side thread, this rank's counts in each group and its waits.
 
 None of this rests on a backend's errors: nccl raises none when a peer has left.
 
@@ -43,6 +43,7 @@ _awaiting_gpu: tuple[StepEnd | None, bool] = (None, False)
 
 
 def sees_every_wait(backend: str, env: Mapping[str, str]) -> bool:
+    """Return whether the watch is known to see every wait, with this backend and environment."""
     sizes = (env.get(f"TORCH_{name}_BUFFER_SIZE") for name in ("FR", "NCCL_TRACE"))
     version = tuple(map(int, torch.__version__.split(".")[:2]))
     return backend == "gloo" and "0" not in sizes and version <= _NEWEST_SHOWN
@@ -78,12 +79,16 @@ def _counts() -> Counts:
 
 
 def snapshot(rank: int, finished: bool) -> Progress:
-    """The counts alone, which is quick."""
+    """Return this rank's progress with only its counts, which is quick."""
     return Progress(rank, taken_at=time.monotonic(), finished=finished, counts=_counts())
 
 
 class Watch:
-    """Call `sample` about every `TICK` seconds. `older_threads` are none of the function's."""
+    """A watch samples what this rank is waiting for.
+
+    Call `sample` about every `TICK` seconds. `older_threads` are the threads that don't belong to
+    the user's function.
+    """
 
     def __init__(
         self, rank: int, grace_period: float, older_threads: Collection[threading.Thread] = ()
@@ -106,6 +111,7 @@ class Watch:
         self._is_asked = True
 
     def sample(self, is_finished: Callable[[], bool] = lambda: False) -> Progress:
+        """Return the rank's current progress, or an empty one if it can't be read now."""
         try:
             return self._sample(is_finished)
         except Exception:  # another thread may be making or destroying a group
@@ -115,7 +121,7 @@ class Watch:
             self._is_asked = False
 
     def _age(self, state: object) -> float:
-        """For how long every sample has seen this state."""
+        """Return for how many seconds every sample has seen this state."""
         key = repr(state)
         return self._now - self._seen.setdefault(key, self._first_seen.get(key, self._now))
 
@@ -166,13 +172,16 @@ class Watch:
         )
 
     def _entries(self, backend: str, state: object) -> list[pytorch.Entry]:
-        """Reading them can take 0.1 s, so it is done once for each `state`."""
+        """Return the flight recorder's entries for a backend.
+
+        Reading them can take 0.1 s, so it is done once for each `state`.
+        """
         if self._last_read.get(backend, (None,))[0] != state:
             self._last_read[backend] = state, pytorch.recorded_collectives(backend)
         return self._last_read[backend][1]
 
     def _stuck_in_gloo(self) -> tuple[list[pytorch.Entry], float]:
-        """Its unfinished collectives if none has ended lately, and for how long none has."""
+        """Return gloo's unfinished collectives if none has ended lately, and the stall's length."""
         statuses = pytorch.unfinished_statuses("gloo")
         seconds = self._age(statuses) if statuses else 0
         if seconds > 2 * TICK:
@@ -180,7 +189,7 @@ class Watch:
         return [], 0
 
     def _waits_in_gloo(self, counts: Counts) -> Iterator[Wait]:
-        """For the oldest unfinished collective of each group."""
+        """Yield a wait for the oldest unfinished gloo collective of each group."""
         (entries, seconds) = self._stuck_in_gloo()
         groups = pytorch.groups()
         for name, entry in {entry.group: entry for entry in reversed(entries)}.items():
@@ -212,7 +221,7 @@ class Watch:
         return self._entries(self._nccl, state)
 
     def _held_up(self, still: float) -> float:
-        """For how long something has shown that an operation on the GPU may be unfinished."""
+        """Return for how long there have been signs of an unfinished operation on the GPU."""
         signs: list[object] = pytorch.unfinished_statuses(self._nccl)
         for thread in threading.enumerate():  # one that stays in one call of torch's
             position = cpython.position_of(thread)
@@ -243,7 +252,7 @@ def _making_group() -> list[Wait]:
 
 
 def _posted_to_nccl(rank: int, counts: Counts) -> Iterator[Wait]:
-    """What the latest collective and messages of each group need."""
+    """Yield what each group's latest nccl collective, sends and receives need from the peers."""
     for name, group in pytorch.groups().items():
         yield from operations.gpu_messages(group)
         for backend in pytorch.backends(group):
