@@ -1,4 +1,4 @@
-"""The caller: the process in which a decorated function is called.
+"""This package runs in the caller, the process in which a decorated function is called.
 
     Any world      interface      what every kind of world offers; start here
                    local          a world of one, in this process
@@ -8,13 +8,13 @@
     Our own ranks  world          packs each call, and restarts it
                    supervisor     the event loop, for `rank_set`, `step` and `map_turn`
                    feed           a map's items and results
-                   states         the calls whose changes have yet to come back
+                   states         copies the ranks' changes back to the caller's objects
                    hosts, layout  which hosts there are, and which ranks each gets
                    agents         one `connection` to each host, with its `heartbeat`
                    services       answers the ranks' requests, with `sources` for code
                    output         shows and keeps what the ranks print and log
-                   signals        holds the caller's signals back
-                   environment_updates  the variables that live ranks follow
+                   signals        defers the caller's signals
+                   environment_updates  sends environment changes to running ranks
                    control        starts the control process, for `_payload/mirror`
 
 Runs in: the caller.

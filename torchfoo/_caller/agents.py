@@ -1,4 +1,4 @@
-"""The agents of all hosts: starting them, hearing from them, and keeping warm ones for later."""
+"""This module starts each host's agent, receives its messages, and keeps warm agents for reuse."""
 
 import atexit
 import os
@@ -22,10 +22,10 @@ from torchfoo._system import cpu_cores, devices, environment
 
 
 class Agents:
-    """One connection for each host, in the hosts' order.
+    """This holds one agent connection for each host, in the hosts' order.
 
-    - A warm agent that has died or is out of date is replaced, without a word.
-    - Until the ranks are started, an agent's failure is a `LaunchError`, and a signal is
+    - A warm agent that has died or is out of date is replaced silently.
+    - Until the ranks are started, an agent's failure raises `LaunchError`, and a signal raises
       `Interrupted`. From then on `poll` reports a lost agent once, as `Gone`.
     """
 
@@ -35,10 +35,12 @@ class Agents:
         self.connections: list[AgentConnection] = []
 
     def start(self, hosts: list[Host]) -> None:
+        """Start an agent on each host, or reuse a warm one."""
         for host in hosts:
             self.connections.append(_acquire(host, self._options))
 
     def close(self) -> None:
+        """Release the claimed GPUs, keep the reusable agents warm, and end the others."""
         connections = self.connections
         self.connections = []
         devices.release_claims(self)
@@ -46,17 +48,20 @@ class Agents:
 
     @property
     def all_done(self) -> bool:
+        """Return whether every agent has finished or been lost."""
         return all(each.state in (State.DONE, State.GONE) for each in self.connections)
 
     def send(self, message: object) -> None:
+        """Send a message to every agent."""
         for connection in self.connections:
             connection.channel.send(message)
 
     def send_to(self, host: int, message: object) -> None:
+        """Send a message to the agent of the host with this index."""
         self.connections[host].channel.send(message)
 
     def poll(self, timeout: float) -> Iterator[tuple[int, Any]]:
-        """What has come within `timeout`, with its host's index: messages, or `Gone`."""
+        """Yield the host index and message (or `Gone`) for all that arrives within `timeout`."""
         readers = [fd for each in self.connections for fd in each.readers()]
         writers = [each.channel.write_fd for each in self.connections if each.channel.writing]
         ready = wait(readers, writers, timeout)
@@ -65,6 +70,7 @@ class Agents:
                 yield index, message
 
     def greet(self) -> list[Hello]:
+        """Wait for every agent's `Hello`, check its torch version, and return them by host."""
         hellos: dict[int, Hello] = {}
         while len(hellos) < len(self.connections):
             for index, message in self._poll_early():
@@ -81,6 +87,7 @@ class Agents:
         return [hello for _, hello in sorted(hellos.items())]
 
     def ask_first(self, request: object, answer: type) -> Any:
+        """Send a request to the first host's agent, and wait for a reply of type `answer`."""
         self.send_to(0, request)
         while True:
             for index, message in self._poll_early():
@@ -102,6 +109,7 @@ def _raise_if_failed(connection: AgentConnection, message: object) -> None:
 
 
 def refusal(connection: AgentConnection, message: Refused) -> LaunchError:
+    """Build the error for an agent that has refused to start its ranks."""
     return LaunchError(f"can't start the ranks on {connection.host.name}: {message.reason}")
 
 
@@ -114,7 +122,10 @@ def _check_torch(host: Host, version: str) -> None:
 
 
 class _Key(NamedTuple):
-    """All that a process takes in as it starts. A warm agent serves only calls with its own key."""
+    """A key holds all that is fixed at an agent's start.
+
+    A warm agent serves only calls with the same key.
+    """
 
     host: Host
     preload: tuple[str, ...]
@@ -129,7 +140,7 @@ _lock = threading.Lock()
 
 
 def _acquire(host: Host, options: Options, fresh: bool = False) -> AgentConnection:
-    """A warm agent that was started just as this one would be, or else a new one."""
+    """Return a warm agent that was started with the same settings, or else a new one."""
     variables = host.variables(options)
     warm = options.start_method == "forkserver" and options.launcher != "torchrun"
     # Another host's copy of the user's own code may be missing or old, so its ranks import that.
@@ -154,7 +165,10 @@ def _key(host: Host, preload: tuple[str, ...], variables: dict[str, str]) -> _Ke
 
 
 def _umask() -> str:
-    """`os.umask` reads it only by changing it, which other threads would see."""
+    """Read the umask from /proc, or return "" if it isn't there.
+
+    `os.umask` reads it only by changing it, which other threads would see.
+    """
     with suppress(OSError), open("/proc/self/status") as status:
         return next((line for line in status if line.startswith("Umask")), "")
     return ""
@@ -168,7 +182,7 @@ def _agent_environment(host: Host, variables: dict[str, str]) -> dict[str, str]:
 
 
 def _take(key: _Key) -> AgentConnection | None:
-    """If none fits, the host's idle agents are out of date, and are ended."""
+    """Take an idle agent with this key, or else end the host's idle agents as out of date."""
     with _lock:
         for connection in _idle:
             if connection.key == key:

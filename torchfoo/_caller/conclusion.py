@@ -1,4 +1,4 @@
-"""What a step gives: every rank's outcome becomes a value or an error, whoever started them."""
+"""This module turns the ranks' outcomes into a step's value or error, for any kind of world."""
 
 import linecache
 import os
@@ -47,7 +47,10 @@ def conclude(
     timeout: float = 0,
     log_file: Callable[[int], str | None] = lambda rank: None,
 ) -> StepResult:
-    """`cause` is why the step has failed, if it has. This changes nothing, and sends nothing."""
+    """Build a step's result from the ranks' reports, without changing or sending anything.
+
+    `cause` is why the step has failed, or `None` if it hasn't.
+    """
     if isinstance(cause, BaseException):
         return Failure(cause)
     if cause:
@@ -77,18 +80,19 @@ def error_of(
     unpack: Callable[[Payload], Any],
     log_file: Callable[[int], str | None] = lambda rank: None,
 ) -> BaseException:
-    """Of what has befallen one rank, whatever the others do."""
+    """Build the exception for one rank's failure, regardless of what the other ranks do."""
     reports = Reports(len(hostnames), 0, first=False)
     reports.note(event, 0, our_doing=False)
     return _Errors(reports, hostnames, unpack, log_file).build(event, 0)
 
 
 def cannot_unpickle(rank: int, error: Exception) -> TypeError:
+    """Build the error for a rank's result that can't be unpickled in this process."""
     return TypeError(f"rank {rank}'s result can't be unpickled here: {error!r}")
 
 
 def _format_stack(stack: Stack | None) -> str:
-    """faulthandler's dump as a traceback of the user's frames, with their source lines."""
+    """Format faulthandler's dump as a traceback of the user's frames, with their source lines."""
     if stack is None:
         return ""
     threads = re.split(r"^(?=Current thread|Thread 0x|Stack \()", stack.dump, flags=re.MULTILINE)
@@ -108,6 +112,8 @@ def _format_stack(stack: Stack | None) -> str:
 
 
 class _Errors:
+    """This builds the exception that the user sees for each kind of failure."""
+
     def __init__(
         self,
         reports: Reports,
@@ -121,6 +127,7 @@ class _Errors:
         self._log_file = log_file
 
     def build(self, cause: Cause, timeout: float) -> BaseException:
+        """Build the exception for `cause`."""
         match cause:
             case Raised():
                 return self._raised(cause)
@@ -180,7 +187,7 @@ class _Errors:
     def _quit(self, cause: Quit) -> BaseException:
         reports = self._reports
         exits = [each for each in reports.outcomes.values() if isinstance(each, Quit)]
-        # A rank that was stuck on its GPU as it exited has only got there by our abort.
+        # A rank that was stuck on its GPU as it exited was only released by our abort.
         unaided = {event.rank for _, event in reports.failures}
         was_stuck = any(rank not in unaided for rank in reports.awaited_gpu)
         all_alike = [each.code or 0 for each in exits] == [cause.code or 0] * reports.world_size
@@ -221,7 +228,7 @@ class _Errors:
 
 
 def stacks(reports: Reports) -> str:
-    """Where every rank was when it was stopped, with identical stacks grouped."""
+    """Describe where every rank was when it was stopped, with identical stacks grouped."""
     groups = defaultdict(list)
     for rank in range(reports.world_size):
         groups[_where(reports, rank)].append(rank)
@@ -250,7 +257,7 @@ def _where(reports: Reports, rank: int) -> str:
 
 
 def why_ended(reports: Reports, error: BaseException) -> str:
-    """For later uses of ranks that this error has ended."""
+    """Return the reason to give when ranks that this error has ended are used again."""
     headline = str(error.__cause__ or error).partition("\n")[0]
     if isinstance(error, WorkerDiedError | LaunchError):
         return headline

@@ -1,4 +1,4 @@
-"""The caller's hold on one agent."""
+"""This module manages the caller's connection to one agent."""
 
 import enum
 import json
@@ -20,19 +20,21 @@ from torchfoo._protocol.messages import GREETING, VERSION, Done, Heartbeat, Hell
 from torchfoo._system import slurm
 from torchfoo._system.clock import Clock
 
-SILENCE = 30.0  # seconds without a word after which a link to another host is dead
+SILENCE = 30.0  # seconds without a message after which a link to another host is dead
 IDLE = 300.0  # seconds for which a warm agent waits
 _IMPORT_TIME = 300.0  # seconds that an agent may take to import torch and `preload`
 _PROLOG_TIME = 1800.0  # seconds that Slurm may take to start it
 
 
 class Gone(NamedTuple):
-    """Stands in for a message when the agent's stream has ended or fallen silent."""
+    """This stands in for a message when the agent's stream has ended or timed out."""
 
     reason: str
 
 
 class State(enum.Enum):
+    """An agent connection is in one of these states."""
+
     CONNECTING = enum.auto()  # until the agent's greeting
     PREPARING = enum.auto()  # until its `Hello`
     ENGAGED = enum.auto()
@@ -41,11 +43,11 @@ class State(enum.Enum):
 
 
 class AgentConnection:
-    """Owns the process that leads to an agent: the agent itself, ssh or srun.
+    """A connection owns the process that leads to an agent: the agent itself, ssh or srun.
 
-    - No message is sent before both versions have been checked.
+    - No message is sent before the Python and torchfoo versions have been checked.
     - A host that doesn't answer in time is `Gone`, and so is one whose stream ends.
-    - A pause of the caller or of the Slurm job is no silence, at either end.
+    - Suspending the caller or the Slurm job doesn't count towards the timeout, at either end.
     - After `close` that process is gone. On this machine, so are the agent's ranks.
     """
 
@@ -89,7 +91,7 @@ class AgentConnection:
         self._stderr_fds = [self.process.stderr.fileno()]
 
     def _start_heartbeat(self, stream: socket.socket) -> int:
-        """Returns the descriptor through which frames now reach the stream."""
+        """Start the heartbeat process, and return the descriptor to write frames to."""
         arguments = HEADER.format, frame_of(Heartbeat()).hex(), str(SILENCE / 10)
         source, sink = os.pipe()
         self._heartbeat = subprocess.Popen(
@@ -103,11 +105,13 @@ class AgentConnection:
         return sink
 
     def readers(self) -> list[int]:
+        """Return the file descriptors to wait on for this agent's messages and stderr."""
         if self.state is State.GONE:
             return []
         return [self.channel.read_fd, *self._stderr_fds]
 
     def prepare(self, preload: tuple[str, ...] | None, env: dict[str, str]) -> None:
+        """Set the `Prepare` request, which a warm agent gets now and a new one after it greets."""
         self._request = Prepare(preload, env, SILENCE, IDLE)
         self._heard = self._clock.now()
         if self.state is State.DONE:
@@ -145,7 +149,7 @@ class AgentConnection:
         return received
 
     def _check_silence(self) -> list[Gone]:
-        """Give up on another host that has said nothing for too long."""
+        """Give up on a remote host that has sent nothing for too long."""
         if self.host.is_local or self.state is State.DONE:
             return []
         importing = self.state is not State.ENGAGED and PYTHON_MARK in self._banner
@@ -161,7 +165,7 @@ class AgentConnection:
                 )
         if now - max(self._heard, self._asked_slurm) > SILENCE / 3:
             self._asked_slurm = now
-            if slurm.is_suspended(os.environ):  # and with it the agent, but not salloc's shell
+            if slurm.is_suspended(os.environ):  # suspends the agent, but not salloc's shell
                 self._heard = now
         if now - self._heard <= limit:
             return []
@@ -169,7 +173,7 @@ class AgentConnection:
         return [Gone(self._quote(f"it has not answered for {limit:g} s"))]
 
     def _read_banner(self) -> None:
-        """Skip what the host's shell prints, and check both versions."""
+        """Skip what the host's shell prints, and check the Python and torchfoo versions."""
         data = b""
         with suppress(ConnectionError):
             data = os.read(self.channel.read_fd, 1 << 16)
@@ -198,6 +202,7 @@ class AgentConnection:
 
     @property
     def stderr(self) -> str:
+        """Return the last 4000 bytes of the process's stderr, as text."""
         return self._stderr.decode(errors="replace").strip()
 
     def _quote(self, problem: str) -> str:
@@ -206,7 +211,10 @@ class AgentConnection:
         return problem
 
     def close(self, patience: float) -> None:
-        """End the stream, and with it the agent and its ranks. Wait for that, then insist."""
+        """Close the stream, which ends the agent and its ranks.
+
+        If they haven't ended after `patience` seconds, send SIGTERM and then SIGKILL.
+        """
         self.state = State.GONE
         self.channel.close()
         assert self.process.stderr
@@ -229,7 +237,10 @@ class AgentConnection:
             os.killpg(self.process.pid, number)
 
     def _await_end(self, seconds: float) -> bool:
-        """The agent and each of its ranks hold the stderr pipe open for as long as they live."""
+        """Wait up to `seconds` for the agent and its ranks to exit, and return whether they did.
+
+        Each of them holds the stderr pipe open for as long as it lives.
+        """
         end = time.monotonic() + seconds
         while self._stderr_fds and time.monotonic() < end:
             if wait(self._stderr_fds, [], 0.05):
@@ -242,7 +253,8 @@ class AgentConnection:
 
 
 def close_all(connections: list[AgentConnection], patience: float) -> None:
-    for connection in connections:  # all first, so that the hosts stop side by side
+    """Close several connections, letting their hosts shut down in parallel."""
+    for connection in connections:  # all channels first, so that the hosts stop in parallel
         connection.channel.close()
     with ExitStack() as stack:  # goes on if one is interrupted
         for connection in connections:

@@ -1,4 +1,4 @@
-"""The caller starts a control process here, and waits for its answer. See `_agent/control.py`."""
+"""This module starts a control process and waits for its answer. See `_agent/control.py`."""
 
 import os
 import pickle

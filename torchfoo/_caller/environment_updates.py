@@ -1,4 +1,7 @@
-"""The caller's variables, search path and number of threads, which live ranks follow."""
+"""This module keeps running ranks in sync with the caller's environment.
+
+That covers environment variables, the module search path and the number of threads.
+"""
 
 import os
 import sys
@@ -12,7 +15,10 @@ from torchfoo._system.private import cpython
 
 
 class EnvironmentTracker:
-    """Ranks take these from the caller as they start. Later calls send what has changed."""
+    """This tracks changes to the caller's environment, for later calls to send to the ranks.
+
+    Ranks get the whole environment from the caller as they start.
+    """
 
     def __init__(self, layout: Layout) -> None:
         self._layout = layout
@@ -21,7 +27,7 @@ class EnvironmentTracker:
         self._variables = [host.variables(layout.options) for host in layout.hosts]
 
     def changes(self) -> list[EnvironmentUpdate]:
-        """One message for each host, or none if all is as it was when this was last called."""
+        """Return one update for each host, or none if nothing has changed since the last check."""
         summary = _summary()
         threads = torch.get_num_threads()
         if summary == self._summary and threads == self._threads:
@@ -41,5 +47,8 @@ class EnvironmentTracker:
 
 
 def _summary() -> object:
-    """Quick to read and compare. The directory counts, since `sys.path` may be relative to it."""
+    """Return a snapshot of the environment that is quick to read and compare.
+
+    It includes the working directory, since `sys.path` may be relative to it.
+    """
     return cpython.raw_environment(), list(sys.path), os.getcwd()

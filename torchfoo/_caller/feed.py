@@ -1,4 +1,4 @@
-"""A map on ranks that torchfoo started: how far it reads ahead, and what has been answered."""
+"""This module tracks the read-ahead and the results of a map on ranks that torchfoo started."""
 
 import math
 import time
@@ -25,10 +25,10 @@ _LARGE = 1 << 14  # bytes. An agent counts no result that is smaller.
 
 
 class Feed:
-    """Items are read and packed in their order, and their results are taken in that order.
+    """A feed reads and packs a map's items in order, and hands out their results in that order.
 
-    It reads no further ahead of those taken than `most` items for each rank, nor than the sizes of
-    recent items and results allow. It starts with two for each rank, as those sizes are unknown.
+    It reads at most `most` items for each rank ahead of the results taken, and fewer if recent
+    items or results are large. It starts with two for each rank, as those sizes are unknown.
     """
 
     def __init__(
@@ -62,14 +62,17 @@ class Feed:
 
     @property
     def has_result(self) -> bool:
+        """Return whether the next result in order has arrived."""
         return self.taken in self._results
 
     @property
     def is_finished(self) -> bool:
+        """Return whether every item has been read and every result taken."""
         return self._has_read_all and self.taken == self._read
 
     @property
     def wants_items(self) -> bool:
+        """Return whether there is room to read another item ahead."""
         if self._has_read_all or self.unanswered:
             return False
         ahead = self._ranks * max(min(self._most, MOST_BYTES // self._largest), 2)
@@ -77,12 +80,15 @@ class Feed:
 
     @property
     def awaits_earlier_items(self) -> bool:
-        """Whether a rank has died, and others are still at items that come before its own."""
+        """Return whether a rank has died, and items before its own still lack results."""
         earlier = range(self.taken, min(self.unanswered.values(), default=0))
         return any(index not in self._results for index in earlier)
 
     def read(self, items: Iterator[Any]) -> None:
-        """Each item is packed at once, since its source may go on to change it."""
+        """Read items until the read-ahead limit or the time limit is reached.
+
+        Each item is packed at once, since its source may go on to change it.
+        """
         end = time.monotonic() + _READING_TIME
         while self.wants_items and time.monotonic() < end:
             try:
@@ -102,7 +108,10 @@ class Feed:
         return packed
 
     def assign_items(self) -> Iterator[tuple[int, Items]]:
-        """What to send to each host. With several, each gets only what it can soon finish."""
+        """Yield host indices, each with the `Items` message to send to that host.
+
+        With several hosts, each gets only what it can soon finish.
+        """
         hosts = enumerate(self._ranks_by_host)
         for host, ranks in sorted(hosts, key=lambda each: self._at_host[each[0]] / each[1]):
             times = self._answered_at[host]
@@ -120,6 +129,7 @@ class Feed:
                 yield host, Items(self.mode.number, items, self.taken)
 
     def note(self, host: int, message: Answer | Unanswered) -> None:
+        """Record an item's result, or that a rank has left an item unanswered."""
         if isinstance(message, Unanswered):
             self.unanswered[message.rank] = message.item
             return
@@ -139,14 +149,19 @@ class Feed:
             return ItemResult(None, cannot_unpickle(answer.rank, error))
 
     def take(self) -> ItemResult:
+        """Remove and return the next result in order."""
         self.taken += 1
         return self._results.pop(self.taken - 1)
 
     def fail(self, error: BaseException) -> None:
+        """Record the error that has ended the map."""
         self.failure = error
 
     def take_failure(self) -> BaseException:
-        """To raise it. Its traceback then holds this, which must no longer hold it."""
+        """Remove and return the map's error, for raising.
+
+        Its traceback will hold this feed, so keeping the error would make a reference cycle.
+        """
         failure = self.failure
         self.failure = None
         assert failure

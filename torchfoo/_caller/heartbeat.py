@@ -1,4 +1,4 @@
-"""Stands between the caller and ssh or srun, and adds a heartbeat whenever the caller is quiet.
+"""This script relays the caller's frames to ssh or srun, adding heartbeats when there are none.
 
 It is a process of its own, in its own session, so the beats go on while the caller is suspended
 or blocked, and end only when the caller does. It runs as a script, and imports nothing of ours.
@@ -11,7 +11,7 @@ import sys
 
 
 def main(header: struct.Struct, beat: bytes, interval: float) -> None:
-    """Pass whole frames on, so that a beat never lands inside one."""
+    """Copy whole frames from stdin to stdout, so that a heartbeat never lands inside one."""
     pending = bytearray()
     started = False
     while True:

@@ -1,4 +1,4 @@
-"""Which hosts a call uses. A host is no more than the command that starts its agent."""
+"""This module chooses a call's hosts, and builds the command that starts each one's agent."""
 
 import enum
 import os
@@ -34,12 +34,16 @@ _STEP_OPTIONS = re.compile(
 
 
 class Route(enum.Enum):
+    """A route says how the caller reaches a host."""
+
     LOCAL = "local"
     SSH = "ssh"
     SLURM = "slurm"
 
 
 class Host(NamedTuple):
+    """A host is described by its name and the command that starts its agent."""
+
     name: str
     command: tuple[str, ...]
     via: Route
@@ -47,9 +51,11 @@ class Host(NamedTuple):
 
     @property
     def is_local(self) -> bool:
+        """Return whether the agent is started directly, without ssh or srun."""
         return self.via is Route.LOCAL
 
     def command_environment(self) -> dict[str, str]:
+        """Return the environment in which to run `command`."""
         if self.via is not Route.SLURM:
             return dict(os.environ)
         return {  # srun hands its whole environment on
@@ -60,7 +66,7 @@ class Host(NamedTuple):
         }
 
     def variables(self, options: Options) -> dict[str, str]:
-        """What ranks on this host get: the caller's variables as they are now, and `env`."""
+        """Return the environment of this host's ranks: the caller's current one, plus `env`."""
         callers = dict(os.environ)
         if is_env_taken(options.env):  # another thread's call has put its own `env` there
             callers = environment.unpatched()
@@ -71,10 +77,12 @@ class Host(NamedTuple):
         return _with_hash_seed(own | options.env)
 
     def search_path(self) -> list[str]:
+        """Return the module search path for this host's agent and ranks."""
         return scripts.search_path(whole=self.is_local and self.same_python)
 
 
 def choose_hosts(options: Options, world_size: int | None) -> list[Host]:
+    """Choose the hosts for a call, from the options and any Slurm allocation."""
     nodes = slurm.allocation(os.environ)
     if options.launcher == "slurm" and not nodes:
         raise ValueError("launcher='slurm' needs an allocation; run this inside sbatch or salloc")
@@ -122,18 +130,21 @@ def _gpus_on(node: str) -> int:
 
 
 def _is_own_node(node: str) -> bool:
-    """salloc's shell is on the submitting host. Even if that is a node, it has no GPUs there."""
+    """Return whether the caller runs on this node, with access to the job's GPUs there.
+
+    salloc's shell is on the submitting host. Even if that is a node, the shell has no GPUs there.
+    """
     if os.environ.get("SLURMD_NODENAME") == node:
         return True
     return network.is_this_machine(node) and not _gpus_on(node)
 
 
 def _choose_nodes(nodes: list[str], options: Options, world_size: int | None) -> list[str]:
-    """All of them, or for a world size as few as it takes, with the caller's own first."""
+    """Choose all usable nodes, or as few as `world_size` needs, with the caller's own first."""
     workers = options.workers_per_host
     if len(nodes) == 1:
         return nodes
-    if workers in (None, "gpu") and not options.on_cpu:  # one rank on a CPU would put all there
+    if workers in (None, "gpu") and not options.on_cpu:  # one CPU rank would move all to the CPU
         nodes = [node for node in nodes if _gpus_on(node)] or nodes
     if world_size is None:
         return nodes
@@ -166,7 +177,10 @@ def _host(name: str, via: Route, options: Options) -> Host:
 
 
 def _with_hash_seed(variables: dict[str, str]) -> dict[str, str]:
-    """So that `list(set(labels))` has one order in all ranks, and again in a run that resumes."""
+    """Return the variables with a fixed PYTHONHASHSEED, unless the user has chosen one.
+
+    That gives `list(set(labels))` the same order in all ranks, and again in a run that resumes.
+    """
     if variables.get("PYTHONHASHSEED") in (None, "", "random"):
         return variables | {"PYTHONHASHSEED": "1"}
     return variables

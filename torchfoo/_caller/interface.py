@@ -1,4 +1,4 @@
-"""The seam between the public functions and whoever runs the ranks: start, run, close."""
+"""This module defines `World`, the interface between the public functions and the ranks."""
 
 import os
 import weakref
@@ -26,25 +26,32 @@ NOT_GATHERED = (
 
 
 class Success(NamedTuple):
+    """This is the result of a step in which the call has returned."""
+
     values: list[Any]  # by rank. Without `gather`, only rank 0's counts.
     hostnames: list[str]
 
 
 class Paused(NamedTuple):
-    values: list[Any]  # likewise, what they have yielded
+    """This is the result of a step after which the call can be resumed, as after a `yield`."""
+
+    values: list[Any]  # what the ranks have yielded, indexed as in `Success`
     hostnames: list[str]
 
 
 class Failure:
-    """Returned and not raised, so that the user's traceback has just one frame of ours."""
+    """This is the result of a step that has failed.
+
+    It is returned and not raised, so that the user's traceback has just one frame of ours.
+    """
 
     def __init__(self, error: BaseException) -> None:
         self.error = error
 
     def take(self) -> BaseException:
-        """Give up the error, for raising.
+        """Remove and return the error, for raising.
 
-        If this kept it, the error, its traceback, a frame and this would make a cycle, which keeps
+        Keeping it would make a reference cycle through its traceback and a frame, which would keep
         the call's arguments alive.
         """
         release_our_frames(self.error)
@@ -55,6 +62,7 @@ StepResult = Success | Paused | Failure
 
 
 def values_of(result: StepResult) -> list[Any]:
+    """Return a step's values by rank, or raise its error."""
     __tracebackhide__ = True  # for pytest
     if isinstance(result, Failure):
         raise result.take()
@@ -62,15 +70,16 @@ def values_of(result: StepResult) -> list[Any]:
 
 
 class World:
-    """A set of ranks. They start with the first `run_call`, and end with `close` or a `with` block.
+    """A world is a set of ranks that run calls.
 
-    `_dispatch.choose_world` picks the kind. One thread uses a world at a time.
+    The ranks start with the first `run_call`, and end with `close` or a `with` block.
+    `_dispatch.choose_world` picks the subclass. One thread uses a world at a time.
     """
 
     ended: str | None = None  # why it can take no more calls
     is_inherited = False  # this process is a fork of the one that has the ranks, and leaves them be
 
-    # A fetch for a paused generator comes from wherever the caller uses a tensor, and runs in this.
+    # Guards fetches of a paused generator's state, which any use of a tensor may trigger.
     _turn_to_fetch: Callable[[], AbstractContextManager[object]] = staticmethod(nullcontext)
 
     def run_call(self, call: Call, mode: CallMode) -> StepResult:
@@ -78,14 +87,15 @@ class World:
         raise NotImplementedError
 
     def resume(self, mode: CallMode, action: Action, value: Any) -> StepResult:
-        """Go on with a paused call, by `action`."""
+        """Resume a paused call with `action`."""
         raise NotImplementedError
 
     def fetch_in_turns(self, turn: Callable[[], AbstractContextManager[object]]) -> None:
+        """Set the context manager that guards each fetch of a paused generator's state."""
         self._turn_to_fetch = turn
 
     def disown(self) -> None:
-        """In a fork."""
+        """Mark this world as unusable, in a forked child of the process that owns it."""
         self.is_inherited = True
         self.ended = "this process is a fork, and only its parent can use them"
 
@@ -94,15 +104,19 @@ class World:
         kept.forget(number)
 
     def check_open(self) -> None:
+        """Raise if the ranks have ended."""
         if self.ended:
             raise RuntimeError(f"these ranks have ended: {self.ended}")
 
     def has_ended(self) -> bool:
-        """Between calls: look, without waiting, whether a rank has died."""
+        """Return whether the ranks have ended or one has died.
+
+        This is for use between calls, and doesn't wait.
+        """
         return self.ended is not None
 
     def close(self) -> None:
-        """Leave nothing behind. This may be called twice."""
+        """End the ranks and release all resources. This may be called twice."""
 
     def __enter__(self) -> "World":
         return self
@@ -124,7 +138,7 @@ if hasattr(os, "register_at_fork"):
 
 
 def stream(world: World, call: Call, mode: CallMode) -> Generator[Any, Any, Any]:
-    """A call of a generator function, as a generator."""
+    """Run a generator function on the ranks, and act as its generator in the caller."""
     __tracebackhide__ = True  # for pytest
     result = world.run_call(call, mode)
     try:

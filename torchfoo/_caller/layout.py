@@ -1,4 +1,4 @@
-"""From the options and the hosts' answers to the `Start` message of each host."""
+"""This module builds each host's `Start` message from the options and the agents' replies."""
 
 import dataclasses
 import os
@@ -24,7 +24,7 @@ from torchfoo._watch import waits
 
 @dataclasses.dataclass
 class Layout:
-    """The ranks that the user asks for. Their number may depend on each host's GPUs."""
+    """A layout describes the requested ranks, whose number may depend on each host's GPUs."""
 
     options: Options
     hosts: list[Host]
@@ -36,17 +36,19 @@ class Layout:
 
     @property
     def all_here(self) -> bool:
+        """Return whether every host is local."""
         return all(host.is_local for host in self.hosts)
 
     @property
     def is_one_rank(self) -> bool:
-        """As far as can be told before the hosts have counted their GPUs."""
+        """Return whether there is one rank, as far as is known before the hosts count GPUs."""
         size = self.world_size or sum(self.workers or ())
         return size == 1 or (
             not size and self.all_here and len(self.hosts) == 1 and devices.count() < 2
         )
 
     def rendezvous_request(self) -> Listen:
+        """Build the request that tells the first host where to listen for the rendezvous."""
         # If a launcher started the caller, the variables name that launcher's store.
         env = {} if identity.detect(os.environ) else dict(os.environ)
         options = self.options
@@ -59,6 +61,7 @@ class Layout:
         return Listen(address, port or 0, one_host, insist=options.master_addr is not None)
 
     def rendezvous_point(self, agents: Agents, hellos: list[Hello]) -> Listening:
+        """Have the first host listen for the rendezvous, and return its address and port."""
         request = self.rendezvous_request()
         if not (request.address or request.one_host) and self.hosts[0].is_local:
             # The other hosts know where the caller's ssh came from.
@@ -70,17 +73,19 @@ class Layout:
         return agents.ask_first(request, Listening)
 
     def hostnames(self, ranks_by_host: list[int]) -> list[str]:
-        """By rank."""
+        """Return the name of each rank's host, by rank."""
         pairs = zip(self.hosts, ranks_by_host, strict=True)
         return [host.name for host, count in pairs for _ in range(count)]
 
     def gpus_by_host(self, hellos: list[Hello]) -> list[int]:
+        """Return the number of GPUs that the ranks may use on each host."""
         if self.options.on_cpu:
             return [0] * len(hellos)
         return [hello.gpus for hello in hellos]
 
 
 def make_starts(layout: Layout, agents: Agents, restarts: int) -> list[Start]:
+    """Place the ranks, set up their rendezvous, and return each host's `Start` message."""
     options = layout.options
     hellos = agents.greet()
     gpus = layout.gpus_by_host(hellos)
@@ -181,7 +186,10 @@ def _plan(layout: Layout, gpus: list[int]) -> placement.Plan:
 def _claim_gpus(
     agents: Agents, host: Host, gpus: int, ranks: int, options: Options
 ) -> list[int] | None:
-    """What a host's ranks are to see. Theirs come first, since libraries use `cuda:LOCAL_RANK`."""
+    """Claim GPUs for a host's ranks, and return those to make visible, or `None` for no change.
+
+    The ranks' own GPUs come first, since libraries use `cuda:LOCAL_RANK`.
+    """
     env = host.variables(options)
     name = None if host.is_local else host.name
     if options.devices is not None:
@@ -195,14 +203,14 @@ def _claim_gpus(
 
 
 def _own_gpu(options: Options, local_rank: int) -> int | None:
-    """Its index among those that the ranks see."""
+    """Return the index of a rank's GPU among the visible ones, if `devices` is set."""
     if not options.devices:
         return None
     return list(dict.fromkeys(options.devices)).index(options.devices[local_rank])
 
 
 def _backstop(backend: str, options: Options) -> float:
-    """How much later than `timeout` torch's own limit comes.
+    """Return how many seconds after `timeout` torch's own timeout should expire.
 
     The caller enforces `timeout` itself, since it can name the late rank and stop the clock for a
     debugger. But torch's clock can't be stopped, so only a debugger is worth a long backstop.
@@ -215,7 +223,7 @@ def _backstop(backend: str, options: Options) -> float:
 def _torchrun_options(options: Options, request: Listen) -> list[str]:
     address = options.master_addr or network.LOOPBACK
     if request.port:
-        network.listen(address, request.port).close()  # says so if it is taken
+        network.listen(address, request.port).close()  # raises if the port is taken
         meeting = [f"--master-addr={address}", f"--master-port={request.port}"]
     else:
         meeting = ["--rdzv-backend=c10d", f"--rdzv-endpoint={address}:0", "--rdzv-conf=is_host=1"]

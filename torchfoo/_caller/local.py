@@ -1,4 +1,4 @@
-"""A world of one, in the caller's own process."""
+"""This module runs a world of one rank in the caller's own process."""
 
 import os
 import socket
@@ -12,17 +12,17 @@ from torchfoo._protocol.messages import Action, CallMode
 from torchfoo._rank import invocation, silence
 from torchfoo._system import devices, environment
 
-_with_env: dict[World, tuple[int, dict[str, str]]] = {}  # open ones, with their thread and `env`
+_with_env: dict[World, tuple[int, dict[str, str]]] = {}  # each open world's thread and `env`
 
 
 def is_env_taken(env: dict[str, str]) -> bool:
-    """Whether another thread's call has this process's environment, and needs it otherwise."""
+    """Return whether `env` conflicts with the `env` of another thread's call in this process."""
     others = (e for thread, e in _with_env.copy().values() if thread != threading.get_ident())
     return bool(env) and any(other != env for other in others)
 
 
 class LocalWorld(World):
-    """Calls the function in the thread that submits it. Nothing is copied."""
+    """This world calls the function in the thread that submits it, and copies nothing."""
 
     def __init__(self, env: dict[str, str], shown: bool = True, gpus: int = 0) -> None:
         self._env = env
@@ -36,13 +36,16 @@ class LocalWorld(World):
             self._other_gpu = None if gpu == own else gpu
 
     def close(self) -> None:
+        """Release this world's hold on the environment and its GPU."""
         _with_env.pop(self, None)
         devices.release_claims(self)
 
     def run_call(self, call: Call, mode: CallMode) -> StepResult:
+        """Run a call in this thread, to its end or its first `yield`."""
         return self._step(invocation.Invocation(call, mode), Action.SEND, None)
 
     def resume(self, mode: CallMode, action: Action, value: Any) -> StepResult:
+        """Resume a paused call in this thread."""
         return self._step(invocation.take_paused(mode), action, value)
 
     def _step(self, running: invocation.Invocation, action: Action, value: Any) -> StepResult:

@@ -1,4 +1,4 @@
-"""`Ranks.map`: from items to batches, to the ranks, and back to single results in their order."""
+"""This module implements `Ranks.map`: it batches the items, and yields their results in order."""
 
 import itertools
 import time
@@ -24,7 +24,7 @@ _LONGEST_AWAY = 0.002  # seconds, after which the ranks get more items though re
 
 
 class _Batches:
-    """Gives the items singly, or in lists. What their source raises is held back."""
+    """This yields the items singly or in lists, and defers any error from their source."""
 
     def __init__(self, items: Iterator[Any], size: int | None) -> None:
         self._items = items
@@ -48,11 +48,13 @@ class _Batches:
             yield batch
 
     def take_error(self) -> Exception | None:
+        """Remove and return the error that the source of the items raised, if any."""
         error = self._error
         self._error = None
         return error
 
     def name(self, number: int, length: int) -> str:
+        """Describe the items of batch `number`, for an error message."""
         first = number * (self.size or 1)
         if length == 1:
             return f"item {first}"
@@ -67,7 +69,7 @@ def results_of(
     batch_size: int | None,
     return_exceptions: bool,
 ) -> Generator[Any, None, None]:
-    """Each item's result, in order.
+    """Yield each item's result, in order.
 
     The call lacks its first argument, which is the item. This holds `owner`, which would end the
     ranks if it were collected.
@@ -123,7 +125,10 @@ def _check_length(value: Any, length: int, name: str) -> None:
 def _as_they_come(
     world: ThreadSafeWorld, ranks: SupervisedWorld, call: Call, batches: _Batches, most: int
 ) -> Generator[ItemResult, None, None]:
-    """The ranks work on while the user has a result. Items are read between turns."""
+    """Yield results from supervised ranks, which keep working while the user handles one.
+
+    Items are read outside `world.turn()`.
+    """
     mode = new_mode(streams=True, maps=True)
     items = iter(batches)
     fed_at = 0.0

@@ -1,4 +1,4 @@
-"""A map's turn on the ranks, which lasts until it ends or another call needs them."""
+"""This module tracks the period for which a map occupies the ranks."""
 
 import math
 
@@ -10,6 +10,8 @@ from torchfoo._watch.diagnosis import SETTLE
 
 
 class MapTurn:
+    """A map's turn on the ranks lasts until the map ends or another call needs them."""
+
     def __init__(self, feed: Feed, agents: Agents, clock: Clock) -> None:
         self.feed = feed
         self._agents = agents
@@ -19,21 +21,23 @@ class MapTurn:
 
     @property
     def needs_user(self) -> bool:
-        """Whether the user's thread has something to do, while the ranks work on."""
+        """Return whether the user's thread has something to do, while the ranks keep working."""
         if self._is_pausing:
             return False
         return self.feed.has_result or self.feed.wants_items or self.feed.is_finished
 
     @property
     def is_overdue(self) -> bool:
+        """Return whether a closed map's remaining items should now be interrupted."""
         return self._clock.now() > self._abandon_at
 
     def send_items(self) -> None:
+        """Send each host the items that the feed assigns to it."""
         for host, items in self.feed.assign_items():
             self._agents.send_to(host, items)
 
     def pause(self, is_closing: bool) -> None:
-        """Have its step end. Items that nobody wants any more are interrupted, if they are slow."""
+        """Ask the ranks to end the map's step. If `is_closing`, slow items get interrupted."""
         self._agents.send(messages.Pause())
         self._is_pausing = True
         if is_closing:

@@ -1,4 +1,4 @@
-"""In the caller: ranks' output and log records, to its streams, its handlers and `log_dir`."""
+"""This module relays the ranks' output and logs to the caller's streams, handlers and `log_dir`."""
 
 import codecs
 import logging
@@ -24,7 +24,7 @@ _MOVES = re.compile(r"\x1b\[[\d;?]*[A-Za-ln-z]")  # every escape but colour
 
 
 def terminals(apart: bool) -> dict[str, tuple[int, int] | None]:
-    """The caller's streams, with the size of those that are terminals.
+    """Return the caller's streams by name, with the size of those that are terminals.
 
     If both lead to one place, ranks get a single stream too, which keeps their order, unless the
     two must be kept `apart`.
@@ -44,7 +44,7 @@ def terminals(apart: bool) -> dict[str, tuple[int, int] | None]:
 
 
 class OutputRelay:
-    """Shows what the ranks print and log as it comes, and keeps all of it under `log_dir`."""
+    """This shows what the ranks print and log as it arrives, and saves it under `log_dir`."""
 
     def __init__(self, options: Options) -> None:
         self._show_ranks = options.show_ranks
@@ -56,10 +56,11 @@ class OutputRelay:
         self._last_logged: dict[int, tuple[object, ...]] = {}
 
     def note_ranks(self, setups: list[RankSetup]) -> None:
+        """Record each rank's local rank, by which the command filters output."""
         self._local_ranks = {setup.rank: setup.local_rank for setup in setups}
 
     def log_to(self, log_dir: str, name: str) -> None:
-        """Make the folder for one call."""
+        """Create the log folder for one call."""
         try:
             os.makedirs(log_dir, exist_ok=True)
             prefix = f"{time.strftime('%Y%m%d-%H%M%S')}-{name.strip('<>')[:40]}-"
@@ -68,16 +69,18 @@ class OutputRelay:
             raise ValueError(f"log_dir can't be used: {error}") from None
 
     def begin(self, world_size: int) -> None:
-        """Give each rank its file, even one that will print nothing."""
+        """Create each rank's log file, even if the rank will print nothing."""
         for rank in range(world_size):
             self.keep(rank, b"")
 
     def log_file(self, rank: int) -> str | None:
+        """Return the path of a rank's log file, or `None` if there is no log folder."""
         if self._folder:
             return os.path.join(self._folder, f"rank{rank}.log")
         return None
 
     def keep(self, rank: int, data: bytes | str) -> None:
+        """Append data to a rank's log file, if it has one."""
         path = self.log_file(rank)
         if path:
             with open(path, "ab") as file:
@@ -89,6 +92,7 @@ class OutputRelay:
         return self._show_ranks is None or rank in self._show_ranks
 
     def output(self, message: Output) -> None:
+        """Save a chunk of a rank's output, and show it unless it is filtered out."""
         self.keep(message.rank, message.data)
         if self._shows(message.rank, message.stream):
             self._show(*message)
@@ -106,6 +110,7 @@ class OutputRelay:
                 self._screens[stream].write_other(whole_lines)
 
     def record(self, message: Record) -> None:
+        """Save a rank's log record, and pass it to the caller's handlers if the rank is shown."""
         record = log_records.rebuild(message)
         # A record comes once for each logger with handlers on its way, and the file needs one.
         identity = (record.created, record.name, record.msg)
@@ -129,6 +134,7 @@ class OutputRelay:
             yield
 
     def tick(self) -> None:
+        """Write out the lines that have been held for too long."""
         for screen in self._screens.values():
             screen.tick()
 
@@ -142,7 +148,10 @@ class OutputRelay:
 
 
 class Screen:
-    """One of the caller's streams. Rank 0 writes freely; others' lines go between its own."""
+    """A screen is one of the caller's streams, shared by all ranks.
+
+    Rank 0 writes freely, and the other ranks' lines go between its lines.
+    """
 
     def __init__(self, name: str, passes_bytes: bool) -> None:
         self._name = name
@@ -173,7 +182,7 @@ class Screen:
         return text
 
     def write_first(self, text: str) -> None:
-        """Rank 0's text. Held lines go after its last newline, or where rich erases a frame."""
+        """Write rank 0's text, with held lines after its last newline or rich's frame erase."""
         erased = None
         if self._held:
             erased = _ERASE_ROWS.search(text)
@@ -188,7 +197,7 @@ class Screen:
             self._open = ""
 
     def write_other(self, lines: str) -> None:
-        """Other ranks' whole lines. They are held while rank 0 is in the middle of one."""
+        """Write other ranks' whole lines, or hold them while rank 0 is in the middle of one."""
         if not self._open or self._is_bar():
             self._write(self._lift() + self._take_held() + lines + self._restore())
             return
@@ -202,7 +211,7 @@ class Screen:
         return "\r" in self._open
 
     def _lift(self) -> str:
-        """What takes rank 0's progress bar off the screen."""
+        """Return the text that erases rank 0's progress bar."""
         if not self._is_bar():
             return ""
         stream = getattr(sys, self._name)
@@ -212,7 +221,10 @@ class Screen:
         return f"\r{' ' * len(self._open)}\r"
 
     def _restore(self) -> str:
-        """What puts it back. Nested bars, which move the cursor, come back by themselves."""
+        """Return the text that redraws rank 0's progress bar.
+
+        Nested bars, which move the cursor, redraw themselves.
+        """
         if self._is_bar() and not _UP.search(_ERASE_ROWS.sub("", self._open)):
             return self._open
         if self._is_bar():
@@ -221,7 +233,7 @@ class Screen:
 
     @contextmanager
     def cleared(self) -> Iterator[None]:
-        """Keep the bar out of the way of something else that writes here."""
+        """Erase the progress bar while something else writes to this stream, then redraw it."""
         self._write(self._lift())
         yield
         self._write(self._restore())
@@ -235,13 +247,14 @@ class Screen:
 
 
 class Lines:
-    """Cuts a rank's text into prefixed lines. Of a progress bar, only the last state is kept."""
+    """This splits a rank's text into prefixed lines, keeping only a progress bar's last state."""
 
     def __init__(self, rank: int) -> None:
         self._prefix = f"[rank {rank}] "
         self._partial = ""
 
     def feed(self, text: str, last: bool = False) -> str:
+        """Add text, and return the lines that it completes. If `last`, return the rest too."""
         *lines, self._partial = (self._partial + text).split("\n")
         self._partial = self._partial[max(self._partial.rstrip("\r").rfind("\r"), 0) :]
         if self._partial and (last or len(self._partial) > _HOLD_SIZE):

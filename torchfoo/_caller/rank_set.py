@@ -1,4 +1,4 @@
-"""One set of ranks, from their start to their end. A restart makes another."""
+"""This module tracks one set of ranks from start to end. A restart makes a new set."""
 
 import enum
 import signal
@@ -13,9 +13,9 @@ from torchfoo._protocol.messages import RankSetup, Start, Stop
 
 
 class State(enum.Enum):
-    """Each move is a method of `RankSet`, and nothing else changes the state.
+    """The ranks are in one of these states, which only these methods of `RankSet` change.
 
-            start       begin_step          recall
+            start       begin_step        interrupt
         NEW ─────▶ IDLE ─────────▶ IN_STEP ───────▶ INTERRUPTING
                     ▲                 │                 │
                     └──── end_step ───┴─────────────────┘
@@ -32,7 +32,7 @@ class State(enum.Enum):
 
 
 class RankSet:
-    """Knows where the ranks are, and sends the orders that change their state."""
+    """This tracks the ranks' state, and sends the messages that change it."""
 
     def __init__(self, options: Options, signals: Signals) -> None:
         self.agents = Agents(options, signals)
@@ -42,26 +42,30 @@ class RankSet:
 
     @property
     def state(self) -> State:
+        """Return the ranks' current state."""
         return self._state
 
     @property
     def setups(self) -> list[RankSetup]:
-        """Of the ranks that this process has started. Under fan-out there are others."""
+        """Return the setups of the ranks that this process started. Fan-out has others too."""
         return [setup for start in self._starts for setup in start.ranks]
 
     @property
     def first(self) -> RankSetup:
-        """Rank 0's, except under fan-out, where it is that of this host's first rank."""
+        """Return rank 0's setup, or under fan-out that of this host's first rank."""
         return self.first_on(0)
 
     def first_on(self, host: int) -> RankSetup:
+        """Return the setup of a host's first rank."""
         return self._starts[host].ranks[0]
 
     @property
     def ranks_by_host(self) -> list[int]:
+        """Return the number of ranks on each host."""
         return [len(start.ranks) for start in self._starts]
 
     def start(self, layout: Layout, restarts: int) -> None:
+        """Start the agents, and tell each to start its ranks."""
         self.agents.start(layout.hosts)
         self._starts = make_starts(layout, self.agents, restarts)
         for host, start in enumerate(self._starts):
@@ -70,28 +74,32 @@ class RankSet:
         self._state = State.IDLE
 
     def begin_step(self, command: messages.Submit | messages.Resume) -> None:
+        """Send the command that starts a step."""
         self.agents.send(command)
         self._state = State.IN_STEP
 
     def interrupt(self, interrupt: messages.Interrupt | None) -> None:
-        """Ranks that have all reported already need no `interrupt`."""
+        """Enter INTERRUPTING, and send `interrupt`, which is `None` if all ranks have reported."""
         self._state = State.INTERRUPTING
         if interrupt is not None:
             debug("interrupting the ranks")
             self.agents.send(interrupt)
 
     def end_step(self) -> None:
+        """Mark the ranks as idle."""
         self._state = State.IDLE
 
     def end(self, order: Stop | messages.Close) -> None:
+        """Tell the ranks to exit."""
         debug("ending the ranks: %s", order)
         self._state = State.ENDING
         self.agents.send(order)
 
     def terminate(self) -> None:
+        """Stop the ranks with SIGTERM."""
         self.end(Stop(signal.SIGTERM))
 
     def close(self) -> None:
-        """No process is left afterwards but warm agents."""
+        """Close the agents, which leaves no process but warm agents."""
         self._state = State.CLOSED
         self.agents.close()

@@ -1,7 +1,7 @@
-"""A map where no single caller feeds the ranks: in a world of one, and under a launcher.
+"""This module runs a map with no single caller to feed it: in a world of one, or a launcher's.
 
-It is a generator's call. Each step is a round: every rank gets the same few items, claims one
-after another from a counter in the store, and yields its results.
+The map runs as a generator call. Each step is a round: every rank gets the same few items, claims
+one after another from a counter in the store, and yields its results.
 """
 
 import copy
@@ -31,12 +31,14 @@ _round_numbers = itertools.count()  # alike in all of a launcher's processes
 
 
 class ItemResult(NamedTuple):
+    """This holds one item's value, or the error that it raised."""
+
     value: Any
     error: BaseException | None = None
 
 
 class _Share(NamedTuple):
-    """One rank's part of a round."""
+    """A share holds one rank's results and measurements for a round."""
 
     results: dict[int, ItemResult]
     tracebacks: dict[int, str]
@@ -48,7 +50,10 @@ class _Share(NamedTuple):
 def in_rounds(
     world: World, call: Call, items: Iterator[Any], most: int
 ) -> Generator[ItemResult, None, None]:
-    """A round has up to `most` items for each rank. All processes decide its size alike."""
+    """Yield each item's result in order, running the items in rounds.
+
+    A round has up to `most` items for each rank. All processes compute the same size for it.
+    """
     mode = new_mode(streams=True, gather=True)
     try:
         result = world.run_call(Call(_work, (call.func, *call.args), call.kwargs), mode)
@@ -87,7 +92,7 @@ def in_rounds(
 
 
 def _copy(item: Any) -> Any:
-    """A round reads ahead, and the source may go on to change what it gave."""
+    """Copy an item if possible, since a round reads ahead and the source may change the item."""
     with suppress(Exception):
         # `deepcopy` would copy a row's whole tensor.
         tensors = (each for each in containers.leaves(item).values() if type(each) is torch.Tensor)
@@ -106,6 +111,8 @@ def _in_order(shares: list[_Share], hostnames: list[str]) -> deque[ItemResult]:
 
 
 class _Round(NamedTuple):
+    """A round holds the items that the ranks divide among themselves in one step."""
+
     items: list[Any]
     first: int  # the index of its first item in the map
     key: str | None  # of its counter in the store, if there are several ranks
@@ -136,7 +143,7 @@ def _work_on(running: Invocation, current: _Round) -> _Share:
                 )
             except Exception as error:
                 results[index] = ItemResult(None, error)
-                if current.key:  # it will travel, which drops its traceback
+                if current.key:  # it will be pickled, which drops its traceback
                     tracebacks[index] = describe_error(0, error, Stage.CALL).traceback
             if current.key:
                 sizes.append(_size(results[index]))

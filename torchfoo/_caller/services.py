@@ -1,4 +1,7 @@
-"""Answering the ranks' requests: a prompt, pytest's comparison, `on_caller`, `display`, source."""
+"""This module answers the ranks' requests to the caller.
+
+Those are for a prompt, pytest's comparison, `on_caller`, `display`, and source code.
+"""
 
 import math
 import sys
@@ -30,7 +33,10 @@ _STEP_TIME = 1.0  # a stepping rank keeps its turn this long; its step may need 
 
 
 class Services:
-    """Every request gets one `Reply`, unless a signal breaks in. Only prompts are ever queued."""
+    """This sends one `Reply` for every request, unless a signal interrupts it.
+
+    Only prompts are ever queued.
+    """
 
     def __init__(
         self,
@@ -47,6 +53,7 @@ class Services:
         self._passed_over: set[str] = set()
 
     def serve(self, host: int, request: Request) -> None:
+        """Answer a request at once, or queue it if it is a prompt."""
         number = request.reply_to
         assert isinstance(number, int)
         if isinstance(request.question, Prompt):
@@ -55,6 +62,7 @@ class Services:
             self._reply(host, number, self._answer, request.question)
 
     def serve_prompt(self) -> None:
+        """Read and send the user's answer to the next prompt, if one is due."""
         turn = self.prompts.next()
         if turn:
             self._reply(turn.host, turn.number, read_line, turn.prompt)
@@ -86,7 +94,7 @@ class Services:
         return None
 
     def _call(self, question: Callback) -> tuple[bool, Payload]:
-        """Whether the function has returned, and its value or exception."""
+        """Run an `on_caller` function, and return whether it succeeded, and its value or error."""
         try:
             args, kwargs = self._packer.unpack(question.arguments)
             self._before_callback()
@@ -101,13 +109,18 @@ class Services:
 
 
 class Turn(NamedTuple):
+    """A turn is a queued prompt, with the host and request number to reply to."""
+
     prompt: Prompt
     host: int
     number: int  # of the request
 
 
 class PromptQueue:
-    """A rank that has been served keeps the turn until it resumes, so prompts never interleave."""
+    """This queues the ranks' prompts so that they never interleave.
+
+    A rank that has been served keeps the turn until it resumes.
+    """
 
     def __init__(self) -> None:
         self._waiting: dict[int, Turn] = {}  # by rank
@@ -116,21 +129,26 @@ class PromptQueue:
 
     @property
     def active(self) -> bool:
+        """Return whether a prompt is waiting, or a rank still has the turn."""
         return bool(self._waiting) or time.monotonic() < self._owned_until
 
     def add(self, prompt: Prompt, host: int, number: int) -> None:
+        """Queue a rank's prompt."""
         self._waiting[prompt.rank] = Turn(prompt, host, number)
 
     def clear(self) -> None:
+        """Drop all waiting prompts, and release the turn."""
         self._waiting.clear()
         self._owned_until = 0.0
 
     def resumed(self, message: Resumed) -> None:
+        """Release the turn of a rank that has resumed, after a delay if it is stepping."""
         if message.rank == self._owner:
             seconds = _STEP_TIME if message.stepping else 0
             self._owned_until = time.monotonic() + seconds
 
     def next(self) -> Turn | None:
+        """Remove and return the next prompt to serve, or `None` if none is due."""
         if self._waiting and time.monotonic() >= self._owned_until:
             self._owner = next(iter(self._waiting))
         if self._owner is None or self._owner not in self._waiting:
@@ -140,19 +158,20 @@ class PromptQueue:
 
 
 def someone_can_answer() -> bool:
-    """Whether the caller reads from a terminal or a notebook."""
+    """Return whether the caller reads from a terminal or a notebook."""
     with suppress(AttributeError, OSError, ValueError):  # no stdin, or a closed one
         return in_notebook() or sys.stdin.isatty()
     return False
 
 
 def in_notebook() -> bool:
+    """Return whether this process is an IPython kernel."""
     ipython = sys.modules.get("IPython")
     return ipython is not None and hasattr(ipython.get_ipython(), "kernel")
 
 
 def read_line(prompt: Prompt) -> str | None:
-    """A line, `""` for Ctrl-D at a terminal, or `None` if there is no input to read."""
+    """Prompt for a line, and return it, `""` for Ctrl-D at a terminal, or `None` if no input."""
     text, newline, question = prompt.text.rpartition("\n")
     print(text, end=newline, flush=True)
     try:

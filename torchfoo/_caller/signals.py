@@ -1,4 +1,4 @@
-"""The caller's signals, caught while it waits for the ranks and handled between two messages."""
+"""This module catches the caller's signals while it waits, to handle them between messages."""
 
 import ctypes
 import os
@@ -55,16 +55,18 @@ def deferring_other_signals() -> Iterator[None]:
 
 
 class Interrupted(BaseException):
-    """A signal ended some work that it needn't wait for."""
+    """This is raised when a signal cuts short work that needn't finish."""
 
 
 class Signals:
-    """A context manager, which may be nested. In a thread other than the main one it does nothing.
+    """This context manager defers SIGINT, SIGTERM and `USER_SIGNALS`.
+
+    It may be nested. In a thread other than the main one it does nothing.
 
     - Inside it a signal raises nothing, except in `interruptible`. It is listed in `pending`.
-    - The caller's own handlers still run, but for SIGTERM's. What they raise is `interrupt`.
-    - No signal is lost. On the way out a SIGTERM takes its course, and an interrupt that nobody
-      has taken is raised.
+    - The caller's own handlers still run, except SIGTERM's. What they raise goes in `interrupt`.
+    - No signal is lost. On exit a SIGTERM is delivered again, and an interrupt that nobody has
+      taken is raised.
     """
 
     def __init__(self) -> None:
@@ -104,16 +106,18 @@ class Signals:
             raise interrupt
 
     def take_pending(self) -> Iterator[int]:
+        """Remove and yield the pending signals' numbers, oldest first."""
         while self.pending:  # a handler may add to it meanwhile
             yield self.pending.pop(0)
 
     def note_interrupt(self, error: BaseException, is_pending: bool) -> None:
-        """Have the call end with `error`. If that `is_pending`, it is handled as Ctrl-C is."""
+        """Make the call end with `error`. If `is_pending`, it is handled like Ctrl-C."""
         self.interrupt = error
         if is_pending:
             self.pending.append(signal.SIGINT)
 
     def take_interrupt(self) -> BaseException | None:
+        """Remove and return the exception that is to end the call, if any."""
         interrupt = self.interrupt
         self.interrupt = None
         return interrupt

@@ -1,4 +1,4 @@
-"""Answering ranks on other hosts, which ask for the user's own Python source as they import."""
+"""This module serves the user's own Python source to ranks that import it on other hosts."""
 
 import os
 import sys
@@ -11,7 +11,10 @@ from torchfoo._protocol.messages import ListModules, OwnModule
 
 
 def list_modules(question: ListModules) -> dict[str, OwnModule]:
-    """By the last part of its name. Nothing is imported."""
+    """Return the user's modules in a package, by the last part of their names.
+
+    Nothing is imported.
+    """
     prefix = f"{question.package}." if question.package else ""
     folders = [os.path.abspath(folder) for folder in question.folders]
     specs = {stem: PathFinder.find_spec(stem, folders) for stem in _stems_in(folders)}
@@ -53,11 +56,13 @@ def _hides_installed(spec: ModuleSpec) -> bool:
 
 
 def is_own_package(name: str) -> bool:
+    """Return whether a module's top-level package is the user's own code."""
     spec = PathFinder.find_spec(name.partition(".")[0])
     return bool(spec and scripts.is_own_file(spec.origin))
 
 
 def read(path: str) -> bytes | None:
+    """Return a file's contents, or `None` if it can't be read."""
     with suppress(OSError):
         return Path(path).read_bytes()
     return None

@@ -1,4 +1,4 @@
-"""The calls whose changes are yet to come back to the caller's objects."""
+"""This module tracks the calls whose changes have yet to be copied to the caller's objects."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -17,7 +17,10 @@ _STILL_SHARDED = (
 
 
 class Arrival:
-    """The changes of one step. Its value is needed first, to learn whether they are to be made."""
+    """An arrival holds one step's changes, and the value that is pickled with them.
+
+    The value is needed first, to learn whether the changes are to be applied.
+    """
 
     def __init__(self, originals: Originals | None, changes: Changes | None) -> None:
         self._originals = originals
@@ -31,6 +34,7 @@ class Arrival:
         return self._received
 
     def value(self) -> Any:
+        """Unpickle and return the step's value, without applying the changes."""
         return self._read().value
 
     def apply(
@@ -39,7 +43,7 @@ class Arrival:
         is_gathered: bool = False,
         digests: list[EditDigests | None] | None = None,
     ) -> list[str]:
-        """Make the changes, and return what the user must be told. `digests` are by rank."""
+        """Apply the changes, and return notes for the user. `digests` are by rank."""
         if not (self._originals and self._changes):
             return []
         if not is_paused:
@@ -58,30 +62,37 @@ class Arrival:
 
 
 class PendingChanges:
+    """This holds the caller's original objects for each call that may still change them."""
+
     def __init__(self) -> None:
         self._originals: dict[int, Originals] = {}  # by the call's number
         self._running: CallMode | None = None
 
     def add(self, mode: CallMode, originals: Originals) -> None:
+        """Start tracking a call's original objects."""
         self._originals[mode.number] = originals
 
     def drop(self, mode: CallMode) -> None:
+        """Unmark a call's objects, and stop tracking them."""
         self.unmark(mode)
         self._originals.pop(mode.number, None)
 
     def drop_all(self) -> None:
+        """Unmark every call's objects, and stop tracking them."""
         while self._originals:
             self._originals.popitem()[1].unmark()
 
     def is_expected(self, mode: CallMode) -> bool:
-        """Whether the user would miss something, if nothing more came back."""
+        """Return whether the call has state that the user expects to come back."""
         return mode.number in self._originals and self._originals[mode.number].has_state
 
     def arrival(self, mode: CallMode, changes: Changes | None) -> Arrival:
+        """Pair a step's changes with the call's original objects."""
         return Arrival(self._originals.get(mode.number), changes)
 
     @contextmanager
     def running(self, mode: CallMode) -> Iterator[None]:
+        """Mark a call as the running one for the duration of the block."""
         self._running = mode
         try:
             yield
@@ -89,34 +100,39 @@ class PendingChanges:
             self._running = None
 
     def is_running(self, mode: CallMode | None) -> bool:
-        """That call, or with `None` any."""
+        """Return whether this call is running, or any call if `mode` is `None`."""
         if self._running is None:
             return False
         return mode is None or mode.number == self._running.number
 
     def before_callback(self) -> None:
+        """Take a snapshot of the running call's objects, before an `on_caller` function runs."""
         if self._running and self._running.number in self._originals:
             self._originals[self._running.number].take_snapshot()
 
     def pause(self, mode: CallMode, fetch: Callable[[CallMode], None]) -> None:
+        """Mark a paused call's objects as stale, so that using one calls `fetch`."""
         if mode.number in self._originals:
             self._originals[mode.number].pause(functools.partial(fetch, mode))
 
     def is_stale(self, mode: CallMode) -> bool:
+        """Return whether a paused call's objects must be fetched before they are used."""
         return mode.number in self._originals and self._originals[mode.number].is_stale
 
     def unmark(self, mode: CallMode) -> None:
+        """Remove the stale marks from a call's objects, so that using them fetches nothing."""
         if mode.number in self._originals:
             self._originals[mode.number].unmark()
 
     def edits_for_ranks(self, mode: CallMode, packer: CallPacker) -> Payload | None:
+        """Pack the caller's edits to a paused call's objects, to send to the ranks."""
         originals = self._originals.get(mode.number)
         if originals:
             return originals.edits_for_ranks(packer.pickler_for_edits)
         return None
 
     def restart(self, mode: CallMode) -> tuple[int, ...]:
-        """Returns the numbers of the objects that have had the earlier ranks' state."""
+        """Note a restart, and return the numbers of the objects that got the old ranks' state."""
         originals = self._originals.get(mode.number)
         if originals:
             return originals.restart()

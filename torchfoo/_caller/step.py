@@ -1,4 +1,4 @@
-"""One step of a call, as the caller follows it: what the ranks report, and what it does then."""
+"""This module follows one step of a call: it records the ranks' reports, and reacts to them."""
 
 import signal
 from typing import Any
@@ -16,7 +16,10 @@ _DESCRIBE_EVERY = 0.5  # seconds
 
 
 class RunningStep:
-    """It lasts until the next step begins, since idle ranks may still report a death."""
+    """This holds the caller's state for one step.
+
+    It lasts until the next step begins, since idle ranks may still report a death.
+    """
 
     def __init__(
         self,
@@ -41,25 +44,28 @@ class RunningStep:
 
     @property
     def was_interrupted(self) -> bool:
+        """Return whether the ranks were interrupted during this step."""
         return self._interrupted_at is not None
 
     @property
     def has_broken_group(self) -> bool:
-        """After a recall: whether the ranks have left operations unmatched."""
+        """Return whether the ranks have left operations unmatched, after an interrupt."""
         if self.has_aborted or self.reports.has_secondary_error:
             return True
         return not are_in_step(self.reports.progress.values())
 
     def note(self, event: Any, is_expected: bool = False) -> None:
-        """An event that `is_expected` is no failure, whatever it is."""
-        # Once the ranks have been interrupted, what befalls them is our doing.
+        """Record an event. One that `is_expected` never counts as a failure."""
+        # Once the ranks have been interrupted, their failures are caused by us.
         our_doing = is_expected or self._ranks.state is not State.IN_STEP
         self.reports.note(event, self._clock.now(), our_doing)
 
     def note_abort(self) -> None:
+        """Record that the ranks' unfinished operations have been aborted."""
         self.has_aborted = True
 
     def fail(self, cause: Cause) -> None:
+        """Record why the step has failed, and interrupt the ranks, or else stop them."""
         self.cause = cause
         wants_stacks = isinstance(cause, Stuck)
         # A rank that is still joining the group can't be interrupted.
@@ -72,14 +78,16 @@ class RunningStep:
             self._ranks.end(Stop(signal.SIGTERM, wants_stacks))
 
     def fail_to_start(self, error: LaunchError) -> None:
+        """Record that the ranks couldn't start, and kill them."""
         self.cause = error
         self._ranks.end(Stop(signal.SIGKILL))
 
     def forget_cause(self) -> None:
-        """Once it has become an error. It may hold a file."""
+        """Drop the failure record once it has become an error, to release any file it holds."""
         self.cause = None
 
     def interrupt(self, wants_stacks: bool) -> None:
+        """Interrupt the ranks unless all have reported, and start the grace period."""
         self._interrupted_at = self._clock.now()
         if self.reports.all_reported:
             self._ranks.interrupt(None)
@@ -87,16 +95,17 @@ class RunningStep:
             self._ranks.interrupt(messages.Interrupt(wants_stacks))
 
     def abandon(self) -> None:
-        """Recall the ranks, and wait for them however long that takes."""
+        """Interrupt the ranks, and let them take as long as they need to return to idle."""
         self.interrupt(wants_stacks=False)
         self.is_abandoned = True
 
     def start_grace_period(self) -> None:
-        """For an abandoned step, once the user won't wait for it any more."""
+        """Start an abandoned step's grace period, once the user won't wait any longer."""
         self.is_abandoned = False
         self._interrupted_at = self._clock.now()
 
     def follow_interrupt(self) -> None:
+        """Check on interrupted ranks, and end the step, abort their operations or stop them."""
         assert self._interrupted_at is not None
         grace_period = self._ranks.first.grace_period
         waited = self._clock.now() - self._interrupted_at
@@ -107,7 +116,7 @@ class RunningStep:
         elif self.reports.all_reported:
             self._ranks.end_step()
         elif self.is_abandoned:
-            pass  # a mere `break` mustn't cost the ranks their lives, however long an item takes
+            pass  # a mere `break` mustn't get the ranks killed, however long an item takes
         elif waited > grace_period:
             self._ranks.end(Stop(signal.SIGKILL, spare_idle=True))
         elif needs_abort and not self.has_aborted:
@@ -116,7 +125,7 @@ class RunningStep:
             self._ranks.agents.send(messages.Abort())
 
     def ask_about_stall(self) -> None:
-        """Ranks that are stalled under nccl may be in collectives that don't match."""
+        """Ask ranks that are stalled under nccl for their collectives, which may not match."""
         now = self._clock.now()
         if now < self._described_at + _DESCRIBE_EVERY:
             return

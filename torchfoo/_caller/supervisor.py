@@ -1,7 +1,7 @@
-"""The caller's event loop: it listens to the agents and to signals, and passes each event on.
+"""This module is the caller's event loop, which dispatches agents' messages and signals.
 
-What it passes them to has three lifetimes: the ranks (`RankSet`), one step (`RunningStep`), and a
-map's turn (`MapTurn`).
+The events go to objects with three lifetimes: the ranks (`RankSet`), one step (`RunningStep`), and
+a map's turn (`MapTurn`).
 """
 
 import logging
@@ -42,7 +42,9 @@ _LOG_LINES = {
 
 
 class Supervisor:
-    """Runs in the thread that made the call, and only while one of its methods does.
+    """A supervisor runs the event loop for one set of ranks.
+
+    It runs in the thread that made the call, and only while one of its methods does.
 
     - A step ends with the ranks either all idle, or all gone. A third Ctrl-C raises instead.
     - All that a rank printed during the step has been shown by then.
@@ -82,15 +84,17 @@ class Supervisor:
 
     @property
     def is_idle(self) -> bool:
+        """Return whether the ranks are alive and between steps."""
         return self.ranks.state is State.IDLE
 
     @property
     def can_be_left(self) -> bool:
-        """Whether the ranks can do without the caller's attention."""
+        """Return whether the ranks can be left unsupervised: idle, or working on a map."""
         is_at_map = self.map is not None and self.ranks.state is State.IN_STEP
         return self.is_idle or is_at_map
 
     def start(self, layout: Layout, restarts: int) -> None:
+        """Start the ranks."""
         self.ranks.start(layout, restarts)
         self._output.note_ranks(self.ranks.setups)
 
@@ -101,7 +105,7 @@ class Supervisor:
         feed: Feed | None,
         next_submit: Callable[[list[bytes]], messages.Submit],
     ) -> None:
-        """Start one step: of a map, if there is a `feed`.
+        """Start one step, which is a map's if there is a `feed`.
 
         With `may_interrupt`, a failure needn't end the ranks. If the command is an import request,
         `next_submit` takes the ranks' answers, and gives the command that follows.
@@ -165,7 +169,7 @@ class Supervisor:
         return self.map is not None and self.ranks.state is State.IN_STEP and self.map.needs_user
 
     def _decide(self) -> None:
-        """Whether the step has ended, well or badly."""
+        """Check whether the step has succeeded or failed, and act on that."""
         reports = self.step.reports
         if reports.all_went_well:
             self._end_step()
@@ -185,7 +189,7 @@ class Supervisor:
             self.step.ask_about_stall()
 
     def _end_step(self) -> None:
-        """Every rank has ended it well, but one may have left an operation unmatched."""
+        """End a step that succeeded in every rank, or fail it for an unmatched operation."""
         step = self.step
         ends = [outcome.progress for outcome in step.reports.outcomes.values()]
         unmatched = left_unmatched(ends, self._reusable)
@@ -197,7 +201,7 @@ class Supervisor:
             self.ranks.end_step()
 
     def _awaits_earlier_items(self) -> bool:
-        """A map's results up to a dead rank's item are still given, if they can still come."""
+        """Return whether to wait for a map's results that precede a dead rank's item."""
         if not self.map:
             return False
         reports = self.step.reports
@@ -206,15 +210,19 @@ class Supervisor:
         return self.map.feed.awaits_earlier_items
 
     def _fail(self, cause: Cause) -> None:
-        """`_launcher/fan_out.py` overrides this, to tell the other hosts."""
+        """Fail the step. `_launcher/fan_out.py` overrides this, to tell the other hosts."""
         self.step.fail(cause)
 
     def forget_cause(self) -> None:
+        """Drop the latest step's failure record, if there has been a step."""
         if self._steps_begun:
             self.step.forget_cause()
 
     def notice_death(self) -> Cause | None:
-        """Between calls, and without waiting. Unless they work on a map, the other ranks end."""
+        """Poll between calls, without waiting, and return a rank's death if there is one.
+
+        After a death the other ranks are stopped, unless they are working on a map.
+        """
         self._listen(0)
         death = self.step.reports.death
         if death and self.is_idle:
@@ -222,7 +230,7 @@ class Supervisor:
         return death
 
     def fetch(self, request: messages.Fetch) -> messages.Fetched | None:
-        """For idle ranks. If they fail at it, or are stopped, they end."""
+        """Fetch state from idle ranks. They end if they die, fail to gather, or are stopped."""
         self._fetched = None
         self.ranks.agents.send(request)
         while self.is_idle and not (self._fetched or self.step.reports.death):
@@ -238,7 +246,10 @@ class Supervisor:
         return fetched
 
     def reset_group_if_broken(self) -> bool:
-        """For idle ranks. Their next step makes a new one. Returns whether it was broken."""
+        """Discard the idle ranks' process group if it is broken, and return whether it was.
+
+        Their next step makes a new one.
+        """
         if not self._is_group_broken():
             return False
         debug("giving up the group")
@@ -253,6 +264,7 @@ class Supervisor:
         return self._left_running.abandoned
 
     def close(self, after_failure: bool = False) -> None:
+        """End the ranks and close the agents. Idle ranks exit normally, unless `after_failure`."""
         try:
             if self.is_idle and after_failure:
                 self.ranks.terminate()
@@ -269,7 +281,7 @@ class Supervisor:
         self._output.finish()
 
     def _await_slow_exits(self) -> None:
-        """The ranks' threads and exit hooks may take their time, and the user is told of that."""
+        """Wait for the ranks' threads and exit hooks, and report slow or incomplete exits."""
         agents = self.ranks.agents
         exits = self.step.reports.exits
         own_ranks = {setup.rank for setup in self.ranks.setups}
@@ -313,7 +325,7 @@ class Supervisor:
             self._on_ctrl_c()
 
     def _on_ctrl_c(self) -> None:
-        """The first interrupts the ranks, the second kills them, and the third leaves them."""
+        """Interrupt the ranks on the first Ctrl-C, kill them on the second, raise on the third."""
         self._ctrl_c_count += 1
         if self._ctrl_c_count > 2:
             raise Interrupted
@@ -373,11 +385,11 @@ class Supervisor:
                 self._note(message)
 
     def _note(self, event: Any) -> None:
-        """`_launcher/fan_out.py` overrides this too."""
+        """Record an event in the step. `_launcher/fan_out.py` overrides this, to share it."""
         self.step.note(event)
 
     def _is_a_scripts_end(self, exited: Exited) -> bool:
-        """torchrun counts a script's `os._exit(0)` as a success."""
+        """Return whether this is a script's `os._exit(0)`, which torchrun counts as a success."""
         is_code_known = self._options.launcher != "torchrun"  # which hides it from the agent
         if not (self._options.is_command and is_code_known and exited.code == 0):
             return False

@@ -1,4 +1,4 @@
-"""Sharing one world between the caller's threads and finalizers."""
+"""This module shares one world between the caller's threads and finalizers."""
 
 import threading
 from collections import deque
@@ -12,7 +12,7 @@ from torchfoo._protocol.messages import Action, CallMode
 
 
 class ThreadSafeWorld(World):
-    """Lets any thread use a world.
+    """This wraps a world so that any thread can use it.
 
     - Calls take turns. A generator takes one for each step, so other calls may come between.
     - `drop` and `close_soon` never wait, since a finalizer may call them in the middle of a turn.
@@ -31,19 +31,24 @@ class ThreadSafeWorld(World):
         world.fetch_in_turns(self._turn_unless_held)
 
     def _turn_unless_held(self) -> AbstractContextManager[None]:
-        """Packing a call is a use of its tensors too."""
+        """Return a context manager that takes the turn, unless this thread has it.
+
+        Packing a call uses its tensors too, so a fetch may begin during a turn.
+        """
         if self._holder == threading.get_ident():
             return nullcontext()
         return self.turn()
 
     @property
     def ended(self) -> str | None:  # type: ignore[override]
+        """Return why the world can take no more calls, or `None` if it can."""
         if self._closed:
             return self.inner.ended or "they were closed"
         return self.inner.ended
 
     @contextmanager
     def turn(self) -> Iterator[None]:
+        """Hold the world's lock for a block, and then run any deferred work."""
         if self.inner.is_inherited:  # another thread may have had the lock at the fork
             self.check_open()
         if self._holder == threading.get_ident():
@@ -69,6 +74,7 @@ class ThreadSafeWorld(World):
                 self._lock.release()
 
     def run_call(self, call: Call, mode: CallMode) -> StepResult:
+        """Wait for the turn, and run a call on every rank."""
         with self.turn():
             self.check_open()
             if mode.streams:
@@ -76,8 +82,9 @@ class ThreadSafeWorld(World):
             return self._noted(mode, self.inner.run_call(call, mode))
 
     def resume(self, mode: CallMode, action: Action, value: Any) -> StepResult:
+        """Wait for the turn and resume a call, or defer a close that comes during this turn."""
         is_in_turn = self._holder == threading.get_ident()
-        if action is Action.CLOSE and is_in_turn:  # the collector closes it
+        if action is Action.CLOSE and is_in_turn:  # the garbage collector closes it
             self._chores.append(lambda: self._close_generator(mode))
             return Success([None], [])
         with self.turn():
@@ -100,12 +107,16 @@ class ThreadSafeWorld(World):
             self.inner.resume(mode, Action.CLOSE, None)
 
     def drop(self, number: int) -> None:
+        """Free the objects that a call has kept, now or when the current turn ends."""
         self.kept.discard(number)
         self._chores.append(lambda: self.inner.drop(number))
         self._do_chores()
 
     def has_ended(self) -> bool:
-        """It never waits. While another thread has the turn, that one notices a death."""
+        """Return whether the ranks have ended, without waiting for the turn.
+
+        While another thread has the turn, that thread notices a death.
+        """
         if self.ended or not self._lock.acquire(blocking=False):
             return bool(self.ended)
         try:
@@ -117,11 +128,13 @@ class ThreadSafeWorld(World):
             self._do_chores()
 
     def close(self) -> None:
+        """Wait for the turn, and close the paused generators and the world."""
         if not self.inner.is_inherited:
             with self.turn():
                 self._close()
 
     def close_soon(self) -> None:
+        """Close the world now, or when the current turn ends."""
         self._chores.append(self._close)
         self._do_chores()
 

@@ -1,4 +1,4 @@
-"""The ranks that torchfoo starts: from a call to its value or error, across restarts."""
+"""This module runs a call on ranks that torchfoo starts, restarting them if need be."""
 
 import functools
 import sys
@@ -53,7 +53,7 @@ Command = Submit | Resume
 
 
 class SupervisedWorld(World):
-    """Packs each call, and has a `Supervisor` run it: a new one for each restart.
+    """This world packs each call and has a `Supervisor` run it, a new one for each restart.
 
     - A call is packed before any process starts, so bad input costs nothing.
     - The caller's signals are caught while a method runs, or for the whole of a `with` block.
@@ -97,6 +97,7 @@ class SupervisedWorld(World):
             self._signals.__exit__()
 
     def run_call(self, call: Call, mode: CallMode) -> StepResult:
+        """Pause any running map, then pack a call and run it on every rank."""
         background.finish()  # the ranks may load what the caller is still writing
         mode = mode._replace(keeps_globals=self._reusable, per_host=self._is_one_of_several)
         failure = self._pause_map()
@@ -143,6 +144,7 @@ class SupervisedWorld(World):
                 self._supervisor.ranks.agents.send_to(host, change)
 
     def resume(self, mode: CallMode, action: Action, value: Any) -> StepResult:
+        """Pause any running map, then resume a paused call with the caller's edits."""
         is_closing = action is Action.CLOSE
         failure = self._pause_map(closing=mode if is_closing else None)
         if failure:
@@ -162,6 +164,7 @@ class SupervisedWorld(World):
                 self._states.drop(mode)
 
     def has_ended(self) -> bool:
+        """Return whether the ranks have ended or one has died, without waiting."""
         if self.ended:
             return True
         death = None
@@ -175,10 +178,12 @@ class SupervisedWorld(World):
         return True
 
     def drop(self, number: int) -> None:
+        """Tell the ranks to free the objects that a call has kept."""
         if self._supervisor and not self.ended:
             self._supervisor.ranks.agents.send(messages.Drop(number))
 
     def close(self) -> None:
+        """End the ranks, and stop tracking their changes."""
         self.ended = self.ended or "they were closed"
         self._restart_command = None
         self._states.drop_all()
@@ -193,7 +198,7 @@ class SupervisedWorld(World):
     def _run_step(
         self, make_command: Callable[[], Command | None], mode: CallMode, feed: Feed | None = None
     ) -> StepResult:
-        """Afterwards the ranks are idle, gone, or at work on a map.
+        """Run one step with its restarts, leaving the ranks idle, gone, or working on a map.
 
         `make_command` runs under the lock, and a signal can interrupt it. If it gives no command,
         this goes on following a map's step.
@@ -226,12 +231,12 @@ class SupervisedWorld(World):
             return result
 
     def _attempt(self, command: Command | None, mode: CallMode, feed: Feed | None) -> StepResult:
-        """Run the step on the present ranks, which this starts if there are none."""
+        """Run the step on the current ranks, starting them if there are none."""
         supervisor = self._supervisor or self._start_ranks()
         if command:
             self._output.begin(len(supervisor.ranks.hostnames))
-            # Only a rank that has come back to idle can send its changes. Whether it has any
-            # isn't asked, so that the function's `finally` blocks run in either case.
+            # Only a rank that has come back to idle can send its changes. This holds even if
+            # it has none, so that the function's `finally` blocks run in either case.
             may_interrupt = self._reusable or mode.in_place
             supervisor.begin(
                 command, may_interrupt, feed, functools.partial(self._next_submit, mode)
@@ -268,7 +273,7 @@ class SupervisedWorld(World):
         return self._supervisor
 
     def _apply_effects(self, reports: Reports, is_a_call: bool) -> None:
-        """What the ranks leave behind in the caller, however the step has ended."""
+        """Apply the ranks' side effects to the caller, however the step has ended."""
         effects = [outcome.effects for outcome in reports.outcomes.values()]
         has_failed_early = any(each.stage is Stage.START for each in reports.raised.values())
         if is_a_call and reports.all_reported and not has_failed_early:
@@ -282,7 +287,7 @@ class SupervisedWorld(World):
             self._packer.random_streams.go_on_from(rank_zero.effects.random)
 
     def _conclude(self, supervisor: Supervisor, mode: CallMode, arrival: Arrival) -> StepResult:
-        """The step's value or error."""
+        """Return the step's value or error, and ready the ranks for another step or end them."""
 
         def unpack(payload: messages.Payload) -> Any:
             if payload == messages.WITH_CHANGES:
@@ -303,7 +308,7 @@ class SupervisedWorld(World):
     def _settle_ranks(
         self, supervisor: Supervisor, mode: CallMode, error: BaseException | None
     ) -> None:
-        """Make the ranks fit for another step, or after an error end them if none will come.
+        """Ready the ranks for another step, or after an error end them if none will come.
 
         The ranks of a plain call that went well end later, in `close`.
         """
@@ -326,7 +331,7 @@ class SupervisedWorld(World):
             self.ended = why_ended(reports, error)
 
     def _cause(self, supervisor: Supervisor) -> Cause | BaseException | None:
-        """Why the step has failed, if it has."""
+        """Return why the step has failed, or `None` if it hasn't."""
         reports = supervisor.step.reports
         cause = supervisor.step.cause
         interrupt = self._signals.interrupt
@@ -342,7 +347,7 @@ class SupervisedWorld(World):
         return after_sigterm(reports)
 
     def _notes_on_weights(self, supervisor: Supervisor, mode: CallMode) -> list[str]:
-        """What the user must know of the weights that a call has left, if it was cut short."""
+        """Return notes for the user on the weights left by a call that was cut short."""
         reports = supervisor.step.reports
         first = reports.outcomes.get(supervisor.ranks.first.rank)
         expects_state = self._states.is_expected(mode)
@@ -361,7 +366,7 @@ class SupervisedWorld(World):
         return []
 
     def _may_restart(self, error: BaseException) -> bool:
-        """Restart after a failure, but not after Ctrl-C, SIGTERM or `sys.exit`."""
+        """Return whether to restart: after a failure, but not Ctrl-C, SIGTERM or `sys.exit`."""
         if not self._restart_command or self._restarts == self._options.max_restarts:
             return False
         assert self._supervisor
@@ -376,7 +381,7 @@ class SupervisedWorld(World):
         return False
 
     def _restart(self, error: BaseException) -> Submit:
-        """End these ranks. Returns the command for the next."""
+        """End the current ranks, and return the command for the next ones."""
         assert self._supervisor and self._restart_command
         self._supervisor.close(after_failure=True)
         self._supervisor = None
@@ -396,7 +401,7 @@ class SupervisedWorld(World):
     # Maps
 
     def new_feed(self, mode: CallMode, most: int, seed: int | None) -> Feed:
-        """For the map whose call has just begun."""
+        """Create the feed for the map whose call has just begun."""
         assert self._supervisor
         ranks = self._supervisor.ranks
         output = self._output
@@ -443,7 +448,7 @@ class SupervisedWorld(World):
     def _take_state(
         self, supervisor: Supervisor, mode: CallMode, result: StepResult, arrival: Arrival
     ) -> None:
-        """Make rank 0's changes in the caller's objects, however the step has ended."""
+        """Apply rank 0's changes to the caller's objects, however the step has ended."""
         outcomes = supervisor.step.reports.outcomes
         error = result.error if isinstance(result, Failure) else None
         first = outcomes.get(supervisor.ranks.first.rank)
@@ -458,7 +463,7 @@ class SupervisedWorld(World):
         ]
         is_paused = isinstance(first, Returned) and first.yielded
         notes = arrival.apply(is_paused, digests=digests)
-        # Rank 0 speaks for all, since the callers of several hosts must act alike.
+        # Rank 0's outcome decides, since the callers of several hosts must act alike.
         changes = outcomes[0].effects.changes if 0 in outcomes else None
         has_shards = changes is not None and changes.has_shards
         if has_shards and isinstance(result, Success):
@@ -472,7 +477,10 @@ class SupervisedWorld(World):
         tell(notes, error)
 
     def _fetch_last(self, mode: CallMode) -> list[str]:
-        """The call has ended well, so a failure here is only a warning."""
+        """Gather sharded state after a successful call, and return notes for the user.
+
+        The call has succeeded, so a failure here is only a warning.
+        """
         try:
             changes = self._ask_for_state(Fetch(mode.number, gathers=True, is_last=True))
         except RuntimeError as error:
@@ -480,7 +488,7 @@ class SupervisedWorld(World):
         return self._states.arrival(mode, changes).apply(is_paused=False, is_gathered=True)
 
     def _fetch(self, mode: CallMode) -> None:
-        """The caller is about to use an object of a generator that is paused."""
+        """Fetch a paused generator's state, as the caller is about to use one of its objects."""
         with self._turn_to_fetch(), self._lock:
             if not self._states.is_stale(mode):  # another thread has fetched meanwhile
                 return

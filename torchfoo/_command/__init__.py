@@ -1,6 +1,6 @@
-"""The `torchfoo` command, which runs a script that was written for torchrun.
+"""This package is the `torchfoo` command, which runs a script that was written for torchrun.
 
-    main      from the command line to a call, and from its end to a status; start here
+    main      runs the command line as a call, and sets the exit status; start here
     flags     which flags there are, and how they may be spelled
     meaning   what they mean in torchfoo's own options
 

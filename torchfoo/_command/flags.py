@@ -1,4 +1,4 @@
-"""The command's flags, and how they may be spelled."""
+"""This module defines the command's flags, and how they may be spelled."""
 
 import argparse
 from typing import NoReturn
@@ -65,11 +65,15 @@ _WITHOUT_VALUE = {*_TORCHRUNS_SWITCHES, "help", "version"}
 
 
 class Parser(argparse.ArgumentParser):
+    """This argument parser reports errors in one line, without the usage text."""
+
     def error(self, message: str) -> NoReturn:
+        """Print the message, and exit with status 2."""
         self.exit(2, f"torchfoo: {message}\n")
 
 
 def flag_of(name: str) -> str:
+    """Return the flag for an option's name, such as `--world-size` for `world_size`."""
     return "--" + name.replace("_", "-")
 
 
@@ -80,6 +84,7 @@ def _spellings(name: str) -> list[str]:
 
 
 def make_parser() -> Parser:
+    """Build the parser for torchfoo's flags and the supported torchrun flags."""
     parser = Parser(
         "torchfoo",
         "torchfoo [options] (script.py | -m module) [arguments ...]",
@@ -100,7 +105,7 @@ def make_parser() -> Parser:
 
 
 def spelled_out(words: list[str]) -> list[str]:
-    """The command line with each flag before the script in its full form, with hyphens."""
+    """Return the command line with each long flag before the script in full, with hyphens."""
     takes_value = {short for name, short in _SHORT.items() if name not in _WITHOUT_VALUE}
     result: list[str] = []
     is_value = False
@@ -123,7 +128,10 @@ def spelled_out(words: list[str]) -> list[str]:
 
 
 def _full_name(flag: str) -> str:
-    """Only torchrun's flags can be shortened, so that a line that works there works here."""
+    """Return the option name for a flag, or raise if it is unknown, ambiguous or refused.
+
+    Only torchrun's flags can be shortened, so that a command line that works there works here.
+    """
     given = flag.removeprefix("--").replace("-", "_")
     torchruns = [*_TORCHRUNS, *_TORCHRUNS_SWITCHES, *_REFUSED, *_SHARED]
     if given in (*OURS, *torchruns, "version"):

@@ -1,4 +1,4 @@
-"""From the command line to a call, and from its end to a status."""
+"""This module runs the command line as a call, and turns its result into an exit status."""
 
 import os
 import re
@@ -23,7 +23,7 @@ _BAD_INPUT = 2
 
 
 def _find_script(argv: list[str], is_module: bool) -> Script:
-    """This also gives `sys.path` the first entry that Python would."""
+    """Find the script or module to run, and set `sys.path[0]` as Python would."""
     if argv[:1] == ["--"]:
         argv = argv[1:]
     if not argv:
@@ -40,7 +40,10 @@ def _find_script(argv: list[str], is_module: bool) -> Script:
 
 
 def _module_exists(name: str) -> bool:
-    """Without importing its packages, which may want a rank's variables."""
+    """Return whether a module can be run, without importing its packages.
+
+    Importing them may need a rank's environment variables.
+    """
     first, *parts = name.split(".")
     spec: Any = find_spec(first) if first else None
     for part in parts:
@@ -74,6 +77,7 @@ def _status_of(error: Exception) -> int:
 
 
 def main() -> NoReturn:
+    """Run the `torchfoo` command, and exit with its status."""
     try:
         given = flags.make_parser().parse_args(flags.spelled_out(sys.argv[1:]))
         script = _find_script(given.command, given.module)

@@ -1,4 +1,4 @@
-"""What the command's flags, and torchrun's among them, mean in torchfoo's own options."""
+"""This module translates the command's flags, including torchrun's, into torchfoo's options."""
 
 import argparse
 import dataclasses
@@ -23,14 +23,17 @@ _ALL_RANKS = -1
 
 
 class _Hosts(NamedTuple):
-    """Of a job that runs one command on each."""
+    """This describes the hosts of a job in which the command is run once on each."""
 
     number: int
     is_own_choice: bool  # False: torchrun's c10d, where the hosts number themselves
 
 
 def checked_options(given: argparse.Namespace) -> Options:
-    """With `--rdzv-backend c10d` this also waits for the first host, once all else is checked."""
+    """Validate the parsed flags, and return them as `Options`.
+
+    With `--rdzv-backend c10d` this also waits for the first host, once all else is checked.
+    """
     chosen: dict[str, Any] = {name: getattr(given, name) for name in flags.OURS}
     chosen["env"] = _variables(given.env or [])
     chosen["grace_period"] = given.grace_period or given.shutdown_timeout
@@ -87,7 +90,7 @@ def _hides_a_stream(given: argparse.Namespace) -> bool:
 
 
 def _streams(flag: str, text: str | None) -> dict[int, int]:
-    """torchrun's form: by local rank, the sum of 1 for stdout and 2 for stderr."""
+    """Parse torchrun's stream syntax into a mask by local rank: 1 is stdout, 2 is stderr."""
     text = (text or "0").replace(" ", "")
     if re.fullmatch("[0-3]", text):
         return {_ALL_RANKS: int(text)}
@@ -103,7 +106,10 @@ def _includes(streams: dict[int, int], local_rank: int, stream: str) -> bool:
 
 
 def _choose_hosts(given: argparse.Namespace, chosen: dict[str, Any]) -> _Hosts | None:
-    """Put what torchrun's flags say of hosts into `chosen`. Returns any that meet by themselves."""
+    """Put what torchrun's flags say about hosts into `chosen`.
+
+    Return `_Hosts` if the command is run on each host and they must rendezvous, or else `None`.
+    """
     backend = _checks.choice("--rdzv-backend", given.rdzv_backend or "static", ("static", "c10d"))
     if not (given.standalone or given.nnodes or given.node_rank or given.rdzv_endpoint):
         return None
@@ -135,7 +141,7 @@ def _choose_hosts(given: argparse.Namespace, chosen: dict[str, Any]) -> _Hosts |
 
 
 def _known_number_of_hosts(given: argparse.Namespace, count: int, is_static: bool) -> int | None:
-    """Where something else than torchrun's flags says which hosts there are."""
+    """Return the number of hosts, if `--hostnames`, a launcher or Slurm determines it."""
     if given.hostnames:
         return len(given.hostnames.split(","))
     if count == 1 or given.node_rank or not is_static:
@@ -163,7 +169,7 @@ def _rendezvous_settings(text: str | None) -> dict[str, str]:
 def _become_a_pod(
     given: argparse.Namespace, options: Options, hosts: _Hosts, settings: dict[str, str]
 ) -> None:
-    """One command on each host is what a Kubeflow pod's variables say."""
+    """Set a Kubeflow pod's variables, which describe a job with one command on each host."""
     place = None
     if hosts.is_own_choice:
         place = int(given.node_rank or 0)
@@ -181,7 +187,7 @@ def _become_a_pod(
             serves,
             timedelta(seconds=seconds),
         )
-    for stale in ("RANK", "LOCAL_RANK"):  # torchrun would pay them no heed either
+    for stale in ("RANK", "LOCAL_RANK"):  # torchrun would ignore them too
         os.environ.pop(stale, None)
     os.environ.update(PET_NNODES=str(hosts.number), PET_NODE_RANK=str(place))
     os.environ.setdefault("PET_MASTER_ADDR", network.LOOPBACK)

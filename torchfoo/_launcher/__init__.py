@@ -1,13 +1,13 @@
-"""All that happens under torchrun, srun or mpirun.
+"""This package runs calls under a launcher, such as torchrun, srun or mpirun.
 
     rendezvous              finding rank 0
     One process a rank      join         its world; start here
                             exchange     how each learns of the others' outcomes
-                            returned     a model that is returned stays that very model
+                            returned     a model that is returned keeps its identity
                             peers        watches the others, through `board` and `lifeline`
-                            interrupter  brings a rank back from a call that has failed elsewhere
+                            interrupter  interrupts a call that has failed in another rank
     One process a host      fan_out      its world, which starts that host's ranks
-                            other_hosts  the line between those processes
+                            other_hosts  messages between those processes
     nested                  calls where a group is up already
 
 Runs in: each process that a launcher has started.

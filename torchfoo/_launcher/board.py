@@ -1,4 +1,4 @@
-"""What a launcher's ranks post for each other in their store: progress and failures, as JSON.
+"""This module shares the progress and failures of a launcher's ranks, as JSON in their store.
 
 Anyone who reaches the store's port can write there, so nothing here is unpickled. In each tick a
 rank makes a few requests, and only one rank reads everyone's progress. So the store's load grows
@@ -16,11 +16,11 @@ import torch.distributed as dist
 from torchfoo._protocol.progress import Collective, Progress, StepEnd, Wait
 
 _MALFORMED = (ValueError, TypeError, KeyError)
-_STALLED = " stalled"  # at the end of the judge's token
+_STALLED = " stalled"  # at the end of the leader's token
 
 
 class Notice(NamedTuple):
-    """Of a failure."""
+    """A notice describes a failure, and names the rank that caused it."""
 
     rank: int
     text: str
@@ -28,27 +28,33 @@ class Notice(NamedTuple):
 
 
 class Posted(NamedTuple):
-    meeting: int  # the one that the rank was on its way to
+    """This holds a rank's progress, as posted in the store."""
+
+    meeting: int  # the number of the next barrier that the rank was to reach
     progress: Progress
 
 
 class Board:
-    """One rank's access. Any method may raise `DistError`, once the store is gone."""
+    """This gives one rank access to the progress and notices in the store.
+
+    Any method may raise `DistError`, once the store is gone.
+    """
 
     def __init__(self, store: "dist.Store", rank: int, world_size: int) -> None:
         self._store = store
         self._rank = rank
         self._world_size = world_size
         self._posted: Posted | None = None
-        self._token = ""  # the judge's, as this rank last saw it
+        self._token = ""  # the leader's, as this rank last saw it
         self._token_numbers = itertools.count()
         self.post_progress(Posted(0, Progress(rank)))
 
     def post_notice(self, key: str, notice: Notice) -> None:
-        """Only the first under a key counts."""
+        """Post a notice under `key`, unless one is there already."""
         self._store.compare_set(key, "", json.dumps(notice))
 
     def notice(self, key: str) -> Notice | None:
+        """Return the notice under `key`, or `None` if there is no valid one."""
         if not self._store.check([key]):
             return None
         with suppress(*_MALFORMED):
@@ -58,6 +64,7 @@ class Board:
         return None
 
     def post_progress(self, posted: Posted) -> None:
+        """Post this rank's progress, if it has changed."""
         if posted != self._posted:
             self._posted = posted
             fields = dataclasses.asdict(posted.progress)
@@ -67,6 +74,7 @@ class Board:
             self._store.set(f"progress/{self._rank}", text)
 
     def everyones_progress(self) -> dict[int, Posted]:
+        """Return the posted progress by rank, or nothing while a rank is still starting."""
         keys = [f"progress/{rank}" for rank in range(self._world_size)]
         if not self._store.check(keys):  # a rank is still starting
             return {}
@@ -77,9 +85,9 @@ class Board:
         return found
 
     def try_to_judge(self, is_stalled: bool) -> bool:
-        """Whether this rank is the one to look for a hang in this tick.
+        """Try to become the leader, which looks for a hang in this tick; return `True` if so.
 
-        The judge changes a token in each tick. A rank that finds it unchanged takes over.
+        The leader changes a token in each tick. A rank that finds it unchanged takes over.
         """
         own = f"{self._rank}/{next(self._token_numbers)}"
         if is_stalled:
@@ -88,7 +96,7 @@ class Board:
         return self._token == own
 
     def look_at_judge(self) -> bool:
-        """For a rank that won't judge. Returns whether a judge has been at work since it looked."""
+        """Return whether a leader has been active since the last check, without trying to lead."""
         before = self._token
         if self._store.check(["judge"]):
             self._token = self._store.get("judge").decode(errors="replace")
@@ -96,6 +104,7 @@ class Board:
 
     @property
     def judge_sees_stall(self) -> bool:
+        """Return whether the leader's last seen token reports a stall."""
         return self._token.endswith(_STALLED)
 
 

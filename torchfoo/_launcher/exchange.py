@@ -1,4 +1,4 @@
-"""Under a launcher: how every rank learns how a step has ended in all of them."""
+"""This module tells each of a launcher's ranks how a step has ended in all of them."""
 
 import pickle
 from typing import Any, NamedTuple
@@ -17,30 +17,39 @@ _ALWAYS_SMALL = 4096  # bytes
 
 
 class _Report(NamedTuple):
+    """A report is what one rank contributes to the barrier at the end of a step."""
+
     progress: Progress
     yielded: bool
     has_aborted: bool
-    outcome: bytes | int | None  # its pickle, or a large one's size. `None` if it tells nothing.
+    outcome: bytes | int | None  # its pickle, or a large one's size. `None` if it has no value.
 
 
 class _Summary(NamedTuple):
-    """Its size doesn't grow with the world's, unless the ranks all have something to tell."""
+    """A summary combines all ranks' reports.
+
+    Its size doesn't grow with the world's, unless the ranks all have a value or error to send.
+    """
 
     leaver: int | None
     outcomes: dict[int, bytes | int]
-    yielded: bool  # as all have whose outcomes are left out
+    yielded: bool  # for all the ranks that `outcomes` leaves out
     is_group_fit: bool
     unmatched: stuck.Unmatched
 
 
 class Ending(NamedTuple):
-    leaver: int | None  # a rank that has closed its ranks, in place of making this call
+    """An ending describes how a step has ended in every rank."""
+
+    leaver: int | None  # a rank that has closed its world instead of making this call
     outcomes: list[Outcome]
     is_group_fit: bool  # no rank has aborted it, or is out of step
     unmatched: stuck.Unmatched
 
 
 class Exchange:
+    """This exchanges the ranks' outcomes at the end of each step."""
+
     def __init__(self, peers: Peers, store: "dist.Store", rank: int, reusable: bool) -> None:
         self._peers = peers
         self._store = store
@@ -49,7 +58,10 @@ class Exchange:
         self._groups_made = 0
 
     def end_step(self, own: Outcome, progress: Progress, all_may_tell: bool) -> Ending:
-        """`all_may_tell`: other ranks may have as large an outcome as this one."""
+        """Share this rank's outcome, wait for all ranks, and return how the step has ended.
+
+        `all_may_tell` means that other ranks may have as large an outcome as this one.
+        """
         size = len(self._peers.hosts)
         data = pickle.dumps(own)
         limit = max(_THROUGH_STORE / size, _ALWAYS_SMALL) if all_may_tell else _THROUGH_STORE
@@ -69,6 +81,7 @@ class Exchange:
         return Ending(summary.leaver, outcomes, summary.is_group_fit, summary.unmatched)
 
     def leave(self) -> None:
+        """Join a final barrier, which tells the other ranks that this one is closing."""
         self._peers.meet(None, self._summarize)
         self._peers.part()
 
@@ -87,7 +100,10 @@ class Exchange:
         return _Summary(None, outcomes, yielded, is_fit, stuck.left_unmatched(ends, self._reusable))
 
     def _fetch_large(self, outcomes: dict[int, Any], own: bytes) -> dict[int, Any]:
-        """They go over a gloo group of their own, since the store takes only small values."""
+        """Return the outcomes, with each large one's size replaced by its pickle.
+
+        Those go over a gloo group of their own, since the store takes only small values.
+        """
         senders = [rank for rank, outcome in outcomes.items() if isinstance(outcome, int)]
         if not senders:
             return outcomes

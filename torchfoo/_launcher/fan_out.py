@@ -1,7 +1,8 @@
-"""`workers_per_host` under a launcher: each of its processes is the caller of one host's ranks.
+"""This module implements fan-out, which is `workers_per_host` under a launcher.
 
-They tell each other what their ranks report. So each follows the whole call as a lone caller
-would, and comes to the same value, error or restart.
+Each of the launcher's processes is the caller of one host's ranks. They tell each other what their
+ranks report. So each follows the whole call as a lone caller would, and comes to the same value,
+error or restart.
 """
 
 import time
@@ -49,22 +50,24 @@ _STACKS_TIME = 2.0  # seconds for which the other hosts' stacks are awaited
 
 
 class _Batch(NamedTuple):
+    """A batch holds the events that one host sends to the others for a step."""
+
     step: tuple[int, int]  # the restart's number, and the step's within it
     events: list[Any]
 
 
 class _Diagnosed(NamedTuple):
-    """Comes ahead of all that stopping a host's ranks makes them report."""
+    """This announces a failure's cause, ahead of the reports that stopping the ranks triggers."""
 
     cause: Cause
 
 
 class _CtrlC(NamedTuple):
-    """It may have reached only one host's process."""
+    """This forwards a Ctrl-C, which may have reached only one host's process."""
 
 
 class FanOutLayout(Layout):
-    """This host's part of the ranks."""
+    """This layout describes the ranks that this host starts, within the whole job."""
 
     def __init__(self, options: Options, others: OtherHosts) -> None:
         hosts = choose_hosts(options, None)
@@ -72,28 +75,35 @@ class FanOutLayout(Layout):
         self.others = others
 
     def rendezvous_request(self) -> Listen:
-        """On any port, since the launcher's processes have taken the one that the user chose."""
+        """Request any free port, since the launcher's processes use the one the user chose."""
         processes = self.others.processes
         is_loopback = all(network.is_loopback(each.address or "") for each in processes)
         one_host = is_loopback and len({each.meets_at for each in processes}) == 1
         return Listen(self.others.address, 0, one_host, insist=False)
 
     def rendezvous_point(self, agents: Agents, hellos: list[Hello]) -> Listening:
+        """Have the first host listen for the rendezvous, and share its port with all hosts."""
         own = None if self.others.index else agents.ask_first(self.rendezvous_request(), Listening)
         return Listening(self.others.address, self.others.gather(own)[0].port)
 
     def hostnames(self, ranks_by_host: list[int]) -> list[str]:
+        """Return the name of each rank's host, by rank, for the whole job."""
         pairs = zip(self.others.processes, self.others.workers, strict=True)
         return [process.host for process, count in pairs for _ in range(count)]
 
     def gpus_by_host(self, hellos: list[Hello]) -> list[int]:
+        """Return the number of GPUs on each host of the whole job."""
         return [process.gpus for process in self.others.processes]
 
 
 class _FanOutSupervisor(Supervisor):
-    """Hosts may be a step apart, so events travel with their restart's and their step's number."""
+    """This supervisor also exchanges events with the other hosts' callers.
+
+    Hosts may be a step apart, so events carry their restart's and their step's number.
+    """
 
     def start(self, layout: Layout, restarts: int) -> None:
+        """Set up the exchange with the other hosts, and start this host's ranks."""
         assert isinstance(layout, FanOutLayout)
         self._others: OtherHosts = layout.others
         self._restarts = restarts
@@ -104,6 +114,7 @@ class _FanOutSupervisor(Supervisor):
         super().start(layout, restarts)
 
     def follow(self) -> Reports | None:
+        """Wait for the step's end, and after a hang or an interrupt for the other hosts' stacks."""
         self._lost: set[int] = set()
         reports = super().follow()
         if reports and (isinstance(self.step.cause, Stuck) or self._signals.interrupt):
@@ -111,7 +122,10 @@ class _FanOutSupervisor(Supervisor):
         return reports
 
     def _await_stacks(self, reports: Reports) -> None:
-        """The error shows them all, and this host's ranks may have been quicker to stop."""
+        """Wait briefly for every rank's stack, since the error shows them all.
+
+        This host's ranks may have been quicker to stop than the others.
+        """
         end = time.monotonic() + _STACKS_TIME
         while len({*reports.stacks, *reports.outcomes, *reports.exits}) < reports.world_size:
             if time.monotonic() > end:
@@ -119,7 +133,10 @@ class _FanOutSupervisor(Supervisor):
             self._listen()
 
     def _is_group_broken(self) -> bool:
-        """All hosts must agree. They have the same outcomes, and so all vote or none does."""
+        """Return whether the group is broken, as agreed by all hosts.
+
+        The hosts have the same outcomes, and so all vote or none does.
+        """
         own = super()._is_group_broken()
         if self.step.reports.all_went_well and not self.step.reports.saw_sigint:
             return own
@@ -156,7 +173,7 @@ class _FanOutSupervisor(Supervisor):
         super()._on_ctrl_c()
 
     def _for_other_hosts(self, outcome: Any) -> Any:
-        """A rank's payloads refer to its own caller's classes and functions, so pack them anew."""
+        """Repack an outcome, whose payloads refer to its own caller's classes and functions."""
 
         def repacked(payload: Payload | None) -> Payload | None:
             if payload:
@@ -175,7 +192,10 @@ class _FanOutSupervisor(Supervisor):
         return outcome._replace(effects=effects)
 
     def _listen(self, timeout: float = TICK) -> None:
-        """The store can't be waited on. Ask it often once an outcome is in, and then ever less."""
+        """Handle local events, and exchange events with the other hosts.
+
+        The store can't be waited on, so poll it often once an outcome is in, and then back off.
+        """
         self._pause = min(self._pause * 1.3, timeout)
         super()._listen(self._pause)
         if self._outbox or (self._progress and time.monotonic() - self._sent_at > _PROGRESS_EVERY):
@@ -225,6 +245,8 @@ class _FanOutSupervisor(Supervisor):
 
 
 class FanOutWorld(SupervisedWorld):
+    """This world starts one host's ranks, in step with the callers on the other hosts."""
+
     _supervisor_class = _FanOutSupervisor
     _is_one_of_several = True
 
@@ -233,7 +255,10 @@ class FanOutWorld(SupervisedWorld):
         self._others: OtherHosts | None = layout.others
 
     def _start_packing(self, packing: Packing) -> Packed:
-        """No host starts a call unless all can, or their ranks would be in different calls."""
+        """Start packing a call, and raise unless that succeeds on every host.
+
+        Otherwise the hosts' ranks would be in different calls.
+        """
         try:
             packed = next(packing)
         except Exception:
@@ -256,6 +281,7 @@ class FanOutWorld(SupervisedWorld):
         return [process.host for process, failed in hosts if failed]
 
     def close(self) -> None:
+        """End this host's ranks, and wait for the other hosts to close too."""
         others = None if self.is_inherited else self._others
         self._others = None
         with self._signals, suppress(Interrupted):

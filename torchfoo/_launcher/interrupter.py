@@ -1,4 +1,4 @@
-"""Under a launcher: bringing this rank back from a call that has failed in another."""
+"""This module interrupts a launcher's rank when the call has failed in another rank."""
 
 import signal
 import threading
@@ -9,7 +9,7 @@ from torchfoo._system import process_group
 
 
 class Interrupter:
-    """It interrupts the user's function, and no code of ours, if that runs in the main thread."""
+    """This interrupts the user's function if it runs in the main thread, but never our code."""
 
     def __init__(self) -> None:
         self.in_function = False
@@ -19,7 +19,10 @@ class Interrupter:
 
     @contextmanager
     def allowed(self) -> Iterator[None]:
-        """Around the user's function. SIGURG is otherwise unused, and harmless if it comes late."""
+        """Allow interrupts in this block, which wraps the user's function.
+
+        They use SIGURG, which is otherwise unused, and harmless if it comes late.
+        """
         self.has_interrupted = False
         self.has_aborted = False
         self._is_in_main_thread = threading.current_thread() is threading.main_thread()
@@ -39,11 +42,12 @@ class Interrupter:
             raise KeyboardInterrupt
 
     def interrupt(self) -> None:
+        """Raise `KeyboardInterrupt` in the user's function, if it runs in the main thread."""
         self.has_interrupted = True
         if self._is_in_main_thread:
             signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGURG)
 
     def abort(self) -> None:
-        """For a rank that waits in a collective, and so can't notice a signal."""
+        """Abort pending operations, since a rank waiting in a collective can't notice a signal."""
         self.has_aborted = True
         process_group.abort_operations()

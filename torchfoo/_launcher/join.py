@@ -1,4 +1,4 @@
-"""A call in a process that is one rank of a launcher's job."""
+"""This module runs a call in a process that is one rank of a launcher's job."""
 
 import functools
 import importlib
@@ -46,7 +46,7 @@ from torchfoo._watch.stuck import LeftRunning, Stuck, find_uneven_yield
 
 
 class LauncherWorld(World):
-    """The ranks that a launcher started, of which this process is one.
+    """This world consists of the ranks that a launcher started, of which this process is one.
 
     - Every process gets the same values, so the script goes on alike in all of them.
     - An exception ends the job, unless the world is `reusable`. Then every process raises it.
@@ -65,6 +65,7 @@ class LauncherWorld(World):
         with_processes.add(self)
 
     def run_call(self, call: Call, mode: CallMode) -> StepResult:
+        """Join the process group if need be, and run this rank's part of a call."""
         if self._peers is None:
             self._start()
         elif not process_group.is_distributed():
@@ -75,13 +76,14 @@ class LauncherWorld(World):
         return self._step(Invocation(call, mode), Action.SEND, None)
 
     def resume(self, mode: CallMode, action: Action, value: Any) -> StepResult:
+        """Resume this rank's part of a paused call."""
         return self._step(take_paused(mode), action, value)
 
     def _step(self, running: Invocation, action: Action, sent: Any) -> StepResult:
-        """Run this rank's part, learn how every rank's has ended, and conclude as they all do."""
+        """Run this rank's part, exchange outcomes, and return the result that all agree on."""
         peers = self._peers
         assert peers
-        # These hold unless all ranks come to the meeting below.
+        # These hold unless all ranks reach the barrier in `_conclude`.
         self._failed = True
         self.ended = "a call failed, and some rank didn't come back to idle"
         outcome, error = self._run(peers, running, action, sent)
@@ -128,7 +130,7 @@ class LauncherWorld(World):
     def _run(
         self, peers: Peers, running: Invocation, action: Action, sent: Any
     ) -> tuple[Outcome, BaseException | None]:
-        """How the step has ended in this rank, and its exception."""
+        """Run the step in this rank, and return its outcome and any exception."""
         rank = self._me.rank
         awaits_all = self._left_running.expects_quiet_gpu(running.mode.number, action)
         progress = Progress(rank)  # taken later
@@ -168,7 +170,7 @@ class LauncherWorld(World):
     def _cause(
         self, peers: Peers, reports: Reports, ending: Ending, number: int, action: Action
     ) -> Raised | Stuck | WorkerError | None:
-        """Why the step has failed, if it has. Every process comes to the same answer."""
+        """Return why the step has failed, if it has. Every process comes to the same answer."""
         if reports.raised:
             trouble = peers.last_trouble()
             if isinstance(trouble, WorkerStuckError):
@@ -183,7 +185,7 @@ class LauncherWorld(World):
         )
 
     def _remake_group(self) -> list[str]:
-        """Returns what the user must know of that."""
+        """Abort and recreate the process group, and return notes about that for the user."""
         notes = [REMADE, UNSURE] if self._uses_nccl else [REMADE]
         process_group.leave_group(self._options.grace_period, abort=True)
         self._left_running.forget()
@@ -193,6 +195,7 @@ class LauncherWorld(World):
         return []
 
     def has_ended(self) -> bool:
+        """Return whether the world has ended or a rank has failed, without waiting."""
         failure = self._peers.failure() if self._peers and not self.ended else None
         if failure:
             self._failed = True
@@ -200,6 +203,7 @@ class LauncherWorld(World):
         return self.ended is not None
 
     def close(self) -> None:
+        """Leave the group and restore the settings. Unless a call failed, wait for all ranks."""
         if self.is_inherited:
             return
         peers = self._peers
@@ -255,7 +259,7 @@ class LauncherWorld(World):
         undo.callback(self._peers.close)
 
     def _await_threads(self, peers: Peers) -> None:
-        """A thread that the function started, as for `async_save`, may still need the group."""
+        """Wait for the function's threads, such as `async_save`'s, which may need the group."""
         grace_period = self._options.grace_period
         clock = Clock()
         said = False
@@ -288,7 +292,10 @@ def _agree_on_key(group: process_group.GroupInfo, me: LauncherRank) -> signing.S
 def _variables(
     group: process_group.GroupInfo, me: LauncherRank, options: Options
 ) -> dict[str, str]:
-    """torchrun's variables. Where it has set one itself, that stays."""
+    """Return the torchrun variables to set for this rank.
+
+    Those that torchrun itself has set are left out, except MASTER_ADDR and MASTER_PORT.
+    """
     hosts = list(dict.fromkeys(location.host for location in group.roster.locations))
     host = hosts.index(group.roster.locations[me.rank].host)
     place = environment.Place(

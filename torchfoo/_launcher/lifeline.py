@@ -1,6 +1,7 @@
-"""Noticing that the next rank has died, through a connection to it that nobody accepts.
+"""This module detects the next rank's death, through a connection to it that nobody accepts.
 
-The kernel resets it when that rank dies. A heartbeat would take a rank that holds the GIL for dead.
+The kernel resets the connection when that rank dies. A heartbeat would mistake a rank that holds
+the GIL for a dead one.
 """
 
 import socket
@@ -16,6 +17,8 @@ _CONNECTING_TIME = 3.0
 
 
 class Lifeline:
+    """A lifeline listens for the previous rank, and holds a connection to the next one."""
+
     def __init__(
         self, store: "dist.Store", hosts: list[str], addresses: list[str | None], rank: int
     ) -> None:
@@ -37,14 +40,16 @@ class Lifeline:
                 self._to_next = self._sockets.enter_context(line)
 
     def _listen(self, address: str | None) -> int:
-        """Returns the port, or 0 if there is none."""
+        """Listen on `address`, and return the port, or 0 if that isn't possible."""
         if address:
             with suppress(LaunchError):
                 return self._sockets.enter_context(network.listen(address, 0)).getsockname()[1]
         return 0
 
     def is_cut(self) -> bool:
+        """Return whether the connection to the next rank has been reset."""
         return self._to_next is not None and bool(wait([self._to_next.fileno()], [], 0))
 
     def close(self) -> None:
+        """Close the listener and the connection."""
         self._sockets.close()

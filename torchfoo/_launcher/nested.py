@@ -1,4 +1,4 @@
-"""Calls in a process whose group is up already."""
+"""This module runs calls in a process that already has a process group."""
 
 import socket
 from typing import Any
@@ -13,12 +13,13 @@ from torchfoo._train.collectives.basic import all_gather
 
 
 class NestedWorld(LocalWorld):
-    """A call is a plain call, but `launch` still gathers every rank's value."""
+    """This world calls the function directly, but `launch` still gathers every rank's value."""
 
     def __init__(self) -> None:
         super().__init__({})
 
     def run_call(self, call: Call, mode: CallMode) -> StepResult:
+        """Run a nested call in this thread."""
         return self._step(invocation.Invocation(call, mode, is_nested=True), Action.SEND, None)
 
     def _step(self, running: invocation.Invocation, action: Action, value: Any) -> StepResult:
@@ -30,7 +31,7 @@ class NestedWorld(LocalWorld):
 
 
 class SharedLauncherWorld(World):
-    """One user's hold on the launcher's ranks, which stay joined until the last has let go.
+    """This is a handle on the launcher's world, which stays open until its last handle closes.
 
     A process has only one default group. So a call that the script makes while a `Ranks` is open,
     or a generator is paused, uses theirs, and still gives every process rank 0's value.
@@ -44,31 +45,37 @@ class SharedLauncherWorld(World):
 
     @classmethod
     def another(cls) -> World | None:
-        """A new hold on the open world, unless this call comes from inside one of its functions."""
+        """Return a new handle on the open world, or `None` without one or inside a running call."""
         if cls._holds and not is_running():
             return cls(cls._holds[-1]._world)
         return None
 
     @property
     def ended(self) -> str | None:  # type: ignore[override]
+        """Return why this handle can take no more calls, or `None` if it can."""
         if self not in self._holds:
             return self._world.ended or "they were closed"
         return self._world.ended
 
     @property
     def is_inherited(self) -> bool:  # type: ignore[override]
+        """Return whether this process is a fork of the one that owns the world."""
         return self._world.is_inherited
 
     def has_ended(self) -> bool:
+        """Return whether this handle is closed or the shared world has ended."""
         return bool(self.ended) or self._world.has_ended()
 
     def run_call(self, call: Call, mode: CallMode) -> StepResult:
+        """Run a call in the shared world."""
         return self._world.run_call(call, mode)
 
     def resume(self, mode: CallMode, action: Action, value: Any) -> StepResult:
+        """Resume a paused call in the shared world."""
         return self._world.resume(mode, action, value)
 
     def close(self) -> None:
+        """Release this handle, and close the world if it was the last or the world has ended."""
         if self in self._holds:
             self._holds.remove(self)
             if self._world.ended:  # by a failure, which ends it for all

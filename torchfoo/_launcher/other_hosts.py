@@ -1,4 +1,4 @@
-"""Under a launcher that starts one process per host, the line between those processes."""
+"""This module passes messages between the processes of a launcher that starts one per host."""
 
 import json
 import os
@@ -25,24 +25,31 @@ _CHUNK = 1 << 22  # the store takes values of up to 8 MiB
 
 
 class Process(NamedTuple):
+    """This describes one of the launcher's processes and its host."""
+
     host: str
-    address: str | None  # from which it reaches the first
-    meets_at: str  # the first's address, as this one knows it
+    address: str | None  # from which it reaches the first process
+    meets_at: str  # the first process's address, as this one knows it
     alone: bool  # on its host, as far as the launcher says
     gpus: int
     workers: int | list[int] | str  # its own `workers_per_host`
 
 
 class _Vote(NamedTuple):
+    """A vote is one process's contribution to `OtherHosts.gather`."""
+
     value: Any
 
 
 class _Left(NamedTuple):
-    """A process's last message."""
+    """This is a process's last message, sent as it leaves."""
 
 
 def meet(options: Options, me: LauncherRank) -> "OtherHosts | None":
-    """Agree on what `workers_per_host` asks for. `None`: the launcher has started just that."""
+    """Agree with the other processes on `workers_per_host`, and return the link to them.
+
+    Return `None` if the launcher has already started exactly the requested ranks.
+    """
     meeting = rendezvous.find(me, options)
     limit = timedelta(seconds=max(options.timeout or 1800, process_group.START_TIME))
     store, _ = open_store(meeting, me.rank, me.world_size, limit)
@@ -75,7 +82,10 @@ def meet(options: Options, me: LauncherRank) -> "OtherHosts | None":
 
 
 def _own_count(process: Process, index: int, hosts: int) -> int:
-    """Each process speaks for its own host, as with `workers_per_host=device_count()`."""
+    """Return the number of ranks on a process's host.
+
+    Each process decides for its own host, as with `workers_per_host=device_count()`.
+    """
     if isinstance(process.workers, str):  # "gpu"
         return max(process.gpus, 1)
     if isinstance(process.workers, int):
@@ -86,7 +96,7 @@ def _own_count(process: Process, index: int, hosts: int) -> int:
 
 
 class OtherHosts:
-    """One log in the store, to which every process writes, and which all read in the same order.
+    """This is a message log in the store, which all processes write and read in the same order.
 
     - The last process to read an entry deletes it.
     - A process that has left or died is in `gone`, once all that it wrote has been read.
@@ -123,6 +133,7 @@ class OtherHosts:
         )
 
     def write(self, message: object) -> None:
+        """Append a signed message to the log."""
         with suppress(dist.DistError):  # `read` will say that the store is gone
             entry = self._store.add("entries", 1)
             data = self._signer.dumps(f"{entry} from {self.index}", message)
@@ -132,7 +143,7 @@ class OtherHosts:
             self._store.set(str(entry), f"{self.index} {len(starts)}")
 
     def read(self) -> None:
-        """Take in what the others have written."""
+        """Read the other processes' new entries, and note any process that has died."""
         failure = self._peers.failure()
         with suppress(dist.DistError):
             while self._store.check([str(self._next)]):
@@ -151,9 +162,11 @@ class OtherHosts:
 
     @property
     def has_messages(self) -> bool:
+        """Return whether any message has been read but not yet taken."""
         return bool(self._inbox)
 
     def take_messages(self, is_due: Callable[[Any], bool]) -> list[Any]:
+        """Remove and return the messages for which `is_due` is true."""
         due = [message for message in self._inbox if is_due(message)]
         self._inbox = [message for message in self._inbox if not is_due(message)]
         return due
@@ -167,7 +180,7 @@ class OtherHosts:
             self._inbox.append(message)
 
     def gather(self, value: Any) -> list[Any]:
-        """Every process's value."""
+        """Share a value, and return every process's. Raise if one is gone without sharing."""
         self.write(_Vote(value))
         self._votes[self.index].append(value)
         pause = 0.0002
@@ -181,6 +194,7 @@ class OtherHosts:
         return [votes.pop(0) for votes in self._votes]
 
     def leave(self) -> None:
+        """Tell the other processes that this one is leaving, and wait for them to leave too."""
         try:
             self.write(_Left())
             with suppress(WorkerError):

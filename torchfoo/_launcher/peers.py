@@ -1,4 +1,4 @@
-"""Under a launcher there is no caller to supervise, so the ranks watch each other.
+"""This module has a launcher's ranks watch each other, since no caller supervises them.
 
 srun, for one, lets the other tasks run on when one fails.
 """
@@ -35,14 +35,15 @@ _SAME_FAILURE_TIME = 0.75  # seconds in which this rank may yet fail as another 
 
 
 class Peers:
-    """This rank's view of the others, through the store alone.
+    """This watches and synchronizes with the other ranks, through the store.
 
-    - It makes no collective, which could time out, or meet one of the user's.
+    - It runs no collective, which could time out, or be matched with one of the user's.
     - The first failure that any rank announces is the one that all see.
     - If this rank is still in its function a few seconds after a failure, a thread ends it.
-      That is left out, by `ends_process`, where a supervisor in this process ends the call.
-    - With `recovers`, an exception or a hang is only `trouble`: that thread interrupts the
-      function, and it becomes a failure if the function outlasts `grace_period`.
+      `ends_process=False` turns that off, for when a supervisor in this process ends the call.
+    - With `recovers`, an exception or a hang is a recoverable error (`announce_trouble`): that
+      thread interrupts the function, and it becomes a failure if the function outlasts
+      `grace_period`.
     """
 
     def __init__(
@@ -66,9 +67,9 @@ class Peers:
         self._grace_period = grace_period
         self._recovers = recovers
         self._ends_process = ends_process
-        self._meetings = 0  # that have ended
+        self._meetings = 0  # the number of barriers completed
         self._is_at_meeting = False
-        self._sees_stall = False  # as it did when it last judged
+        self._sees_stall = False  # as of this rank's last tick as the leader
         self._board = Board(self._store, rank, len(hosts))
         self._lifeline = Lifeline(self._store, hosts, addresses, rank)
         self._done = threading.Event()
@@ -76,7 +77,7 @@ class Peers:
         self._thread.start()
 
     def meet(self, report: object, summarize: Callable[[list[Any]], T]) -> T:
-        """Wait for every rank, however long, or raise a failure.
+        """Wait at a barrier for every rank, with no timeout, and raise if a rank fails.
 
         The last to arrive reads all the reports, and every rank gets its summary of them.
         """
@@ -103,7 +104,7 @@ class Peers:
         signed = self._store.multi_get([f"report/{rank}" for rank in range(len(self.hosts))])
         summary = summarize([self._signer.loads(key, each) for each in signed])
         self._store.set(f"{key}/summary", self._signer.dumps(f"{key}/summary", summary))
-        if self._meetings:  # every rank is past the last meeting
+        if self._meetings:  # every rank is past the previous barrier
             for suffix in ("", "/summary", "/trouble"):
                 self._store.delete_key(f"meeting/{self._meetings - 1}{suffix}")
 
@@ -112,7 +113,10 @@ class Peers:
             raise self.failure() or self._store_is_gone()
 
     def part(self) -> None:
-        """After the last meeting. Until all have stopped watching, an exit looks like a failure."""
+        """Stop watching after the last barrier, and wait for all ranks to do the same.
+
+        Until they have, an exit looks like a failure.
+        """
         self._stop_watching()
         with suppress(dist.DistError):  # rank 0 takes the store with it, once it has seen all
             parted = self._store.add("parted", 1)
@@ -121,6 +125,7 @@ class Peers:
                 parted = self._store.add("parted", 0)
 
     def close(self) -> None:
+        """Stop the watcher thread, and close the lifeline."""
         self._stop_watching()
         self._lifeline.close()
 
@@ -129,7 +134,7 @@ class Peers:
         self._thread.join()
 
     def announce(self, rank: int, text: str, is_stuck: bool = False) -> WorkerError | None:
-        """Tell the others of a failure. Returns another rank's, if that came first."""
+        """Tell the other ranks of a failure, and return the first one unless it is this rank's."""
         with suppress(dist.DistError):
             self._board.post_notice("failure", Notice(rank, text, is_stuck))
         failure = self.failure()
@@ -138,16 +143,18 @@ class Peers:
         return None
 
     def announce_trouble(self, rank: int, text: str, is_stuck: bool = False) -> None:
+        """Tell the other ranks of a recoverable error in the current step."""
         self._board.post_notice(f"meeting/{self._meetings}/trouble", Notice(rank, text, is_stuck))
 
     def last_trouble(self) -> WorkerError | None:
-        """The first that was announced before the last meeting."""
+        """Return the first recoverable error of the step that ended at the last barrier."""
         notice = self._board.notice(f"meeting/{self._meetings - 1}/trouble")
         if notice:
             return self.blame(*notice)
         return None
 
     def failure(self) -> WorkerError | None:
+        """Return the first announced failure, if any. A lost store counts as rank 0's."""
         try:
             notice = self._board.notice("failure")
         except dist.DistError:
@@ -160,12 +167,13 @@ class Peers:
         return self.blame(0, "is gone, and the ranks' store with it")
 
     def blame(self, rank: int, text: str, is_stuck: bool = False) -> WorkerError:
+        """Build the error that names `rank` as the cause of a failure."""
         host = self.hosts[rank]
         kind = WorkerStuckError if is_stuck else WorkerError
         return kind(f"rank {rank} on {host} {text}", rank, host)
 
     def _watch(self) -> None:
-        """The thread: look for a failure twice a second, and then see to it that this rank ends."""
+        """Check for a failure twice a second, in a thread, and then make this rank end."""
         watch = waits.Watch(self._rank, self._grace_period, self.older_threads)
         clock = Clock()
         calm_at = 0.0
@@ -174,7 +182,7 @@ class Peers:
                 return
             if self._lifeline.is_cut():
                 self.announce(self._rank + 1, "died")
-            meeting = self._meetings  # first, so that a sample never counts for a later meeting
+            meeting = self._meetings  # first, so that a sample never counts for a later barrier
             own = watch.sample(self._is_finished)
             try:
                 self._look_for_hang(Posted(meeting, own), watch)
@@ -199,7 +207,7 @@ class Peers:
         return None
 
     def _end_function(self, trouble: Notice, own: Progress, seconds: float) -> None:
-        """`seconds` have passed since the trouble began."""
+        """Escalate from interrupt to abort to failure, `seconds` after a recoverable error."""
         if seconds > self._grace_period + 1:
             self.announce(*trouble)
         elif seconds <= _SAME_FAILURE_TIME or self.interrupter.has_aborted:
@@ -235,7 +243,7 @@ class Peers:
             watch.describe_collectives()
 
     def _judge(self, meeting: int) -> None:
-        """Look at everyone's progress, on behalf of all."""
+        """Look for a hang in all ranks' progress, as the leader, and announce any that is found."""
         posted = self._board.everyones_progress().values()
         everyone = {each.progress.rank: each.progress for each in posted}
         current = [each.progress for each in posted if each.meeting == meeting]
@@ -251,12 +259,18 @@ class Peers:
 
 
 def _overdue(progress: Progress) -> list[stuck.Wait]:
-    """torch enforces the timeout, but its clock doesn't run while nccl connects."""
+    """Return the waits that have outlasted their timeout.
+
+    torch enforces the timeout, but its clock doesn't run while nccl connects.
+    """
     return [wait for wait in progress.waits if wait.seconds > wait.timeout + 1]
 
 
 def _find_hang(current: list[Progress], everyone: dict[int, Progress]) -> stuck.Stuck | None:
-    """`current` leaves out the ranks whose last word is from an earlier step."""
+    """Return the hang that the ranks' progress shows, if any.
+
+    `current` leaves out the ranks whose latest progress is from an earlier step.
+    """
     finished = {each.rank: each for each in current if each.finished or each.awaits_gpu}
     waiters = [each for each in current if not each.finished]
     found = stuck.find_abandoned(waiters, finished) or stuck.find_mismatch(current)

@@ -1,4 +1,4 @@
-"""Finding rank 0 under a launcher. Only torchrun says where it is."""
+"""This module finds rank 0's address under a launcher, since only torchrun provides it."""
 
 import importlib.util
 import os
@@ -25,6 +25,7 @@ _found: RendezvousPoint | None = None  # the store lives on, and PMI can be aske
 
 
 def find(me: LauncherRank, options: Options) -> RendezvousPoint:
+    """Return the address and port of the ranks' rendezvous."""
     global _found
     if me.world_size == 1:
         _found = _found or network.open_rendezvous_point(None, 0, one_host=True, insist=False)
@@ -48,7 +49,7 @@ def find(me: LauncherRank, options: Options) -> RendezvousPoint:
 
 
 def _everywhere(address: str, port: int) -> RendezvousPoint:
-    """For the first of several hosts, which may know itself by a loopback address."""
+    """Listen on all interfaces, as the first host may know itself by a loopback address."""
     global _found
     if _found is None or _found[:2] != (address, port):
         _found = RendezvousPoint(address, port, network.listen("", port))
@@ -58,9 +59,10 @@ def _everywhere(address: str, port: int) -> RendezvousPoint:
 def take_a_number(
     address: str, port: int, job: str, hosts: int, serves: bool | None, timeout: timedelta
 ) -> int:
-    """This host's, in a job whose hosts know only a common endpoint, as with torchrun's c10d.
+    """Return this host's index in a job whose hosts know only a common endpoint.
 
-    The first process that can listen at the endpoint serves the store there, and is host 0.
+    This works like torchrun's c10d rendezvous. The first process that can listen at the endpoint
+    serves the store there, and is host 0.
     """
     point = RendezvousPoint(address, port)
     if serves:
@@ -117,7 +119,7 @@ def _agree(me: LauncherRank, address: str | None, port: int | None) -> Rendezvou
 
 
 def _port_of_job(me: LauncherRank) -> int | None:
-    """A port that all ranks arrive at without talking, and that differs between jobs."""
+    """Derive a port from the job's ID, so that all ranks agree on it and jobs differ."""
     job = os.environ.get("PMIX_NAMESPACE") or os.environ.get("PALS_APID")
     if me.launcher == "srun":
         number = int(os.environ["SLURM_JOB_ID"]) + 1009 * int(os.environ["SLURM_STEP_ID"])
@@ -129,7 +131,7 @@ def _port_of_job(me: LauncherRank) -> int | None:
 
 
 def _messenger(me: LauncherRank) -> Callable[[str], str] | None:
-    """A way to get a text from rank 0 to all ranks, through the launcher."""
+    """Return a function that broadcasts a string from rank 0 through the launcher, if any."""
     if me.launcher in ("torchrun", "rank_env", "SageMaker", "Kubeflow"):
         return None
     if "mpi4py.MPI" in sys.modules or (
@@ -153,7 +155,7 @@ def _share_by_mpi(me: LauncherRank, text: str) -> str:
 
 
 def _share_by_pmi(me: LauncherRank, text: str) -> str:
-    """The PMI-1 wire protocol, which MPICH's launcher and its relatives speak."""
+    """Broadcast rank 0's text over PMI-1, which MPICH's launcher and its relatives speak."""
     with socket.socket(fileno=os.dup(int(os.environ["PMI_FD"]))) as pmi, pmi.makefile("rw") as wire:
 
         def ask(command: str) -> dict[str, str]:

@@ -1,7 +1,8 @@
-"""Under a launcher: a step's value, in which a model that was passed in stays that very model.
+"""This module packs a step's value under a launcher, so that a model keeps its identity.
 
-Each process keeps its own rank's state. But all must get the same value, so a model that rank 0
-returns takes rank 0's `state_dict()` in the others.
+A model that was passed in and is returned is the same object. Each process keeps its own rank's
+state. But all must get the same value, so a model that rank 0 returns takes rank 0's `state_dict()`
+in the others.
 """
 
 from typing import Any
@@ -17,14 +18,14 @@ from torchfoo._rank.invocation import Invocation
 
 
 def models_of(running: Invocation) -> list[torch.nn.Module]:
-    """Those among the arguments, unless the call is to have copies."""
+    """Return the models among a call's arguments, or none if the call isn't `in_place`."""
     _, args, kwargs = running.call
     arguments = [*args, *kwargs.values()] if running.mode.in_place else []
     return [each for each in arguments if isinstance(each, torch.nn.Module)]
 
 
 class _Models:
-    """Their keys are their indices."""
+    """This gives the pickler a key for each of the call's models, which is its index."""
 
     def __init__(self, models: list[torch.nn.Module]) -> None:
         self._models = models
@@ -32,16 +33,19 @@ class _Models:
         self.met: dict[int, torch.nn.Module] = {}
 
     def key_of(self, obj: Any) -> int | None:
+        """Return the index of `obj` if it is one of the models, and record that it was seen."""
         index = self._indices.get(id(obj))
         if index is not None:
             self.met[index] = obj
         return index
 
     def for_a_probe(self) -> "_Models":
+        """Return a fresh copy for a trial pickling, which leaves `met` unchanged here."""
         return _Models(self._models)
 
 
 def pack(value: Any, running: Invocation, rank: int) -> Payload | None:
+    """Pack this rank's value, or return `None` if no other rank needs it."""
     if rank > 0 and not running.mode.gather:
         return None
     if rank > 0 or not models_of(running):
@@ -60,6 +64,7 @@ def _is_sharded(model: torch.nn.Module) -> bool:
 
 
 def unpack(sent: Payload, running: Invocation, rank: int) -> Any:
+    """Unpack a value, and load rank 0's state into this rank's copies of the models in it."""
     models = models_of(running)
     value, *states = payloads.unpack(sent, find=models.__getitem__).parts
     if states and rank > 0:  # rank 0's own models have that state
