@@ -1,4 +1,4 @@
-"""`python -m torchfoo`."""
+"""This module runs the `torchfoo` command for `python -m torchfoo`."""
 
 from torchfoo._command.main import main
 

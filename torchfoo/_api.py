@@ -1,4 +1,4 @@
-"""`parallelize`, `launch` and `Results`."""
+"""This module defines the entry points `parallelize` and `launch`, and `Results`."""
 
 import functools
 import inspect
@@ -25,7 +25,7 @@ _DEFAULTS = Options()
 
 
 class Results(Sequence[R], Generic[R]):
-    """Every rank's value, by rank."""
+    """This read-only sequence holds the value that each rank returned to `launch`, by rank."""
 
     __module__ = "torchfoo"
 
@@ -35,11 +35,18 @@ class Results(Sequence[R], Generic[R]):
 
     @property
     def hostnames(self) -> list[str]:
-        """The host of each rank."""
+        """Return the host name of each rank, by rank."""
         return list(self._hostnames)
 
     def rank(self, i: int) -> R:
-        """The value that rank `i` returned."""
+        """Return the value that rank `i` returned.
+
+        Args:
+            i: The rank, from 0 to the world size less one.
+
+        Raises:
+            IndexError: If there is no such rank.
+        """
         if not 0 <= i < len(self):
             raise IndexError(f"there is no rank {i} in a world of {len(self)}")
         return self._values[i]
@@ -77,30 +84,50 @@ def parallelize(
     force: bool = False,
     **options: Any,
 ) -> Any:
-    """Make a function run on every rank of a process group, by default one per GPU.
+    """Decorate a function so that it runs on every rank of a process group, by default one per GPU.
 
-    A call returns rank 0's value, and raises what a rank raised. A generator stays a generator.
+    Use it with or without parentheses. Calling the decorated function returns rank 0's value, and
+    raises what a rank raised, with a `WorkerError` as the cause. If the ranks can't start, it
+    raises `LaunchError`. A generator function still gives a generator.
 
-    world_size: The number of ranks. If there are too few GPUs, all run on the CPU.
-    devices: One GPU for each rank, like `[2, 3]`, or `"cpu"`.
-    backend: `"auto"` is nccl on GPUs and else gloo. `"none"` leaves the group to the function.
-    force: Give even a lone rank a process and a group. Otherwise it runs in the caller.
-    in_place: Make rank 0's changes in the caller's objects. With `False`, ranks have copies.
-    timeout: Seconds for which a rank may keep others waiting. The default is torch's.
-    grace_period: Seconds that a rank has to stop when asked, before it is killed.
-    max_restarts: How often to start all ranks afresh after a failure.
-    show_ranks: The ranks whose output and log records reach the caller. The default is all.
-    log_dir: Where each call gets a folder, with a complete log file for each rank.
-    env: More environment variables for the ranks.
-    start_method: `"spawn"`, or `"forkserver"` to keep a warm process for quick repeated calls.
-    preload: Modules for that warm process to import once.
-    launcher: Who starts the ranks: `"auto"`, `"local"`, `"ssh"`, `"slurm"` or `"torchrun"`.
-    hostnames: The hosts to run on. The default is this one, or the nodes of the Slurm job.
-    workers_per_host: The ranks on each host: one number, one for each host, or `"gpu"`.
-    master_addr, master_port: Where the ranks meet. The default is a free port on the first host.
-    ssh_command: The command that reaches another host, with its options.
-    python: The interpreter to run on each host. The default has the path of the caller's.
-    rank_env: An unknown launcher's variables, like `{"RANK": "ME", "WORLD_SIZE": "US"}`.
+    Args:
+        world_size: The number of ranks. If there are too few GPUs, all run on the CPU.
+        master_addr: The address of the rendezvous. The default is `MASTER_ADDR`, or the first host.
+        master_port: The port of the rendezvous. The default is `MASTER_PORT`, or a free port.
+        backend: `"auto"` is nccl on GPUs and else gloo. `"none"` leaves the group to the function.
+        force: Give even a lone rank a process and a group. Otherwise it runs in the caller.
+        devices: One GPU for each rank, like `[2, 3]`, or `"cpu"`.
+        in_place: Make rank 0's changes in the caller's objects. With `False`, ranks have copies.
+        timeout: Seconds for which a rank may keep others waiting. The default is torch's.
+        grace_period: Seconds that a rank has to stop when asked, before it is killed.
+        max_restarts: How often to start all ranks afresh after a failure.
+        show_ranks: The ranks whose output and log records reach the caller. The default is all.
+        log_dir: Where each call gets a folder, with a complete log file for each rank.
+        env: More environment variables for the ranks.
+        start_method: `"spawn"`, or `"forkserver"` to keep a warm process for quick repeated calls.
+        preload: Modules for that warm process to import once.
+        launcher: Who starts the ranks: `"auto"`, `"local"`, `"ssh"`, `"slurm"` or `"torchrun"`.
+        hostnames: The hosts to run on. The default is this one, or the nodes of the Slurm job.
+        workers_per_host: The ranks on each host: one number, one for each host, or `"gpu"`.
+        ssh_command: The command that reaches another host, with its options.
+        python: The interpreter to run on each host. The default has the path of the caller's.
+        rank_env: An unknown launcher's variables, like `{"RANK": "ME", "WORLD_SIZE": "US"}`.
+        **options: The options from `devices` on, which are keyword-only.
+
+    Returns:
+        A decorator, or without parentheses the decorated function. That function keeps its name,
+        docstring and signature.
+
+    Raises:
+        TypeError: If an option is unknown or has the wrong type, or the function is async.
+        ValueError: If an option's value is invalid, or two options conflict.
+
+    Example:
+        >>> @tfoo.parallelize(world_size=2)
+        ... def total(x):
+        ...     return tfoo.all_reduce(x + tfoo.get_rank(), "sum")
+        >>> total(10)
+        21
     """
     options.update(master_addr=master_addr, master_port=master_port, backend=backend, force=force)
     if callable(world_size):  # it is used without parentheses
@@ -136,7 +163,7 @@ def _decorated(func: Callable[..., Any], options: Options) -> Callable[..., Any]
 
     wrapper = parallel_generator if is_generator_function(func) else parallel
     functools.update_wrapper(wrapper, func)
-    # It names its owner, since `functools.wraps` copies it on to outer decorators.
+    # The tuple names its wrapper, since `functools.wraps` copies it on to outer decorators.
     vars(wrapper)["_torchfoo"] = wrapper, func, options
     return wrapper
 
@@ -149,7 +176,26 @@ def launch(
 ) -> Results[R]:
     """Run `func(*args, **kwargs)` on every rank of a new group, and return every rank's value.
 
-    `options` are those that `help(parallelize)` explains. A decorated function brings its own.
+    If a rank raises an exception, so does this, with a `WorkerError` as the cause.
+
+    Args:
+        func: The function to run. If `parallelize` has decorated it, its options are the defaults.
+        args: Its positional arguments, as a tuple or a list.
+        kwargs: Its keyword arguments.
+        **options: The options that `help(parallelize)` explains, except `force`.
+
+    Returns:
+        A `Results`, which is a sequence of the ranks' values.
+
+    Raises:
+        TypeError: If `func` is a generator or async function, or an option is unknown.
+        ValueError: If an option's value is invalid.
+        LaunchError: If the ranks can't be started.
+        WorkerError: If a rank dies, or keeps the others waiting.
+
+    Example:
+        >>> list(tfoo.launch(tfoo.get_rank, world_size=2))
+        [0, 1]
     """
     __tracebackhide__ = True
     call, base = undecorated(checked_call(func, args, kwargs))
@@ -176,6 +222,7 @@ def run_on_all(options: Options, call: Call) -> Success | Failure:
 
 
 def checked_call(func: Any, args: object, kwargs: object) -> Call:
+    """Check the types of `args` and `kwargs`, and return the `Call`."""
     if not isinstance(args, tuple | list):
         raise TypeError(f"args must be a tuple, like (value,), not {type(args).__name__}")
     if not isinstance(kwargs, Mapping | None):
@@ -184,7 +231,7 @@ def checked_call(func: Any, args: object, kwargs: object) -> Call:
 
 
 def undecorated(call: Call) -> tuple[Call, Options]:
-    """The call without the function's own `parallelize`, and that decorator's options."""
+    """Return the call without the function's own `parallelize`, and that decorator's options."""
     func, args, kwargs = call
     _check_function(func)
     owner, inner, options = getattr(func, "_torchfoo", (None, func, _DEFAULTS))
@@ -198,7 +245,7 @@ def undecorated(call: Call) -> tuple[Call, Options]:
 def at_the_end(
     owner: object, action: Callable[..., object], *args: Any
 ) -> "weakref.finalize[Any, Any]":
-    """Act when `owner` is collected, or the caller exits. A fork of the caller does neither."""
+    """Call `action` when `owner` is collected or the caller exits, but never in a fork."""
     pid = os.getpid()
 
     def act_unless_forked() -> None:
@@ -209,13 +256,17 @@ def at_the_end(
 
 
 def _close_if_paused(values: Any, world: World) -> None:
-    """At exit. By the time that Python collects the generator, too little of Python is left."""
+    """Close a paused generator and its ranks at exit.
+
+    By the time that Python collects the generator, too much of the interpreter is shut down.
+    """
     if not values.gi_running:
         with closing(world):
             values.close()
 
 
 def checked_options(base: Options, given: Mapping[str, Any]) -> Options:
+    """Return `base` updated with the `given` options, and register their `rank_env`, if any."""
     options = base.updated(given)
     if options.rank_env:
         identity.register(options.rank_env)

@@ -1,4 +1,4 @@
-"""Checking single values, and putting them in their clean form."""
+"""These functions check single values, and return them in normalized form."""
 
 import math
 import operator
@@ -12,11 +12,12 @@ _FOR_EVER = 365 * 86400.0  # longer waits overflow torch's clocks
 
 
 def variable(name: str) -> str | None:
-    """An environment variable. An empty one counts as unset."""
+    """Return an environment variable, or `None` if it is unset or empty."""
     return os.environ.get(name, "").strip() or None
 
 
 def integer(name: str, value: Any, least: int, most: float = math.inf) -> int:
+    """Return `value` as an integer from `least` to `most`, or raise."""
     try:
         if isinstance(value, bool):
             raise TypeError
@@ -30,6 +31,7 @@ def integer(name: str, value: Any, least: int, most: float = math.inf) -> int:
 
 
 def seconds(name: str, value: Any, allow_zero: bool = False) -> float:
+    """Return a number or a `timedelta` as seconds, capped at a year, or raise."""
     try:
         if isinstance(value, bool):
             raise TypeError
@@ -43,6 +45,7 @@ def seconds(name: str, value: Any, allow_zero: bool = False) -> float:
 
 
 def text(name: str, value: Any) -> str:
+    """Return a string or a path as a string, or raise if it is blank or holds a NUL."""
     if isinstance(value, os.PathLike):
         value = os.fspath(value)
     if not isinstance(value, str):
@@ -53,6 +56,7 @@ def text(name: str, value: Any) -> str:
 
 
 def choice(name: str, value: Any, choices: tuple[str, ...]) -> str:
+    """Return `value` in lower case, or raise if it isn't among `choices`."""
     chosen = text(name, value).strip().lower()
     if chosen not in choices:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")
@@ -60,12 +64,14 @@ def choice(name: str, value: Any, choices: tuple[str, ...]) -> str:
 
 
 def flag(name: str, value: Any) -> bool:
+    """Return `value` as a bool, or raise if it equals neither `True` nor `False`."""
     if value not in (True, False):
         raise TypeError(f"{name} must be True or False, not {value!r}")
     return bool(value)
 
 
 def address(name: str, value: Any) -> str:
+    """Return a host name or address without brackets, or raise if it has a port or a path."""
     host = text(name, value).strip().strip("[]")
     if host.count(":") == 1 or "/" in host or len(host.split()) != 1:
         raise ValueError(f"{name} must be a host name or address alone, not {value!r}")
@@ -73,11 +79,12 @@ def address(name: str, value: Any) -> str:
 
 
 def port(name: str, value: Any) -> int:
+    """Return `value` as a port number, or raise."""
     return integer(name, value, 0, 65535)
 
 
 def backend(name: str, value: Any, ours: tuple[str, ...] = ("auto",)) -> str:
-    """One of `ours`, one of torch's names, or torch's `cpu:gloo,cuda:nccl` form."""
+    """Return a checked backend: one of `ours` or of torch's, or the `cpu:gloo,cuda:nccl` form."""
     chosen = text(name, value).replace(" ", "").lower()
     if chosen not in ours:
         known = tuple(b for b in torch.distributed.Backend.backend_list if b != "undefined")

@@ -1,4 +1,4 @@
-"""Who starts the ranks: nobody, a launcher, or we do."""
+"""This module decides who starts the ranks: nobody, a launcher, or torchfoo."""
 
 import dataclasses
 import os
@@ -28,14 +28,20 @@ _claiming_env = threading.Lock()
 
 
 def choose_world(options: Options, reusable: bool = False) -> World:
-    """`reusable` ranks take more calls, as those of `Ranks` do."""
+    """Return the `World` that runs calls with these options.
+
+    `reusable` ranks take more calls, as those of `Ranks` do.
+    """
     world, reason = _first_that_fits(options.resolved(), reusable)
     debug("chose a %s, since %s", type(world).__name__, reason)
     return world
 
 
 def _first_that_fits(options: Options, reusable: bool) -> tuple[World, str]:
-    """With the reason. `docs/clusters.md` lists the cases in the same order."""
+    """Return the first kind of world that applies, and the reason.
+
+    `docs/clusters.md` lists the cases in the same order.
+    """
     if process_group.is_distributed():
         training = training_state.current()
         if not (training.is_in_map or training.is_checking_port):  # these choose the world's size
@@ -69,7 +75,7 @@ def _refuse_unhonoured_launcher() -> None:
 
 
 def _workers(options: Options, launcher_rank: LauncherRank | None) -> Any:
-    """`workers_per_host`, or the default that a launcher's job implies."""
+    """Return `workers_per_host`, or the default that a launcher's job implies."""
     if options.workers_per_host or options.devices or options.launcher == "local":
         return options.workers_per_host
     if launcher_rank:
@@ -154,7 +160,7 @@ def _started_by_us(options: Options, launcher_rank: LauncherRank | None, reusabl
 
 
 def _in_this_process(options: Options, launcher_rank: LauncherRank | None) -> World | None:
-    """`None` if another call is in the way."""
+    """Return a world of one in this process, or `None` if another call's `env` conflicts."""
     gpus = devices.count()
     options.check_world_size(1, "one rank for each GPU makes")
     placement.choose_backend(options.backend, gpus > 0)  # refuses one that can't work
@@ -173,13 +179,13 @@ def _is_only_this_machine(hosts: list[Host]) -> bool:
 
 
 def _needs_process(options: Options) -> bool:
-    """Whether these options take more than a plain call, even in a world of one."""
+    """Return whether these options need a separate process, even in a world of one."""
     wishes = options.force, options.max_restarts, options.log_dir, options.python
     return any(wishes) or options.launcher == "torchrun" or options.backend == "none"
 
 
 def _needs_other_gpus(options: Options) -> bool:
-    """Whether ranks are to see other GPUs than this process, which can't change its view."""
+    """Return whether ranks are to see other GPUs than this process, which can't change its view."""
     visible = options.env.get(devices.VISIBLE)
     hides_nothing = visible in ("", "-1") and devices.count() == 0
     if visible not in (None, os.environ.get(devices.VISIBLE)) and not hides_nothing:

@@ -1,4 +1,4 @@
-"""How torchfoo speaks to the user: its exceptions, its warnings and its log."""
+"""This module defines torchfoo's exceptions, and issues its warnings and log messages."""
 
 import contextlib
 import inspect
@@ -16,13 +16,21 @@ log = logging.getLogger("torchfoo")
 
 
 class LaunchError(RuntimeError):
-    """The ranks couldn't be started."""
+    """The ranks couldn't be started, or failed before the function was called."""
 
     __module__ = "torchfoo"
 
 
 class WorkerError(RuntimeError):
-    """A rank failed. `rank` and `hostname` say which, and where."""
+    """A rank failed.
+
+    When a rank raises an exception, the caller gets that exception with this as its `__cause__`.
+
+    Args:
+        message: The text of the error.
+        rank: The rank that failed, which is kept as `.rank`.
+        hostname: The host of that rank, which is kept as `.hostname`.
+    """
 
     __module__ = "torchfoo"
 
@@ -38,7 +46,11 @@ class WorkerError(RuntimeError):
 class WorkerDiedError(WorkerError):
     """A rank crashed, was killed, or exited while others went on.
 
-    `exitcode` is negative for a signal.
+    Args:
+        message: The text of the error.
+        rank: The rank that died, which is kept as `.rank`.
+        hostname: The host of that rank, which is kept as `.hostname`.
+        exitcode: Its exit code, which is kept as `.exitcode`. It is negative for a signal.
     """
 
     __module__ = "torchfoo"
@@ -49,25 +61,33 @@ class WorkerDiedError(WorkerError):
 
 
 class WorkerStuckError(WorkerError):
-    """Ranks wait for one that returned, or isn't coming. `rank` is the one they wait for."""
+    """Ranks wait for one that has returned or isn't coming, or their collectives don't match.
+
+    Args:
+        message: The text of the error.
+        rank: The rank that the others wait for, which is kept as `.rank`.
+        hostname: The host of that rank, which is kept as `.hostname`.
+    """
 
     __module__ = "torchfoo"
 
 
 def describe_exit(code: int) -> str:
+    """Return words for an exit code, like "killed by SIGKILL" or "exit code 1"."""
     with contextlib.suppress(ValueError):
         return f"killed by {signal.Signals(-code).name}"
     return f"exit code {code}"
 
 
 def name_ranks(ranks: Iterable[int]) -> str:
+    """Return words for some ranks, like "rank 1" or "ranks 0, 2"."""
     numbers = sorted(ranks)
     noun = "rank" if len(numbers) == 1 else "ranks"
     return f"{noun} {', '.join(map(str, numbers))}"
 
 
 def describe_mismatch(doing: Mapping[int, str]) -> str:
-    """What follows the names of ranks that are in unlike collectives, in an error."""
+    """Return the text of an error about mismatched collectives, to follow the ranks' names."""
     ranks = {text: [rank for rank in doing if doing[rank] == text] for text in doing.values()}
     return (
         "are in collectives that don't match. Every rank must make the same ones in the same "
@@ -76,6 +96,7 @@ def describe_mismatch(doing: Mapping[int, str]) -> str:
 
 
 def summarize(error: BaseException) -> str:
+    """Return an exception's type and message, without its traceback."""
     if any(getattr(arg, "is_cuda", False) is True for arg in error.args):
         return type(error).__name__  # showing that tensor may wait for a stuck collective
     return "".join(traceback.format_exception_only(error)).strip()
@@ -91,7 +112,7 @@ def tell(notes: Iterable[str], error: BaseException | None) -> None:
 
 
 def debug(message: str, *args: object, exc_info: bool = False) -> None:
-    """A line of a run's story. If logging has no handler, it goes to stderr."""
+    """Log a debug message about the run. If logging has no handler, print it to stderr."""
     if not log.isEnabledFor(logging.DEBUG):
         return
     if log.hasHandlers():
@@ -103,6 +124,7 @@ def debug(message: str, *args: object, exc_info: bool = False) -> None:
 
 
 def is_ours(frame: FrameType) -> bool:
+    """Return whether this frame runs torchfoo's own code."""
     return frame.f_code.co_filename.startswith(os.path.dirname(__file__) + os.sep)
 
 
@@ -128,7 +150,7 @@ def release_our_frames(error: BaseException) -> None:
 
 
 def users_frame(frame: FrameType | None = None) -> FrameType:
-    """The innermost that is neither ours nor torch's, from `frame` or from here."""
+    """Return the innermost frame that is neither torchfoo's nor torch's, from `frame` or here."""
     found: Any = frame or inspect.currentframe()
     while found.f_back and _package_of(found) in ("torchfoo", "torch", "contextlib"):
         found = found.f_back
@@ -140,6 +162,7 @@ def _package_of(frame: FrameType) -> str:
 
 
 def users_line(frame: FrameType | None = None) -> str:
+    """Return the file and line of `users_frame`, for a message."""
     frame = users_frame(frame)
     return f"{frame.f_code.co_filename}, line {frame.f_lineno}"
 

@@ -1,4 +1,4 @@
-"""Importing torch quickly. This module loads first, so it must not import torch."""
+"""This module speeds up the import of torch. It loads first, so it must not import torch."""
 
 import gc
 import sys
@@ -10,7 +10,7 @@ from typing import Any
 
 @contextmanager
 def paused_gc() -> Iterator[None]:
-    """Hold the collector off: a big import makes many objects and almost no garbage."""
+    """Pause garbage collection for a big import, which makes many objects and little garbage."""
     with without_collections():
         try:
             yield
@@ -22,6 +22,7 @@ def paused_gc() -> Iterator[None]:
 
 @contextmanager
 def without_collections() -> Iterator[None]:
+    """Disable the garbage collector for this block."""
     enabled = gc.isenabled()
     gc.disable()
     try:
@@ -32,11 +33,14 @@ def without_collections() -> Iterator[None]:
 
 
 def around_import(name: str, manager: Callable[[], AbstractContextManager[object]]) -> None:
-    """If the module `name` is imported from here on, run its code inside `manager()`."""
+    """Run the code of the module `name` inside `manager()`, if it is imported from here on."""
 
     class Finder:
+        """This import hook wraps the loader of that one module."""
+
         @staticmethod
         def find_spec(wanted: str, path: Any = None, target: Any = None) -> Any:
+            """Return the module's spec with a wrapped loader, or `None` for any other module."""
             if wanted != name:
                 return None
             spec: Any = PathFinder.find_spec(name, path)

@@ -1,4 +1,4 @@
-"""Checking the value of one option, and putting it in its clean form."""
+"""Each function here checks the value of one option, and returns it in normalized form."""
 
 import os
 import re
@@ -15,7 +15,7 @@ _SET_BY_US = {*RANK_ENV_KEYS, "GROUP_RANK"}
 
 
 def _items(value: Any) -> list[Any]:
-    """One value stands for a list of one, and a string may hold several between commas."""
+    """Return `value` as a list. One value is a list of one, and a string is split at commas."""
     if isinstance(value, str):
         return [item.strip() for item in value.split(",")]
     if isinstance(value, Iterable):
@@ -24,6 +24,7 @@ def _items(value: Any) -> list[Any]:
 
 
 def hostnames(name: str, value: Any) -> tuple[str, ...]:
+    """Return the checked host names, ssh aliases or `user@host` entries."""
     hosts = tuple(_checks.text(name, host).strip() for host in _items(value))
     if not hosts:
         raise ValueError(f"{name} is empty")
@@ -34,6 +35,7 @@ def hostnames(name: str, value: Any) -> tuple[str, ...]:
 
 
 def gpus(name: str, value: Any) -> tuple[int, ...]:
+    """Return the GPU indices that `devices` lists, or an empty tuple for the CPU."""
     words = [str(item).strip().lower() for item in _items(value)]  # a torch.device too
     if words == ["cpu"]:
         return ()
@@ -46,6 +48,7 @@ def gpus(name: str, value: Any) -> tuple[int, ...]:
 
 
 def workers(name: str, value: Any) -> int | tuple[int, ...] | str:
+    """Return `workers_per_host` as one count, a count for each host, or `"gpu"`."""
     if isinstance(value, str) and value.strip().lower() == "gpu":
         return "gpu"
     counts = tuple(_checks.integer(name, count, 1, MAX_RANKS_PER_HOST) for count in _items(value))
@@ -55,7 +58,7 @@ def workers(name: str, value: Any) -> int | tuple[int, ...] | str:
 
 
 def nproc(name: str, text: str, on_cpu: bool = False) -> int | Literal["gpu"]:
-    """`workers_per_host`, from what torchrun's `--nproc-per-node` takes."""
+    """Return `workers_per_host` for a value of torchrun's `--nproc-per-node`."""
     word = text.strip().lower()
     if word == "gpu" or (word == "auto" and devices.count() and not on_cpu):
         return "gpu"
@@ -65,6 +68,7 @@ def nproc(name: str, text: str, on_cpu: bool = False) -> int | Literal["gpu"]:
 
 
 def modules(name: str, value: Any) -> tuple[str, ...]:
+    """Return the names of modules, which may be given as names or as modules."""
     modules = tuple(_checks.text(name, getattr(item, "__name__", item)) for item in _items(value))
     for module in modules:
         if not all(part.isidentifier() for part in module.split(".")):
@@ -73,6 +77,7 @@ def modules(name: str, value: Any) -> tuple[str, ...]:
 
 
 def command(name: str, value: Any) -> tuple[str, ...]:
+    """Return a command as its words. A string is split as a shell would split it."""
     if isinstance(value, str):
         words: list[Any] = shlex.split(value)
     else:
@@ -84,7 +89,7 @@ def command(name: str, value: Any) -> tuple[str, ...]:
 
 
 def _mapping(name: str, value: Any) -> dict[str, str]:
-    """No error shows a value, which may be a secret."""
+    """Return checked environment variables. No error shows a value, which may be a secret."""
     if not isinstance(value, Mapping):
         raise TypeError(f"{name} must be a dict, not a {type(value).__name__}")
     for key, item in value.items():
@@ -103,6 +108,7 @@ def _mapping(name: str, value: Any) -> dict[str, str]:
 
 
 def env(name: str, value: Any) -> dict[str, str]:
+    """Return the `env` option's variables, or raise if one is torchfoo's to set."""
     variables = _mapping(name, value)
     clash = _SET_BY_US.intersection(variables)
     if clash:
@@ -111,6 +117,7 @@ def env(name: str, value: Any) -> dict[str, str]:
 
 
 def rank_env(name: str, value: Any) -> dict[str, str]:
+    """Return the `rank_env` option, or raise if its keys are wrong."""
     names = _mapping(name, value)
     if not {"RANK", "WORLD_SIZE"} <= names.keys() <= set(RANK_ENV_KEYS):
         raise ValueError(
@@ -121,10 +128,12 @@ def rank_env(name: str, value: Any) -> dict[str, str]:
 
 
 def ranks(name: str, value: Any) -> frozenset[int] | None:
+    """Return a set of ranks, or `None` for `"all"`."""
     if isinstance(value, str) and value.lower() == "all":
         return None
     return frozenset(_checks.integer(name, rank, 0) for rank in _items(value))
 
 
 def path(name: str, value: Any) -> str:
+    """Return a path as a string, with `~` expanded."""
     return os.path.expanduser(_checks.text(name, value))

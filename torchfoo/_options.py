@@ -1,4 +1,4 @@
-"""The options of `parallelize`, `launch` and `Ranks`, and whether they go together."""
+"""This module defines the options of `parallelize`, `launch` and `Ranks`, and checks them."""
 
 import copy
 import dataclasses
@@ -24,7 +24,7 @@ LAUNCHERS = ("auto", "local", "ssh", "slurm", "torchrun")
 
 
 class _SharedOptions(TypedDict, total=False):
-    """For type checkers, which can't read them off `Options`: those that all three take by name."""
+    """These keywords are common to all three. Type checkers can't read them off `Options`."""
 
     timeout: float | timedelta | None
     grace_period: float | timedelta
@@ -50,20 +50,26 @@ class _GroupOptions(_SharedOptions, total=False):
 
 
 class ParallelizeOptions(_SharedOptions, total=False):
+    """These are the keyword-only options of `parallelize`, for type checkers."""
+
     max_restarts: int
 
 
 class RanksOptions(_GroupOptions, total=False):
+    """These are the keyword options of `Ranks`, for type checkers."""
+
     force: bool
 
 
 class LaunchOptions(_GroupOptions, total=False):
+    """These are the keyword options of `launch`, for type checkers."""
+
     world_size: int | str | None
     max_restarts: int
 
 
 class CommandOptions(NamedTuple):
-    """What only the `torchfoo` command takes."""
+    """These are the settings that only the `torchfoo` command takes."""
 
     variables: dict[str, str]  # in the place of torchfoo's own, such as ROLE_NAME
     shows: Callable[[int, str], bool]  # whether a local rank's "stdout" or "stderr" is shown
@@ -72,14 +78,18 @@ class CommandOptions(NamedTuple):
 
 
 def _option(default: Any, check: Callable[..., Any], **limits: Any) -> Any:
-    """`check` takes the option's name, the user's value and `limits`, and gives the clean form."""
+    """Return the dataclass field of an option.
+
+    `check` takes the option's name, the user's value and `limits`, and returns the normalized
+    value.
+    """
     metadata = {"check": functools.partial(check, **limits)}
     return dataclasses.field(default_factory=lambda: copy.copy(default), metadata=metadata)
 
 
 @dataclasses.dataclass(frozen=True, repr=False)  # `env` may hold secrets
 class Options:
-    """The one list of the options, in their clean forms, with their defaults and their checks."""
+    """This lists every option in normalized form, with its default and its check."""
 
     world_size: int | None = _option(None, _checks.integer, least=1)
     master_addr: str | None = _option(None, _checks.address)
@@ -106,14 +116,16 @@ class Options:
 
     @property
     def is_command(self) -> bool:
+        """Return whether these options come from the `torchfoo` command."""
         return self.command is not None
 
     @property
     def on_cpu(self) -> bool:
+        """Return whether the user has asked for `devices="cpu"`."""
         return self.devices == ()
 
     def updated(self, given: Mapping[str, Any]) -> "Options":
-        """These options with the given ones, checked. `None` and `""` stand for the default."""
+        """Return a checked copy with the given options. `None` and `""` mean the default."""
         changes = {name: _clean(name, value) for name, value in given.items()}
         options = dataclasses.replace(self, **changes)
         options.check_launcher()
@@ -126,11 +138,11 @@ class Options:
         return options
 
     def may_be_launched(self) -> bool:
-        """Whether `world_size` might span hosts that these options don't name."""
+        """Return whether `world_size` might span hosts that these options don't name."""
         return self.launcher == "slurm" or detect(os.environ) is not None or bool(self.rank_env)
 
     def resolved(self) -> "Options":
-        """With the defaults that the environment gives at this call."""
+        """Return a copy with the defaults that the environment gives at this call."""
         options = dataclasses.replace(
             self,
             start_method=self.start_method or from_environment("start_method") or "spawn",
@@ -141,6 +153,7 @@ class Options:
         return options
 
     def check_launcher(self) -> None:
+        """Raise if `launcher="torchrun"` is combined with another host."""
         others = [host for host in self.hostnames if not is_this_machine(host)]
         if others and self.launcher == "torchrun":
             raise ValueError(
@@ -148,6 +161,7 @@ class Options:
             )
 
     def check_preload(self) -> None:
+        """Raise if `preload` is combined with `start_method="spawn"`."""
         if self.preload and self.start_method == "spawn":
             raise ValueError(
                 "preload is for the warm process of start_method='forkserver', and does nothing "
@@ -155,6 +169,7 @@ class Options:
             )
 
     def check_devices(self) -> None:
+        """Raise if `devices` conflicts with another option."""
         if self.on_cpu and (self.backend == "nccl" or self.workers_per_host == "gpu"):
             other = "backend='nccl'" if self.backend == "nccl" else "workers_per_host='gpu'"
             raise ValueError(f"devices='cpu' doesn't go with {other}")
@@ -171,13 +186,14 @@ class Options:
             )
 
     def check_world_size(self, actual: int, source: str) -> None:
+        """Raise if `world_size` or `devices` disagrees with the `actual` number of ranks."""
         if self.world_size not in (None, actual):
             raise ValueError(f"world_size is {self.world_size}, but {source} {actual} ranks")
         if self.devices and len(self.devices) != actual:
             raise ValueError(f"devices has {len(self.devices)} GPUs, but {source} {actual} ranks")
 
     def workers_on(self, hosts: int) -> list[int] | None:
-        """`workers_per_host` as one count for each host, if it was given in numbers."""
+        """Check the number of hosts and the world size, and return `worker_counts(hosts)`."""
         if hosts > MAX_HOSTS:
             raise ValueError(
                 f"torchfoo starts ranks on at most {MAX_HOSTS} hosts, not {hosts}; "
@@ -188,6 +204,7 @@ class Options:
         return self.worker_counts(hosts)
 
     def worker_counts(self, hosts: int) -> list[int] | None:
+        """Return `workers_per_host` as one count for each host, if it was given in numbers."""
         workers = self.workers_per_host
         if workers is None or workers == "gpu":
             return None
@@ -202,6 +219,7 @@ class Options:
 
 
 def check_size(world_size: int, hosts: int) -> None:
+    """Raise if the world size is too large or too small for this many hosts."""
     if world_size > MAX_RANKS_PER_HOST * hosts:
         raise ValueError(
             f"world_size is {world_size}, above the limit of {MAX_RANKS_PER_HOST:,} ranks per host"
@@ -211,6 +229,7 @@ def check_size(world_size: int, hosts: int) -> None:
 
 
 def from_environment(option: str) -> Any:
+    """Return the checked value of an option's `TORCHFOO_` variable, or `None` if it is unset."""
     name = f"TORCHFOO_{option.upper()}"
     text = _checks.variable(name)
     if text is None:
@@ -230,12 +249,12 @@ def _clean(name: str, value: Any) -> Any:
 
 
 def with_all_options(signature: inspect.Signature) -> inspect.Signature:
-    """`signature` with its `**options` spelled out, for `help`."""
+    """Return `signature` with its `**options` spelled out, for `help`."""
     *parameters, _ = signature.parameters.values()
     defaults = Options()
     for name, kind in ParallelizeOptions.__annotations__.items():
         default = getattr(defaults, name)
-        if isinstance(default, tuple | dict):  # a clean form, which the user writes as `None`
+        if isinstance(default, tuple | dict):  # a normalized form, which the user writes as `None`
             default = None
         keyword = inspect.Parameter.KEYWORD_ONLY
         parameters.append(inspect.Parameter(name, keyword, default=default, annotation=kind))

@@ -1,4 +1,4 @@
-"""`Ranks`: ranks that stay alive between calls."""
+"""This module defines `Ranks`, whose processes stay alive between calls."""
 
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from types import MethodType
@@ -23,10 +23,24 @@ R = TypeVar("R")
 
 
 class Ranks:
-    """Ranks that are started once, and then serve many calls.
+    """A `Ranks` starts its ranks once, and then runs many calls on them.
 
-    `world_size` and `options` are those that `help(parallelize)` explains, less `max_restarts`.
-    They end with `close`, with a `with` block, when this is collected, or with the caller.
+    The ranks end with `close`, with a `with` block, when this object is collected, or with the
+    caller. Any later use raises `RuntimeError`.
+
+    Args:
+        world_size: The number of ranks. The default is one for each GPU.
+        **options: The options that `help(parallelize)` explains, except `max_restarts`.
+
+    Raises:
+        ValueError: If an option's value is invalid, or `max_restarts` is given.
+        LaunchError: If the ranks can't be started.
+
+    Example:
+        >>> with tfoo.Ranks(2) as ranks:
+        ...     own = ranks.keep(tfoo.get_rank)
+        ...     print(ranks.run(tfoo.all_gather, own))
+        [0, 1]
     """
 
     __module__ = "torchfoo"
@@ -51,7 +65,14 @@ class Ranks:
     def run(self, func: Callable[..., R], /, *args: Any, **kwargs: Any) -> R:
         """Call `func(*args, **kwargs)` on every rank, and return rank 0's value.
 
-        Among the arguments, a `Kept` becomes each rank's own object.
+        Args:
+            func: The function to run. A generator function gives a generator.
+            *args: Its positional arguments. A `Kept` among them becomes each rank's own object.
+            **kwargs: Its keyword arguments, which may be `Kept` too.
+
+        Raises:
+            RuntimeError: If the ranks have ended.
+            ValueError: If a `Kept` belongs to other ranks.
         """
         __tracebackhide__ = True  # for pytest
         call = self._checked_call(Call(func, args, kwargs))
@@ -61,7 +82,20 @@ class Ranks:
         return values_of(self._world.run_call(call, CallMode(in_place=self._in_place)))[0]
 
     def keep(self, func: Callable[..., R], /, *args: Any, **kwargs: Any) -> Kept[R]:
-        """Call `func(*args, **kwargs)` on every rank, and have each hold on to its own value."""
+        """Call `func(*args, **kwargs)` on every rank, and have each hold on to its own value.
+
+        Args:
+            func: The function to run.
+            *args: Its positional arguments. A `Kept` among them becomes each rank's own object.
+            **kwargs: Its keyword arguments, which may be `Kept` too.
+
+        Returns:
+            A `Kept`, which stands for the ranks' values as an argument of later calls.
+
+        Raises:
+            RuntimeError: If the ranks have ended.
+            ValueError: If a `Kept` belongs to other ranks.
+        """
         __tracebackhide__ = True
         call = self._checked_call(Call(func, args, kwargs))
         mode = new_mode(keep=True)
@@ -91,10 +125,20 @@ class Ranks:
         Each item runs once, on whichever rank is free, so `func` can make no collective. Its
         exception is raised at the item's place. Other calls may come between two results.
 
-        items: Any iterable. This thread reads it, a bounded way ahead of the results.
-        args, kwargs: They travel once. Among them, a `Kept` becomes each rank's own object.
-        batch_size: Give `func` lists of up to this many items. It returns an entry for each.
-        return_exceptions: Give an item's exception as its value, and go on.
+        Args:
+            func: The function to apply to each item.
+            items: Any iterable. This thread reads it, a bounded way ahead of the results.
+            args: More positional arguments, sent once. A `Kept` becomes each rank's own object.
+            kwargs: Keyword arguments, which are treated like `args`.
+            batch_size: Give `func` lists of up to this many items. It returns an entry for each.
+            return_exceptions: Give an item's exception as its value, and go on.
+
+        Returns:
+            A generator of one result for each item.
+
+        Raises:
+            TypeError: If `func` is a generator function.
+            RuntimeError: If the ranks have ended.
         """
         call = self._checked_call(checked_call(func, args, kwargs))
         if is_generator_function(call.func):
@@ -112,7 +156,10 @@ class Ranks:
 
     @property
     def closed(self) -> bool:
-        """Whether the ranks have ended, as when one has died. Any use then raises, and says why."""
+        """Return whether the ranks have ended, as when one has died.
+
+        Any use then raises a `RuntimeError` that says why.
+        """
         return self._world.has_ended()
 
     @property
@@ -142,7 +189,7 @@ class Ranks:
         return undecorated(call)[0]
 
     def _keeping_alive(self, values: Generator[Any, Any, Any]) -> Any:
-        """A method, so that a running generator holds its ranks."""
+        """Yield from `values` while holding `self`, so that a running generator keeps its ranks."""
         __tracebackhide__ = True
         return (yield from values)
 
@@ -151,7 +198,7 @@ class Ranks:
 
 
 def _start() -> None:
-    """The first call, which makes the group."""
+    """Do nothing. Running this as the first call makes the group."""
 
 
 def _same(value: Any) -> Any:

@@ -1,4 +1,4 @@
-"""The helpers, the two group functions and `parallelize`."""
+"""This module exports the rank helpers, the two group functions and `parallelize`."""
 
 from torchfoo._api import parallelize
 from torchfoo._system.process_group import cleanup_distributed, is_distributed, setup_distributed

@@ -1,4 +1,4 @@
-"""The machine, the cluster and the process group.
+"""This package deals with the machine, the cluster and the process group.
 
     devices, cpu_cores     GPUs, which no other file touches, and cores
     identity, slurm        which rank a launcher's variables make this, and what a Slurm job has

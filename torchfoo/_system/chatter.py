@@ -1,4 +1,4 @@
-"""Dropping what torch's C++ code prints when it makes a group and all is well."""
+"""This module drops what torch's C++ code prints when it makes a group and all is well."""
 
 import os
 import re
@@ -13,7 +13,10 @@ _CHATTER = re.compile(rb".*(hostname of the client socket cannot|\[Gloo\] Rank \
 
 @contextmanager
 def dropped(*descriptors: int) -> Iterator[None]:
-    """From stdout (1) or stderr (2). All their other output comes at the end of the block."""
+    """Drop torch's connection messages from stdout (1) or stderr (2) during this block.
+
+    All other output to those descriptors comes at the end of the block.
+    """
     held = [(fd, os.dup(fd), scratch_file()) for fd in descriptors if _may_hold(fd)]
     for fd, _, scratch in held:
         os.dup2(scratch.fd, fd)

@@ -1,4 +1,4 @@
-"""Time that leaves out pauses."""
+"""This module has a clock that leaves out pauses."""
 
 import time
 
@@ -6,9 +6,10 @@ _LONGEST_STEP = 2.0
 
 
 class Clock:
-    """Seconds for which its reader was awake. Read it at least every second while it matters.
+    """This clock counts the seconds for which its reader was awake.
 
-    A longer gap means that the reader was suspended or blocked, which is nobody else's fault.
+    Read it at least every second while it matters. A longer gap means that the reader was suspended
+    or blocked, which is nobody else's fault.
     """
 
     def __init__(self) -> None:
@@ -16,6 +17,7 @@ class Clock:
         self._read_at = time.monotonic()
 
     def now(self) -> float:
+        """Return the seconds since the clock was made, less long pauses."""
         real = time.monotonic()
         self._elapsed += min(real - self._read_at, _LONGEST_STEP)
         self._read_at = real

@@ -1,4 +1,4 @@
-"""Sharing a host's cores between its ranks."""
+"""This module divides a host's CPU cores between its ranks."""
 
 import os
 from collections.abc import Iterator, Mapping
@@ -11,12 +11,14 @@ _AT_IMPORT = torch.get_num_threads()
 
 
 def affinity() -> frozenset[int]:
+    """Return the cores that this process may run on."""
     if hasattr(os, "sched_getaffinity"):
         return frozenset(os.sched_getaffinity(0))
     return frozenset(range(os.cpu_count() or 1))
 
 
 def usable_cores() -> int:
+    """Return how many cores this process may use, within its affinity and its container's quota."""
     cores = len(affinity())
     with suppress(OSError, ValueError):  # a container's quota, unless it is "max"
         quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
@@ -25,7 +27,7 @@ def usable_cores() -> int:
 
 
 def per_rank(cores: int, ranks: int, env: Mapping[str, str], own_host: bool) -> int | None:
-    """A rank's thread count, or `None` where the user's environment sets it."""
+    """Return a rank's thread count, or `None` where the user's environment sets it."""
     current = torch.get_num_threads()
     if current != _AT_IMPORT:  # the user called `torch.set_num_threads`
         return current

@@ -1,4 +1,4 @@
-"""The one module that touches CUDA: finding GPUs, waiting for them, and their random state."""
+"""This is the one module that touches CUDA: it finds GPUs, waits for them and seeds them."""
 
 import ctypes
 import math
@@ -19,21 +19,26 @@ VISIBLE = "CUDA_VISIBLE_DEVICES"
 
 
 def uses_nccl(backend: str) -> bool:
-    """Also true for torch's `cpu:gloo,cuda:nccl` form."""
+    """Return whether a backend is nccl, or includes it as `cpu:gloo,cuda:nccl` does."""
     return "nccl" in backend
 
 
 def gpu(index: int) -> torch.device:
+    """Return the CUDA device with this index."""
     return torch.device("cuda", index)
 
 
 def select(device: torch.device) -> None:
+    """Make this the current CUDA device, unless it is the CPU."""
     if device != CPU:
         torch.cuda.set_device(device)
 
 
 def select_one_in_use(preferred: torch.device) -> None:
-    """A thread starts on GPU 0, where its first CUDA call would make a context."""
+    """Select a GPU on which this process has a context, and `preferred` if it is one.
+
+    A thread starts on GPU 0, where its first CUDA call would make a context.
+    """
     if not has_started():
         return
     in_use = [gpu(index) for index in range(count()) if pytorch.has_context(index)]
@@ -42,12 +47,12 @@ def select_one_in_use(preferred: torch.device) -> None:
 
 
 def selecting(index: int) -> AbstractContextManager[object]:
-    """For this thread alone."""
+    """Return a context manager that selects this GPU, for this thread alone."""
     return torch.cuda.device(index)
 
 
 def visible_name(index: int, env: Mapping[str, str]) -> str:
-    """What CUDA_VISIBLE_DEVICES calls the GPU that has this index in a process with `env`."""
+    """Return what CUDA_VISIBLE_DEVICES calls the GPU with this index in a process with `env`."""
     if env.get(VISIBLE):
         return env[VISIBLE].split(",")[index].strip()
     return str(index)
@@ -59,11 +64,15 @@ def show_only(indices: Sequence[int]) -> None:
 
 
 def count() -> int:
+    """Return the number of visible GPUs."""
     return torch.cuda.device_count()
 
 
 def count_in_fork() -> int:
-    """For a process that forks ranks: where NVML fails, counting starts the CUDA driver."""
+    """Count the GPUs in a forked child, for a process that will fork ranks.
+
+    Where NVML fails, counting starts the CUDA driver.
+    """
     if not torch.backends.cuda.is_built():
         return 0
     pid = os.fork()
@@ -76,14 +85,14 @@ def count_in_fork() -> int:
 
 
 def usable_count() -> int:
-    """NVML also counts GPUs that CUDA can't start."""
+    """Return the number of GPUs, or 0 if CUDA can't start. NVML counts them even then."""
     if count() and torch.cuda.is_available():
         return count()
     return 0
 
 
 def why_unusable() -> str | None:
-    """torch's own explanation, if there are GPUs that CUDA can't start, as with an old driver."""
+    """Return torch's explanation if there are GPUs that CUDA can't start, as with an old driver."""
     if count() and not usable_count():
         try:
             torch.cuda.init()
@@ -93,11 +102,12 @@ def why_unusable() -> str | None:
 
 
 def unique_names() -> list[str]:
-    """Of the visible GPUs. Two processes may see one GPU under different indices."""
+    """Return a name for each visible GPU from its UUID, since indices differ between processes."""
     return [str(torch.cuda.get_device_properties(i).uuid)[:13] for i in range(usable_count())]
 
 
 def has_started() -> bool:
+    """Return whether torch has initialized CUDA in this process."""
     return torch.cuda.is_initialized()
 
 
@@ -113,12 +123,14 @@ def start_if_usable() -> None:
 
 
 def selected_index() -> int:
+    """Return the index of the current GPU, or 0 if CUDA hasn't started."""
     if has_started():
         return torch.cuda.current_device()
     return 0
 
 
 def current_stream() -> torch.Stream:
+    """Return the current CUDA stream."""
     return torch.cuda.current_stream()
 
 
@@ -131,12 +143,12 @@ def synchronize(device: torch.device, streams: Iterable[torch.Stream] | None) ->
 
 
 def is_capturing() -> bool:
-    """Whether this thread's work is going into a CUDA graph, and isn't run."""
+    """Return whether this thread's work is going into a CUDA graph, and isn't run."""
     return has_started() and torch.cuda.is_current_stream_capturing()
 
 
 class Readback:
-    """A copy of a tensor to the CPU, which nothing waits for. Read `value` once it `is_ready`."""
+    """This copies a tensor to the CPU without waiting. Read `value` once it `is_ready`."""
 
     def __init__(self, tensor: torch.Tensor) -> None:
         self.value = tensor.to(CPU, non_blocking=tensor.is_cuda)
@@ -149,11 +161,12 @@ class Readback:
             self._copied = None
 
     def is_ready(self) -> bool:
+        """Return whether the copy has finished."""
         return self._copied is None or self._copied.query()
 
 
 def scratch(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-    """`torch.empty`, for a large tensor that is soon freed.
+    """Return an uninitialized tensor, like `torch.empty`, for a large one that is soon freed.
 
     On the CPU torch asks for aligned memory, which glibc seldom reuses, so a loop keeps growing.
     numpy doesn't, and it asks for huge pages, which are quicker to fill.
@@ -165,22 +178,30 @@ def scratch(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> t
 
 
 def as_tensor(storage: torch.UntypedStorage) -> torch.Tensor:
+    """Return a tensor of bytes that shares the storage's memory."""
     return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
 
 
 def copy_storage(storage: torch.UntypedStorage, device: torch.device) -> torch.UntypedStorage:
-    """Through a tensor, since a storage's own copy holds the GIL while it waits for the GPU."""
+    """Return a copy of a storage on this device.
+
+    It goes through a tensor, since a storage's own copy holds the GIL while it waits for the GPU.
+    """
     return as_tensor(storage).to(device, copy=True).untyped_storage()
 
 
 def on_cpu(storage: torch.UntypedStorage) -> torch.UntypedStorage:
+    """Return the storage if it is on the CPU, and otherwise a copy there."""
     if storage.device == CPU:
         return storage
     return copy_storage(storage, CPU)
 
 
 def driver_started() -> bool:
-    """`torch.cuda.is_initialized()` doesn't show a bare `cuInit`, after which forks lack CUDA."""
+    """Return whether the CUDA driver has started in this process.
+
+    `torch.cuda.is_initialized()` doesn't show a bare `cuInit`, after which forks lack CUDA.
+    """
     try:
         driver = ctypes.CDLL("libcuda.so.1", os.RTLD_NOLOAD)
     except OSError:
@@ -189,29 +210,37 @@ def driver_started() -> bool:
 
 
 def random_state() -> torch.Tensor | None:
-    """The selected GPU's, if this process has started CUDA."""
+    """Return the selected GPU's random state, or `None` if this process hasn't started CUDA."""
     if has_started():
         return torch.cuda.get_rng_state()
     return None
 
 
 def set_random_state(state: torch.Tensor, may_start: bool = True) -> None:
-    """Left to wait for CUDA's start, torch would set it, and then apply any seed on top."""
+    """Set the selected GPU's random state, starting CUDA first if `may_start` allows.
+
+    Left to wait for CUDA's start, torch would set the state, and then apply any seed on top.
+    """
     if has_started() or (may_start and usable_count()):
         torch.cuda.init()
         torch.cuda.set_rng_state(state)
 
 
 def seed(number: int) -> None:
+    """Seed every GPU's generator."""
     torch.cuda.manual_seed_all(number)
 
 
 def seed_selected(number: int) -> None:
+    """Seed the selected GPU's generator."""
     torch.cuda.manual_seed(number)
 
 
 def seeding() -> tuple[object, int | None]:
-    """Without starting CUDA: what changes with each new seed until it starts, and that seed."""
+    """Return a token and the GPU's seed, without starting CUDA.
+
+    The token changes with each new seed until CUDA starts, and is `None` from then on.
+    """
     if has_started():
         return None, torch.cuda.initial_seed()
     return pytorch.pending_cuda_seeding()
@@ -254,7 +283,10 @@ def claim(
 
 
 def release_claims(owner: object) -> None:
-    """It takes no lock, since a finalizer may call it in the middle of `claim`."""
+    """Release the GPUs that `owner` has claimed.
+
+    This takes no lock, since a finalizer may call it in the middle of `claim`.
+    """
     _claims.pop(owner, None)
 
 

@@ -1,4 +1,4 @@
-"""Environment variables: those that ranks get, and those that travel to other hosts."""
+"""This module handles the environment variables that ranks get, on this host and on others."""
 
 import os
 import re
@@ -46,11 +46,15 @@ _lock = threading.RLock()
 
 
 def stays_home(name: str) -> bool:
+    """Return whether a variable is host-specific or secret, and so isn't sent to other hosts."""
     return bool(_HOST_SPECIFIC.match(name) or _SECRET.search(name))
 
 
 def for_other_hosts(env: Mapping[str, str]) -> dict[str, str]:
-    """Libraries' settings and what the program set itself, less secrets and host details."""
+    """Return the variables to send to other hosts.
+
+    These are libraries' settings and what the program set itself, less secrets and host details.
+    """
     return {
         name: value
         for name, value in env.items()
@@ -61,7 +65,7 @@ def for_other_hosts(env: Mapping[str, str]) -> dict[str, str]:
 
 
 def fixed_at_start(env: Mapping[str, str], everything: bool) -> frozenset[tuple[str, str]]:
-    """The variables whose change a running process would miss."""
+    """Return the variables whose change a running process would miss."""
     return frozenset(
         (name, value)
         for name, value in env.items()
@@ -70,7 +74,7 @@ def fixed_at_start(env: Mapping[str, str], everything: bool) -> frozenset[tuple[
 
 
 class Place(NamedTuple):
-    """Where a rank stands among the others. The defaults are a world of one."""
+    """This is a rank's position among the others. The defaults are a world of one."""
 
     rank: int = 0
     world_size: int = 1
@@ -81,7 +85,7 @@ class Place(NamedTuple):
 
 
 def for_rank(place: Place, on_gpus: bool, meeting: tuple[str, int] | None) -> dict[str, str]:
-    """What torchrun would give this rank. Libraries read these to learn of the group."""
+    """Return the variables that torchrun would set, from which libraries learn of the group."""
     variables: dict[str, object] = {
         "RANK": place.rank,
         "ROLE_RANK": place.rank,
@@ -107,7 +111,10 @@ PER_RANK = (*for_rank(Place(), False, ("", 0)), "TORCHELASTIC_RESTART_COUNT")
 
 @contextmanager
 def patched(variables: Mapping[str, str | None]) -> Iterator[None]:
-    """Blocks in different threads may end in any order. The one that began last counts."""
+    """Set environment variables for this block. `None` unsets one.
+
+    Blocks in different threads may end in any order. The one that began last counts.
+    """
     with _lock:
         token = object()
         _patches[token] = variables
@@ -124,13 +131,16 @@ def patched(variables: Mapping[str, str | None]) -> Iterator[None]:
 
 
 def unpatched() -> dict[str, str]:
-    """The environment, less what running calls have put into it."""
+    """Return the environment, less what running calls have put into it."""
     return {name: value for name, value in (os.environ | _originals).items() if value is not None}
 
 
 @contextmanager
 def watching_reads(on_read: Callable[[str], object]) -> Iterator[None]:
-    """`get`, `in`, `copy` and `os.getenv` all come through this one method."""
+    """Call `on_read` with the name of each environment variable that is read in this block.
+
+    `get`, `in`, `copy` and `os.getenv` all come through the one method that this replaces.
+    """
     kind: Any = type(os.environ)
     original = kind.__getitem__
 
@@ -146,12 +156,12 @@ def watching_reads(on_read: Callable[[str], object]) -> Iterator[None]:
 
 
 def differences(old: Mapping[str, str], new: Mapping[str, str]) -> dict[str, str | None]:
-    """What `update` takes to turn `old` into `new`."""
+    """Return what `update` takes to turn `old` into `new`."""
     return {name: new.get(name) for name, _ in old.items() ^ new.items()}
 
 
 def update(variables: Mapping[str, str | None]) -> None:
-    """`None` unsets a variable."""
+    """Set these environment variables. `None` unsets one."""
     for name, value in variables.items():
         if value is None:
             os.environ.pop(name, None)

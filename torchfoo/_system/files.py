@@ -1,4 +1,4 @@
-"""Open files, which messages can carry."""
+"""This module wraps open files, which messages between processes can carry."""
 
 import ctypes
 import os
@@ -12,7 +12,7 @@ _MFD_CLOEXEC = 1
 
 
 class File:
-    """An open file. A channel passes on its descriptor or, between hosts, its content.
+    """This is an open file. A channel passes on its descriptor or, between hosts, its content.
 
     It is closed with its last reference, unless it is borrowed from an `owner`.
     """
@@ -26,26 +26,29 @@ class File:
             close(self.fd)
 
     def size(self) -> int:
+        """Return the file's size in bytes."""
         return os.fstat(self.fd).st_size
 
     def append(self, data: bytes | bytearray | memoryview) -> None:
+        """Write `data` at the end of the file."""
         with open(self.fd, "ab", closefd=False) as out:
             out.write(data)
 
     def chunks(self, longest: int) -> Iterator[bytes]:
-        """The whole content. The file's position, which other processes share, doesn't move."""
+        """Yield the whole content in chunks, without moving the position that processes share."""
         size = self.size()
         for offset in range(0, size, longest):
             yield os.pread(self.fd, min(longest, size - offset), offset)
 
     def read(self) -> bytes:
+        """Return the whole content."""
         return b"".join(self.chunks(1 << 30))  # Linux reads under 2 GiB at a time
 
 
 def scratch_file(label: str = "torchfoo") -> File:
-    """A nameless file. On Linux it is memory that the size of /dev/shm doesn't limit.
+    """Return a new nameless file.
 
-    There `label` shows in /proc.
+    On Linux it is memory that the size of /dev/shm doesn't limit, and `label` shows in /proc.
     """
     if _memfd_create:
         fd = _memfd_create(label.encode(), _MFD_CLOEXEC)

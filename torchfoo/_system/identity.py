@@ -1,4 +1,4 @@
-"""Which rank am I? Launchers' environment variables, as one table."""
+"""This module finds a process's rank from the environment variables of known launchers."""
 
 import json
 from collections.abc import Callable, Iterator, Mapping
@@ -10,6 +10,8 @@ Env = Mapping[str, str]
 
 
 class Launcher(NamedTuple):
+    """This names the environment variables in which one launcher gives a process its rank."""
+
     name: str
     rank: str
     world_size: str
@@ -19,6 +21,8 @@ class Launcher(NamedTuple):
 
 
 class LauncherRank(NamedTuple):
+    """This is a process's place in a launcher's job."""
+
     launcher: str
     rank: int
     world_size: int
@@ -27,7 +31,10 @@ class LauncherRank(NamedTuple):
 
 
 def _is_pod(env: Env) -> bool:
-    """Its variables are arguments for torchrun, whose ranks inherit them, and so do ours."""
+    """Return whether this process is a Kubeflow pod's own, and not a rank inside one.
+
+    A pod's variables are arguments for torchrun, whose ranks inherit them, and so do ours.
+    """
     count = _count_of_pods(env["PET_NNODES"])
     if env.get("LOCAL_RANK") or count is None:
         return False
@@ -72,12 +79,15 @@ def register(rank_env: Mapping[str, str]) -> None:
 
 
 def detect(env: Env) -> LauncherRank | None:
-    """This process's place in a launcher's job, or `None` if no launcher started it."""
+    """Return this process's place in a launcher's job, or `None` if no launcher started it."""
     return next((found for _, found in _matches(env)), None)
 
 
 def unhonoured(env: Env) -> str | None:
-    """Where `detect` finds no launcher: why variables that state a larger world are of no use."""
+    """Return why variables that state a larger world can't be used, or `None` if none do.
+
+    Call this when `detect` finds no launcher.
+    """
     pods = env.get("PET_NNODES", "").strip()
     if _count_of_pods(pods) is None and ":" in pods:
         return (
@@ -107,7 +117,7 @@ def unhonoured(env: Env) -> str | None:
 
 
 def _count_of_pods(text: str) -> int | None:
-    """torchrun takes a number, or a range. `None` unless that is one number."""
+    """Return the count in torchrun's `N` or `MIN:MAX` form, or `None` unless it is one number."""
     least, _, most = text.strip().partition(":")
     if least.isdigit() and most in ("", least):
         return int(least)
@@ -115,7 +125,7 @@ def _count_of_pods(text: str) -> int | None:
 
 
 def describe(env: Env) -> str:
-    """The job, for messages. Many a tool besides torchrun sets RANK and WORLD_SIZE."""
+    """Return words for the job, for messages. Many tools besides torchrun set RANK and WORLD_SIZE."""
     row, _ = next(_matches(env))
     if _is_anonymous(row, env) or row.name == "Kubeflow":
         return f"the job with {_quote(row, env)}"
@@ -123,7 +133,10 @@ def describe(env: Env) -> str:
 
 
 def contradiction(env: Env) -> str | None:
-    """A nested launcher makes a larger world. Variables that don't may be left over."""
+    """Return a warning if two launchers' variables contradict each other, or else `None`.
+
+    A nested launcher makes a larger world. Variables that don't may be left over.
+    """
     (row, used), *others = _matches(env)
     if row.name == "Kubeflow":  # its older operator's WORLD_SIZE counts ranks, and not pods
         return None
@@ -157,6 +170,7 @@ def _quote(row: Launcher, env: Env) -> str:
 
 
 def sagemaker_hosts(env: Env) -> list[str]:
+    """Return the hosts of the SageMaker job."""
     return json.loads(env["SM_HOSTS"])
 
 

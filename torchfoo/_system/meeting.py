@@ -1,4 +1,4 @@
-"""What ranks do before there is a group: open rank 0's store, and learn where the others run."""
+"""This module runs the rendezvous: ranks open rank 0's store, and learn where the others run."""
 
 import json
 import os
@@ -19,7 +19,7 @@ _last_store: "tuple[tuple[str, int], dist.Store] | None" = None
 
 
 class Roster(NamedTuple):
-    """What the ranks have told each other. All get the same one, and so choose alike."""
+    """A roster has what the ranks have told each other. All get the same, and so choose alike."""
 
     locations: list[RankLocation]  # by rank
     addresses: list[str | None]  # from which each rank reaches rank 0
@@ -40,7 +40,7 @@ def open_store(
 def connect(
     point: network.RendezvousPoint, is_first: bool, world_size: int, timeout: timedelta
 ) -> "dist.Store":
-    """The first rank also serves the store, unless another process does."""
+    """Return a connection to the store. The first rank serves it, unless another process does."""
     global _last_store
     address, port, listener, is_served = point
     if _last_store is not None and _last_store[0] == (address, port):
@@ -74,9 +74,9 @@ def connect(
 
 
 def _agree_on_round(store: "dist.Store", rank: int, world_size: int) -> int:
-    """A number that this meeting's ranks share, and no earlier meeting had.
+    """Return a number that this rendezvous's ranks share, and no earlier rendezvous had.
 
-    No rank can count for itself: one may have died before a meeting, and torchrun's count of
+    No rank can count for itself: one may have died before a rendezvous, and torchrun's count of
     restarts differs from host to host. So:
 
     1. Rank 0 opens a new round, and gives up the last one if that never began.
@@ -108,6 +108,7 @@ def introduce(
     master_addr: str,
     device: torch.device | None,
 ) -> Roster:
+    """Exchange the ranks' hosts, addresses and GPUs through the store, and return the roster."""
     own = socket.gethostname(), local_rank, network.source_address(master_addr)
     store.set(f"location/{rank}", json.dumps([*own, *_own_gpus(device)]))
     if rank == 0:
@@ -127,7 +128,7 @@ def introduce(
 
 
 def _own_gpus(device: torch.device | None) -> tuple[list[str], str | None]:
-    """The GPUs that this rank may use, by unique name, and what is wrong with them."""
+    """Return the GPUs that this rank may use, by unique name, and what is wrong with them."""
     if device == devices.CPU:
         return [], None
     reason = devices.why_unusable()
@@ -138,7 +139,9 @@ def _own_gpus(device: torch.device | None) -> tuple[list[str], str | None]:
 
 
 def interface_variables(roster: Roster, rank: int) -> dict[str, str]:
-    """gloo listens on whatever the host's name resolves to, be that 127.0.1.1 or nothing.
+    """Return the variable that tells gloo which network interface to use, if one is needed.
+
+    gloo otherwise listens on whatever the host's name resolves to, be that 127.0.1.1 or nothing.
 
     NCCL finds an interface by itself. It reads its own variable once in a process, so a value of
     ours would also hold for a group with other hosts that the function makes.

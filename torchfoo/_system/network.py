@@ -1,4 +1,4 @@
-"""Where the ranks meet: addresses, ports and interfaces."""
+"""This module finds the addresses, ports and interfaces for the ranks' rendezvous."""
 
 import errno
 import ipaddress
@@ -22,7 +22,7 @@ _SIOCGIFADDR = 0x8915
 
 
 class RendezvousPoint(NamedTuple):
-    """The address of rank 0's store."""
+    """This is the address of rank 0's store."""
 
     address: str
     port: int
@@ -31,7 +31,7 @@ class RendezvousPoint(NamedTuple):
 
 
 def requested(address: Any, port: Any, env: Mapping[str, str]) -> tuple[str | None, int | None]:
-    """The meeting point that the user asks for: the two options, else the two variables."""
+    """Return the address and port that the user asks for: the options, else the variables."""
 
     def choose(option: str, value: Any, check: Any) -> Any:
         if value not in (None, ""):
@@ -58,6 +58,7 @@ def open_rendezvous_point(
 
 
 def is_loopback(address: str) -> bool:
+    """Return whether this is a loopback address or `localhost`."""
     try:
         return ipaddress.ip_address(address).is_loopback
     except ValueError:
@@ -65,12 +66,13 @@ def is_loopback(address: str) -> bool:
 
 
 def is_this_machine(host: str) -> bool:
+    """Return whether `host` is loopback, or this machine's full or short name."""
     own = socket.gethostname().lower()
     return is_loopback(host) or host.lower() in (own, own.partition(".")[0])
 
 
 def source_address(target: str) -> str | None:
-    """The address from which this host reaches `target`. No packet is sent."""
+    """Return the address from which this host reaches `target`. No packet is sent."""
     with suppress(OSError), socket.socket(type=socket.SOCK_DGRAM) as probe:
         probe.connect((target, 9))
         return probe.getsockname()[0]
@@ -78,7 +80,7 @@ def source_address(target: str) -> str | None:
 
 
 def own_address() -> str:
-    """An address for other hosts to use. Debian maps a host's own name to 127.0.1.1."""
+    """Return an address for other hosts to use. Debian maps a host's own name to 127.0.1.1."""
     name = socket.gethostname()
     for address in (*os.environ.get("SSH_CONNECTION", "").split()[2:3], source_address(name)):
         if address and not is_loopback(address):
@@ -87,7 +89,7 @@ def own_address() -> str:
 
 
 def interface_with(address: str) -> str | None:
-    """The name of the interface that has this IPv4 address."""
+    """Return the name of the interface that has this IPv4 address, on Linux."""
     if sys.platform != "linux":
         return None
     import fcntl
@@ -102,7 +104,7 @@ def interface_with(address: str) -> str | None:
 
 
 def store_interface(address: str | None) -> str:
-    """Where to listen for ranks that connect to `address`: loopback, or else everywhere."""
+    """Return where to listen for ranks that connect to `address`: loopback, or else everywhere."""
     if address and is_loopback(address):
         return address
     return ""
@@ -129,6 +131,7 @@ def listen(address: str, port: int) -> socket.socket:
 
 
 def can_listen_on(address: str) -> bool:
+    """Return whether this machine can bind a socket to the address."""
     try:
         listen(address, 0).close()
     except LaunchError:

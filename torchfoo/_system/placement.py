@@ -1,4 +1,4 @@
-"""How many ranks, on which devices, with which backend. Pure functions."""
+"""These pure functions choose the number of ranks, their devices and their backend."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -9,7 +9,7 @@ MAX_RANKS_PER_HOST = 1024
 
 
 class RankLocation(NamedTuple):
-    """Where one rank runs, and the GPUs that it sees there, by unique name."""
+    """This says where one rank runs, and which GPUs it sees there, by unique name."""
 
     host: str
     local_rank: int
@@ -17,13 +17,15 @@ class RankLocation(NamedTuple):
 
 
 class Plan(NamedTuple):
+    """A plan has the number of ranks on each host, their devices and their backend."""
+
     workers: list[int]  # by host
     devices: list[int] | None  # by rank; None: all on the CPU
     backend: str
 
 
 def choose_devices(locations: Sequence[RankLocation]) -> list[int] | None:
-    """Each rank's GPU index, or `None` unless every rank can have a GPU of its own.
+    """Return each rank's GPU index, or `None` unless every rank can have a GPU of its own.
 
     Ranks may see different GPUs, or overlapping ones. Each prefers the index of its local rank.
     """
@@ -49,7 +51,7 @@ def choose_devices(locations: Sequence[RankLocation]) -> list[int] | None:
 
 
 def clash(locations: Sequence[RankLocation]) -> str | None:
-    """Why ranks that each see a GPU can't each have their own."""
+    """Return a message that names ranks that would share a GPU, or `None`."""
     for host, _, gpus in locations:
         ranks = [n for n, each in enumerate(locations) if (each.host, each.gpus) == (host, gpus)]
         if 0 < len(gpus) < len(ranks):
@@ -62,6 +64,7 @@ def clash(locations: Sequence[RankLocation]) -> str | None:
 
 
 def choose_backend(backend: str, on_gpus: bool, sharing: bool = False) -> str:
+    """Resolve the backend `"auto"`, and raise if nccl is asked for without GPUs."""
     if backend == "auto":
         if on_gpus and not sharing:
             return "nccl"
@@ -95,13 +98,14 @@ def plan(
 
 
 def plan_on(devices: Sequence[int], gpus: int, host: str, backend: str) -> Plan:
-    """One host's ranks, on the GPUs that the user has listed."""
+    """Return the plan for one host's ranks, on the GPUs that the user has listed."""
     check_devices(devices, gpus, host)
     sharing = len(set(devices)) < len(devices)
     return Plan([len(devices)], list(devices), choose_backend(backend, True, sharing))
 
 
 def check_devices(devices: Sequence[int], gpus: int, host: str) -> None:
+    """Raise if `devices` names a GPU that the host lacks."""
     if max(devices) >= gpus:
         raise ValueError(
             f"devices has GPU {max(devices)}, but those on {host} are {[*range(gpus)]}"
@@ -109,6 +113,7 @@ def check_devices(devices: Sequence[int], gpus: int, host: str) -> None:
 
 
 def too_few_gpus(world_size: int) -> str:
+    """Return the warning that all ranks run on the CPU for lack of GPUs."""
     return (
         f"there are too few GPUs for each of {world_size} ranks to have its own, so all run on "
         "the CPU; use fewer ranks to run on the GPUs"
@@ -116,6 +121,7 @@ def too_few_gpus(world_size: int) -> str:
 
 
 def idle_gpus(host: str, gpus: int, ranks: int) -> str:
+    """Return the warning that a launcher has started fewer ranks than a host has GPUs."""
     started = "1 rank" if ranks == 1 else f"{ranks} ranks"
     return (
         f"{host} has {gpus} GPUs, but the launcher started only {started} there; have it "

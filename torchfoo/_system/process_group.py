@@ -1,4 +1,4 @@
-"""Joining the default process group, and leaving it, also when peers are dead or blocked."""
+"""This module joins and leaves the default process group, even when peers are dead or blocked."""
 
 import os
 import sys
@@ -24,6 +24,8 @@ _UNUSED_TAG = 2**31 - 1
 
 
 class GroupInfo(NamedTuple):
+    """This holds what `join` has set up for this rank, and how to undo it."""
+
     roster: Roster
     local_rank: int
     local_size: int
@@ -38,19 +40,25 @@ _aborted = _ever_aborted = False
 
 
 def is_distributed() -> bool:
-    """Whether a process group is up."""
+    """Return whether the default process group is up."""
     return dist.is_available() and dist.is_initialized()
 
 
 def can_communicate() -> bool:
-    """`is_distributed`, for collectives. After an abort they mustn't act as a world of one."""
+    """Return `is_distributed()` for a collective, but raise if the group was aborted.
+
+    After an abort, collectives mustn't act as a world of one.
+    """
     if _aborted:
         raise RuntimeError("the process group was aborted, because this call is being ended")
     return is_distributed()
 
 
 def select_device_in_thread() -> None:
-    """For a thread of ours, before it may reach CUDA. A script has chosen its GPU by itself."""
+    """Select this rank's GPU in one of torchfoo's threads, before the thread may use CUDA.
+
+    A script chooses its GPU by itself, so then this goes by its group or by `LOCAL_RANK`.
+    """
     if _group_info:
         device = _group_info.device
     else:
@@ -62,7 +70,7 @@ def select_device_in_thread() -> None:
 
 
 def abort_nccl() -> None:
-    """torch then forgets the group, though the user's function may still be running."""
+    """Abort the nccl group. torch then forgets it, though the user's function may still run."""
     global _aborted, _ever_aborted
     select_device_in_thread()
     _aborted = _ever_aborted = True
@@ -70,17 +78,19 @@ def abort_nccl() -> None:
 
 
 def group_info() -> GroupInfo | None:
-    """This rank's place, if `setup_distributed` made the live group, or the user is to."""
+    """Return this rank's `GroupInfo`, if `join` made the live group or left that to the user."""
     if _group_info and (is_distributed() or _aborted or _group_info.backend == "none"):
         return _group_info
     return None
 
 
 def uses_nccl() -> bool:
+    """Return whether the default group is up and uses nccl."""
     return is_distributed() and devices.uses_nccl(dist.get_backend())
 
 
 def default_timeout(backend: str) -> float:
+    """Return torch's default timeout for this backend, in seconds."""
     nccl = dist.constants.default_pg_nccl_timeout if backend == "nccl" else None
     return (nccl or dist.constants.default_pg_timeout).total_seconds()
 
@@ -96,14 +106,28 @@ def setup_distributed(
     local_rank: int | None = None,
     timeout: float | timedelta | None = None,
 ) -> bool:
-    """Join the default process group, and select this rank's GPU.
+    """Join the default process group, and select this rank's GPU. This is a collective.
 
-    rank, world_size: This process's number, and the number of all.
-    master_addr, master_port: Where they meet: else `MASTER_ADDR` or localhost, and `MASTER_PORT`.
-    backend: One of torch's. `"auto"` is nccl if every rank has a GPU, and else gloo.
-    force: Make a group even for a world of one, for which this otherwise returns `False`.
-    local_rank: Its number on its host, which picks its GPU. The default goes by rank.
-    timeout: torch's limit on each wait, in seconds.
+    torchfoo calls this in every rank. Call it yourself only in processes that you start by other
+    means.
+
+    Args:
+        rank: This process's rank.
+        world_size: The number of ranks.
+        master_addr: The address of the rendezvous. The default is `MASTER_ADDR`, or localhost.
+        master_port: The port of the rendezvous. The default is `MASTER_PORT`.
+        backend: One of torch's. `"auto"` is nccl if every rank has a GPU, and else gloo.
+        force: Make a group even for a world of one.
+        local_rank: This process's rank on its host, which picks its GPU. The default goes by rank.
+        timeout: torch's limit on each wait, as seconds or a `timedelta`.
+
+    Returns:
+        Whether a group was made, which is `False` only for a world of one without `force`.
+
+    Raises:
+        RuntimeError: If a group is up already.
+        ValueError: If an argument is invalid, or several ranks have no port.
+        LaunchError: If the port can't be bound, or the GPUs can't serve the backend.
     """
     world_size = _checks.integer("world_size", world_size, 1)
     rank = _checks.integer("rank", rank, 0, world_size - 1)
@@ -135,7 +159,7 @@ def join(
     start_time: float = 0,
     device: torch.device | None = None,
 ) -> GroupInfo:
-    """`setup_distributed`, for arguments that have been checked.
+    """Join the group as `setup_distributed` does, with arguments that have been checked.
 
     The backend "none" does all but make the group, and leaves the store for torch to find. `device`
     is this rank's, if the `devices` option names it. Without `local_size`, it is the number of
@@ -187,7 +211,7 @@ def _make_group(
     timeout: timedelta | None,
     device: torch.device,
 ) -> None:
-    # With one, nccl makes its communicator now. One that is being made can't be aborted.
+    # With a bound device, nccl makes its communicator now. One being made can't be aborted.
     bound_device = None
     if device != devices.CPU and devices.uses_nccl(backend):
         bound_device = device
@@ -214,7 +238,7 @@ def _make_group(
 def _choose_device(
     roster: Roster, rank: int, device: torch.device | None, backend: str
 ) -> tuple[torch.device, str, bool]:
-    """This rank's device, the backend for it, and whether some ranks share a GPU."""
+    """Return this rank's device, the backend for it, and whether some ranks share a GPU."""
     named_gpu = device not in (None, devices.CPU)
     if roster.fault and (named_gpu or backend == "nccl"):
         raise LaunchError(roster.fault)
@@ -235,7 +259,7 @@ def _choose_device(
 
 
 def _variables(roster: Roster, rank: int, sharing: bool) -> dict[str, str]:
-    """What torch and NCCL read as a group is made."""
+    """Return the environment variables that torch and NCCL read as a group is made."""
     variables = meeting.interface_variables(roster, rank)
     if not (os.environ.get("TORCH_FR_BUFFER_SIZE") or "TORCH_NCCL_TRACE_BUFFER_SIZE" in os.environ):
         variables["TORCH_FR_BUFFER_SIZE"] = "2000"  # hangs show in the recorder, which 2.8 has off
@@ -245,14 +269,14 @@ def _variables(roster: Roster, rank: int, sharing: bool) -> dict[str, str]:
 
 
 def await_all(group: GroupInfo) -> None:
-    """A barrier that has the store's timeout, and isn't one of the group's collectives."""
+    """Wait for all ranks through the store, with its timeout and without a collective."""
     if group.store.add("ready", 1) == len(group.roster.locations):
         group.store.set("all ready", "")
     group.store.wait(["all ready"])
 
 
 def cleanup_distributed() -> None:
-    """Destroy the default process group. Does nothing if there is none."""
+    """Destroy the default process group, or do nothing if there is none."""
     global _group_info, _aborted
     info = _group_info
     _group_info = None

@@ -1,4 +1,4 @@
-"""Pickles that pass through the ranks' store, which anyone who reaches its port can write.
+"""This module signs pickles for the ranks' store, which anyone who reaches its port can write.
 
 Unpickling runs code. So they are signed, with a key that has travelled over a process group.
 """
@@ -19,16 +19,21 @@ _SIGNATURE_SIZE = 32
 
 
 class Signer:
-    """A message is valid only under its own `name`, so an old one can't be replayed as another."""
+    """A signer signs and verifies pickles with a shared key.
+
+    A message is valid only under its own `name`, so an old one can't be replayed as another.
+    """
 
     def __init__(self, key: bytes) -> None:
         self._key = key
 
     def dumps(self, name: str, value: object) -> bytes:
+        """Return the pickle of `value`, signed for `name`."""
         data = pickle.dumps(value)
         return self._signature(name, data) + data
 
     def loads(self, name: str, signed: bytes) -> Any:
+        """Return the value of a signed pickle, or raise `LaunchError` if the signature is wrong."""
         signature = signed[:_SIGNATURE_SIZE]
         data = signed[_SIGNATURE_SIZE:]
         if not hmac.compare_digest(signature, self._signature(name, data)):
@@ -45,13 +50,16 @@ class Signer:
 
 
 def agree_on_key(group: Any, device: torch.device) -> Signer:
-    """A collective of `group`, which may be a bare gloo group, on tensors on `device`."""
+    """Return a `Signer` with a random key from rank 0.
+
+    This is a collective of `group`, which may be a bare gloo group, on tensors on `device`.
+    """
     key = torch.tensor(list(secrets.token_bytes(_KEY_SIZE)), dtype=torch.uint8, device=device)
     group.broadcast(key, 0).wait()
     return Signer(bytes(key.tolist()))
 
 
 def bare_gloo_group(store: "dist.Store", name: str, rank: int, size: int) -> Any:
-    """One that torch's world doesn't list, so that the user's code can't see it."""
+    """Make a gloo group that torch doesn't register, so that the user's code can't see it."""
     timeout = dist.constants.default_pg_timeout
     return dist.ProcessGroupGloo(dist.PrefixStore(name, store), rank, size, timeout)

@@ -1,4 +1,4 @@
-"""What Slurm's environment variables say about the job."""
+"""This module reads what Slurm's environment variables and commands say about the job."""
 
 import functools
 import itertools
@@ -33,7 +33,7 @@ def _numbers(ranges: str) -> list[str]:
 
 
 def allocation(env: Mapping[str, str]) -> list[str]:
-    """The nodes of the job that this process is in, if any."""
+    """Return the nodes of the job that this process is in, if any."""
     if env.get("SLURM_JOB_ID"):
         return expand(env.get("SLURM_JOB_NODELIST", ""))
     return []
@@ -41,7 +41,11 @@ def allocation(env: Mapping[str, str]) -> list[str]:
 
 @functools.cache
 def gpus_by_node(job: str) -> dict[str, int]:
-    """The variables only echo the request, in one of many forms. Containers may lack `scontrol`."""
+    """Return the number of GPUs that the job has on each node, from `scontrol`.
+
+    The variables only echo the request, in one of many forms. Containers may lack `scontrol`, and
+    then the result is empty.
+    """
     try:
         done = subprocess.run(["scontrol", "-d", "show", "job", job], capture_output=True)
     except FileNotFoundError:
@@ -53,7 +57,10 @@ def gpus_by_node(job: str) -> dict[str, int]:
 
 
 def parse_gpus(details: str, job: str) -> dict[str, int]:
-    """From lines like `Nodes=a[1-2] CPU_IDs=0-3 Mem=0 GRES=gpu:h100:4(IDX:0-3)`."""
+    """Return GPU counts by node, from the output of `scontrol -d show job`.
+
+    Its lines look like `Nodes=a[1-2] CPU_IDs=0-3 Mem=0 GRES=gpu:h100:4(IDX:0-3)`.
+    """
     # An array's id shows all its jobs.
     records = re.split(r"^(?=JobId=)", details, flags=re.MULTILINE)
     own = "".join(record for record in records if record.startswith(f"JobId={job} "))
@@ -65,7 +72,7 @@ def parse_gpus(details: str, job: str) -> dict[str, int]:
 
 
 def is_suspended(env: Mapping[str, str]) -> bool:
-    """Whether Slurm has suspended the job that this process is in."""
+    """Return whether Slurm has suspended the job that this process is in."""
     job = env.get("SLURM_JOB_ID")
     if not job:
         return False
@@ -76,7 +83,7 @@ def is_suspended(env: Mapping[str, str]) -> bool:
 
 
 def is_task(env: Mapping[str, str]) -> bool:
-    """Whether srun started this process as one of several. A job's own shell only looks so."""
+    """Return whether srun started this process as one of several. A job's shell only looks so."""
     step = env.get("SLURM_STEP_ID", "")
     tasks = env.get("SLURM_STEP_NUM_TASKS", "")
     if not (step.isdigit() and tasks.isdigit()) or _is_pty_step(env):
@@ -87,9 +94,10 @@ def is_task(env: Mapping[str, str]) -> bool:
 
 @functools.cache
 def _is_batch_script(pid: str) -> bool:
-    """sbatch passes on the variables of the step that it is run in. So ask the task's process.
+    """Return whether this process is a job's batch script.
 
-    It runs Slurm's copy of the script. If that has used `exec`, its parent's title still tells.
+    sbatch passes on the variables of the step that it is run in, so this asks the task's process.
+    That runs Slurm's copy of the script. If it has used `exec`, its parent's title still tells.
     """
     with suppress(OSError):
         if re.search(rb"/job\d+/slurm_script\0", Path(f"/proc/{pid}/cmdline").read_bytes()):
@@ -102,7 +110,10 @@ def _is_batch_script(pid: str) -> bool:
 
 
 def _is_pty_step(env: Mapping[str, str]) -> bool:
-    """An srun inside `srun --pty bash` inherits the variable, but its tasks get pipes or files."""
+    """Return whether this is the interactive task of `srun --pty`.
+
+    An srun inside `srun --pty bash` inherits the variable, but its tasks get pipes or files.
+    """
     if not env.get("SLURM_PTY_PORT"):
         return False
     try:

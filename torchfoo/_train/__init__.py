@@ -1,4 +1,4 @@
-"""What users call in a rank. It knows nothing of who has started that rank.
+"""This package has what users call in a rank. It knows nothing of who started that rank.
 
     collectives/   values between ranks
     data/          `make_loader`

@@ -1,4 +1,7 @@
-"""Values inside dicts, lists and tuples. A path is the keys and indices that lead to one."""
+"""These functions reach the values inside nested dicts, lists and tuples.
+
+A path is the keys and indices that lead to one value.
+"""
 
 import copy
 import sys
@@ -11,11 +14,12 @@ Path = tuple[Any, ...]
 
 
 def is_distributed_kind(value: object, package: str, name: str) -> bool:
-    """`isinstance` for a class under `torch.distributed`, without its slow import."""
+    """Return `isinstance` for a class under `torch.distributed`, without its slow import."""
     return isinstance(value, getattr(sys.modules.get(f"torch.distributed.{package}"), name, ()))
 
 
 def is_dtensor(value: object) -> bool:
+    """Return whether this is a `DTensor`."""
     return is_distributed_kind(value, "tensor", "DTensor")
 
 
@@ -32,10 +36,12 @@ def is_wrapper_subclass(tensor: torch.Tensor) -> bool:
 
 
 def label(name: str, path: Path) -> str:
+    """Return an expression like `name['key'][0]` for a path, for messages."""
     return name + "".join(f"[{key!r}]" for key in path)
 
 
 def leaves(value: Any, is_leaf: Callable[[Any], bool] | None = None) -> dict[Path, Any]:
+    """Return the values inside nested containers, by path."""
     if not isinstance(value, Mapping | list | tuple) or (is_leaf and is_leaf(value)):
         return {(): value}
     if isinstance(value, Mapping):
@@ -46,7 +52,7 @@ def leaves(value: Any, is_leaf: Callable[[Any], bool] | None = None) -> dict[Pat
 
 
 def replaced(value: Any, new: Mapping[Path, Any], path: Path = ()) -> Any:
-    """A copy of `value` with `new` values at their paths."""
+    """Return a copy of `value` with `new` values at their paths."""
     if path in new:
         return new[path]
     if isinstance(value, Mapping):
@@ -61,6 +67,7 @@ def replaced(value: Any, new: Mapping[Path, Any], path: Path = ()) -> Any:
 
 
 def require_same(function: str, what: str, by_rank: Mapping[int, Any]) -> None:
+    """Raise a `ValueError` that names two ranks, unless all ranks' values are equal."""
     (first, expected), *others = by_rank.items()
     for rank, found in others:
         if found != expected:
@@ -71,6 +78,7 @@ def require_same(function: str, what: str, by_rank: Mapping[int, Any]) -> None:
 
 
 def require_same_paths(function: str, by_rank: list[dict[Path, Any]]) -> None:
+    """Raise a `ValueError` unless all ranks' values have the same paths."""
     if any(paths.keys() != by_rank[0].keys() for paths in by_rank):
         labels = (sorted(label("value", path) for path in paths) for paths in by_rank)
         require_same(function, "their keys", dict(enumerate(labels)))

@@ -1,4 +1,4 @@
-"""The loaders' open iterations: their current batches, and the random numbers that go with them.
+"""This module tracks the loaders' open iterations, with their batches and random numbers.
 
 From the first batch of an iteration until no iteration is open, the global random generators
 belong to `OpenIterations`. Iterations needn't end in the order of a stack, as `zip` shows.
@@ -35,7 +35,7 @@ _STALE_BATCH = (
 
 
 class LocalBatch:
-    """The batch or micro-batch that this rank is working on.
+    """This is the batch or micro-batch that this rank is working on.
 
     Attributes:
         step: Names the global batch, and is the same in all ranks.
@@ -62,7 +62,7 @@ class LocalBatch:
 
 
 class Iteration:
-    """One pass over a loader, which seeds the generators for each of its batches.
+    """An iteration is one pass over a loader, and seeds the generators for each of its batches.
 
     Attributes:
         batch: The current batch, or the last one.
@@ -110,7 +110,7 @@ class Iteration:
 
 
 class OpenIterations:
-    """The iterations that have begun and not ended. The newest one has the generators."""
+    """This tracks the iterations that have begun and not ended. The newest has the generators."""
 
     def __init__(self) -> None:
         self._open: list[Iteration] = []
@@ -126,7 +126,7 @@ class OpenIterations:
 
     @property
     def newest(self) -> Iteration | None:
-        """The iteration that has given the latest batch, if any is open."""
+        """Return the iteration that has given the latest batch, if any is open."""
         return self._open[-1] if self._open else None
 
     def create(self) -> Iteration:

@@ -1,4 +1,4 @@
-"""What is a rank's own, though it sits in the caller's objects: its share, and the averaging.
+"""This module tracks what is rank-specific in the caller's objects: data shares and averaging.
 
 A call's state comes back from rank 0, and goes to every rank with the next call. These would
 then be rank 0's in all of them.
@@ -19,7 +19,7 @@ _recording: list["Shares"] = []
 
 
 class Shares:
-    """What `shard` has given in one call. This keeps none of it alive for long."""
+    """This records what `shard` has returned in one call, and keeps none of it alive for long."""
 
     def __init__(self) -> None:
         self._weak = weakref.WeakValueDictionary[int, Any]()
@@ -28,6 +28,7 @@ class Shares:
 
     @contextmanager
     def recording(self) -> Iterator[None]:
+        """Record the results of `shard` during this block."""
         _recording.append(self)
         try:
             yield
@@ -35,6 +36,7 @@ class Shares:
             _recording.remove(self)
 
     def add(self, whole: Sized, share: Sized) -> None:
+        """Record a share, unless it is as long as the whole."""
         if len(share) == len(whole):
             return
         cpython.drop_unreferenced(self._strong)
@@ -45,10 +47,12 @@ class Shares:
         self.ids.add(id(share))
 
     def is_share(self, value: object) -> bool:
+        """Return whether this very object is a recorded share."""
         return id(value) in self._weak or id(value) in self._strong
 
 
 def note_share(whole: Sized, share: Sized) -> None:
+    """Tell every `Shares` that is recording of a result of `shard`."""
     for shares in _recording:
         shares.add(whole, share)
 

@@ -1,4 +1,4 @@
-"""Which rank is this? All of these work with no group, as a world of one."""
+"""These functions tell which rank this is. With no group or launcher, it is a world of one."""
 
 import os
 
@@ -17,21 +17,21 @@ def _identity() -> identity.LauncherRank:
 
 
 def get_rank() -> int:
-    """This process's rank: from the live group, else from its launcher, else 0."""
+    """Return this process's rank: from the live group, else from its launcher, else 0."""
     if is_distributed():
         return dist.get_rank()
     return _identity().rank
 
 
 def get_world_size() -> int:
-    """The number of ranks: from the live group, else from the launcher, else 1."""
+    """Return the number of ranks: from the live group, else from the launcher, else 1."""
     if is_distributed():
         return dist.get_world_size()
     return _identity().world_size
 
 
 def get_local_rank() -> int:
-    """This process's rank among those on its host."""
+    """Return this process's rank among those on its host."""
     group = group_info()
     if group:
         return group.local_rank
@@ -42,7 +42,7 @@ def get_local_rank() -> int:
 
 
 def get_local_world_size() -> int:
-    """The number of ranks on this host."""
+    """Return the number of ranks on this host."""
     group = group_info()
     if group:
         return min(group.local_size, get_world_size())  # an item of a map is a world of one
@@ -50,7 +50,7 @@ def get_local_world_size() -> int:
 
 
 def get_restart_count() -> int:
-    """How often the ranks have been restarted, by `max_restarts` or by torchrun."""
+    """Return how often the ranks have been restarted, by `max_restarts` or by torchrun."""
     return int(_checks.variable("TORCHELASTIC_RESTART_COUNT") or 0)
 
 

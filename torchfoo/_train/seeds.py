@@ -1,4 +1,4 @@
-"""The global random generators: torch's, its GPU's, numpy's and Python's.
+"""This module handles the global random generators: torch's, its GPU's, numpy's and Python's.
 
 A loader, a map, a checkpoint and a call all save, restore and seed them through this module.
 """
@@ -24,24 +24,31 @@ _scratch = numpy.random.MT19937(0)
 
 
 def is_chosen(seed: int, limit: int = 1 << 48) -> bool:
-    """torch has no flag for "seeded". Its own seeds are 64 random bits, and people's are small."""
+    """Return whether a torch seed looks like one that the user has set.
+
+    torch has no flag for "seeded". Its own seeds are 64 random bits, and people's are small.
+    """
     return not limit <= seed % (1 << 64) < (1 << 64) - limit  # negative ones wrap around
 
 
 def draw(generator: torch.Generator | None = None) -> int:
+    """Draw a seed from `generator`, or from torch's global one."""
     device = generator.device if generator else devices.CPU
     return int(torch.randint(2**62, (), generator=generator, device=device))
 
 
 def mixed(*numbers: int) -> int:
-    """One seed. With a sum, a run's second epoch would be the first of the next seed's run.
+    """Hash several numbers into one seed.
 
-    The order of a saved loader's items depends on this.
+    With a sum, a run's second epoch would be the first of the next seed's run. The order of a saved
+    loader's items depends on this function.
     """
     return int(numpy.random.SeedSequence(numbers).generate_state(1)[0])
 
 
 class State(NamedTuple):
+    """This holds the state of each global random generator."""
+
     torch: torch.Tensor
     gpu: Any  # `None` until CUDA has started
     numpy: Any
@@ -58,6 +65,7 @@ def _comparable(state: State) -> object:
 
 
 def capture() -> State:
+    """Return the current state of the global generators."""
     of_numpy = numpy.random.get_state(legacy=False)
     return State(torch.get_rng_state(), devices.random_state(), of_numpy, random.getstate())
 
@@ -80,13 +88,14 @@ def has_drawn_since_seeding() -> bool:
 
 
 def with_lists(of_numpy: Any) -> Any:
-    """numpy's state with no array in it, which numpy takes too."""
+    """Return numpy's random state with lists in place of arrays, which numpy accepts too."""
     leaves = containers.leaves(of_numpy).items()
     arrays = {path: leaf.tolist() for path, leaf in leaves if type(leaf) is numpy.ndarray}
     return containers.replaced(of_numpy, arrays)
 
 
 def restore(state: State) -> None:
+    """Set the global generators to this state."""
     torch.set_rng_state(state.torch)
     if state.gpu is not None:
         devices.set_random_state(state.gpu)
@@ -95,7 +104,7 @@ def restore(state: State) -> None:
 
 
 class SavedState:
-    """The program's random state, from which it later goes on as if nothing had been drawn."""
+    """This saves the program's random state, to go on later as if nothing had been drawn."""
 
     def __init__(self) -> None:
         self.state = capture()
@@ -129,9 +138,10 @@ def seed_all(seed: int) -> None:
 
 
 def seed_from(key: object, python_key: object = None) -> None:
-    """Seed them from a tuple of numbers and words, and `random` from another if one is given.
+    """Seed the generators from a tuple of numbers and strings, and `random` from `python_key`.
 
-    This runs twice for each batch, so it is quick: a `SeedSequence` alone would take longer.
+    Without `python_key`, `random` is seeded from `key` too. This runs twice for each batch, so it
+    is quick: a `SeedSequence` alone would take longer.
     """
     for_torch, for_numpy, for_python = _seeds_of(key)
     if python_key is not None:
@@ -140,7 +150,10 @@ def seed_from(key: object, python_key: object = None) -> None:
 
 
 def _seeds_of(key: object) -> tuple[int, int, int]:
-    """They differ, since the three are one algorithm, and would give the same bits."""
+    """Return seeds for torch, numpy and `random`.
+
+    They differ, since the three use one algorithm, and would give the same bits.
+    """
     digest = hashlib.blake2b(repr(key).encode(), digest_size=_THREE_SEEDS.size).digest()
     return _THREE_SEEDS.unpack(digest)
 

@@ -1,4 +1,4 @@
-"""Pickling an object without its tensors' memory, for collectives and checkpoints."""
+"""This module pickles an object without its tensors' memory, for collectives and checkpoints."""
 
 import pickle
 from typing import Any
@@ -9,7 +9,10 @@ from torchfoo._system.private import pytorch
 
 
 class StoragePickler(pickle.Pickler):
-    """Lists each storage once, so that tied tensors stay tied. A subclass says how it is named."""
+    """This pickler lists each storage once, so that tied tensors stay tied.
+
+    A subclass says how the pickle names a storage.
+    """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -17,10 +20,11 @@ class StoragePickler(pickle.Pickler):
         self._indices: dict[int, int] = {}  # by identity
 
     def name_storage(self, storage: Any, index: int) -> Any:
-        """What the pickle has in the place of this storage, which may be a typed one."""
+        """Return what the pickle has in the place of this storage, which may be a typed one."""
         raise NotImplementedError
 
     def persistent_id(self, obj: Any) -> Any:
+        """Record a storage and return its name, or return `None` for any other object."""
         if not isinstance(obj, torch.TypedStorage | torch.UntypedStorage):
             return None
         storage, _ = pytorch.untyped(obj)

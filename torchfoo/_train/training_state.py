@@ -1,4 +1,4 @@
-"""The one owner of the hooks and the state that training needs, for as long as a call lasts.
+"""`TrainingState` owns the hooks and the state that training needs, for as long as a call lasts.
 
 torch's global hooks and random generators belong to the whole process. So calls that overlap, as a
 nested call or a paused generator does, share one `TrainingState`. It also outlasts its call while
@@ -29,7 +29,7 @@ from torchfoo._train.unshared import UnsharedIterations
 
 
 class Observer(Protocol):
-    """An object that is told of each optimizer step, while it is among the `step_observers`."""
+    """An observer is told of each optimizer step, while it is among the `step_observers`."""
 
     def note_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
         """Note that this optimizer is about to step."""
@@ -37,7 +37,7 @@ class Observer(Protocol):
 
 @dataclasses.dataclass(eq=False)
 class CallScope:
-    """Stands for one call of a user's function.
+    """A `CallScope` stands for one call of a user's function.
 
     Attributes:
         returns_every_rank: Whether each rank's value is wanted, so that ranks may well train apart.
@@ -51,7 +51,7 @@ class CallScope:
 
 
 class TrainingState:
-    """Owns the averaged models, the loaders' open iterations and torch's global hooks.
+    """This owns the averaged models, the loaders' open iterations and torch's global hooks.
 
     The hooks are installed at first need, and removed when the last call has ended.
 

@@ -23,7 +23,7 @@ _WARNING = (
 
 
 class UnsharedIterations:
-    """Remembers the last iteration that had no backward pass, until a collective follows it."""
+    """This remembers the last iteration with no backward pass, until a collective follows it."""
 
     def __init__(self) -> None:
         self._line: tuple[str, int, str] | None = None  # of the user's loop

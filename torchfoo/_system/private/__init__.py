@@ -1,4 +1,4 @@
-"""Every use of another project's private API, each with its reason, by the project that owns it.
+"""This package holds every use of another project's private API, with its reason, by project.
 
 Runs in: any process.
 May import: the basics.

@@ -1,4 +1,4 @@
-"""Private APIs of CPython and its standard library."""
+"""This module holds every use of a private API of CPython or its standard library."""
 
 import _signal  # type: ignore[import-not-found]
 import atexit
@@ -30,7 +30,10 @@ LAZY_IMPORT: type = getattr(types, "LazyImportType", type("LazyImportType", (), 
 
 
 def lazy_statement(lazy: object) -> str:
-    """The statement that made it. Its fields have no names, so they are read as its referents."""
+    """Return the statement that made a lazy import.
+
+    The object's fields have no names, so they are read as its referents.
+    """
     fields = {type(field): field for field in gc.get_referents(lazy)}
     name = fields[str]
     if LAZY_IMPORT not in fields:
@@ -43,6 +46,7 @@ def lazy_statement(lazy: object) -> str:
 
 
 def is_importing(module: ModuleType) -> bool:
+    """Return whether the module is still being imported."""
     return getattr(module.__spec__, "_initializing", False)
 
 
@@ -84,7 +88,10 @@ def newline_of(file: Any) -> str | None:
 
 
 def have_same_members(first: tuple[Any, ...], second: tuple[Any, ...]) -> bool:
-    """By identity, straight from the tuples' memory. `is` on each takes ten times as long."""
+    """Return whether two tuples hold the very same objects.
+
+    This compares the tuples' memory, since `is` on each member takes ten times as long.
+    """
     return _addresses(first) == _addresses(second)
 
 
@@ -93,7 +100,7 @@ def _addresses(objects: tuple[Any, ...]) -> bytes:
 
 
 def pickled_objects(pickler: pickle.Pickler) -> dict[int, Any]:
-    """By their numbers in its memo, which the unpickler's memo gives them too."""
+    """Return the pickled objects by their memo numbers, which are the unpickler's too."""
     with _imports.without_collections():  # the copy makes a tuple for each object
         return dict(pickler.memo.copy().values())
 
@@ -111,6 +118,7 @@ def place_in_memo(pickler: Any, obj: object) -> int | None:
 
 
 def unpickled_objects(unpickler: pickle.Unpickler) -> dict[int, Any]:
+    """Return the unpickled objects by their memo numbers."""
     return unpickler.memo.copy()
 
 
@@ -127,35 +135,46 @@ def drop_unreferenced(table: dict[int, Any]) -> None:
 
 
 def raw_environment() -> dict[Any, Any]:
-    """A copy to compare. Decoding it, as `os.environ.copy` does, takes fifty times as long."""
+    """Return an undecoded copy of the environment, for comparing.
+
+    Decoding it, as `os.environ.copy` does, takes fifty times as long.
+    """
     return os.environ._data.copy()  # type: ignore[attr-defined]
 
 
 def calling_frame() -> FrameType:
-    """The frame that called the function that calls this."""
+    """Return the frame that called the function that calls this."""
     return sys._getframe(2)
 
 
 def _frame_of(thread: threading.Thread) -> FrameType | None:
-    """Never this thread's own. A local that held it would make a cycle, and keep every frame."""
+    """Return another thread's current frame, or `None` for this thread.
+
+    A local that held this thread's own frame would make a cycle, and keep every frame alive.
+    """
     if thread is threading.current_thread():
         return None
     return sys._current_frames().get(thread.ident or 0)
 
 
 def main_frame() -> FrameType | None:
-    """For another thread. While that holds it, the locals of the user's function stay alive."""
+    """Return the main thread's current frame to another thread, and `None` to the main thread.
+
+    While the frame is held, the locals of the user's function stay alive.
+    """
     return _frame_of(threading.main_thread())
 
 
 class Position(NamedTuple):
+    """A position is the instruction that a thread is running."""
+
     module: str
     code: types.CodeType
     instruction: int
 
 
 def position_of(thread: threading.Thread) -> Position | None:
-    """Where another thread is, in a form that keeps none of its objects alive."""
+    """Return where another thread is, in a form that keeps none of its objects alive."""
     frame = _frame_of(thread)
     if frame is None:
         return None
@@ -168,7 +187,10 @@ def hand_to_children(name: str, obj: object) -> None:
 
 
 def edit_childrens_start(edit: Callable[[dict[str, Any]], None]) -> None:
-    """A spawned child unpickles this dict first of all, even before it runs the script again."""
+    """Have `edit` change the preparation data of each child that multiprocessing spawns.
+
+    A spawned child unpickles this dict first of all, even before it runs the script again.
+    """
     original = multiprocessing.spawn.get_preparation_data
 
     def edited(name: str) -> dict[str, Any]:
@@ -180,17 +202,21 @@ def edit_childrens_start(edit: Callable[[dict[str, Any]], None]) -> None:
 
 
 def become_main_process() -> None:
-    """Scripts ask multiprocessing whether they are a worker, to skip their main part."""
+    """Make multiprocessing report this as the main process.
+
+    Scripts ask multiprocessing whether they are a worker, to skip their main part.
+    """
     multiprocessing.current_process().name = "MainProcess"
     multiprocessing.process._parent_process = None  # type: ignore[attr-defined]
 
 
 def stop_resource_tracker() -> None:
-    """Spawning starts this helper process, which otherwise outlives its parent."""
+    """Stop multiprocessing's resource tracker, which spawning starts and which outlives its parent."""
     multiprocessing.resource_tracker._resource_tracker._stop()  # type: ignore[attr-defined]
 
 
 def resource_tracker_pid() -> int | None:
+    """Return the process id of multiprocessing's resource tracker, if it has started."""
     return multiprocessing.resource_tracker._resource_tracker._pid  # type: ignore[attr-defined]
 
 
@@ -202,14 +228,17 @@ def prepare_exit_hooks_for_forks() -> None:
 
 
 def run_finalizers() -> None:
-    """For an agent's quick exit. Importing torch 2.8's dynamo makes a temporary folder."""
+    """Run every pending `weakref.finalize`, ahead of an agent's quick exit.
+
+    Importing torch 2.8's dynamo makes a temporary folder, which would otherwise stay.
+    """
     for finalizer in list(weakref.finalize._registry):  # type: ignore[attr-defined]
         with suppress(Exception):
             finalizer()
 
 
 def exit_steps() -> list[Callable[[], object]]:
-    """What the interpreter does first on its way out, and a forked child skips."""
+    """Return the steps that the interpreter takes first as it exits, which a forked child skips."""
     join_threads = threading._shutdown  # type: ignore[attr-defined]
     return [join_threads, atexit._run_exitfuncs, multiprocessing.util._exit_function]  # type: ignore[attr-defined]
 
@@ -220,7 +249,10 @@ def finalize(obj: object) -> None:
 
 
 def is_idle_pool_worker(thread: threading.Thread) -> bool:
-    """A `ThreadPoolExecutor` keeps its threads until exit. One with a task is in a deeper frame."""
+    """Return whether this is an idle thread of a `ThreadPoolExecutor`.
+
+    An executor keeps its threads until exit. One with a task is in a deeper frame.
+    """
     position = position_of(thread)
     return position is not None and position.code is concurrent.futures.thread._worker.__code__
 

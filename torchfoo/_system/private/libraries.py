@@ -1,4 +1,4 @@
-"""Private APIs of libraries: where they keep what a script configures, and how they pickle."""
+"""This module uses libraries' private APIs, to reach their settings and to pickle their objects."""
 
 import contextvars
 import functools
@@ -59,7 +59,11 @@ def _structlog(module: Any) -> _Entries:
 
 
 def _safe_globals(module: Any) -> _Entries:
-    """Not those that torch's own modules add as they load, which a rank would have to import."""
+    """Yield the globals that have been allowed for `weights_only` loading.
+
+    This leaves out those that torch's own modules add as they load, which a rank would have to
+    import.
+    """
     for entry in module._marked_safe_globals_set:
         named = entry[0] if isinstance(entry, tuple) else entry
         torchs = ("torch.distributed.", "torch.nested.", "torch._dynamo.")
@@ -83,7 +87,7 @@ def _global_hooks(module: Any) -> _Entries:
 
 
 def _is_ours(hook: Any) -> bool:
-    """Each process registers those for itself."""
+    """Return whether this is a hook of torchfoo's, which each process registers for itself."""
     return str(getattr(hook, "__module__", "")).startswith("torchfoo.")
 
 
@@ -146,7 +150,10 @@ PROCESS_ATTRIBUTES = ("_setup_devices", "__cached__setup_devices", "distributed_
 
 
 def loguru_state() -> tuple[float, dict[str, int], list[tuple[str, bool]]] | None:
-    """The least level that a sink takes, the levels' numbers, and what is enabled or disabled."""
+    """Return loguru's state, or `None` if it isn't imported.
+
+    That is the least level that a sink takes, the levels' numbers, and what is enabled or disabled.
+    """
     if "loguru" not in sys.modules:
         return None
     core = sys.modules["loguru"].logger._core
@@ -155,6 +162,7 @@ def loguru_state() -> tuple[float, dict[str, int], list[tuple[str, bool]]] | Non
 
 
 def class_state(cls: type) -> tuple[dict[str, Any], Any]:
+    """Return cloudpickle's state of a class, less pytest's marks and an enum's members."""
     attributes, rest = cloudpickle.cloudpickle._class_getstate(cls)
     attributes.pop("pytestmark", None)  # of no use in a rank, and it would import pytest
     if issubclass(cls, Enum):
@@ -166,7 +174,7 @@ def class_state(cls: type) -> tuple[dict[str, Any], Any]:
 
 
 def member_recipe(member: Any) -> tuple[type, tuple[Any, ...], Any]:
-    """What makes an enum's member without its own `__new__`: a type, its arguments, the value."""
+    """Return the type, arguments and value that make an enum's member without its own `__new__`."""
     mixin = member._member_type_
     if mixin.__new__ is object.__new__:
         return object, (), member._value_
@@ -176,6 +184,7 @@ def member_recipe(member: Any) -> tuple[type, tuple[Any, ...], Any]:
 
 
 def new_member(cls: Any, *recipe: Any) -> Any:
+    """Make an enum's member from a result of `member_recipe`."""
     # An enum of tuples gets its arguments in one more tuple.
     if len(recipe) == 3:
         mixin, args, value = recipe
@@ -187,26 +196,32 @@ def new_member(cls: Any, *recipe: Any) -> Any:
 
 
 def loaded_by_pytest(spec: ModuleSpec) -> bool:
+    """Return whether pytest's assertion rewriter loads this module."""
     return type(spec.loader).__name__ == "AssertionRewritingHook"
 
 
 def notebook_cells(namespace: dict[str, Any]) -> list[str]:
-    """IPython's history. Its public name, `In`, is one that users overwrite."""
+    """Return IPython's input history. Its public name, `In`, is one that users overwrite."""
     return namespace.get("_ih") or []
 
 
 def pytest_explainer() -> Callable[..., str | None] | None:
+    """Return the function with which pytest explains a failed comparison, if any."""
     return getattr(sys.modules.get("_pytest.assertion.util"), "_reprcompare", None)
 
 
 def set_pytest_explainer(explain: Callable[..., str | None]) -> None:
+    """Set the function with which pytest explains a failed comparison, if pytest is imported."""
     util = sys.modules.get("_pytest.assertion.util")
     if util:
         util._reprcompare = explain  # type: ignore[attr-defined]
 
 
 def has_shuffle_buffer(stream: Any) -> bool:
-    """Of a Hugging Face stream. Its state lacks the buffer's items, which a resume would lose."""
+    """Return whether a Hugging Face stream has a shuffle buffer.
+
+    The stream's state lacks the buffer's items, which a resume would lose.
+    """
     pending = [getattr(stream, "_ex_iterable", None)]
     while pending:
         step = pending.pop()

@@ -35,42 +35,49 @@ FSDP_MARK = "_fsdp_orig_uid"
 
 
 def groups() -> dict[str, Any]:
-    """The groups that this rank is in, by name. A name is the same in every rank."""
+    """Return the groups that this rank is in, by name. A name is the same in every rank."""
     return {name: group for group, name in list(c10d._world.pg_names.items())}
 
 
 def members(group: Any) -> list[int]:
+    """Return the global ranks of a group's members."""
     return list(c10d._world.pg_group_ranks.get(group, ()))
 
 
 def store_of(group: Any) -> Any:
+    """Return a group's store."""
     if hasattr(group, "get_group_store"):  # torch 2.8 lacks it
         return group.get_group_store()
     return c10d._get_process_group_store(group)
 
 
 def backend_for(group: Any, device: torch.device) -> Any:
+    """Return a group's backend for this device, or `None`."""
     with suppress(RuntimeError):  # a group that is written in Python has none
         return group._get_backend(device)
     return None
 
 
 def backends(group: Any) -> list[Any]:
+    """Return a group's distinct backends."""
     found = (backend_for(group, device) for device in group._device_types)
     return list({backend.name(): backend for backend in found if backend}.values())
 
 
 def sequence_number(backend: Any) -> int:
+    """Return how many operations a backend has posted, or 0 if it doesn't count them."""
     with suppress(RuntimeError, AttributeError):  # the backend doesn't count
         return backend._get_sequence_number_for_group()
     return 0
 
 
 def source_of(work: Any) -> int:
+    """Return the rank that a receive got its message from."""
     return work._source_rank()
 
 
 def timeout_of(backend: Any) -> float:
+    """Return a backend's timeout in seconds, or infinity if it shows none."""
     timeout = getattr(getattr(backend, "options", None), "_timeout", None)
     if timeout:
         return timeout.total_seconds()
@@ -82,7 +89,7 @@ BATCH_METHOD = "_end_coalescing"
 
 
 def is_batching(group: Any) -> bool:
-    """Whether `batch_isend_irecv` holds this group's messages back, to post them together."""
+    """Return whether `batch_isend_irecv` holds this group's messages back, to post them together."""
     return group in c10d._world.pg_coalesce_state
 
 
@@ -108,7 +115,10 @@ def _flight_record(backend: str, entries: bool) -> dict[str, Any]:
 
 
 def unfinished_statuses(backend: str) -> list[object]:
-    """Quick, and changes whenever an operation ends. It may list a group that is in fact done."""
+    """Return the flight recorder's status of each group that has unfinished operations.
+
+    This is quick, and changes whenever an operation ends. It may list a group that is in fact done.
+    """
     return [
         status
         for status in _flight_record(backend, entries=False).get("pg_status", {}).items()
@@ -117,7 +127,7 @@ def unfinished_statuses(backend: str) -> list[object]:
 
 
 class Entry(NamedTuple):
-    """A collective in the flight recorder."""
+    """An entry describes one collective in the flight recorder."""
 
     group: str
     number: int
@@ -129,13 +139,16 @@ class Entry(NamedTuple):
 
 
 def width_of(dtype: str) -> int:
-    """In bytes, by the recorder's name for it."""
+    """Return a dtype's size in bytes, given the flight recorder's name for it."""
     names = {"Byte": "uint8", "Char": "int8", "ComplexFloat": "cfloat", "ComplexDouble": "cdouble"}
     return getattr(torch, names.get(dtype, dtype.lower()), torch.uint8).itemsize
 
 
 def recorded_collectives(backend: str) -> list[Entry]:
-    """Oldest first: gloo's unfinished ones, or all of nccl's, for which it queries CUDA events."""
+    """Return the collectives in the flight recorder, oldest first.
+
+    These are gloo's unfinished ones, or all of nccl's, for which the recorder queries CUDA events.
+    """
     entries = _flight_record(backend, entries=True).get("entries", ())
     latest = {entry["process_group"][0]: entry["pg_id"] for entry in entries}  # names are reused
     found = []
@@ -151,7 +164,7 @@ def recorded_collectives(backend: str) -> list[Entry]:
 
 
 def splits() -> tuple[str, int] | None:
-    """The default group's name and the number of groups begun, if each is split from that one."""
+    """Return the default group's name and the number of groups begun, if each is split from it."""
     world: Any = c10d._world.default_pg
     if world and world.bound_device_id:
         return (world.group_name, c10d._world.group_count)
@@ -159,7 +172,7 @@ def splits() -> tuple[str, int] | None:
 
 
 def group_being_made(frame: FrameType | None) -> tuple[str, list[int], float] | None:
-    """The name, members and timeout of the subgroup that `new_group` is connecting."""
+    """Return the name, members and timeout of the subgroup that `new_group` is connecting."""
     while frame and frame.f_globals is vars(c10d):
         if frame.f_code.co_name == "_new_process_group_helper":
             given = frame.f_locals
@@ -172,7 +185,10 @@ def group_being_made(frame: FrameType | None) -> tuple[str, list[int], float] | 
 
 @contextmanager
 def default_timeout(seconds: float | None) -> Iterator[None]:
-    """Subgroups and device meshes that set no timeout get torch's default, not their parent's."""
+    """Set torch's default timeout for new groups in this block.
+
+    Subgroups and device meshes that set no timeout get torch's default, not their parent's.
+    """
     original = c10d._get_default_timeout
     if seconds is not None:
         c10d._get_default_timeout = lambda backend: timedelta(seconds=seconds)
@@ -248,7 +264,7 @@ _served_port: int | None = None
 
 
 def only_connect_to(port: int) -> None:
-    """From now on `init_process_group` takes it that a store on this port is served already.
+    """Make `init_process_group` connect to the store on this port from now on, and not serve it.
 
     torch's variable for that holds for every port, and for the programs that a rank starts.
     """
@@ -284,12 +300,15 @@ def retire_meshes() -> None:
 
 
 def avoid_earlier_group_names(earlier_runs: int) -> None:
-    """Groups are named by a count, and one would find the keys of its namesake in a store."""
+    """Start torch's count of groups above that of earlier runs.
+
+    Groups are named by a count, and one would find the keys of its namesake in a store.
+    """
     c10d._world.group_count = 10000 * earlier_runs
 
 
 def skip_frames_of(*funcs: Any) -> None:
-    """dynamo won't compile these or what they call, unless it is tracing their caller."""
+    """Stop dynamo from compiling these or what they call, unless it is tracing their caller."""
     if not torch_apis.has("keeping torch.compile out of its hooks"):
         return
     frames: Any = torch._C._dynamo.eval_frame
@@ -299,7 +318,7 @@ def skip_frames_of(*funcs: Any) -> None:
 
 
 def hide_from_dynamo(func: Any) -> None:
-    """`torch.compiler.disable`, less its import of dynamo."""
+    """Do what `torch.compiler.disable` does, without importing dynamo."""
     skip_frames_of(func)
     func._torchdynamo_disable = True
 
@@ -402,7 +421,10 @@ def has_ddp_settings(module: torch.nn.Module) -> bool:
 
 
 def abort_group() -> None:
-    """Destroying an nccl group waits for collectives that a failed peer will never join."""
+    """Abort all process groups.
+
+    Destroying an nccl group waits for collectives that a failed peer will never join.
+    """
     c10d._abort_process_group()
 
 
@@ -421,7 +443,7 @@ def recomputing_with_default_generator() -> AbstractContextManager[None]:
 
 
 def pending_cuda_seeding() -> tuple[object, int | None]:
-    """The last seeding call that waits for CUDA to start, and its seed if it names one."""
+    """Return the last seeding call that waits for CUDA to start, and its seed if it names one."""
     calls = [call[0] for call in torch.cuda._lazy_seed_tracker.get_calls() if call]
     if not calls:
         return None, None
@@ -432,30 +454,40 @@ def pending_cuda_seeding() -> tuple[object, int | None]:
 
 
 def default_device_type() -> str:
-    """`torch.get_default_device` makes a tensor to learn the index, and so a CUDA context."""
+    """Return the type of the default device, without making a CUDA context.
+
+    `torch.get_default_device` makes a tensor to learn the index, and so a CUDA context.
+    """
     modes = reversed(torch.overrides._get_current_function_mode_stack())
     kind = getattr(sys.modules.get("torch.utils._device"), "DeviceContext", ())
     return next((mode.device.type for mode in modes if isinstance(mode, kind)), "cpu")
 
 
 def storage_identity(storage: torch.UntypedStorage) -> int:
-    """Tied tensors have one storage. Its address won't do: empty storages all have the same."""
+    """Return a number that identifies a storage, which tied tensors share.
+
+    Its address won't do: empty storages all have the same.
+    """
     return storage._cdata
 
 
 def untyped(storage: Any) -> tuple[torch.UntypedStorage, torch.dtype]:
-    """Tensors are always rebuilt from a `TypedStorage`, whose public methods all warn."""
+    """Return the untyped storage behind any storage, and its dtype.
+
+    Tensors are always rebuilt from a `TypedStorage`, whose public methods all warn.
+    """
     if isinstance(storage, torch.UntypedStorage):  # of a newer dtype, such as float8
         return storage, torch.uint8
     return storage._untyped_storage, storage.dtype
 
 
 def typed(storage: torch.UntypedStorage, dtype: torch.dtype) -> torch.TypedStorage:
+    """Wrap a storage in a `TypedStorage`, without torch's deprecation warning."""
     return torch.TypedStorage(wrap_storage=storage, dtype=dtype, _internal=True)
 
 
 def shared_handle(storage: torch.UntypedStorage) -> int | tuple[Any, ...] | None:
-    """The descriptor or name behind a `share_memory_()` storage.
+    """Return the descriptor or name behind a `share_memory_()` storage, or `None`.
 
     torch's own reducer hands a descriptor out once, from a thread that never ends.
     """
@@ -472,13 +504,14 @@ def shared_handle(storage: torch.UntypedStorage) -> int | tuple[Any, ...] | None
 
 
 def open_shared(handle: int | tuple[Any, ...], size: int) -> torch.UntypedStorage:
+    """Open the shared storage that a result of `shared_handle` names."""
     if isinstance(handle, int):
         return torch.UntypedStorage._new_shared_fd_cpu(handle, size)  # type: ignore[attr-defined]
     return torch.UntypedStorage._new_shared_filename_cpu(*handle)
 
 
 def version(tensor: torch.Tensor) -> int:
-    """Counts a tensor's in-place changes."""
+    """Return the count of a tensor's in-place changes, or 0 for an inference tensor."""
     if tensor.is_inference():
         return 0
     return tensor._version
@@ -518,13 +551,13 @@ def set_own_hook(parameter: torch.Tensor, hook: Callable[[torch.Tensor], None] |
 
 @contextmanager
 def without_modes() -> Iterator[None]:
-    """Inside, reading a tensor runs no code of a subclass, or of a mode like `FakeTensorMode`."""
+    """Keep tensor subclasses, and modes like `FakeTensorMode`, from running code in this block."""
     with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
         yield
 
 
 def tensor_tables(module: torch.nn.Module) -> list[dict[str, Any]]:
-    """The dicts in which `Module.to` and sharding replace its tensors."""
+    """Return the dicts in which `Module.to` and sharding replace a module's tensors."""
     return [vars(module)[name] for name in ("_parameters", "_buffers") if name in vars(module)]
 
 
@@ -550,7 +583,7 @@ def _table_names() -> set[str]:
 
 
 def fsdp_modules() -> list[Any]:
-    """All that `fully_shard` has been applied to, in this process."""
+    """Return all modules that `fully_shard` has been applied to, in this process."""
     registry = sys.modules.get("torch.distributed._composable_state")
     modules = list(getattr(registry, "_module_state_mapping", ()))
     return [module for module in modules if hasattr(type(module), "reshard")]
@@ -558,7 +591,7 @@ def fsdp_modules() -> list[Any]:
 
 @contextmanager
 def without_fsdp(sharded: list[Any]) -> Iterator[None]:
-    """Inside, these modules lack the class, the attributes and the hooks that FSDP2 has added."""
+    """Remove the class, attributes and hooks that FSDP2 gave these modules, for this block."""
     with ExitStack() as undo:
         for module in {part for each in sharded for part in each.modules()}:
             attributes = vars(module)
@@ -597,7 +630,7 @@ def _without_keys(table: dict[Any, Any], keys: list[Any]) -> Iterator[None]:
 
 
 def offloaded_parameters(module: torch.nn.Module) -> set[int]:
-    """The ids of those of its sharded parameters that FSDP2 keeps on the CPU."""
+    """Return the ids of the module's sharded parameters that FSDP2 keeps on the CPU."""
     groups = (group for part in module.modules() for group in fsdp_groups(part))
     return {id(p.sharded_param) for group in groups for p in group.fsdp_params if p.offload_to_cpu}
 
@@ -651,23 +684,27 @@ def _fill_in_gradients(trained: list[Any]) -> dict[Any, bool]:
 
 
 def map_tensors(change: Callable[[torch.Tensor], torch.Tensor], value: Any) -> Any:
-    """Through the same kinds of container as FSDP2 goes, to cast inputs and outputs."""
+    """Apply `change` to each tensor, in the containers that FSDP2 enters to cast inputs."""
     from torch.distributed.utils import _apply_to_tensors
 
     return _apply_to_tensors(change, value)
 
 
 def has_context(gpu: int) -> bool:
-    """Whether this process has a CUDA context there. Asking makes none."""
+    """Return whether this process has a CUDA context on this GPU. Asking makes none."""
     return torch._C._cuda_hasPrimaryContext(gpu)  # type: ignore[attr-defined]
 
 
 def is_view(tensor: torch.Tensor) -> bool:
+    """Return whether the tensor is a view of another."""
     return tensor._base is not None
 
 
 def own_parameters(module: torch.nn.Module) -> dict[str, Any]:
-    """The module's own table. Unlike `setattr`, it takes a tensor that is no `Parameter`."""
+    """Return the module's own dict of parameters.
+
+    Unlike `setattr`, the dict takes a tensor that is no `Parameter`.
+    """
     return module._parameters
 
 
@@ -677,7 +714,7 @@ def members_of(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any]]
 
 
 def saved_storage_id(storage: Any, key: str, size: int) -> tuple[Any, ...]:
-    """How `torch.save`'s pickle names the record `key`, of `size` bytes and this storage's type."""
+    """Return `torch.save`'s id for the record `key`, of `size` bytes and this storage's type."""
     if isinstance(storage, torch.UntypedStorage):
         return "storage", torch.UntypedStorage, key, "cpu", size
     kind = getattr(torch, storage._pickle_storage_type())
@@ -685,7 +722,7 @@ def saved_storage_id(storage: Any, key: str, size: int) -> tuple[Any, ...]:
 
 
 def compiled_in_place(model: torch.nn.Module) -> dict[str, Any]:
-    """The attribute that `model.compile()` sets, if it has."""
+    """Return the attribute that `model.compile()` sets as a dict, which is empty if it hasn't."""
     compiled = vars(model).get("_compiled_call_impl")
     if compiled is None:
         return {}
@@ -693,17 +730,24 @@ def compiled_in_place(model: torch.nn.Module) -> dict[str, Any]:
 
 
 def new_leaf(kind: type, data: torch.Tensor, requires_grad: bool) -> torch.Tensor:
-    """A subclass's own `__new__` may want other arguments, and `as_subclass` makes a view."""
+    """Return a leaf tensor of class `kind` that shares the memory of `data`.
+
+    A subclass's own `__new__` may want other arguments, and `as_subclass` makes a view.
+    """
     return torch.Tensor._make_subclass(kind, data, requires_grad)
 
 
 def is_parametrized(model: torch.nn.Module) -> bool:
+    """Return whether the module has parametrizations."""
     named_so = type(model).__name__.startswith("Parametrized")  # quicker than torch's own test
     return named_so and torch.nn.utils.parametrize.is_parametrized(model)
 
 
 def new_parametrized(kind: Any, names: list[str]) -> torch.nn.Module:
-    """An empty model with these parametrized tensors. The public way would initialize them."""
+    """Return an empty model with these parametrized tensors.
+
+    The public way would initialize them.
+    """
     model = kind.__new__(kind)
     torch.nn.utils.parametrize._inject_new_class(model)
     for name in names:
@@ -712,24 +756,36 @@ def new_parametrized(kind: Any, names: list[str]) -> torch.nn.Module:
 
 
 def hooked_classes(kind: type) -> list[type]:
-    """An optimizer's class gets a `step` that runs hooks when its first instance is made."""
+    """Return the classes in an optimizer's MRO whose `step` runs hooks.
+
+    An optimizer's class gets a `step` that runs hooks when its first instance is made.
+    """
     return [cls for cls in kind.__mro__ if hasattr(vars(cls).get("step"), "hooked")]
 
 
 def new_optimizer(kind: Any, hooked: list[Any]) -> torch.optim.Optimizer:
-    """An empty optimizer. Its classes must be hooked before a scheduler's wrapper finds `step`."""
+    """Return an empty optimizer, after making the `hooked` classes run hooks.
+
+    They must be hooked before a scheduler's wrapper finds `step`.
+    """
     for cls in hooked:
         cls.__new__(cls)._patch_step_function()
     return kind.__new__(kind)
 
 
 def without_compile_steps(key: str) -> str:
-    """`torch.compile` keeps the module as a child, whose name gets into the keys of its state."""
+    """Return a state dict's key without `_orig_mod`.
+
+    `torch.compile` keeps the module as a child, whose name gets into the keys of its state.
+    """
     return re.sub(r"(?<![^.])_orig_mod(\.|$)", "", key).rstrip(".")
 
 
 def renamed(weights: Mapping[str, Any], rename: Callable[[str], str]) -> dict[str, Any]:
-    """A module's state also has its layers' versions by name, which their loading consults."""
+    """Return a module's state dict with its keys renamed, in its metadata too.
+
+    The metadata has the layers' versions by name, which their loading consults.
+    """
     result: Any = OrderedDict((rename(key), value) for key, value in weights.items())
     if hasattr(weights, "_metadata"):
         result._metadata = {rename(key): value for key, value in weights._metadata.items()}
@@ -737,12 +793,15 @@ def renamed(weights: Mapping[str, Any], rename: Callable[[str], str]) -> dict[st
 
 
 def release_sparse_tensors() -> None:
-    """torch keeps every unpickled sparse tensor in a list, until `torch.load` calls this."""
+    """Empty the list in which torch keeps every unpickled sparse tensor, as `torch.load` does."""
     torch._utils._validate_loaded_sparse_tensors()
 
 
 def resume_within(loader: Any, context: AbstractContextManager[None]) -> None:
-    """A `StatefulDataLoader` takes up its loaded state at its next `iter()`, with no hook there."""
+    """Have a loader resume from its loaded state inside `context`.
+
+    A `StatefulDataLoader` takes up its loaded state at its next `iter()`, with no hook there.
+    """
 
     def get_iterator() -> Any:
         del loader._get_iterator
@@ -754,12 +813,16 @@ def resume_within(loader: Any, context: AbstractContextManager[None]) -> None:
 
 
 def is_iterator_of_persistent_workers(obj: object) -> bool:
+    """Return whether this is the iterator of a `DataLoader` with persistent workers."""
     is_iterator = type(obj).__name__ == "_MultiProcessingDataLoaderIter"
     return is_iterator and vars(obj).get("_persistent_workers", False)
 
 
 def persistent_buffers(module: torch.nn.Module) -> list[tuple[str, Any]]:
-    """Its own. `state_dict` would tell too, but runs hooks, and takes ten times as long."""
+    """Return the module's own persistent buffers, with their names.
+
+    `state_dict` would tell too, but runs hooks, and takes ten times as long.
+    """
     attributes = vars(module)
     buffers = attributes.get("_buffers")
     if not buffers:
@@ -769,11 +832,11 @@ def persistent_buffers(module: torch.nn.Module) -> list[tuple[str, Any]]:
 
 
 def is_dynamos_global(name: str) -> bool:
-    """dynamo puts these in the module of a function that it compiles, in each process."""
+    """Return whether dynamo adds this global to a compiled function's module, in each process."""
     return name.startswith(_DYNAMOS_GLOBALS)
 
 
 def has_compiled() -> bool:
-    """Whether `torch.compile` has been applied to anything in this process."""
+    """Return whether `torch.compile` has been applied to anything in this process."""
     backends = getattr(sys.modules.get("torch._dynamo.eval_frame"), "cached_backends", {})
     return any(backends.values())  # `torch.compiler.disable` leaves `None` there

@@ -1,4 +1,4 @@
-"""Saving and loading checkpoints.
+"""This package saves and loads checkpoints.
 
     checkpoint    the two public functions, and what each rank does in them; start here
     values        from live objects to the plain values that are stored

@@ -1,4 +1,4 @@
-"""Making one rank's failure every rank's, so that none is left waiting in the next collective."""
+"""This module raises one rank's failure on all, so that none waits in the next collective."""
 
 import time
 from collections.abc import Callable, Iterator
@@ -35,7 +35,7 @@ def _first_report(own: _Report | None) -> _Report | None:
 
 @contextmanager
 def together(prefix: str | None = None) -> Iterator[Callable[[], None]]:
-    """Make a failure of the block in any rank one in all. With `prefix`, it is a `RuntimeError`.
+    """Raise on every rank if the block fails on any. With `prefix`, raise a `RuntimeError`.
 
     This gives a function that slow work calls whenever it makes progress. That keeps the ranks that
     wait for it from timing out.

@@ -89,6 +89,7 @@ class _Pickler(pickle.Pickler):
         self.names_of_shards: dict[int, str] = {}
 
     def persistent_id(self, obj: Any) -> Any:
+        """Add a record for a storage, and return the id that `torch.save` would give it."""
         new_name = f"data/{len(self.records)}"
         if isinstance(obj, _StandIn):
             size = obj.sharded.numel() * obj.sharded.dtype.itemsize
@@ -107,6 +108,7 @@ class _Pickler(pickle.Pickler):
         return pytorch.saved_storage_id(obj, record.name.removeprefix("data/"), record.size)
 
     def reducer_override(self, obj: Any) -> Any:
+        """Pickle a DTensor as a whole tensor, whose data is written later."""
         if not is_dtensor(obj):
             return NotImplemented
         empty = torch.empty(0, dtype=obj.dtype, device=devices.CPU)
@@ -116,7 +118,7 @@ class _Pickler(pickle.Pickler):
 
 
 def _identity(sharded: Any) -> object:
-    """Tied weights have the same."""
+    """Return a key for a DTensor's memory, which is the same for tied weights."""
     local = sharded.detach().to_local()
     if not local.numel():
         return id(sharded)
@@ -149,13 +151,13 @@ def check_kind(path: Path) -> None:
 
 
 def _is_zip(file: IO[bytes]) -> bool:
-    """Before torch 1.6, a file was a series of pickles."""
+    """Return whether the file is a zip archive. Before torch 1.6, it was a series of pickles."""
     file.seek(0)
     return file.read(2) == b"PK"
 
 
 def check_sums(file: IO[bytes]) -> None:
-    """`torch.load` checks none."""
+    """Raise if a record's checksum is wrong. `torch.load` checks none."""
     if not _is_zip(file):
         return
     with zipfile.ZipFile(file) as archive:
@@ -168,7 +170,10 @@ def check_sums(file: IO[bytes]) -> None:
 
 
 def read(file: IO[bytes], path: str | None) -> dict[str, Any]:
-    """With the file's `path`, its tensors are mapped, and only a page that is changed is copied."""
+    """Return the dict that the file holds.
+
+    With the file's `path`, its tensors are mapped, and only a page that is changed is copied.
+    """
     try:
         if path and _can_be_mapped(file):
             with torch.serialization.set_default_mmap_options(mmap.MAP_PRIVATE):
@@ -198,7 +203,10 @@ def _can_be_mapped(file: IO[bytes]) -> bool:
 
 
 def _copy_small_tensors(saved: Any) -> None:
-    """Give them memory of their own. torch refuses to do it as it loads, for a tensor subclass."""
+    """Give small mapped tensors memory of their own.
+
+    torch refuses to do that as it loads, for a tensor subclass.
+    """
     copies: dict[tuple[int, int], torch.UntypedStorage] = {}
     for tensor in containers.leaves(saved).values():
         if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
@@ -213,6 +221,7 @@ def _copy_small_tensors(saved: Any) -> None:
 
 
 def read_rank_record(file: IO[bytes], rank: int, world_size: int) -> dict[str, Any]:
+    """Return this rank's own state, or raise unless it was saved at this world size."""
     ranks = 0
     if _is_zip(file):
         with zipfile.ZipFile(file) as archive:

@@ -1,4 +1,4 @@
-"""The writes that `wait=False` leaves running. Each one's error is raised once, by `finish`."""
+"""This module runs the writes of `wait=False`. Each one's error is raised once, by `finish`."""
 
 import atexit
 import ctypes
@@ -11,7 +11,7 @@ from torchfoo._errors import log, summarize, tell
 
 
 class _Write(threading.Thread):
-    """It touches no GPU. Python waits for it at exit, since it is no daemon."""
+    """This thread writes one checkpoint, and touches no GPU. Python waits for it at exit."""
 
     def __init__(self, write: Callable[[], None]) -> None:
         super().__init__(name="torchfoo's checkpoint", daemon=False)
@@ -20,6 +20,7 @@ class _Write(threading.Thread):
         self.error: Exception | None = None
 
     def run(self) -> None:
+        """Write the checkpoint, and keep any error for `finish`."""
         try:
             assert self._write
             self._write()
@@ -33,7 +34,7 @@ class _Write(threading.Thread):
 
 
 def _without_frames(error: Exception) -> Exception:
-    """They hold the copy of the state."""
+    """Return the error without its traceback and causes, whose frames hold the copied state."""
     error.__cause__ = None
     error.__context__ = None
     return error.with_traceback(None)
@@ -43,6 +44,7 @@ _writes: list[_Write] = []
 
 
 def start(write: Callable[[], None]) -> None:
+    """Run `write` in a background thread."""
     thread = _Write(write)
     thread.start()
     _writes.append(thread)
@@ -61,7 +63,7 @@ def finish() -> None:
 
 
 def finish_after(error: BaseException) -> None:
-    """`finish`, at the end of a call that has raised `error`."""
+    """Call `finish` at the end of a call that has raised `error`, and note any failure on that."""
     try:
         finish()
     except Exception as failure:
@@ -80,7 +82,10 @@ def _finish_at_exit() -> None:
 
 
 def _set_failing_status() -> None:
-    """Python ignores what an exit hook raises. C's hooks run once Python has closed its files."""
+    """Make the process exit with status 1, from an exit hook.
+
+    Python ignores what an exit hook raises. C's hooks run once Python has closed its files.
+    """
     if os.name == "posix":
         libc = ctypes.CDLL(None)
         libc["__cxa_atexit"](libc["_exit"], ctypes.c_void_p(1), None)

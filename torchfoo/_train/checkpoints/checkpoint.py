@@ -1,4 +1,4 @@
-"""Saving and loading checkpoints: what each rank does."""
+"""This module defines `save_checkpoint` and `load_checkpoint`, and each rank's part in them."""
 
 import os
 import re
@@ -37,15 +37,31 @@ def save_checkpoint(
     per_host: bool = False,
     per_rank: State | None = None,
 ) -> None:
-    """Write `state` to `path` atomically. Values that have `state_dict()` are stored as that.
+    """Write a dict of models, optimizers and plain values to one file, atomically.
 
-    keep: With 3, the two saves before `last.pt` stay, as `last.1.pt` and `last.2.pt`.
-    wait: If `False`, return once the state is copied. The next save or load, or the end of the call
-        or the process, waits for the write and raises its error.
-    per_host: Each host's first rank writes, and not rank 0 alone.
-    per_rank: What differs between ranks. It is stored with each one's random state.
+    Rank 0 writes the file. This is a collective only with `per_rank`, or with sharded state.
 
-    This is a collective only with `per_rank`, or with sharded state.
+    Args:
+        path: The file to write. Missing folders are made.
+        state: The dict to save. Values that have `state_dict()` are stored as that.
+        keep: How many saves to keep. With 3, the two saves before `last.pt` stay, as `last.1.pt`
+            and `last.2.pt`.
+        wait: If `False`, return once the state is copied. The next save or load, or the end of the
+            call or the process, waits for the write and raises its error.
+        per_host: Have each host's first rank write, and not rank 0 alone.
+        per_rank: A dict of what differs between ranks. It is stored with each one's random state.
+
+    Raises:
+        TypeError: If `state` is no dict, or loading one of its values would run pickled code.
+        ValueError: If `path` is a URL, a tensor is on the meta device, or `state` and `per_rank`
+            share a key.
+        OSError: If the file can't be written.
+
+    Example:
+        >>> model = torch.nn.Linear(1, 1)
+        >>> tfoo.save_checkpoint("last.pt", {"model": model, "step": 7})
+        >>> torch.load("last.pt")["step"]
+        7
     """
     destination = Destination(
         _path(path), _checks.integer("keep", keep, 1), _checks.flag("wait", wait)
@@ -117,11 +133,32 @@ def _require_same_dtensors(content: dict[str, Any]) -> None:
 def load_checkpoint(
     path: str | os.PathLike[str], state: State | None = None, *, per_rank: State | None = None
 ) -> dict[str, Any] | None:
-    """Give every rank the dict at `path`, or `None` if there is no file. This is a collective.
+    """Load a checkpoint on every rank, and restore `state` from it. This is a collective.
 
-    `state` and `per_rank` are restored in place: their models, optimizers, tensors and arrays, and
-    the numbers, strings and lists at their top level. With `per_rank`, so is this rank's random
-    state, and the dict also has this rank's own entries.
+    Args:
+        path: The file to read. Only rank 0, or the first rank of some host, needs to see it.
+        state: A dict to restore in place: its models, optimizers, tensors and arrays, and the
+            numbers, strings and lists at its top level.
+        per_rank: A dict to restore likewise from this rank's own entries. With it, this rank's
+            random state is restored too.
+
+    Returns:
+        The saved dict, or `None` if there is no file. With `per_rank`, the dict also has this
+        rank's own entries.
+
+    Raises:
+        TypeError: If `state` or `per_rank` is no dict.
+        ValueError: If `path` is a URL.
+        RuntimeError: If the file can't be read, or doesn't fit `state` or `per_rank`.
+
+    Example:
+        >>> state = {"step": 0}
+        >>> tfoo.load_checkpoint("missing.pt", state) is None
+        True
+        >>> tfoo.save_checkpoint("run.pt", {"step": 7})
+        >>> saved = tfoo.load_checkpoint("run.pt", state)
+        >>> state["step"]
+        7
     """
     source = _path(path)
     if state is None:

@@ -1,4 +1,4 @@
-"""Putting a new file in an old one's place, so that there is a whole one at every moment."""
+"""This module replaces a file atomically, so that there is a whole one at every moment."""
 
 import glob
 import os
@@ -22,6 +22,7 @@ _SCRAP_AGE = 3600  # seconds after which an unfinished file counts as abandoned,
 
 
 def exists(path: Path) -> bool:
+    """Return whether the path exists, and raise if that can't be found out."""
     try:
         path.lstat()
     except FileNotFoundError:  # any other failure must not look like a fresh start
@@ -31,9 +32,9 @@ def exists(path: Path) -> bool:
 
 @contextmanager
 def replacing(target: Path, keep: int) -> Iterator[IO[bytes]]:
-    """Gives a hidden file, which becomes `target` if the block ends well.
+    """Yield a hidden file, which becomes `target` if the block succeeds.
 
-    With it, `keep` versions of `target` stay.
+    Counting that file, `keep` versions of `target` stay.
     """
     if target.exists() and not target.is_file():
         raise OSError("it is a folder or a device, and a checkpoint is one file")
@@ -86,7 +87,10 @@ def _hidden_name(target: Path) -> Iterator[Path]:
 
 
 def _copy_permissions(old: Path, new: Path) -> None:
-    """Before the first byte is written, so that a private checkpoint is private throughout."""
+    """Copy a file's mode and group to the new one.
+
+    This comes before the first byte is written, so that a private checkpoint is private throughout.
+    """
     with suppress(OSError):  # there is no old file, or the file system has no permissions
         new.chmod(old.stat().st_mode & 0o777 | 0o200)
         if hasattr(os, "chown"):
@@ -131,7 +135,10 @@ def _remove_scraps(target: Path) -> None:
 
 
 def _lock(file: IO[bytes]) -> bool:
-    """False where there are no locks. Raises `BlockingIOError` if another writer has it."""
+    """Lock the file, and return `False` where there are no locks.
+
+    This raises `BlockingIOError` if another writer has the lock.
+    """
     if sys.platform == "win32":
         return False
     try:
@@ -144,7 +151,10 @@ def _lock(file: IO[bytes]) -> bool:
 
 
 def _is_abandoned(scrap: Path, is_from_this_host: bool) -> bool:
-    """A writer holds a lock from before its first byte. Another host's lock may not show here."""
+    """Return whether the writer of this unfinished file is gone.
+
+    A writer holds a lock from before its first byte. Another host's lock may not show here.
+    """
     status = scrap.stat()
     is_old = time.time() - status.st_mtime > _SCRAP_AGE
     if not (is_from_this_host and status.st_size):

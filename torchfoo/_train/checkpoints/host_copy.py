@@ -1,4 +1,4 @@
-"""One copy of a checkpoint in each host's memory, which all of that host's ranks read.
+"""This module puts one copy of a checkpoint in each host's memory, for all its ranks to read.
 
 Mapping the file itself would need a shared file system, and would change the loaded tensors if the
 user then wrote to that file.
@@ -23,6 +23,8 @@ _CHUNK = 8 << 20
 
 
 class HostCopy(NamedTuple):
+    """This is the open copy of a checkpoint on this host."""
+
     file: IO[bytes]
     path: str | None  # where the system gives a nameless file one
 
@@ -47,7 +49,10 @@ class Offer(NamedTuple):
 
 @contextmanager
 def opened(path: Path, reader: int, prefix: str) -> Iterator[HostCopy]:
-    """A collective, in which only rank `reader` reads `path`. The copy's checksums are right."""
+    """Yield this host's copy of the file, with its checksums verified.
+
+    This is a collective, in which only rank `reader` reads `path`.
+    """
     rank, _ = transfer.rank_and_size()
     label = f"torchfoo-{uuid.uuid4().hex}"
     own = scratch_file(label)
@@ -84,7 +89,7 @@ def opened(path: Path, reader: int, prefix: str) -> Iterator[HostCopy]:
 
 
 def _copy_and_check(path: Path, copy: IO[bytes]) -> None:
-    """Each takes about as long as the other, so they run side by side."""
+    """Copy the file and verify its checksums at once, since each takes about as long."""
     with open(path, "rb") as source, open(path, "rb") as twin, ThreadPoolExecutor(1) as thread:
         before = os.fstat(source.fileno())
         checking = thread.submit(archive.check_sums, twin)
@@ -100,7 +105,10 @@ def _copy_and_check(path: Path, copy: IO[bytes]) -> None:
 
 
 def _first_within_reach(offers: list[Offer | None], reader: int) -> int | None:
-    """The reader comes first, since its copy is there already."""
+    """Return the first rank whose file this process can open, or `None`.
+
+    The reader comes first, since its copy is there already.
+    """
     for rank in (reader, *range(len(offers))):
         offer = offers[rank]
         if offer and offer.is_within_reach():

@@ -1,4 +1,4 @@
-"""What `per_rank` stores of a rank: the user's dict, and the state of the random generators."""
+"""This module saves and restores `per_rank`: the user's dict, and the rank's random state."""
 
 import io
 from collections.abc import Iterator, Mapping
@@ -15,6 +15,7 @@ Loaders = dict[str, Any]  # by their labels
 
 
 def to_bytes(per_rank: Mapping[str, Any]) -> bytes:
+    """Return this rank's dict and random state, as the bytes of a `torch.save` file."""
     content = values.unsharded("per_rank", per_rank)  # first, since a loader may draw a seed
     random = _capture_random(_loaders(per_rank))
     file = io.BytesIO()
@@ -23,7 +24,7 @@ def to_bytes(per_rank: Mapping[str, Any]) -> bytes:
 
 
 def resume(per_rank: Mapping[str, Any], record: dict[str, Any]) -> dict[str, Any]:
-    """Returns the saved form of the user's dict."""
+    """Restore this rank's dict and random state from `record`, and return the saved dict."""
     restore.restore("per_rank", per_rank, record["state"])
     loaders = _loaders(per_rank)
     _restore_random(record["random"], loaders)
@@ -43,7 +44,7 @@ def _loaders(per_rank: Mapping[str, Any]) -> Loaders:
 
 
 def _capture_random(loaders: Loaders) -> dict[str, Any]:
-    """Files on disk depend on this form."""
+    """Return the state of the global and the loaders' generators. Saved files depend on its form."""
     state = training_state.current().iterations.programs_state()
     generators = {label: each.generator for label, each in loaders.items() if each.generator}
     return {

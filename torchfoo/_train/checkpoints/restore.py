@@ -1,4 +1,4 @@
-"""From a checkpoint's plain values back into live objects, sharded ones too.
+"""This module restores live objects, sharded ones too, from a checkpoint's plain values.
 
 The saved tensors are mapped from a copy of the whole file, so nothing here may keep one.
 """
@@ -28,7 +28,7 @@ _SERIES = (list, deque, tuple, set)
 
 
 def restore(name: str, state: Mapping[str, Any], saved: dict[str, Any]) -> None:
-    """`name` is what the user calls `state`."""
+    """Restore `state` in place from `saved`. `name` is what messages call `state`."""
     entries = {key: value for key, value in state.items() if _is_plain_entry(value)}
     objects = {key: value for key, value in state.items() if key not in entries}
     targets = values.find(objects, _is_target)
@@ -52,7 +52,7 @@ def _is_target(value: object) -> bool:
 
 
 def _is_plain_entry(value: object) -> bool:
-    """Whether an entry of the top level is replaced whole, as a step count or a history is."""
+    """Return whether a top-level entry is replaced whole, as a step count or a history is."""
     if values.has_method(value, "state_dict"):
         return False
     if isinstance(value, _SERIES):  # its length may have changed, unless it holds models
@@ -104,7 +104,7 @@ def _restore_entry(state: Mapping[str, Any], key: str, old: Any, saved: Any, lab
 
 
 def _restored_items(series: Any, saved: Any, label: str) -> list[Any]:
-    """The saved ones. The tensors and arrays that `series` has are restored in place among them."""
+    """Return the saved items. The tensors and arrays of `series` are restored in place among them."""
     if not isinstance(saved, _SERIES):
         raise ValueError(f"{label} is a {type(series).__name__}, but was a {type(saved).__name__}")
     kept = {}
@@ -133,7 +133,7 @@ def _restore_object(target: Any, saved: Any, label: str) -> None:
 
 @torch.no_grad()
 def _restore_optimizer(optimizer: torch.optim.Optimizer, saved: Any) -> None:
-    """Load it, but keep its tensor settings, since a CUDA graph may read `lr` from one."""
+    """Load an optimizer, but keep its tensor settings, since a CUDA graph may read `lr` from one."""
     settings = [{**group, "params": None} for group in optimizer.param_groups]
     optimizer.load_state_dict(_for_optimizer(saved, optimizer))
     for group, old in zip(optimizer.param_groups, settings, strict=True):
@@ -219,7 +219,7 @@ def _restore_module(module: torch.nn.Module, saved: Mapping[str, Any]) -> None:
 def _with_modules_names(
     module: torch.nn.Module, current: Mapping[str, Any], weights: Mapping[str, Any]
 ) -> dict[str, Any]:
-    """Saved weights under the names that `module` has for them, however either was wrapped."""
+    """Return the saved weights under the names that `module` has, however either was wrapped."""
     layers = (name for name, _ in module.named_modules(remove_duplicate=False))
     names = {values.without_wrappers(module, name): name for name in (*layers, *current)}
     weights = pytorch.renamed(weights, pytorch.without_compile_steps)
@@ -229,7 +229,7 @@ def _with_modules_names(
 
 
 def _for_optimizer(saved: dict[str, Any], optimizer: torch.optim.Optimizer) -> dict[str, Any]:
-    """`saved`, with copies of its tensors, since `load_state_dict` keeps those that it is given."""
+    """Return `saved` with copies of its tensors, since `load_state_dict` keeps those it is given."""
     state = dict(saved.get("state", {}))
     indices = optimizers.parameters_in(saved.get("param_groups", []))
     parameters = optimizers.parameters_in(optimizer.param_groups)

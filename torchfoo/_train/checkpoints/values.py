@@ -1,4 +1,4 @@
-"""From live objects to the plain values that a checkpoint stores."""
+"""This module turns live objects into the plain values that a checkpoint stores."""
 
 import argparse
 import copy
@@ -23,11 +23,15 @@ from torchfoo._train.models import optimizers, sharded
 
 
 def has_method(value: object, method: str) -> bool:
+    """Return whether `value` is an instance that has this method."""
     return callable(getattr(value, method, None)) and not isinstance(value, type)
 
 
 def plain(value: Any, label: str) -> Any:
-    """`value` as `weights_only=True` can load it, else a `TypeError`. Tensors stay as they are."""
+    """Return `value` in a form that `weights_only=True` can load, or raise a `TypeError`.
+
+    Tensors stay as they are. `label` names the value in errors.
+    """
     if type(value) in (str, float, bool, type(None)) or (type(value) is int and abs(value) < 2**63):
         return value
     if isinstance(value, torch.Tensor) and value.is_meta:
@@ -72,7 +76,7 @@ def plain(value: Any, label: str) -> Any:
 
 
 def _plain_equal(value: Any) -> Any:
-    """Gives `value` itself if it has none."""
+    """Return a plain equivalent of `value`, or `value` itself if it has none."""
     if isinstance(value, numpy.ndarray) and not numpy.ma.is_masked(value):
         if value.dtype.kind in "biufc":
             return torch.from_numpy(numpy.array(value, value.dtype.newbyteorder("=")))
@@ -113,11 +117,12 @@ def _loads(value: object) -> bool:
 
 
 def dtensors(content: Any) -> dict[containers.Path, Any]:
+    """Return the DTensors in `content`, by path."""
     return {path: leaf for path, leaf in containers.leaves(content).items() if is_dtensor(leaf)}
 
 
 def unsharded(name: str, state: Mapping[str, Any]) -> dict[str, Any]:
-    """`plain`, for a rank that saves alone."""
+    """Return `plain(state)` for a rank that saves alone, or raise if any of it is sharded."""
     content = plain(dict(state), name)
     for path in dtensors(content):
         raise TypeError(
@@ -130,7 +135,7 @@ def unsharded(name: str, state: Mapping[str, Any]) -> dict[str, Any]:
 def find(
     container: Any, is_wanted: Callable[[Any], bool], path: containers.Path = ()
 ) -> dict[containers.Path, Any]:
-    """The wanted values, in all the containers that `plain` would enter."""
+    """Return the wanted values by path, from all the containers that `plain` would enter."""
     container = _fields(container)
     items: Iterable[tuple[Any, Any]] = ()
     if isinstance(container, Mapping):
@@ -147,7 +152,10 @@ def find(
 
 
 def has_shards(state: Mapping[str, Any]) -> bool:
-    """Without calling `state_dict()`, which some objects allow on one rank only."""
+    """Return whether anything in `state` is sharded.
+
+    This doesn't call `state_dict()`, which some objects allow on one rank only.
+    """
     return bool(find(state, _is_sharded))
 
 
@@ -169,7 +177,10 @@ def _is_fsdp1(module: torch.nn.Module) -> bool:
 
 
 def without_wrappers(module: torch.nn.Module, key: str) -> str:
-    """`key` without the steps that DDP and `torch.compile` add. A real `module` child stays."""
+    """Return `key` without the parts that DDP and `torch.compile` add.
+
+    A real child that is named `module` stays.
+    """
     kept = []
     owner: Any = module
     for step in key.split("."):

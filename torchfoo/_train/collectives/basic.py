@@ -1,4 +1,4 @@
-"""Collectives on plain values, which take CPU or GPU data under any backend."""
+"""These collectives work on plain values, and take CPU or GPU data under any backend."""
 
 import numbers
 import sys
@@ -26,7 +26,7 @@ _SIGN_BIT = -(2**63)
 
 
 def barrier() -> None:
-    """Wait until every rank has got here."""
+    """Wait until every rank has called this. It is a collective, and does nothing with no group."""
     if can_communicate():
         device = carrier(torch.device("cpu"))
         if device.type == "cpu":
@@ -36,7 +36,19 @@ def barrier() -> None:
 
 
 def broadcast(obj: T, src: int = 0) -> T:
-    """Give every rank the `obj` of rank `src`."""
+    """Give every rank the object of rank `src`. This is a collective.
+
+    Args:
+        obj: Anything picklable, except a sharded tensor. Only that of rank `src` is used.
+        src: The rank that sends.
+
+    Returns:
+        `obj` itself on rank `src`, and a copy on the others. Copies pass no gradient back.
+
+    Raises:
+        TypeError: If `obj` holds a sharded tensor.
+        ValueError: If there is no rank `src`.
+    """
     rank, size = rank_and_size()
     src = _checks.integer("src", src, 0, size - 1)
     if not can_communicate():
@@ -68,7 +80,14 @@ def _has_dtensors(obj: object) -> bool:
 
 
 def all_gather(obj: T) -> list[T]:
-    """Give every rank the list of all ranks' `obj`, by rank."""
+    """Give every rank the list of all ranks' objects. This is a collective.
+
+    Args:
+        obj: This rank's object, which may be anything picklable.
+
+    Returns:
+        Copies of the objects, by rank, which pass no gradient back. With no group it is `[obj]`.
+    """
     if not can_communicate():
         return [obj]
     own, layout = transfer.to_buffers(obj, watch_leaves=True)
@@ -83,11 +102,27 @@ def all_reduce(value: float, op: str = "mean") -> float: ...
 @overload
 def all_reduce(value: T, op: str = "mean") -> T: ...
 def all_reduce(value: Any, op: str = "mean") -> Any:
-    """Combine all ranks' `value` into a new one. `op` is "sum", "mean", "min" or "max".
+    """Combine all ranks' values into a new one. This is a collective.
 
-    Takes a number, a tensor or an array, or a dict, list or tuple of what it takes. Gives what
-    torch or numpy would for the stacked values. Values that don't fit together are a `ValueError`
-    on every rank. A lone GPU tensor isn't waited for, so its error may come later in the call.
+    Args:
+        value: A number, a tensor or an array, or nested dicts, lists and tuples of these.
+        op: `"sum"`, `"mean"`, `"min"` or `"max"`.
+
+    Returns:
+        What torch or numpy would give for the stacked values. It has the form of `value`, is on the
+        same device, and has no gradient.
+
+    Raises:
+        TypeError: If `value` holds anything else.
+        ValueError: If `op` is unknown, or, on every rank, if the ranks' values don't fit together.
+            A lone GPU tensor isn't waited for, so its error may come later in the call.
+
+    Example:
+        >>> @tfoo.parallelize(2)
+        ... def mean_loss():
+        ...     return tfoo.all_reduce({"loss": 1.0 + tfoo.get_rank()})
+        >>> mean_loss()
+        {'loss': 1.5}
     """
     op = _checks.choice("op", op, _OPS)
     is_lone = isinstance(value, torch.Tensor)
@@ -138,7 +173,10 @@ def _reduce_tiny(by_rank: Sequence[bytes], like: torch.Tensor, op: str) -> torch
 
 
 def _require_alike(by_rank: Sequence[dict[containers.Path, Any]]) -> None:
-    """Numbers needn't be of one type: a 0 may meet another rank's 0.5."""
+    """Raise unless the ranks' values can be reduced together.
+
+    Numbers needn't be of one type: one rank may have 0 and another 0.5.
+    """
     for path, found in (item for each in by_rank for item in each.items()):
         if type(found) is list:
             raise TypeError(
@@ -153,7 +191,7 @@ def _require_alike(by_rank: Sequence[dict[containers.Path, Any]]) -> None:
 
 
 def _describe(leaf: Any) -> Any:
-    """A number stands for itself. Of the rest, say what must be alike on all ranks."""
+    """Return a number as it is, and for any other value what must be alike on all ranks."""
     if isinstance(leaf, _NUMBER):
         return leaf
     if torch.is_tensor(leaf) or (isinstance(leaf, numpy.ndarray) and leaf.dtype.kind in "biufc"):

@@ -1,4 +1,4 @@
-"""Cutting data into the ranks' shares, and joining their results."""
+"""This module splits data between the ranks, and joins their results."""
 
 import itertools
 from collections.abc import Mapping
@@ -18,9 +18,22 @@ T = TypeVar("T")
 
 
 def shard(data: Any) -> Any:
-    """This rank's contiguous share of `data`: a sequence, tensor, array or map-style data set.
+    """Return this rank's contiguous share of some data. This is not a collective.
 
     Nothing is padded or dropped, so sizes differ by at most one, and a share may be empty.
+
+    Args:
+        data: A sequence, tensor, array or map-style data set.
+
+    Returns:
+        A slice of a built-in sequence, tensor, array or pandas object, and otherwise a `Subset`.
+
+    Raises:
+        TypeError: If `data` has no length, or can't be indexed by position.
+
+    Example:
+        >>> list(tfoo.launch(tfoo.shard, ([0, 1, 2, 3, 4],), world_size=2))
+        [[0, 1, 2], [3, 4]]
     """
     indexed = hasattr(data, "__getitem__") and hasattr(data, "__len__")
     if not indexed or isinstance(data, Mapping | IterableDataset) or getattr(data, "ndim", 1) == 0:
@@ -43,13 +56,14 @@ def _cut(data: Any, places: range) -> Any:
 
 
 def share_of(places: range, rank: int, world_size: int) -> range:
+    """Return the rank's contiguous part of `places`. The first ranks get the extra items."""
     size, extra = divmod(len(places), world_size)
     start = rank * size + min(rank, extra)
     return places[start : start + size + (rank < extra)]
 
 
 class _Share(NamedTuple):
-    """What the other ranks need to know of a value."""
+    """This holds what the other ranks need to know of one rank's value in `all_concat`."""
 
     kind: str  # "tensor", "array", "list", "tuple", or what it is instead
     length: int | None = None  # None if it can't be joined
@@ -60,9 +74,26 @@ class _Share(NamedTuple):
 
 
 def all_concat(value: T) -> T:
-    """Join all ranks' `value` in rank order: a tensor, array or list, or a dict of these.
+    """Join all ranks' values along their first dimension, in rank order.
 
-    Sizes may differ. Gradients flow back to each rank's tensor, in a collective.
+    This is a collective. Gradients flow back to each rank's tensor, in another collective.
+
+    Args:
+        value: A tensor, array or list, or a dict of these. Its length may differ between ranks.
+
+    Returns:
+        The joined value, on every rank. For a dict, each entry is joined.
+
+    Raises:
+        TypeError: If a rank gives anything else, such as a scalar or a sparse tensor.
+        ValueError: If the ranks differ in keys, types, dtypes or the shape of an item.
+
+    Example:
+        >>> @tfoo.parallelize(2)
+        ... def squares():
+        ...     return tfoo.all_concat([x * x for x in tfoo.shard(range(5))])
+        >>> squares()
+        [0, 1, 4, 9, 16]
     """
     own = containers.leaves(value, is_leaf=lambda item: not isinstance(item, Mapping))
     by_rank = transfer.gather_small(
@@ -144,6 +175,7 @@ class _PassGradientBack(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, own: torch.Tensor, boxed: list[torch.Tensor], rows: slice) -> Any:
+        """Return the joined tensor, which `boxed` holds."""
         ctx.rows = rows
         ctx.shape = own.shape
         ctx.device = own.device
@@ -155,6 +187,7 @@ class _PassGradientBack(torch.autograd.Function):
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, gradient: torch.Tensor) -> Any:
+        """Sum the gradient over all ranks, and return this rank's rows of it."""
         training = training_state.current()
         training.iterations.note_gathered_loss()
         if training.averager:

@@ -1,6 +1,6 @@
-"""Moving bytes and objects between ranks, a chunk at a time: under nccl they pass through a GPU.
+"""This module moves bytes and objects between ranks in chunks, since nccl needs them on a GPU.
 
-An object moves as pieces: its pickle, and then its tensors' and arrays' memory, uncopied.
+An object moves as buffers: its pickle, and then its tensors' and arrays' memory, uncopied.
 """
 
 import io
@@ -27,19 +27,22 @@ _CHUNK = 8 << 20
 _WORTH_A_COLLECTIVE = 1 << 17  # bytes; shorter parts travel faster padded, all in one
 _SLOT = 256  # bytes for each rank in `gather_small`'s one collective
 _MARK = b"tfoo"  # starts a slot. Four bytes of length follow, and then the data.
-Layout = list[tuple[int, str | None]]  # each piece's size and, for a tensor's, its type of device
+Layout = list[tuple[int, str | None]]  # each buffer's size and, for a tensor's, its type of device
 _unchecked = deque[tuple[Readback, str, Callable[[list[Any]], object], str]]()
 
 
 def rank_and_size() -> tuple[int, int]:
-    """With no group, collectives see a world of one, whatever a launcher's variables say."""
+    """Return the rank and the world size that collectives see.
+
+    With no group that is a world of one, whatever a launcher's variables say.
+    """
     if can_communicate():
         return (dist.get_rank(), dist.get_world_size())
     return (0, 1)
 
 
 def carrier(device: torch.device) -> torch.device:
-    """Where the group's backend needs a tensor that is now on `device`."""
+    """Return the device on which the group's backend needs a tensor that is now on `device`."""
     config = dist.get_backend_config()
     if device.type != "cpu" and device == current_device() and f"{device.type}:" in config:
         return device
@@ -115,7 +118,7 @@ def gather_in_place(parts: list[torch.Tensor]) -> None:
 
 
 def gather_small(value: Any, purpose: str) -> list[Any]:
-    """Every rank's `value`, which holds no tensor. If all are short, this takes one collective.
+    """Return every rank's `value`, which holds no tensor, in one collective if all are short.
 
     Every helper starts with this, so `purpose`, the helper's name, must be the same in all ranks.
     """
@@ -133,7 +136,7 @@ def gather_small(value: Any, purpose: str) -> list[Any]:
 
 
 def gather_later(value: Any, purpose: str, check: Callable[[list[Any]], object]) -> None:
-    """`check(gather_small(...))`. If that would wait for the GPU, `check_gathered` finishes it."""
+    """Call `check(gather_small(...))`, or leave it to `check_gathered` if that would wait for a GPU."""
     data = pickle.dumps((purpose, value))
     if carrier(CPU) == CPU or len(data) > _SLOT - 8:
         check(gather_small(value, purpose))
@@ -158,11 +161,12 @@ def check_gathered() -> None:
 
 
 def forget_gathered() -> None:
+    """Drop the checks of `gather_later` that haven't run yet."""
     _unchecked.clear()
 
 
 def _post_slots(data: bytes) -> torch.Tensor:
-    """Gives a slot from each rank, with the length of its `data` and the start of it."""
+    """Gather a fixed-size slot from each rank, with the length of its `data` and the start of it."""
     device = carrier(CPU)
     ranks = dist.get_world_size()
     slot = bytearray((_MARK + len(data).to_bytes(4, "big") + data)[:_SLOT].ljust(_SLOT))
@@ -185,8 +189,8 @@ def _size_in(slot: bytes) -> int:
 
 
 def _open_slots(slots: list[bytes], purpose: str) -> list[Any] | None:
-    """`None` if a rank's data was too long for its slot."""
-    # nccl pairs collectives by their order alone, and may finish one that has met another kind.
+    """Return the unpickled slots, or `None` if a rank's data was too long for its slot."""
+    # nccl pairs collectives by their order alone, and may finish one paired with another kind.
     strays = [rank for rank, slot in enumerate(slots) if not slot.startswith(_MARK)]
     if strays:
         doing = dict.fromkeys(strays, "another collective, such as DDP's all_reduce")
@@ -250,16 +254,20 @@ def _unpack(stage: torch.Tensor, chunk: Sequence[tuple[int, Piece]]) -> None:
 
 
 class _Pickler(StoragePickler):
+    """This pickler leaves storages out, and notes which tensors need gradients."""
+
     def __init__(self, file: io.BytesIO, buffers: list[pickle.PickleBuffer]) -> None:
         super().__init__(file, protocol=5, buffer_callback=buffers.append)
         self.need_grad: dict[int, torch.Tensor] = {}
         self.in_modules: set[int] = set()
 
     def name_storage(self, storage: Any, index: int) -> Any:
+        """Return the storage's index and dtype."""
         _, dtype = pytorch.untyped(storage)
         return index, dtype
 
     def persistent_id(self, obj: Any) -> Any:
+        """Note tensors that need gradients, and name storages as the base class does."""
         if isinstance(obj, torch.nn.Module):
             self.in_modules.update(map(id, obj.parameters(recurse=False)))
         elif isinstance(obj, torch.Tensor) and obj.requires_grad and torch.is_grad_enabled():
@@ -268,15 +276,20 @@ class _Pickler(StoragePickler):
 
 
 class _Unpickler(pickle.Unpickler):
+    """This unpickler takes its storages from `tensors`."""
+
     tensors: list[torch.Tensor]
 
     def persistent_load(self, key: Any) -> Any:
+        """Return the received storage that `key` names."""
         index, dtype = key
         return pytorch.typed(self.tensors[index].untyped_storage(), dtype)
 
 
 def to_buffers(obj: object, watch_leaves: bool) -> tuple[list[Piece], Layout]:
-    """The copy of a tensor that was computed with gradients will warn if a gradient reaches it.
+    """Pickle an object into buffers, and return them with their layout.
+
+    The copy of a tensor that was computed with gradients will warn if a gradient reaches it.
 
     So will a leaf's with `watch_leaves`, but not a module's parameter: its copy may be trained.
     """
@@ -292,7 +305,7 @@ def to_buffers(obj: object, watch_leaves: bool) -> tuple[list[Piece], Layout]:
 
 
 def allocate(layout: Layout) -> list[Piece]:
-    """Room for another rank's pieces. What was on its GPU goes to this rank's device."""
+    """Allocate buffers for another rank's layout. What was on its GPU goes to this rank's device."""
     return [
         torch.empty(size, dtype=torch.uint8, device=CPU if kind == "cpu" else current_device())
         if kind
@@ -302,7 +315,7 @@ def allocate(layout: Layout) -> list[Piece]:
 
 
 def from_buffers(pieces: list[Any]) -> Any:
-    """Takes the pickle out of `pieces`, to free it early."""
+    """Rebuild an object from its buffers. The pickle is taken out of `pieces`, to free it early."""
     buffers = [piece for piece in pieces[1:] if isinstance(piece, memoryview)]
     unpickler = _Unpickler(io.BytesIO(pieces.pop(0)), buffers=buffers)
     unpickler.tensors = pieces[len(buffers) :]

@@ -1,4 +1,4 @@
-"""Making one model of the ranks' modules.
+"""This package makes the ranks' modules train as one model.
 
     ddp            `make_ddp` and `no_sync`
     fsdp           `make_fsdp`
@@ -7,6 +7,7 @@
     unfilled       tensors on the meta device
     sharded        between whole tensors and DTensors
     optimizers     keeps an optimizer with its parameters
+    unused         drops the gradients of weights that no rank has used
     whole_weights  refuses the optimizers that can't step a shard
 
 Runs in: any rank, whoever started it.

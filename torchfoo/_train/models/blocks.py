@@ -1,4 +1,4 @@
-"""Choosing the blocks of a model: the parts that FSDP2 gathers one at a time."""
+"""This module chooses the blocks of a model: the parts that FSDP2 gathers one at a time."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -9,14 +9,17 @@ from torch.nn.utils.parametrize import ParametrizationList
 
 
 def choose(root: nn.Module, blocks: Any) -> list[nn.Module]:
-    """From the user's `blocks`. A block comes after those that it holds."""
+    """Return the modules to shard for the user's `blocks`. A block comes after those inside it."""
     wanted = list(_members_of_outermost_lists(root)) if blocks is None else _named_by(root, blocks)
     ids = {id(block) for each in wanted for block in _with_forward(each)} - {id(root)}
     paths_to_module = Counter(id(part) for _, part in root.named_modules(remove_duplicate=False))
     paths_to_parameter = _paths_to_parameters(root)
 
     def owns_its_parameters(block: nn.Module) -> bool:
-        """A tied weight stays tied only if one block, or the root, has all its uses."""
+        """Return whether the block has parameters, and none is also used outside it.
+
+        A tied weight stays tied only if one block, or the root, has all its uses.
+        """
         inside = _paths_to_parameters(block).items()
         copies = paths_to_module[id(block)]
         return bool(inside) and all(paths_to_parameter[key] == n * copies for key, n in inside)
@@ -48,7 +51,10 @@ def _members_of_outermost_lists(module: nn.Module) -> Iterator[nn.Module]:
 
 
 def _with_forward(module: nn.Module) -> Iterator[nn.Module]:
-    """A block is gathered when it is called, so a mere container stands for its members."""
+    """Yield the module if it has a `forward`, and otherwise its members that have one.
+
+    A block is gathered when it is called, so a mere container stands for its members.
+    """
     if type(module).forward is not nn.Module.forward:
         yield module
         return

@@ -1,4 +1,4 @@
-"""`make_ddp` and `no_sync`, which start and pause the averaging of a model's gradients."""
+"""This module defines `make_ddp` and `no_sync`, which start and pause gradient averaging."""
 
 import weakref
 import zlib

@@ -1,4 +1,4 @@
-"""Sharding a model with FSDP2, a block at a time, from rank 0's weights."""
+"""This module shards a model with FSDP2, a block at a time, from rank 0's weights."""
 
 import inspect
 import weakref
@@ -28,15 +28,32 @@ _replaced = weakref.WeakValueDictionary[int, nn.Parameter]()  # by shards. The k
 
 
 def make_fsdp(module: M, blocks: Block | Iterable[Block] | None = None, **fsdp_options: Any) -> M:
-    """Shard `module` over the ranks with FSDP2, and return it. Every rank gets rank 0's weights.
+    """Shard a model over the ranks with FSDP2, starting from rank 0's weights.
 
-    module: The other ranks may have it on the meta device. If rank 0 has too, `load_checkpoint`
-        fills it.
-    blocks: The parts that are gathered one at a time: a class, or a list of classes or modules. By
-        default, the members of the outermost `ModuleList`s or `Sequential`s.
-    fsdp_options: For `fully_shard`, such as `mp_policy`.
+    This is a collective. A world of one shards nothing, and gets the same results.
 
-    A world of one shards nothing, and gets the same results.
+    Args:
+        module: The model. The other ranks may have it on the meta device. If rank 0 has too,
+            `load_checkpoint` fills it.
+        blocks: The parts that are gathered one at a time: a class, or a list of classes or modules.
+            By default, the members of the outermost `ModuleList`s or `Sequential`s.
+        **fsdp_options: Options of torch's `fully_shard`, such as `mp_policy`.
+
+    Returns:
+        `module` itself.
+
+    Raises:
+        TypeError: If `module` is no `torch.nn.Module`, or an option is unknown.
+        ValueError: If the ranks' modules differ, `blocks` names something that the module lacks, or
+            a parameter can't be sharded, as a scalar or a lazy one can't.
+
+    Example:
+        >>> @tfoo.parallelize(2)
+        ... def local_shape():
+        ...     model = tfoo.make_fsdp(torch.nn.Linear(3, 4))
+        ...     return tuple(model.weight.to_local().shape)
+        >>> local_shape()  # each rank has two of the four rows
+        (2, 3)
     """
     if not isinstance(module, nn.Module):
         raise TypeError(f"make_fsdp takes a torch.nn.Module, not {module!r}")
@@ -67,7 +84,10 @@ def _check_options(options: dict[str, Any]) -> None:
 
 
 def _check_parameters(module: nn.Module, ignored: set[nn.Parameter]) -> None:
-    """Also in a world of one, so that a program doesn't fail only once it gets more GPUs."""
+    """Raise if FSDP2 can't shard one of the module's parameters.
+
+    This also runs in a world of one, so that a program doesn't fail only once it gets more GPUs.
+    """
     for name, parameter in module.named_parameters():
         if nn.parameter.is_lazy(parameter):
             raise ValueError(f"{name} has no shape yet. Run the module once before make_fsdp")
@@ -96,7 +116,10 @@ def _check_embeddings(module: nn.Module) -> None:
 
 
 def _move_to_device(module: nn.Module) -> None:
-    """`Module.to` refuses a module that has any tensor on the meta device."""
+    """Move the module to this rank's device, except for its tensors on the meta device.
+
+    `Module.to` refuses a module that has any tensor on the meta device.
+    """
     device = current_device()
     if not any(each.is_meta for each in (*module.parameters(), *module.buffers())):
         module.to(device)
@@ -107,7 +130,7 @@ def _move_to_device(module: nn.Module) -> None:
 
 
 class _Description(NamedTuple):
-    """Of one of rank 0's parameters or buffers."""
+    """This describes one of rank 0's parameters or buffers."""
 
     names: list[str]  # several, if it is tied
     shape: torch.Size
@@ -139,7 +162,7 @@ def _shard(root: nn.Module, blocks: Any, options: dict[str, Any]) -> None:
 
     unused = UnusedWeights()
     for unit in (*choosing.choose(root, blocks), root):
-        if sharded.is_fsdp(unit):  # the user has seen to it
+        if sharded.is_fsdp(unit):  # the user has sharded it already
             continue
         members = set(map(id, unit.modules()))
         own = [each for each in descriptions if id(owners[each.names[0]]) in members]
@@ -179,7 +202,10 @@ def _describe(root: nn.Module) -> list[_Description]:
 
 
 def _plain_tensors(root: nn.Module) -> dict[str, torch.Tensor]:
-    """Others, such as those that tensor parallelism has split, go to FSDP2 as they are."""
+    """Return the ordinary dense parameters and buffers, by name.
+
+    Others, such as those that tensor parallelism has split, go to FSDP2 as they are.
+    """
     parameters = root.named_parameters(remove_duplicate=False)
     buffers = root.named_buffers(remove_duplicate=False)
     return {
@@ -218,12 +244,15 @@ def _set(root: nn.Module, names: list[str], tensor: torch.Tensor) -> None:
 
 
 def _tie(root: nn.Module, names: list[str]) -> None:
-    """As they are in rank 0. Moving a module to the meta device unties its weights."""
+    """Tie the tensors with these names, as rank 0 has. Moving to the meta device unties them."""
     _set(root, names[1:], _get(root, names[0]))
 
 
 def _take_rank_zeros(own: torch.Tensor, description: _Description) -> torch.Tensor:
-    """A collective. Gives a whole tensor on this rank's device, unless rank 0 has no values."""
+    """Return rank 0's whole tensor, on this rank's device. This is a collective.
+
+    If rank 0's tensor is on the meta device, so is the result.
+    """
     device = torch.device("meta") if description.is_meta else current_device()
     if dist.get_rank() == 0:
         whole = own.detach().to(device).contiguous()
@@ -239,7 +268,7 @@ def _take_rank_zeros(own: torch.Tensor, description: _Description) -> torch.Tens
 
 
 def _copy_attributes(old: nn.Parameter, new: nn.Parameter) -> None:
-    """Such as a flag by which the user keeps weight decay off it."""
+    """Copy a parameter's attributes, such as a user's flag that exempts it from weight decay."""
     for name, value in vars(old).items():
         if name != pytorch.FSDP_MARK:
             vars(new).setdefault(name, value)
@@ -265,7 +294,10 @@ def _trained_tensors(output: Any) -> list[torch.Tensor]:
 
 
 def _copy_views(module: nn.Module, args: object, output: Any) -> Any:
-    """FSDP2 hooks the outputs, and a view loses its hook to an operation in place, as of a ReLU."""
+    """Replace the outputs that are views and require grad with copies, as a forward hook.
+
+    FSDP2 hooks the outputs, and a view loses its hook to an operation in place, as of a ReLU.
+    """
     views = {id(each) for each in _trained_tensors(output) if pytorch.is_view(each)}
     if not views:
         return None
@@ -273,7 +305,7 @@ def _copy_views(module: nn.Module, args: object, output: Any) -> Any:
 
 
 def _report_backward_passes(root: nn.Module) -> None:
-    """So that a loader can tell that its `loss_weight` went unused."""
+    """Report each backward pass, so that a loader can tell that its `loss_weight` went unused."""
     trained = [each for each in root.parameters() if each.requires_grad and not each.is_meta]
     for parameter in trained[:1] + trained[-1:]:
         parameter.register_post_accumulate_grad_hook(training_state.note_backward)

@@ -1,4 +1,4 @@
-"""Keeping an optimizer and its state with its parameters, when a model is moved or sharded.
+"""This module keeps an optimizer with its parameters, when a model is moved or sharded.
 
 `Module.to` moves parameters and gradients, but knows of no optimizer. That hardly shows in a plain
 call, whose model stays on the GPU. Here each call may bring the model and the state from the CPU.
@@ -20,7 +20,7 @@ _devices_on_arrival = weakref.WeakKeyDictionary[Any, list[torch.device]]()
 
 
 def follow_parameters(optimizer: torch.optim.Optimizer) -> None:
-    """At its next step, move its state if its parameters have moved."""
+    """Move the optimizer's state at its next step, if its parameters have moved by then."""
     if vars(optimizer).get("state") and optimizer not in _devices_on_arrival and devices.count():
         _devices_on_arrival[optimizer] = _devices(optimizer)
         if not vars(optimizer).get("_torchfoo_hook"):  # it travels along with the hook
@@ -41,11 +41,12 @@ def _move_state(optimizer: torch.optim.Optimizer, *_: object) -> None:
 
 
 def parameters_in(groups: list[dict[str, Any]]) -> list[Any]:
+    """Return the parameters of these param groups, as one list."""
     return [parameter for group in groups for parameter in group["params"]]
 
 
 def state_for(parameter: torch.Tensor, state: Any) -> Any:
-    """A copy of one parameter's whole `state`, on its device, and sharded as it is."""
+    """Return a copy of one parameter's whole `state`, on its device, and sharded as it is."""
     copies = {}
     for path, value in containers.leaves(state).items():
         if not isinstance(value, torch.Tensor):
@@ -61,14 +62,14 @@ def state_for(parameter: torch.Tensor, state: Any) -> Any:
 
 
 def all_optimizers() -> list[torch.optim.Optimizer]:
-    """A parameter doesn't know which optimizers hold it."""
+    """Return every optimizer in this process, since a parameter doesn't know which hold it."""
     objects = gc.get_objects()
     kinds = {kind for kind in set(map(type, objects)) if issubclass(kind, torch.optim.Optimizer)}
     return [each for each in objects if type(each) in kinds and "param_groups" in vars(each)]
 
 
 def replace_parameters(optimizer: torch.optim.Optimizer, new: dict[int, torch.Tensor]) -> None:
-    """`new` has the parameters that take others' places, by the ids of those."""
+    """Replace an optimizer's parameters and move their state. `new` is keyed by the old ids."""
     for group in optimizer.param_groups:
         for index, old in enumerate(group["params"]):
             if id(old) not in new:

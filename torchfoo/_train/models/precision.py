@@ -1,4 +1,4 @@
-"""FSDP2's mixed precision for a world of one, which has no group and shards nothing.
+"""This module imitates FSDP2's mixed precision in a world of one, which shards nothing.
 
 As under FSDP2, a forward pass sees parameters in the policy's dtype, and the optimizer sees them in
 their own.
@@ -18,7 +18,7 @@ _outermost_call = ContextVar["CallsCasts | None"]("outermost_call", default=None
 
 
 class CallsCasts:
-    """Collects the modules that get a policy inside its `with`, for one call.
+    """This collects the modules that get a policy inside its `with` block, for one call.
 
     A model that comes back from several ranks has no policy, so one rank's loses it too.
     """
@@ -33,12 +33,13 @@ class CallsCasts:
         _outermost_call.reset(self._token)
 
     def remove(self) -> None:
+        """Remove the policy from every collected module."""
         while self.roots:
             _remove(self.roots.pop())
 
 
 def apply(root: nn.Module, blocks: list[nn.Module], policy: Any) -> None:
-    """`policy` is a `MixedPrecisionPolicy` or `None`. It replaces any that `root` had."""
+    """Give `root` a `MixedPrecisionPolicy` in place of any that it had. `None` only removes it."""
     _remove(root)
     if policy is None:
         return
@@ -79,7 +80,7 @@ def _cast_output(dtype: torch.dtype, module: nn.Module, args: Any, output: Any) 
 
 
 class _ForwardWithCasts:
-    """Stands in for a module's `forward`. Hooks won't do, since none runs after Ctrl-C."""
+    """This replaces a module's `forward`. Hooks won't do, since none runs after Ctrl-C."""
 
     def __init__(self, module: nn.Module, dtype: torch.dtype) -> None:
         self._module = module
@@ -89,7 +90,7 @@ class _ForwardWithCasts:
         vars(module)["forward"] = self
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        """Meanwhile copies stand for the parameters, and pass their gradients back."""
+        """Run `forward` with cast copies of the parameters, which pass their gradients back."""
         first = next(self._module.parameters(), None)
         if not isinstance(first, nn.Parameter):  # it has none, or a module around it has cast them
             return self.__wrapped__(*args, **kwargs)
@@ -105,6 +106,7 @@ class _ForwardWithCasts:
                 table.update(original)
 
     def remove(self) -> None:
+        """Restore the module's `forward`, unless something else has replaced it since."""
         if vars(self._module).get("forward") is not self:
             return
         del vars(self._module)["forward"]

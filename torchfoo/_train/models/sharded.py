@@ -1,4 +1,7 @@
-"""Between whole tensors and DTensors. Importing those is slow, so that waits until one is met."""
+"""This module converts between whole tensors and DTensors.
+
+Importing DTensor is slow, so that waits until one is met.
+"""
 
 from typing import Any, NamedTuple
 
@@ -10,12 +13,13 @@ from torchfoo._train.containers import is_distributed_kind, is_dtensor
 
 
 def is_fsdp(module: torch.nn.Module) -> bool:
+    """Return whether `fully_shard` has been applied to this module."""
     return is_distributed_kind(module, "fsdp", "FSDPModule")
 
 
 @torch.no_grad()
 def gather(tensor: Any) -> torch.Tensor:
-    """A collective. It gives the whole tensor on the mesh's type of device.
+    """Return the whole of a DTensor, on its mesh's type of device. This is a collective.
 
     With `CPUOffloadPolicy` a shard is on the CPU, where nccl can't gather it.
     """
@@ -77,7 +81,7 @@ def fill(tensor: Any, whole: torch.Tensor) -> None:
 
 @torch.no_grad()
 def shard_like(like: Any, whole: torch.Tensor) -> Any:
-    """A DTensor with memory of its own. A `whole` of another shape is replicated."""
+    """Return a copy of `whole` sharded as `like` is, or replicated if their shapes differ."""
     from torch.distributed.tensor import distribute_tensor
 
     if whole.shape != like.shape:
@@ -101,7 +105,7 @@ def _own_part(whole: torch.Tensor, mesh: Any, placements: Any) -> torch.Tensor:
 
 
 def _chunk(tensor: torch.Tensor, dim: int, index: int, count: int) -> torch.Tensor:
-    """As `Shard` cuts: like `torch.chunk`, with empty parts at the end if that gives too few."""
+    """Return a part as `Shard` cuts it: like `torch.chunk`, with empty parts at the end."""
     length = tensor.size(dim)
     longest = -(-length // count)
     start = min(longest * index, length)

@@ -1,4 +1,4 @@
-"""Tensors on the meta device: giving them memory, and running no module until they are filled."""
+"""This module gives memory to meta tensors, and stops a module from running until they're filled."""
 
 import functools
 from collections.abc import Iterator
@@ -13,7 +13,7 @@ from torchfoo._train.place import current_device
 
 
 def allocate(tensor: Any, on_cpu: bool = False) -> None:
-    """Give this very object memory, so that ties hold and optimizers still have it."""
+    """Give a meta tensor memory in place, so that ties hold and optimizers still have it."""
     device = current_device()
     if on_cpu or (is_dtensor(tensor) and tensor.device_mesh.device_type == "cpu"):
         device = CPU
@@ -27,14 +27,14 @@ def allocate(tensor: Any, on_cpu: bool = False) -> None:
 
 
 def give_data(tensor: torch.Tensor, data: torch.Tensor) -> None:
-    """`tensor.data = data`, which torch refuses for a tensor on the meta device."""
+    """Do what `tensor.data = data` does, which torch refuses for a tensor on the meta device."""
     real = pytorch.new_leaf(type(tensor), data, tensor.requires_grad)
     vars(real).update(vars(tensor))
     torch.utils.swap_tensors(tensor, real)
 
 
 def check_before_use(module: torch.nn.Module) -> None:
-    """If it has tensors on the meta device, a forward pass is an error until they are filled."""
+    """Make the module's forward pass raise until its tensors on the meta device are filled."""
     names = [name for name, tensor in _tensors(module) if tensor.is_meta]
     if names and "to_empty" not in vars(module):
         _Check(module, names)
@@ -50,7 +50,7 @@ def _tensors(module: torch.nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
 
 
 class _Check:
-    """Hooks itself into a module, until a forward pass finds every tensor filled."""
+    """This hooks itself into a module, until a forward pass finds every tensor filled."""
 
     def __init__(self, module: torch.nn.Module, names: list[str]) -> None:
         pytorch.hide_from_dynamo(_Check._before_forward)
@@ -65,7 +65,10 @@ class _Check:
                 yield name, local.to_local() if is_dtensor(local) else local  # type: ignore[attr-defined]
 
     def _to_empty(self, module: torch.nn.Module, **options: Any) -> torch.nn.Module:
-        """torch's own leaves garbage, which nothing could tell from values."""
+        """Call torch's `to_empty`, and mark the watched tensors as unfilled.
+
+        torch leaves garbage in them, which nothing could tell from values.
+        """
         type(module).to_empty(module, **options)
         if options.get("recurse", True):
             self._names.update(name for name, _ in module.named_buffers(remove_duplicate=False))
@@ -91,7 +94,7 @@ class _Check:
 
 
 def _blank(dtype: torch.dtype) -> float:
-    """What stands for no value."""
+    """Return the value that marks a tensor of this dtype as unfilled."""
     if dtype.is_floating_point or dtype.is_complex:
         return torch.nan
     return torch.iinfo(dtype).max

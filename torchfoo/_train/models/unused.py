@@ -14,7 +14,7 @@ from torchfoo._system.private import pytorch
 
 
 class UnusedWeights:
-    """There is one for each model that `make_fsdp` has sharded."""
+    """This drops the gradients of unused weights, for one model that `make_fsdp` has sharded."""
 
     def __init__(self) -> None:
         # By mesh: whether this rank knows each parameter to have a real gradient.

@@ -1,4 +1,4 @@
-"""Refusing torch's optimizers that can't step a sharded weight.
+"""This module refuses those of torch's optimizers that can't step a sharded weight.
 
 Adafactor and LBFGS read norms and dot products as numbers. On torch 2.8 that gives each rank's own
 part, in silence. Later releases fail for some shapes or for all, as they do with Rprop, in an
