@@ -125,7 +125,7 @@ def _count_of_pods(text: str) -> int | None:
 
 
 def describe(env: Env) -> str:
-    """Return words for the job, for messages. Many tools besides torchrun set RANK and WORLD_SIZE."""
+    """Describe the job for a message. Many tools besides torchrun set RANK and WORLD_SIZE."""
     row, _ = next(_matches(env))
     if _is_anonymous(row, env) or row.name == "Kubeflow":
         return f"the job with {_quote(row, env)}"

@@ -211,7 +211,10 @@ def become_main_process() -> None:
 
 
 def stop_resource_tracker() -> None:
-    """Stop multiprocessing's resource tracker, which spawning starts and which outlives its parent."""
+    """Stop multiprocessing's resource tracker.
+
+    Spawning starts this helper process, which otherwise outlives its parent.
+    """
     multiprocessing.resource_tracker._resource_tracker._stop()  # type: ignore[attr-defined]
 
 

@@ -89,7 +89,7 @@ BATCH_METHOD = "_end_coalescing"
 
 
 def is_batching(group: Any) -> bool:
-    """Return whether `batch_isend_irecv` holds this group's messages back, to post them together."""
+    """Return whether `batch_isend_irecv` holds this group's messages back, to post as one."""
     return group in c10d._world.pg_coalesce_state
 
 

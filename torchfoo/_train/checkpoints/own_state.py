@@ -44,7 +44,7 @@ def _loaders(per_rank: Mapping[str, Any]) -> Loaders:
 
 
 def _capture_random(loaders: Loaders) -> dict[str, Any]:
-    """Return the state of the global and the loaders' generators. Saved files depend on its form."""
+    """Return the global and the loaders' random states. Saved files depend on this form."""
     state = training_state.current().iterations.programs_state()
     generators = {label: each.generator for label, each in loaders.items() if each.generator}
     return {

@@ -104,7 +104,7 @@ def _restore_entry(state: Mapping[str, Any], key: str, old: Any, saved: Any, lab
 
 
 def _restored_items(series: Any, saved: Any, label: str) -> list[Any]:
-    """Return the saved items. The tensors and arrays of `series` are restored in place among them."""
+    """Return the saved items, with the tensors and arrays of `series` restored in place."""
     if not isinstance(saved, _SERIES):
         raise ValueError(f"{label} is a {type(series).__name__}, but was a {type(saved).__name__}")
     kept = {}
@@ -133,7 +133,7 @@ def _restore_object(target: Any, saved: Any, label: str) -> None:
 
 @torch.no_grad()
 def _restore_optimizer(optimizer: torch.optim.Optimizer, saved: Any) -> None:
-    """Load an optimizer, but keep its tensor settings, since a CUDA graph may read `lr` from one."""
+    """Load an optimizer, but keep its tensor settings: a CUDA graph may read `lr` from one."""
     settings = [{**group, "params": None} for group in optimizer.param_groups]
     optimizer.load_state_dict(_for_optimizer(saved, optimizer))
     for group, old in zip(optimizer.param_groups, settings, strict=True):
@@ -229,7 +229,7 @@ def _with_modules_names(
 
 
 def _for_optimizer(saved: dict[str, Any], optimizer: torch.optim.Optimizer) -> dict[str, Any]:
-    """Return `saved` with copies of its tensors, since `load_state_dict` keeps those it is given."""
+    """Return `saved` with copies of its tensors, since `load_state_dict` doesn't copy them."""
     state = dict(saved.get("state", {}))
     indices = optimizers.parameters_in(saved.get("param_groups", []))
     parameters = optimizers.parameters_in(optimizer.param_groups)

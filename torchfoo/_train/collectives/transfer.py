@@ -136,7 +136,7 @@ def gather_small(value: Any, purpose: str) -> list[Any]:
 
 
 def gather_later(value: Any, purpose: str, check: Callable[[list[Any]], object]) -> None:
-    """Call `check(gather_small(...))`, or leave it to `check_gathered` if that would wait for a GPU."""
+    """Call `check(gather_small(...))`, or defer it to `check_gathered` if a GPU would block."""
     data = pickle.dumps((purpose, value))
     if carrier(CPU) == CPU or len(data) > _SLOT - 8:
         check(gather_small(value, purpose))
@@ -166,7 +166,7 @@ def forget_gathered() -> None:
 
 
 def _post_slots(data: bytes) -> torch.Tensor:
-    """Gather a fixed-size slot from each rank, with the length of its `data` and the start of it."""
+    """Gather a fixed-size slot from each rank, with the length and the start of its `data`."""
     device = carrier(CPU)
     ranks = dist.get_world_size()
     slot = bytearray((_MARK + len(data).to_bytes(4, "big") + data)[:_SLOT].ljust(_SLOT))
@@ -305,7 +305,7 @@ def to_buffers(obj: object, watch_leaves: bool) -> tuple[list[Piece], Layout]:
 
 
 def allocate(layout: Layout) -> list[Piece]:
-    """Allocate buffers for another rank's layout. What was on its GPU goes to this rank's device."""
+    """Allocate buffers for another rank's layout. Its GPU data goes to this rank's device."""
     return [
         torch.empty(size, dtype=torch.uint8, device=CPU if kind == "cpu" else current_device())
         if kind
@@ -315,7 +315,7 @@ def allocate(layout: Layout) -> list[Piece]:
 
 
 def from_buffers(pieces: list[Any]) -> Any:
-    """Rebuild an object from its buffers. The pickle is taken out of `pieces`, to free it early."""
+    """Rebuild an object from its buffers. This pops the pickle from `pieces`, to free it early."""
     buffers = [piece for piece in pieces[1:] if isinstance(piece, memoryview)]
     unpickler = _Unpickler(io.BytesIO(pieces.pop(0)), buffers=buffers)
     unpickler.tensors = pieces[len(buffers) :]

@@ -1,4 +1,4 @@
-"""This module gives memory to meta tensors, and stops a module from running until they're filled."""
+"""This module gives memory to meta tensors, and blocks forward passes until they are filled."""
 
 import functools
 from collections.abc import Iterator
