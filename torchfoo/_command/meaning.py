@@ -153,8 +153,8 @@ def _known_number_of_hosts(given: argparse.Namespace, count: int, is_static: boo
 
 
 def _endpoint(text: str, default_port: int) -> tuple[str, int]:
-    found = re.fullmatch(r"(\[.*\]|[^:]*)(?::(.*))?", text.strip())
-    assert found  # it matches any one line
+    found = re.fullmatch(r"(\[.*\]|[^:]*)(?::(.*))?", text.strip(), re.DOTALL)
+    assert found  # it matches any text
     address = _checks.address("--rdzv-endpoint", found[1])
     return address, _checks.port("--rdzv-endpoint's port", found[2] or default_port)
 

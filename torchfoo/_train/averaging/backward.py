@@ -160,7 +160,7 @@ class BackwardPass:
         return [each for each in new if not torch.nn.parameter.is_lazy(each.ref())]
 
     def _number_new(self, names: list[Name], trained: set[Name]) -> None:
-        """Number the new parameters of these names, if they are the same in all ranks.
+        """Assign indices to the new parameters, if their names are the same in all ranks.
 
         One that isn't among the `trained` may be missing in some, as a probe of rank 0's is.
         """
