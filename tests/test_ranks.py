@@ -100,7 +100,7 @@ def test_bad_input():
             ranks.run(print, other.keep(int))
         with pytest.raises(TypeError, match="can't be pickled"):
             ranks.run(print, threading.Lock())
-        with pytest.raises(RuntimeError, match="busy with the call"):
+        with pytest.raises(RuntimeError, match="from inside one that they are running"):
             ranks.run(tfoo.on_caller(lambda: ranks.run(int)))
         with pytest.raises(TypeError, match="a Ranks stays in the caller"):
             ranks.run(print, other)
@@ -289,7 +289,7 @@ def ignore_ctrl_c():
     ("work", "kind", "why"),
     [
         (lambda: tfoo.get_rank() and os.abort(), tfoo.WorkerDiedError, "rank 1 on .* died"),
-        (ignore_ctrl_c, KeyError, "after KeyError, rank 1 didn't come back to idle"),
+        (ignore_ctrl_c, KeyError, "after KeyError, rank 1 didn't stop within grace_period"),
     ],
     ids=["dead", "stubborn"],
 )

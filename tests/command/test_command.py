@@ -376,5 +376,5 @@ def test_help_and_version_and_every_flag_of_torchruns(monkeypatch, capsys):
 
         for flag in (a.option_strings[0] for a in get_args_parser()._actions if a.option_strings):
             if not re.search(rf"\s{flag}\b", text):
-                with pytest.raises(ValueError, match="isn't taken"):
+                with pytest.raises(ValueError, match="isn't supported"):
                     flags.spelled_out([flag])

@@ -263,5 +263,5 @@ def why_ended(reports: Reports, error: BaseException) -> str:
         return headline
     busy = set(range(reports.world_size)) - reports.outcomes.keys()
     if busy:
-        return f"after {type(error).__name__}, {name_ranks(busy)} didn't come back to idle"
+        return f"after {type(error).__name__}, {name_ranks(busy)} didn't stop within grace_period"
     return f"a rank died after {type(error).__name__}"

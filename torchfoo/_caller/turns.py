@@ -52,7 +52,9 @@ class ThreadSafeWorld(World):
         if self.inner.is_inherited:  # another thread may have had the lock at the fork
             self.check_open()
         if self._holder == threading.get_ident():
-            raise RuntimeError("these ranks are busy with the call that this is a part of")
+            raise RuntimeError(
+                "these ranks can't take a call from inside one that they are running"
+            )
         try:
             with self._lock:
                 self._holder = threading.get_ident()

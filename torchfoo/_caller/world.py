@@ -498,7 +498,7 @@ class SupervisedWorld(World):
             if self._states.is_running(None):
                 raise RuntimeError(
                     "this object belongs to a paused generator, whose state can't be fetched "
-                    "while its ranks are busy with the call that this is a part of"
+                    "from inside another call on the same ranks"
                 )
             failure = self._pause_map()
             if failure:

@@ -28,9 +28,9 @@ _TORCHRUNS = {
     "nnodes": ("N", "the number of hosts, if you run this command on each"),
     "node_rank": ("N", "this host's number among those (default: 0)"),
     "rdzv_backend": ("NAME", "static, or c10d to have the hosts number themselves"),
-    "rdzv_endpoint": ("HOST:PORT", "where the hosts meet"),
+    "rdzv_endpoint": ("HOST:PORT", "the address of the rendezvous"),
     "rdzv_id": ("NAME", "the job's name, and its ranks' TORCHELASTIC_RUN_ID"),
-    "rdzv_conf": ("KEY=VALUE,...", "is_host and join_timeout count"),
+    "rdzv_conf": ("KEY=VALUE,...", "only is_host and join_timeout are used"),
     "local_addr": ("HOST", "on one machine, like --master-addr"),
     "role": ("NAME", "the ranks' ROLE_NAME"),
     "redirects": ("STREAMS", "keep these only in the log files: 1, 2, 3 for both, or like 0:1,1:3"),
@@ -144,5 +144,5 @@ def _full_name(flag: str) -> str:
         raise ValueError(f"{flag} could be {' or '.join(map(flag_of, names))}")
     (name,) = names
     if name in _REFUSED:
-        raise ValueError(f"torchrun's {flag_of(name)} isn't taken; {_REFUSED[name]}")
+        raise ValueError(f"torchrun's {flag_of(name)} isn't supported; {_REFUSED[name]}")
     return name

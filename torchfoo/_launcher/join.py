@@ -85,7 +85,7 @@ class LauncherWorld(World):
         assert peers
         # These hold unless all ranks reach the barrier in `_conclude`.
         self._failed = True
-        self.ended = "a call failed, and some rank didn't come back to idle"
+        self.ended = "a call failed, and some rank didn't stop"
         outcome, error = self._run(peers, running, action, sent)
         try:
             return self._conclude(peers, running, action, outcome, error)
@@ -105,7 +105,7 @@ class LauncherWorld(World):
         all_may_tell = running.mode.gather or error is not None
         ending = self._exchange.end_step(outcome, progress, all_may_tell)
         if ending.leaver is not None:
-            text = "has left these ranks. Every process must make the same calls on them."
+            text = "has closed its `Ranks` early. Every process must make the same calls."
             peers.announce(ending.leaver, text, is_stuck=True)
             return Failure(peers.blame(ending.leaver, text, is_stuck=True))
         self._failed = False

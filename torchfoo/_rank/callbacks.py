@@ -53,7 +53,26 @@ def _arrive(token: Token, name: str) -> OnCaller:
 
 
 def on_caller(func: Callable[P, R]) -> Callable[P, R]:
-    """Wrap `func`, so that a rank's call of it runs in the caller, on the caller's own objects."""
+    """Wrap `func`, so that a rank's call of it runs in the caller, on the caller's own objects.
+
+    The rank waits for the value or the exception. Such a call is not a collective.
+
+    Args:
+        func: Any callable. It needn't be picklable, but its arguments and its value must be.
+
+    Returns:
+        A callable that takes the arguments of `func`, and that can be sent to the ranks.
+
+    Raises:
+        TypeError: If `func` isn't callable.
+
+    Example:
+        >>> losses = []
+        >>> log = tfoo.rank_zero_only(tfoo.on_caller(losses.append))
+        >>> tfoo.parallelize(2)(lambda: log(0.5))()
+        >>> losses
+        [0.5]
+    """
     if not callable(func):
         raise TypeError(f"on_caller takes a function, not {func!r}")
     wrapper = OnCaller(_new_token(), getattr(func, "__name__", type(func).__name__), func)

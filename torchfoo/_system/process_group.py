@@ -141,7 +141,7 @@ def setup_distributed(
     if not _checks.flag("force", force) and world_size == 1:
         return False
     if not port and world_size > 1:
-        raise ValueError("the ranks need a port to meet on: pass master_port or set MASTER_PORT")
+        raise ValueError("the rendezvous needs a port: pass master_port or set MASTER_PORT")
     point = network.RendezvousPoint(address or network.LOOPBACK, port or 0)
     join(rank, world_size, local_rank, point, backend, seconds)
     return True

@@ -71,10 +71,13 @@ def cached_arguments(func: Any) -> Iterator[tuple[tuple[Any, ...], tuple[Any, ..
     """
     for key in list(table_of_cache(func)):
         items = key if type(key) is tuple else (key,)
-        if func.cache_parameters()["typed"]:
-            items = tuple(itertools.takewhile(lambda each: not isinstance(each, type), items))
         args = tuple(itertools.takewhile(lambda each: type(each) is not object, items))
         rest = items[len(args) + 1 :]
+        if func.cache_parameters()["typed"]:
+            if rest:  # each keyword takes three places, and each positional argument's class one
+                rest = rest[: (len(rest) - len(args)) // 3 * 2]
+            else:
+                args = args[: len(args) // 2]
         yield args, tuple(zip(rest[::2], rest[1::2], strict=False))
 
 
