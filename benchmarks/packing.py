@@ -16,7 +16,7 @@ import torch
 from torchfoo._payload.call import Call
 from torchfoo._payload.mirror.changes import Comparison
 from torchfoo._payload.mirror.log_records import Forwarder
-from torchfoo._payload.mirror.opener import CallOpener, Wishes
+from torchfoo._payload.mirror.opener import CallOpener, OpenOptions
 from torchfoo._payload.mirror.packer import CallPacker
 
 CPU = torch.device("cpu")
@@ -112,7 +112,7 @@ def in_rank():
     logger, answer = logging.getLogger("benchmark"), opener.pack({"loss": 0.5})
     found = {
         "prepare and open": milliseconds(
-            lambda: (opener.prepare(packed, False), opener.open(packed, CPU, Wishes())), 1000
+            lambda: (opener.prepare(packed, False), opener.open(packed, CPU, OpenOptions())), 1000
         ),
         "pack a small value": milliseconds(lambda: opener.pack({"loss": 0.5}), 1000),
         "unpack a small value": milliseconds(lambda: opener.unpack(answer, CPU), 1000),

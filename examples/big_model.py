@@ -16,7 +16,7 @@ import torchfoo as tfoo
 LENGTH = 8
 
 
-class Sorter(nn.Module):
+class EditFilter(nn.Module):
     def __init__(self, width, layers):
         super().__init__()
         self.digits = nn.Embedding(10, width)
@@ -39,7 +39,7 @@ def train(args):
     torch.manual_seed(0)
     data = torch.randint(10, (100_000, LENGTH))
     with torch.device("cpu" if tfoo.get_rank() == 0 else "meta"):
-        model = Sorter(args.width, args.layers)
+        model = EditFilter(args.width, args.layers)
     tfoo.make_fsdp(model)
     optimizer = torch.optim.AdamW(model.parameters(), lr=3e-4)
     loader = tfoo.make_loader(data, batch_size=64, micro_batch_size=8, shuffle=True, seed=0)

@@ -153,6 +153,7 @@ def test_every_private_api_of_torch_is_listed_and_is_there():
     groups = (*torch_apis.BY_FEATURE.values(), *torch_apis.UNCHECKED.values())
     listed = {word for names in groups for name in names for word in name.split(".")}
     text = (PACKAGE / "_system/private/pytorch.py").read_text()
+    text = re.sub(r"from torchfoo.*", "", text)
     used = set(re.findall(r'[."](_[a-z]\w*[a-z]|_[A-Z][a-z]\w*)\b', text))
     # These are Python's own, or parts of longer names.
     assert used - listed == {"_getframe", "_cupti_monitor", "_hooks", "_is_fsdp_managed"}

@@ -16,7 +16,7 @@ from torchfoo._errors import LaunchError, debug, warn
 from torchfoo._launcher.fan_out import FanOutLayout, FanOutWorld
 from torchfoo._launcher.join import LauncherWorld
 from torchfoo._launcher.nested import NestedWorld, SharedLauncherWorld
-from torchfoo._launcher.other_hosts import meet
+from torchfoo._launcher.other_hosts import connect
 from torchfoo._options import Options
 from torchfoo._payload.pickling import scripts
 from torchfoo._system import devices, environment, identity, placement, process_group
@@ -49,7 +49,7 @@ def _first_that_fits(options: Options, reusable: bool) -> tuple[World, str]:
         return SharedLauncherWorld.another() or NestedWorld(), "a group is up already"
     launcher_rank = identity.detect(os.environ)
     if launcher_rank is None and options.launcher != "local":
-        _refuse_unhonoured_launcher()
+        _refuse_unusable_launcher()
     options = dataclasses.replace(options, workers_per_host=_workers(options, launcher_rank))
     # A world of one that we gave a process is no launcher's job, though it has the variables.
     alone_in_ours = scripts.in_started_rank and launcher_rank and launcher_rank.world_size == 1
@@ -68,8 +68,8 @@ def _check_torch() -> None:
     torch_apis.has("naming the collective that ranks hang in")
 
 
-def _refuse_unhonoured_launcher() -> None:
-    reason = identity.unhonoured(os.environ)
+def _refuse_unusable_launcher() -> None:
+    reason = identity.why_unusable(os.environ)
     if reason:  # each of the job's processes would train alone
         raise LaunchError(f"{reason}. To have each process run by itself, pass launcher='local'")
 
@@ -121,7 +121,7 @@ def _under_launcher(options: Options, launcher_rank: LauncherRank, reusable: boo
     ):
         return _started_by_us(local, launcher_rank, reusable)
     if launcher_rank.world_size > 1 and options.workers_per_host:
-        others = meet(options, launcher_rank)
+        others = connect(options, launcher_rank)
         if others:
             return FanOutWorld(FanOutLayout(local, others), reusable)
     options.check_world_size(launcher_rank.world_size, f"{identity.describe(os.environ)} has")
@@ -180,8 +180,8 @@ def _is_only_this_machine(hosts: list[Host]) -> bool:
 
 def _needs_process(options: Options) -> bool:
     """Return whether these options need a separate process, even in a world of one."""
-    wishes = options.force, options.max_restarts, options.log_dir, options.python
-    return any(wishes) or options.launcher == "torchrun" or options.backend == "none"
+    requests = options.force, options.max_restarts, options.log_dir, options.python
+    return any(requests) or options.launcher == "torchrun" or options.backend == "none"
 
 
 def _needs_other_gpus(options: Options) -> bool:

@@ -102,7 +102,7 @@ def summarize(error: BaseException) -> str:
     return "".join(traceback.format_exception_only(error)).strip()
 
 
-def tell(notes: Iterable[str], error: BaseException | None) -> None:
+def attach_or_warn(notes: Iterable[str], error: BaseException | None) -> None:
     """Add the notes to the error that a call raises, or warn of them if there is none."""
     for note in notes:
         if error is None:

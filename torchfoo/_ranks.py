@@ -8,7 +8,7 @@ from torchfoo import _checks
 from torchfoo._api import at_the_end, checked_call, checked_options, undecorated
 from torchfoo._caller.interface import stream, values_of
 from torchfoo._caller.map import results_of
-from torchfoo._caller.turns import ThreadSafeWorld
+from torchfoo._caller.thread_safe import ThreadSafeWorld
 from torchfoo._dispatch import choose_world
 from torchfoo._options import Options, RanksOptions
 from torchfoo._payload.call import Call, MapCall, is_generator_function, new_mode

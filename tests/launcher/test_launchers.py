@@ -203,7 +203,7 @@ def test_a_launchers_ranks_that_see_overlapping_gpus_each_get_a_free_one():
 def test_a_launcher_that_leaves_gpus_unused_gets_a_warning():
     locations = [RankLocation("a", 0, ["x", "y", "z"]), RankLocation("a", 1, ["x", "y", "z"])]
     member = SimpleNamespace(
-        roster=SimpleNamespace(locations=locations), local_rank=0, local_size=2
+        rank_table=SimpleNamespace(locations=locations), local_rank=0, local_size=2
     )
     with pytest.warns(RuntimeWarning, match="a has 3 GPUs, but the launcher started only 2"):
         join._warn_of_idle_gpus(member, 0)

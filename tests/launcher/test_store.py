@@ -122,7 +122,9 @@ def load_of(size, monkeypatch):
         together.wait()
         progress = Progress(rank, {"0": {"gloo": 1}}, finished=True)
         own = Returned(rank, progress, Effects(), None if rank else Payload(b"value"), False)
-        return ranks[rank][1].end_step(own, progress, all_may_tell=False).outcomes[0].value.content
+        return (
+            ranks[rank][1].end_step(own, progress, all_may_be_large=False).outcomes[0].value.content
+        )
 
     monkeypatch.setattr(waits.Watch, "sample", sample)
     began, together = time.monotonic(), threading.Barrier(size)

@@ -109,8 +109,8 @@ class Agent:
     def _check_caller(self) -> None:
         self._beat()
         now = self._clock.now()
-        patience = self.last_prepare.silence if self.engaged else self.last_prepare.idle
-        if now - self._heard_at > patience and (self.remote or not self.engaged):
+        wait_limit = self.last_prepare.silence if self.engaged else self.last_prepare.idle
+        if now - self._heard_at > wait_limit and (self.remote or not self.engaged):
             self._hang_up()
 
     def _on_signals(self, caught: set[int]) -> None:

@@ -299,7 +299,7 @@ class RankProcesses:
             elif issubclass(type_of(message), Outcome):
                 rank.note_step_ended()
                 onward += self._unanswered(rank)
-            elif isinstance(message, messages.HandBack):
+            elif isinstance(message, messages.ReturnItems):
                 self._items.take_back(rank)
                 self._give_items(*self.alive)
                 continue
@@ -402,8 +402,8 @@ class RankProcesses:
         for rank in self.alive:
             self._dismiss(rank, max(rank.setup.timeout, rank.setup.grace_period + 3), False)
 
-    def _dismiss(self, rank: RankProcess, patience: float, after_failure: bool) -> None:
-        rank.dismiss(self.clock.now() + patience, after_failure)
+    def _dismiss(self, rank: RankProcess, wait_limit: float, after_failure: bool) -> None:
+        rank.dismiss(self.clock.now() + wait_limit, after_failure)
 
     def stop(self, number: int, stacks: bool = False, spare_idle: bool = False) -> None:
         """Signal the ranks that are in a call, and make every rank exit or be killed."""

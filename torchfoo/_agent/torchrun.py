@@ -33,9 +33,9 @@ class TorchrunProcesses(RankProcesses):
         ranks = self.start_message.ranks
         self._folder = tempfile.mkdtemp(prefix="torchfoo-")  # only this user can enter
         os.chdir(self._folder)
-        self._door = socket.socket(socket.AF_UNIX, PACKETS)
-        self._door.bind(_SOCKET)
-        self._door.listen(len(ranks))
+        self._rank_socket = socket.socket(socket.AF_UNIX, PACKETS)
+        self._rank_socket.bind(_SOCKET)
+        self._rank_socket.listen(len(ranks))
         options = self.start_message.torchrun or []
         command = [sys.executable, "-m", "torch.distributed.run", *options]
         command += [f"--nproc-per-node={len(ranks)}", "--log-dir=logs", "--run-path", __file__]
@@ -80,17 +80,17 @@ class TorchrunProcesses(RankProcesses):
 
     def readers(self) -> list[int]:
         """Return the descriptors to read, including the socket that new ranks connect to."""
-        return [self._door.fileno(), *super().readers()]
+        return [self._rank_socket.fileno(), *super().readers()]
 
     def handle_events(self, ready: set[int], child_ended: bool) -> None:
         """Accept a new rank, serve the connected ones, and kill or reap torchrun when due."""
-        if self._door.fileno() in ready:
+        if self._rank_socket.fileno() in ready:
             self._admit()
         super().handle_events(ready, child_ended)
         if self._all_arrived and not self.alive:
             # torchrun waits for ever for ranks that exit at once. It is needed for exit codes only.
-            patience = _REPORT_TIME if self._one_died else 0
-            self._deadline = min(self._deadline, time.monotonic() + patience)
+            wait_limit = _REPORT_TIME if self._one_died else 0
+            self._deadline = min(self._deadline, time.monotonic() + wait_limit)
         if self._torchrun.returncode is None:
             if time.monotonic() >= self._deadline or (self.stopping and not self._all_arrived):
                 os.kill(self._torchrun.pid, signal.SIGKILL)
@@ -98,11 +98,11 @@ class TorchrunProcesses(RankProcesses):
                 self._after_torchrun()
 
     def _admit(self) -> None:
-        line, _ = self._door.accept()
+        line, _ = self._rank_socket.accept()
         number, pid, torchruns = json.loads(line.recv(1 << 16))
         setup = self.start_message.ranks[number]
-        meeting = {n: torchruns[n] for n in ("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID")}
-        setup = setup._replace(env=torchruns | setup.env | meeting)
+        endpoint = {n: torchruns[n] for n in ("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID")}
+        setup = setup._replace(env=torchruns | setup.env | endpoint)
         fd = line.detach()
         self.alive.append(RankProcess(setup, pid, Channel(fd, fd, local=True, relays=True)))
         self.attach(self.alive[-1])
@@ -127,7 +127,7 @@ class TorchrunProcesses(RankProcesses):
 
     def clean_up(self) -> None:
         """Close the listening socket, and delete the temporary folder."""
-        self._door.close()
+        self._rank_socket.close()
         os.chdir("/")
         shutil.rmtree(self._folder)
 

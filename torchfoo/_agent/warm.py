@@ -151,7 +151,7 @@ def _try(
 ) -> NoReturn:
     """Import each module and write a byte for it, and exit at the first that isn't safe."""
 
-    class Refuser:
+    class ImportBlocker:
         @staticmethod
         def find_spec(name: str, *_: object) -> None:
             if name in refused:
@@ -167,7 +167,7 @@ def _try(
         for fd in (1, 2):
             os.dup2(os.open(os.devnull, os.O_WRONLY), fd)
         os.environ["RANK"] = "0"  # so that a copy of the whole environment reads it
-        sys.meta_path.insert(0, Refuser)
+        sys.meta_path.insert(0, ImportBlocker)
         threads = _thread_count()
         read = set[str]()
         for name in names:

@@ -2,7 +2,7 @@
 
     Any world      interface      what every kind of world offers; start here
                    local          a world of one, in this process
-                   turns          lets any thread use a world
+                   thread_safe    lets any thread use a world
                    conclusion     from the ranks' outcomes to a value or an error
                    map            `Ranks.map`; `rounds` runs it where no caller feeds the ranks
     Our own ranks  world          packs each call, and restarts it

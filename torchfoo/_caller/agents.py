@@ -77,7 +77,7 @@ class Agents:
                 connection = self.connections[index]
                 unfit = isinstance(message, Gone) or (isinstance(message, Hello) and message.stale)
                 if unfit and connection.reused:
-                    connection.close(patience=5)
+                    connection.close(wait_limit=5)
                     self.connections[index] = _acquire(connection.host, self._options, fresh=True)
                     continue
                 _raise_if_failed(connection, message)
@@ -190,7 +190,7 @@ def _take(key: _Key) -> AgentConnection | None:
                 return connection
         unfit = [connection for connection in _idle if connection.host == key.host]
         _idle[:] = [connection for connection in _idle if connection.host != key.host]
-    close_all(unfit, patience=5)
+    close_all(unfit, wait_limit=5)
     return None
 
 
@@ -207,7 +207,7 @@ def shutdown() -> None:
     with _lock:
         connections = list(_idle)
         _idle.clear()
-    close_all(connections, patience=5)
+    close_all(connections, wait_limit=5)
 
 
 def _forget() -> None:

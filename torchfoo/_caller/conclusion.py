@@ -82,7 +82,7 @@ def error_of(
 ) -> BaseException:
     """Build the exception for one rank's failure, regardless of what the other ranks do."""
     reports = Reports(len(hostnames), 0, first=False)
-    reports.note(event, 0, our_doing=False)
+    reports.note(event, 0, is_caused_by_us=False)
     return _Errors(reports, hostnames, unpack, log_file).build(event, 0)
 
 

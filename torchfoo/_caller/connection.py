@@ -136,7 +136,7 @@ class AgentConnection:
             received = self.channel.receive()
         except EOFError as error:
             expected = self.state is State.DONE
-            self.close(patience=1)
+            self.close(wait_limit=1)
             problem = str(error) or f"it ended ({describe_exit(self.process.returncode)})"
             if expected:
                 return []
@@ -169,7 +169,7 @@ class AgentConnection:
                 self._heard = now
         if now - self._heard <= limit:
             return []
-        self.close(patience=0)
+        self.close(wait_limit=0)
         return [Gone(self._quote(f"it has not answered for {limit:g} s"))]
 
     def _read_banner(self) -> None:
@@ -210,10 +210,10 @@ class AgentConnection:
             return f"{problem}. Its stderr:\n{self.stderr}"
         return problem
 
-    def close(self, patience: float) -> None:
+    def close(self, wait_limit: float) -> None:
         """Close the stream, which ends the agent and its ranks.
 
-        If they haven't ended after `patience` seconds, send SIGTERM and then SIGKILL.
+        If they haven't ended after `wait_limit` seconds, send SIGTERM and then SIGKILL.
         """
         self.state = State.GONE
         self.channel.close()
@@ -221,7 +221,7 @@ class AgentConnection:
         if self.process.stderr.closed:
             return
         try:
-            if not self._await_end(patience):
+            if not self._await_end(wait_limit):
                 self._signal(signal.SIGTERM)
                 self._await_end(2)
         finally:
@@ -252,11 +252,11 @@ class AgentConnection:
         return not self._stderr_fds
 
 
-def close_all(connections: list[AgentConnection], patience: float) -> None:
+def close_all(connections: list[AgentConnection], wait_limit: float) -> None:
     """Close several connections, letting their hosts shut down in parallel."""
     for connection in connections:  # all channels first, so that the hosts stop in parallel
         connection.channel.close()
     with ExitStack() as stack:  # goes on if one is interrupted
         for connection in connections:
             may_have_ranks = connection.state in (State.ENGAGED, State.DONE)
-            stack.callback(connection.close, patience if may_have_ranks else 0)
+            stack.callback(connection.close, wait_limit if may_have_ranks else 0)

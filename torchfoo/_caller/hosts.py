@@ -62,7 +62,7 @@ class Host(NamedTuple):
             name: value
             for name, value in os.environ.items()
             if not _STEP_OPTIONS.match(name)
-            and (name.startswith("SLURM_") or not environment.stays_home(name))
+            and (name.startswith("SLURM_") or not environment.is_host_specific_or_secret(name))
         }
 
     def variables(self, options: Options) -> dict[str, str]:

@@ -11,11 +11,11 @@ from torchfoo._payload import kept
 from torchfoo._payload.call import Call
 from torchfoo._protocol.messages import Action, CallMode
 
-REMADE = (
+GROUP_RECREATED = (
     "The process group was left in the middle of a collective, and has been made afresh. Wrappers "
     "of the old one, such as DDP's, must be made again."
 )
-UNSURE = (
+WEIGHTS_MAY_BE_AHEAD = (
     "The GPUs went on with the work that was queued behind an aborted collective, perhaps an "
     "optimizer's step. So the weights may not be those of the last whole step."
 )

@@ -105,11 +105,11 @@ def make_starts(layout: Layout, agents: Agents, restarts: int) -> list[Start]:
     # slower than torchrun. But a lone rank is spawned, so that numpy gets all its threads.
     forks_script = command is not None and command.forks and world_size > 1
     torchrun = None
-    meeting = None
+    endpoint = None
     if options.launcher == "torchrun":
         torchrun = _torchrun_options(options, layout.rendezvous_request())
     else:
-        meeting = layout.rendezvous_point(agents, hellos)
+        endpoint = layout.rendezvous_point(agents, hellos)
     timeout = options.timeout or process_group.default_timeout(plan.backend)
     starts = []
     for index, (host, hello) in enumerate(
@@ -120,7 +120,7 @@ def make_starts(layout: Layout, agents: Agents, restarts: int) -> list[Start]:
         env["TORCHELASTIC_RESTART_COUNT"] = str(restarts + layout.restarts_before)
         env["TORCHELASTIC_MAX_RESTARTS"] = str(options.max_restarts)
         may_use_nccl = on_gpus and world_size > 1 and plan.backend != "gloo"
-        is_store_served = meeting is not None and (may_use_nccl or options.is_command)
+        is_store_served = endpoint is not None and (may_use_nccl or options.is_command)
         if is_store_served and options.is_command:
             env[environment.AGENT_STORE] = "True"  # as under torchrun
         visible = _claim_gpus(agents, host, gpus[index] if on_gpus else 0, count, options)
@@ -147,7 +147,7 @@ def make_starts(layout: Layout, agents: Agents, restarts: int) -> list[Start]:
                 subgroups_too=options.timeout is not None,
                 grace_period=options.grace_period,
                 threads=threads,
-                env=env | environment.for_rank(place, on_gpus, meeting) | commands_variables,
+                env=env | environment.for_rank(place, on_gpus, endpoint) | commands_variables,
                 own_host=host.is_local,
                 path=path,
                 in_notebook=services.in_notebook(),
@@ -159,12 +159,12 @@ def make_starts(layout: Layout, agents: Agents, restarts: int) -> list[Start]:
             for place in places
         ]
         debug(
-            "%s (%s, %d GPUs, %d cores) gets %s, on %s over %s, meeting at %s",
+            "%s (%s, %d GPUs, %d cores) gets %s, on %s over %s, rendezvous at %s",
             *(host.name, host.via.value, hello.gpus, hello.cores),
             name_ranks(place.rank for place in places),
             f"the GPUs {(visible or [*range(count)])[:count]}" if on_gpus else "the CPU",
             plan.backend,
-            "{}:{}".format(*meeting) if meeting else "torchrun's store",
+            "{}:{}".format(*endpoint) if endpoint else "torchrun's store",
         )
         starts.append(Start(ranks, streams, torchrun, forks_script))
     return starts
@@ -224,7 +224,7 @@ def _torchrun_options(options: Options, request: Listen) -> list[str]:
     address = options.master_addr or network.LOOPBACK
     if request.port:
         network.listen(address, request.port).close()  # raises if the port is taken
-        meeting = [f"--master-addr={address}", f"--master-port={request.port}"]
+        endpoint = [f"--master-addr={address}", f"--master-port={request.port}"]
     else:
-        meeting = ["--rdzv-backend=c10d", f"--rdzv-endpoint={address}:0", "--rdzv-conf=is_host=1"]
-    return [*meeting, f"--local-addr={address}", f"--start-method={options.start_method}"]
+        endpoint = ["--rdzv-backend=c10d", f"--rdzv-endpoint={address}:0", "--rdzv-conf=is_host=1"]
+    return [*endpoint, f"--local-addr={address}", f"--start-method={options.start_method}"]

@@ -12,9 +12,9 @@ import torch
 from torchfoo._caller.feed import Feed
 from torchfoo._caller.interface import values_of
 from torchfoo._caller.rounds import ItemResult, in_rounds
-from torchfoo._caller.turns import ThreadSafeWorld
+from torchfoo._caller.thread_safe import ThreadSafeWorld
 from torchfoo._caller.world import SupervisedWorld
-from torchfoo._errors import WorkerDiedError, tell
+from torchfoo._errors import WorkerDiedError, attach_or_warn
 from torchfoo._payload.call import Call, new_mode
 from torchfoo._protocol.messages import Action
 
@@ -91,7 +91,7 @@ def results_of(
                 break
             length = batches.lengths.popleft()
             if error is not None:
-                tell([f"It came from {batches.name(number, length)} of the map."], error)
+                attach_or_warn([f"It came from {batches.name(number, length)} of the map."], error)
                 if not (return_exceptions and isinstance(error, Exception)):
                     raise error
                 yield from [error] * length

@@ -165,7 +165,7 @@ def _claim(count: int, key: str | None, has_room: Callable[[], bool]) -> Iterato
     info = process_group.group_info()
     if info:
         store = info.store
-        size = len(info.roster.locations)
+        size = len(info.rank_table.locations)
     else:
         store = pytorch.store_of(dist.group.WORLD)
         size = dist.get_world_size()

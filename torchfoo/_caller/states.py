@@ -16,8 +16,8 @@ _STILL_SHARDED = (
 )
 
 
-class Arrival:
-    """An arrival holds one step's changes, and the value that is pickled with them.
+class StepChanges:
+    """This holds one step's changes, and the value that is pickled with them.
 
     The value is needed first, to learn whether the changes are to be applied.
     """
@@ -86,9 +86,9 @@ class PendingChanges:
         """Return whether the call has state that the user expects to come back."""
         return mode.number in self._originals and self._originals[mode.number].has_state
 
-    def arrival(self, mode: CallMode, changes: Changes | None) -> Arrival:
+    def step_changes(self, mode: CallMode, changes: Changes | None) -> StepChanges:
         """Pair a step's changes with the call's original objects."""
-        return Arrival(self._originals.get(mode.number), changes)
+        return StepChanges(self._originals.get(mode.number), changes)
 
     @contextmanager
     def running(self, mode: CallMode) -> Iterator[None]:

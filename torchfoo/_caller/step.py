@@ -57,8 +57,8 @@ class RunningStep:
     def note(self, event: Any, is_expected: bool = False) -> None:
         """Record an event. One that `is_expected` never counts as a failure."""
         # Once the ranks have been interrupted, their failures are caused by us.
-        our_doing = is_expected or self._ranks.state is not State.IN_STEP
-        self.reports.note(event, self._clock.now(), our_doing)
+        is_caused_by_us = is_expected or self._ranks.state is not State.IN_STEP
+        self.reports.note(event, self._clock.now(), is_caused_by_us)
 
     def note_abort(self) -> None:
         """Record that the ranks' unfinished operations have been aborted."""

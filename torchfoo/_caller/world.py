@@ -12,10 +12,10 @@ from torchfoo._caller.conclusion import conclude, error_of, stacks, why_ended
 from torchfoo._caller.environment_updates import EnvironmentTracker
 from torchfoo._caller.feed import Feed
 from torchfoo._caller.interface import (
+    GROUP_RECREATED,
     NOT_GATHERED,
     NOT_UPDATED,
-    REMADE,
-    UNSURE,
+    WEIGHTS_MAY_BE_AHEAD,
     Failure,
     Paused,
     StepResult,
@@ -26,9 +26,9 @@ from torchfoo._caller.interface import (
 from torchfoo._caller.layout import Layout
 from torchfoo._caller.output import OutputRelay
 from torchfoo._caller.signals import Interrupted, Signals, deferring_other_signals
-from torchfoo._caller.states import Arrival, PendingChanges
+from torchfoo._caller.states import PendingChanges, StepChanges
 from torchfoo._caller.supervisor import Supervisor
-from torchfoo._errors import LaunchError, debug, log, tell
+from torchfoo._errors import LaunchError, attach_or_warn, debug, log
 from torchfoo._payload.call import Call
 from torchfoo._payload.mirror.packer import CallPacker, Packed, Packing
 from torchfoo._protocol import messages
@@ -253,11 +253,11 @@ class SupervisedWorld(World):
             first = reports.outcomes.get(supervisor.ranks.first.rank)
             # Rank 0's value is in the payload of its changes, so that `return model` gives the
             # caller's own model. That payload is read now, and applied only if no restart follows.
-            arrival = self._states.arrival(mode, first.effects.changes if first else None)
-            result = self._conclude(supervisor, mode, arrival)
+            step_changes = self._states.step_changes(mode, first.effects.changes if first else None)
+            result = self._conclude(supervisor, mode, step_changes)
             will_restart = isinstance(result, Failure) and self._may_restart(result.error)
             if not will_restart:
-                self._take_state(supervisor, mode, result, arrival)
+                self._take_state(supervisor, mode, result, step_changes)
             return result
 
     def _start_ranks(self) -> Supervisor:
@@ -286,12 +286,14 @@ class SupervisedWorld(World):
             # The caller goes on from rank 0's random state, as after a plain call.
             self._packer.random_streams.go_on_from(rank_zero.effects.random)
 
-    def _conclude(self, supervisor: Supervisor, mode: CallMode, arrival: Arrival) -> StepResult:
+    def _conclude(
+        self, supervisor: Supervisor, mode: CallMode, step_changes: StepChanges
+    ) -> StepResult:
         """Return the step's value or error, and ready the ranks for another step or end them."""
 
         def unpack(payload: messages.Payload) -> Any:
             if payload == messages.WITH_CHANGES:
-                return arrival.value()
+                return step_changes.value()
             return self._packer.unpack(payload)
 
         ranks = supervisor.ranks
@@ -322,10 +324,10 @@ class SupervisedWorld(World):
         if may_use_group and supervisor.reset_group_if_broken():
             has_caught_ctrl_c = reports.saw_sigint and error is None
             if self._reusable or (keeps_ranks and has_caught_ctrl_c):
-                notes.append(REMADE)
+                notes.append(GROUP_RECREATED)
         if error or reports.saw_sigint:
             notes += self._notes_on_weights(supervisor, mode)
-        tell(notes, error)
+        attach_or_warn(notes, error)
         if error and not keeps_ranks:
             supervisor.close(after_failure=True)
             self.ended = why_ended(reports, error)
@@ -362,7 +364,7 @@ class SupervisedWorld(World):
         may_use_nccl = backend == "none" or devices.uses_nccl(backend)
         weights_live_on = self._reusable or expects_state
         if supervisor.step.has_aborted and may_use_nccl and weights_live_on:
-            return [UNSURE]
+            return [WEIGHTS_MAY_BE_AHEAD]
         return []
 
     def _may_restart(self, error: BaseException) -> bool:
@@ -446,7 +448,7 @@ class SupervisedWorld(World):
     # The state that comes back
 
     def _take_state(
-        self, supervisor: Supervisor, mode: CallMode, result: StepResult, arrival: Arrival
+        self, supervisor: Supervisor, mode: CallMode, result: StepResult, step_changes: StepChanges
     ) -> None:
         """Apply rank 0's changes to the caller's objects, however the step has ended."""
         outcomes = supervisor.step.reports.outcomes
@@ -462,7 +464,7 @@ class SupervisedWorld(World):
             for setup in supervisor.ranks.setups
         ]
         is_paused = isinstance(first, Returned) and first.yielded
-        notes = arrival.apply(is_paused, digests=digests)
+        notes = step_changes.apply(is_paused, digests=digests)
         # Rank 0's outcome decides, since the callers of several hosts must act alike.
         changes = outcomes[0].effects.changes if 0 in outcomes else None
         has_shards = changes is not None and changes.has_shards
@@ -474,7 +476,7 @@ class SupervisedWorld(World):
             awaits_fetch = any(each.effects.awaits_fetch for each in outcomes.values())
             if awaits_fetch and supervisor.is_idle:
                 supervisor.ranks.agents.send(messages.Forget(mode.number))
-        tell(notes, error)
+        attach_or_warn(notes, error)
 
     def _fetch_last(self, mode: CallMode) -> list[str]:
         """Gather sharded state after a successful call, and return notes for the user.
@@ -485,7 +487,7 @@ class SupervisedWorld(World):
             changes = self._ask_for_state(Fetch(mode.number, gathers=True, is_last=True))
         except RuntimeError as error:
             return [f"a sharded model couldn't be gathered into the caller's: {error}"]
-        return self._states.arrival(mode, changes).apply(is_paused=False, is_gathered=True)
+        return self._states.step_changes(mode, changes).apply(is_paused=False, is_gathered=True)
 
     def _fetch(self, mode: CallMode) -> None:
         """Fetch a paused generator's state, as the caller is about to use one of its objects."""
@@ -506,11 +508,11 @@ class SupervisedWorld(World):
             self._states.unmark(mode)
             with self._signals, deferring_other_signals():
                 notes = self._fetch_paused(mode)
-        tell(notes, None)
+        attach_or_warn(notes, None)
 
     def _fetch_paused(self, mode: CallMode) -> list[str]:
         changes = self._ask_for_state(Fetch(mode.number, gathers=False, is_last=False))
-        notes = self._states.arrival(mode, changes).apply(is_paused=True)
+        notes = self._states.step_changes(mode, changes).apply(is_paused=True)
         if not changes.has_shards:
             return notes
         if mode.per_host:
@@ -520,7 +522,9 @@ class SupervisedWorld(World):
                 "function, and yield that"
             )
         changes = self._ask_for_state(Fetch(mode.number, gathers=True, is_last=False))
-        return notes + self._states.arrival(mode, changes).apply(is_paused=True, is_gathered=True)
+        return notes + self._states.step_changes(mode, changes).apply(
+            is_paused=True, is_gathered=True
+        )
 
     def _ask_for_state(self, request: Fetch) -> messages.Changes:
         self.check_open()

@@ -93,14 +93,14 @@ def make_parser() -> Parser:
     )
     parser.add_argument("command", nargs=argparse.REMAINDER, help="the script, and its arguments")
     parser.add_argument("--version", action="version", version=f"torchfoo {VERSION}")
-    for name, (value, meaning) in OURS.items():
+    for name, (value, translation) in OURS.items():
         action = "append" if name == "env" else "store"
-        parser.add_argument(*_spellings(name), action=action, metavar=value, help=meaning)
+        parser.add_argument(*_spellings(name), action=action, metavar=value, help=translation)
     torchruns = parser.add_argument_group("torchrun's options")
-    for name, meaning in _TORCHRUNS_SWITCHES.items():
-        torchruns.add_argument(*_spellings(name), action="store_true", help=meaning)
-    for name, (value, meaning) in _TORCHRUNS.items():
-        torchruns.add_argument(*_spellings(name), metavar=value, help=meaning)
+    for name, translation in _TORCHRUNS_SWITCHES.items():
+        torchruns.add_argument(*_spellings(name), action="store_true", help=translation)
+    for name, (value, translation) in _TORCHRUNS.items():
+        torchruns.add_argument(*_spellings(name), metavar=value, help=translation)
     return parser
 
 

@@ -10,7 +10,7 @@ from pkgutil import get_importer
 from typing import Any, NoReturn
 
 from torchfoo._caller.interface import values_of
-from torchfoo._command import flags, meaning
+from torchfoo._command import flags, translation
 from torchfoo._dispatch import choose_world
 from torchfoo._errors import LaunchError, WorkerDiedError, WorkerError
 from torchfoo._payload.call import Call
@@ -81,7 +81,7 @@ def main() -> NoReturn:
     try:
         given = flags.make_parser().parse_args(flags.spelled_out(sys.argv[1:]))
         script = _find_script(given.command, given.module)
-        world = choose_world(meaning.checked_options(given))
+        world = choose_world(translation.checked_options(given))
     except (TypeError, ValueError, LaunchError) as error:
         _exit(_BAD_INPUT, error)
     except KeyboardInterrupt:

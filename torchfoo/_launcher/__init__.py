@@ -1,10 +1,10 @@
 """This package runs calls under a launcher, such as torchrun, srun or mpirun.
 
-    rendezvous              finding rank 0
+    discovery               finding rank 0
     One process a rank      join         its world; start here
                             exchange     how each learns of the others' outcomes
                             returned     a model that is returned keeps its identity
-                            peers        watches the others, through `board` and `lifeline`
+                            peers        watches the others, through `status` and `lifeline`
                             interrupter  interrupts a call that has failed in another rank
     One process a host      fan_out      its world, which starts that host's ranks
                             other_hosts  messages between those processes

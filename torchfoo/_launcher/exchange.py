@@ -31,7 +31,7 @@ class _Summary(NamedTuple):
     Its size doesn't grow with the world's, unless the ranks all have a value or error to send.
     """
 
-    leaver: int | None
+    closed_rank: int | None
     outcomes: dict[int, bytes | int]
     yielded: bool  # for all the ranks that `outcomes` leaves out
     is_group_fit: bool
@@ -41,7 +41,7 @@ class _Summary(NamedTuple):
 class Ending(NamedTuple):
     """An ending describes how a step has ended in every rank."""
 
-    leaver: int | None  # a rank that has closed its world instead of making this call
+    closed_rank: int | None  # a rank that has closed its world instead of making this call
     outcomes: list[Outcome]
     is_group_fit: bool  # no rank has aborted it, or is out of step
     unmatched: stuck.Unmatched
@@ -57,14 +57,14 @@ class Exchange:
         self._reusable = reusable
         self._groups_made = 0
 
-    def end_step(self, own: Outcome, progress: Progress, all_may_tell: bool) -> Ending:
+    def end_step(self, own: Outcome, progress: Progress, all_may_be_large: bool) -> Ending:
         """Share this rank's outcome, wait for all ranks, and return how the step has ended.
 
-        `all_may_tell` means that other ranks may have as large an outcome as this one.
+        `all_may_be_large` means that other ranks may have as large an outcome as this one.
         """
         size = len(self._peers.hosts)
         data = pickle.dumps(own)
-        limit = max(_THROUGH_STORE / size, _ALWAYS_SMALL) if all_may_tell else _THROUGH_STORE
+        limit = max(_THROUGH_STORE / size, _ALWAYS_SMALL) if all_may_be_large else _THROUGH_STORE
         outcome: bytes | int | None = data
         if isinstance(own, Returned) and own.value is None:
             outcome = None
@@ -72,18 +72,18 @@ class Exchange:
             outcome = len(data)
         yielded = isinstance(own, Returned) and own.yielded
         report = _Report(progress, yielded, self._peers.interrupter.has_aborted, outcome)
-        summary = self._peers.meet(report, self._summarize)
+        summary = self._peers.barrier(report, self._summarize)
         told = self._fetch_large(summary.outcomes, data)
         outcomes = [
             pickle.loads(told[rank]) if rank in told else _silent_outcome(rank, summary.yielded)
             for rank in range(size)
         ]
-        return Ending(summary.leaver, outcomes, summary.is_group_fit, summary.unmatched)
+        return Ending(summary.closed_rank, outcomes, summary.is_group_fit, summary.unmatched)
 
     def leave(self) -> None:
         """Join a final barrier, which tells the other ranks that this one is closing."""
-        self._peers.meet(None, self._summarize)
-        self._peers.part()
+        self._peers.barrier(None, self._summarize)
+        self._peers.leave()
 
     def _summarize(self, reports: list[Any]) -> _Summary:
         if None in reports:

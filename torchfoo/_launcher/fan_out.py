@@ -78,7 +78,7 @@ class FanOutLayout(Layout):
         """Request any free port, since the launcher's processes use the one the user chose."""
         processes = self.others.processes
         is_loopback = all(network.is_loopback(each.address or "") for each in processes)
-        one_host = is_loopback and len({each.meets_at for each in processes}) == 1
+        one_host = is_loopback and len({each.first_address for each in processes}) == 1
         return Listen(self.others.address, 0, one_host, insist=False)
 
     def rendezvous_point(self, agents: Agents, hellos: list[Hello]) -> Listening:

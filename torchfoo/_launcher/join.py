@@ -12,9 +12,16 @@ import torch
 
 from torchfoo import _imports
 from torchfoo._caller.conclusion import conclude
-from torchfoo._caller.interface import REMADE, UNSURE, Failure, StepResult, World, with_processes
-from torchfoo._errors import WorkerError, WorkerStuckError, debug, tell, warn
-from torchfoo._launcher import rendezvous, returned
+from torchfoo._caller.interface import (
+    GROUP_RECREATED,
+    WEIGHTS_MAY_BE_AHEAD,
+    Failure,
+    StepResult,
+    World,
+    with_processes,
+)
+from torchfoo._errors import WorkerError, WorkerStuckError, attach_or_warn, debug, warn
+from torchfoo._launcher import discovery, returned
 from torchfoo._launcher.exchange import Ending, Exchange
 from torchfoo._launcher.peers import Peers
 from torchfoo._options import Options
@@ -38,7 +45,7 @@ from torchfoo._system import cpu_cores, devices, environment, placement, process
 from torchfoo._system.clock import Clock
 from torchfoo._system.identity import LauncherRank
 from torchfoo._system.private import pytorch
-from torchfoo._train.collectives.transfer import carrier
+from torchfoo._train.collectives.transfer import backend_device
 from torchfoo._watch import operations, waits
 from torchfoo._watch.activity import log_slow_exit, users_threads
 from torchfoo._watch.diagnosis import Reports, is_secondary_error
@@ -102,17 +109,19 @@ class LauncherWorld(World):
     ) -> StepResult:
         rank = self._me.rank
         progress = waits.snapshot(rank, not users_threads(but=peers.older_threads))
-        all_may_tell = running.mode.gather or error is not None
-        ending = self._exchange.end_step(outcome, progress, all_may_tell)
-        if ending.leaver is not None:
+        all_may_be_large = running.mode.gather or error is not None
+        ending = self._exchange.end_step(outcome, progress, all_may_be_large)
+        if ending.closed_rank is not None:
             text = "has closed its `Ranks` early. Every process must make the same calls."
-            peers.announce(ending.leaver, text, is_stuck=True)
-            return Failure(peers.blame(ending.leaver, text, is_stuck=True))
+            peers.announce(ending.closed_rank, text, is_stuck=True)
+            return Failure(peers.blame(ending.closed_rank, text, is_stuck=True))
         self._failed = False
         self.ended = None
         reports = Reports(len(ending.outcomes), 0, first=False)
         for each in ending.outcomes:
-            reports.note(each, 0, our_doing=each.rank != rank or peers.interrupter.has_interrupted)
+            reports.note(
+                each, 0, is_caused_by_us=each.rank != rank or peers.interrupter.has_interrupted
+            )
         cause = self._cause(peers, reports, ending, running.mode.number, action)
         if isinstance(cause, Raised):
             is_own = cause.rank == rank
@@ -122,9 +131,9 @@ class LauncherWorld(World):
         result = conclude(reports, error if is_own else cause, peers.hosts, unpack)
         if cause and (reports.has_secondary_error or not ending.is_group_fit):
             notes = self._remake_group()
-            tell(notes, result.error if isinstance(result, Failure) else None)
+            attach_or_warn(notes, result.error if isinstance(result, Failure) else None)
         elif self._left_running.abandoned:
-            tell(self._remake_group()[:1], None)
+            attach_or_warn(self._remake_group()[:1], None)
         return result
 
     def _run(
@@ -158,10 +167,10 @@ class LauncherWorld(World):
                 if first and is_secondary_error(raised):
                     raise first from None
                 if self._uses_nccl and returned.models_of(running):
-                    tell([UNSURE], error)
+                    attach_or_warn([WEIGHTS_MAY_BE_AHEAD], error)
                 raise
             if not peers.interrupter.has_interrupted:
-                peers.announce_trouble(rank, text)
+                peers.announce_recoverable(rank, text)
                 # A GPU tensor in it may be behind a stuck collective, which must then be aborted.
                 with suppress(Exception, KeyboardInterrupt), peers.interrupter.allowed():
                     raised = raised._replace(error=Payload(freeze(error)))
@@ -172,12 +181,12 @@ class LauncherWorld(World):
     ) -> Raised | Stuck | WorkerError | None:
         """Return why the step has failed, if it has. Every process comes to the same answer."""
         if reports.raised:
-            trouble = peers.last_trouble()
-            if isinstance(trouble, WorkerStuckError):
-                return trouble
+            recoverable = peers.last_recoverable()
+            if isinstance(recoverable, WorkerStuckError):
+                return recoverable
             first = None
-            if trouble:
-                first = reports.raised.get(trouble.rank)
+            if recoverable:
+                first = reports.raised.get(recoverable.rank)
             return first or reports.raised[min(reports.raised)]
         uneven = find_uneven_yield(reports.yielded, reports.world_size)
         return uneven or self._left_running.check(
@@ -186,7 +195,7 @@ class LauncherWorld(World):
 
     def _remake_group(self) -> list[str]:
         """Abort and recreate the process group, and return notes about that for the user."""
-        notes = [REMADE, UNSURE] if self._uses_nccl else [REMADE]
+        notes = [GROUP_RECREATED, WEIGHTS_MAY_BE_AHEAD] if self._uses_nccl else [GROUP_RECREATED]
         process_group.leave_group(self._options.grace_period, abort=True)
         self._left_running.forget()
         self._join()
@@ -218,7 +227,7 @@ class LauncherWorld(World):
         options = self._options
         me = self._me
         place = (me.rank, me.world_size, me.local_rank)
-        meeting = rendezvous.find(me, options)
+        endpoint = discovery.find(me, options)
         device = None
         if options.devices:
             gpu = options.devices[me.rank]
@@ -226,7 +235,7 @@ class LauncherWorld(World):
             device = devices.gpu(gpu)
         elif options.on_cpu:
             device = devices.CPU
-        return process_group.join(*place, meeting, options.backend, options.timeout, device=device)
+        return process_group.join(*place, endpoint, options.backend, options.timeout, device=device)
 
     def _start(self) -> None:
         options = self._options
@@ -249,7 +258,7 @@ class LauncherWorld(World):
         if threads:
             undo.callback(torch.set_num_threads, torch.get_num_threads())
             torch.set_num_threads(threads)
-        locations, addresses, _ = group.roster
+        locations, addresses, _ = group.rank_table
         hosts = [location.host for location in locations]
         signer = _agree_on_key(group, me)
         self._peers = Peers(
@@ -284,7 +293,7 @@ class LauncherWorld(World):
 
 def _agree_on_key(group: process_group.GroupInfo, me: LauncherRank) -> signing.Signer:
     if group.backend != "none":
-        return signing.agree_on_key(torch.distributed.group.WORLD, carrier(devices.CPU))
+        return signing.agree_on_key(torch.distributed.group.WORLD, backend_device(devices.CPU))
     gloo = signing.bare_gloo_group(group.store, "key", me.rank, me.world_size)
     return signing.agree_on_key(gloo, devices.CPU)
 
@@ -296,13 +305,13 @@ def _variables(
 
     Those that torchrun itself has set are left out, except MASTER_ADDR and MASTER_PORT.
     """
-    hosts = list(dict.fromkeys(location.host for location in group.roster.locations))
-    host = hosts.index(group.roster.locations[me.rank].host)
+    hosts = list(dict.fromkeys(location.host for location in group.rank_table.locations))
+    host = hosts.index(group.rank_table.locations[me.rank].host)
     place = environment.Place(
         me.rank, me.world_size, group.local_rank, group.local_size, host, len(hosts)
     )
-    meeting = rendezvous.find(me, options)[:2]
-    variables = environment.for_rank(place, group.device != devices.CPU, meeting)
+    endpoint = discovery.find(me, options)[:2]
+    variables = environment.for_rank(place, group.device != devices.CPU, endpoint)
     if me.launcher == "torchrun":
         for name in (variables.keys() & os.environ.keys()) - {"MASTER_ADDR", "MASTER_PORT"}:
             del variables[name]
@@ -310,8 +319,8 @@ def _variables(
 
 
 def _warn_of_idle_gpus(group: process_group.GroupInfo, rank: int) -> None:
-    host = group.roster.locations[rank].host
-    locations = group.roster.locations
+    host = group.rank_table.locations[rank].host
+    locations = group.rank_table.locations
     gpus = {gpu for location in locations if location.host == host for gpu in location.gpus}
     if group.local_rank == 0 and len(gpus) > group.local_size:
         warn(placement.idle_gpus(host, len(gpus), group.local_size))

@@ -13,13 +13,13 @@ from typing import Any, NamedTuple
 import torch.distributed as dist
 
 from torchfoo._errors import LaunchError, WorkerError
-from torchfoo._launcher import rendezvous
+from torchfoo._launcher import discovery
 from torchfoo._launcher.peers import Peers
 from torchfoo._options import Options
 from torchfoo._system import devices, environment, identity, network, process_group, signing
 from torchfoo._system.identity import LauncherRank
-from torchfoo._system.meeting import Roster, interface_variables, open_store
 from torchfoo._system.placement import RankLocation
+from torchfoo._system.rendezvous import RankTable, interface_variables, open_store
 
 _CHUNK = 1 << 22  # the store takes values of up to 8 MiB
 
@@ -29,7 +29,7 @@ class Process(NamedTuple):
 
     host: str
     address: str | None  # from which it reaches the first process
-    meets_at: str  # the first process's address, as this one knows it
+    first_address: str  # the first process's address, as this one knows it
     alone: bool  # on its host, as far as the launcher says
     gpus: int
     workers: int | list[int] | str  # its own `workers_per_host`
@@ -45,19 +45,19 @@ class _Left(NamedTuple):
     """This is a process's last message, sent as it leaves."""
 
 
-def meet(options: Options, me: LauncherRank) -> "OtherHosts | None":
+def connect(options: Options, me: LauncherRank) -> "OtherHosts | None":
     """Agree with the other processes on `workers_per_host`, and return the link to them.
 
     Return `None` if the launcher has already started exactly the requested ranks.
     """
-    meeting = rendezvous.find(me, options)
+    endpoint = discovery.find(me, options)
     limit = timedelta(seconds=max(options.timeout or 1800, process_group.START_TIME))
-    store, _ = open_store(meeting, me.rank, me.world_size, limit)
+    store, _ = open_store(endpoint, me.rank, me.world_size, limit)
     with environment.patched(options.env):
         gpus = 0 if options.on_cpu else devices.count()
     alone = not me.local_rank and me.local_size in (None, 1)
-    address = network.source_address(meeting.address)
-    own = socket.gethostname(), address, meeting.address, alone, gpus, options.workers_per_host
+    address = network.source_address(endpoint.address)
+    own = socket.gethostname(), address, endpoint.address, alone, gpus, options.workers_per_host
     store.set(f"process/{me.rank}", json.dumps(own))
     rows = store.multi_get([f"process/{n}" for n in range(me.world_size)])
     processes = [Process(*json.loads(row)) for row in rows]
@@ -70,7 +70,7 @@ def meet(options: Options, me: LauncherRank) -> "OtherHosts | None":
         workers = [_own_count(each, index, len(processes)) for index, each in enumerate(processes)]
         options.check_world_size(sum(workers), f"workers_per_host gives {job}")
         if max(workers) > 1 or options.is_command:
-            return OtherHosts(store, processes, workers, me.rank, meeting.address, options)
+            return OtherHosts(store, processes, workers, me.rank, endpoint.address, options)
         return None
     started = list(Counter(each.host for each in processes).values())
     if options.worker_counts(len(started)) not in (None, started):
@@ -123,8 +123,8 @@ class OtherHosts:
         self._votes: list[list[Any]] = [[] for _ in processes]
         hosts = [each.host for each in processes]
         addresses = [each.address for each in processes]
-        roster = Roster([RankLocation(host, 0, []) for host in hosts], addresses, None)
-        with environment.patched(interface_variables(roster, index) | options.env):
+        rank_table = RankTable([RankLocation(host, 0, []) for host in hosts], addresses, None)
+        with environment.patched(interface_variables(rank_table, index) | options.env):
             group = signing.bare_gloo_group(store, "key", index, len(processes))
         self._signer = signing.agree_on_key(group, devices.CPU)
         self._key_group = group  # closing it could cut another host's key short
@@ -198,8 +198,8 @@ class OtherHosts:
         try:
             self.write(_Left())
             with suppress(WorkerError):
-                self._peers.meet(None, len)
-                self._peers.part()
+                self._peers.barrier(None, len)
+                self._peers.leave()
         finally:
             self._peers.close()
             self._key_group = None

@@ -16,9 +16,9 @@ from typing import Any, TypeVar
 import torch.distributed as dist
 
 from torchfoo._errors import WorkerError, WorkerStuckError, debug
-from torchfoo._launcher.board import Board, Notice, Posted
 from torchfoo._launcher.interrupter import Interrupter
 from torchfoo._launcher.lifeline import Lifeline
+from torchfoo._launcher.status import Notice, Posted, StatusStore
 from torchfoo._protocol.progress import Progress
 from torchfoo._system.clock import Clock
 from torchfoo._system.private import cpython
@@ -41,7 +41,7 @@ class Peers:
     - The first failure that any rank announces is the one that all see.
     - If this rank is still in its function a few seconds after a failure, a thread ends it.
       `ends_process=False` turns that off, for when a supervisor in this process ends the call.
-    - With `recovers`, an exception or a hang is a recoverable error (`announce_trouble`): that
+    - With `recovers`, an exception or a hang is a recoverable error (`announce_recoverable`): that
       thread interrupts the function, and it becomes a failure if the function outlasts
       `grace_period`.
     """
@@ -67,22 +67,22 @@ class Peers:
         self._grace_period = grace_period
         self._recovers = recovers
         self._ends_process = ends_process
-        self._meetings = 0  # the number of barriers completed
-        self._is_at_meeting = False
+        self._barriers = 0  # the number of barriers completed
+        self._is_at_barrier = False
         self._sees_stall = False  # as of this rank's last tick as the leader
-        self._board = Board(self._store, rank, len(hosts))
+        self._status = StatusStore(self._store, rank, len(hosts))
         self._lifeline = Lifeline(self._store, hosts, addresses, rank)
         self._done = threading.Event()
         self._thread = threading.Thread(target=self._watch, name=OUR_THREADS, daemon=True)
         self._thread.start()
 
-    def meet(self, report: object, summarize: Callable[[list[Any]], T]) -> T:
+    def barrier(self, report: object, summarize: Callable[[list[Any]], T]) -> T:
         """Wait at a barrier for every rank, with no timeout, and raise if a rank fails.
 
         The last to arrive reads all the reports, and every rank gets its summary of them.
         """
-        key = f"meeting/{self._meetings}"
-        self._is_at_meeting = True
+        key = f"barrier/{self._barriers}"
+        self._is_at_barrier = True
         try:
             self._store.set(f"report/{self._rank}", self._signer.dumps(key, report))
             if self._store.add(key, 1) == len(self.hosts):
@@ -96,23 +96,23 @@ class Peers:
         except dist.DistError:
             raise self._store_is_gone() from None
         finally:
-            self._is_at_meeting = False
-        self._meetings += 1
+            self._is_at_barrier = False
+        self._barriers += 1
         return summary
 
     def _post_summary(self, key: str, summarize: Callable[[list[Any]], object]) -> None:
         signed = self._store.multi_get([f"report/{rank}" for rank in range(len(self.hosts))])
         summary = summarize([self._signer.loads(key, each) for each in signed])
         self._store.set(f"{key}/summary", self._signer.dumps(f"{key}/summary", summary))
-        if self._meetings:  # every rank is past the previous barrier
-            for suffix in ("", "/summary", "/trouble"):
-                self._store.delete_key(f"meeting/{self._meetings - 1}{suffix}")
+        if self._barriers:  # every rank is past the previous barrier
+            for suffix in ("", "/summary", "/recoverable"):
+                self._store.delete_key(f"barrier/{self._barriers - 1}{suffix}")
 
     def _raise_any_failure(self) -> None:
         if self.failure():
             raise self.failure() or self._store_is_gone()
 
-    def part(self) -> None:
+    def leave(self) -> None:
         """Stop watching after the last barrier, and wait for all ranks to do the same.
 
         Until they have, an exit looks like a failure.
@@ -136,19 +136,21 @@ class Peers:
     def announce(self, rank: int, text: str, is_stuck: bool = False) -> WorkerError | None:
         """Tell the other ranks of a failure, and return the first one unless it is this rank's."""
         with suppress(dist.DistError):
-            self._board.post_notice("failure", Notice(rank, text, is_stuck))
+            self._status.post_notice("failure", Notice(rank, text, is_stuck))
         failure = self.failure()
         if failure and failure.rank != self._rank:
             return failure
         return None
 
-    def announce_trouble(self, rank: int, text: str, is_stuck: bool = False) -> None:
+    def announce_recoverable(self, rank: int, text: str, is_stuck: bool = False) -> None:
         """Tell the other ranks of a recoverable error in the current step."""
-        self._board.post_notice(f"meeting/{self._meetings}/trouble", Notice(rank, text, is_stuck))
+        self._status.post_notice(
+            f"barrier/{self._barriers}/recoverable", Notice(rank, text, is_stuck)
+        )
 
-    def last_trouble(self) -> WorkerError | None:
+    def last_recoverable(self) -> WorkerError | None:
         """Return the first recoverable error of the step that ended at the last barrier."""
-        notice = self._board.notice(f"meeting/{self._meetings - 1}/trouble")
+        notice = self._status.notice(f"barrier/{self._barriers - 1}/recoverable")
         if notice:
             return self.blame(*notice)
         return None
@@ -156,7 +158,7 @@ class Peers:
     def failure(self) -> WorkerError | None:
         """Return the first announced failure, if any. A lost store counts as rank 0's."""
         try:
-            notice = self._board.notice("failure")
+            notice = self._status.notice("failure")
         except dist.DistError:
             return self._store_is_gone()
         if notice:
@@ -182,13 +184,13 @@ class Peers:
                 return
             if self._lifeline.is_cut():
                 self.announce(self._rank + 1, "died")
-            meeting = self._meetings  # first, so that a sample never counts for a later barrier
+            barrier = self._barriers  # first, so that a sample never counts for a later barrier
             own = watch.sample(self._is_finished)
             try:
-                self._look_for_hang(Posted(meeting, own), watch)
-                trouble = self._trouble_for_function(meeting)
-                if trouble:
-                    self._end_function(trouble, own, clock.now() - calm_at)
+                self._look_for_hang(Posted(barrier, own), watch)
+                recoverable = self._recoverable_for_function(barrier)
+                if recoverable:
+                    self._end_function(recoverable, own, clock.now() - calm_at)
                 else:
                     calm_at = clock.now()
             except Exception:  # the store is gone, or holds what no rank wrote
@@ -197,25 +199,27 @@ class Peers:
             self._end_process()
 
     def _is_finished(self) -> bool:
-        return self._is_at_meeting and not users_threads(but=self.older_threads)
+        return self._is_at_barrier and not users_threads(but=self.older_threads)
 
-    def _trouble_for_function(self, meeting: int) -> Notice | None:
-        trouble = self._board.notice(f"meeting/{meeting}/trouble") if self._recovers else None
-        is_still_in_it = self.interrupter.in_function and meeting == self._meetings
+    def _recoverable_for_function(self, barrier: int) -> Notice | None:
+        recoverable = (
+            self._status.notice(f"barrier/{barrier}/recoverable") if self._recovers else None
+        )
+        is_still_in_it = self.interrupter.in_function and barrier == self._barriers
         if is_still_in_it:
-            return trouble
+            return recoverable
         return None
 
-    def _end_function(self, trouble: Notice, own: Progress, seconds: float) -> None:
+    def _end_function(self, recoverable: Notice, own: Progress, seconds: float) -> None:
         """Escalate from interrupt to abort to failure, `seconds` after a recoverable error."""
         if seconds > self._grace_period + 1:
-            self.announce(*trouble)
+            self.announce(*recoverable)
         elif seconds <= _SAME_FAILURE_TIME or self.interrupter.has_aborted:
             pass
         elif not self.interrupter.has_interrupted:
             self.interrupter.interrupt()
         elif own.blocked:
-            posted = self._board.everyones_progress()
+            posted = self._status.everyones_progress()
             if stuck.needs(own, {rank: each.progress for rank, each in posted.items()}):
                 self.interrupter.abort()
 
@@ -229,31 +233,31 @@ class Peers:
             os._exit(1)
 
     def _look_for_hang(self, own: Posted, watch: waits.Watch) -> None:
-        self._board.post_progress(own)
+        self._status.post_progress(own)
         if own.progress.finished:
-            has_judge = self._board.look_at_judge()
+            has_leader = self._status.is_leader_active()
         elif own.progress.blocked or _overdue(own.progress):
-            has_judge = True
-            if self._board.try_to_judge(self._sees_stall):
-                self._judge(own.meeting)
+            has_leader = True
+            if self._status.try_to_lead(self._sees_stall):
+                self._diagnose(own.barrier)
         else:
-            has_judge = False
+            has_leader = False
             self._sees_stall = False
-        if has_judge and (self._board.judge_sees_stall or self._sees_stall):
+        if has_leader and (self._status.leader_sees_stall or self._sees_stall):
             watch.describe_collectives()
 
-    def _judge(self, meeting: int) -> None:
+    def _diagnose(self, barrier: int) -> None:
         """Look for a hang in all ranks' progress, as the leader, and announce any that is found."""
-        posted = self._board.everyones_progress().values()
+        posted = self._status.everyones_progress().values()
         everyone = {each.progress.rank: each.progress for each in posted}
-        current = [each.progress for each in posted if each.meeting == meeting]
+        current = [each.progress for each in posted if each.barrier == barrier]
         self._sees_stall = stuck.is_stalled_on_gpu(current, everyone)
         found = _find_hang(current, everyone)
         if found:
             stack = "".join(traceback.format_stack(cpython.main_frame()))
             text = f"{stuck.explain(found)}\n\nRank {self._rank} is at:\n{stack}"
             if self._recovers:
-                self.announce_trouble(found.rank, text, is_stuck=True)
+                self.announce_recoverable(found.rank, text, is_stuck=True)
             else:
                 self.announce(found.rank, text, is_stuck=True)
 

@@ -50,7 +50,7 @@ class Record:
     draws_between_steps: bool = False  # from generators that start alike in all ranks
 
 
-class _Enough(BaseException):
+class _StopTraining(BaseException):
     """Ends the user's function, past any `except Exception` of its own."""
 
 
@@ -70,7 +70,7 @@ def record(
         torch.compiler.set_stance("force_eager"),
         register_optimizer_step_pre_hook(recorder.before_step),
         register_module_forward_hook(recorder.after_forward),
-        suppress(_Enough),
+        suppress(_StopTraining),
     ):
         training.step_observers.add(recorder)
         result = func(*args, **kwargs)
@@ -147,7 +147,7 @@ class _Recorder:
                     sharded.fill(parameter.grad, reference)  # type: ignore[arg-type]
         self._steps_left -= 1
         if not self._steps_left:
-            raise _Enough
+            raise _StopTraining
 
 
 def _whole(gradient: torch.Tensor) -> torch.Tensor:

@@ -24,7 +24,7 @@
             ◀───────────────────────── Returned, Quit or Raised (on a GPU, after Raising)
     map     Items ────────────────▶ Items, to a free rank ────▶
             ◀─────────── Unanswered ◀─────────────────── Answer
-                                    ◀───────────────── HandBack
+                                    ◀───────────────── ReturnItems
             Pause ────────────────────────────────────────────▶
     idle    Drop, Forget, EnvironmentUpdate, ResetGroup ──────▶
             Fetch ────────────────────────────────────────────▶

@@ -80,10 +80,12 @@ class PackedCall(NamedTuple):
     payload: Payload  # the call, and the values of the user's modules that it reaches
     other_values: list[Payload]  # of the globals that it doesn't reach, one each
     modules: bytes  # a `ModuleValues`
-    spares: dict[str, tuple[bytes, str, bytes]]  # by script: definitions that it doesn't mention
-    needs_spares: bool  # its code looks definitions up in a way that a rank can't notice
+    unmentioned: dict[
+        str, tuple[bytes, str, bytes]
+    ]  # by script: definitions that it doesn't mention
+    needs_unmentioned: bool  # its code looks definitions up in a way that a rank can't notice
     plug_ins: list[str]  # installed modules that the script imports but never mentions
-    # Live ranks get `settings`, `spares` and `plug_ins` only when they change.
+    # Live ranks get `settings`, `unmentioned` and `plug_ins` only when they change.
     settings: bytes | None
     random: dict[str, Any]  # empty if the caller never seeded torch
     random_number: int  # while it stays the same, ranks keep their own random streams
@@ -195,7 +197,7 @@ class Items(NamedTuple):
     taken: int = 0  # how many of the map's results the user has had
 
 
-class HandBack(NamedTuple):
+class ReturnItems(NamedTuple):
     """A rank returns the rest of its chunk to the agent, after slow items or a large result."""
 
 

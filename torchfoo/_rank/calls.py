@@ -11,7 +11,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NoReturn
 
-from torchfoo._errors import debug, tell
+from torchfoo._errors import attach_or_warn, debug
 from torchfoo._payload.mirror import random_state
 from torchfoo._protocol.channel import wait
 from torchfoo._protocol.messages import (
@@ -26,7 +26,6 @@ from torchfoo._protocol.messages import (
     Effects,
     Fetch,
     Fetched,
-    HandBack,
     Items,
     Outcome,
     Payload,
@@ -35,6 +34,7 @@ from torchfoo._protocol.messages import (
     Raising,
     Resume,
     Returned,
+    ReturnItems,
     Running,
     Stage,
     Submit,
@@ -114,13 +114,13 @@ class WatchThread:
             ready = wait([self._orders.fd, self._wakeups.fd], [], None)
             if self._wakeups.fd in ready:
                 os.read(self._wakeups.fd, 4096)
-            if self._obey(watch, patience=0):
+            if self._obey(watch, wait_limit=0):
                 self._connection.send(watch.sample(self._is_finished))
         self._needs_waking = False
 
-    def _obey(self, watch: waits.Watch, patience: float) -> bool:
-        """Carry out the agent's commands, and return whether any came in `patience` seconds."""
-        if not wait([self._orders.fd], [], patience):
+    def _obey(self, watch: waits.Watch, wait_limit: float) -> bool:
+        """Carry out the agent's commands, and return whether any came in `wait_limit` seconds."""
+        if not wait([self._orders.fd], [], wait_limit):
             return False
         orders = os.read(self._orders.fd, 4096)
         if DESCRIBE_BYTE in orders:
@@ -240,16 +240,16 @@ class CallRunner:
             return None
         address = setup.env["MASTER_ADDR"]
         port = int(setup.env["MASTER_PORT"])
-        meeting = network.RendezvousPoint(address, port, self._listener, setup.is_store_served)
+        endpoint = network.RendezvousPoint(address, port, self._listener, setup.is_store_served)
         place = setup.rank, setup.world_size, setup.local_rank
         device = None if setup.gpu is None else devices.gpu(setup.gpu)
         with process.without_chatter():
             if setup.runs_script:
-                process_group.prepare_for_script(*place, meeting)
+                process_group.prepare_for_script(*place, endpoint)
                 return None
             return process_group.join(
                 *place,
-                meeting,
+                endpoint,
                 setup.backend,
                 setup.torch_timeout,
                 local_size=setup.local_size,
@@ -280,7 +280,7 @@ class CallRunner:
                 for count, (index, item) in enumerate(connection.next_command().items):
                     # The agent decides whether there is room for more large results.
                     if count and (was_large or time.monotonic() > end):
-                        connection.send(HandBack())
+                        connection.send(ReturnItems())
                         break
                     value = attempt(index, item)
                     was_large = isinstance(value, Payload) and isinstance(value.content, File)
@@ -350,7 +350,7 @@ class CallRunner:
     def _describe(self, error: BaseException, stage: Stage) -> Raised:
         raised = describe_error(self._setup.rank, error, stage)
         if sources.finder and isinstance(error, ModuleNotFoundError | FileNotFoundError):
-            tell([sources.NOT_SENT], error)
+            attach_or_warn([sources.NOT_SENT], error)
             raised = raised._replace(traceback=f"{raised.traceback}\n{sources.NOT_SENT}")
         with suppress(Exception):  # the caller then makes do with the text
             if not self._setup.runs_script:  # the command only prints it

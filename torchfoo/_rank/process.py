@@ -29,7 +29,7 @@ from torchfoo._protocol.messages import (
     RankSetup,
     Request,
 )
-from torchfoo._system import chatter, devices, environment
+from torchfoo._system import devices, environment, torch_output
 from torchfoo._system.files import File
 
 STACK_SIGNAL = signal.SIGURG  # harmless to a rank that has no handler yet
@@ -199,7 +199,7 @@ def update_environment(update: EnvironmentUpdate) -> None:
 @contextmanager
 def without_chatter() -> Iterator[None]:
     """Suppress routine output and warnings while the rank joins the process group."""
-    with chatter.dropped(1, 2), warnings.catch_warnings():
+    with torch_output.dropped(1, 2), warnings.catch_warnings():
         warnings.simplefilter("ignore")  # the caller has already warned about placement
         warnings.filterwarnings("always", ".*CUDA can't start")  # only a rank learns of this
         yield

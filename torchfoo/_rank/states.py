@@ -7,7 +7,7 @@ import torch
 
 from torchfoo._errors import debug, summarize
 from torchfoo._payload.call import Call
-from torchfoo._payload.mirror.opener import CallState, Wishes
+from torchfoo._payload.mirror.opener import CallState, OpenOptions
 from torchfoo._payload.state.copies import Copies
 from torchfoo._payload.state.shards import gather_shards
 from torchfoo._protocol.messages import (
@@ -49,13 +49,13 @@ class HeldCalls:
         self.forget(mode.number)
         position = self._setup.local_rank if mode.per_host else self._setup.rank
         sends_changes = mode.in_place and position == 0
-        wishes = Wishes(mode.streams, mode.in_place, mode.keeps_globals)
-        opened = self._opener.open(submit.call, device, wishes)
+        needs = OpenOptions(mode.streams, mode.in_place, mode.keeps_globals)
+        opened = self._opener.open(submit.call, device, needs)
         if opened.copies:
             ranks = self._setup.local_size if mode.per_host else self._setup.world_size
             opened.copies.is_compared = ranks > 1
         if opened.copies and sends_changes:
-            opened.copies.doubt(submit.written)
+            opened.copies.mark_changed(submit.written)
             opened.copies.arguments.update(
                 map(id, (*opened.call.args, *opened.call.kwargs.values()))
             )

@@ -45,7 +45,7 @@ _originals: dict[str, str | None] = {}
 _lock = threading.RLock()
 
 
-def stays_home(name: str) -> bool:
+def is_host_specific_or_secret(name: str) -> bool:
     """Return whether a variable is host-specific or secret, and so isn't sent to other hosts."""
     return bool(_HOST_SPECIFIC.match(name) or _SECRET.search(name))
 
@@ -59,7 +59,7 @@ def for_other_hosts(env: Mapping[str, str]) -> dict[str, str]:
         name: value
         for name, value in env.items()
         if (_PORTABLE.match(name) or _INHERITED.get(name) != value)
-        and not stays_home(name)
+        and not is_host_specific_or_secret(name)
         and name not in _VOLATILE
     }
 
@@ -84,7 +84,7 @@ class Place(NamedTuple):
     hosts: int = 1
 
 
-def for_rank(place: Place, on_gpus: bool, meeting: tuple[str, int] | None) -> dict[str, str]:
+def for_rank(place: Place, on_gpus: bool, endpoint: tuple[str, int] | None) -> dict[str, str]:
     """Return the variables that torchrun would set, from which libraries learn of the group."""
     variables: dict[str, object] = {
         "RANK": place.rank,
@@ -98,8 +98,8 @@ def for_rank(place: Place, on_gpus: bool, meeting: tuple[str, int] | None) -> di
         "ROLE_NAME": "default",
         "TORCHELASTIC_RUN_ID": "torchfoo",  # without it, Lightning believes Slurm's variables
     }
-    if meeting:
-        variables["MASTER_ADDR"], variables["MASTER_PORT"] = meeting
+    if endpoint:
+        variables["MASTER_ADDR"], variables["MASTER_PORT"] = endpoint
     if not on_gpus:  # without it, accelerate ignores the group
         variables["ACCELERATE_USE_CPU"] = "true"
     return {name: str(value) for name, value in variables.items()}

@@ -83,7 +83,7 @@ def detect(env: Env) -> LauncherRank | None:
     return next((found for _, found in _matches(env)), None)
 
 
-def unhonoured(env: Env) -> str | None:
+def why_unusable(env: Env) -> str | None:
     """Return why variables that state a larger world can't be used, or `None` if none do.
 
     Call this when `detect` finds no launcher.

@@ -32,20 +32,20 @@ def choose_devices(locations: Sequence[RankLocation]) -> list[int] | None:
     owners: dict[tuple[str, str], int] = {}  # by host and GPU
     devices = [0] * len(locations)
 
-    def seat(rank: int, asked: set[int]) -> bool:
+    def assign(rank: int, asked: set[int]) -> bool:
         """Take a free GPU, or else one whose owner can move to another."""
         host, local_rank, gpus = locations[rank]
         asked.add(rank)
         indices = [(local_rank + n) % len(gpus) for n in range(len(gpus))]
         for index in sorted(indices, key=lambda index: (host, gpus[index]) in owners):
             owner = owners.get((host, gpus[index]))
-            if owner is None or (owner not in asked and seat(owner, asked)):
+            if owner is None or (owner not in asked and assign(owner, asked)):
                 owners[host, gpus[index]] = rank
                 devices[rank] = index
                 return True
         return False
 
-    if all(seat(rank, set()) for rank in range(len(locations))):
+    if all(assign(rank, set()) for rank in range(len(locations))):
         return devices
     return None
 

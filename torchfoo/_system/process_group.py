@@ -14,9 +14,9 @@ import torch.distributed as dist
 
 from torchfoo import _checks
 from torchfoo._errors import LaunchError, warn
-from torchfoo._system import devices, environment, meeting, network, placement
-from torchfoo._system.meeting import Roster
+from torchfoo._system import devices, environment, network, placement, rendezvous
 from torchfoo._system.private import pytorch
+from torchfoo._system.rendezvous import RankTable
 
 START_TIME = 600.0  # ranks that we start may arrive this far apart, however short the timeout
 OUR_THREADS = "torchfoo"  # the name of every thread that torchfoo starts
@@ -26,7 +26,7 @@ _UNUSED_TAG = 2**31 - 1
 class GroupInfo(NamedTuple):
     """This holds what `join` has set up for this rank, and how to undo it."""
 
-    roster: Roster
+    rank_table: RankTable
     local_rank: int
     local_size: int
     device: torch.device
@@ -172,24 +172,26 @@ def join(
 
     limit = None if timeout is None else timedelta(seconds=timeout)
     store_limit = max(limit or dist.constants.default_pg_timeout, timedelta(seconds=start_time))
-    store, earlier_joins = meeting.open_store(point, rank, world_size, store_limit)
+    store, earlier_joins = rendezvous.open_store(point, rank, world_size, store_limit)
     if point.is_served or backend == "none":  # for a group that the function makes from env://
         pytorch.only_connect_to(point.port)
     if earlier_joins:
         pytorch.retire_meshes()
-    roster = meeting.introduce(store, rank, world_size, local_rank, point.address, device)
-    device, backend, sharing = _choose_device(roster, rank, device, backend)
+    rank_table = rendezvous.introduce(store, rank, world_size, local_rank, point.address, device)
+    device, backend, sharing = _choose_device(rank_table, rank, device, backend)
     devices.select(device)
     with ExitStack() as undo:  # subgroups need these variables too, so they stay until cleanup
-        undo.enter_context(environment.patched(_variables(roster, rank, sharing)))
+        undo.enter_context(environment.patched(_variables(rank_table, rank, sharing)))
         if backend == "none":
             pytorch.avoid_earlier_group_names(earlier_joins)
         else:
             _make_group(backend, store, rank, world_size, limit, device)
-        own = roster.locations[rank]
-        local_size = local_size or sum(location.host == own.host for location in roster.locations)
+        own = rank_table.locations[rank]
+        local_size = local_size or sum(
+            location.host == own.host for location in rank_table.locations
+        )
         _group_info = GroupInfo(
-            roster, own.local_rank, local_size, device, store, undo.pop_all(), backend
+            rank_table, own.local_rank, local_size, device, store, undo.pop_all(), backend
         )
     return _group_info
 
@@ -198,9 +200,11 @@ def prepare_for_script(
     rank: int, world_size: int, local_rank: int, point: network.RendezvousPoint
 ) -> None:
     """Set the variables that the script's own group will need. CUDA is left for it to start."""
-    store, _ = meeting.open_store(point, rank, world_size, timedelta(seconds=START_TIME))
-    roster = meeting.introduce(store, rank, world_size, local_rank, point.address, devices.CPU)
-    environment.update(_variables(roster, rank, sharing=False))
+    store, _ = rendezvous.open_store(point, rank, world_size, timedelta(seconds=START_TIME))
+    rank_table = rendezvous.introduce(
+        store, rank, world_size, local_rank, point.address, devices.CPU
+    )
+    environment.update(_variables(rank_table, rank, sharing=False))
 
 
 def _make_group(
@@ -236,31 +240,31 @@ def _make_group(
 
 
 def _choose_device(
-    roster: Roster, rank: int, device: torch.device | None, backend: str
+    rank_table: RankTable, rank: int, device: torch.device | None, backend: str
 ) -> tuple[torch.device, str, bool]:
     """Return this rank's device, the backend for it, and whether some ranks share a GPU."""
     named_gpu = device not in (None, devices.CPU)
-    if roster.fault and (named_gpu or backend == "nccl"):
-        raise LaunchError(roster.fault)
-    gpus = placement.choose_devices(roster.locations)
+    if rank_table.fault and (named_gpu or backend == "nccl"):
+        raise LaunchError(rank_table.fault)
+    gpus = placement.choose_devices(rank_table.locations)
     sharing = named_gpu and gpus is None
     if backend == "nccl" and not (gpus or sharing):
-        clash = placement.clash(roster.locations)
+        clash = placement.clash(rank_table.locations)
         if clash:
             raise LaunchError(clash)
     if device is None:
         device = devices.gpu(gpus[rank]) if gpus else devices.CPU
     backend = placement.choose_backend(backend, device != devices.CPU, sharing)
-    if rank == 0 and roster.fault:
-        warn(f"all ranks run on the CPU, because {roster.fault}")
-    elif rank == 0 and device == devices.CPU and any(each.gpus for each in roster.locations):
-        warn(placement.too_few_gpus(len(roster.locations)))
+    if rank == 0 and rank_table.fault:
+        warn(f"all ranks run on the CPU, because {rank_table.fault}")
+    elif rank == 0 and device == devices.CPU and any(each.gpus for each in rank_table.locations):
+        warn(placement.too_few_gpus(len(rank_table.locations)))
     return device, backend, sharing
 
 
-def _variables(roster: Roster, rank: int, sharing: bool) -> dict[str, str]:
+def _variables(rank_table: RankTable, rank: int, sharing: bool) -> dict[str, str]:
     """Return the environment variables that torch and NCCL read as a group is made."""
-    variables = meeting.interface_variables(roster, rank)
+    variables = rendezvous.interface_variables(rank_table, rank)
     if not (os.environ.get("TORCH_FR_BUFFER_SIZE") or "TORCH_NCCL_TRACE_BUFFER_SIZE" in os.environ):
         variables["TORCH_FR_BUFFER_SIZE"] = "2000"  # hangs show in the recorder, which 2.8 has off
     if sharing:  # NCCL refuses two ranks on one GPU, unless it takes them for two hosts
@@ -270,7 +274,7 @@ def _variables(roster: Roster, rank: int, sharing: bool) -> dict[str, str]:
 
 def await_all(group: GroupInfo) -> None:
     """Wait for all ranks through the store, with its timeout and without a collective."""
-    if group.store.add("ready", 1) == len(group.roster.locations):
+    if group.store.add("ready", 1) == len(group.rank_table.locations):
         group.store.set("all ready", "")
     group.store.wait(["all ready"])
 
@@ -301,7 +305,7 @@ def abort_operations() -> None:
                         backend.recv([nothing], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
 
 
-def leave_group(patience: float, after_failure: bool = False, abort: bool = False) -> bool:
+def leave_group(wait_limit: float, after_failure: bool = False, abort: bool = False) -> bool:
     """Destroy the group, or failing that abort it. Returns whether the first attempt worked."""
     abort = abort or (after_failure and uses_nccl())  # it would wait for dead peers
 
@@ -311,10 +315,10 @@ def leave_group(patience: float, after_failure: bool = False, abort: bool = Fals
             pytorch.abort_group()
         cleanup_distributed()
 
-    patience = max(patience, 1)
-    if not abort and _finishes(cleanup_distributed, patience):
+    wait_limit = max(wait_limit, 1)
+    if not abort and _finishes(cleanup_distributed, wait_limit):
         return True
-    return _finishes(abort_and_forget, patience) and abort
+    return _finishes(abort_and_forget, wait_limit) and abort
 
 
 def _finishes(step: Callable[[], None], seconds: float) -> bool:

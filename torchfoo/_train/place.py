@@ -64,10 +64,10 @@ def current_device() -> torch.device:
         >>> torch.ones(2).to(tfoo.current_device()).tolist()
         [1.0, 1.0]
     """
-    return standing_for_own(_own_device())
+    return own_device_marker(_own_device())
 
 
-def standing_for_own(device: torch.device) -> torch.device:
+def own_device_marker(device: torch.device) -> torch.device:
     """Return the one object equal to `device` that becomes each rank's own device in a call."""
     return _own_devices.setdefault((device.type, device.index), device)
 

@@ -157,11 +157,11 @@ class TrainingState:
             self._averages_outside_calls = True
         self.averager.add(module, self._running[0] if self._running else None)
 
-    def step_aside(self, module: nn.Module) -> None:
+    def stop_averaging(self, module: nn.Module) -> None:
         """Leave this module's gradients to torch's DDP or FSDP."""
         self._taken_over.update({id(each): each for each in module.modules()})
         if self.averager:
-            self.averager.tracker.step_aside(module)
+            self.averager.tracker.stop_averaging(module)
 
     @contextmanager
     def alone(self) -> Iterator[None]:
@@ -254,7 +254,7 @@ class TrainingState:
     def note_assignment(self, parent: nn.Module, name: str, value: Any) -> None:
         """Follow the assignment of a module or a parameter to a module."""
         if isinstance(value, nn.Module) and pytorch.is_data_parallel_wrapper(parent):
-            self.step_aside(value)
+            self.stop_averaging(value)
         elif self.averager:
             self.averager.tracker.note_attribute(parent, name, value)
 

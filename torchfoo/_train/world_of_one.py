@@ -9,7 +9,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from torchfoo._system import chatter, environment, identity
+from torchfoo._system import environment, identity, torch_output
 from torchfoo._system.private import pytorch
 from torchfoo._system.process_group import OUR_THREADS, is_distributed, uses_nccl
 from torchfoo._train import training_state
@@ -36,7 +36,7 @@ def entered() -> Iterator[None]:
 
 def _variables() -> dict[str, str]:
     place = environment.Place(local_rank=get_local_rank())
-    variables = environment.for_rank(place, on_gpus=True, meeting=None)
+    variables = environment.for_rank(place, on_gpus=True, endpoint=None)
     del variables["TORCHELASTIC_RUN_ID"]
     for launcher in identity.LAUNCHERS:  # accelerate prefers MPI's variables to torchrun's
         names = launcher.rank, launcher.world_size
@@ -49,7 +49,7 @@ def _variables() -> dict[str, str]:
 def _group_of_one() -> Iterator[None]:
     world = dist.group.WORLD
     if world not in _groups_of_one:
-        with chatter.dropped(1):
+        with torch_output.dropped(1):
             backend = "cpu:gloo,cuda:nccl" if uses_nccl() else "gloo"
             _groups_of_one[world] = pytorch.new_group_of_one(backend)
     # Our own threads go on in the real world, and so does one that an earlier call left saving.

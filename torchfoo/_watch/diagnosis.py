@@ -64,17 +64,17 @@ class Reports:
     death: Exited | Lost | None = None  # the first exit, or else the loss of a whole host
     failures: list[tuple[float, Ending]] = field(default_factory=list)
 
-    def note(self, event: Any, now: float, our_doing: bool) -> None:
-        """Record an event. With `our_doing`, torchfoo caused it, so it isn't a failure."""
+    def note(self, event: Any, now: float, is_caused_by_us: bool) -> None:
+        """Record an event. With `is_caused_by_us`, torchfoo caused it, so it isn't a failure."""
         if isinstance(event, Raising | Raised):
             raised = event if isinstance(event, Raised) else event.raised
-            if not (our_doing or raised.rank in self.raised):
+            if not (is_caused_by_us or raised.rank in self.raised):
                 self.failures.append((now, raised))
             self.raised[raised.rank] = raised
         if isinstance(event, Running):
             self.running.add(event.rank)
             self.clock_from = now
-            self.note(event.progress, now, our_doing)
+            self.note(event.progress, now, is_caused_by_us)
         elif isinstance(event, Progress):
             # Two threads of a rank send these, so an older one may come later.
             if event.taken_at >= self.progress.get(event.rank, event).taken_at:
@@ -85,14 +85,14 @@ class Reports:
                 self.last_waits[event.rank] = event
         elif isinstance(event, Outcome):
             self.outcomes[event.rank] = event
-            self.note(event.progress, now, our_doing)
+            self.note(event.progress, now, is_caused_by_us)
         elif isinstance(event, Stack):
             self.stacks[event.rank] = event
         elif isinstance(event, Exited):  # torchrun's second report has only the code
             self.exits[event.rank] = self.exits.get(event.rank, event)._replace(code=event.code)
         if isinstance(event, Lost) or (isinstance(event, Exited) and not self.death):
             self.death = event
-        if isinstance(event, Quit | Exited | Lost) and not our_doing:
+        if isinstance(event, Quit | Exited | Lost) and not is_caused_by_us:
             self.failures.append((now, event))
 
     def for_next_step(self, now: float) -> "Reports":
@@ -256,8 +256,8 @@ def _left_behind(reports: Reports, now: float, setup: RankSetup) -> Cause | None
     at, event = reports.failures[0]
     others = [p for p in reports.progress.values() if p.rank not in reports.outcomes]
     idle = len(others) + len(reports.outcomes) == reports.world_size and all(p.idle for p in others)
-    patience = setup.grace_period if idle else max(setup.grace_period, setup.timeout)
-    if now - at >= max(patience, SETTLE):
+    wait_limit = setup.grace_period if idle else max(setup.grace_period, setup.timeout)
+    if now - at >= max(wait_limit, SETTLE):
         return event
     return None
 

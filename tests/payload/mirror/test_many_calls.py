@@ -20,7 +20,7 @@ CPU = torch.device("cpu")
 SERVER = """
 import pickle, sys, types, torch
 from torchfoo._payload.mirror.opener import CallOpener
-from torchfoo._payload.mirror.opener import Wishes
+from torchfoo._payload.mirror.opener import OpenOptions
 from torchfoo._payload.pickling.payloads import to_bytes
 
 records, cpu, sys.modules["kept"] = [], torch.device("cpu"), types.ModuleType("kept")
@@ -33,7 +33,7 @@ while source.peek(1):
             sink.write(pickle.dumps(opener.compare(packed, cpu)))
             sink.flush()
             continue
-        call = opener.open(packed, cpu, Wishes()).call
+        call = opener.open(packed, cpu, OpenOptions()).call
         extra = [opener.unpack(value, cpu)] if value else []
         answer = call.func(*call.args, *extra)
     except Exception as error:

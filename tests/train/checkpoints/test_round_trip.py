@@ -92,7 +92,7 @@ def test_a_sharded_save_to_a_slow_disk_does_not_time_out(is_on_one_host):
             return write(output, start, data)
 
         write, writer.Output.write = writer.Output.write, slow
-        saving.Offer.is_within_reach = lambda offer: is_on_one_host
+        saving.FileLocation.can_be_opened = lambda offer: is_on_one_host
         model = nn.Sequential(*(nn.Linear(8, 8, bias=False) for _ in range(30)))
         tfoo.save_checkpoint("last.pt", {"model": tfoo.make_fsdp(model)})
 

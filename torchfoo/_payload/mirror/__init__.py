@@ -24,7 +24,7 @@ A place that differs in the control gets an edit. One that differs only in ranks
                     replicas    finds the rank's copy of each object, compares it and edits it
     In both         reading     reads an object's parts, alike in every process
                     changes     defines the records of comparisons, edits and patches
-                    spares      sends the script's definitions that a call doesn't mention
+                    unmentioned sends the script's definitions that a call doesn't mention
                     settings, random_state and log_records send what their names say
 
 Runs in: the caller, the ranks and the control process.

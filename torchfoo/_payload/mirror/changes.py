@@ -13,7 +13,7 @@ Key = int | Path  # names an object that the ranks have: by its number, or by wh
 Place = tuple[int, Any]  # an object's number, and a step
 
 
-class Outline(NamedTuple):
+class ObjectSummary(NamedTuple):
     """This describes one of the caller's objects, so that another process can compare its own."""
 
     module: str  # the module in which the survey has met it
@@ -30,7 +30,7 @@ class ImportRequest(NamedTuple):
 
     modules: dict[str, int]  # their numbers by name, in order. A reloaded one has a new number.
     seed: int  # for the random numbers that the imports draw
-    outlines: dict[int, Outline]  # by number
+    outlines: dict[int, ObjectSummary]  # by number
     may_fail: bool  # an import that fails is tried again, once the caller's edits are made
 
 
@@ -62,7 +62,7 @@ class Own(Enum):
 OWN = Own.OWN
 
 
-class Introduction(NamedTuple):
+class NumberAssignment(NamedTuple):
     """This gives an object that has come by value the number by which later edits name it."""
 
     number: int

@@ -14,7 +14,7 @@ from torchfoo._payload.mirror.changes import (
     ImportRequest,
     Key,
     ModuleEdit,
-    Outline,
+    ObjectSummary,
     Place,
     name_of,
 )
@@ -249,7 +249,7 @@ def _nearest_in_ranks(node: Node) -> tuple[Node, Any]:
     return holder, step
 
 
-def _outline_of(node: Node) -> Outline:
+def _outline_of(node: Node) -> ObjectSummary:
     obj = node.obj
     name = None
     is_definition = parts.kind_of(obj) in (Kind.FUNCTION, Kind.CLASS) or type(obj) is LRU_CACHE
@@ -259,4 +259,4 @@ def _outline_of(node: Node) -> Outline:
         name = obj.__module__, *obj.__qualname__.split(".")
     memory = memory_of(obj) if node.role is Role.DATA else None
     is_new = not (node.is_compared or node.is_in_ranks)
-    return Outline(node.path[0], node.role, node.signature, node.marks, name, memory, is_new)
+    return ObjectSummary(node.path[0], node.role, node.signature, node.marks, name, memory, is_new)

@@ -8,7 +8,7 @@ from typing import Any
 from torchfoo._payload.mirror.changes import Change
 from torchfoo._payload.mirror.patches import Patches, RunningCode
 from torchfoo._payload.mirror.random_state import CudaState
-from torchfoo._payload.mirror.spares import Spares
+from torchfoo._payload.mirror.unmentioned import UnmentionedDefinitions
 from torchfoo._payload.pickling import scripts
 
 
@@ -22,7 +22,7 @@ class Mirror:
         self.lock = threading.RLock()
         self.code = RunningCode()
         self.cuda = CudaState()
-        self.spares: dict[str, Spares] = {}  # by script
+        self.unmentioned: dict[str, UnmentionedDefinitions] = {}  # by script
         self._patches: Patches | None = None
         self._specs: dict[str, Any] = {}
         self._listed: object = None  # the state of `sys.modules` when `_specs` was made

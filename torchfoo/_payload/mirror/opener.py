@@ -15,13 +15,13 @@ import torch
 from torchfoo import _imports
 from torchfoo._errors import debug, summarize
 from torchfoo._payload.call import Call
-from torchfoo._payload.mirror import changes, log_records, random_state, settings, spares
+from torchfoo._payload.mirror import changes, log_records, random_state, settings, unmentioned
 from torchfoo._payload.mirror.changes import (
     Change,
     ImportRequest,
-    Introduction,
     ModuleEdit,
     ModuleValues,
+    NumberAssignment,
     name_of,
 )
 from torchfoo._payload.mirror.importer import Importer, import_if_present
@@ -50,7 +50,7 @@ class _Arrived(NamedTuple):
     roots: list[Any]
 
 
-class Wishes(NamedTuple):
+class OpenOptions(NamedTuple):
     """These options say what a rank needs of a call beyond running it."""
 
     may_pause: bool = False
@@ -84,19 +84,19 @@ class CallOpener:
 
     def __init__(self, rank: int, send: Callable[[Any], object]) -> None:
         self._send = send
-        self._settings = settings.Follower(log_records.Forwarding(rank, send))
+        self._settings = settings.SettingsApplier(log_records.Forwarding(rank, send))
         # Each call brings all of its patches, so the last call's are undone first.
         self._undo: list[Slot] = []
         self._current: CallState | None = None
         self._importer = Importer()
         self._replicas = Replicas()
-        self._receivers: dict[str, spares.Receiver] = {}
+        self._receivers: dict[str, unmentioned.Receiver] = {}
         self._random_number: int | None = None
         # What the caller has too, and gets back by token: its classes, and this call's functions.
         self._known: weakref.WeakSet[Any] = weakref.WeakSet()
         self._definitions: list[Any] = []
         scripts.enter_rank()
-        cpython.hand_to_children("torchfoo", spares.ForChildren())
+        cpython.hand_to_children("torchfoo", unmentioned.ForChildren())
 
     def prepare(self, packed: PackedCall, imports_first: bool) -> None:
         """Do what must come before the group is made. An import may register its backend."""
@@ -139,13 +139,13 @@ class CallOpener:
             )
         return pickle.dumps(found._replace(failed=failed))
 
-    def open(self, packed: PackedCall, device: torch.device, wishes: Wishes) -> OpenedCall:
+    def open(self, packed: PackedCall, device: torch.device, needs: OpenOptions) -> OpenedCall:
         """Unpickle a call, and take on all of the caller's state that has come with it."""
         self._import(packed)
         # A large call may bring millions of objects, and no garbage.
         is_large = payloads.size(packed.payload) > 1 << 20
         with _imports.paused_gc() if is_large else _imports.without_collections():
-            opened, arrived = self._take_on(packed, device, wishes)
+            opened, arrived = self._take_on(packed, device, needs)
             if arrived is None:
                 return opened
             # Only now has the unpickler let go of its objects.
@@ -153,14 +153,17 @@ class CallOpener:
             return opened._replace(copies=self._copies_of(arrived))
 
     def _take_on(
-        self, packed: PackedCall, device: torch.device, wishes: Wishes
+        self, packed: PackedCall, device: torch.device, needs: OpenOptions
     ) -> tuple[OpenedCall, _Arrived | None]:
         values = ModuleValues(*pickle.loads(packed.modules))
         self._replicas.forget(values.forgotten)
         with cpython.log_files_closed(self._settings.log_files):
-            for script in {*self._receivers, *(packed.spares if packed.needs_spares else ())}:
+            for script in {
+                *self._receivers,
+                *(packed.unmentioned if packed.needs_unmentioned else ()),
+            }:
                 self._receiver(script, device).update(
-                    packed.spares.get(script), packed.needs_spares
+                    packed.unmentioned.get(script), packed.needs_unmentioned
                 )
             self._known.difference_update([d for d in self._definitions if type(d) is FunctionType])
             self._definitions = []
@@ -176,21 +179,21 @@ class CallOpener:
             self._apply_patches(_things_in(lists, Change))
             missed |= self._replicas.apply([*values.plain, *edits], device)
         self._tell_of_missed(missed, values.used)
-        for script, spare in packed.spares.items():
-            self._receiver(script, device).update(spare, needed=False)
+        for script, definitions in packed.unmentioned.items():
+            self._receiver(script, device).update(definitions, needed=False)
         self._settings.after_imports()
         if packed.random_number != self._random_number:
             random_state.start_from(packed.random)
             self._random_number = packed.random_number
         _, func, args, kwargs = unpacked.parts[0]
-        if wishes.may_pause:
+        if needs.may_pause:
             self._current = CallState(unpacked)
         else:
             self._current = None
         opened = OpenedCall(Call(func, args, dict(kwargs)), self._current, None, tuple(missed))
         for module in extras[0]:
             per_rank.note_averaged(module)
-        if not wishes.in_place:
+        if not needs.in_place:
             return opened, None
         _drop_what_is_only_assigned(unpacked.notes)
         sent = SentBytes(packed.payload, unpacked.large)
@@ -202,7 +205,7 @@ class CallOpener:
         if self._current:
             used = [namespace.__dict__.get(name) for namespace, name in self._current.globals]
             roots = [*args, *dict(kwargs).values(), func, *used, *unpacked.definitions]
-        before = extras if wishes.keeps_globals else None
+        before = extras if needs.keeps_globals else None
         table = known.unpickled(unpacked, before=before)
         namespaces = known.namespaces_of(unpacked)
         return opened, _Arrived(table, namespaces, values, sent, roots)
@@ -244,7 +247,7 @@ class CallOpener:
         return edits, missed
 
     def _edits_in(self, lists: list[list[Any]]) -> list[ModuleEdit]:
-        self._replicas.objects.update(_things_in(lists, Introduction))
+        self._replicas.objects.update(_things_in(lists, NumberAssignment))
         return _things_in(lists, ModuleEdit)
 
     def _lost_in(
@@ -312,14 +315,14 @@ class CallOpener:
         changes.write(owner, step, value)
         self._undo.append((owner, step, before))
 
-    def _receiver(self, script: str, device: torch.device) -> spares.Receiver:
+    def _receiver(self, script: str, device: torch.device) -> unmentioned.Receiver:
         def unpack(sent: Payload, refill: bool) -> None:
             self._note_classes(
                 payloads.unpack(sent, device, refill, self._replicas.find).definitions
             )
 
         if script not in self._receivers:
-            self._receivers[script] = spares.Receiver(script, unpack)
+            self._receivers[script] = unmentioned.Receiver(script, unpack)
         return self._receivers[script]
 
     def _note_classes(self, sent: list[Any]) -> None:

@@ -13,7 +13,7 @@ from torchfoo import _imports
 from torchfoo._errors import debug, warn
 from torchfoo._payload.call import Call, is_generator_function
 from torchfoo._payload.kept import Kept
-from torchfoo._payload.mirror import patches, random_state, settings, spares
+from torchfoo._payload.mirror import patches, random_state, settings, unmentioned
 from torchfoo._payload.mirror.changes import Change, Comparison, ImportRequest
 from torchfoo._payload.mirror.delivery import Delivery, Need, agrees_with_ranks
 from torchfoo._payload.mirror.mirror import MIRROR
@@ -21,7 +21,7 @@ from torchfoo._payload.mirror.reach import Reach
 from torchfoo._payload.mirror.reading import Global
 from torchfoo._payload.mirror.shipment import (
     FIX,
-    Mentions,
+    ModuleObjectKeys,
     Shipment,
     cannot_pickle,
     is_code,
@@ -85,7 +85,7 @@ class CallPacker:
         self.definitions: set[Any] = set()
         self._sources: dict[str, list[str]] = {}  # by file
         self._classes: dict[type, None] = {}
-        self._spares: dict[str, spares.Spares] = {}
+        self._unmentioned: dict[str, unmentioned.UnmentionedDefinitions] = {}
         self._script_globals: dict[Global, int] = {}  # their ids, as they were last sent
         self._ever_reached: set[Global] = set()  # a kept object may lead to any of these
 
@@ -104,7 +104,7 @@ class CallPacker:
         if self._delivery.needs_comparison(draft.reach.reached):
             yield from self._compare(control)
             with _packing():
-                assert isinstance(draft.pickler.keys, Mentions)
+                assert isinstance(draft.pickler.keys, ModuleObjectKeys)
                 if not draft.pickler.keys.are_current():
                     draft = self._draft(call, refreshes=False)
         with _packing():
@@ -159,7 +159,7 @@ class CallPacker:
 
     def _new_pickler(self, as_callers: Collection[Global] = ()) -> Pickler:
         kind = KeyedPickler if self._delivery.survey.nodes else Pickler
-        keys = Mentions(self._delivery, as_callers)
+        keys = ModuleObjectKeys(self._delivery, as_callers)
         pickler = kind(Purpose.CALL, (), self._same_host, self._main, keys, self._alone)
         pickler.by_value = keys.goes_by_value
         return pickler
@@ -245,7 +245,9 @@ class CallPacker:
         self._update_spares(pickler)
         self._leave_out_sent_sources(pickler)
         packed = self._packed_call(payloads.pack(pickler), shipment, values)
-        packed = packed._replace(needs_spares=packed.needs_spares or pickler.finds_globals)
+        packed = packed._replace(
+            needs_unmentioned=packed.needs_unmentioned or pickler.finds_globals
+        )
         self._unconfirmed = shipment, packed._replace(payload=Payload(b""), other_values=[])
         surveyed = self._delivery.survey.nodes
         checks.check_optimizers(
@@ -292,8 +294,8 @@ class CallPacker:
             payload=call,
             other_values=shipment.other_payloads,
             modules=values,
-            spares={script: each.packed for script, each in self._spares.items()},
-            needs_spares="__subclasses__" in MIRROR.code.words,
+            unmentioned={script: each.packed for script, each in self._unmentioned.items()},
+            needs_unmentioned="__subclasses__" in MIRROR.code.words,
             plug_ins=MIRROR.code.side_effect_imports(),
             settings=self.settings.capture(),
             random=random,
@@ -332,19 +334,19 @@ class CallPacker:
         self._hold_classes([*pickler.definitions, *shipment.other_definitions])
 
     def _update_spares(self, pickler: Pickler) -> None:
-        for script in {"__main__", *self._spares, *(script for script, _ in pickler.globals)}:
+        for script in {"__main__", *self._unmentioned, *(script for script, _ in pickler.globals)}:
             namespace = pickler.namespace(script)
             if not (namespace and scripts.is_script(script)):
                 continue
-            current = MIRROR.spares.get(script)
+            current = MIRROR.unmentioned.get(script)
             if not (current and current.are_current(namespace)):
                 with _imports.paused_gc():
-                    current = spares.Spares(
-                        namespace, self._main, spares.Paths(self._delivery.survey)
+                    current = unmentioned.UnmentionedDefinitions(
+                        namespace, self._main, unmentioned.Paths(self._delivery.survey)
                     )
-                MIRROR.spares[script] = current
-            if current is not self._spares.get(script):
-                self._spares[script] = current
+                MIRROR.unmentioned[script] = current
+            if current is not self._unmentioned.get(script):
+                self._unmentioned[script] = current
                 self._hold_classes(current.definitions)
 
     def _hold_classes(self, sent: list[Any]) -> None:
@@ -418,7 +420,9 @@ def _without_unchanged(packed: PackedCall, last: PackedCall | None) -> PackedCal
         return packed
     is_same_seed = packed.random_number == last.random_number
     return packed._replace(
-        spares={k: v for k, v in packed.spares.items() if v is not last.spares.get(k)},
+        unmentioned={
+            k: v for k, v in packed.unmentioned.items() if v is not last.unmentioned.get(k)
+        },
         plug_ins=[] if packed.plug_ins == last.plug_ins else packed.plug_ins,
         settings=None if packed.settings is last.settings else packed.settings,
         random=dict.fromkeys(packed.random) if is_same_seed else packed.random,

@@ -11,7 +11,7 @@ import torch
 
 from torchfoo._errors import debug
 from torchfoo._payload.mirror import reading
-from torchfoo._payload.mirror.changes import OWN, Comparison, Key, ModuleEdit, Outline, Place
+from torchfoo._payload.mirror.changes import OWN, Comparison, Key, ModuleEdit, ObjectSummary, Place
 from torchfoo._payload.mirror.reading import DEVICE, CachedCall, Default, Global, Role
 from torchfoo._payload.pickling.reducers import data_of
 from torchfoo._payload.state import memory, parts
@@ -40,7 +40,9 @@ class Replicas:
         for number in numbers:
             self.objects.pop(number, None)
 
-    def compare(self, outlines: dict[int, Outline], lacking: dict[str, Exception]) -> Comparison:
+    def compare(
+        self, outlines: dict[int, ObjectSummary], lacking: dict[str, Exception]
+    ) -> Comparison:
         """Find the copies of the new objects, and return how they differ from the caller's.
 
         `lacking` has the modules that this process hasn't imported, each with the reason.
@@ -132,7 +134,7 @@ class _Matcher:
     them is in another pair already. The pairs are added to `objects`.
     """
 
-    def __init__(self, outlines: dict[int, Outline], objects: dict[int, Any]) -> None:
+    def __init__(self, outlines: dict[int, ObjectSummary], objects: dict[int, Any]) -> None:
         self._outlines = outlines
         self._objects = objects
         self._taken = set(map(id, objects.values()))
@@ -197,7 +199,7 @@ class _Matcher:
         self._pending.append(number)
         return True
 
-    def _fits(self, outline: Outline, obj: Any) -> bool:
+    def _fits(self, outline: ObjectSummary, obj: Any) -> bool:
         try:
             if reading.signature_of(obj, outline.role, self._files) != outline.signature:
                 return False

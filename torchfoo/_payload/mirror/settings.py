@@ -197,7 +197,7 @@ class Capturer:
         return self._packed
 
 
-class Follower:
+class SettingsApplier:
     """This applies, in a rank, the settings that the caller has changed since its last call."""
 
     def __init__(self, logs: log_records.Forwarding) -> None:

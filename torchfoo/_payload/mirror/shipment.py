@@ -7,7 +7,7 @@ from types import FunctionType
 from typing import Any
 
 from torchfoo._errors import LaunchError
-from torchfoo._payload.mirror.changes import OWN, Introduction, Key, ModuleValues, name_of
+from torchfoo._payload.mirror.changes import OWN, Key, ModuleValues, NumberAssignment, name_of
 from torchfoo._payload.mirror.delivery import Delivery, Need, Pending
 from torchfoo._payload.mirror.reading import Global, Role
 from torchfoo._payload.mirror.survey import Node
@@ -21,7 +21,7 @@ from torchfoo._protocol.messages import Payload
 FIX = "Create it inside the function, or call it through tfoo.on_caller."
 
 
-class Mentions:
+class ModuleObjectKeys:
     """This gives a pickler the keys of the modules' objects, and notes which ones it has met.
 
     Under the globals in `as_callers`, the caller's values replace even the ranks' own.
@@ -51,9 +51,9 @@ class Mentions:
         """Return whether all keys that this has given still hold."""
         return all(self._key_of(node) == key for node, key in self.keys.items())
 
-    def for_a_probe(self) -> "Mentions":
+    def for_a_probe(self) -> "ModuleObjectKeys":
         """Return an object that gives the same keys, and keeps its notes apart."""
-        return Mentions(self._delivery, self._as_callers)
+        return ModuleObjectKeys(self._delivery, self._as_callers)
 
     def goes_by_value(self, key: int) -> bool:
         """Return whether the object with this id has to go by value, and not by its name."""
@@ -62,7 +62,7 @@ class Mentions:
 
 def mentioned_by(pickler: Pickler) -> dict[Node, Key | None]:
     """Return the modules' objects that the pickler has met, each with its key."""
-    assert isinstance(pickler.keys, Mentions)
+    assert isinstance(pickler.keys, ModuleObjectKeys)
     return pickler.keys.keys
 
 
@@ -152,7 +152,7 @@ class Shipment:
         """End the pickle with the numbers of the modules' objects that have gone by value."""
         new = [node for node, key in mentioned_by(pickler).items() if key is None]
         if new:
-            pickler.dump([Introduction(node.number, node.obj) for node in new])
+            pickler.dump([NumberAssignment(node.number, node.obj) for node in new])
         self._delivery.note_introduced(new)
         self.introduced += new
         roots += [node.root for node in new]

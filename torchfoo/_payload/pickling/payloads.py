@@ -39,7 +39,7 @@ _MAP_ARGUMENTS_FROM = 1 << 16
 _MAP_RESULTS_FROM = 1 << 20
 
 
-class _Way(enum.Enum):
+class _Transport(enum.Enum):
     """A way says how a storage gets into the process that unpacks it."""
 
     MAP = enum.auto()
@@ -50,7 +50,7 @@ class _Way(enum.Enum):
 class _Entry(NamedTuple):
     """An entry says where one storage or buffer is in a payload, and how to load it."""
 
-    how: _Way
+    how: _Transport
     where: Any  # an offset; for `SHARE`, an index into the payload's files, or a name
     size: int
     device: str = "cpu"
@@ -106,18 +106,18 @@ def pack(pickler: Pickler, may_map: bool = True) -> Payload:
             if packing.share:
                 handle = pytorch.shared_handle(storage)
             if isinstance(handle, int):
-                entries[key] = _Entry(_Way.SHARE, len(shared), size)
+                entries[key] = _Entry(_Transport.SHARE, len(shared), size)
                 shared.append(File(handle, owner=storage))
             elif handle:
-                entries[key] = _Entry(_Way.SHARE, handle, size)
+                entries[key] = _Entry(_Transport.SHARE, handle, size)
             else:
                 is_mapped = may_map and size >= map_from and key not in packing.resizable
-                how = _Way.MAP if is_mapped else _Way.COPY
+                how = _Transport.MAP if is_mapped else _Transport.COPY
                 offset = _append(out, as_array(on_cpu(storage)).data)
                 entries[key] = _Entry(how, offset, size, storage.device.type)
         buffers = []
         for data in pickler.buffers:
-            how = _Way.MAP if data.nbytes >= map_from else _Way.COPY
+            how = _Transport.MAP if data.nbytes >= map_from else _Transport.COPY
             buffers.append(_Entry(how, _append(out, data), data.nbytes))
         index = entries, buffers, _append(out, head)
         out.write(body.getbuffer())
@@ -209,12 +209,12 @@ def unpack(
     whole = _map(content)
 
     def storage_of(entry: _Entry) -> torch.UntypedStorage:
-        if entry.how is _Way.SHARE:
+        if entry.how is _Transport.SHARE:
             handle = payload.shared[entry.where].fd if isinstance(entry.where, int) else entry.where
             return pytorch.open_shared(handle, entry.size)
         storage = whole[entry.where : entry.where + entry.size]
         target = device if entry.device == device.type else CPU
-        if entry.how is _Way.MAP and target == CPU:
+        if entry.how is _Transport.MAP and target == CPU:
             large.mapped.add(storage.data_ptr())
             return storage
         return copy_storage(storage, target)
@@ -270,7 +270,7 @@ def map_again(payload: Payload) -> LargeParts:
     entries, buffers, _ = _read_index(as_array(whole).data)
     large = LargeParts({}, [], set())
     for key, entry in entries.items():
-        if entry.how is not _Way.SHARE:
+        if entry.how is not _Transport.SHARE:
             large.storages[key] = whole[entry.where : entry.where + entry.size]
     for entry in buffers:
         large.buffers.append(as_array(whole[entry.where : entry.where + entry.size]).data)

@@ -231,7 +231,9 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         names = [name for name in names if name in real and name != "__builtins__"]
         if self.script_of(real):
             self.globals.update((real["__name__"], name) for name in names)
-            if self._purpose is Purpose.SPARE:  # they are packed one by one, if they are small
+            if (
+                self._purpose is Purpose.UNMENTIONED
+            ):  # they are packed one by one, if they are small
                 return None
         return Deferred(definitions.define, namespace, {name: real[name] for name in names})
 

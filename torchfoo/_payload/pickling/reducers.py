@@ -75,7 +75,7 @@ class Purpose(Enum):
     """A purpose says what a pickle is made for."""
 
     CALL = "a call, with the values of the user's modules"
-    SPARE = "the script's definitions that a call doesn't mention"
+    UNMENTIONED = "the script's definitions that a call doesn't mention"
     VALUE = "a value for the ranks, in mid-call"
     ANSWER = "a value from a rank"
 
@@ -246,7 +246,11 @@ def _reduce_file(file: Any, packing: Packing) -> Any:
             return getattr, (sys, name)
     if not isinstance(file, _REAL_FILES):
         return NotImplemented
-    if file.closed or packing.purpose is Purpose.SPARE or not (file.seekable() or file.writable()):
+    if (
+        file.closed
+        or packing.purpose is Purpose.UNMENTIONED
+        or not (file.seekable() or file.writable())
+    ):
         refuse("it is a closed file, or a stream that only this process can read")
     if file.writable():
         refuse("it is open for writing, and what is written to a copy would be lost")
@@ -318,7 +322,7 @@ def import_lazily(statement: str) -> Any:
 def _reduce_training_arguments(arguments: Any, packing: Packing) -> Any:
     if packing.purpose is Purpose.ANSWER:
         return NotImplemented
-    if packing.purpose is Purpose.SPARE:
+    if packing.purpose is Purpose.UNMENTIONED:
         refuse("unpickling it in mid-call would reset accelerate")
     state = {k: v for k, v in vars(arguments).items() if k not in libraries.PROCESS_ATTRIBUTES}
     return object.__new__, (type(arguments),), state, None, None, _set_up_devices

@@ -28,7 +28,7 @@ from torchfoo._payload.state import (
 from torchfoo._payload.state.known import KnownObjects
 from torchfoo._payload.state.ledger import Finder, Numbering, Path
 from torchfoo._payload.state.memory import SentBytes
-from torchfoo._payload.state.outgoing import Numbers, Sorter, StatePickler
+from torchfoo._payload.state.outgoing import EditFilter, Numbers, StatePickler
 from torchfoo._payload.state.parts import Kind, Mark
 from torchfoo._payload.state.snapshot import Edit, as_sent, storage_of, value_to_send
 from torchfoo._payload.state.watch import SmallObjects
@@ -135,10 +135,10 @@ class Copies:
         """Return whether rank 0 may need this rank's help to gather shards after the call."""
         return "torch.distributed.tensor" in sys.modules and not self._known.is_trivial()
 
-    def doubt(self, numbers: Iterable[int]) -> None:
+    def mark_changed(self, numbers: Iterable[int]) -> None:
         """Count these objects as changed, as the caller has their state from before a restart."""
         for obj in map(self._known.find, numbers):
-            self._snapshot.doubt(obj)
+            self._snapshot.mark_changed(obj)
 
     def pack_all(
         self, value: Any, is_last: bool, gathered: dict[int, torch.Tensor] | None = None
@@ -264,7 +264,7 @@ class Copies:
             if edits:
                 outgoing.check_loading(pickler)
         except Exception:
-            sorter = Sorter(pickler, self._snapshot)
+            sorter = EditFilter(pickler, self._snapshot)
             edits = list(filter(None, map(sorter.sendable, edits)))
             left_out += sorter.left_out
             # A model that has come on the meta device is one that no single process is to hold.
@@ -470,13 +470,13 @@ class Copies:
         for target, step, value, _ in edits:
             if step is Mark.DATA:
                 _write_values(target, value)
-                self._snapshot.doubt(storage_of(target), ())
+                self._snapshot.mark_changed(storage_of(target), ())
             elif step == "grad" and value is not None:
                 target.grad = _placed_like(target, value)
             else:
                 parts.write(target, step, value)
             # The caller's value is no longer the snapshot's, to which the function may go back.
-            self._snapshot.doubt(target, [step])
+            self._snapshot.mark_changed(target, [step])
         for target, step, _, _ in edits:
             if step == "state" and isinstance(target, torch.optim.Optimizer):
                 _place_state(target)

@@ -21,7 +21,7 @@ from torchfoo._payload.state.snapshot import Edit, Snapshot, WholeData
 from torchfoo._system import devices
 from torchfoo._system.private import cpython, pytorch
 from torchfoo._train import per_rank
-from torchfoo._train.place import current_device, standing_for_own
+from torchfoo._train.place import current_device, own_device_marker
 
 
 class Obstacle(Enum):
@@ -169,7 +169,7 @@ def _is_own_device(device: torch.device) -> bool:
 
 
 def _own_device() -> torch.device:
-    return standing_for_own(devices.CPU)
+    return own_device_marker(devices.CPU)
 
 
 def is_ranks_own(edit: Edit) -> bool:
@@ -198,7 +198,7 @@ def _pickled_attributes(module: torch.nn.Module) -> dict[str, Any]:
     return vars(module)
 
 
-class Sorter:
+class EditFilter:
     """A sorter finds the edits that can be sent. It may keep just part of a list or a state."""
 
     def __init__(self, pickler: StatePickler, snapshot: Snapshot) -> None:

@@ -544,7 +544,7 @@ class Snapshot:
         for key, steps in steps_by_key.items():
             self._readings[key] = _merged(self._readings[key], self._read(self._object(key)), steps)
 
-    def doubt(self, obj: Any, steps: Iterable[Any] | None = None) -> None:
+    def mark_changed(self, obj: Any, steps: Iterable[Any] | None = None) -> None:
         """Count these parts, or all of the object's parts, as changed, whatever they hold."""
         key = self._key_alone(obj)
         if key in self._baselines:

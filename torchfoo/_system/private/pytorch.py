@@ -269,8 +269,8 @@ def only_connect_to(port: int) -> None:
     torch's variable for that holds for every port, and for the programs that a rank starts.
     """
     global _served_port
-    rendezvous: Any = sys.modules["torch.distributed.rendezvous"]
-    original = rendezvous._create_c10d_store
+    discovery: Any = sys.modules["torch.distributed.rendezvous"]
+    original = discovery._create_c10d_store
 
     def create_store(
         hostname: str, port: int, rank: int, world_size: int, timeout: timedelta, *more: Any
@@ -280,7 +280,7 @@ def only_connect_to(port: int) -> None:
         return torch.distributed.TCPStore(hostname, port, world_size, False, timeout)
 
     if _served_port is None:
-        rendezvous._create_c10d_store = create_store
+        discovery._create_c10d_store = create_store
     _served_port = port
 
 

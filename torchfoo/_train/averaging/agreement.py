@@ -3,7 +3,7 @@
 import enum
 from typing import Any
 
-from torchfoo._errors import tell
+from torchfoo._errors import attach_or_warn
 from torchfoo._train.collectives import host
 
 _FIX = (
@@ -13,7 +13,7 @@ _FIX = (
 )
 
 
-class Occasion(enum.Enum):
+class Phase(enum.Enum):
     """What a rank is doing when it exchanges a report."""
 
     MAKE_DDP = "make_ddp"
@@ -21,7 +21,7 @@ class Occasion(enum.Enum):
     STEP = "an optimizer step"
 
 
-def exchange(occasion: Occasion, batch: object, report: Any) -> dict[int, Any]:
+def exchange(occasion: Phase, batch: object, report: Any) -> dict[int, Any]:
     """Return the ranks' distinct reports, by the lowest rank that gave each.
 
     Args:
@@ -35,7 +35,9 @@ def exchange(occasion: Occasion, batch: object, report: Any) -> dict[int, Any]:
     try:
         found = host.distinct((occasion.value, batch, report), host.Channel.AVERAGING)
     except RuntimeError as error:  # gloo's, when a rank has left or has timed out
-        tell([f"This rank was waiting for the others in {occasion.value}. {_FIX}."], error)
+        attach_or_warn(
+            [f"This rank was waiting for the others in {occasion.value}. {_FIX}."], error
+        )
         raise
     first_doing, first_batch, _ = found[0]
     for rank, (doing, its_batch, _) in found.items():

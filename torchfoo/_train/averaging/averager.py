@@ -13,7 +13,7 @@ from torch import nn
 
 from torchfoo._system.private import pytorch
 from torchfoo._train.averaging import agreement, checks
-from torchfoo._train.averaging.agreement import Occasion
+from torchfoo._train.averaging.agreement import Phase
 from torchfoo._train.averaging.backward import BackwardPass, at_end_of_backward
 from torchfoo._train.averaging.buffers import ModelBuffers
 from torchfoo._train.averaging.same_batches import SameBatchesCheck
@@ -84,7 +84,7 @@ class Averager:
         parameters = [each for each in root.parameters() if not nn.parameter.is_lazy(each)]
         known = [tracker.parameters.get(id(each)) for each in parameters]
         own = tracker.next_model_number, [each and each.number for each in known]
-        reports = agreement.exchange(Occasion.MAKE_DDP, None, (*own, list(tracker.by_number)))
+        reports = agreement.exchange(Phase.MAKE_DDP, None, (*own, list(tracker.by_number)))
         model_numbers, numberings, taken = zip(*reports.values(), strict=True)
         tracker.add_model(root, ModelRecord(max(model_numbers), call))
         tracked = [tracker.parameters[id(p)] for p in parameters if id(p) in tracker.parameters]
@@ -149,12 +149,12 @@ class Averager:
     def _open_pass(self) -> BackwardPass:
         if pytorch.is_in_compiled_autograd():
             raise RuntimeError(_COMPILED_AUTOGRAD)
-        backward = self._new_pass(Occasion.BACKWARD)
+        backward = self._new_pass(Phase.BACKWARD)
         self._pass = weakref.ref(backward)
         at_end_of_backward(functools.partial(self._finish_pass, backward))
         return backward
 
-    def _new_pass(self, occasion: Occasion) -> BackwardPass:
+    def _new_pass(self, occasion: Phase) -> BackwardPass:
         exchange = functools.partial(agreement.exchange, occasion, self._context.current_batch())
         return BackwardPass(self.tracker, exchange)
 
@@ -224,7 +224,7 @@ class Averager:
         tracked: list[Tracked | None],
         weights: list[Tracked],
     ) -> None:
-        backward = self._new_pass(Occasion.STEP)  # for gradients from `no_sync` alone
+        backward = self._new_pass(Phase.STEP)  # for gradients from `no_sync` alone
         unseen: dict[checks.Label, torch.Tensor] = {}
         changed = None
         for index, (parameter, each) in enumerate(zip(parameters, tracked, strict=True)):

@@ -38,7 +38,7 @@ class Reduction:
         """Start averaging these dense gradients, which every rank must list in the same order."""
         world_size = dist.get_world_size()
         for members in _cut_into_buckets(gradients):
-            device = transfer.carrier(members[0].device)
+            device = transfer.backend_device(members[0].device)
             is_in_place = len(members) == 1 and _can_reduce_in_place(members[0], device)
             if not is_in_place and len(self._copied) == _MOST_COPIES:
                 _finish(self._copied.popleft())

@@ -28,7 +28,7 @@ def broadcast_into(tensors: list[torch.Tensor], src: int) -> None:
     # The widest come first, so that each is aligned in the bytes.
     for tensor in sorted(tensors, key=lambda each: -each.itemsize):
         by_kind.setdefault((tensor.dtype, tensor.get_device()), []).append(tensor.data)
-    device = transfer.carrier(tensors[0].device)
+    device = transfer.backend_device(tensors[0].device)
     parts = [pytorch.flatten(each).view(torch.uint8).to(device) for each in by_kind.values()]
     joined = torch.cat(parts)
     dist.broadcast(joined, src, host.group_for(device))
@@ -65,7 +65,7 @@ class ModelBuffers:
         found = self._found
         if not do_digests_agree:
             own = Counter(self._layouts)
-            by_rank = agreement.exchange(agreement.Occasion.BACKWARD, None, own).values()
+            by_rank = agreement.exchange(agreement.Phase.BACKWARD, None, own).values()
             found = [
                 row
                 for row, layout in zip(found, self._layouts, strict=True)

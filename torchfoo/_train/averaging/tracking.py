@@ -75,7 +75,7 @@ class Tracker:
         self._add_module(root, model, "")
         self.find_additions()
 
-    def step_aside(self, root: nn.Module) -> None:
+    def stop_averaging(self, root: nn.Module) -> None:
         """Stop averaging `root`, which torch's DDP or FSDP takes over."""
         self._set_averaged(root, False)
 

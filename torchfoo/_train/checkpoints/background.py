@@ -7,7 +7,7 @@ import threading
 import traceback
 from collections.abc import Callable
 
-from torchfoo._errors import log, summarize, tell
+from torchfoo._errors import attach_or_warn, log, summarize
 
 
 class _Write(threading.Thread):
@@ -69,7 +69,9 @@ def finish_after(error: BaseException) -> None:
     except Exception as failure:
         if isinstance(error, SystemExit):  # which would show no note
             raise
-        tell([f"Before that, a save with wait=False had failed: {summarize(failure)}"], error)
+        attach_or_warn(
+            [f"Before that, a save with wait=False had failed: {summarize(failure)}"], error
+        )
 
 
 @atexit.register

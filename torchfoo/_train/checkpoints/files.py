@@ -39,7 +39,7 @@ def replacing(target: Path, keep: int) -> Iterator[IO[bytes]]:
     if target.exists() and not target.is_file():
         raise OSError("it is a folder or a device, and a checkpoint is one file")
     target.parent.mkdir(parents=True, exist_ok=True)
-    _remove_scraps(target)
+    _remove_abandoned(target)
     with _hidden_name(target) as first_name, _hidden_name(target) as partial:
         first_name.touch(exist_ok=False)
         _copy_permissions(target, first_name)
@@ -114,20 +114,20 @@ def _keep_older(target: Path, keep: int) -> None:
     older = [target.with_stem(f"{target.stem}.{age}") for age in range(1, keep)]
     if older[0].exists() and older[0].samefile(target):
         return  # a writer got this far, and was killed
-    with _hidden_name(target) as twin:
+    with _hidden_name(target) as duplicate:
         try:
-            os.link(target, twin)
+            os.link(target, duplicate)
         except OSError:  # the file system has no hard links
-            shutil.copy2(target, twin)
+            shutil.copy2(target, duplicate)
         # A killed writer may have left a gap, and then the files behind that have moved already.
         gaps = (index for index, path in enumerate(older) if not path.exists())
         last = next(gaps, len(older) - 1)
         for index in range(last, 0, -1):
             os.replace(older[index - 1], older[index])
-        os.replace(twin, older[0])
+        os.replace(duplicate, older[0])
 
 
-def _remove_scraps(target: Path) -> None:
+def _remove_abandoned(target: Path) -> None:
     for scrap in target.parent.glob(f".{glob.escape(target.name)}.*-{'?' * 32}.partial"):
         with suppress(OSError):
             if _is_abandoned(scrap, scrap.name.startswith(_own_prefix(target))):

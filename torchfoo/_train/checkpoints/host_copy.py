@@ -29,18 +29,18 @@ class HostCopy(NamedTuple):
     path: str | None  # where the system gives a nameless file one
 
 
-class Offer(NamedTuple):
+class FileLocation(NamedTuple):
     """This tells another rank on the same host how to open a file that this one has open."""
 
     path: str
     label: str  # unique, since a process on another host may have the same id
 
     @classmethod
-    def of(cls, file: IO[bytes], label: str) -> "Offer":
-        """Offer a file whose name has the unique `label` in it."""
+    def of(cls, file: IO[bytes], label: str) -> "FileLocation":
+        """FileLocation a file whose name has the unique `label` in it."""
         return cls(f"/proc/{os.getpid()}/fd/{file.fileno()}", label)
 
-    def is_within_reach(self) -> bool:
+    def can_be_opened(self) -> bool:
         """Return whether this process can open the file."""
         with suppress(OSError):
             return self.label in os.readlink(self.path)
@@ -68,7 +68,7 @@ def opened(path: Path, reader: int, prefix: str) -> Iterator[HostCopy]:
         makes_offer = rank == reader or get_local_rank() == 0
         offer = None
         if makes_offer:
-            offer = Offer.of(file, label)
+            offer = FileLocation.of(file, label)
         offers = transfer.gather_small(offer, "load_checkpoint")
         holder = _first_within_reach(offers, reader)
         if holder is None:  # as in a container of its own
@@ -90,13 +90,13 @@ def opened(path: Path, reader: int, prefix: str) -> Iterator[HostCopy]:
 
 def _copy_and_check(path: Path, copy: IO[bytes]) -> None:
     """Copy the file and verify its checksums at once, since each takes about as long."""
-    with open(path, "rb") as source, open(path, "rb") as twin, ThreadPoolExecutor(1) as thread:
+    with open(path, "rb") as source, open(path, "rb") as duplicate, ThreadPoolExecutor(1) as thread:
         before = os.fstat(source.fileno())
-        checking = thread.submit(archive.check_sums, twin)
+        checking = thread.submit(archive.check_sums, duplicate)
         shutil.copyfileobj(source, copy, _CHUNK // 32)
         copy.flush()
         checking.exception()  # this waits
-        after = os.fstat(twin.fileno())
+        after = os.fstat(duplicate.fileno())
     if os.path.samestat(before, after) and before.st_mtime_ns == after.st_mtime_ns:
         checking.result()
     else:  # a save came in between, so what was checked may not be what was copied
@@ -104,14 +104,14 @@ def _copy_and_check(path: Path, copy: IO[bytes]) -> None:
         copy.seek(0, os.SEEK_END)
 
 
-def _first_within_reach(offers: list[Offer | None], reader: int) -> int | None:
+def _first_within_reach(offers: list[FileLocation | None], reader: int) -> int | None:
     """Return the first rank whose file this process can open, or `None`.
 
     The reader comes first, since its copy is there already.
     """
     for rank in (reader, *range(len(offers))):
         offer = offers[rank]
-        if offer and offer.is_within_reach():
+        if offer and offer.can_be_opened():
             return rank
     return None
 

@@ -12,7 +12,7 @@ import torch
 from torchfoo._train.checkpoints import archive, background, files, writer
 from torchfoo._train.checkpoints.agreement import together
 from torchfoo._train.checkpoints.archive import Record
-from torchfoo._train.checkpoints.host_copy import Offer
+from torchfoo._train.checkpoints.host_copy import FileLocation
 from torchfoo._train.collectives import transfer
 from torchfoo._train.models import sharded
 
@@ -95,11 +95,9 @@ class Destination(NamedTuple):
         """
         if not shards:
             return [], set()
-        own = (Offer.of(file, os.path.basename(file.name)), starts) if file else None
+        own = (FileLocation.of(file, os.path.basename(file.name)), starts) if file else None
         (offer, starts), *others = filter(None, transfer.gather_small(own, "save_checkpoint"))
-        if not all(
-            transfer.gather_small(offer.is_within_reach() and not others, "save_checkpoint")
-        ):
+        if not all(transfer.gather_small(offer.can_be_opened() and not others, "save_checkpoint")):
             return [], set()
         rows = {index: sharded.own_rows(tensor) for index, (tensor, _) in enumerate(shards)}
         spans = []

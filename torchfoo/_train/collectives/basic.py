@@ -14,7 +14,7 @@ from torchfoo._system import devices
 from torchfoo._system.process_group import can_communicate
 from torchfoo._train import containers
 from torchfoo._train.collectives import transfer
-from torchfoo._train.collectives.transfer import carrier, rank_and_size
+from torchfoo._train.collectives.transfer import backend_device, rank_and_size
 
 T = TypeVar("T")
 
@@ -28,7 +28,7 @@ _SIGN_BIT = -(2**63)
 def barrier() -> None:
     """Wait until every rank has called this. It is a collective, and does nothing with no group."""
     if can_communicate():
-        device = carrier(torch.device("cpu"))
+        device = backend_device(torch.device("cpu"))
         if device.type == "cpu":
             dist.barrier()
         else:
@@ -55,9 +55,9 @@ def broadcast(obj: T, src: int = 0) -> T:
         return obj
     # A leaf's copy is a leaf like the one that `src` gets back, so it loses no gradient.
     if rank == src:
-        pieces, layout = transfer.to_buffers(obj, watch_leaves=False)
+        buffers, layout = transfer.to_buffers(obj, watch_leaves=False)
     else:
-        pieces = []
+        buffers = []
         layout = []
     is_sharded = rank == src and _has_dtensors(obj)
     layout, is_sharded = transfer.gather_small((layout, is_sharded), "broadcast")[src]
@@ -66,11 +66,11 @@ def broadcast(obj: T, src: int = 0) -> T:
             f"broadcast can't take a sharded tensor, since every rank would get rank {src}'s shard "
             "in the place of its own. Leave those out, or gather them with full_tensor()"
         )
-    pieces = pieces or transfer.allocate(layout)
-    transfer.broadcast_into(pieces, src)
+    buffers = buffers or transfer.allocate(layout)
+    transfer.broadcast_into(buffers, src)
     if rank == src:
         return obj
-    return transfer.from_buffers(pieces)
+    return transfer.from_buffers(buffers)
 
 
 def _has_dtensors(obj: object) -> bool:
@@ -205,7 +205,9 @@ def _describe(leaf: Any) -> Any:
 
 
 def _has_own_backend(device: torch.device) -> bool:
-    return carrier(device) != carrier(devices.CPU) and devices.uses_nccl(dist.get_backend_config())
+    return backend_device(device) != backend_device(devices.CPU) and devices.uses_nccl(
+        dist.get_backend_config()
+    )
 
 
 def _reduce_numbers(values: list[Any], op: str) -> Any:
@@ -242,7 +244,7 @@ def _reduce_tensor(value: torch.Tensor, op: str) -> torch.Tensor:
     else:
         wide = torch.int64
         dtype = torch.int64 if op == "sum" else value.dtype
-    device = carrier(value.device) if can_communicate() else value.device
+    device = backend_device(value.device) if can_communicate() else value.device
     total = value.detach().to(device, wide, copy=True, memory_format=torch.contiguous_format)
     if can_communicate() and op in ("min", "max"):
         total = _extreme(total, op, is_unsigned=value.dtype == torch.uint64)

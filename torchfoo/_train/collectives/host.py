@@ -16,7 +16,7 @@ import torch
 import torch.distributed as dist
 
 from torchfoo._protocol.progress import AVERAGING_TAG
-from torchfoo._system import chatter, cpu_cores
+from torchfoo._system import cpu_cores, torch_output
 from torchfoo._system.private import pytorch
 from torchfoo._system.process_group import can_communicate
 
@@ -41,7 +41,7 @@ def group() -> Any:
         seconds = min(map(pytorch.timeout_of, pytorch.backends(world)), default=math.inf)
         timeout = None if seconds == math.inf else timedelta(seconds=seconds)
         # torch 2.8's gloo prints a line for each rank. stderr stays free, for naming a hang.
-        with chatter.dropped(1), cpu_cores.starting_batch_threads():
+        with torch_output.dropped(1), cpu_cores.starting_batch_threads():
             _groups[world] = dist.new_group(backend="gloo", timeout=timeout)
     return _groups[world]
 

@@ -14,14 +14,14 @@ import torch
 import torch.distributed as dist
 from torch.utils.hooks import unserializable_hook
 
-from torchfoo._errors import WorkerStuckError, describe_mismatch, tell, users_line, warn
+from torchfoo._errors import WorkerStuckError, attach_or_warn, describe_mismatch, users_line, warn
 from torchfoo._system.devices import CPU, Readback, as_tensor, scratch
 from torchfoo._system.private import pytorch
 from torchfoo._system.process_group import can_communicate, group_info
 from torchfoo._train.place import current_device
 from torchfoo._train.storages import StoragePickler
 
-Piece = torch.Tensor | memoryview  # of bytes, in one dimension
+Buffer = torch.Tensor | memoryview  # of bytes, in one dimension
 
 _CHUNK = 8 << 20
 _WORTH_A_COLLECTIVE = 1 << 17  # bytes; shorter parts travel faster padded, all in one
@@ -41,7 +41,7 @@ def rank_and_size() -> tuple[int, int]:
     return (0, 1)
 
 
-def carrier(device: torch.device) -> torch.device:
+def backend_device(device: torch.device) -> torch.device:
     """Return the device on which the group's backend needs a tensor that is now on `device`."""
     config = dist.get_backend_config()
     if device.type != "cpu" and device == current_device() and f"{device.type}:" in config:
@@ -66,18 +66,18 @@ def broadcast_bytes(data: Any, src: int, group: Any = None) -> memoryview:
     return buffer
 
 
-def broadcast_into(pieces: Sequence[Piece], src: int, group: Any = None) -> None:
-    """Fill every rank's `pieces` with those of rank `src`."""
+def broadcast_into(buffers: Sequence[Buffer], src: int, group: Any = None) -> None:
+    """Fill every rank's `buffers` with those of rank `src`."""
     if group is None and not can_communicate():
         return
     if group is None:
         rank = dist.get_rank()
-        device = carrier(CPU)
+        device = backend_device(CPU)
     else:
         rank = group.rank()
         device = CPU
-    stage = scratch([min(sum(map(len, pieces)), _CHUNK)], torch.uint8, device)
-    for chunk in _chunks(pieces, len(stage)):
+    stage = scratch([min(sum(map(len, buffers)), _CHUNK)], torch.uint8, device)
+    for chunk in _chunks(buffers, len(stage)):
         if rank == src:
             _pack(chunk, stage)
         if group is None:
@@ -89,12 +89,14 @@ def broadcast_into(pieces: Sequence[Piece], src: int, group: Any = None) -> None
 
 
 def gather_into(
-    by_rank: Sequence[Sequence[Piece]], own: Sequence[Piece], device: torch.device = CPU
+    by_rank: Sequence[Sequence[Buffer]], own: Sequence[Buffer], device: torch.device = CPU
 ) -> None:
     """Fill `by_rank[r]` with rank r's `own`. All ranks must name the same type of device."""
-    longest = max(sum(map(len, pieces)) for pieces in by_rank)
+    longest = max(sum(map(len, buffers)) for buffers in by_rank)
     width = min(longest, _CHUNK // len(by_rank))
-    sent, *rows = torch.empty(1 + len(by_rank), width, dtype=torch.uint8, device=carrier(device))
+    sent, *rows = torch.empty(
+        1 + len(by_rank), width, dtype=torch.uint8, device=backend_device(device)
+    )
     for mine, *chunks in zip_longest(*(_chunks(p, width) for p in (own, *by_rank)), fillvalue=()):
         _pack(mine, sent)
         dist.all_gather(rows, sent)
@@ -106,7 +108,7 @@ def gather_in_place(parts: list[torch.Tensor]) -> None:
     """Fill `parts[r]` with that of rank r. All are on the CPU, or all on the rank's device."""
     own = parts[dist.get_rank()]
     sizes = list(map(len, parts))
-    if max(sizes) < _WORTH_A_COLLECTIVE or carrier(own.device) != own.device:
+    if max(sizes) < _WORTH_A_COLLECTIVE or backend_device(own.device) != own.device:
         gather_into([[part] for part in parts], [own], own.device)
     elif not own.is_cpu and len(set(sizes)) == 1:
         dist.all_gather(parts, own)
@@ -138,7 +140,7 @@ def gather_small(value: Any, purpose: str) -> list[Any]:
 def gather_later(value: Any, purpose: str, check: Callable[[list[Any]], object]) -> None:
     """Call `check(gather_small(...))`, or defer it to `check_gathered` if a GPU would block."""
     data = pickle.dumps((purpose, value))
-    if carrier(CPU) == CPU or len(data) > _SLOT - 8:
+    if backend_device(CPU) == CPU or len(data) > _SLOT - 8:
         check(gather_small(value, purpose))
     else:
         check_gathered()
@@ -156,7 +158,7 @@ def check_gathered() -> None:
             check(_values_for_one_purpose(found))
         except Exception as error:
             _unchecked.clear()  # what followed a mismatch is meaningless
-            tell([f"That call was at {line}."], error)
+            attach_or_warn([f"That call was at {line}."], error)
             raise
 
 
@@ -167,7 +169,7 @@ def forget_gathered() -> None:
 
 def _post_slots(data: bytes) -> torch.Tensor:
     """Gather a fixed-size slot from each rank, with the length and the start of its `data`."""
-    device = carrier(CPU)
+    device = backend_device(CPU)
     ranks = dist.get_world_size()
     slot = bytearray((_MARK + len(data).to_bytes(4, "big") + data)[:_SLOT].ljust(_SLOT))
     table = torch.empty(ranks * _SLOT, dtype=torch.uint8, device=device)
@@ -205,7 +207,7 @@ def _values_for_one_purpose(found: list[Any]) -> list[Any]:
     if len(set(purposes)) == 1:
         return [value for _, value in found]
     doing = dict(enumerate(purposes))
-    if carrier(CPU) == CPU:  # on a GPU, a rank may have gone on to other collectives
+    if backend_device(CPU) == CPU:  # on a GPU, a rank may have gone on to other collectives
         lines = gather_small(users_line(), "naming a mismatch")
         doing = {rank: f"{doing[rank]}, at {line}" for rank, line in enumerate(lines)}
     raise _mismatch(min(doing, key=lambda rank: purposes.count(purposes[rank])), doing)
@@ -213,18 +215,18 @@ def _values_for_one_purpose(found: list[Any]) -> list[Any]:
 
 def _mismatch(odd: int, doing: dict[int, str]) -> WorkerStuckError:
     info = group_info()
-    host = info.roster.locations[odd].host if info else ""
+    host = info.rank_table.locations[odd].host if info else ""
     return WorkerStuckError(f"the ranks {describe_mismatch(doing)}", odd, host)
 
 
-def _chunks(pieces: Sequence[Piece], width: int) -> Iterator[list[tuple[int, Piece]]]:
-    """Lay `pieces` end to end, and cut them every `width` bytes. Parts come with their offsets."""
+def _chunks(buffers: Sequence[Buffer], width: int) -> Iterator[list[tuple[int, Buffer]]]:
+    """Lay `buffers` end to end, and cut them every `width` bytes. Parts come with their offsets."""
     chunk = []
     offset = 0
-    for piece in pieces:
-        while len(piece):
-            part = piece[: width - offset]
-            piece = piece[width - offset :]
+    for buffer in buffers:
+        while len(buffer):
+            part = buffer[: width - offset]
+            buffer = buffer[width - offset :]
             chunk.append((offset, part))
             offset += len(part)
             if offset == width:
@@ -235,20 +237,20 @@ def _chunks(pieces: Sequence[Piece], width: int) -> Iterator[list[tuple[int, Pie
         yield chunk
 
 
-def _as_tensor(piece: Piece) -> torch.Tensor:
-    if isinstance(piece, torch.Tensor):
-        return piece
-    if piece.readonly:  # torch would warn
-        piece = memoryview(bytearray(piece))
-    return torch.frombuffer(piece, dtype=torch.uint8)
+def _as_tensor(buffer: Buffer) -> torch.Tensor:
+    if isinstance(buffer, torch.Tensor):
+        return buffer
+    if buffer.readonly:  # torch would warn
+        buffer = memoryview(bytearray(buffer))
+    return torch.frombuffer(buffer, dtype=torch.uint8)
 
 
-def _pack(chunk: Sequence[tuple[int, Piece]], stage: torch.Tensor) -> None:
+def _pack(chunk: Sequence[tuple[int, Buffer]], stage: torch.Tensor) -> None:
     for offset, part in chunk:
         stage[offset : offset + len(part)].copy_(_as_tensor(part))
 
 
-def _unpack(stage: torch.Tensor, chunk: Sequence[tuple[int, Piece]]) -> None:
+def _unpack(stage: torch.Tensor, chunk: Sequence[tuple[int, Buffer]]) -> None:
     for offset, part in chunk:
         _as_tensor(part).copy_(stage[offset : offset + len(part)])
 
@@ -286,7 +288,7 @@ class _Unpickler(pickle.Unpickler):
         return pytorch.typed(self.tensors[index].untyped_storage(), dtype)
 
 
-def to_buffers(obj: object, watch_leaves: bool) -> tuple[list[Piece], Layout]:
+def to_buffers(obj: object, watch_leaves: bool) -> tuple[list[Buffer], Layout]:
     """Pickle an object into buffers, and return them with their layout.
 
     The copy of a tensor that was computed with gradients will warn if a gradient reaches it.
@@ -294,17 +296,19 @@ def to_buffers(obj: object, watch_leaves: bool) -> tuple[list[Piece], Layout]:
     So will a leaf's with `watch_leaves`, but not a module's parameter: its copy may be trained.
     """
     file = io.BytesIO()
-    buffers = list[pickle.PickleBuffer]()
-    pickler = _Pickler(file, buffers)
+    arrays = list[pickle.PickleBuffer]()
+    pickler = _Pickler(file, arrays)
     pickler.dump(obj)
     loose = [t for key, t in pickler.need_grad.items() if key not in pickler.in_modules]
     pickler.dump([tensor for tensor in loose if watch_leaves or not tensor.is_leaf])
-    pieces: list[Piece] = [memoryview(file.getvalue()), *(buffer.raw() for buffer in buffers)]
-    pieces += [as_tensor(storage) for storage in pickler.storages]
-    return pieces, [(len(p), None if isinstance(p, memoryview) else p.device.type) for p in pieces]
+    buffers: list[Buffer] = [memoryview(file.getvalue()), *(each.raw() for each in arrays)]
+    buffers += [as_tensor(storage) for storage in pickler.storages]
+    return buffers, [
+        (len(p), None if isinstance(p, memoryview) else p.device.type) for p in buffers
+    ]
 
 
-def allocate(layout: Layout) -> list[Piece]:
+def allocate(layout: Layout) -> list[Buffer]:
     """Allocate buffers for another rank's layout. Its GPU data goes to this rank's device."""
     return [
         torch.empty(size, dtype=torch.uint8, device=CPU if kind == "cpu" else current_device())
@@ -314,11 +318,11 @@ def allocate(layout: Layout) -> list[Piece]:
     ]
 
 
-def from_buffers(pieces: list[Any]) -> Any:
-    """Rebuild an object from its buffers. This pops the pickle from `pieces`, to free it early."""
-    buffers = [piece for piece in pieces[1:] if isinstance(piece, memoryview)]
-    unpickler = _Unpickler(io.BytesIO(pieces.pop(0)), buffers=buffers)
-    unpickler.tensors = pieces[len(buffers) :]
+def from_buffers(buffers: list[Any]) -> Any:
+    """Rebuild an object from its buffers. This pops the pickle from `buffers`, to free it early."""
+    arrays = [buffer for buffer in buffers[1:] if isinstance(buffer, memoryview)]
+    unpickler = _Unpickler(io.BytesIO(buffers.pop(0)), buffers=arrays)
+    unpickler.tensors = buffers[len(arrays) :]
     obj = unpickler.load()
     for tensor in unpickler.load():
         tensor.register_hook(_warn_of_lost_gradient)

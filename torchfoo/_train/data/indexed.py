@@ -34,7 +34,7 @@ class _Summaries(NamedTuple):
     keys: list[Any]
 
 
-class _Steadiness(NamedTuple):
+class _RereadRequest(NamedTuple):
     """A request to say whether each of these items keeps its summary when it is read again."""
 
     items: list[tuple[Any, same_data.Summary]]
@@ -50,10 +50,10 @@ class _Note:
 class IndexedReader(Reader):
     """Reads items by their keys, in a worker or in the loader's own process."""
 
-    def __getitem__(self, request: _BatchRequest | _Summaries | _Steadiness) -> Any:
+    def __getitem__(self, request: _BatchRequest | _Summaries | _RereadRequest) -> Any:
         if type(request) is _Summaries:
             return [], _Note(list(map(self._summarize, request.keys)))
-        if type(request) is _Steadiness:
+        if type(request) is _RereadRequest:
             return [], _Note([self._is_steady(*each) for each in request.items])
         assert type(request) is _BatchRequest
         tensors = self._tensors
@@ -142,7 +142,7 @@ class IndexedSource(Source):
             return
         # The data set may have a generator of its own. Then the item also differs from itself.
         assert self._spare_worker
-        ((_, note),) = self._spare_worker().read([_Steadiness(differing)], seed=0)
+        ((_, note),) = self._spare_worker().read([_RereadRequest(differing)], seed=0)
         for (key, _), steady in zip(
             differing, zip(*host.gather(note.value), strict=True), strict=True
         ):

@@ -78,7 +78,7 @@ def _wrap(module: nn.Module, options: dict[str, Any]) -> DistributedDataParallel
     device = current_device()
     if device.type != "cpu":
         options.setdefault("device_ids", [device])
-    training_state.current().step_aside(module)
+    training_state.current().stop_averaging(module)
     wrapper = DistributedDataParallel(module, **options)
     # The loader needs to know of backward passes. These nodes live as long as the wrapper does.
     # A hook on the output would also see `autograd.grad`, as for an adversarial example.

@@ -144,7 +144,7 @@ def _shard(root: nn.Module, blocks: Any, options: dict[str, Any]) -> None:
     from torch.distributed.device_mesh import DeviceMesh
     from torch.distributed.fsdp import fully_shard
 
-    training_state.current().step_aside(root)
+    training_state.current().stop_averaging(root)
     precision.apply(root, [], None)
     descriptions = broadcast(_describe(root))
     _require_same_tensors(root, descriptions)
@@ -177,7 +177,7 @@ def _shard(root: nn.Module, blocks: Any, options: dict[str, Any]) -> None:
             del whole
         unit.register_forward_hook(_copy_views)  # ahead of FSDP2's own hook
         fully_shard(unit, **options)
-        _mend_reduction(unit, options["mesh"])
+        _sum_over_gloo(unit, options["mesh"])
         unused.follow(unit)
         new = {id(t): _get(root, each.names[0]) for t, each in zip(old, own, strict=True)}
         for tensor in old:
@@ -274,7 +274,7 @@ def _copy_attributes(old: nn.Parameter, new: nn.Parameter) -> None:
             vars(new).setdefault(name, value)
 
 
-def _mend_reduction(unit: Any, mesh: Any) -> None:
+def _sum_over_gloo(unit: Any, mesh: Any) -> None:
     """Have FSDP2 sum over gloo, which can't average. torch 2.8 would ask it to, and get a sum."""
     backend = pytorch.backend_for(mesh.get_group(0), torch.device(mesh.device_type))
     if backend is None or backend.name() == "gloo":

@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 from torchfoo._errors import LaunchError
 from torchfoo._options import Options
-from torchfoo._system import identity, meeting, network, slurm
+from torchfoo._system import identity, network, rendezvous, slurm
 from torchfoo._system.identity import LauncherRank
 from torchfoo._system.network import RendezvousPoint
 
@@ -37,7 +37,7 @@ def find(me: LauncherRank, options: Options) -> RendezvousPoint:
     if address and port:
         is_first_pod = me.launcher == "Kubeflow" and me.rank == 0
         if is_first_pod:
-            return _everywhere(address, port)
+            return _listen_on_all_interfaces(address, port)
         return RendezvousPoint(address, port)
     if _found is None:
         one_host = me.local_size == me.world_size
@@ -48,7 +48,7 @@ def find(me: LauncherRank, options: Options) -> RendezvousPoint:
     return _found._replace(address=address or _found.address, port=port or _found.port)
 
 
-def _everywhere(address: str, port: int) -> RendezvousPoint:
+def _listen_on_all_interfaces(address: str, port: int) -> RendezvousPoint:
     """Listen on all interfaces, as the first host may know itself by a loopback address."""
     global _found
     if _found is None or _found[:2] != (address, port):
@@ -56,7 +56,7 @@ def _everywhere(address: str, port: int) -> RendezvousPoint:
     return _found
 
 
-def take_a_number(
+def claim_host_index(
     address: str, port: int, job: str, hosts: int, serves: bool | None, timeout: timedelta
 ) -> int:
     """Return this host's index in a job whose hosts know only a common endpoint.
@@ -66,13 +66,13 @@ def take_a_number(
     """
     point = RendezvousPoint(address, port)
     if serves:
-        point = _everywhere(address, port)
+        point = _listen_on_all_interfaces(address, port)
     elif serves is None and (network.is_this_machine(address) or network.can_listen_on(address)):
         with suppress(LaunchError):  # another of the job's processes is on this machine
-            point = _everywhere(address, port)
+            point = _listen_on_all_interfaces(address, port)
     is_first = point.listener is not None
     try:
-        store = meeting.connect(point, is_first, hosts, timeout)
+        store = rendezvous.connect(point, is_first, hosts, timeout)
         if is_first:
             store.set("torchfoo/job", job)
             return 0

@@ -1,6 +1,6 @@
-"""This module sends spares: the script's definitions that a call doesn't mention.
+"""This module sends the script's definitions that a call doesn't mention.
 
-Spares include the small globals that those definitions use.
+UnmentionedDefinitions include the small globals that those definitions use.
 
 A rank may still need one, as when `torch.load` looks a class up by name. They are packed apart from
 the call, and again only when one changes. Unpacking them may import much, so a rank waits until a
@@ -44,14 +44,14 @@ class Paths:
         return self
 
 
-class Spares:
-    """This packs one script's spare definitions in the caller, and notices when they change."""
+class UnmentionedDefinitions:
+    """This packs one script's definitions in the caller, and notices when they change."""
 
     def __init__(self, namespace: dict[str, Any], main: Any, keys: Keys) -> None:
         self._namespace = namespace
         self._defined = self._list_definitions()
         self._names = dict.fromkeys(self._defined)  # and the globals that they use
-        pickler = KeyedPickler(Purpose.SPARE, (), True, main, keys)
+        pickler = KeyedPickler(Purpose.UNMENTIONED, (), True, main, keys)
         small = self._gather_small(pickler)
         self._ids = self._list_ids()
         stand_in = pickler.script_of(namespace)
@@ -106,7 +106,7 @@ class Spares:
 
 
 class Receiver:
-    """This unpacks one script's spares in a rank, as the `__getattr__` of the script's stand-in."""
+    """This unpacks one script's definitions in a rank, as the `__getattr__` of its stand-in."""
 
     def __init__(self, script: str, unpack: Callable[[Payload, bool], object]) -> None:
         """Install the receiver. `unpack` also takes whether to refill existing definitions."""
@@ -118,7 +118,7 @@ class Receiver:
         vars(self._module)["__getattr__"] = self
 
     def update(self, packed: Packed | None, needed: bool) -> None:
-        """Store the spares. Unpack them now if `needed`, or if they replace ones maybe in use."""
+        """Store the definitions. Unpack them now if `needed`, or if older ones may be in use."""
         if packed and packed[0] != self._version:
             needed = needed or bool(self._version)
             self._version, self._names, self._data = packed

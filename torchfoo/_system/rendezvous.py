@@ -18,8 +18,8 @@ from torchfoo._system.placement import RankLocation
 _last_store: "tuple[tuple[str, int], dist.Store] | None" = None
 
 
-class Roster(NamedTuple):
-    """A roster has what the ranks have told each other. All get the same, and so choose alike."""
+class RankTable(NamedTuple):
+    """This table has what the ranks have told each other. All get the same, and so choose alike."""
 
     locations: list[RankLocation]  # by rank
     addresses: list[str | None]  # from which each rank reaches rank 0
@@ -107,8 +107,8 @@ def introduce(
     local_rank: int | None,
     master_addr: str,
     device: torch.device | None,
-) -> Roster:
-    """Exchange the ranks' hosts, addresses and GPUs through the store, and return the roster."""
+) -> RankTable:
+    """Exchange the ranks' hosts, addresses and GPUs through the store, and return them."""
     own = socket.gethostname(), local_rank, network.source_address(master_addr)
     store.set(f"location/{rank}", json.dumps([*own, *_own_gpus(device)]))
     if rank == 0:
@@ -124,7 +124,7 @@ def introduce(
         addresses.append(address)
         first_fault = first_fault or fault
         counts[host] += 1
-    return Roster(locations, addresses, first_fault)
+    return RankTable(locations, addresses, first_fault)
 
 
 def _own_gpus(device: torch.device | None) -> tuple[list[str], str | None]:
@@ -138,7 +138,7 @@ def _own_gpus(device: torch.device | None) -> tuple[list[str], str | None]:
     return (names if device is None else [names[device.index]]), None
 
 
-def interface_variables(roster: Roster, rank: int) -> dict[str, str]:
+def interface_variables(rank_table: RankTable, rank: int) -> dict[str, str]:
     """Return the variable that tells gloo which network interface to use, if one is needed.
 
     gloo otherwise listens on whatever the host's name resolves to, be that 127.0.1.1 or nothing.
@@ -148,7 +148,7 @@ def interface_variables(roster: Roster, rank: int) -> dict[str, str]:
     """
     if os.environ.get("GLOO_SOCKET_IFNAME"):
         return {}
-    locations, addresses, _ = roster
+    locations, addresses, _ = rank_table
     outer = [address for address in addresses if address and not network.is_loopback(address)]
     interface = None
     if len({location.host for location in locations}) == 1 and len(set(addresses)) == 1:

@@ -30,11 +30,11 @@ class Notice(NamedTuple):
 class Posted(NamedTuple):
     """This holds a rank's progress, as posted in the store."""
 
-    meeting: int  # the number of the next barrier that the rank was to reach
+    barrier: int  # the number of the next barrier that the rank was to reach
     progress: Progress
 
 
-class Board:
+class StatusStore:
     """This gives one rank access to the progress and notices in the store.
 
     Any method may raise `DistError`, once the store is gone.
@@ -70,7 +70,7 @@ class Board:
             fields = dataclasses.asdict(posted.progress)
             if posted.progress.awaits_gpu:
                 fields["awaits_gpu"] = posted.progress.awaits_gpu.value
-            text = json.dumps([posted.meeting, fields], default=list)  # for a range of ranks
+            text = json.dumps([posted.barrier, fields], default=list)  # for a range of ranks
             self._store.set(f"progress/{self._rank}", text)
 
     def everyones_progress(self) -> dict[int, Posted]:
@@ -84,7 +84,7 @@ class Board:
                 found[rank] = _parse_progress(text)
         return found
 
-    def try_to_judge(self, is_stalled: bool) -> bool:
+    def try_to_lead(self, is_stalled: bool) -> bool:
         """Try to become the leader, which looks for a hang in this tick; return `True` if so.
 
         The leader changes a token in each tick. A rank that finds it unchanged takes over.
@@ -95,7 +95,7 @@ class Board:
         self._token = self._store.compare_set("judge", self._token, own).decode(errors="replace")
         return self._token == own
 
-    def look_at_judge(self) -> bool:
+    def is_leader_active(self) -> bool:
         """Return whether a leader has been active since the last check, without trying to lead."""
         before = self._token
         if self._store.check(["judge"]):
@@ -103,13 +103,13 @@ class Board:
         return self._token != before
 
     @property
-    def judge_sees_stall(self) -> bool:
+    def leader_sees_stall(self) -> bool:
         """Return whether the leader's last seen token reports a stall."""
         return self._token.endswith(_STALLED)
 
 
 def _parse_progress(text: bytes) -> Posted:
-    meeting, fields = json.loads(text)
+    barrier, fields = json.loads(text)
     fields["waits"] = tuple(Wait(*each) for each in fields["waits"])
     fields["collectives"] = tuple(
         Collective(tuple(place), tuple(signature), *rest)
@@ -117,4 +117,4 @@ def _parse_progress(text: bytes) -> Posted:
     )
     if fields["awaits_gpu"]:
         fields["awaits_gpu"] = StepEnd(fields["awaits_gpu"])
-    return Posted(meeting, Progress(**fields))
+    return Posted(barrier, Progress(**fields))

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from torchfoo import _checks, _option_values
 from torchfoo._command import flags
-from torchfoo._launcher import rendezvous
+from torchfoo._launcher import discovery
 from torchfoo._options import CommandOptions, Options
 from torchfoo._system import identity, network, slurm
 
@@ -48,7 +48,7 @@ def checked_options(given: argparse.Namespace) -> Options:
     base = Options(backend="none", force=True, start_method="spawn", command=_own_options(given))
     options = base.updated(chosen)
     if hosts:
-        _become_a_pod(given, options, hosts, settings)
+        _set_pod_variables(given, options, hosts, settings)
     has_streams = any(_streams("--tee", given.tee).values()) or _hides_a_stream(given)
     if has_streams and not options.log_dir:
         options = dataclasses.replace(options, log_dir=tempfile.mkdtemp(prefix="torchfoo-"))
@@ -166,7 +166,7 @@ def _rendezvous_settings(text: str | None) -> dict[str, str]:
     return dict(entry.split("=", 1) for entry in entries)
 
 
-def _become_a_pod(
+def _set_pod_variables(
     given: argparse.Namespace, options: Options, hosts: _Hosts, settings: dict[str, str]
 ) -> None:
     """Set a Kubeflow pod's variables, which describe a job with one command on each host."""
@@ -179,7 +179,7 @@ def _become_a_pod(
         serves = None
         if "is_host" in settings:
             serves = settings["is_host"].lower() in ("1", "true", "t", "yes", "y")
-        place = rendezvous.take_a_number(
+        place = discovery.claim_host_index(
             options.master_addr,
             options.master_port,
             given.rdzv_id or "none",

@@ -23,7 +23,7 @@ class ThreadSafeWorld(World):
         self.inner = world
         self._lock = threading.Lock()
         self._holder: int | None = None
-        self._chores: deque[Callable[[], None]] = deque()
+        self._deferred: deque[Callable[[], None]] = deque()
         self._closed = False
         # A list, so that every process of a launcher closes these generators in the same order.
         self._paused: list[CallMode] = []
@@ -66,11 +66,11 @@ class ThreadSafeWorld(World):
             self._do_chores()
 
     def _do_chores(self) -> None:
-        while self._chores and not self.inner.is_inherited and self._lock.acquire(blocking=False):
+        while self._deferred and not self.inner.is_inherited and self._lock.acquire(blocking=False):
             try:
                 self._holder = threading.get_ident()
-                if self._chores:
-                    self._chores.popleft()()
+                if self._deferred:
+                    self._deferred.popleft()()
             finally:
                 self._holder = None
                 self._lock.release()
@@ -87,7 +87,7 @@ class ThreadSafeWorld(World):
         """Wait for the turn and resume a call, or defer a close that comes during this turn."""
         is_in_turn = self._holder == threading.get_ident()
         if action is Action.CLOSE and is_in_turn:  # the garbage collector closes it
-            self._chores.append(lambda: self._close_generator(mode))
+            self._deferred.append(lambda: self._close_generator(mode))
             return Success([None], [])
         with self.turn():
             self.check_open()
@@ -111,7 +111,7 @@ class ThreadSafeWorld(World):
     def drop(self, number: int) -> None:
         """Free the objects that a call has kept, now or when the current turn ends."""
         self.kept.discard(number)
-        self._chores.append(lambda: self.inner.drop(number))
+        self._deferred.append(lambda: self.inner.drop(number))
         self._do_chores()
 
     def has_ended(self) -> bool:
@@ -137,7 +137,7 @@ class ThreadSafeWorld(World):
 
     def close_soon(self) -> None:
         """Close the world now, or when the current turn ends."""
-        self._chores.append(self._close)
+        self._deferred.append(self._close)
         self._do_chores()
 
     def _close(self) -> None:
