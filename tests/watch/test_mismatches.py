@@ -96,7 +96,7 @@ def test_an_extra_batch_under_a_launcher():
         train()
     """)
     errors = run(*torchrun("--nproc-per-node=2"), path, check=False).stderr
-    assert re.search(r"rank 0: .*all_reduce.*\n.*rank 1: .*all_gather", errors), errors
+    assert re.search(r"rank 1 .*tfoo.all_gather.* rank 0 waiting in a backward", errors), errors
 
 
 DTYPES = ["bool", *(f"{u}int{bits}" for u in ("", "u") for bits in (8, 16, 32, 64))]

@@ -376,7 +376,8 @@ class Branches(nn.Module):
         self.first, self.last, self.of_rank_one, self.never = (nn.Linear(2, 2) for _ in range(4))
 
     def forward(self, x, names):
-        return sum(getattr(self, name)(self.blocks[0](x)).square().sum() for name in names)
+        hidden = self.blocks[0](x)  # once, since every call of a block is a collective
+        return sum(getattr(self, name)(hidden).square().sum() for name in names)
 
 
 @tfoo.parallelize(2)
