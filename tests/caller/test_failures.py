@@ -243,7 +243,7 @@ def test_a_collective_inside_rank_zero_only(start_method):
 def extra_batch():
     model = tfoo.make_ddp(torch.nn.Linear(1, 1))
     for _ in range(4 - tfoo.get_rank()):
-        model(torch.ones(1)).backward()
+        model(ones(1)).backward()
 
 
 def in_a_subgroup():
