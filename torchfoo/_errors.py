@@ -167,6 +167,12 @@ def users_line(frame: FrameType | None = None) -> str:
     return f"{frame.f_code.co_filename}, line {frame.f_lineno}"
 
 
+def users_location() -> tuple[str, int, str]:
+    """Return the file, line and module of `users_frame`, as `warnings.warn_explicit` takes them."""
+    frame = users_frame()
+    return frame.f_code.co_filename, frame.f_lineno, frame.f_globals.get("__name__", "")
+
+
 def warn(text: str) -> None:
     """Warn at the user's line that called into torchfoo."""
     frame = inspect.currentframe()

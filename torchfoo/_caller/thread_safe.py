@@ -63,9 +63,9 @@ class ThreadSafeWorld(World):
                 finally:
                     self._holder = None
         finally:
-            self._do_chores()
+            self._run_deferred()
 
-    def _do_chores(self) -> None:
+    def _run_deferred(self) -> None:
         while self._deferred and not self.inner.is_inherited and self._lock.acquire(blocking=False):
             try:
                 self._holder = threading.get_ident()
@@ -112,7 +112,7 @@ class ThreadSafeWorld(World):
         """Free the objects that a call has kept, now or when the current turn ends."""
         self.kept.discard(number)
         self._deferred.append(lambda: self.inner.drop(number))
-        self._do_chores()
+        self._run_deferred()
 
     def has_ended(self) -> bool:
         """Return whether the ranks have ended, without waiting for the turn.
@@ -127,7 +127,7 @@ class ThreadSafeWorld(World):
         finally:
             self._holder = None
             self._lock.release()
-            self._do_chores()
+            self._run_deferred()
 
     def close(self) -> None:
         """Wait for the turn, and close the paused generators and the world."""
@@ -138,7 +138,7 @@ class ThreadSafeWorld(World):
     def close_soon(self) -> None:
         """Close the world now, or when the current turn ends."""
         self._deferred.append(self._close)
-        self._do_chores()
+        self._run_deferred()
 
     def _close(self) -> None:
         self._closed = True

@@ -93,14 +93,14 @@ def make_parser() -> Parser:
     )
     parser.add_argument("command", nargs=argparse.REMAINDER, help="the script, and its arguments")
     parser.add_argument("--version", action="version", version=f"torchfoo {VERSION}")
-    for name, (value, translation) in OURS.items():
+    for name, (value, help_text) in OURS.items():
         action = "append" if name == "env" else "store"
-        parser.add_argument(*_spellings(name), action=action, metavar=value, help=translation)
+        parser.add_argument(*_spellings(name), action=action, metavar=value, help=help_text)
     torchruns = parser.add_argument_group("torchrun's options")
-    for name, translation in _TORCHRUNS_SWITCHES.items():
-        torchruns.add_argument(*_spellings(name), action="store_true", help=translation)
-    for name, (value, translation) in _TORCHRUNS.items():
-        torchruns.add_argument(*_spellings(name), metavar=value, help=translation)
+    for name, help_text in _TORCHRUNS_SWITCHES.items():
+        torchruns.add_argument(*_spellings(name), action="store_true", help=help_text)
+    for name, (value, help_text) in _TORCHRUNS.items():
+        torchruns.add_argument(*_spellings(name), metavar=value, help=help_text)
     return parser
 
 

@@ -243,7 +243,7 @@ class CallRunner:
         endpoint = network.RendezvousPoint(address, port, self._listener, setup.is_store_served)
         place = setup.rank, setup.world_size, setup.local_rank
         device = None if setup.gpu is None else devices.gpu(setup.gpu)
-        with process.without_chatter():
+        with process.without_torch_output():
             if setup.runs_script:
                 process_group.prepare_for_script(*place, endpoint)
                 return None

@@ -197,7 +197,7 @@ def update_environment(update: EnvironmentUpdate) -> None:
 
 
 @contextmanager
-def without_chatter() -> Iterator[None]:
+def without_torch_output() -> Iterator[None]:
     """Suppress routine output and warnings while the rank joins the process group."""
     with torch_output.dropped(1, 2), warnings.catch_warnings():
         warnings.simplefilter("ignore")  # the caller has already warned about placement

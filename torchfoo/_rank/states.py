@@ -49,8 +49,8 @@ class HeldCalls:
         self.forget(mode.number)
         position = self._setup.local_rank if mode.per_host else self._setup.rank
         sends_changes = mode.in_place and position == 0
-        needs = OpenOptions(mode.streams, mode.in_place, mode.keeps_globals)
-        opened = self._opener.open(submit.call, device, needs)
+        options = OpenOptions(mode.streams, mode.in_place, mode.keeps_globals)
+        opened = self._opener.open(submit.call, device, options)
         if opened.copies:
             ranks = self._setup.local_size if mode.per_host else self._setup.world_size
             opened.copies.is_compared = ranks > 1

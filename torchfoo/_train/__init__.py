@@ -17,7 +17,6 @@ Those share the files beside this one:
     rank_zero      `rank_zero_only` and `rank_zero_first`
     per_rank       what is a rank's own, though it sits in the caller's objects
     containers     values inside dicts, lists and tuples
-    storages       pickles an object without its tensors' memory
 
 Runs in: any rank, whoever started it.
 May import: _system, and the basics.

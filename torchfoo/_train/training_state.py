@@ -59,8 +59,6 @@ class TrainingState:
         averager: This is `None` until `make_ddp` is called in a group.
         is_in_map: Whether this rank is working on the items of a map.
         is_checking_port: Whether this call is a run of `assert_same_training`.
-        forward_observers: These are called with a module and its arguments, before it runs. Call
-            `update_forward_hook` after changing them.
     """
 
     def __init__(self) -> None:
@@ -119,7 +117,7 @@ class TrainingState:
         while self._hooks:
             self._hooks.pop().remove()
         self.forward_observers.clear()
-        self.update_forward_hook()
+        self._update_forward_hook()
         if self._compiler_setting:
             self._compiler_setting.close()
             self._compiler_setting = None
@@ -208,12 +206,7 @@ class TrainingState:
         self.unshared.resume_counting()
         # `make_loader` gives each rank its own items.
         wants_inputs = self.averager.same_batches.wants_inputs and not self.iterations.newest
-        if wants_inputs != (self._note_inputs in self.forward_observers):
-            if wants_inputs:
-                self.forward_observers.append(self._note_inputs)
-            else:
-                self.forward_observers.remove(self._note_inputs)
-            self.update_forward_hook()
+        self.set_forward_observer(self._note_inputs, wants_inputs)
 
     def _note_inputs(self, module: nn.Module, args: Any) -> None:
         if self.averager and id(module) in self.averager.tracker.modules and self.may_average():
@@ -240,7 +233,17 @@ class TrainingState:
             self._compiler_setting = ExitStack()
             self._compiler_setting.enter_context(pytorch.recomputing_with_default_generator())
 
-    def update_forward_hook(self) -> None:
+    def set_forward_observer(self, observer: Callable[[nn.Module, Any], None], is_on: bool) -> None:
+        """Start or stop calling `observer` with each module and its arguments, before it runs."""
+        if is_on == (observer in self.forward_observers):
+            return
+        if is_on:
+            self.forward_observers.append(observer)
+        else:
+            self.forward_observers.remove(observer)
+        self._update_forward_hook()
+
+    def _update_forward_hook(self) -> None:
         """Have a global forward hook for just as long as there are `forward_observers`."""
         # Compiled code would be compiled again once the hook is gone, and torch warns of it.
         is_wanted = self.forward_observers and not pytorch.has_compiled()

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 
 import torch.distributed as dist
 
-from torchfoo._errors import users_frame
+from torchfoo._errors import users_location
 from torchfoo._system.private import pytorch
 from torchfoo._system.process_group import is_distributed
 from torchfoo._train.collectives import host
@@ -39,9 +39,7 @@ class UnsharedIterations:
     def note_iteration(self, collectives_at_start: int) -> None:
         """Note that an iteration has ended with no backward pass, `gather` or `loss_weight`."""
         if is_distributed() and self.count_collectives() == collectives_at_start:
-            frame = users_frame()
-            module = frame.f_globals.get("__name__", "")
-            self._line = frame.f_code.co_filename, frame.f_lineno, module
+            self._line = users_location()
             self._collectives = collectives_at_start
 
     def forget(self) -> None:

@@ -30,7 +30,7 @@ class ImportRequest(NamedTuple):
 
     modules: dict[str, int]  # their numbers by name, in order. A reloaded one has a new number.
     seed: int  # for the random numbers that the imports draw
-    outlines: dict[int, ObjectSummary]  # by number
+    summaries: dict[int, ObjectSummary]  # by number
     may_fail: bool  # an import that fails is tried again, once the caller's edits are made
 
 

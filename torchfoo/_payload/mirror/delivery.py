@@ -71,8 +71,8 @@ class Delivery:
     def import_request(self, may_fail: bool) -> ImportRequest:
         """Describe all objects, for the ranks and the control process."""
         modules = {name: node.number for name, node in self.survey.modules.items()}
-        outlines = {node.number: _outline_of(node) for node in self._all_nodes()}
-        return ImportRequest(modules, self._seed, outlines, may_fail)
+        summaries = {node.number: _summary_of(node) for node in self._all_nodes()}
+        return ImportRequest(modules, self._seed, summaries, may_fail)
 
     def modules_that_differ(self, ranks: list[Comparison]) -> set[str]:
         """Return the names of the modules in which some rank differs from the caller."""
@@ -249,7 +249,7 @@ def _nearest_in_ranks(node: Node) -> tuple[Node, Any]:
     return holder, step
 
 
-def _outline_of(node: Node) -> ObjectSummary:
+def _summary_of(node: Node) -> ObjectSummary:
     obj = node.obj
     name = None
     is_definition = parts.kind_of(obj) in (Kind.FUNCTION, Kind.CLASS) or type(obj) is LRU_CACHE

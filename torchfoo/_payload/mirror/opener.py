@@ -129,23 +129,23 @@ class CallOpener:
         self._replicas.apply([*values.plain, *edits], device)
         errors = self._import(packed)
         with _imports.without_collections():
-            found = self._replicas.compare(request.outlines, self._importer.lacking | errors)
+            found = self._replicas.compare(request.summaries, self._importer.lacking | errors)
         if errors and may_raise and not (request.may_fail and found.differing):
             raise next(iter(errors.values()))
         failed = {name: summarize(error) for name, error in errors.items()}
         if not may_raise:  # in the control process, what is lacking counts as not reproduced
             found = found._replace(
-                unmatched=request.outlines.keys() - self._replicas.objects.keys()
+                unmatched=request.summaries.keys() - self._replicas.objects.keys()
             )
         return pickle.dumps(found._replace(failed=failed))
 
-    def open(self, packed: PackedCall, device: torch.device, needs: OpenOptions) -> OpenedCall:
+    def open(self, packed: PackedCall, device: torch.device, options: OpenOptions) -> OpenedCall:
         """Unpickle a call, and take on all of the caller's state that has come with it."""
         self._import(packed)
         # A large call may bring millions of objects, and no garbage.
         is_large = payloads.size(packed.payload) > 1 << 20
         with _imports.paused_gc() if is_large else _imports.without_collections():
-            opened, arrived = self._take_on(packed, device, needs)
+            opened, arrived = self._take_on(packed, device, options)
             if arrived is None:
                 return opened
             # Only now has the unpickler let go of its objects.
@@ -153,7 +153,7 @@ class CallOpener:
             return opened._replace(copies=self._copies_of(arrived))
 
     def _take_on(
-        self, packed: PackedCall, device: torch.device, needs: OpenOptions
+        self, packed: PackedCall, device: torch.device, options: OpenOptions
     ) -> tuple[OpenedCall, _Arrived | None]:
         values = ModuleValues(*pickle.loads(packed.modules))
         self._replicas.forget(values.forgotten)
@@ -186,14 +186,14 @@ class CallOpener:
             random_state.start_from(packed.random)
             self._random_number = packed.random_number
         _, func, args, kwargs = unpacked.parts[0]
-        if needs.may_pause:
+        if options.may_pause:
             self._current = CallState(unpacked)
         else:
             self._current = None
         opened = OpenedCall(Call(func, args, dict(kwargs)), self._current, None, tuple(missed))
         for module in extras[0]:
             per_rank.note_averaged(module)
-        if not needs.in_place:
+        if not options.in_place:
             return opened, None
         _drop_what_is_only_assigned(unpacked.notes)
         sent = SentBytes(packed.payload, unpacked.large)
@@ -205,7 +205,7 @@ class CallOpener:
         if self._current:
             used = [namespace.__dict__.get(name) for namespace, name in self._current.globals]
             roots = [*args, *dict(kwargs).values(), func, *used, *unpacked.definitions]
-        before = extras if needs.keeps_globals else None
+        before = extras if options.keeps_globals else None
         table = known.unpickled(unpacked, before=before)
         namespaces = known.namespaces_of(unpacked)
         return opened, _Arrived(table, namespaces, values, sent, roots)

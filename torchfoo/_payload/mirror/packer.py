@@ -242,7 +242,7 @@ class CallPacker:
         by_key = shipment.watch(self._watched(in_the_call, reach) if in_place else ())
         values = shipment.finish(pickler)
         self._hold_definitions(pickler, shipment)
-        self._update_spares(pickler)
+        self._update_unmentioned(pickler)
         self._leave_out_sent_sources(pickler)
         packed = self._packed_call(payloads.pack(pickler), shipment, values)
         packed = packed._replace(
@@ -333,7 +333,7 @@ class CallPacker:
         self.definitions = {*pickler.definitions, *shipment.other_definitions}
         self._hold_classes([*pickler.definitions, *shipment.other_definitions])
 
-    def _update_spares(self, pickler: Pickler) -> None:
+    def _update_unmentioned(self, pickler: Pickler) -> None:
         for script in {"__main__", *self._unmentioned, *(script for script, _ in pickler.globals)}:
             namespace = pickler.namespace(script)
             if not (namespace and scripts.is_script(script)):

@@ -41,17 +41,17 @@ class Replicas:
             self.objects.pop(number, None)
 
     def compare(
-        self, outlines: dict[int, ObjectSummary], lacking: dict[str, Exception]
+        self, summaries: dict[int, ObjectSummary], lacking: dict[str, Exception]
     ) -> Comparison:
         """Find the copies of the new objects, and return how they differ from the caller's.
 
         `lacking` has the modules that this process hasn't imported, each with the reason.
         """
-        self.forget(number for number, each in outlines.items() if each.is_new)
-        differing = _Matcher(outlines, self.objects).run(lacking)
-        unmatched = outlines.keys() - self.objects.keys()
+        self.forget(number for number, each in summaries.items() if each.is_new)
+        differing = _Matcher(summaries, self.objects).run(lacking)
+        unmatched = summaries.keys() - self.objects.keys()
         self._lacking = {
-            n: lacking[outlines[n].module] for n in unmatched if outlines[n].module in lacking
+            n: lacking[summaries[n].module] for n in unmatched if summaries[n].module in lacking
         }
         return Comparison(differing, unmatched - self._lacking.keys(), {})
 
@@ -134,8 +134,8 @@ class _Matcher:
     them is in another pair already. The pairs are added to `objects`.
     """
 
-    def __init__(self, outlines: dict[int, ObjectSummary], objects: dict[int, Any]) -> None:
-        self._outlines = outlines
+    def __init__(self, summaries: dict[int, ObjectSummary], objects: dict[int, Any]) -> None:
+        self._summaries = summaries
         self._objects = objects
         self._taken = set(map(id, objects.values()))
         self._memories: dict[tuple[str, int | None], int | None] = {}  # pairs, in both directions
@@ -144,14 +144,14 @@ class _Matcher:
 
     def run(self, lacking: Collection[str]) -> dict[Place, tuple[bytes, ...]]:
         """Return the places that differ."""
-        for number, outline in self._outlines.items():
-            if outline.name and outline.module not in lacking and number not in self._objects:
+        for number, summary in self._summaries.items():
+            if summary.name and summary.module not in lacking and number not in self._objects:
                 with suppress(LookupError):
-                    self._pair(number, reading.follow(outline.name))
+                    self._pair(number, reading.follow(summary.name))
         differing = {}
         while self._pending:
             number = self._pending.popleft()
-            marks = self._outlines[number].marks
+            marks = self._summaries[number].marks
             own = self._read(number)
             for step in {**marks, **own}:
                 value = own.get(step, Mark.ABSENT)
@@ -167,9 +167,9 @@ class _Matcher:
         return (Digest(value, self._files).value,) * (len(value) if step is Mark.MEMBERS else 1)
 
     def _read(self, number: int) -> dict[Any, Any]:
-        obj, outline = self._objects[number], self._outlines[number]
-        own = reading.read(obj, outline.role)
-        for step in outline.marks:
+        obj, summary = self._objects[number], self._summaries[number]
+        own = reading.read(obj, summary.role)
+        for step in summary.marks:
             if type(step) is CachedCall:
                 with suppress(Exception):
                     own[step] = step.result(obj)
@@ -190,27 +190,27 @@ class _Matcher:
         return all(list(map(self._matches, mark[1:], items)))  # each may make a pair
 
     def _pair(self, number: int, obj: Any) -> bool:
-        outline = self._outlines[number]
-        is_module = outline.name == (outline.module,)
-        if not is_module and (id(obj) in self._taken or not self._fits(outline, obj)):
+        summary = self._summaries[number]
+        is_module = summary.name == (summary.module,)
+        if not is_module and (id(obj) in self._taken or not self._fits(summary, obj)):
             return False
         self._objects[number] = obj
         self._taken.add(id(obj))
         self._pending.append(number)
         return True
 
-    def _fits(self, outline: ObjectSummary, obj: Any) -> bool:
+    def _fits(self, summary: ObjectSummary, obj: Any) -> bool:
         try:
-            if reading.signature_of(obj, outline.role, self._files) != outline.signature:
+            if reading.signature_of(obj, summary.role, self._files) != summary.signature:
                 return False
         except Exception:  # it is another kind of thing
             return False
-        if outline.memory is None:
+        if summary.memory is None:
             return True
         # Overwriting a view must change just what it would have changed in the caller.
         own = reading.memory_of(obj)
-        is_its_pair = self._memories.setdefault(("caller's", outline.memory), own) == own
+        is_its_pair = self._memories.setdefault(("caller's", summary.memory), own) == own
         return (
             is_its_pair
-            and self._memories.setdefault(("own", own), outline.memory) == outline.memory
+            and self._memories.setdefault(("own", own), summary.memory) == summary.memory
         )

@@ -231,9 +231,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         names = [name for name in names if name in real and name != "__builtins__"]
         if self.script_of(real):
             self.globals.update((real["__name__"], name) for name in names)
-            if (
-                self._purpose is Purpose.UNMENTIONED
-            ):  # they are packed one by one, if they are small
+            if self._purpose is Purpose.UNMENTIONED:  # the small ones are packed one by one
                 return None
         return Deferred(definitions.define, namespace, {name: real[name] for name in names})
 

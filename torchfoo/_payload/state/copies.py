@@ -120,7 +120,7 @@ class Copies:
         """Note that only rank 0 has sent these edits, so other ranks will report them later."""
         for edit in edits:
             number = self._known.number_of(edit.target)
-            if number is not None and max(number, ~number) < ledger.FIRST_LATER:
+            if number is not None and ledger.came_with_call(number):
                 self._fetched.setdefault(number, {})[agreement.key_of(edit.step)] = None
 
     def _describe(self, edits: list[Edit]) -> None:
@@ -264,11 +264,11 @@ class Copies:
             if edits:
                 outgoing.check_loading(pickler)
         except Exception:
-            sorter = EditFilter(pickler, self._snapshot)
-            edits = list(filter(None, map(sorter.sendable, edits)))
-            left_out += sorter.left_out
+            edit_filter = EditFilter(pickler, self._snapshot)
+            edits = list(filter(None, map(edit_filter.sendable, edits)))
+            left_out += edit_filter.left_out
             # A model that has come on the meta device is one that no single process is to hold.
-            has_shards = sorter.has_shards and not self._came_with_meta
+            has_shards = edit_filter.has_shards and not self._came_with_meta
             pickler = self._dump_again(pickler, value, edits, {})
         wholes = views.wholes_of(pickler.packing.arrays)
         if wholes:

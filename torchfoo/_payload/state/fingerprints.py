@@ -15,7 +15,7 @@ from torchfoo._payload.state import memory
 from torchfoo._system.private import pytorch
 
 
-class Digest(bytes):
+class Fingerprint(bytes):
     """This stands for a part, and is compared by value."""
 
     known_ids: list[int]  # of the known objects in the part
@@ -59,15 +59,15 @@ class _Fingerprinter(Pickler):
         return None
 
 
-def of_each(values: list[Any], is_known: Callable[[Any], bool]) -> Digest:
+def of_each(values: list[Any], is_known: Callable[[Any], bool]) -> Fingerprint:
     """Hash the values one by one, so that one that can't be pickled hides no other."""
     each = [of(value, is_known) for value in values]
-    digest = Digest(b"".join(each))
+    digest = Fingerprint(b"".join(each))
     digest.known_ids = [key for one in each for key in one.known_ids]
     return digest
 
 
-def of(value: Any, is_known: Callable[[Any], bool]) -> Digest:
+def of(value: Any, is_known: Callable[[Any], bool]) -> Fingerprint:
     """Hash the value's pickle, but stop at known objects and at definitions.
 
     If the value can't be pickled, this is a digest of what came before the failure.
@@ -79,7 +79,7 @@ def of(value: Any, is_known: Callable[[Any], bool]) -> Digest:
         pickler.dump(value)
     for buffer in pickler.buffers:
         pickler.file.write(buffer)
-    digest = Digest(pickler.file.hash.digest())
+    digest = Fingerprint(pickler.file.hash.digest())
     digest.known_ids = pickler.known_ids
     return digest
 

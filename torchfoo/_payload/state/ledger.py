@@ -40,6 +40,11 @@ def numbered(table: int, objects: dict[int, Any]) -> dict[int, Any]:
     return {number(table, place): obj for place, obj in objects.items()}
 
 
+def came_with_call(number: int) -> bool:
+    """Return whether this number is the same in all ranks, as its object came with the call."""
+    return max(number, ~number) < FIRST_LATER
+
+
 def without_named(memo: dict[int, Any], by_value: Container[int]) -> dict[int, Any]:
     """Return the objects of a memo that get a number.
 

@@ -15,7 +15,7 @@ import torch
 from torchfoo._payload.pickling import reducers, scripts
 from torchfoo._payload.pickling.reducers import is_atom
 from torchfoo._payload.state import fingerprints, memory, parts
-from torchfoo._payload.state.fingerprints import Digest
+from torchfoo._payload.state.fingerprints import Fingerprint
 from torchfoo._payload.state.memory import Baseline, SentBytes
 from torchfoo._payload.state.parts import Kind, Mark, Members
 from torchfoo._system.private import cpython, pytorch
@@ -126,7 +126,7 @@ def is_same(before: Any, now: Any) -> bool:
         return False
     if kind is Members:
         return len(before) == len(now) and starts_with(now, before)
-    return (is_atom(before) or kind is Digest or kind is Layout) and before == now
+    return (is_atom(before) or kind is Fingerprint or kind is Layout) and before == now
 
 
 def starts_with(members: list[Any], first: list[Any]) -> bool:
@@ -460,7 +460,7 @@ class Snapshot:
         for value in pending:  # it grows meanwhile
             if type(value) in (Members, tuple, Layout):
                 pending += value
-            elif type(value) is Digest:
+            elif type(value) is Fingerprint:
                 found += value.known_ids
             else:
                 found.append(id(value.get() if type(value) is Handle else value))

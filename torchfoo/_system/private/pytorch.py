@@ -269,8 +269,8 @@ def only_connect_to(port: int) -> None:
     torch's variable for that holds for every port, and for the programs that a rank starts.
     """
     global _served_port
-    discovery: Any = sys.modules["torch.distributed.rendezvous"]
-    original = discovery._create_c10d_store
+    rendezvous: Any = sys.modules["torch.distributed.rendezvous"]
+    original = rendezvous._create_c10d_store
 
     def create_store(
         hostname: str, port: int, rank: int, world_size: int, timeout: timedelta, *more: Any
@@ -280,7 +280,7 @@ def only_connect_to(port: int) -> None:
         return torch.distributed.TCPStore(hostname, port, world_size, False, timeout)
 
     if _served_port is None:
-        discovery._create_c10d_store = create_store
+        rendezvous._create_c10d_store = create_store
     _served_port = port
 
 
@@ -323,9 +323,19 @@ def hide_from_dynamo(func: Any) -> None:
     func._torchdynamo_disable = True
 
 
+_has_full_graph_step = False
+
+
+def has_full_graph_step() -> bool:
+    """Return whether this process has compiled an optimizer's step with `fullgraph=True`."""
+    return _has_full_graph_step
+
+
 def is_compiling_full_graph() -> bool:
-    """Return whether dynamo is tracing with `fullgraph=True`, which allows no graph break."""
+    """Return whether dynamo traces this optimizer hook with `fullgraph=True`, and note it if so."""
+    global _has_full_graph_step
     tracer = sys.modules["torch._dynamo.symbolic_convert"].InstructionTranslator.current_tx()
+    _has_full_graph_step |= tracer.one_graph
     return tracer.one_graph
 
 

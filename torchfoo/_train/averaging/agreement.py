@@ -21,23 +21,21 @@ class Phase(enum.Enum):
     STEP = "an optimizer step"
 
 
-def exchange(occasion: Phase, batch: object, report: Any) -> dict[int, Any]:
+def exchange(phase: Phase, batch: object, report: Any) -> dict[int, Any]:
     """Return the ranks' distinct reports, by the lowest rank that gave each.
 
     Args:
-        occasion: What this rank is doing.
+        phase: What this rank is doing.
         batch: Names the loader's batch that this rank is working on, or is `None`.
         report: Any value that can be pickled.
 
     Raises:
-        RuntimeError: In every rank, if they differ in `occasion` or `batch`.
+        RuntimeError: In every rank, if they differ in `phase` or `batch`.
     """
     try:
-        found = host.distinct((occasion.value, batch, report), host.Channel.AVERAGING)
+        found = host.distinct((phase.value, batch, report), host.Channel.AVERAGING)
     except RuntimeError as error:  # gloo's, when a rank has left or has timed out
-        attach_or_warn(
-            [f"This rank was waiting for the others in {occasion.value}. {_FIX}."], error
-        )
+        attach_or_warn([f"This rank was waiting for the others in {phase.value}. {_FIX}."], error)
         raise
     first_doing, first_batch, _ = found[0]
     for rank, (doing, its_batch, _) in found.items():

@@ -154,8 +154,8 @@ class Averager:
         at_end_of_backward(functools.partial(self._finish_pass, backward))
         return backward
 
-    def _new_pass(self, occasion: Phase) -> BackwardPass:
-        exchange = functools.partial(agreement.exchange, occasion, self._context.current_batch())
+    def _new_pass(self, phase: Phase) -> BackwardPass:
+        exchange = functools.partial(agreement.exchange, phase, self._context.current_batch())
         return BackwardPass(self.tracker, exchange)
 
     def _finish_pass(self, backward: BackwardPass) -> None:
@@ -169,7 +169,8 @@ class Averager:
                     backward.add(tracked, parameter)
         self._passes += 1
         # A loop that updates the weights by hand has no optimizer step at which to compare them.
-        if self._passes > 1 and not self._has_seen_optimizer:
+        # Nor has one whose step is a full graph, which runs no hooks.
+        if self._passes > 1 and (not self._has_seen_optimizer or pytorch.has_full_graph_step()):
             weights = self._weights_among(list(self.tracker.by_number.values()))
             self._checker.take_sample(self, [] if had_local else weights, {})
         buffers = ModelBuffers(self.tracker, set[int]().union(*self._keeping_buffers))

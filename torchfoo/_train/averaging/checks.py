@@ -15,6 +15,7 @@ import numpy
 import torch
 
 from torchfoo._system import devices
+from torchfoo._system.private import pytorch
 from torchfoo._train.averaging.tracking import Name, Tracked
 from torchfoo._train.models.optimizers import all_optimizers
 from torchfoo._train.place import current_device
@@ -31,8 +32,9 @@ class Mistake(enum.Enum):
     DRIFT = (
         "the ranks' weights have drifted apart in {}, although their gradients were averaged. "
         "Likely causes are a change to the weights or their gradients that depends on the rank's "
-        "own batch or random numbers, an embedding's max_norm, and weights or optimizer state that "
-        "only some ranks have loaded. After loading weights, call make_ddp again"
+        "own batch or random numbers, an embedding's max_norm, noise in a step that is compiled "
+        "with fullgraph=True, and weights or optimizer state that only some ranks have loaded. "
+        "After loading weights, call make_ddp again"
     )
     ASSIGNED = (
         "the gradient of {} differs between ranks at optimizer.step(), since it was assigned, and "
@@ -111,10 +113,10 @@ class Checker:
     def compare(self, by_rank: Sequence[list[Sample]]) -> None:
         """Raise the error that fits, if the ranks' `arrived_samples` differ."""
         for first, *others in zip(*by_rank, strict=False):
-            is_from_optimizer = self._waiting.popleft().is_from_optimizer
+            must_agree = self._waiting.popleft().is_from_optimizer or pytorch.has_full_graph_step()
             for other in others:
                 # With an optimizer, ranks may perturb the weights for a pass, and restore them.
-                if other != first and (is_from_optimizer or not all_optimizers()):
+                if other != first and (must_agree or not all_optimizers()):
                     self._compare_two(first, other)
 
     def _compare_two(self, first: Sample, second: Sample) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from torchfoo._errors import users_frame
+from torchfoo._errors import users_location
 from torchfoo._system import devices
 from torchfoo._train import containers
 
@@ -28,8 +28,7 @@ class SameBatchesCheck:
     """
 
     def __init__(self) -> None:
-        frame = users_frame()
-        self._line = frame.f_code.co_filename, frame.f_lineno, frame.f_globals.get("__name__", "")
+        self._line = users_location()
         self._passes: list[list[tuple[tuple[int, ...], devices.Readback]]] = []
         self.is_done = False
 

@@ -215,9 +215,11 @@ def _copy_small_tensors(saved: Any) -> None:
             continue
         storage = tensor.untyped_storage()
         if storage.nbytes() < _SMALL and not storage.resizable():
-            copy = copies.setdefault((storage.data_ptr(), storage.nbytes()), storage.clone())
+            key = storage.data_ptr(), storage.nbytes()
+            if key not in copies:
+                copies[key] = storage.clone()
             with torch.no_grad():
-                tensor.set_(copy, tensor.storage_offset(), tensor.shape, tensor.stride())
+                tensor.set_(copies[key], tensor.storage_offset(), tensor.shape, tensor.stride())
 
 
 def read_rank_record(file: IO[bytes], rank: int, world_size: int) -> dict[str, Any]:

@@ -18,7 +18,7 @@ if sys.platform != "win32":
     import fcntl
 
 _SLOW_TO_DELETE = 16 << 20  # bytes
-_SCRAP_AGE = 3600  # seconds after which an unfinished file counts as abandoned, without proof
+_ABANDONED_AFTER = 3600  # seconds after which an unfinished file counts as abandoned, without proof
 
 
 def exists(path: Path) -> bool:
@@ -156,7 +156,7 @@ def _is_abandoned(scrap: Path, is_from_this_host: bool) -> bool:
     A writer holds a lock from before its first byte. Another host's lock may not show here.
     """
     status = scrap.stat()
-    is_old = time.time() - status.st_mtime > _SCRAP_AGE
+    is_old = time.time() - status.st_mtime > _ABANDONED_AFTER
     if not (is_from_this_host and status.st_size):
         return is_old
     with open(scrap, "r+b") as file:

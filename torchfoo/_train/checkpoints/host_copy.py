@@ -70,7 +70,7 @@ def opened(path: Path, reader: int, prefix: str) -> Iterator[HostCopy]:
         if makes_offer:
             offer = FileLocation.of(file, label)
         offers = transfer.gather_small(offer, "load_checkpoint")
-        holder = _first_within_reach(offers, reader)
+        holder = _first_that_opens(offers, reader)
         if holder is None:  # as in a container of its own
             holder = rank
         holders, sizes = zip(*transfer.gather_small((holder, size), "load_checkpoint"), strict=True)
@@ -104,7 +104,7 @@ def _copy_and_check(path: Path, copy: IO[bytes]) -> None:
         copy.seek(0, os.SEEK_END)
 
 
-def _first_within_reach(offers: list[FileLocation | None], reader: int) -> int | None:
+def _first_that_opens(offers: list[FileLocation | None], reader: int) -> int | None:
     """Return the first rank whose file this process can open, or `None`.
 
     The reader comes first, since its copy is there already.

@@ -19,7 +19,6 @@ from torchfoo._system.devices import CPU, Readback, as_tensor, scratch
 from torchfoo._system.private import pytorch
 from torchfoo._system.process_group import can_communicate, group_info
 from torchfoo._train.place import current_device
-from torchfoo._train.storages import StoragePickler
 
 Buffer = torch.Tensor | memoryview  # of bytes, in one dimension
 
@@ -255,26 +254,30 @@ def _unpack(stage: torch.Tensor, chunk: Sequence[tuple[int, Buffer]]) -> None:
         _as_tensor(part).copy_(stage[offset : offset + len(part)])
 
 
-class _Pickler(StoragePickler):
+class _Pickler(pickle.Pickler):
     """This pickler leaves storages out, and notes which tensors need gradients."""
 
     def __init__(self, file: io.BytesIO, buffers: list[pickle.PickleBuffer]) -> None:
         super().__init__(file, protocol=5, buffer_callback=buffers.append)
         self.need_grad: dict[int, torch.Tensor] = {}
         self.in_modules: set[int] = set()
-
-    def name_storage(self, storage: Any, index: int) -> Any:
-        """Return the storage's index and dtype."""
-        _, dtype = pytorch.untyped(storage)
-        return index, dtype
+        self.storages: list[torch.UntypedStorage] = []  # each once, so that tied tensors stay tied
+        self._indices: dict[int, int] = {}  # by identity
 
     def persistent_id(self, obj: Any) -> Any:
-        """Note tensors that need gradients, and name storages as the base class does."""
+        """Return a storage's index and dtype, or `None` for any other object."""
         if isinstance(obj, torch.nn.Module):
             self.in_modules.update(map(id, obj.parameters(recurse=False)))
         elif isinstance(obj, torch.Tensor) and obj.requires_grad and torch.is_grad_enabled():
             self.need_grad[id(obj)] = obj
-        return super().persistent_id(obj)
+        elif isinstance(obj, torch.TypedStorage | torch.UntypedStorage):
+            storage, dtype = pytorch.untyped(obj)
+            identity = pytorch.storage_identity(storage)
+            if identity not in self._indices:
+                self._indices[identity] = len(self.storages)
+                self.storages.append(storage)
+            return self._indices[identity], dtype
+        return None
 
 
 class _Unpickler(pickle.Unpickler):

@@ -17,14 +17,14 @@ class Read(NamedTuple):
         size: The number of items in the global batch, or for a presplit stream in this rank.
         start: The batch's position in the epoch. It is `None` for a presplit stream.
         own_sizes: The sizes of a presplit stream's local batches.
-        news: What the other ranks need to know of a presplit stream's progress.
+        progress: What the other ranks need to know of a presplit stream's progress.
     """
 
     local_batches: list[Any]
     size: int
     start: int | None
     own_sizes: list[int] | None = None
-    news: Any = None
+    progress: Any = None
 
 
 class Source:
@@ -40,8 +40,8 @@ class Source:
         """Read the next batch, or return `None` at the end. A presplit stream never ends."""
         raise NotImplementedError
 
-    def note_news(self, by_rank: list[Any]) -> None:
-        """Take note of each rank's `Read.news`."""
+    def note_progress(self, by_rank: list[Any]) -> None:
+        """Take note of each rank's `Read.progress`."""
 
     def progress_after_epoch(self) -> list[Any] | None:
         """Return where a stream's readers begin the next epoch, if that has to be saved."""
@@ -80,12 +80,12 @@ class Batches:
         while read := self.source.next():
             if read.start is not None and self._count is None:
                 return self._weigh_by_sizes(read, read.start)
-            own = self._counts_of(read), read.size, read.news
-            counts, sizes, news = zip(*host.gather(own), strict=True)
+            own = self._counts_of(read), read.size, read.progress
+            counts, sizes, progress = zip(*host.gather(own), strict=True)
             start, size = read.start, read.size
             if start is None:  # a presplit stream
                 start, size = self._position, sum(sizes)
-                self.source.note_news(list(news))
+                self.source.note_progress(list(progress))
             if size == 0:  # every rank has run dry
                 return None
             self._position = start + size

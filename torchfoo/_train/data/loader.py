@@ -121,10 +121,15 @@ class Loader(DataLoader[Any]):
     """A `DataLoader` that gives each rank its share of every batch. `make_loader` makes one."""
 
     def __init__(
-        self, data: Any, settings: Settings, order: Orders, seed: int, torchs: dict[str, Any]
+        self,
+        data: Any,
+        settings: Settings,
+        order: Orders,
+        seed: int,
+        loader_options: dict[str, Any],
     ) -> None:
         # torch checks its options, and fills in their defaults.
-        super().__init__([], **torchs)  # type: ignore[arg-type]
+        super().__init__([], **loader_options)  # type: ignore[arg-type]
         refusal = _NotToBeRebuilt(settings.batch_size)
         vars(self).update(  # torch forbids setting these
             dataset=data,

@@ -28,8 +28,7 @@ class ModulesCheck:
         self._trained: set[int] = set()  # ids of parameters
         self._training = training_state.current()
         self._training.step_observers.add(self)
-        self._training.forward_observers.append(self._note_module)
-        self._training.update_forward_hook()
+        self._training.set_forward_observer(self._note_module, True)
 
     def _note_module(self, module: torch.nn.Module, _: object) -> None:
         self._modules[id(module)] = module
@@ -41,9 +40,7 @@ class ModulesCheck:
     def stop(self) -> None:
         """Stop noting modules and optimizers."""
         self._training.step_observers.discard(self)
-        if self._note_module in self._training.forward_observers:
-            self._training.forward_observers.remove(self._note_module)
-            self._training.update_forward_hook()
+        self._training.set_forward_observer(self._note_module, False)
 
     def compare(self) -> None:
         """Raise an error if an untrained module differs between ranks. This is a collective."""

@@ -241,7 +241,7 @@ class StreamSource(Source):
         if self._plan.presplit:
             sizes = [len(places) for _, places in self._plan.parts_among(size)]
             return Read(local_batches, size, None, sizes, notes)
-        self.note_news([notes])
+        self.note_progress([notes])
         self._position += size
         return Read(local_batches, size, self._position - size) if size else None
 
@@ -259,7 +259,7 @@ class StreamSource(Source):
         self._answers = iter(())  # which ends the workers
         return [], notes
 
-    def note_news(self, by_rank: list[list[_Note]]) -> None:
+    def note_progress(self, by_rank: list[list[_Note]]) -> None:
         self.progress = list(self.progress)
         for rank, notes in enumerate(by_rank):
             for note in notes:
