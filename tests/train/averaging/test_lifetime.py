@@ -191,6 +191,13 @@ class Langevin(torch.optim.Optimizer):
             parameter.add_(torch.randn_like(parameter) - parameter.grad)
 
 
+class Descent(Langevin):
+    @torch.no_grad()
+    def step(self):
+        for parameter in self.param_groups[0]["params"]:
+            parameter.sub_(parameter.grad)
+
+
 @pytest.mark.slow
 def test_noise_in_a_compiled_step_is_that_of_an_eager_step(shared_ranks):
     def work(compiles):
@@ -217,6 +224,24 @@ def test_a_step_can_be_compiled_as_a_full_graph(shared_ranks):
         return tfoo.all_gather(model.weight.item())
 
     assert len(set(shared_ranks(2).run(work))) == 1
+
+
+@pytest.mark.slow
+def test_a_full_graph_step_trains_alike_or_is_an_error_if_it_adds_each_ranks_own_noise():
+    def train(make_optimizer):
+        optimizer = make_optimizer((model := tfoo.make_ddp(nn.Linear(1, 1))).parameters())
+        step = torch.compile(lambda: optimizer.step(), backend="eager", fullgraph=True)
+        loader = tfoo.make_loader(torch.arange(16.0)[:, None], 4)
+        for x in loader:
+            optimizer.zero_grad()
+            (model(x.to(tfoo.current_device())).mean() * loader.loss_weight).backward()
+            step()
+        return tfoo.all_gather(model.weight.item())
+
+    with tfoo.Ranks(2) as ranks:
+        assert len(set(ranks.run(train, Descent))) == 1
+        with pytest.raises(RuntimeError, match=r"drifted apart.*fullgraph=True"):
+            ranks.run(train, Langevin)
 
 
 @pytest.mark.gpu
