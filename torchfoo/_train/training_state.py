@@ -337,6 +337,7 @@ def _wrap(closure: Callable[..., Any], iteration: Iteration | None, finish: Any)
 
 def _before_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> Any:
     if torch.compiler.is_compiling() and pytorch.is_compiling_full_graph():
+        pytorch.wrap_traced_step(_seeded_alike)
         return None
     return _before_step_eagerly(optimizer, args, kwargs)
 
@@ -344,6 +345,17 @@ def _before_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> An
 def _after_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
     if not (torch.compiler.is_compiling() and pytorch.is_compiling_full_graph()):
         _after_step_eagerly()
+
+
+@contextmanager
+def _seeded_alike() -> Iterator[None]:
+    """Give a step that runs no hooks the random numbers that the hooks would give it."""
+    iteration = _current.iterations.newest
+    if iteration:
+        iteration.seed_alike()
+    yield
+    if iteration:
+        iteration.seed_per_rank()
 
 
 def _before_step_eagerly(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> Any:

@@ -191,27 +191,26 @@ class Langevin(torch.optim.Optimizer):
             parameter.add_(torch.randn_like(parameter) - parameter.grad)
 
 
-class Descent(Langevin):
-    @torch.no_grad()
-    def step(self):
-        for parameter in self.param_groups[0]["params"]:
-            parameter.sub_(parameter.grad)
-
-
 @pytest.mark.slow
-def test_noise_in_a_compiled_step_is_that_of_an_eager_step(shared_ranks):
+@pytest.mark.parametrize("fullgraph", [False, True])
+@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
+def test_noise_in_a_compiled_step_is_that_of_an_eager_step(shared_ranks, backend, fullgraph):
     def work(compiles):
+        torch.compiler.reset()
         torch.manual_seed(0)
         optimizer = Langevin((model := tfoo.make_ddp(nn.Linear(1, 1))).parameters())
-        step = torch.compile(lambda: optimizer.step(), backend="eager", disable=not compiles)
+        options = {"backend": backend, "fullgraph": fullgraph, "disable": not compiles}
+        step = torch.compile(lambda: optimizer.step(), **options)
         for _ in tfoo.make_loader(range(8), 2):
             gradients(model)
             model.weight.grad = torch.zeros_like(model.weight)
             step()
-        return tfoo.all_gather(model.weight.item())
+            own_draw = torch.rand(()).item()
+        return tfoo.all_gather(model.weight.item()), tfoo.all_gather(own_draw)
 
-    ranks = shared_ranks(2)
-    assert len({*ranks.run(work, False), *ranks.run(work, True)}) == 1
+    weights, draws = shared_ranks(2).run(work, True)
+    assert (weights, draws) == shared_ranks(2).run(work, False)
+    assert weights[0] == weights[1] and draws[0] != draws[1]
 
 
 @pytest.mark.slow
@@ -227,21 +226,18 @@ def test_a_step_can_be_compiled_as_a_full_graph(shared_ranks):
 
 
 @pytest.mark.slow
-def test_a_full_graph_step_trains_alike_or_is_an_error_if_it_adds_each_ranks_own_noise():
-    def train(make_optimizer):
-        optimizer = make_optimizer((model := tfoo.make_ddp(nn.Linear(1, 1))).parameters())
+def test_weights_that_drift_apart_under_a_full_graph_step_are_an_error():
+    def train():
+        torch.manual_seed(tfoo.get_rank())  # and no loader gives the step shared seeds
+        optimizer = Langevin((model := tfoo.make_ddp(nn.Linear(1, 1))).parameters())
         step = torch.compile(lambda: optimizer.step(), backend="eager", fullgraph=True)
-        loader = tfoo.make_loader(torch.arange(16.0)[:, None], 4)
-        for x in loader:
+        for _ in range(4):
             optimizer.zero_grad()
-            (model(x.to(tfoo.current_device())).mean() * loader.loss_weight).backward()
+            model(ones()).backward()
             step()
-        return tfoo.all_gather(model.weight.item())
 
-    with tfoo.Ranks(2) as ranks:
-        assert len(set(ranks.run(train, Descent))) == 1
-        with pytest.raises(RuntimeError, match=r"drifted apart.*fullgraph=True"):
-            ranks.run(train, Langevin)
+    with tfoo.Ranks(2) as ranks, pytest.raises(RuntimeError, match="drifted apart"):
+        ranks.run(train)
 
 
 @pytest.mark.gpu

@@ -331,16 +331,37 @@ def has_full_graph_step() -> bool:
     return _has_full_graph_step
 
 
+def _tracer() -> Any:
+    return sys.modules["torch._dynamo.symbolic_convert"].InstructionTranslator.current_tx()
+
+
 def is_compiling_full_graph() -> bool:
-    """Return whether dynamo traces this optimizer hook with `fullgraph=True`, and note it if so."""
+    """Return whether dynamo is tracing with `fullgraph=True`, which allows no graph break."""
+    return _tracer().one_graph
+
+
+def wrap_traced_step(around: Callable[[], AbstractContextManager[None]]) -> None:
+    """Have the graph that dynamo is tracing, which has an optimizer's step, run in `around()`."""
     global _has_full_graph_step
-    tracer = sys.modules["torch._dynamo.symbolic_convert"].InstructionTranslator.current_tx()
-    _has_full_graph_step |= tracer.one_graph
-    return tracer.one_graph
+    _has_full_graph_step = True
+    tracer = _tracer()
+    backend = tracer.output.compiler_fn
+
+    def compile_graph(*args: Any, **kwargs: Any) -> Any:
+        graph = backend(*args, **kwargs)
+
+        def run(*inputs: Any) -> Any:
+            with around():
+                return graph(*inputs)
+
+        return run
+
+    tracer.output.compiler_fn = compile_graph
 
 
 # This is `torch.compiler.assume_constant_result`, less its import of dynamo.
-is_compiling_full_graph._dynamo_marked_constant = True  # type: ignore[attr-defined]
+for _func in (is_compiling_full_graph, wrap_traced_step):
+    _func._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def is_in_nested_step() -> bool:

@@ -32,9 +32,8 @@ class Mistake(enum.Enum):
     DRIFT = (
         "the ranks' weights have drifted apart in {}, although their gradients were averaged. "
         "Likely causes are a change to the weights or their gradients that depends on the rank's "
-        "own batch or random numbers, an embedding's max_norm, noise in a step that is compiled "
-        "with fullgraph=True, and weights or optimizer state that only some ranks have loaded. "
-        "After loading weights, call make_ddp again"
+        "own batch or random numbers, an embedding's max_norm, and weights or optimizer state that "
+        "only some ranks have loaded. After loading weights, call make_ddp again"
     )
     ASSIGNED = (
         "the gradient of {} differs between ranks at optimizer.step(), since it was assigned, and "

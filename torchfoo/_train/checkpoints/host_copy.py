@@ -37,7 +37,7 @@ class FileLocation(NamedTuple):
 
     @classmethod
     def of(cls, file: IO[bytes], label: str) -> "FileLocation":
-        """FileLocation a file whose name has the unique `label` in it."""
+        """Return the location of a file whose name has the unique `label` in it."""
         return cls(f"/proc/{os.getpid()}/fd/{file.fileno()}", label)
 
     def can_be_opened(self) -> bool:
