@@ -19,7 +19,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import run, script, until, write
+from support import run, script, write
 
 import torchfoo as tfoo
 
@@ -46,7 +46,11 @@ def leave_writers_open():
     shelf = shelve.open("shelf", writeback=True)  # noqa: SIM115
     shelf["rows"] = []
     shelf["rows"].append(1)
-    KEPT.extend([archive, stream, shelf, Metrics()])
+    cycle = [open("in a cycle", "w")]  # noqa: SIM115
+    cycle[0].write("text")
+    cycle.append(cycle)
+    KEPT.extend([archive, stream, shelf, Metrics(), cycle])
+    torch.nn.modules.module.register_module_forward_hook(lambda *_: KEPT)
     libc = ctypes.CDLL(None)
     libc.fopen.restype = ctypes.c_void_p
     libc.fputs(b"buffered", ctypes.c_void_p(libc.fopen(b"from C", b"w")))
@@ -66,8 +70,8 @@ def test_what_is_left_open_ends_up_whole(start_method, capfd):
         assert archive.read("row") == stream.extractfile("row").read() == b"1"
     with shelve.open("shelf") as shelf:
         assert shelf["rows"] == [1]
-    texts = [Path(name).read_text() for name in ("metrics", "from C", "C hook")]
-    assert texts == ["[1]!", "buffered", "ran"]
+    texts = [Path(name).read_text() for name in ("metrics", "in a cycle", "from C", "C hook")]
+    assert texts == ["[1]!", "text", "buffered", "ran"]
     assert capfd.readouterr() == ("", "")
 
 
@@ -200,18 +204,3 @@ def test_with_few_descriptors_a_call_works_or_says_why():
     """
     done = script(source, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_NOFILE, (51, 51)))
     assert done.stdout.split() == ["1.0", "1.0", "True", "True", "1.0"]
-
-
-def test_our_threads_have_no_file_object_for_the_exit_to_close_under_them():
-    def work():
-        opened = []
-
-        def note(event, args):
-            if event == "open" and threading.current_thread().name == "torchfoo":
-                opened.append(args[1])  # the mode, which `os.open` lacks
-
-        sys.addaudithook(note)
-        until(lambda: opened)
-        return set(opened)
-
-    assert tfoo.parallelize(2)(work)() == {None}

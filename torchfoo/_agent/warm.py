@@ -16,7 +16,7 @@ from torchfoo import _imports
 from torchfoo._payload.pickling import scripts
 from torchfoo._protocol.channel import wait
 from torchfoo._protocol.messages import Imported
-from torchfoo._rank.exiting import skip_earlier_c_handlers
+from torchfoo._rank import exiting
 from torchfoo._system import devices, environment
 from torchfoo._system.private import cpython, pytorch
 
@@ -42,7 +42,8 @@ class WarmImports:
         with _importing():
             for name in (*_ALWAYS, *filter(importlib.util.find_spec, pytorch.LAZY_IMPORTS)):
                 self._load(name)
-            skip_earlier_c_handlers()
+            exiting.prepare()
+            exiting.skip_teardown_of_earlier_modules()
             before = set(sys.modules)
             for name in preload:
                 self._load(name)

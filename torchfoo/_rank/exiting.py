@@ -1,94 +1,89 @@
-"""A rank exits with all of Python's cleanup, but skips the half second of tearing torch down."""
+"""A rank exits as any Python program does, but no idle thread or exit hook can hold it up."""
 
+import atexit
 import ctypes
 import functools
 import gc
-import io
-import math
 import os
 import signal
 import sys
 import threading
 import time
-import types
-import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from itertools import takewhile
-from typing import Any, NoReturn
+from types import FunctionType, ModuleType
+from typing import NoReturn
 
-from torchfoo._errors import debug
 from torchfoo._payload import kept
 from torchfoo._payload.pickling import scripts
-from torchfoo._protocol.messages import ExitTimedOut, Imported, RankSetup
+from torchfoo._protocol.messages import ExitTimedOut, Imported
 from torchfoo._rank import invocation
-from torchfoo._rank.process import RankConnection, flush
+from torchfoo._rank.process import Rank
 from torchfoo._system import environment, process_group
 from torchfoo._system.private import cpython, pytorch
 from torchfoo._system.process_group import OUR_THREADS
 from torchfoo._watch import waits
 
-_C_HANDLERS_TIME = 60
-_DEFINITIONS = (type, types.ModuleType, types.FunctionType, str, int, float)
+_KEPT_TO_THE_END = (type, ModuleType, FunctionType, str, int, float)  # a `__del__` may use them
+_after_users_hooks: list[Callable[[], None]] = []
+_libc = ctypes.PyDLL(None)  # it holds the GIL, which some C++ destructors need
 
 
 @functools.cache
-def skip_earlier_c_handlers() -> None:
-    """Make C's `exit` skip the handlers that are registered by now, which are torch's own."""
-    libc = ctypes.CDLL(None)
-    if hasattr(libc, "on_exit"):  # glibc. Elsewhere the exit is just slower.
-        libc.on_exit(libc["_exit"], None)
-        libc["__cxa_atexit"](libc.fflush, None, None)  # handlers run last to first
+def prepare() -> None:
+    """Register the exit handlers that must run last. Call this before any code of the user's."""
+    atexit.register(lambda: [hook() for hook in _after_users_hooks])
+    # C's `exit` then skips torch's own handlers, which can abort while gloo's threads are alive.
+    if hasattr(_libc, "on_exit"):  # glibc
+        _libc.on_exit(_libc["_exit"], None)
+        _libc["__cxa_atexit"](_libc.fflush, None, None)  # handlers run last to first
+
+
+class _ExitWhenFreed:
+    """An instance ends the process when Python frees it."""
+
+    def __del__(self) -> None:
+        gc.collect()
+        _libc.exit(0)
+
+
+_marker = ModuleType("torchfoo._exit_marker")
+
+
+def skip_teardown_of_earlier_modules() -> None:
+    """End a forked rank once Python has torn down the modules that are imported after this.
+
+    Python clears modules from the last to the first. Clearing torch's would take longer than all
+    the rest of a warm call.
+    """
+    vars(_marker)["exit"] = _ExitWhenFreed()
+    sys.modules[_marker.__name__] = _marker
 
 
 class Exiting:
-    """This class runs a rank's exit steps.
+    """This class ends a rank. It is created before any of the user's code runs."""
 
-    It is created before any of the user's code runs, so that it can tell their objects from ours.
-
-    Each step of `run` goes on for as long as it works, and is interrupted when it is idle.
-    """
-
-    def __init__(self, setup: RankSetup, connection: RankConnection) -> None:
-        self._setup = setup
-        self._connection = connection
-        self._ours = {id(obj): obj for obj in _objects_with_finalizers()}
+    def __init__(self, rank: Rank) -> None:
+        self._setup, self._connection, self._opener = rank
         self._last_inherited = next(reversed(sys.modules))
         self._variables = dict(os.environ)
-        skip_earlier_c_handlers()
+        prepare()
+        gc.freeze()  # or each collection of the exit would go through all of torch
 
     def run(self, after_failure: bool) -> NoReturn:
-        """Run the exit hooks and finalizers, leave the process group, and end the process."""
+        """Have Python join the threads, run the exit hooks, finalize the objects and exit."""
         # Freeing a gloo group takes 15 ms, or for ever if an operation is unfinished.
         _held = pytorch.groups()
-        threading.Thread(target=self._guard, name=OUR_THREADS, daemon=True).start()
-        steps: list[Callable[[], object]] = [
-            invocation.close_paused,
-            self._report_imports,
-            *cpython.exit_steps(),  # threads and hooks may still need the group
-            self._finalize_objects,
-            functools.partial(
-                process_group.leave_group, self._setup.grace_period / 2, after_failure
-            ),
-            kept.forget,
-            self._clear_modules,
-            flush,
-        ]
-        for step in steps:
-            with suppress(Exception):  # the user's handlers may have been finalized
-                debug("rank %d exits: %s", self._setup.rank, getattr(step, "func", step).__name__)
-            with suppress(BaseException):
-                signal.signal(signal.SIGINT, signal.default_int_handler)
-                step()
-        signal.signal(signal.SIGINT, signal.SIG_IGN)
-        # With the GIL held: some C++ destructors need it, and it stops daemon threads. It also
-        # stops `_guard`, so an alarm takes over.
-        signal.signal(signal.SIGALRM, signal.SIG_DFL)
-        signal.alarm(math.ceil(max(self._setup.grace_period, _C_HANDLERS_TIME)))
-        libc = ctypes.PyDLL(None)
-        libc.fflush(None)
-        libc.exit(0)
-        os._exit(0)
+        threading.Thread(target=self._limit_idle_time, name=OUR_THREADS, daemon=True).start()
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        with suppress(BaseException):
+            invocation.close_paused()
+        self._report_imports()
+        _after_users_hooks.append(functools.partial(self._release, after_failure))
+        # Returning won't do, since multiprocessing ends a fork with `os._exit`.
+        ctypes.pythonapi.Py_Exit(0)
+        os._exit(1)
 
     def _new_modules(self) -> list[str]:
         """Return the names of the modules that were imported after this object was created.
@@ -105,8 +100,8 @@ class Exiting:
             changed = environment.differences(self._variables, dict(os.environ))
             self._connection.send(Imported(names, changed))
 
-    def _guard(self) -> None:
-        """Interrupt an exit step that has been idle for the grace period. If it goes on, exit."""
+    def _limit_idle_time(self) -> None:
+        """Interrupt what has been idle for the grace period. If it stays idle, exit at once."""
         while True:
             watch = waits.Watch(self._setup.rank, self._setup.grace_period)
             while not watch.sample().idle:
@@ -117,50 +112,22 @@ class Exiting:
             if watch.sample().idle:
                 os._exit(0)
 
-    def _finalize_objects(self) -> None:
-        """Run each `__del__` while all globals are intact, and a writer's before its file's."""
-        warnings.simplefilter("ignore", ResourceWarning)
-        threading.excepthook = lambda _: None  # Python would have frozen daemon threads by now
-        flush()
-        objects = [obj for obj in _objects_with_finalizers() if id(obj) not in self._ours]
-        for obj in _holders_first(objects):
-            cpython.finalize(obj)
-
-    def _clear_modules(self) -> None:
-        """Free what the user's globals hold. Many C types close their files only then."""
+    def _release(self, after_failure: bool) -> None:
+        """Leave the group, which threads and hooks may have needed, and free the user's objects."""
+        with suppress(KeyboardInterrupt):
+            cpython.join_child_processes()
+        with suppress(KeyboardInterrupt):
+            process_group.leave_group(self._setup.grace_period / 2, after_failure)
+        # As in Python's own exit, this orders holders first, so a file is flushed before it closes.
+        gc.collect()
+        kept.forget()
+        self._opener.close()
+        threading.excepthook = lambda _: None  # a daemon thread may still use these globals
+        # A function that torch or torchfoo still holds would keep its module's globals alive.
         own = [name for name in self._new_modules() if scripts.origin(name) == "user"]
         for name in {*scripts.stand_ins, *own}:
             namespace = vars(sys.modules[name])
             for key, value in reversed(list(namespace.items())):
-                if not issubclass(type(value), _DEFINITIONS):
+                if not issubclass(type(value), _KEPT_TO_THE_END):
                     namespace[key] = None
-
-
-def _objects_with_finalizers() -> list[Any]:
-    """Return the objects that have a `__del__`, other than generators.
-
-    A warm process has frozen its own objects, so the collector lists none of those.
-    """
-    objects = gc.get_objects()
-    kinds = {k for k in set(map(type, objects)) if any("__del__" in vars(c) for c in k.__mro__)}
-    kinds.discard(types.GeneratorType)  # another thread may be running it
-    return [obj for obj in objects if type(obj) in kinds]
-
-
-def _holders_first(objects: list[Any]) -> list[Any]:
-    """Sort the objects so that each precedes those it refers to, and otherwise files come last."""
-    wanted = set(map(id, objects))
-    seen = set[int]()
-    finished = []  # depth first: an object comes after all that it refers to
-    # The stack's top is visited first, and so ends up last.
-    stack = [(obj, False) for obj in sorted(objects, key=lambda o: issubclass(type(o), io.IOBase))]
-    while stack:
-        obj, visited = stack.pop()
-        if visited:
-            finished.append(obj)
-        elif id(obj) not in seen and not issubclass(type(obj), _DEFINITIONS):
-            seen.add(id(obj))
-            if id(obj) in wanted:
-                stack.append((obj, True))
-            stack += [(part, False) for part in gc.get_referents(obj) if gc.is_tracked(part)]
-    return finished[::-1]
+        waits.stop_sampling()

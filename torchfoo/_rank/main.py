@@ -38,7 +38,7 @@ def _serve(line: socket.socket) -> NoReturn:
     rank = Rank(setup, connection, CallOpener(setup.rank, connection.send_in_order))
     patches.apply(patches.AT_START, rank)
     runner = CallRunner(rank, attach, WatchThread(rank, attach.orders))
-    exiting = Exiting(setup, connection)
+    exiting = Exiting(rank)
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # only the user's function is interrupted
     while True:
         # A rank reports first, and keeps its group until `Exit`. If the group went first, a peer
@@ -65,5 +65,6 @@ def _serve(line: socket.socket) -> NoReturn:
             case messages.Interrupt() | messages.Pause() | messages.Items():
                 pass  # these are for a step that is over
             case messages.Exit():
+                runner.states.forget_all()
                 exiting.run(command.after_failure)
         del command  # and with it the arguments' file

@@ -86,6 +86,10 @@ class HeldCalls:
         """Drop the objects of the call with this number."""
         self._held.pop(number, None)
 
+    def forget_all(self) -> None:
+        """Drop the objects of every call."""
+        self._held.clear()
+
     def forget_unless_paused(self, mode: CallMode) -> None:
         """Drop the call's objects, unless it is a paused generator."""
         if not invocation.is_paused(mode):

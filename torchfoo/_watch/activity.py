@@ -5,6 +5,7 @@ import threading
 import time
 from collections.abc import Collection, Iterable
 from contextlib import suppress
+from pathlib import Path
 
 from torchfoo._errors import log, name_ranks
 from torchfoo._system.clock import Clock
@@ -72,16 +73,9 @@ def cpu_time(thread: threading.Thread) -> int | None:
 
 
 def _read(path: str) -> str:
-    """Return the start of a file's text, or "" if it can't be read.
-
-    This uses no file object: an exiting rank closes those, and a half-made one would crash it.
-    """
+    """Return a file's text, or "" if it can't be read."""
     with suppress(OSError):
-        fd = os.open(path, os.O_RDONLY)
-        try:
-            return os.read(fd, 1 << 16).decode(errors="replace")
-        finally:
-            os.close(fd)
+        return Path(path).read_text(errors="replace")
     return ""
 
 

@@ -328,6 +328,12 @@ class CallOpener:
     def _note_classes(self, sent: list[Any]) -> None:
         self._known.update(filter(inspect.isclass, sent))
 
+    def close(self) -> None:
+        """Let go of the user's objects, so that they are finalized as the rank exits."""
+        self._leave_call()
+        self._replicas = Replicas()
+        self._definitions = []
+
     def take_changed_settings(self) -> bytes | None:
         """Return torch's settings that the function has changed, pickled."""
         return self._settings.take_changed()

@@ -243,15 +243,9 @@ def run_finalizers() -> None:
             finalizer()
 
 
-def exit_steps() -> list[Callable[[], object]]:
-    """Return the steps that the interpreter takes first as it exits, which a forked child skips."""
-    join_threads = threading._shutdown  # type: ignore[attr-defined]
-    return [join_threads, atexit._run_exitfuncs, multiprocessing.util._exit_function]  # type: ignore[attr-defined]
-
-
-def finalize(obj: object) -> None:
-    """Call `__del__` as the collector does: once, and printing what it raises."""
-    ctypes.pythonapi.PyObject_CallFinalizer(ctypes.py_object(obj))
+def join_child_processes() -> None:
+    """Run multiprocessing's exit hook now, which ends or joins this process's children."""
+    multiprocessing.util._exit_function()  # type: ignore[attr-defined]
 
 
 def is_idle_pool_worker(thread: threading.Thread) -> bool:

@@ -361,7 +361,7 @@ def wrap_traced_step(around: Callable[[], AbstractContextManager[None]]) -> None
 
 # This is `torch.compiler.assume_constant_result`, less its import of dynamo.
 for _func in (is_compiling_full_graph, wrap_traced_step):
-    _func._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    vars(_func)["_dynamo_marked_constant"] = True
 
 
 def is_in_nested_step() -> bool:
