@@ -9,9 +9,9 @@ from torchfoo._protocol import messages
 from torchfoo._protocol.messages import Action, Raised, Stage, Stop
 from torchfoo._system.clock import Clock
 from torchfoo._watch.diagnosis import Cause, Reports
+from torchfoo._watch.escalation import Escalation, Measure
 from torchfoo._watch.stuck import Stuck, are_in_step, is_stalled_on_gpu
 
-_ABORT_AFTER = 0.8  # of the grace period, so that an aborted rank still has time to report
 _DESCRIBE_EVERY = 0.5  # seconds
 
 
@@ -34,18 +34,22 @@ class RunningStep:
         self.call_number = call_number
         self.action = action
         self.cause: Cause | LaunchError | None = None  # of its failure
-        self.has_aborted = False  # unfinished operations were made to fail
         self.is_abandoned = False  # nobody wants its result, as after a `break` out of a map
         self._ranks = ranks
         self._clock = clock
         self._may_interrupt = may_interrupt  # if not, a failure ends the ranks
-        self._interrupted_at: float | None = None
+        self._escalation = Escalation(ranks.first.grace_period)
         self._described_at = 0.0
 
     @property
     def was_interrupted(self) -> bool:
         """Return whether the ranks were interrupted during this step."""
-        return self._interrupted_at is not None
+        return Measure.INTERRUPT in self._escalation.taken
+
+    @property
+    def has_aborted(self) -> bool:
+        """Return whether the ranks' unfinished operations were made to fail."""
+        return Measure.ABORT in self._escalation.taken
 
     @property
     def has_broken_group(self) -> bool:
@@ -62,7 +66,7 @@ class RunningStep:
 
     def note_abort(self) -> None:
         """Record that the ranks' unfinished operations have been aborted."""
-        self.has_aborted = True
+        self._escalation.taken.add(Measure.ABORT)
 
     def fail(self, cause: Cause) -> None:
         """Record why the step has failed, and interrupt the ranks, or else stop them."""
@@ -88,11 +92,10 @@ class RunningStep:
 
     def interrupt(self, wants_stacks: bool) -> None:
         """Interrupt the ranks unless all have reported, and start the grace period."""
-        self._interrupted_at = self._clock.now()
-        if self.reports.all_reported:
-            self._ranks.interrupt(None)
-        else:
-            self._ranks.interrupt(messages.Interrupt(wants_stacks))
+        self._escalation.start_grace_period(self._clock.now())
+        self._ranks.interrupt(
+            None if self.reports.all_reported else messages.Interrupt(wants_stacks)
+        )
 
     def abandon(self) -> None:
         """Interrupt the ranks, and let them take as long as they need to return to idle."""
@@ -102,27 +105,21 @@ class RunningStep:
     def start_grace_period(self) -> None:
         """Start an abandoned step's grace period, once the user won't wait any longer."""
         self.is_abandoned = False
-        self._interrupted_at = self._clock.now()
+        self._escalation.start_grace_period(self._clock.now())
 
     def follow_interrupt(self) -> None:
         """Check on interrupted ranks, and end the step, abort their operations or stop them."""
-        assert self._interrupted_at is not None
-        grace_period = self._ranks.first.grace_period
-        waited = self._clock.now() - self._interrupted_at
-        # A rank that waits in a collective can't notice a signal.
-        needs_abort = self.reports.all_blocked or waited > grace_period * _ABORT_AFTER
         if self.reports.death:
             self._ranks.terminate()
         elif self.reports.all_reported:
             self._ranks.end_step()
-        elif self.is_abandoned:
-            pass  # a mere `break` mustn't get the ranks killed, however long an item takes
-        elif waited > grace_period:
-            self._ranks.end(Stop(signal.SIGKILL, spare_idle=True))
-        elif needs_abort and not self.has_aborted:
-            debug("aborting the ranks' unfinished operations")
-            self.note_abort()
-            self._ranks.agents.send(messages.Abort())
+        elif not self.is_abandoned:  # a mere `break` mustn't get the ranks killed
+            match self._escalation.next_measure(self._clock.now(), self.reports.all_blocked):
+                case Measure.ABORT:
+                    debug("aborting the ranks' unfinished operations")
+                    self._ranks.agents.send(messages.Abort())
+                case Measure.KILL:
+                    self._ranks.end(Stop(signal.SIGKILL, spare_idle=True))
 
     def ask_about_stall(self) -> None:
         """Ask ranks that are stalled under nccl for their collectives, which may not match."""

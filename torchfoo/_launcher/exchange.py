@@ -11,6 +11,7 @@ from torchfoo._protocol.progress import Progress
 from torchfoo._system.signing import bare_gloo_group
 from torchfoo._train.collectives.transfer import broadcast_bytes
 from torchfoo._watch import stuck
+from torchfoo._watch.escalation import Measure
 
 _THROUGH_STORE = 1 << 20  # bytes, of all ranks' outcomes together
 _ALWAYS_SMALL = 4096  # bytes
@@ -71,7 +72,8 @@ class Exchange:
         elif len(data) > limit:
             outcome = len(data)
         yielded = isinstance(own, Returned) and own.yielded
-        report = _Report(progress, yielded, self._peers.interrupter.has_aborted, outcome)
+        has_aborted = Measure.ABORT in self._peers.interrupter.escalation.taken
+        report = _Report(progress, yielded, has_aborted, outcome)
         summary = self._peers.barrier(report, self._summarize)
         told = self._fetch_large(summary.outcomes, data)
         outcomes = [

@@ -5,17 +5,21 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from torchfoo._system import process_group
+from torchfoo._watch.escalation import Escalation, Measure
 
 
 class Interrupter:
     """This interrupts the user's function if it runs in the main thread, but never our code."""
 
-    def __init__(self) -> None:
+    def __init__(self, grace_period: float) -> None:
         self.in_function = False
-        self.has_interrupted = False
-        self.has_aborted = False
+        self.escalation = Escalation(grace_period)
         self._is_in_main_thread = False
+
+    @property
+    def has_interrupted(self) -> bool:
+        """Return whether the latest block has been interrupted."""
+        return Measure.INTERRUPT in self.escalation.taken
 
     @contextmanager
     def allowed(self) -> Iterator[None]:
@@ -23,8 +27,7 @@ class Interrupter:
 
         They use SIGURG, which is otherwise unused, and harmless if it comes late.
         """
-        self.has_interrupted = False
-        self.has_aborted = False
+        self.escalation.taken.clear()
         self._is_in_main_thread = threading.current_thread() is threading.main_thread()
         previous = None
         if self._is_in_main_thread:
@@ -43,11 +46,5 @@ class Interrupter:
 
     def interrupt(self) -> None:
         """Raise `KeyboardInterrupt` in the user's function, if it runs in the main thread."""
-        self.has_interrupted = True
         if self._is_in_main_thread:
             signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGURG)
-
-    def abort(self) -> None:
-        """Abort pending operations, since a rank waiting in a collective can't notice a signal."""
-        self.has_aborted = True
-        process_group.abort_operations()

@@ -22,7 +22,7 @@ from torchfoo._caller.interface import (
 )
 from torchfoo._errors import WorkerError, WorkerStuckError, attach_or_warn, debug, warn
 from torchfoo._launcher import discovery, returned
-from torchfoo._launcher.exchange import Ending, Exchange
+from torchfoo._launcher.exchange import Exchange
 from torchfoo._launcher.peers import Peers
 from torchfoo._options import Options
 from torchfoo._payload.call import Call
@@ -48,8 +48,8 @@ from torchfoo._system.private import pytorch
 from torchfoo._train.collectives.transfer import backend_device
 from torchfoo._watch import operations, waits
 from torchfoo._watch.activity import log_slow_exit, users_threads
-from torchfoo._watch.diagnosis import Reports, is_secondary_error
-from torchfoo._watch.stuck import LeftRunning, Stuck, find_uneven_yield
+from torchfoo._watch.diagnosis import Reports, is_secondary_error, root_cause
+from torchfoo._watch.stuck import LeftRunning
 
 
 class LauncherWorld(World):
@@ -117,12 +117,15 @@ class LauncherWorld(World):
             return Failure(peers.blame(ending.closed_rank, text, is_stuck=True))
         self._failed = False
         self.ended = None
-        reports = Reports(len(ending.outcomes), 0, first=False)
-        for each in ending.outcomes:
-            reports.note(
-                each, 0, is_caused_by_us=each.rank != rank or peers.interrupter.has_interrupted
-            )
-        cause = self._cause(peers, reports, ending, running.mode.number, action)
+        recoverable = None
+        if any(isinstance(each, Raised) for each in ending.outcomes):
+            recoverable = peers.last_recoverable()
+        reports = _reports_of(ending.outcomes, recoverable)
+        # Every process has the same reports, and so comes to the same cause.
+        cause = recoverable if isinstance(recoverable, WorkerStuckError) else root_cause(reports)
+        cause = cause or self._left_running.check(
+            running.mode.number, action, bool(reports.yielded), ending.unmatched
+        )
         if isinstance(cause, Raised):
             is_own = cause.rank == rank
         else:
@@ -169,29 +172,13 @@ class LauncherWorld(World):
                 if self._uses_nccl and returned.models_of(running):
                     attach_or_warn([WEIGHTS_MAY_BE_AHEAD], error)
                 raise
-            if not peers.interrupter.has_interrupted:
+            raised = raised._replace(effects=Effects(saw_sigint=peers.interrupter.has_interrupted))
+            if not raised.effects.saw_sigint:
                 peers.announce_recoverable(rank, text)
                 # A GPU tensor in it may be behind a stuck collective, which must then be aborted.
                 with suppress(Exception, KeyboardInterrupt), peers.interrupter.allowed():
                     raised = raised._replace(error=Payload(freeze(error)))
             return raised, error
-
-    def _cause(
-        self, peers: Peers, reports: Reports, ending: Ending, number: int, action: Action
-    ) -> Raised | Stuck | WorkerError | None:
-        """Return why the step has failed, if it has. Every process comes to the same answer."""
-        if reports.raised:
-            recoverable = peers.last_recoverable()
-            if isinstance(recoverable, WorkerStuckError):
-                return recoverable
-            first = None
-            if recoverable:
-                first = reports.raised.get(recoverable.rank)
-            return first or reports.raised[min(reports.raised)]
-        uneven = find_uneven_yield(reports.yielded, reports.world_size)
-        return uneven or self._left_running.check(
-            number, action, bool(reports.yielded), ending.unmatched
-        )
 
     def _remake_group(self) -> list[str]:
         """Abort and recreate the process group, and return notes about that for the user."""
@@ -289,6 +276,15 @@ class LauncherWorld(World):
             and not self._failed
         ):
             warn("destroying the process group took longer than grace_period, so it was aborted")
+
+
+def _reports_of(outcomes: list[Outcome], first_error: WorkerError | None) -> Reports:
+    """Return the ranks' reports, in which the error that was announced first is the earliest."""
+    first = first_error.rank if first_error else 0
+    reports = Reports(len(outcomes), 0, first=False)
+    for each in sorted(outcomes, key=lambda each: each.rank != first):
+        reports.note(each, 0, is_caused_by_us=each.effects.saw_sigint)
+    return reports
 
 
 def _agree_on_key(group: process_group.GroupInfo, me: LauncherRank) -> signing.Signer:

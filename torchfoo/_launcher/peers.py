@@ -22,10 +22,11 @@ from torchfoo._launcher.status import Notice, Posted, StatusStore
 from torchfoo._protocol.progress import Progress
 from torchfoo._system.clock import Clock
 from torchfoo._system.private import cpython
-from torchfoo._system.process_group import OUR_THREADS
+from torchfoo._system.process_group import OUR_THREADS, abort_operations
 from torchfoo._system.signing import Signer
 from torchfoo._watch import stuck, waits
 from torchfoo._watch.activity import users_threads
+from torchfoo._watch.escalation import Measure
 
 T = TypeVar("T")
 
@@ -59,7 +60,7 @@ class Peers:
     ) -> None:
         self.hosts = hosts
         self.older_threads = threading.enumerate()
-        self.interrupter = Interrupter()
+        self.interrupter = Interrupter(grace_period)
         # A connection of its own, since the group's may be busy.
         self._store: Any = store.clone()  # type: ignore[attr-defined]
         self._signer = signer
@@ -189,10 +190,10 @@ class Peers:
             try:
                 self._look_for_hang(Posted(barrier, own), watch)
                 recoverable = self._recoverable_for_function(barrier)
-                if recoverable:
-                    self._end_function(recoverable, own, clock.now() - calm_at)
-                else:
+                if not recoverable:
                     calm_at = clock.now()
+                elif clock.now() - calm_at > _SAME_FAILURE_TIME:
+                    self._end_function(recoverable, own, clock.now())
             except Exception:  # the store is gone, or holds what no rank wrote
                 debug("rank %d's watch skips a tick", self._rank, exc_info=True)
         if self._ends_process:
@@ -210,18 +211,17 @@ class Peers:
             return recoverable
         return None
 
-    def _end_function(self, recoverable: Notice, own: Progress, seconds: float) -> None:
-        """Escalate from interrupt to abort to failure, `seconds` after a recoverable error."""
-        if seconds > self._grace_period + 1:
-            self.announce(*recoverable)
-        elif seconds <= _SAME_FAILURE_TIME or self.interrupter.has_aborted:
-            pass
-        elif not self.interrupter.has_interrupted:
-            self.interrupter.interrupt()
-        elif own.blocked:
-            posted = self._status.everyones_progress()
-            if stuck.needs(own, {rank: each.progress for rank, each in posted.items()}):
-                self.interrupter.abort()
+    def _end_function(self, recoverable: Notice, own: Progress, now: float) -> None:
+        """Take the next measure against this rank's function, after a recoverable error."""
+        posted = self._status.everyones_progress() if own.blocked else {}
+        needed = stuck.needs(own, {rank: each.progress for rank, each in posted.items()})
+        match self.interrupter.escalation.next_measure(now, is_blocked=bool(needed)):
+            case Measure.INTERRUPT:
+                self.interrupter.interrupt()
+            case Measure.ABORT:
+                abort_operations()
+            case Measure.KILL:
+                self.announce(*recoverable)
 
     def _end_process(self) -> None:
         failure = self.failure()
@@ -236,7 +236,7 @@ class Peers:
         self._status.post_progress(own)
         if own.progress.finished:
             has_leader = self._status.is_leader_active()
-        elif own.progress.blocked or _overdue(own.progress):
+        elif own.progress.blocked or any(map(_is_overdue, own.progress.waits)):
             has_leader = True
             if self._status.try_to_lead(self._sees_stall):
                 self._diagnose(own.barrier)
@@ -252,7 +252,8 @@ class Peers:
         everyone = {each.progress.rank: each.progress for each in posted}
         current = [each.progress for each in posted if each.barrier == barrier]
         self._sees_stall = stuck.is_stalled_on_gpu(current, everyone)
-        found = _find_hang(current, everyone)
+        ended = {each.rank for each in current if each.finished}
+        found = stuck.find_hang(current, everyone, ended, _is_overdue)
         if found:
             stack = "".join(traceback.format_stack(cpython.main_frame()))
             text = f"{stuck.explain(found)}\n\nRank {self._rank} is at:\n{stack}"
@@ -262,23 +263,6 @@ class Peers:
                 self.announce(found.rank, text, is_stuck=True)
 
 
-def _overdue(progress: Progress) -> list[stuck.Wait]:
-    """Return the waits that have outlasted their timeout.
-
-    torch enforces the timeout, but its clock doesn't run while nccl connects.
-    """
-    return [wait for wait in progress.waits if wait.seconds > wait.timeout + 1]
-
-
-def _find_hang(current: list[Progress], everyone: dict[int, Progress]) -> stuck.Stuck | None:
-    """Return the hang that the ranks' progress shows, if any.
-
-    `current` leaves out the ranks whose latest progress is from an earlier step.
-    """
-    finished = {each.rank: each for each in current if each.finished or each.awaits_gpu}
-    waiters = [each for each in current if not each.finished]
-    found = stuck.find_abandoned(waiters, finished) or stuck.find_mismatch(current)
-    found = found or stuck.find_missed_backward(waiters)
-    for waiter in waiters:
-        found = found or stuck.find_late(waiter.rank, _overdue(waiter), everyone, finished)
-    return found
+def _is_overdue(wait: stuck.Wait) -> bool:
+    """Return whether a wait has outlasted its timeout, which torch misses while nccl connects."""
+    return wait.seconds > wait.timeout + 1

@@ -21,10 +21,8 @@ from torchfoo._system.process_group import START_TIME
 from torchfoo._watch.stuck import (
     Fault,
     Stuck,
-    find_abandoned,
+    find_hang,
     find_late,
-    find_mismatch,
-    find_missed_backward,
     find_uneven_yield,
     is_secondary_error_text,
     needs,
@@ -167,33 +165,42 @@ def is_secondary_error(event: object) -> bool:
 
 
 def diagnose(reports: Reports, now: float, setup: RankSetup) -> Cause | None:
-    """Return why the step has failed, or `None` if it hasn't, or it is too early to say."""
-    failures = [(at, event) for at, event in reports.failures if not ended_well(event)]
-    if not failures and reports.all_reported:
-        return find_uneven_yield(reports.yielded, reports.world_size)
-    if not failures:
+    """Return why a running step has failed, or `None` if it hasn't, or it is too early to say."""
+    if reports.all_reported:
+        return root_cause(reports)
+    failure = _most_telling_failure(reports)
+    if failure is None:
         return _hang(reports, now, setup) or _left_behind(reports, now, setup)
-    age = float("inf") if reports.all_reported else now - failures[0][0]
-    own_failures = [event for _, event in failures if not is_secondary_error(event)]
-    if not own_failures:  # only secondary errors so far, so their cause gets longer to arrive
-        first = failures[0][1]
-        if age >= 2 * SETTLE:
-            return _behind_secondary_error(reports, first) or first
-        return None
-    # An exception says more than an exit, which may be a rank's own answer to trouble.
-    cause = next((event for event in own_failures if not isinstance(event, Quit)), own_failures[0])
-    if isinstance(cause, Exited) and cause.code == -signal.SIGABRT:  # as by nccl's watchdog
-        return _behind_timeout(reports, reports.progress.get(cause.rank)) or cause
-    if isinstance(cause, Exited | Lost):
-        return cause
-    if isinstance(cause, Quit) and age < max(setup.grace_period, SETTLE):
+    if isinstance(failure, Exited | Lost):
+        patience = 0.0
+    elif isinstance(failure, Quit):
         # The others may be on their way to the same exit, unless they wait for this one.
-        if _hang(reports, now, setup):
-            return cause
-        return None
-    if age >= SETTLE:
-        return cause
-    return None
+        patience = 0.0 if _hang(reports, now, setup) else max(setup.grace_period, SETTLE)
+    else:  # the cause of a secondary error gets longer to arrive
+        patience = 2 * SETTLE if is_secondary_error(failure) else SETTLE
+    failed_at = next(at for at, event in reports.failures if not ended_well(event))
+    return root_cause(reports) if now - failed_at >= patience else None
+
+
+def root_cause(reports: Reports) -> Cause | None:
+    """Return the cause of the failures that have been reported, or of uneven yields."""
+    failure = _most_telling_failure(reports)
+    if failure is None:
+        return find_uneven_yield(reports.yielded, reports.world_size)
+    if is_secondary_error(failure):
+        return _behind_secondary_error(reports, failure) or failure
+    if isinstance(failure, Exited) and failure.code == -signal.SIGABRT:  # as by nccl's watchdog
+        return _behind_timeout(reports, reports.progress.get(failure.rank)) or failure
+    return failure
+
+
+def _most_telling_failure(reports: Reports) -> Ending | None:
+    """Return the earliest failure, but prefer a rank's own to a secondary error.
+
+    An exception also says more than `sys.exit`, which may be a rank's own answer to trouble.
+    """
+    failures = (event for _, event in reports.failures if not ended_well(event))
+    return min(failures, key=lambda e: (is_secondary_error(e), isinstance(e, Quit)), default=None)
 
 
 def after_sigterm(reports: Reports) -> Cause:
@@ -215,35 +222,16 @@ def _hang(reports: Reports, now: float, setup: RankSetup) -> Stuck | Quit | None
         if reports.running:
             return Stuck(late, sorted(reports.running), Fault.LATE)
         return None
-    ended = reports.outcomes
-    waiters = [p for p in reports.progress.values() if p.waits and p.rank not in ended]
-    if not waiters:
-        return None
-    finished = {rank: p for rank, p in reports.progress.items() if p.finished and rank in ended}
-    finished |= {rank: p for rank, p in reports.progress.items() if p.awaits_gpu}
-    found = find_mismatch(reports.progress.values()) or find_abandoned(waiters, finished)
-    found = found or find_missed_backward(waiters) or _overdue(reports, waiters, now, setup)
-    outcome = ended.get(found.rank) if found else None
-    if isinstance(outcome, Quit):
-        return outcome
-    return found
 
-
-def _overdue(
-    reports: Reports, waiters: list[Progress], now: float, setup: RankSetup
-) -> Stuck | None:
     def is_overdue(wait: Wait) -> bool:
         # A timeout of its own is torch's job, but torch's clock doesn't run while nccl connects.
         has_own_timeout = abs(wait.timeout - setup.torch_timeout) > 0.01
         limit = wait.timeout + _WATCH_LAG if has_own_timeout else setup.timeout
         return min(wait.seconds, now - reports.clock_from) >= limit
 
-    for waiter in waiters:
-        overdue = list(filter(is_overdue, waiter.waits))
-        late = find_late(waiter.rank, overdue, reports.progress, reports.outcomes)
-        if late:
-            return late
-    return None
+    found = find_hang(reports.progress.values(), reports.progress, reports.outcomes, is_overdue)
+    outcome = reports.outcomes.get(found.rank) if found else None
+    return outcome if isinstance(outcome, Quit) else found
 
 
 def _left_behind(reports: Reports, now: float, setup: RankSetup) -> Cause | None:

@@ -93,6 +93,28 @@ def _reached(counts: Mapping[str, int], counter: str) -> int:
     return counts.get(counter, 0) + spare
 
 
+def find_hang(
+    current: Collection[Progress],
+    ranks: Mapping[int, Progress],
+    ended: Collection[int],
+    is_overdue: Callable[[Wait], bool],
+) -> Stuck | None:
+    """Find the rank that others wait for in vain, or for too long.
+
+    `current` has the progress of those `ranks` that have reported in this step. Those in `ended`
+    have left their function.
+    """
+    waiters = [each for each in current if each.waits and each.rank not in ended]
+    if not waiters:
+        return None
+    finished = {p.rank: p for p in current if p.awaits_gpu or (p.finished and p.rank in ended)}
+    found = find_mismatch(current) or find_abandoned(waiters, finished)
+    found = found or find_missed_backward(waiters)
+    for each in waiters:
+        found = found or find_late(each.rank, list(filter(is_overdue, each.waits)), ranks, ended)
+    return found
+
+
 def find_abandoned(waiters: Collection[Progress], finished: Mapping[int, Progress]) -> Stuck | None:
     """Find a finished rank that another is blocked on, which proves a hang at any time."""
     left_waiting: dict[int, set[int]] = {}
