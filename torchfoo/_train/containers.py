@@ -18,6 +18,11 @@ def is_distributed_kind(value: object, package: str, name: str) -> bool:
     return isinstance(value, getattr(sys.modules.get(f"torch.distributed.{package}"), name, ()))
 
 
+def is_plain_tensor(value: object) -> bool:
+    """Return whether this is a dense tensor, and of no subclass."""
+    return type(value) is torch.Tensor and value.layout == torch.strided and not value.is_nested
+
+
 def is_dtensor(value: object) -> bool:
     """Return whether this is a `DTensor`."""
     return is_distributed_kind(value, "tensor", "DTensor")

@@ -42,7 +42,7 @@ class SameBatchesCheck:
             return
         noted = self._passes[-1]
         for leaf in containers.leaves(args).values() if len(noted) < _MOST_INPUTS else ():
-            is_plain = type(leaf) is torch.Tensor and leaf.layout == torch.strided
+            is_plain = containers.is_plain_tensor(leaf)
             if is_plain and not (leaf.requires_grad or leaf.is_nested or leaf.is_complex()):
                 flat = leaf.reshape(-1)
                 some = flat[:: len(flat) // _NUMBERS_PER_INPUT | 1].double()

@@ -20,8 +20,7 @@ T = TypeVar("T")
 
 _NUMBER = numbers.Number | numpy.bool_
 _OPS = ("sum", "mean", "min", "max")
-_TINY = 64  # bytes
-_IN_NUMPY = {torch.float32: numpy.float32, torch.float64: numpy.float64}
+_TINY = 12  # elements
 _SIGN_BIT = -(2**63)
 
 
@@ -134,42 +133,27 @@ def all_reduce(value: Any, op: str = "mean") -> Any:
         transfer.gather_later((described, None), "all_reduce", _require_first_alike)
         return _reduce_tensor(value, op)
     # A tiny tensor travels with its description, which saves a second collective.
-    is_tiny = (
-        type(value) is torch.Tensor
-        and value.is_cpu
-        and value.dtype in _IN_NUMPY
-        and value.layout == torch.strided
-    )
-    data = value.numpy(force=True).tobytes() if is_tiny and value.nbytes <= _TINY else None
-    by_rank, by_rank_data = zip(
-        *transfer.gather_small((described, data), "all_reduce"), strict=True
-    )
-    if None not in by_rank_data and by_rank.count(described) == len(by_rank):
-        return _reduce_tiny(by_rank_data, value, op)
+    is_tiny = containers.is_plain_tensor(value) and value.is_cpu and value.numel() <= _TINY
+    elements = value.ravel().tolist() if is_tiny and value.is_floating_point() else None
+    gathered = transfer.gather_small((described, elements), "all_reduce")
+    by_rank, rows = zip(*gathered, strict=True)
+    if None not in rows and by_rank.count(described) == len(by_rank):
+        totals = [_reduce_builtins(column, op) for column in zip(*rows, strict=True)]
+        return value.new_tensor(totals).view(value.shape)
     _require_alike(by_rank)
     results = {}
     for path, first in by_rank[0].items():
         if isinstance(first, _NUMBER):
             results[path] = _reduce_numbers([each[path] for each in by_rank], op)
+        elif isinstance(own[path], torch.Tensor):
+            results[path] = _reduce_tensor(own[path], op)
         else:
-            if isinstance(own[path], torch.Tensor):
-                results[path] = _reduce_tensor(own[path], op)
-            else:
-                results[path] = _reduce_array(own[path], op)
+            results[path] = _reduce_array(own[path], op)
     return containers.replaced(value, results)
 
 
 def _require_first_alike(by_rank: list[Any]) -> None:
     _require_alike([described for described, _ in by_rank])
-
-
-def _reduce_tiny(by_rank: Sequence[bytes], like: torch.Tensor, op: str) -> torch.Tensor:
-    rows = numpy.frombuffer(b"".join(by_rank), _IN_NUMPY[like.dtype]).reshape(
-        len(by_rank), *like.shape
-    )
-    with numpy.errstate(all="ignore"):  # torch gives infinities and NaNs without a warning
-        total = getattr(rows, "sum" if op == "mean" else op)(0)
-        return torch.from_numpy(numpy.array(total / len(by_rank) if op == "mean" else total))
 
 
 def _require_alike(by_rank: Sequence[dict[containers.Path, Any]]) -> None:
@@ -213,14 +197,14 @@ def _has_own_backend(device: torch.device) -> bool:
 def _reduce_numbers(values: list[Any], op: str) -> Any:
     if any(isinstance(value, numpy.generic) for value in values):
         return getattr(numpy, op)(values)
+    return _reduce_builtins(values, op)
+
+
+def _reduce_builtins(values: Sequence[Any], op: str) -> Any:
     if op in ("sum", "mean"):
-        if op == "sum":
-            return sum(values)
-        return sum(values) / len(values)
+        return sum(values) if op == "sum" else sum(values) / len(values)
     nans = [value for value in values if value != value]
-    if nans:
-        return nans[0]
-    return (min if op == "min" else max)(values)
+    return nans[0] if nans else (min if op == "min" else max)(values)
 
 
 def _reduce_array(value: Any, op: str) -> Any:

@@ -1,14 +1,15 @@
 """Read a map-style data set. A rank reads only the items of its own local batches."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy
 import torch
-from torch.utils.data import TensorDataset, default_collate
+from torch.utils.data import Subset, TensorDataset, default_collate
 
 from torchfoo._train import seeds
 from torchfoo._train.collectives import host
+from torchfoo._train.containers import is_plain_tensor
 from torchfoo._train.data import same_data
 from torchfoo._train.data.batches import Read, Source
 from torchfoo._train.data.orders import Epoch
@@ -56,24 +57,14 @@ class IndexedReader(Reader):
         if type(request) is _RereadRequest:
             return [], _Note([self._is_steady(*each) for each in request.items])
         assert type(request) is _BatchRequest
-        tensors = self._tensors
         local_batches = []
         for index, keys in request.parts:
-            if tensors and keys and type(keys[0]) is int:
-                rows = torch.from_numpy(numpy.array(keys))
-                batch = [each[rows].contiguous() for each in tensors]
-                local_batches.append(batch if type(self.data) is TensorDataset else batch[0])
-                continue
-            seeds.seed_from((request.step, index, "read"))
-            local_batches.append(self.collate(self._items(keys)))
+            batch = _rows_of(self.data, keys) if self.collate is default_collate else None
+            if batch is None:
+                seeds.seed_from((request.step, index, "read"))
+                batch = self.collate(self._items(keys))
+            local_batches.append(batch)
         return local_batches, request.start, request.stop
-
-    @property
-    def _tensors(self) -> Sequence[torch.Tensor]:
-        """Return the data's tensors, if one index into each gives what collating its rows would."""
-        tensors = self.data.tensors if type(self.data) is TensorDataset else (self.data,)
-        are_plain = all(type(t) is torch.Tensor and t.layout == torch.strided for t in tensors)
-        return tensors if are_plain and self.collate is default_collate else ()
 
     def _items(self, keys: list[Any]) -> Any:
         if getattr(self.data, "__getitems__", None):
@@ -87,6 +78,18 @@ class IndexedReader(Reader):
     def _is_steady(self, key: Any, summary: same_data.Summary) -> bool:
         more = (self._summarize(key) for _ in range(_MORE_READS))
         return all(same_data.are_alike(summary, each) for each in more)
+
+
+def _rows_of(data: Any, keys: list[Any]) -> Any:
+    """Return the collated items of a data set of tensors, by one index into each, or `None`."""
+    if type(data) is Subset and type(data.dataset) in (Subset, TensorDataset):
+        return _rows_of(data.dataset, [data.indices[key] for key in keys])
+    tensors = data.tensors if type(data) is TensorDataset else (data,)
+    if not (all(map(is_plain_tensor, tensors)) and keys and type(keys[0]) is int):
+        return None
+    rows = torch.from_numpy(numpy.array(keys))
+    batch = [each[rows].contiguous() for each in tensors]
+    return batch if type(data) is TensorDataset else batch[0]
 
 
 class IndexedSource(Source):

@@ -34,8 +34,7 @@ class LabelsCheck:
         self._tensors = {}
         if self._batches <= _FIRST_BATCHES or self._batches % _FIRST_BATCHES == 0:
             for path, leaf in containers.leaves(batch).items():
-                is_plain = type(leaf) is torch.Tensor and leaf.layout == torch.strided
-                if is_plain and leaf.is_cpu and leaf.dtype == torch.int64 and not leaf.is_nested:
+                if containers.is_plain_tensor(leaf) and leaf.is_cpu and leaf.dtype == torch.int64:
                     self._tensors[path] = leaf
 
     def is_count_missing(self) -> bool:
