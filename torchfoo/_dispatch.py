@@ -90,9 +90,7 @@ def _workers(options: Options, launcher_rank: LauncherRank | None) -> Any:
     if is_pod and text and (text.isdigit() or not _checks.variable("RANK")):
         return _option_values.nproc("PET_NPROC_PER_NODE", text, options.on_cpu)
     if options.is_command and not is_alone:
-        if options.on_cpu:
-            return 1
-        return "gpu"
+        return 1 if options.on_cpu else "gpu"
     return None
 
 
@@ -169,9 +167,7 @@ def _in_this_process(options: Options, launcher_rank: LauncherRank | None) -> Wo
     shown = options.show_ranks is None or 0 in options.show_ranks
     with _claiming_env:
         env = options.env | own
-        if is_env_taken(env):
-            return None
-        return LocalWorld(env, shown, gpus)
+        return None if is_env_taken(env) else LocalWorld(env, shown, gpus)
 
 
 def _is_only_this_machine(hosts: list[Host]) -> bool:

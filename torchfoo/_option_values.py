@@ -52,9 +52,7 @@ def workers(name: str, value: Any) -> int | tuple[int, ...] | str:
     if isinstance(value, str) and value.strip().lower() == "gpu":
         return "gpu"
     counts = tuple(_checks.integer(name, count, 1, MAX_RANKS_PER_HOST) for count in _items(value))
-    if len(counts) == 1 and not isinstance(value, list | tuple):
-        return counts[0]
-    return counts
+    return counts[0] if len(counts) == 1 and not isinstance(value, list | tuple) else counts
 
 
 def nproc(name: str, text: str, on_cpu: bool = False) -> int | Literal["gpu"]:

@@ -232,9 +232,7 @@ def from_environment(option: str) -> Any:
     """Return the checked value of an option's `TORCHFOO_` variable, or `None` if it is unset."""
     name = f"TORCHFOO_{option.upper()}"
     text = _checks.variable(name)
-    if text is None:
-        return None
-    return _CHECKS[option](name, text)
+    return None if text is None else _CHECKS[option](name, text)
 
 
 def _clean(name: str, value: Any) -> Any:
@@ -243,9 +241,7 @@ def _clean(name: str, value: Any) -> Any:
         guess = f"; did you mean {close[0]!r}?" if close else ""
         raise TypeError(f"unknown option {name!r}{guess}")
     is_unset = value is None or (isinstance(value, str) and not value)
-    if is_unset:
-        return getattr(Options(), name)
-    return _CHECKS[name](name, value)
+    return getattr(Options(), name) if is_unset else _CHECKS[name](name, value)
 
 
 def with_all_options(signature: inspect.Signature) -> inspect.Signature:

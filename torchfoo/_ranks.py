@@ -164,9 +164,7 @@ class Ranks:
 
     @property
     def _ranks(self) -> str:
-        if self._size == 1:
-            return "1 rank"
-        return f"{self._size} ranks"
+        return "1 rank" if self._size == 1 else f"{self._size} ranks"
 
     def __repr__(self) -> str:
         return f"<Ranks: {self._ranks}{', closed' if self.closed else ''}>"

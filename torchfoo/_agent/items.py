@@ -65,9 +65,7 @@ class ItemQueue:
         The results before a dead rank's item are still due, so those items are still handed out.
         """
         unanswered = self._unanswered.pop(rank, None)
-        index = None
-        if unanswered:
-            index = unanswered[0][0]
+        index = unanswered[0][0] if unanswered else None
         self._stop_at = min(self._stop_at, -1 if index is None else index)
         return index
 

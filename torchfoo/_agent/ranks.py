@@ -276,9 +276,7 @@ class RankProcesses:
 
         `TorchrunProcesses` overrides this, since its ranks aren't the agent's children.
         """
-        if child_ended:
-            return rank.process.exitcode
-        return None
+        return rank.process.exitcode if child_ended else None
 
     def _relay_messages(self, rank: RankProcess) -> bool:
         """Pass a rank's output and messages to the caller, and return whether more may wait."""
@@ -340,9 +338,7 @@ class RankProcesses:
 
     def _unanswered(self, rank: RankProcess) -> list[messages.Unanswered]:
         item = self._items.note_leaving(rank)
-        if item is None:
-            return []
-        return [messages.Unanswered(rank.setup.rank, item)]
+        return [] if item is None else [messages.Unanswered(rank.setup.rank, item)]
 
     def relay_step(self, command: object) -> None:
         """Send a `Submit` or `Resume` to all ranks, and mark the idle ones as in a call.

@@ -121,9 +121,7 @@ class TorchrunProcesses(RankProcesses):
 
     def exit_code(self, rank: RankProcess, child_ended: bool) -> int | None:
         """Return 0 once the rank's channel has closed. Only torchrun learns the real code."""
-        if rank.channel.closed:
-            return 0
-        return None
+        return 0 if rank.channel.closed else None
 
     def clean_up(self) -> None:
         """Close the listening socket, and delete the temporary folder."""

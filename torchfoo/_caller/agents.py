@@ -145,12 +145,8 @@ def _acquire(host: Host, options: Options, fresh: bool = False) -> AgentConnecti
     warm = options.start_method == "forkserver" and options.launcher != "torchrun"
     # Another host's copy of the user's own code may be missing or old, so its ranks import that.
     preload = tuple(n for n in options.preload if host.is_local or not is_own_package(n))
-    key = None
-    if warm:
-        key = _key(host, preload, variables)
-    connection = None
-    if key and not fresh:
-        connection = _take(key)
+    key = _key(host, preload, variables) if warm else None
+    connection = _take(key) if key and not fresh else None
     debug("%s an agent on %s", "reusing" if connection else "starting", host.name)
     if connection is None:
         connection = AgentConnection(host, _agent_environment(host, variables), key)

@@ -62,9 +62,7 @@ def conclude(
         return Failure(SystemExit(exits[0].code))
     values = []
     for rank, outcome in sorted(reports.outcomes.items()):
-        payload = None
-        if isinstance(outcome, Returned):
-            payload = outcome.value
+        payload = outcome.value if isinstance(outcome, Returned) else None
         try:
             values.append(unpack(payload) if payload else None)
         except Exception as error:
@@ -176,9 +174,7 @@ class _Errors:
         )
         error: BaseException = WorkerError(*self._about(cause.rank, text))
         with suppress(Exception):  # its class may be missing here, or refuse to load
-            rebuilt = None
-            if cause.error:
-                rebuilt = self._unpack(cause.error)
+            rebuilt = self._unpack(cause.error) if cause.error else None
             if isinstance(rebuilt, BaseException):
                 rebuilt.__cause__ = error
                 error = rebuilt
@@ -246,14 +242,10 @@ def _where(reports: Reports, rank: int) -> str:
         case Raised(traceback=text):
             return textwrap.indent(text, "  ")
         case Returned(yielded=yielded):
-            if yielded:
-                return "  had yielded"
-            return "  had returned"
+            return "  had yielded" if yielded else "  had returned"
         case Quit():
             return "  had exited"
-    if rank in reports.starting:
-        return "  was starting"
-    return "  gave no stack"
+    return "  was starting" if rank in reports.starting else "  gave no stack"
 
 
 def why_ended(reports: Reports, error: BaseException) -> str:

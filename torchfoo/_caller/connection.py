@@ -106,9 +106,7 @@ class AgentConnection:
 
     def readers(self) -> list[int]:
         """Return the file descriptors to wait on for this agent's messages and stderr."""
-        if self.state is State.GONE:
-            return []
-        return [self.channel.read_fd, *self._stderr_fds]
+        return [] if self.state is State.GONE else [self.channel.read_fd, *self._stderr_fds]
 
     def prepare(self, preload: tuple[str, ...] | None, env: dict[str, str]) -> None:
         """Set the `Prepare` request, which a warm agent gets now and a new one after it greets."""
@@ -138,9 +136,7 @@ class AgentConnection:
             expected = self.state is State.DONE
             self.close(wait_limit=1)
             problem = str(error) or f"it ended ({describe_exit(self.process.returncode)})"
-            if expected:
-                return []
-            return [Gone(self._quote(problem))]
+            return [] if expected else [Gone(self._quote(problem))]
         for message in received:
             if isinstance(message, Hello):
                 self.state = State.ENGAGED
@@ -206,9 +202,7 @@ class AgentConnection:
         return self._stderr.decode(errors="replace").strip()
 
     def _quote(self, problem: str) -> str:
-        if self.stderr:
-            return f"{problem}. Its stderr:\n{self.stderr}"
-        return problem
+        return f"{problem}. Its stderr:\n{self.stderr}" if self.stderr else problem
 
     def close(self, wait_limit: float) -> None:
         """Close the stream, which ends the agent and its ranks.

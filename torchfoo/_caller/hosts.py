@@ -117,9 +117,7 @@ def choose_hosts(options: Options, world_size: int | None) -> list[Host]:
 
 def _way_to(name: str, nodes: list[str]) -> Route:
     if name in nodes:
-        if _is_own_node(name):
-            return Route.LOCAL
-        return Route.SLURM
+        return Route.LOCAL if _is_own_node(name) else Route.SLURM
     if network.is_this_machine(name):
         return Route.LOCAL
     return Route.SSH

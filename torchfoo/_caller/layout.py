@@ -79,9 +79,7 @@ class Layout:
 
     def gpus_by_host(self, hellos: list[Hello]) -> list[int]:
         """Return the number of GPUs that the ranks may use on each host."""
-        if self.options.on_cpu:
-            return [0] * len(hellos)
-        return [hello.gpus for hello in hellos]
+        return [0] * len(hellos) if self.options.on_cpu else [hello.gpus for hello in hellos]
 
 
 def make_starts(layout: Layout, agents: Agents, restarts: int) -> list[Start]:
@@ -197,9 +195,7 @@ def _claim_gpus(
         return list(dict.fromkeys(options.devices))
     taken = devices.claim(agents, range(gpus), ranks, env, name)
     order = list(dict.fromkeys([*taken, *range(gpus)]))
-    if order == sorted(order):
-        return None
-    return order
+    return None if order == sorted(order) else order
 
 
 def _own_gpu(options: Options, local_rank: int) -> int | None:

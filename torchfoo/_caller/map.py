@@ -56,9 +56,7 @@ class _Batches:
     def name(self, number: int, length: int) -> str:
         """Describe the items of batch `number`, for an error message."""
         first = number * (self.size or 1)
-        if length == 1:
-            return f"item {first}"
-        return f"items {first} to {first + length - 1}"
+        return f"item {first}" if length == 1 else f"items {first} to {first + length - 1}"
 
 
 def results_of(
@@ -111,9 +109,7 @@ def results_of(
 def _check_length(value: Any, length: int, name: str) -> None:
     is_array = isinstance(value, torch.Tensor | numpy.ndarray) and value.ndim > 0
     is_sequence = isinstance(value, Sequence) and not isinstance(value, str | bytes)
-    count = None
-    if is_array or is_sequence:
-        count = len(value)
+    count = len(value) if is_array or is_sequence else None
     if count != length:
         raise ValueError(
             "with batch_size, func must return a sequence, tensor or array with one entry for each "

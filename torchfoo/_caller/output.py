@@ -75,9 +75,7 @@ class OutputRelay:
 
     def log_file(self, rank: int) -> str | None:
         """Return the path of a rank's log file, or `None` if there is no log folder."""
-        if self._folder:
-            return os.path.join(self._folder, f"rank{rank}.log")
-        return None
+        return os.path.join(self._folder, f"rank{rank}.log") if self._folder else None
 
     def keep(self, rank: int, data: bytes | str) -> None:
         """Append data to a rank's log file, if it has one."""
@@ -183,9 +181,7 @@ class Screen:
 
     def write_first(self, text: str) -> None:
         """Write rank 0's text, with held lines after its last newline or rich's frame erase."""
-        erased = None
-        if self._held:
-            erased = _ERASE_ROWS.search(text)
+        erased = _ERASE_ROWS.search(text) if self._held else None
         gap = erased.end() if erased else text.rfind("\n") + 1
         held = self._take_held() if gap else ""
         self._write(text[:gap] + held + text[gap:])
@@ -216,9 +212,7 @@ class Screen:
             return ""
         stream = getattr(sys, self._name)
         terminal = hasattr(stream, "isatty") and stream.isatty()
-        if terminal:
-            return "\r\x1b[J"
-        return f"\r{' ' * len(self._open)}\r"
+        return "\r\x1b[J" if terminal else f"\r{' ' * len(self._open)}\r"
 
     def _restore(self) -> str:
         """Return the text that redraws rank 0's progress bar.

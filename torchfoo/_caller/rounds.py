@@ -69,9 +69,7 @@ def in_rounds(
             batch += itertools.islice(items, max(wanted - len(batch), 0))
             if not batch:
                 break
-            key = None
-            if size > 1:
-                key = f"map/{next(_round_numbers)}"
+            key = f"map/{next(_round_numbers)}" if size > 1 else None
             result = world.resume(mode, Action.SEND, _Round(batch, first, key, seed))
             shares: list[_Share] = values_of(result)
             if any(share.items != len(batch) for share in shares):

@@ -177,8 +177,6 @@ def read_line(prompt: Prompt) -> str | None:
     try:
         return input(question) + "\n"
     except EOFError:
-        if sys.stdin.isatty():
-            return ""
-        return None
+        return "" if sys.stdin.isatty() else None
     except (OSError, RuntimeError, ValueError):  # pytest's capture, a kernel without stdin
         return None

@@ -38,9 +38,7 @@ def _describe(spec: ModuleSpec, is_top_level: bool) -> OwnModule | None:
     locations = spec.submodule_search_locations
     folders = None if locations is None else [f for f in locations if not scripts.is_installed(f)]
     if spec.origin is None:  # a package with no `__init__.py`
-        if folders:
-            return OwnModule(None, b"", folders, False)
-        return None
+        return OwnModule(None, b"", folders, False) if folders else None
     if not spec.origin.endswith(".py") or scripts.is_installed(spec.origin):
         return None
     hides = is_top_level and _hides_installed(spec)

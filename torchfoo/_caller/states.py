@@ -127,13 +127,9 @@ class PendingChanges:
     def edits_for_ranks(self, mode: CallMode, packer: CallPacker) -> Payload | None:
         """Pack the caller's edits to a paused call's objects, to send to the ranks."""
         originals = self._originals.get(mode.number)
-        if originals:
-            return originals.edits_for_ranks(packer.pickler_for_edits)
-        return None
+        return originals.edits_for_ranks(packer.pickler_for_edits) if originals else None
 
     def restart(self, mode: CallMode) -> tuple[int, ...]:
         """Note a restart, and return the numbers of the objects that got the old ranks' state."""
         originals = self._originals.get(mode.number)
-        if originals:
-            return originals.restart()
-        return ()
+        return originals.restart() if originals else ()

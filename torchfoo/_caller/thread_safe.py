@@ -35,16 +35,12 @@ class ThreadSafeWorld(World):
 
         Packing a call uses its tensors too, so a fetch may begin during a turn.
         """
-        if self._holder == threading.get_ident():
-            return nullcontext()
-        return self.turn()
+        return nullcontext() if self._holder == threading.get_ident() else self.turn()
 
     @property
     def ended(self) -> str | None:  # type: ignore[override]
         """Return why the world can take no more calls, or `None` if it can."""
-        if self._closed:
-            return self.inner.ended or "they were closed"
-        return self.inner.ended
+        return self.inner.ended or "they were closed" if self._closed else self.inner.ended
 
     @contextmanager
     def turn(self) -> Iterator[None]:

@@ -167,9 +167,7 @@ class SupervisedWorld(World):
         """Return whether the ranks have ended or one has died, without waiting."""
         if self.ended:
             return True
-        death = None
-        if self._supervisor:
-            death = self._supervisor.notice_death()
+        death = self._supervisor.notice_death() if self._supervisor else None
         if not (self._supervisor and death):
             return False
         if not self._supervisor.map:  # or else that map has yet to give its results, and raise
@@ -357,9 +355,7 @@ class SupervisedWorld(World):
         has_state = first is not None and first.effects.changes is not None
         if expects_state and not (is_paused or has_state):
             has_begun = not reports.starting
-            if has_begun:
-                return [NOT_UPDATED]
-            return []
+            return [NOT_UPDATED] if has_begun else []
         backend = supervisor.ranks.first.backend
         may_use_nccl = backend == "none" or devices.uses_nccl(backend)
         weights_live_on = self._reusable or expects_state
@@ -433,9 +429,7 @@ class SupervisedWorld(World):
 
     def _pause_map(self, closing: CallMode | None = None) -> Failure | None:
         """Bring the ranks back to idle, if they work on a map. A failure ends that map too."""
-        turn = None
-        if self._supervisor:
-            turn = self._supervisor.map
+        turn = self._supervisor.map if self._supervisor else None
         if turn is None:
             return None
         turn.pause(is_closing=closing == turn.feed.mode)

@@ -78,9 +78,7 @@ def flag_of(name: str) -> str:
 
 
 def _spellings(name: str) -> list[str]:
-    if name in _SHORT:
-        return [_SHORT[name], flag_of(name)]
-    return [flag_of(name)]
+    return [_SHORT[name], flag_of(name)] if name in _SHORT else [flag_of(name)]
 
 
 def make_parser() -> Parser:

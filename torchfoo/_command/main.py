@@ -50,9 +50,7 @@ def _module_exists(name: str) -> bool:
         finders = map(get_importer, (spec and spec.submodule_search_locations) or ())
         spec = next(filter(None, (each and each.find_spec(part) for each in finders)), None)
     is_package = spec and spec.submodule_search_locations is not None
-    if is_package:
-        return _module_exists(f"{name}.__main__")
-    return spec is not None
+    return _module_exists(f"{name}.__main__") if is_package else spec is not None
 
 
 def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
@@ -71,9 +69,7 @@ def _status_of(error: Exception) -> int:
     if not isinstance(error, WorkerDiedError):
         return 1
     was_killed = error.exitcode < 0
-    if was_killed:
-        return 128 - error.exitcode
-    return error.exitcode or 1
+    return 128 - error.exitcode if was_killed else error.exitcode or 1
 
 
 def main() -> NoReturn:

@@ -147,9 +147,7 @@ def _known_number_of_hosts(given: argparse.Namespace, count: int, is_static: boo
     if count == 1 or given.node_rank or not is_static:
         return None
     launcher = identity.detect(os.environ)
-    if launcher:
-        return launcher.world_size
-    return len(slurm.allocation(os.environ)) or None
+    return launcher.world_size if launcher else len(slurm.allocation(os.environ)) or None
 
 
 def _endpoint(text: str, default_port: int) -> tuple[str, int]:
@@ -170,9 +168,7 @@ def _set_pod_variables(
     given: argparse.Namespace, options: Options, hosts: _Hosts, settings: dict[str, str]
 ) -> None:
     """Set a Kubeflow pod's variables, which describe a job with one command on each host."""
-    place = None
-    if hosts.is_own_choice:
-        place = int(given.node_rank or 0)
+    place = int(given.node_rank or 0) if hosts.is_own_choice else None
     if place is None:
         assert options.master_addr and options.master_port
         seconds = _checks.seconds("join_timeout", settings.get("join_timeout", _JOIN_TIME))

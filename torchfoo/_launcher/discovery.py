@@ -77,9 +77,7 @@ def claim_host_index(
             store.set("torchfoo/job", job)
             return 0
         is_same_job = store.get("torchfoo/job").decode(errors="replace") == job
-        number = None
-        if is_same_job:
-            number = store.add("torchfoo/hosts", 1)
+        number = store.add("torchfoo/hosts", 1) if is_same_job else None
     except dist.DistError as error:
         reason = str(error).partition("\n")[0]
         raise LaunchError(f"no host of this job answers at {address}:{port}: {reason}") from None

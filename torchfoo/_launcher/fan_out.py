@@ -176,9 +176,7 @@ class _FanOutSupervisor(Supervisor):
         """Repack an outcome, whose payloads refer to its own caller's classes and functions."""
 
         def repacked(payload: Payload | None) -> Payload | None:
-            if payload:
-                return Payload(freeze(self._packer.unpack(payload)))
-            return None
+            return Payload(freeze(self._packer.unpack(payload))) if payload else None
 
         changes = outcome.effects.changes  # they are for this host's objects alone
         changes = changes and messages.Changes(messages.WITH_CHANGES, changes.has_shards)

@@ -29,9 +29,7 @@ class Interrupter:
         """
         self.escalation.taken.clear()
         self._is_in_main_thread = threading.current_thread() is threading.main_thread()
-        previous = None
-        if self._is_in_main_thread:
-            previous = signal.signal(signal.SIGURG, self._raise)
+        previous = signal.signal(signal.SIGURG, self._raise) if self._is_in_main_thread else None
         try:
             self.in_function = True
             yield

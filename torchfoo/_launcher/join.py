@@ -186,9 +186,7 @@ class LauncherWorld(World):
         process_group.leave_group(self._options.grace_period, abort=True)
         self._left_running.forget()
         self._join()
-        if self._reusable:
-            return notes
-        return []
+        return notes if self._reusable else []
 
     def has_ended(self) -> bool:
         """Return whether the world has ended or a rank has failed, without waiting."""

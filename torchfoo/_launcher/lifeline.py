@@ -27,9 +27,7 @@ class Lifeline:
         own_address = addresses[rank] if rank else None  # the store shows rank 0's death
         store.set(f"lifeline/{rank}", str(self._listen(own_address)))
         following = rank + 1
-        address = None
-        if following < len(addresses):
-            address = addresses[following]
+        address = addresses[following] if following < len(addresses) else None
         if address is None:
             return
         port = int(store.get(f"lifeline/{following}"))

@@ -46,9 +46,7 @@ class SharedLauncherWorld(World):
     @classmethod
     def another(cls) -> World | None:
         """Return a new handle on the open world, or `None` without one or inside a running call."""
-        if cls._holds and not is_running():
-            return cls(cls._holds[-1]._world)
-        return None
+        return cls(cls._holds[-1]._world) if cls._holds and not is_running() else None
 
     @property
     def ended(self) -> str | None:  # type: ignore[override]

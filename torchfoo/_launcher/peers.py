@@ -139,9 +139,7 @@ class Peers:
         with suppress(dist.DistError):
             self._status.post_notice("failure", Notice(rank, text, is_stuck))
         failure = self.failure()
-        if failure and failure.rank != self._rank:
-            return failure
-        return None
+        return failure if failure and failure.rank != self._rank else None
 
     def announce_recoverable(self, rank: int, text: str, is_stuck: bool = False) -> None:
         """Tell the other ranks of a recoverable error in the current step."""
@@ -152,9 +150,7 @@ class Peers:
     def last_recoverable(self) -> WorkerError | None:
         """Return the first recoverable error of the step that ended at the last barrier."""
         notice = self._status.notice(f"barrier/{self._barriers - 1}/recoverable")
-        if notice:
-            return self.blame(*notice)
-        return None
+        return self.blame(*notice) if notice else None
 
     def failure(self) -> WorkerError | None:
         """Return the first announced failure, if any. A lost store counts as rank 0's."""
@@ -162,9 +158,7 @@ class Peers:
             notice = self._status.notice("failure")
         except dist.DistError:
             return self._store_is_gone()
-        if notice:
-            return self.blame(*notice)
-        return None
+        return self.blame(*notice) if notice else None
 
     def _store_is_gone(self) -> WorkerError:
         return self.blame(0, "is gone, and the ranks' store with it")
@@ -207,9 +201,7 @@ class Peers:
             self._status.notice(f"barrier/{barrier}/recoverable") if self._recovers else None
         )
         is_still_in_it = self.interrupter.in_function and barrier == self._barriers
-        if is_still_in_it:
-            return recoverable
-        return None
+        return recoverable if is_still_in_it else None
 
     def _end_function(self, recoverable: Notice, own: Progress, now: float) -> None:
         """Take the next measure against this rank's function, after a recoverable error."""

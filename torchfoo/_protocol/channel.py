@@ -67,9 +67,7 @@ class Sealed(NamedTuple):
 
 def type_of(message: object) -> type:
     """Return a message's type, or for a `Sealed` one the type of the message inside."""
-    if type(message) is Sealed:
-        return message.kind
-    return type(message)
+    return message.kind if type(message) is Sealed else type(message)
 
 
 class _Pickler(pickle.Pickler):
@@ -88,9 +86,7 @@ class _Unpickler(pickle.Unpickler):
     inbox: "Inbox"
 
     def find_class(self, module: str, name: str) -> Any:
-        if name == "File":
-            return self.inbox.take_file
-        return _find_class(module, name)
+        return self.inbox.take_file if name == "File" else _find_class(module, name)
 
 
 @functools.cache
@@ -219,9 +215,7 @@ def wait(readers: Collection[int], writers: Collection[int], timeout: float | No
 
 
 def _write(to: socket.socket, data: bytes | memoryview, files: list[File]) -> int:
-    if files:
-        return socket.send_fds(to, [data], [file.fd for file in files])
-    return to.send(data)
+    return socket.send_fds(to, [data], [file.fd for file in files]) if files else to.send(data)
 
 
 def send_packet(to: socket.socket, message: object) -> None:
@@ -247,9 +241,7 @@ class Channel:
         self.write_fd = write_fd
         self.closed = False
         self.backlog = 0  # bytes of messages not yet written
-        self._socket: socket.socket | None = None
-        if local:
-            self._socket = socket.socket(fileno=read_fd)
+        self._socket: socket.socket | None = socket.socket(fileno=read_fd) if local else None
         self._packets = bool(self._socket and self._socket.type != socket.SOCK_STREAM)
         for fd in (read_fd, write_fd):
             os.set_blocking(fd, False)

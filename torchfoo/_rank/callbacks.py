@@ -40,9 +40,7 @@ class OnCaller:
             return self.func(*args, **kwargs)
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
-        if instance is None:
-            return self
-        return MethodType(self, instance)
+        return self if instance is None else MethodType(self, instance)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _arrive, (self.token, self.__name__)

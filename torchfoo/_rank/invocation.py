@@ -110,9 +110,7 @@ class Invocation:
         for argument in (*args, *kwargs.values()):
             if issubclass(type(argument), torch.optim.Optimizer):
                 follow_parameters(argument)  # if the function moves its model to the GPU
-        if self.mode.maps:
-            return _until_closed()
-        return func(*args, **kwargs)
+        return _until_closed() if self.mode.maps else func(*args, **kwargs)
 
     def change_mode(self, mode: CallMode) -> None:
         """Replace the call's mode for the steps that follow."""
@@ -172,8 +170,6 @@ def close_paused() -> None:
 
 def _explain(error: Exception) -> None:
     for words, note in _NOTES.items():
-        text = None
-        if error.args:
-            text = error.args[0]
+        text = error.args[0] if error.args else None
         if isinstance(text, str) and words in text and note not in text:
             error.args = (f"{text}\n{note}", *error.args[1:])

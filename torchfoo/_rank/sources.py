@@ -46,9 +46,7 @@ class _Loader(SourceFileLoader):
         if path != self.path:
             return super().get_data(path)
         if self._source is None:
-            passed_over = None
-            if os.path.exists(path):
-                passed_over = f"{socket.gethostname()}:{path}"
+            passed_over = f"{socket.gethostname()}:{path}" if os.path.exists(path) else None
             self._source = self._connection.ask(ReadSource(self._theirs, passed_over))
         if self._source is None:
             raise ImportError(f"the caller didn't send {self._theirs}")

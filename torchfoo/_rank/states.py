@@ -74,9 +74,7 @@ class HeldCalls:
     def watching(self, mode: CallMode) -> AbstractContextManager[None]:
         """Return a context that watches the call's objects, if their changes go back."""
         held = self._held.get(mode.number)
-        if held and held.copies:
-            return held.copies.watching()
-        return nullcontext()
+        return held.copies.watching() if held and held.copies else nullcontext()
 
     def holds(self, mode: CallMode) -> bool:
         """Return whether this rank still holds the call's objects."""
@@ -102,18 +100,14 @@ class HeldCalls:
         held = self._held.get(mode.number)
         wants_value = self._setup.rank == 0 or mode.gather
         if not (held and held.copies and held.sends_changes):
-            payload = None
-            if wants_value:
-                payload = self._opener.pack(value)
+            payload = self._opener.pack(value) if wants_value else None
             self._describe(held, yielded)
             may_have_to_gather = held and held.copies and held.copies.may_hold_shards()
             if not (yielded or may_have_to_gather):
                 self.forget(mode.number)
             return payload, None
         if mode.per_host:  # the value is for other hosts' callers too
-            payload = None
-            if wants_value:
-                payload = self._opener.pack(value)
+            payload = self._opener.pack(value) if wants_value else None
             changes = self._pack_changes(held.copies, None, yielded)
         else:
             payload = WITH_CHANGES
@@ -140,9 +134,7 @@ class HeldCalls:
 
     def _pack_changes(self, copies: Copies, value: Any, yielded: bool) -> Changes:
         try:
-            if yielded:
-                return copies.pack_yield(value)
-            return copies.pack_all(value, is_last=True)
+            return copies.pack_yield(value) if yielded else copies.pack_all(value, is_last=True)
         except Exception as error:
             debug("can't pack the changes", exc_info=True)
             payload = self._opener.pack(value)  # this raises again if the value is at fault

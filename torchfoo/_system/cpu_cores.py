@@ -34,9 +34,7 @@ def per_rank(cores: int, ranks: int, env: Mapping[str, str], own_host: bool) -> 
     if env.get("OMP_NUM_THREADS") or env.get("MKL_NUM_THREADS"):
         return None
     share = max(cores // ranks, 1)
-    if own_host:
-        return min(share, current)
-    return share
+    return min(share, current) if own_host else share
 
 
 @contextmanager

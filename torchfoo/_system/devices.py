@@ -53,9 +53,7 @@ def selecting(index: int) -> AbstractContextManager[object]:
 
 def visible_name(index: int, env: Mapping[str, str]) -> str:
     """Return what CUDA_VISIBLE_DEVICES calls the GPU with this index in a process with `env`."""
-    if env.get(VISIBLE):
-        return env[VISIBLE].split(",")[index].strip()
-    return str(index)
+    return env[VISIBLE].split(",")[index].strip() if env.get(VISIBLE) else str(index)
 
 
 def show_only(indices: Sequence[int]) -> None:
@@ -86,9 +84,7 @@ def count_in_fork() -> int:
 
 def usable_count() -> int:
     """Return the number of GPUs, or 0 if CUDA can't start. NVML counts them even then."""
-    if count() and torch.cuda.is_available():
-        return count()
-    return 0
+    return count() if count() and torch.cuda.is_available() else 0
 
 
 def why_unusable() -> str | None:
@@ -124,9 +120,7 @@ def start_if_usable() -> None:
 
 def selected_index() -> int:
     """Return the index of the current GPU, or 0 if CUDA hasn't started."""
-    if has_started():
-        return torch.cuda.current_device()
-    return 0
+    return torch.cuda.current_device() if has_started() else 0
 
 
 def current_stream() -> torch.Stream:
@@ -152,9 +146,7 @@ class Readback:
 
     def __init__(self, tensor: torch.Tensor) -> None:
         self.value = tensor.to(CPU, non_blocking=tensor.is_cuda)
-        stream = None
-        if tensor.is_cuda:
-            stream = torch.cuda.current_stream(tensor.device)
+        stream = torch.cuda.current_stream(tensor.device) if tensor.is_cuda else None
         if stream:
             self._copied = stream.record_event()
         else:
@@ -192,9 +184,7 @@ def copy_storage(storage: torch.UntypedStorage, device: torch.device) -> torch.U
 
 def on_cpu(storage: torch.UntypedStorage) -> torch.UntypedStorage:
     """Return the storage if it is on the CPU, and otherwise a copy there."""
-    if storage.device == CPU:
-        return storage
-    return copy_storage(storage, CPU)
+    return storage if storage.device == CPU else copy_storage(storage, CPU)
 
 
 def driver_started() -> bool:
@@ -211,9 +201,7 @@ def driver_started() -> bool:
 
 def random_state() -> torch.Tensor | None:
     """Return the selected GPU's random state, or `None` if this process hasn't started CUDA."""
-    if has_started():
-        return torch.cuda.get_rng_state()
-    return None
+    return torch.cuda.get_rng_state() if has_started() else None
 
 
 def set_random_state(state: torch.Tensor, may_start: bool = True) -> None:
@@ -241,9 +229,7 @@ def seeding() -> tuple[object, int | None]:
 
     The token changes with each new seed until CUDA starts, and is `None` from then on.
     """
-    if has_started():
-        return None, torch.cuda.initial_seed()
-    return pytorch.pending_cuda_seeding()
+    return (None, torch.cuda.initial_seed()) if has_started() else pytorch.pending_cuda_seeding()
 
 
 class _Claim(NamedTuple):

@@ -119,9 +119,7 @@ def why_unusable(env: Env) -> str | None:
 def _count_of_pods(text: str) -> int | None:
     """Return the count in torchrun's `N` or `MIN:MAX` form, or `None` unless it is one number."""
     least, _, most = text.strip().partition(":")
-    if least.isdigit() and most in ("", least):
-        return int(least)
-    return None
+    return int(least) if least.isdigit() and most in ("", least) else None
 
 
 def describe(env: Env) -> str:

@@ -37,9 +37,7 @@ def requested(address: Any, port: Any, env: Mapping[str, str]) -> tuple[str | No
         if value not in (None, ""):
             return check(option, value)
         text = env.get(option.upper(), "").strip()
-        if text:
-            return check(option.upper(), text)
-        return None
+        return check(option.upper(), text) if text else None
 
     address = choose("master_addr", address, _checks.address)
     return address, choose("master_port", port, _checks.port)
@@ -105,9 +103,7 @@ def interface_with(address: str) -> str | None:
 
 def store_interface(address: str | None) -> str:
     """Return where to listen for ranks that connect to `address`: loopback, or else everywhere."""
-    if address and is_loopback(address):
-        return address
-    return ""
+    return address if address and is_loopback(address) else ""
 
 
 def listen(address: str, port: int) -> socket.socket:

@@ -45,9 +45,7 @@ def choose_devices(locations: Sequence[RankLocation]) -> list[int] | None:
                 return True
         return False
 
-    if all(assign(rank, set()) for rank in range(len(locations))):
-        return devices
-    return None
+    return devices if all(assign(rank, set()) for rank in range(len(locations))) else None
 
 
 def clash(locations: Sequence[RankLocation]) -> str | None:
@@ -66,9 +64,7 @@ def clash(locations: Sequence[RankLocation]) -> str | None:
 def choose_backend(backend: str, on_gpus: bool, sharing: bool = False) -> str:
     """Resolve the backend `"auto"`, and raise if nccl is asked for without GPUs."""
     if backend == "auto":
-        if on_gpus and not sharing:
-            return "nccl"
-        return "gloo"
+        return "nccl" if on_gpus and not sharing else "gloo"
     if backend == "nccl" and not on_gpus:
         raise ValueError(
             "backend='nccl' needs a GPU for every rank, and there are too few; "

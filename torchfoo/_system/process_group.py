@@ -62,9 +62,7 @@ def select_device_in_thread() -> None:
     if _group_info:
         device = _group_info.device
     else:
-        bound = None
-        if dist.group.WORLD:
-            bound = dist.group.WORLD.bound_device_id
+        bound = dist.group.WORLD.bound_device_id if dist.group.WORLD else None
         device = bound or devices.gpu(int(os.environ.get("LOCAL_RANK") or 0))
     devices.select_one_in_use(device)
 
@@ -216,9 +214,7 @@ def _make_group(
     device: torch.device,
 ) -> None:
     # With a bound device, nccl makes its communicator now. One being made can't be aborted.
-    bound_device = None
-    if device != devices.CPU and devices.uses_nccl(backend):
-        bound_device = device
+    bound_device = device if device != devices.CPU and devices.uses_nccl(backend) else None
 
     def make() -> None:
         devices.select(device)

@@ -67,9 +67,7 @@ def connect(
         master_listen_fd=fd,
     )
     lives_on = world_size > 1 or point.listener
-    _last_store = None
-    if lives_on:
-        _last_store = ((address, port), store)
+    _last_store = ((address, port), store) if lives_on else None
     return store
 
 
@@ -156,6 +154,4 @@ def interface_variables(rank_table: RankTable, rank: int) -> dict[str, str]:
     elif outer:
         own = addresses[rank] if addresses[rank] in outer else network.source_address(outer[0])
         interface = network.interface_with(own or "")
-    if interface:
-        return {"GLOO_SOCKET_IFNAME": interface}
-    return {}
+    return {"GLOO_SOCKET_IFNAME": interface} if interface else {}

@@ -34,9 +34,7 @@ def _numbers(ranges: str) -> list[str]:
 
 def allocation(env: Mapping[str, str]) -> list[str]:
     """Return the nodes of the job that this process is in, if any."""
-    if env.get("SLURM_JOB_ID"):
-        return expand(env.get("SLURM_JOB_NODELIST", ""))
-    return []
+    return expand(env.get("SLURM_JOB_NODELIST", "")) if env.get("SLURM_JOB_ID") else []
 
 
 @functools.cache

@@ -18,16 +18,12 @@ def _identity() -> identity.LauncherRank:
 
 def get_rank() -> int:
     """Return this process's rank: from the live group, else from its launcher, else 0."""
-    if is_distributed():
-        return dist.get_rank()
-    return _identity().rank
+    return dist.get_rank() if is_distributed() else _identity().rank
 
 
 def get_world_size() -> int:
     """Return the number of ranks: from the live group, else from the launcher, else 1."""
-    if is_distributed():
-        return dist.get_world_size()
-    return _identity().world_size
+    return dist.get_world_size() if is_distributed() else _identity().world_size
 
 
 def get_local_rank() -> int:
@@ -36,9 +32,7 @@ def get_local_rank() -> int:
     if group:
         return group.local_rank
     local_rank = _identity().local_rank
-    if local_rank is None:
-        return get_rank()
-    return local_rank
+    return get_rank() if local_rank is None else local_rank
 
 
 def get_local_world_size() -> int:

@@ -114,9 +114,7 @@ class Reports:
     @property
     def starting(self) -> set[int]:
         """Return the ranks that have yet to reach their first function."""
-        if self.first:
-            return set(range(self.world_size)) - self.running
-        return set()
+        return set(range(self.world_size)) - self.running if self.first else set()
 
     @property
     def all_reported(self) -> bool:
@@ -219,9 +217,7 @@ def _hang(reports: Reports, now: float, setup: RankSetup) -> Stuck | Quit | None
         if now - reports.clock_from < max(setup.timeout, START_TIME):
             return None
         late = min(reports.starting)
-        if reports.running:
-            return Stuck(late, sorted(reports.running), Fault.LATE)
-        return None
+        return Stuck(late, sorted(reports.running), Fault.LATE) if reports.running else None
 
     def is_overdue(wait: Wait) -> bool:
         # A timeout of its own is torch's job, but torch's clock doesn't run while nccl connects.
@@ -245,9 +241,7 @@ def _left_behind(reports: Reports, now: float, setup: RankSetup) -> Cause | None
     others = [p for p in reports.progress.values() if p.rank not in reports.outcomes]
     idle = len(others) + len(reports.outcomes) == reports.world_size and all(p.idle for p in others)
     wait_limit = setup.grace_period if idle else max(setup.grace_period, setup.timeout)
-    if now - at >= max(wait_limit, SETTLE):
-        return event
-    return None
+    return event if now - at >= max(wait_limit, SETTLE) else None
 
 
 def _behind_timeout(reports: Reports, waiter: Progress | None) -> Stuck | None:

@@ -74,9 +74,7 @@ def gpu_messages(group: Any) -> list[Wait]:
 def last_awaited(group: Any, backend: str, count: int) -> int:
     """Return the number of the last of `count` collectives that has been waited for."""
     unawaited = _notes_on(group).unawaited.get(backend, range(0))
-    if count in unawaited:
-        return unawaited.start - 1
-    return count
+    return unawaited.start - 1 if count in unawaited else count
 
 
 @contextmanager

@@ -77,9 +77,7 @@ def missing(wait: Wait, ranks: Mapping[int, Progress]) -> list[int]:
     if wait.pooled:
         short = len(counts) == len(wait.peers) and sum(counts.values()) < wait.count
         could_send = [peer for peer in peers if not ranks[peer].finished]
-        if short:
-            return could_send or peers
-        return []
+        return could_send or peers if short else []
     return [peer for peer, count in counts.items() if count < wait.count]
 
 

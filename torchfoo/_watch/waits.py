@@ -225,9 +225,7 @@ class Watch:
             return []
         state = pytorch.unfinished_statuses(self._nccl), counts
         if not self._is_asked:
-            if state == last_state:
-                return entries
-            return []
+            return entries if state == last_state else []
         select_device_in_thread()
         return self._entries(self._nccl, state)
 

@@ -123,9 +123,7 @@ def read(owner: Any, step: Any) -> Any:
     """Return an attribute or an item of `owner`, or `Mark.ABSENT` if it has none."""
     with suppress(AttributeError, LookupError):
         if type(step) is tuple and isinstance(owner, set):
-            if step[0] in owner:
-                return True
-            return Mark.ABSENT
+            return True if step[0] in owner else Mark.ABSENT
         if type(step) is tuple:
             return owner.get(step[0], Mark.ABSENT)
         if isinstance(owner, type):

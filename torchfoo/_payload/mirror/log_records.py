@@ -57,9 +57,7 @@ def _least_level(handlers: list[logging.Handler]) -> int:
 
 
 def _signature(handler: logging.Handler) -> tuple[str, str]:
-    file = None
-    if isinstance(handler, logging.FileHandler):
-        file = handler.stream
+    file = handler.stream if isinstance(handler, logging.FileHandler) else None
     return type(handler).__name__, getattr(file, "name", "")
 
 

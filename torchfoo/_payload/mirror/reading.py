@@ -131,9 +131,7 @@ def signature_of(obj: Any, role: Role, files: memory.MappedFiles) -> object:
 
 def memory_of(obj: Any) -> int:
     """Identify the memory of a tensor or an array. Its views give the same number."""
-    if issubclass(type(obj), torch.Tensor):
-        return id(storage_of(obj))
-    return id(views.owner_of(obj))
+    return id(storage_of(obj)) if issubclass(type(obj), torch.Tensor) else id(views.owner_of(obj))
 
 
 def cached_calls(func: Any) -> list[CachedCall]:

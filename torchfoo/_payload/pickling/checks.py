@@ -132,9 +132,7 @@ def check_arguments(call: Call) -> None:
 
 
 def _items_ahead(call: Call) -> int:
-    if isinstance(call, MapCall):
-        return 1
-    return 0
+    return 1 if isinstance(call, MapCall) else 0
 
 
 def _signature(func: Callable[..., Any]) -> inspect.Signature | None:

@@ -102,9 +102,7 @@ def pack(pickler: Pickler, may_map: bool = True) -> Payload:
         out.write(_FILE_MARK)
         for key, storage in pickler.storages.items():
             size = storage.nbytes()
-            handle = None
-            if packing.share:
-                handle = pytorch.shared_handle(storage)
+            handle = pytorch.shared_handle(storage) if packing.share else None
             if isinstance(handle, int):
                 entries[key] = _Entry(_Transport.SHARE, len(shared), size)
                 shared.append(File(handle, owner=storage))
@@ -160,9 +158,7 @@ class _Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         """Find a global as usual, but replace `stored` with this payload's storage lookup."""
         found = super().find_class(module, name)
-        if found is stored:
-            return self._lookup
-        return found
+        return self._lookup if found is stored else found
 
     def persistent_load(self, key: Any) -> Any:
         """Return the object that a key names."""
@@ -181,9 +177,7 @@ def _look_up_storage(
         return large[where]
     storage = torch.UntypedStorage(len(where), device=CPU)
     as_array(storage).data[:] = where
-    if origin != device.type or device == CPU:
-        return storage
-    return copy_storage(storage, device)
+    return storage if origin != device.type or device == CPU else copy_storage(storage, device)
 
 
 def unpack(
@@ -301,13 +295,9 @@ def thaw(data: bytes | memoryview) -> Any:
 
 def size(payload: Payload) -> int:
     """Return the size of the payload's content in bytes."""
-    if isinstance(payload.content, File):
-        return payload.content.size()
-    return len(payload.content)
+    return payload.content.size() if isinstance(payload.content, File) else len(payload.content)
 
 
 def to_bytes(payload: Payload) -> bytes:
     """Return the payload's content as bytes, for where no file descriptor can be sent."""
-    if isinstance(payload.content, File):
-        return payload.content.read()
-    return bytes(payload.content)
+    return payload.content.read() if isinstance(payload.content, File) else bytes(payload.content)

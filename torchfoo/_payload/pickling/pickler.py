@@ -123,9 +123,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return _new_cached, (obj.__wrapped__, obj.cache_parameters())
         self.classes.add(kind)
         rule = reducers.rule_for(kind)
-        if rule is None:
-            return NotImplemented
-        return rule(obj, self.packing)
+        return NotImplemented if rule is None else rule(obj, self.packing)
 
     def _once(self, obj: object, func: Callable[..., Any], *args: Any) -> Deferred:
         """Return the `Deferred` that replaces `obj`. Each mention unpickles as the same object."""
@@ -295,9 +293,7 @@ class SmallPickler(KeyedPickler):
         """Return the object's key, or raise if a large storage or buffer has been met."""
         if self.storages or self.buffers:
             raise OverflowError
-        if self.keys:
-            return self.keys.key_of(obj)
-        return None
+        return self.keys.key_of(obj) if self.keys else None
 
     def dump(self, obj: Any) -> None:
         """Pickle the object, and raise `OverflowError` if it is large."""

@@ -307,9 +307,7 @@ def _open_again(source: str | bytes, name: object, decoding: Any, place: int) ->
 def _reduce_weakref(reference: Any, packing: Packing) -> Any:
     """Reduce a live weak reference with its target. A scheduler holds its optimizer by one."""
     target = reference()
-    if target is None:
-        return NotImplemented
-    return (weakref.ref, (target,))
+    return NotImplemented if target is None else (weakref.ref, (target,))
 
 
 def import_lazily(statement: str) -> Any:
@@ -408,9 +406,7 @@ def _reduce_model(model: torch.nn.Module, packing: Packing) -> Any:
         reduced = pytorch.new_parametrized, (kind, names), kind.__getstate__(model)
     compiled = pytorch.compiled_in_place(model)  # torch's pickling drops it
     if compiled and packing.purpose is not Purpose.ANSWER:
-        usual: Any = reduced
-        if reduced is NotImplemented:
-            usual = model.__reduce_ex__(5)
+        usual: Any = model.__reduce_ex__(5) if reduced is NotImplemented else reduced
         make, args, state, *rest = usual
         if type(state) is dict:
             reduced = (make, args, state | compiled, *rest)

@@ -130,9 +130,7 @@ def stand_in(name: str, attributes: dict[str, Any]) -> ModuleType:
 def home(func: FunctionType) -> ModuleType | None:
     """Return the module whose namespace a function runs in, or `None`."""
     module = sys.modules.get(func.__globals__.get("__name__", ""))
-    if getattr(module, "__dict__", None) is func.__globals__:
-        return module
-    return None
+    return module if getattr(module, "__dict__", None) is func.__globals__ else None
 
 
 def find_by_name(obj: Any) -> Any:
@@ -158,9 +156,7 @@ def digest_of(path: str) -> bytes:
 def is_own_module(name: str, finished: bool = False) -> bool:
     """Return whether this is a user's module that a rank imports, or would once `finished`."""
     module = sys.modules.get(name)
-    spec = None
-    if type(module) is ModuleType:
-        spec = vars(module).get("__spec__")
+    spec = vars(module).get("__spec__") if type(module) is ModuleType else None
     if not (spec and spec.name == name and is_own_file(spec.origin)):
         return False
     return not is_script(name, finished)
@@ -230,9 +226,7 @@ def words_in(code: CodeType) -> frozenset[str]:
 def search_path(whole: bool) -> list[str]:
     """Return `sys.path` for a rank: `whole`, or for another interpreter just the user's folders."""
     folders = [os.path.abspath(entry) for entry in sys.path if isinstance(entry, str)]
-    if whole:
-        return folders
-    return [f for f in folders if os.path.isdir(f) and not is_installed(f)]
+    return folders if whole else [f for f in folders if os.path.isdir(f) and not is_installed(f)]
 
 
 def is_from_script(obj: Any) -> bool:

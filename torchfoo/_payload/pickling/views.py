@@ -72,9 +72,7 @@ def wholes_of(arrays: list[Any], storages: Collection[Any] = ()) -> dict[int, An
 
 
 def _key_of(array: Any) -> int:
-    if type(array) is _StorageView:
-        return pytorch.storage_identity(array.storage)
-    return id(array)
+    return pytorch.storage_identity(array.storage) if type(array) is _StorageView else id(array)
 
 
 class _StorageView(numpy.ndarray):

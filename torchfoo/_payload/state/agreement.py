@@ -126,9 +126,7 @@ def loses_data(edit: Edit) -> bool:
     if step is Mark.STATE or step is Mark.REBUILT:
         return _is_part(value, parts.reduce(target)[2] if step is Mark.STATE else target)
     old = parts.read(target).get(step, Mark.ABSENT)
-    if value is Mark.ABSENT:
-        return type(step) is tuple
-    return _is_part(value, old)
+    return type(step) is tuple if value is Mark.ABSENT else _is_part(value, old)
 
 
 def _is_part(new: Any, old: Any, depth: int = 3) -> bool:

@@ -44,9 +44,7 @@ class _Fingerprinter(Pickler):
     def persistent_id(self, obj: Any) -> object:
         """Return an id for a definition or a known object, and a digest for any other storage."""
         if issubclass(type(obj), type | FunctionType | ModuleType):
-            if type(obj) is not FunctionType:
-                return id(obj)
-            return id(obj.__code__)
+            return id(obj) if type(obj) is not FunctionType else id(obj.__code__)
         if self.is_known(obj):
             self.known_ids.append(id(obj))
             return id(obj)

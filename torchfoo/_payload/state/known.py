@@ -195,9 +195,7 @@ class KnownObjects:
         """Return the object with this number, or `Mark.ABSENT` if there is none or it was freed."""
         entry = self._entries.get(number)
         obj = entry.get() if type(entry) is Handle else entry
-        if obj is None:
-            return Mark.ABSENT
-        return obj
+        return Mark.ABSENT if obj is None else obj
 
     def array_around(self, view: Any) -> Any:
         """Return a known contiguous array that covers all of the view's memory, or `None`."""

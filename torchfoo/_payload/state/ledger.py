@@ -87,9 +87,7 @@ def walk(
 
 def _unwrapped(obj: Any) -> Any:
     """Return the object as the caller has it, without a DDP wrapper."""
-    if issubclass(type(obj), DistributedDataParallel):
-        return obj.module
-    return obj
+    return obj.module if issubclass(type(obj), DistributedDataParallel) else obj
 
 
 class Finder:

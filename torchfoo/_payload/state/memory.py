@@ -75,12 +75,8 @@ class Baseline:
         travelled = obj if stand_in is None else stand_in
         self.outline = outline(obj)
         self._bytes = sent.of(travelled) if sent else None
-        self._digest: bytes | None = None
-        if self._bytes is None:
-            self._digest = digest(travelled)
-        self._mapped_at: int | None = None
-        if sent and sent.is_mapped(obj):
-            self._mapped_at = _address(obj)
+        self._digest: bytes | None = digest(travelled) if self._bytes is None else None
+        self._mapped_at: int | None = _address(obj) if sent and sent.is_mapped(obj) else None
 
     def forget(self) -> None:
         """Invalidate the baseline, so that nothing matches it."""
@@ -160,13 +156,9 @@ class SentBytes:
         """Return a storage's or an array's bytes as sent, or `None` if the file lacks them."""
         if isinstance(obj, torch.UntypedStorage):
             found = self._storages.get(pytorch.storage_identity(obj))
-            if found is None:
-                return self._part_of_a_buffer(obj)
-            return found
+            return self._part_of_a_buffer(obj) if found is None else found
         view = parts.plain_view(obj)
-        if view.flags.forc:
-            return self._buffers.get((view.ctypes.data, view.nbytes))
-        return None
+        return self._buffers.get((view.ctypes.data, view.nbytes)) if view.flags.forc else None
 
     def _part_of_a_buffer(self, storage: torch.UntypedStorage) -> Any:
         """Return the sent bytes of a storage inside a buffer, as after `from_numpy(array[:n])`.

@@ -88,6 +88,4 @@ def _storage_that_moved(snapshot: Snapshot, before: object, tensor: torch.Tensor
     if old.device == storage.device or "meta" in (old.device.type, storage.device.type):
         return None
     is_alike = layout_of(tensor, old) == before and snapshot.size_before(old) == storage.nbytes()
-    if is_alike:
-        return old
-    return None
+    return old if is_alike else None

@@ -248,9 +248,7 @@ class Originals:
         self._warned_of.update(new)
         if len(new) > _MOST_NAMES:
             new[_MOST_NAMES:] = [f"{len(new) - _MOST_NAMES} more"]
-        if new:
-            return [text.format(", ".join(new))]
-        return []
+        return [text.format(", ".join(new))] if new else []
 
     def _all_optimizers(self, unpacked: payloads.Unpacked) -> list[Any]:
         """Return the call's optimizers and those that have come back, except stale ones."""

@@ -126,9 +126,7 @@ class StatePickler(KeyedPickler):
     def _reduce_view(self, array: Any) -> Any:
         """Reduce a new view of a known array, so that it becomes a view of the caller's array."""
         whole = self.keys.array_around(array)
-        if whole is None:
-            return None
-        return views.reduce_view(array, whole)
+        return None if whole is None else views.reduce_view(array, whole)
 
     def _whole(self, shard: Any) -> torch.Tensor:
         if id(shard) not in self.gathered:
@@ -193,9 +191,7 @@ def _pickled_attributes(module: torch.nn.Module) -> dict[str, Any]:
         state = module.__getstate__()
     except Exception:  # as a parametrized module does
         return vars(module)
-    if type(state) is dict:
-        return state
-    return vars(module)
+    return state if type(state) is dict else vars(module)
 
 
 class EditFilter:

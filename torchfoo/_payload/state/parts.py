@@ -222,9 +222,7 @@ def attributes_of(obj: object) -> Any:
     if issubclass(type(obj), type):
         return class_dict(obj)
     namespace = traits_of(type(obj)).namespace
-    if namespace:
-        return namespace().__get__(obj)
-    return {}
+    return namespace().__get__(obj) if namespace else {}
 
 
 def read(obj: Any) -> dict[Any, Any]:

@@ -66,15 +66,11 @@ class Handle:
             self._strong = None
         else:
             self._strong = obj
-        self._weak: weakref.ref[Any] | None = None
-        if self._strong is None:
-            self._weak = weakref.ref(obj)
+        self._weak: weakref.ref[Any] | None = weakref.ref(obj) if self._strong is None else None
 
     def get(self) -> Any:
         """Return the object, or `None` if it has been freed."""
-        if self._weak:
-            return self._weak()
-        return self._strong
+        return self._weak() if self._weak else self._strong
 
     def hold_strongly(self) -> None:
         """Replace the weak reference to the object with a strong one."""
@@ -97,9 +93,7 @@ def storage_of(tensor: torch.Tensor) -> torch.UntypedStorage | None:
     plain: Any = super(torch.Tensor, tensor)
     with pytorch.without_modes():
         is_special = plain.layout != torch.strided or plain.is_nested or plain.is_quantized
-        if is_special or _is_wrapper(tensor):
-            return None
-        return plain.untyped_storage()
+        return None if is_special or _is_wrapper(tensor) else plain.untyped_storage()
 
 
 def _is_wrapper(tensor: torch.Tensor) -> bool:
@@ -170,9 +164,7 @@ def value_to_send(obj: Any, step: Any, reading: dict[Any, Any]) -> Any:
     if step is Mark.ORDER:
         return keys_in(reading)
     if step is Mark.DATA:
-        if is_dtensor(obj):
-            return WholeData(obj)
-        return reducers.data_of(obj)
+        return WholeData(obj) if is_dtensor(obj) else reducers.data_of(obj)
     if step is Mark.STATE:
         return parts.reduce(obj)[2]
     if step is Mark.REBUILT:
@@ -180,9 +172,7 @@ def value_to_send(obj: Any, step: Any, reading: dict[Any, Any]) -> Any:
     if step is Mark.POSITION:
         return reducers.position_in(obj)
     value = reading.get(step, Mark.ABSENT)
-    if type(value) is Members:
-        return list(value)
-    return value
+    return list(value) if type(value) is Members else value
 
 
 class WholeData:
@@ -285,9 +275,7 @@ class Snapshot:
     def handle_of(self, obj: object) -> Handle | None:
         """Return the handle of a tensor or a storage, or `None` if it has none."""
         handle = self._handles.get(id(obj))
-        if handle and handle.stands_for(obj):
-            return handle
-        return None
+        return handle if handle and handle.stands_for(obj) else None
 
     def _is_known(self, obj: object) -> bool:
         return id(obj) in self._known_ids or self.handle_of(obj) is not None
@@ -362,9 +350,7 @@ class Snapshot:
         return key
 
     def _object(self, key: Any) -> Any:
-        if type(key) is Handle:
-            return key.get()
-        return self._objects[key]
+        return key.get() if type(key) is Handle else self._objects[key]
 
     def _read(self, obj: Any) -> dict[Any, Any]:
         kind = parts.kind_of(obj)
@@ -488,9 +474,7 @@ class Snapshot:
     def size_before(self, storage: Handle) -> int | None:
         """Return the storage's recorded size in bytes, or `None`."""
         baseline = self._baselines.get(storage)
-        if baseline and baseline.outline:
-            return baseline.outline[0]
-        return None
+        return baseline.outline[0] if baseline and baseline.outline else None
 
     def handled_ids(self) -> Container[int]:
         """Return the ids of the tensors and storages that have handles."""

@@ -81,9 +81,7 @@ def is_stale(obj: object) -> bool:
 
 def real_class(obj: object) -> Any:
     """Return the object's own class, even while it is stale."""
-    if is_stale(obj):
-        return type(obj).__bases__[-1]
-    return type(obj)
+    return type(obj).__bases__[-1] if is_stale(obj) else type(obj)
 
 
 def refresh(obj: object) -> None:

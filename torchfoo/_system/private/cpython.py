@@ -263,9 +263,7 @@ def log_files_closed(paths: Collection[str]) -> Iterator[None]:
     original = logging.FileHandler._open
 
     def guarded(handler: logging.FileHandler) -> Any:
-        if handler.baseFilename in paths:
-            return open(os.devnull, "w")
-        return original(handler)
+        return open(os.devnull, "w") if handler.baseFilename in paths else original(handler)
 
     logging.FileHandler._open = guarded  # type: ignore[method-assign, assignment]
     try:

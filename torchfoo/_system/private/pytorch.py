@@ -79,9 +79,7 @@ def source_of(work: Any) -> int:
 def timeout_of(backend: Any) -> float:
     """Return a backend's timeout in seconds, or infinity if it shows none."""
     timeout = getattr(getattr(backend, "options", None), "_timeout", None)
-    if timeout:
-        return timeout.total_seconds()
-    return math.inf
+    return timeout.total_seconds() if timeout else math.inf
 
 
 # A group's method that posts a batch of sends and receives, and gives their one `Work`.
@@ -399,9 +397,7 @@ def current_autograd_node() -> Any:
 
 def current_stream_id(tensor: torch.Tensor) -> int | None:
     """Return the current stream of the tensor's GPU. The public way takes ten times as long."""
-    if not tensor.is_cuda:
-        return None
-    return torch._C._cuda_getCurrentRawStream(tensor.get_device())
+    return None if not tensor.is_cuda else torch._C._cuda_getCurrentRawStream(tensor.get_device())
 
 
 def flatten(tensors: list[torch.Tensor]) -> torch.Tensor:
@@ -528,9 +524,7 @@ def shared_handle(storage: torch.UntypedStorage) -> int | tuple[Any, ...] | None
         fd = storage._get_shared_fd()  # type: ignore[attr-defined]
     except RuntimeError:
         by_name = torch.multiprocessing.get_sharing_strategy() == "file_system"
-        if by_name:
-            return storage._share_filename_cpu_()
-        return None
+        return storage._share_filename_cpu_() if by_name else None
     return fd if fd >= 0 else None  # a mapped file says it is shared, too
 
 
@@ -543,9 +537,7 @@ def open_shared(handle: int | tuple[Any, ...], size: int) -> torch.UntypedStorag
 
 def version(tensor: torch.Tensor) -> int:
     """Return the count of a tensor's in-place changes, or 0 for an inference tensor."""
-    if tensor.is_inference():
-        return 0
-    return tensor._version
+    return 0 if tensor.is_inference() else tensor._version
 
 
 def hooks(tensor: torch.Tensor) -> dict[str, Any]:
@@ -755,9 +747,7 @@ def saved_storage_id(storage: Any, key: str, size: int) -> tuple[Any, ...]:
 def compiled_in_place(model: torch.nn.Module) -> dict[str, Any]:
     """Return the attribute that `model.compile()` sets as a dict, which is empty if it hasn't."""
     compiled = vars(model).get("_compiled_call_impl")
-    if compiled is None:
-        return {}
-    return {"_compiled_call_impl": compiled}
+    return {} if compiled is None else {"_compiled_call_impl": compiled}
 
 
 def new_leaf(kind: type, data: torch.Tensor, requires_grad: bool) -> torch.Tensor:

@@ -66,9 +66,7 @@ def opened(path: Path, reader: int, prefix: str) -> Iterator[HostCopy]:
                 size = file.tell()
 
         makes_offer = rank == reader or get_local_rank() == 0
-        offer = None
-        if makes_offer:
-            offer = FileLocation.of(file, label)
+        offer = FileLocation.of(file, label) if makes_offer else None
         offers = transfer.gather_small(offer, "load_checkpoint")
         holder = _first_that_opens(offers, reader)
         if holder is None:  # as in a container of its own

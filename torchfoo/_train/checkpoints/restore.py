@@ -237,6 +237,4 @@ def _for_optimizer(saved: dict[str, Any], optimizer: torch.optim.Optimizer) -> d
     for index, parameter in zip(indices, parameters, strict=False):
         if index in state:
             state[index] = optimizers.state_for(parameter, state[index])
-    if state:
-        return {**saved, "state": state}
-    return saved
+    return {**saved, "state": state} if state else saved

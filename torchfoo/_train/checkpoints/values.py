@@ -59,9 +59,7 @@ def plain(value: Any, label: str) -> Any:
         return result
     if isinstance(value, list | deque | range | tuple) and type(value) is not torch.Size:
         items = [plain(item, f"{label}[{index}]") for index, item in enumerate(value)]
-        if isinstance(value, tuple):
-            return tuple(items)
-        return items
+        return tuple(items) if isinstance(value, tuple) else items
     if isinstance(value, set):
         return {plain(item, f"an item of {label}") for item in value}
     equal = _plain_equal(value)

@@ -67,9 +67,7 @@ def broadcast(obj: T, src: int = 0) -> T:
         )
     buffers = buffers or transfer.allocate(layout)
     transfer.broadcast_into(buffers, src)
-    if rank == src:
-        return obj
-    return transfer.from_buffers(buffers)
+    return obj if rank == src else transfer.from_buffers(buffers)
 
 
 def _has_dtensors(obj: object) -> bool:
@@ -212,9 +210,7 @@ def _reduce_array(value: Any, op: str) -> Any:
         value = value.astype(float)  # as numpy's own mean does
     native = numpy.array(value, value.dtype.newbyteorder("="))
     result = _reduce_tensor(torch.from_numpy(native), op).numpy()
-    if op == "sum" and value.dtype.kind == "u":
-        return result.view(numpy.uint64)
-    return result
+    return result.view(numpy.uint64) if op == "sum" and value.dtype.kind == "u" else result
 
 
 def _reduce_tensor(value: torch.Tensor, op: str) -> torch.Tensor:

@@ -35,9 +35,7 @@ def rank_and_size() -> tuple[int, int]:
 
     With no group that is a world of one, whatever a launcher's variables say.
     """
-    if can_communicate():
-        return (dist.get_rank(), dist.get_world_size())
-    return (0, 1)
+    return (dist.get_rank(), dist.get_world_size()) if can_communicate() else (0, 1)
 
 
 def backend_device(device: torch.device) -> torch.device:

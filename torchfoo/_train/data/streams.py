@@ -170,9 +170,7 @@ class StreamReader(Reader):
         self._items = iter(() if start["ended"] else self.data)
         if _has_state(self.data) and not (start["items"] or start["ended"]):
             self._items = _or_else_again(self._items, self.data)
-        self._count = 0
-        if has_state or start["ended"]:
-            self._count = start["items"] - start.get("since", 0)
+        self._count = start["items"] - start.get("since", 0) if has_state or start["ended"] else 0
         self._next_snapshot = 0.0
         self._has_told_end = False
         while self._count < start["items"]:  # with the same seeds as when they were given

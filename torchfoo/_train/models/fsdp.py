@@ -262,9 +262,7 @@ def _take_rank_zeros(own: torch.Tensor, description: _Description) -> torch.Tens
         whole = torch.empty(description.shape, dtype=description.dtype, device=device)
     if whole.numel() and not whole.is_meta:
         transfer.broadcast_into([whole.view(-1).view(torch.uint8)], src=0)
-    if description.is_parameter:
-        return nn.Parameter(whole, description.requires_grad)
-    return whole
+    return nn.Parameter(whole, description.requires_grad) if description.is_parameter else whole
 
 
 def _copy_attributes(old: nn.Parameter, new: nn.Parameter) -> None:

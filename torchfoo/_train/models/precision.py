@@ -66,9 +66,7 @@ def _remove(root: nn.Module) -> None:
 
 
 def _cast(dtype: torch.dtype, tensor: torch.Tensor) -> torch.Tensor:
-    if tensor.is_floating_point():
-        return tensor.to(dtype)
-    return tensor
+    return tensor.to(dtype) if tensor.is_floating_point() else tensor
 
 
 def _cast_inputs(dtype: torch.dtype, module: nn.Module, args: Any, kwargs: Any) -> Any:

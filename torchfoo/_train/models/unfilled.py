@@ -95,9 +95,7 @@ class _Check:
 
 def _blank(dtype: torch.dtype) -> float:
     """Return the value that marks a tensor of this dtype as unfilled."""
-    if dtype.is_floating_point or dtype.is_complex:
-        return torch.nan
-    return torch.iinfo(dtype).max
+    return torch.nan if dtype.is_floating_point or dtype.is_complex else torch.iinfo(dtype).max
 
 
 def _is_unfilled(tensor: torch.Tensor) -> bool:
