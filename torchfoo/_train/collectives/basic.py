@@ -131,13 +131,12 @@ def all_reduce(value: Any, op: str = "mean") -> Any:
         transfer.gather_later((described, None), "all_reduce", _require_first_alike)
         return _reduce_tensor(value, op)
     # A tiny tensor travels with its description, which saves a second collective.
-    is_tiny = containers.is_plain_tensor(value) and value.is_cpu and value.numel() <= _TINY
-    elements = value.ravel().tolist() if is_tiny and value.is_floating_point() else None
+    is_tiny = containers.is_plain_tensor(value) and value.is_cpu and 0 < value.numel() <= _TINY
+    elements = value.tolist() if is_tiny and value.dtype.is_floating_point else None
     gathered = transfer.gather_small((described, elements), "all_reduce")
     by_rank, rows = zip(*gathered, strict=True)
     if None not in rows and by_rank.count(described) == len(by_rank):
-        totals = [_reduce_builtins(column, op) for column in zip(*rows, strict=True)]
-        return value.new_tensor(totals).view(value.shape)
+        return value.new_tensor(_reduce_elements(rows, op))
     _require_alike(by_rank)
     results = {}
     for path, first in by_rank[0].items():
@@ -179,10 +178,9 @@ def _describe(leaf: Any) -> Any:
     if torch.is_tensor(leaf) or (isinstance(leaf, numpy.ndarray) and leaf.dtype.kind in "biufc"):
         text = f"{leaf.dtype} of shape {tuple(leaf.shape)}"
         # With a backend for each type of device, a CPU tensor would never meet a GPU's.
-        device = leaf.device if isinstance(leaf, torch.Tensor) else devices.CPU
-        if device != devices.CPU and can_communicate() and _has_own_backend(device):
-            return f"{text} on a GPU"
-        return text
+        if isinstance(leaf, numpy.ndarray) or leaf.is_cpu:
+            return text
+        return f"{text} on a GPU" if can_communicate() and _has_own_backend(leaf.device) else text
     return [type(leaf).__name__]  # every rank must learn of it, and refuse it
 
 
@@ -196,6 +194,13 @@ def _reduce_numbers(values: list[Any], op: str) -> Any:
     if any(isinstance(value, numpy.generic) for value in values):
         return getattr(numpy, op)(values)
     return _reduce_builtins(values, op)
+
+
+def _reduce_elements(rows: Sequence[Any], op: str) -> Any:
+    """Reduce numbers, or nested lists of them element by element."""
+    if type(rows[0]) is list:
+        return [_reduce_elements(column, op) for column in zip(*rows, strict=True)]
+    return _reduce_builtins(rows, op)
 
 
 def _reduce_builtins(values: Sequence[Any], op: str) -> Any:

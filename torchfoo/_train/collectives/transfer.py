@@ -124,7 +124,7 @@ def gather_small(value: Any, purpose: str) -> list[Any]:
     if not can_communicate():
         return [value]
     data = pickle.dumps((purpose, value))
-    slots = _rows(_post_slots(data).cpu())
+    slots = _rows(_post_slots(data))
     check_gathered()
     found = _open_slots(slots, purpose)
     if found is None:
@@ -179,7 +179,7 @@ def _post_slots(data: bytes) -> torch.Tensor:
 
 
 def _rows(table: torch.Tensor) -> list[bytes]:
-    data = table.numpy().tobytes()
+    data = (table if table.is_cpu else table.cpu()).numpy().tobytes()
     return [data[start : start + _SLOT] for start in range(0, len(data), _SLOT)]
 
 
