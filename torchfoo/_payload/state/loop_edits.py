@@ -72,13 +72,12 @@ def of_memory(snapshot: Snapshot, objects: list[Any], edits: list[Edit]) -> list
 
 def of_tied_arrays(snapshot: Snapshot, memory_edits: list[Edit]) -> list[Edit]:
     """Return the edits of arrays on a changed tensor's memory, which change in the ranks too."""
-    storages = (edit.target for edit in memory_edits)
-    lent = [each for each in storages if each.device.type == "cpu" and not each.resizable()]
-    if not lent:
+    storages = [edit.target for edit in memory_edits if memory.may_back_an_array(edit.target)]
+    if not storages:
         return []
     arrays = [obj for obj in snapshot.compared_singly() if parts.kind_of(obj) is Kind.ARRAY]
     tied = []
-    for data in map(memory.bytes_of, lent):
+    for data in map(memory.bytes_of, storages):
         tied += [each for each in arrays if numpy.may_share_memory(parts.plain_view(each), data)]
     return snapshot.memory_edits(tied)
 

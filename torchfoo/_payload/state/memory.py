@@ -67,6 +67,14 @@ def is_shared(obj: Any) -> bool:
     return False
 
 
+def may_back_an_array(storage: torch.UntypedStorage) -> bool:
+    """Return whether a numpy array may share the storage's memory.
+
+    Both `torch.from_numpy` and `Tensor.numpy` leave a storage that can't be resized.
+    """
+    return storage.device.type == "cpu" and not storage.resizable()
+
+
 class Baseline:
     """A baseline records an object's bytes as both sides last agreed on them."""
 

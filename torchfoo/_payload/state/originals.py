@@ -230,7 +230,7 @@ class Originals:
         """Name what the caller's loop has changed, and what no `yield` has sent to the ranks."""
         assert self._snapshot and self._small
         snapshot = self._snapshot
-        arrays = [obj for obj in snapshot.with_bytes() if snapshot.has_own_memory(obj)]
+        arrays = list(filter(snapshot.own_memory_test(), snapshot.with_bytes()))
         found = snapshot.edits() + snapshot.memory_edits(arrays)
         singly = snapshot.compared_singly()
         exempt = agreement.training_state_in(singly) | self._small.objects.keys()

@@ -1,10 +1,12 @@
 """A snapshot records what many objects held, and finds the edits that lead to their state now."""
 
+import bisect
+import functools
 import gc
 import itertools
 import weakref
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import suppress
 from types import FunctionType
 from typing import Any, NamedTuple
@@ -12,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy
 import torch
 
-from torchfoo._payload.pickling import reducers, scripts
+from torchfoo._payload.pickling import reducers, scripts, views
 from torchfoo._payload.pickling.reducers import is_atom
 from torchfoo._payload.state import fingerprints, memory, parts
 from torchfoo._payload.state.fingerprints import Fingerprint
@@ -456,15 +458,32 @@ class Snapshot:
         """Return the storages and arrays whose bytes are compared."""
         return [obj for obj in map(self._object, self._baselines) if obj is not None]
 
-    def has_own_memory(self, obj: Any) -> bool:
-        """Return whether this is an array that is no view, and that no tensor is on."""
-        if type(obj) is not numpy.ndarray or (
-            type(obj.base) is numpy.ndarray and self._is_known(obj.base)
-        ):
-            return type(obj) is bytearray
-        storages = (each for each in self.with_bytes() if type(each) is torch.UntypedStorage)
-        lent = (each for each in storages if each.device.type == "cpu" and not each.resizable())
-        return not any(numpy.may_share_memory(obj, memory.bytes_of(each)) for each in lent)
+    def own_memory_test(self) -> Callable[[Any], bool]:
+        """Return a test for arrays that share no memory with a known base array or a tensor.
+
+        The test lists the storages' addresses once, so use it only until user code runs again.
+        """
+
+        @functools.cache
+        def storage_bounds() -> tuple[list[int], list[int]]:
+            storages = (each for each in self.with_bytes() if type(each) is torch.UntypedStorage)
+            found = [each for each in storages if memory.may_back_an_array(each) and each.nbytes()]
+            starts = sorted(each.data_ptr() for each in found)
+            return starts, sorted(each.data_ptr() + each.nbytes() for each in found)
+
+        def has_own_memory(obj: Any) -> bool:
+            if type(obj) is not numpy.ndarray:
+                return type(obj) is bytearray
+            if type(obj.base) is numpy.ndarray and self._is_known(obj.base):
+                return False
+            starts, ends = storage_bounds()
+            if not (starts and obj.nbytes):
+                return True
+            start, end = views.span_of(obj)
+            # None overlaps if all that start before the array's end also end by its start.
+            return bisect.bisect_left(starts, end) == bisect.bisect_right(ends, start)
+
+        return has_own_memory
 
     def has_its_bytes(self, obj: Any, of: Handle | None = None) -> bool:
         """Return whether the object has the bytes that it had, or that the storage `of` had."""

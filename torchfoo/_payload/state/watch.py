@@ -78,6 +78,7 @@ class SmallObjects:
         new = []
         seen: dict[int, Any] = {}
         members = 0
+        has_own_memory = self._snapshot.own_memory_test()
         pending = deque(roots)
         records: deque[Any] = deque()  # the members of long containers come last
         while (
@@ -94,9 +95,7 @@ class SmallObjects:
                 continue
             members += size
             is_array = parts.kind_of(obj) is Kind.ARRAY
-            if self._is_known(obj) and (
-                self._snapshot.has_own_memory(obj) if is_array else _is_plain(obj)
-            ):
+            if self._is_known(obj) and (has_own_memory(obj) if is_array else _is_plain(obj)):
                 self.objects[id(obj)] = obj
                 new.append(obj)
                 (records if size > 100 else pending).extend(each for _, each in parts.children(obj))
