@@ -122,14 +122,14 @@ def loses_data(edit: Edit) -> bool:
     """Return whether the edit would leave only a part of what the caller has there."""
     target, step, value, _ = edit
     if step is Mark.DATA:
-        return _is_part(value, data_of(target))
+        return _is_partial(value, data_of(target))
     if step is Mark.STATE or step is Mark.REBUILT:
-        return _is_part(value, parts.reduce(target)[2] if step is Mark.STATE else target)
+        return _is_partial(value, parts.reduce(target)[2] if step is Mark.STATE else target)
     old = parts.read(target).get(step, Mark.ABSENT)
-    return type(step) is tuple if value is Mark.ABSENT else _is_part(value, old)
+    return type(step) is tuple if value is Mark.ABSENT else _is_partial(value, old)
 
 
-def _is_part(new: Any, old: Any, depth: int = 3) -> bool:
+def _is_partial(new: Any, old: Any, depth: int = 3) -> bool:
     """Return whether `new` has some of the items of `old` and no others, or holds such a part."""
     if new is old or is_atom(old) or not depth:
         return False
@@ -141,7 +141,7 @@ def _is_part(new: Any, old: Any, depth: int = 3) -> bool:
     if type(new) is not type(old) or parts.kind_of(old) is Kind.TENSOR:
         return False
     inside = dict(parts.children(old))
-    return any(_is_part(each, inside.get(hop), depth - 1) for hop, each in parts.children(new))
+    return any(_is_partial(each, inside.get(hop), depth - 1) for hop, each in parts.children(new))
 
 
 def _has_items(obj: Any) -> bool:

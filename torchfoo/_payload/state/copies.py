@@ -6,7 +6,7 @@ changes while a generator is paused, and helps to gather what is sharded.
 
 import sys
 import time
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -14,7 +14,7 @@ import torch
 
 from torchfoo._payload.pickling import payloads, views
 from torchfoo._payload.pickling.checks import naming_failure
-from torchfoo._payload.pickling.reducers import data_of, is_atom
+from torchfoo._payload.pickling.reducers import Purpose, data_of, is_atom
 from torchfoo._payload.state import (
     agreement,
     ledger,
@@ -49,7 +49,7 @@ class Copies:
         self._snapshot = known.snapshot
         self._definitions = definitions
         self._tables = ledger.BY_KEY + 1  # how many pickles have been numbered
-        self._later: set[int] = set()  # the numbers that only this rank has
+        self._added: set[int] = set()  # the numbers that only this rank has
         self.arguments: set[int] = set()  # the ids of the call's arguments
         self.is_compared = False  # other ranks describe their edits too
         self.digests: EditDigests = {}  # of the edits that were found last
@@ -59,23 +59,14 @@ class Copies:
         self._next_sweep = 0.0  # the time from which a `yield` looks for objects to forget
         self._paths: dict[int, Path] = {}  # by number, where the number alone won't do
         self._shares = per_rank.Shares()
-        singly = self._snapshot.compared_singly()
-        self._optimizers = [obj for obj in singly if isinstance(obj, torch.optim.Optimizer)]
-        self._training_state = agreement.training_state_in(singly)
-        self._came_with_meta = any(_is_meta_parameter(obj) for obj in singly)
+        unbatched = self._snapshot.unbatched()
+        self._optimizers = [obj for obj in unbatched if isinstance(obj, torch.optim.Optimizer)]
+        self._training_state = agreement.training_state_in(unbatched)
+        self._came_with_meta = any(_is_meta_parameter(obj) for obj in unbatched)
 
     @contextmanager
     def watching(self) -> Iterator[None]:
         """Record per-rank data and allow tensor swaps while one step of the function runs."""
-        with self._shares.recording(), self._allowing_swaps():
-            yield
-
-    @contextmanager
-    def _allowing_swaps(self) -> Iterator[None]:
-        """Patch `swap_tensors` to drop the snapshot's weak references to its arguments first.
-
-        `swap_tensors`, which `Module.to` may call, refuses a weakly referenced tensor.
-        """
         original = torch.utils.swap_tensors
 
         def swap_tensors(first: torch.Tensor, second: torch.Tensor) -> None:
@@ -85,7 +76,8 @@ class Copies:
 
         torch.utils.swap_tensors = swap_tensors
         try:
-            yield
+            with self._shares.recording():
+                yield
         finally:
             torch.utils.swap_tensors = original
 
@@ -103,7 +95,7 @@ class Copies:
             edits = self._compared(self._known.edits(only))
             if moves.follow(self._snapshot, edits, follows_shards=False):
                 edits = self._compared(self._known.edits(only))
-        data = self._snapshot.with_bytes() if only is None else only
+        data = self._snapshot.storages_and_arrays() if only is None else only
         edits += self._snapshot.memory_edits(e for e in data if id(e) not in self._training_state)
         self._describe(edits)
         if yielded:
@@ -112,7 +104,7 @@ class Copies:
     def _compared(self, edits: list[Edit]) -> list[Edit]:
         """Leave out the edits of parameters, buffers, gradients and optimizer state."""
         if any(parts.kind_of(edit.target) is Kind.TENSOR for edit in edits):  # they may have moved
-            self._training_state |= agreement.training_state_in(self._snapshot.compared_singly())
+            self._training_state |= agreement.training_state_in(self._snapshot.unbatched())
         edits = [edit for edit in edits if edit.step != pytorch.FSDP_MARK]
         return [edit for edit in edits if id(edit.target) not in self._training_state]
 
@@ -124,12 +116,14 @@ class Copies:
                 self._fetched.setdefault(number, {})[agreement.key_of(edit.step)] = None
 
     def _describe(self, edits: list[Edit]) -> None:
-        own = [
-            e for e in edits if not (outgoing.is_ranks_own(e) or self._known.is_a_ranks_share(e))
-        ]
-        self.digests = agreement.describe(own, self._known, self._shares)
+        self.digests = agreement.describe(self._for_caller(edits), self._known, self._shares)
         for number, steps in self._fetched.items():
             self.digests[number] = self.digests.get(number, {}) | steps
+
+    def _for_caller(self, edits: list[Edit]) -> list[Edit]:
+        """Leave out the edits that make sense only in this rank."""
+        edits = [edit for edit in edits if not outgoing.is_rank_local(edit)]
+        return [edit for edit in edits if not self._known.is_from_own_import(edit)]
 
     def may_hold_shards(self) -> bool:
         """Return whether rank 0 may need this rank's help to gather shards after the call."""
@@ -165,9 +159,9 @@ class Copies:
         movable = [edit for edit in edits if id(edit.value) not in unsharded]
         if moves.follow(self._snapshot, movable, follows_shards=bool(gathered)):
             edits = self._known.edits()
-        if self._later:  # one that has since been replaced, like an old gradient, is of no interest
-            in_use = {id(obj) for _, obj in self._all_later_objects()}
-            edits = [e for e in edits if id(e.target) in in_use or not self._is_new(e.target)]
+        if self._added:  # one that has since been replaced, like an old gradient, is of no interest
+            in_use = {id(obj) for _, obj in self._all_new_objects()}
+            edits = [e for e in edits if id(e.target) in in_use or not self._is_added(e.target)]
         edits += self._snapshot.memory_edits()
         if self.is_compared and is_last and not gathered:
             self._describe(self._compared(edits))
@@ -177,7 +171,7 @@ class Copies:
         if plain:
             return Changes(plain)
         pickler = self._start_payload(value, gathered or {}, unsharded)
-        return self._finish_payload(pickler, value, edits, is_last, is_whole=True)
+        return self._finish_payload(pickler, value, edits, is_last, walks_all=True)
 
     def pack_yield(self, value: Any) -> Changes:
         """Pack a value, with only the changes that the caller needs at once.
@@ -203,9 +197,9 @@ class Copies:
         self._note_fetched([edit for edit in edits if id(edit.target) not in self._in_all_ranks])
         # What has been replaced must be freed. Looking for it takes at most a tenth of the time.
         began = time.monotonic()
-        sweeps = bool(self._later) and began > self._next_sweep
+        sweeps = bool(self._added) and began > self._next_sweep
         changes = self._finish_payload(
-            pickler, value, edits, is_last=False, is_whole=sweeps, is_yield=True
+            pickler, value, edits, is_last=False, walks_all=sweeps, is_yield=True
         )
         if sweeps:
             self._next_sweep = began + 10 * (time.monotonic() - began)
@@ -234,13 +228,17 @@ class Copies:
         needed += [storage_of(obj) for obj in needed if parts.kind_of(obj) is Kind.TENSOR]
         return list({id(obj): obj for obj in needed if self._known.is_known(obj)}.values())
 
+    def _new_pickler(self, gathered: Mapping[int, Any], unsharded: Container[int]) -> StatePickler:
+        pickler = StatePickler(Purpose.ANSWER, self._definitions, keys=Numbers(self._known))
+        pickler.gathered = gathered
+        pickler.unsharded = unsharded
+        return pickler
+
     def _start_payload(
         self, value: Any, gathered: dict[int, torch.Tensor], unsharded: Container[int]
     ) -> StatePickler:
         """Pickle the value as the first part, so that it arrives even if later parts fail."""
-        pickler = outgoing.new_pickler(Numbers(self._known), self._definitions)
-        pickler.gathered = gathered
-        pickler.unsharded = unsharded
+        pickler = self._new_pickler(gathered, unsharded)
         with naming_failure([("the result", value)], pickler):
             pickler.dump(value)
         return pickler
@@ -251,13 +249,11 @@ class Copies:
         value: Any,
         edits: list[Edit],
         is_last: bool,
-        is_whole: bool,
+        walks_all: bool,
         is_yield: bool = False,
     ) -> Changes:
         edits, left_out = self._replace_rebuilt(edits)
-        edits = [edit for edit in edits if not outgoing.is_ranks_own(edit)]
-        edits = [edit for edit in edits if not self._known.is_a_ranks_share(edit)]
-        edits = [edit for edit in edits if edit.step != pytorch.FSDP_MARK]
+        edits = [edit for edit in self._for_caller(edits) if edit.step != pytorch.FSDP_MARK]
         has_shards = False
         try:
             self._dump_edits(pickler, edits)
@@ -278,7 +274,7 @@ class Copies:
         if is_last and not has_shards:
             return Changes(payloads.pack(pickler, may_map=False), left_out=tuple(left_out))
         numbering, new = self._number_new_objects(
-            pickler, edits, is_whole, forgets=is_whole and not has_shards, is_yield=is_yield
+            pickler, edits, walks_all, forgets=walks_all and not has_shards, is_yield=is_yield
         )
         pickler.dump(tuple(numbering))
         packed = payloads.pack(pickler, may_map=False)
@@ -288,9 +284,7 @@ class Copies:
     def _dump_again(
         self, first: StatePickler, value: Any, edits: list[Edit], wholes: dict[int, Any]
     ) -> StatePickler:
-        pickler = outgoing.new_pickler(Numbers(self._known), self._definitions)
-        pickler.gathered = first.gathered
-        pickler.unsharded = first.unsharded
+        pickler = self._new_pickler(first.gathered, first.unsharded)
         pickler.packing.wholes = wholes
         pickler.dump(value)
         self._dump_edits(pickler, edits)
@@ -326,75 +320,75 @@ class Copies:
             replaced.add(id(target))
             holders = self._snapshot.holders(target)
             # Any other that has no holder has been replaced, and is of no more use.
-            if not holders and (id(target) in self.arguments or self._known.is_a_global(target)):
+            if not holders and (id(target) in self.arguments or self._known.is_global(target)):
                 left_out.append(f"{type(target).__name__} (it can't be changed in place)")
             number = self._known.number_of(target)
             assert number is not None
             self._known.forget([number])
-            self._later.discard(number)
+            self._added.discard(number)
             for holder, step in holders:
                 pending.append(Edit(holder, step, value_to_send(holder, step, parts.read(holder))))
         return [edit for edit in kept.values() if id(edit.target) not in replaced], left_out
 
-    def _is_new(self, obj: Any) -> bool:
-        return self._known.number_of(obj) in self._later
+    def _is_added(self, obj: Any) -> bool:
+        return self._known.number_of(obj) in self._added
 
-    def _is_later(self, obj: Any) -> bool:
+    def _is_new(self, obj: Any) -> bool:
         """Return whether the object is new since the call began, so other ranks can't number it."""
         number = self._known.number_of(obj)
         handle = self._snapshot.handle_of(obj)
-        return number is None or number >= ledger.FIRST_LATER or bool(handle and handle.has_moved)
+        return number is None or number >= ledger.FIRST_NEW or bool(handle and handle.has_moved)
 
-    def _walk_later_objects(self, starts: list[Any]) -> list[tuple[Path, Any]]:
+    def _walk_new_objects(self, starts: list[Any]) -> list[tuple[Path, Any]]:
         paths = []
         for obj in starts:
             number = self._known.number_of(obj)
             if number is not None and number >= 0:
                 paths.append((self._paths.get(number, (number,)), obj))
-        return list(ledger.walk(paths, self._is_later))
+        return list(ledger.walk(paths, self._is_new))
 
-    def _all_later_objects(self) -> list[tuple[Path, Any]]:
-        singly = self._snapshot.compared_singly()
+    def _all_new_objects(self) -> list[tuple[Path, Any]]:
+        unbatched = self._snapshot.unbatched()
         # A parameter that has moved keeps its place, but a new gradient hangs on it.
-        return self._walk_later_objects([obj for obj in singly if not self._is_later(obj)])
+        return self._walk_new_objects([obj for obj in unbatched if not self._is_new(obj)])
 
     def _number_new_objects(
         self,
         pickler: StatePickler,
         edits: list[Edit],
-        is_whole: bool,
+        walks_all: bool,
         forgets: bool,
         is_yield: bool,
     ) -> tuple[Numbering, dict[int, Any]]:
         """Return a numbering of the new objects, and the pickled objects by memo index."""
         edits = [edit for edit in edits if edit.step is not Mark.MEMORY]
-        found = self._all_later_objects() if is_whole else self._new_members(edits)
+        found = self._all_new_objects() if walks_all else self._new_members(edits)
         numbering = Numbering(self._tables, [], [], [], {})
         self._tables += 1
         pickled = cpython.pickled_objects(pickler)
-        place_of = dict(zip(map(id, pickled.values()), pickled, strict=True))
+        index_of = dict(zip(map(id, pickled.values()), pickled, strict=True))
         in_use = set()
         for path, obj in found:
             number = self._known.number_of(obj)
-            if number is None and id(obj) in place_of and type(obj) is not tuple:
-                numbering.places.append(place_of[id(obj)])
-                number = ledger.number(numbering.table, place_of[id(obj)])
+            if number is None and id(obj) in index_of and type(obj) is not tuple:
+                numbering.indexes.append(index_of[id(obj)])
+                number = ledger.number(numbering.table, index_of[id(obj)])
             if number is not None:
                 numbering.paths[number] = path
                 in_use.add(number)
         for edit in edits:
             if edit.step is Mark.DATA and parts.kind_of(edit.value) is Kind.TENSOR:
-                numbering.storage_places.append(place_of[id(edit.value)])
+                numbering.storage_indexes.append(index_of[id(edit.value)])
         if forgets:
-            unused = self._later - in_use - self._storages_in_use(found)
-            numbering.forgotten.extend(self._not_in_caller(unused) if is_yield else unused)
+            unused = self._added - in_use - self._storages_in_use(found)
+            numbering.forgotten.extend(self._not_held_by_caller(unused) if is_yield else unused)
         return numbering, pickled
 
     def _new_members(self, edits: list[Edit]) -> list[tuple[Path, Any]]:
         """Return the new objects that the edits lead to, but for a list's earlier members."""
         changed = [edit for edit in edits if not is_atom(edit.value)]
         appended = [edit for edit in changed if as_sent(edit).step is Mark.APPENDED]
-        found = self._walk_later_objects(
+        found = self._walk_new_objects(
             [edit.target for edit in changed if as_sent(edit).step is not Mark.APPENDED]
         )
         for target, _, members, before in appended:
@@ -402,26 +396,24 @@ class Copies:
             path = self._paths.get(number, (number,))
             new = enumerate(members[len(before) :], len(before))
             starts = [
-                ((*path, at), each)
-                for at, each in new
-                if not is_atom(each) and self._is_later(each)
+                ((*path, at), each) for at, each in new if not is_atom(each) and self._is_new(each)
             ]
-            found += [*starts, *ledger.walk(starts, self._is_later)]
+            found += [*starts, *ledger.walk(starts, self._is_new)]
         return found
 
-    def _not_in_caller(self, unused: set[int]) -> set[int]:
+    def _not_held_by_caller(self, unused: set[int]) -> set[int]:
         """Leave out those that the caller still holds, by way of edits that it hasn't had yet."""
         by_id = {id(self._known.find(number)): number for number in unused}
-        singly = self._snapshot.compared_singly() if unused else []
-        pending = [obj for obj in singly if id(obj) not in by_id]
+        unbatched = self._snapshot.unbatched() if unused else []
+        pending = [obj for obj in unbatched if id(obj) not in by_id]
         for holder in pending:  # it grows meanwhile
             held = by_id.keys() & self._snapshot.ids_held_before(holder)
             pending += [self._known.find(by_id.pop(key)) for key in held]
         return set(by_id.values())
 
-    def _storages_in_use(self, later: list[tuple[Path, Any]]) -> set[int | None]:
-        objects = [obj for _, obj in later]
-        objects += [obj for obj in self._snapshot.compared_singly() if not self._is_later(obj)]
+    def _storages_in_use(self, new: list[tuple[Path, Any]]) -> set[int | None]:
+        objects = [obj for _, obj in new]
+        objects += [obj for obj in self._snapshot.unbatched() if not self._is_new(obj)]
         tensors = [obj for obj in objects if parts.kind_of(obj) is Kind.TENSOR]
         return {self._known.number_of(storage_of(tensor)) for tensor in tensors}
 
@@ -429,21 +421,19 @@ class Copies:
         self, edits: list[Edit], numbering: Numbering, pickled: dict[int, Any], sent: SentBytes
     ) -> None:
         """Record that the caller now has these edits."""
-        for place in (*numbering.storage_places, *numbering.places):
-            number = ledger.number(numbering.table, place)
-            is_tensor = parts.kind_of(pickled[place]) is Kind.TENSOR
-            if is_tensor and self._known.add_storage_of(pickled[place], number, sent):
-                self._later.add(~number)
-        new = ledger.numbered(
-            numbering.table, {place: pickled[place] for place in numbering.places}
-        )
-        self._later.update(new)
+        for index in (*numbering.storage_indexes, *numbering.indexes):
+            number = ledger.number(numbering.table, index)
+            is_tensor = parts.kind_of(pickled[index]) is Kind.TENSOR
+            if is_tensor and self._known.add_storage_of(pickled[index], number, sent):
+                self._added.add(~number)
+        new = numbering.new_objects(pickled)
+        self._added.update(new)
         self._optimizers += [obj for obj in new.values() if isinstance(obj, torch.optim.Optimizer)]
         self._known.add(new, sent)
         self._snapshot.accept(edits, sent)
         self._paths.update(numbering.paths)
         self._known.forget(numbering.forgotten)
-        self._later.difference_update(numbering.forgotten)
+        self._added.difference_update(numbering.forgotten)
         for number in numbering.forgotten:
             self._paths.pop(number, None)
         self._optimizers = list(filter(self._known.is_known, self._optimizers))
@@ -453,7 +443,7 @@ class Copies:
 
     def paths_to_shards(self) -> list[Path]:
         """Return the paths to the DTensors that are new since the call began."""
-        return [path for path, obj in self._all_later_objects() if is_dtensor(obj)]
+        return [path for path, obj in self._all_new_objects() if is_dtensor(obj)]
 
     def finder(self) -> Finder:
         """Return a `Finder` that follows paths among this rank's objects."""
@@ -485,7 +475,7 @@ class Copies:
         """Make the edits of plain objects. `new` has the objects that come with them, by number."""
         edits = [edit for edit in edits if edit.target is not Mark.ABSENT]
         writing.write_all(edits)
-        self._later.update(new)
+        self._added.update(new)
         self._known.add(new, None)
         self._snapshot.accept(edits, None)
         self._small.add(edit.value for edit in edits)

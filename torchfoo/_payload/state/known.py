@@ -40,12 +40,12 @@ def namespaces_of(unpacked: payloads.Unpacked) -> list[dict[str, Any]]:
 def drop_temporaries(table: dict[int, Any]) -> None:
     """Remove the objects that only unpickling needed, such as each instance's state dict."""
     # Python doesn't count a tensor's reference to its gradient.
-    grads = [table[place].grad for place in _places_of_tensors(table) if table[place].is_leaf]
+    grads = [table[index].grad for index in _keys_of_tensors(table) if table[index].is_leaf]
     cpython.drop_unreferenced(table)
     del grads
 
 
-def _places_of_tensors(table: dict[int, Any]) -> list[int]:
+def _keys_of_tensors(table: dict[int, Any]) -> list[int]:
     classes = list(map(type, table.values()))
     of_tensors = {cls for cls in set(classes) if issubclass(cls, torch.Tensor)}
     if not of_tensors:
@@ -101,7 +101,7 @@ class KnownObjects:
         self.ranks_own: dict[int, list[Any]] = {}
         self._arrays: list[Any] = []
         self._array_spans: list[tuple[int, int, int]] | None = None  # made at first need
-        self._take_in(table, sent)
+        self._register(table, sent)
         self._namespaces = unknown
         self._unknown_ids = set(map(id, unknown))
 
@@ -110,7 +110,7 @@ class KnownObjects:
         found = self.snapshot.edits(only)
         return [edit for edit in found if id(edit.target) not in self._unknown_ids]
 
-    def is_a_ranks_share(self, edit: Edit) -> bool:
+    def is_from_own_import(self, edit: Edit) -> bool:
         """Return whether the edit replaces the caller's data with what rank 0's import made."""
         if not self.ranks_own:
             return False
@@ -120,19 +120,19 @@ class KnownObjects:
             edit.step in steps or (edit.step is Mark.DATA and Mark.MEMORY in steps)
         )
 
-    def is_a_global(self, obj: object) -> bool:
+    def is_global(self, obj: object) -> bool:
         """Return whether the object is a global of one of the call's functions or scripts."""
         return any(each is obj for namespace in self._namespaces for each in namespace.values())
 
     def add(self, table: dict[int, Any], sent: SentBytes | None) -> None:
         """Add objects by number, and take a snapshot of them."""
-        self._take_in(table, sent)
+        self._register(table, sent)
         self._entries.update(table)
 
-    def _take_in(self, table: dict[int, Any], sent: SentBytes | None) -> None:
+    def _register(self, table: dict[int, Any], sent: SentBytes | None) -> None:
         objects = by_class(table.values())
         has_tensors = any(issubclass(cls, torch.Tensor) for cls in objects)
-        for number in _places_of_tensors(table) if has_tensors else ():
+        for number in _keys_of_tensors(table) if has_tensors else ():
             self.add_storage_of(table[number], number, sent)
             table[number] = self.snapshot.new_handle(table[number])
         self._numbers.add(table)
@@ -181,7 +181,7 @@ class KnownObjects:
 
     def ids(self) -> tuple[Container[int], Container[int]]:
         """Return two containers of ids. Each known object's id is in one of them."""
-        return self._numbers.table(), self.snapshot.handled_ids()
+        return self._numbers.table(), self.snapshot.ids_with_handles()
 
     def number_of(self, obj: object) -> int | None:
         """Return the object's number, or `None` if it isn't known."""
@@ -204,10 +204,10 @@ class KnownObjects:
         if self._array_spans is None:
             self._array_spans = self._outermost_spans()
         start, end = views.span_of(view)
-        place = bisect.bisect(self._array_spans, (start, math.inf)) - 1
-        if place < 0 or self._array_spans[place][1] < end:
+        index = bisect.bisect(self._array_spans, (start, math.inf)) - 1
+        if index < 0 or self._array_spans[index][1] < end:
             return None
-        return self._arrays[self._array_spans[place][2]]
+        return self._arrays[self._array_spans[index][2]]
 
     def _outermost_spans(self) -> list[tuple[int, int, int]]:
         """Return the outermost address ranges, in order, with their arrays' indexes."""

@@ -21,28 +21,23 @@ from torchfoo._payload.state import parts
 from torchfoo._payload.state.parts import Kind, Mark
 
 Path = tuple[Any, ...]
-_PLACES = 1 << 40  # in one memo
+_MEMO_SIZE = 1 << 40  # in one memo
 # The call's pickle is table 0. Then come the objects that it names by key, and rank 0's pickles.
 BY_KEY = 1
-FIRST_LATER = (BY_KEY + 1) * _PLACES
-FIRST_OF_THE_CALLER = 1 << 80  # objects that the caller sends to a paused generator start here
+FIRST_NEW = (BY_KEY + 1) * _MEMO_SIZE
+FIRST_FROM_CALLER = 1 << 80  # objects that the caller sends to a paused generator start here
 DEFINITIONS = (Kind.FUNCTION, Kind.CLASS, Kind.MODULE)
 _NOT_NUMBERED = ATOMS | set(map(id, (tuple, torch.UntypedStorage, torch.TypedStorage)))
 
 
-def number(table: int, place: int) -> int:
+def number(table: int, index: int) -> int:
     """Return the number of the object at index `place` in the memo of pickle number `table`."""
-    return table * _PLACES + place
-
-
-def numbered(table: int, objects: dict[int, Any]) -> dict[int, Any]:
-    """Return the objects of one pickle's memo, keyed by number instead of by memo index."""
-    return {number(table, place): obj for place, obj in objects.items()}
+    return table * _MEMO_SIZE + index
 
 
 def came_with_call(number: int) -> bool:
     """Return whether this number is the same in all ranks, as its object came with the call."""
-    return max(number, ~number) < FIRST_LATER
+    return max(number, ~number) < FIRST_NEW
 
 
 def without_named(memo: dict[int, Any], by_value: Container[int]) -> dict[int, Any]:
@@ -56,10 +51,10 @@ def without_named(memo: dict[int, Any], by_value: Container[int]) -> dict[int, A
     table = dict(itertools.compress(memo.items(), is_no_string))
     classes = list(map(type, table.values()))
     kinds = {cls: parts.traits_of(cls).kind for cls in set(classes)}
-    doubtful = {cls for cls in kinds if id(cls) in _NOT_NUMBERED or kinds[cls] in DEFINITIONS}
-    for place in list(itertools.compress(table, map(doubtful.__contains__, classes))):
-        if id(table[place]) not in by_value:
-            del table[place]
+    unnumbered = {cls for cls in kinds if id(cls) in _NOT_NUMBERED or kinds[cls] in DEFINITIONS}
+    for index in list(itertools.compress(table, map(unnumbered.__contains__, classes))):
+        if id(table[index]) not in by_value:
+            del table[index]
     return table
 
 
@@ -110,7 +105,11 @@ class Numbering(NamedTuple):
     """A numbering says how a payload of edits changes the known objects, if more may follow."""
 
     table: int  # the payload's number
-    places: list[int]  # the memo indexes of the objects that are known from now on
-    storage_places: list[int]  # those of the tensors whose storages are known from now on
+    indexes: list[int]  # the memo indexes of the objects that are known from now on
+    storage_indexes: list[int]  # those of the tensors whose storages are known from now on
     forgotten: list[int]  # by number
     paths: dict[int, Path]  # by number: of those that the caller may change in every rank
+
+    def new_objects(self, memo: dict[int, Any]) -> dict[int, Any]:
+        """Return the newly known objects by number, given the payload's memo."""
+        return {number(self.table, index): memo[index] for index in self.indexes}

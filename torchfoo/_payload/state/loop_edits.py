@@ -75,17 +75,17 @@ def of_tied_arrays(snapshot: Snapshot, memory_edits: list[Edit]) -> list[Edit]:
     storages = [edit.target for edit in memory_edits if memory.may_back_an_array(edit.target)]
     if not storages:
         return []
-    arrays = [obj for obj in snapshot.compared_singly() if parts.kind_of(obj) is Kind.ARRAY]
+    arrays = [obj for obj in snapshot.unbatched() if parts.kind_of(obj) is Kind.ARRAY]
     tied = []
     for data in map(memory.bytes_of, storages):
         tied += [each for each in arrays if numpy.may_share_memory(parts.plain_view(each), data)]
     return snapshot.memory_edits(tied)
 
 
-def as_tensors_values(snapshot: Snapshot, memory_edits: list[Edit]) -> list[Edit]:
+def as_tensor_edits(snapshot: Snapshot, memory_edits: list[Edit]) -> list[Edit]:
     """Turn edits of storages into edits of their tensors, as each rank has its own storages."""
     rewritten = {id(edit.target) for edit in memory_edits}
-    objects = snapshot.compared_singly() if rewritten else []
+    objects = snapshot.unbatched() if rewritten else []
     tensors = (obj for obj in objects if parts.kind_of(obj) is Kind.TENSOR)
     return [Edit(t, Mark.DATA, data_of(t)) for t in tensors if id(storage_of(t)) in rewritten]
 

@@ -26,9 +26,9 @@ from torchfoo._system.devices import CPU, as_tensor, on_cpu
 from torchfoo._system.private import pytorch
 
 _CHUNK = 32 << 20  # bytes that are brought from a GPU at a time, to be compared
-_WORTH_A_SEARCH = 1 << 20  # bytes
+_MIN_SEARCHED_BYTES = 1 << 20  # bytes
 # In Linux's /proc/self/pagemap: the bits of a page that is present, swapped out, or a file's.
-_PRESENT, _SWAPPED, _OF_A_FILE = (numpy.uint64(1 << bit) for bit in (63, 62, 61))
+_PRESENT, _SWAPPED, _FILE_BACKED = (numpy.uint64(1 << bit) for bit in (63, 62, 61))
 
 
 def bytes_of(obj: Any) -> Any:
@@ -46,7 +46,7 @@ def digest(obj: Any) -> bytes:
     return hashlib.sha1(bytes_of(obj), usedforsecurity=False).digest()
 
 
-def outline(obj: Any) -> tuple[Any, ...]:
+def metadata_of(obj: Any) -> tuple[Any, ...]:
     """Return a storage's size, or an array's shape and dtype."""
     if isinstance(obj, torch.UntypedStorage):
         return (obj.nbytes(),)
@@ -80,19 +80,19 @@ class Baseline:
 
     def __init__(self, obj: Any, sent: "SentBytes | None", stand_in: Any = None) -> None:
         """Record the bytes. `stand_in` is what was sent with the same bytes, if `obj` wasn't."""
-        travelled = obj if stand_in is None else stand_in
-        self.outline = outline(obj)
-        self._bytes = sent.of(travelled) if sent else None
-        self._digest: bytes | None = digest(travelled) if self._bytes is None else None
+        as_sent = obj if stand_in is None else stand_in
+        self.metadata = metadata_of(obj)
+        self._bytes = sent.of(as_sent) if sent else None
+        self._digest: bytes | None = digest(as_sent) if self._bytes is None else None
         self._mapped_at: int | None = _address(obj) if sent and sent.is_mapped(obj) else None
 
     def forget(self) -> None:
         """Invalidate the baseline, so that nothing matches it."""
-        self.outline = ()
+        self.metadata = ()
 
     def matches(self, obj: Any) -> bool:
         """Return whether the object still has the recorded bytes."""
-        if outline(obj) != self.outline:
+        if metadata_of(obj) != self.metadata:
             return False
         if self._bytes is None:
             return digest(obj) == self._digest
@@ -116,7 +116,7 @@ def _is_unwritten(address: int, size: int) -> bool:
     count = (address + size - 1) // mmap.PAGESIZE - first + 1
     with suppress(OSError), open("/proc/self/pagemap", "rb", buffering=0) as file:  # Linux alone
         pages = numpy.frombuffer(os.pread(file.fileno(), 8 * count, 8 * first), numpy.uint64)
-        is_private = (pages & (_PRESENT | _SWAPPED) != 0) & (pages & _OF_A_FILE == 0)
+        is_private = (pages & (_PRESENT | _SWAPPED) != 0) & (pages & _FILE_BACKED == 0)
         return len(pages) == count and not is_private.any()
     return False
 
@@ -157,8 +157,8 @@ class SentBytes:
         for key, storage in in_file.storages.items():
             self._storages[pytorch.storage_identity(large.storages[key])] = as_array(storage)
         for own, again in zip(large.buffers, in_file.buffers, strict=True):
-            place = numpy.asarray(own).ctypes.data, own.nbytes
-            self._buffers[place] = numpy.asarray(again)
+            span = numpy.asarray(own).ctypes.data, own.nbytes
+            self._buffers[span] = numpy.asarray(again)
 
     def of(self, obj: Any) -> Any:
         """Return a storage's or an array's bytes as sent, or `None` if the file lacks them."""
@@ -173,7 +173,7 @@ class SentBytes:
 
         Small storages are skipped, since they are quicker to hash than to find.
         """
-        if storage.device != CPU or storage.nbytes() < _WORTH_A_SEARCH:
+        if storage.device != CPU or storage.nbytes() < _MIN_SEARCHED_BYTES:
             return None
         for (address, size), sent in self._buffers.items():
             start = storage.data_ptr() - address

@@ -22,7 +22,7 @@ def follow(snapshot: Snapshot, edits: list[Edit], follows_shards: bool) -> bool:
     """
     has_moved = False
     module_tables: set[int] | None = None
-    for edit in edits if snapshot.handled_ids() else ():
+    for edit in edits if snapshot.ids_with_handles() else ():
         if edit.step is Mark.DATA:
             has_moved |= _follow_storage(snapshot, edit.before, edit.target)
             continue
@@ -53,7 +53,7 @@ def _replacements(edit: Edit) -> list[tuple[Handle, torch.Tensor]]:
 
 
 def _module_tables(snapshot: Snapshot) -> set[int]:
-    modules = [obj for obj in snapshot.compared_singly() if issubclass(type(obj), torch.nn.Module)]
+    modules = [obj for obj in snapshot.unbatched() if issubclass(type(obj), torch.nn.Module)]
     return {id(table) for module in modules for table in pytorch.tensor_tables(module)}
 
 
@@ -63,7 +63,7 @@ def _follow_tensor(snapshot: Snapshot, handle: Handle, tensor: Any, is_in_module
     if old_storage is None:
         return False
     # Outside a module, `x = x.to(device) + 1` makes a new tensor, and leaves the old one alone.
-    if not is_in_module and not snapshot.has_its_bytes(storage_of(tensor), of=old_storage):
+    if not is_in_module and not snapshot.has_same_bytes(storage_of(tensor), of=old_storage):
         return False
     snapshot.hand_over(handle, tensor)
     snapshot.hand_over(old_storage, storage_of(tensor))

@@ -9,7 +9,7 @@ from torchfoo._payload.state import parts
 from torchfoo._payload.state.parts import Kind
 from torchfoo._payload.state.snapshot import storage_of
 
-_MOST_VISITS = 100_000
+_MAX_VISITS = 100_000
 
 
 def names_of(places: Collection[tuple[Any, Any]], roots: Iterable[tuple[str, Any]]) -> list[str]:
@@ -18,7 +18,7 @@ def names_of(places: Collection[tuple[Any, Any]], roots: Iterable[tuple[str, Any
     wanted = {id(obj) for obj, _ in places}
     pending = deque(roots)
     seen: dict[int, Any] = {}
-    while pending and not wanted <= found.keys() and len(seen) < _MOST_VISITS:
+    while pending and not wanted <= found.keys() and len(seen) < _MAX_VISITS:
         name, obj = pending.popleft()
         if is_atom(obj) or id(obj) in seen:
             continue

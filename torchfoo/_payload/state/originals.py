@@ -35,16 +35,16 @@ from torchfoo._payload.state.watch import SmallObjects
 from torchfoo._protocol.messages import Changes, EditDigests, Payload
 from torchfoo._system.private import cpython
 
-_MOST_NAMES = 8  # in one warning
+_MAX_NAMES = 8  # in one warning
 _LARGE_PICKLE = 1 << 20  # bytes
-_MOST_NEAREST = 100
+_MAX_NEAREST = 100
 _LEFT_OUT = "what rank 0 has put in {} can't come back, so the caller keeps what it had there"
 _CONFLICT = "both rank 0 and the caller have changed {}; rank 0's change is kept"
 _DISPUTED = (
     "the ranks have changed {} in different ways, and the caller gets only rank 0's value. Combine "
     "the ranks' values with all_reduce or all_concat, or make the change on rank 0 alone"
 )
-_KEPT = (
+_DISPUTED_AND_REFUSED = (
     "the ranks have changed {} in different ways, and rank 0's value is only a part of the old "
     "one, so the caller keeps that. Combine the ranks' parts with all_concat, or keep a rank's "
     "share in a local variable"
@@ -101,7 +101,7 @@ class Originals:
         self._written: set[int] = set()
         self._pickler = pickler
         self._sent = sent
-        self._by_key = ledger.numbered(ledger.BY_KEY, dict(enumerate(by_key)))
+        self._by_key = {ledger.number(ledger.BY_KEY, i): obj for i, obj in enumerate(by_key)}
         self._table: dict[int, Any] | None = None
         self._nearest = _nearest(pickler, roots()) if pickler.file.tell() > _LARGE_PICKLE else {}
         self._paths: dict[int, Path] = {}
@@ -113,7 +113,7 @@ class Originals:
         self._stale: stale.StaleObjects | None = None
         self._small: SmallObjects | None = None
         self._globals: loop_edits.ScriptGlobals | None = None
-        self._own_numbers = itertools.count(ledger.FIRST_OF_THE_CALLER)
+        self._caller_numbers = itertools.count(ledger.FIRST_FROM_CALLER)
 
     def _objects(self) -> dict[int, Any]:
         if self._table is None:
@@ -190,8 +190,7 @@ class Originals:
             for edit, reason in writing.write_all(edits):
                 left_out.append(f"{self._names([edit])[0]} ({reason})")
             placement.place_optimizer_state(self._all_optimizers(unpacked) if edits else [])
-        numbering = received.numbering
-        if numbering is not None:
+        if (numbering := received.numbering) is not None:
             self._accept(edits, numbering, received)
         return self._warning(left_out, _LEFT_OUT) + notes
 
@@ -217,12 +216,12 @@ class Originals:
         steps_of = {id(self._find(number)): steps for number, steps in disputed.items()}
         suspect = [e for e in edits if agreement.key_of(e.step) in steps_of.get(id(e.target), ())]
         refused = list(filter(agreement.loses_data, suspect))
-        notes = self._warning(self._names(refused), _KEPT)
+        notes = self._warning(self._names(refused), _DISPUTED_AND_REFUSED)
         if len(reported) == len(others):
             edited = {id(edit.target) for edit in suspect}
             others_alone = (obj for obj in map(self._find, disputed) if id(obj) not in edited)
-            places = suspect + [Edit(obj, None, None) for obj in others_alone]
-            notes += self._warning(self._names(places), _DISPUTED)
+            named = suspect + [Edit(obj, None, None) for obj in others_alone]
+            notes += self._warning(self._names(named), _DISPUTED)
         left = set(map(id, refused))
         return [edit for edit in edits if id(edit) not in left], notes
 
@@ -230,13 +229,13 @@ class Originals:
         """Name what the caller's loop has changed, and what no `yield` has sent to the ranks."""
         assert self._snapshot and self._small
         snapshot = self._snapshot
-        arrays = list(filter(snapshot.own_memory_test(), snapshot.with_bytes()))
+        arrays = list(filter(snapshot.own_memory_test(), snapshot.storages_and_arrays()))
         found = snapshot.edits() + snapshot.memory_edits(arrays)
-        singly = snapshot.compared_singly()
-        exempt = agreement.training_state_in(singly) | self._small.objects.keys()
+        unbatched = snapshot.unbatched()
+        exempt = agreement.training_state_in(unbatched) | self._small.objects.keys()
         # An instance's `__dict__` has a number too, as its pickled state.
         exempt.update(
-            map(id, (*loop_edits.groups_of(self._optimizers), *map(parts.attributes_of, singly)))
+            map(id, (*loop_edits.groups_of(self._optimizers), *map(parts.attributes_of, unbatched)))
         )
         plain = (e for e in found if parts.kind_of(e.target) in (Kind.PLAIN, Kind.ARRAY))
         return self._names(
@@ -246,8 +245,8 @@ class Originals:
     def _warning(self, names: list[str], text: str) -> list[str]:
         new = [name for name in dict.fromkeys(names) if name not in self._warned_of]
         self._warned_of.update(new)
-        if len(new) > _MOST_NAMES:
-            new[_MOST_NAMES:] = [f"{len(new) - _MOST_NAMES} more"]
+        if len(new) > _MAX_NAMES:
+            new[_MAX_NAMES:] = [f"{len(new) - _MAX_NAMES} more"]
         return [text.format(", ".join(new))] if new else []
 
     def _all_optimizers(self, unpacked: payloads.Unpacked) -> list[Any]:
@@ -288,18 +287,16 @@ class Originals:
         assert received.unpacked.unpickler
         table = self._objects()
         arrived = cpython.unpickled_objects(received.unpacked.unpickler)
-        for place in (*numbering.places, *numbering.storage_places):
-            if parts.kind_of(arrived[place]) is Kind.TENSOR:
-                table[~ledger.number(numbering.table, place)] = storage_of(arrived[place])
-        new = ledger.numbered(
-            numbering.table, {place: arrived[place] for place in numbering.places}
-        )
+        for index in (*numbering.indexes, *numbering.storage_indexes):
+            if parts.kind_of(arrived[index]) is Kind.TENSOR:
+                table[~ledger.number(numbering.table, index)] = storage_of(arrived[index])
+        new = numbering.new_objects(arrived)
         table.update(new)
         self._paths.update(numbering.paths)
         if self._snapshot:
             sent = SentBytes(received.changes.payload, received.unpacked.large)
-            for place in numbering.storage_places:
-                self._watch_storage(~ledger.number(numbering.table, place), sent)
+            for index in numbering.storage_indexes:
+                self._watch_storage(~ledger.number(numbering.table, index), sent)
             self._watch(new, sent)
             self._snapshot.accept(edits, sent)
             self._note_written(edits)
@@ -337,11 +334,11 @@ class Originals:
         New ranks know only what the call itself brings.
         """
         self.unmark()
-        self._forget([n for n in self._objects() if max(n, ~n) >= ledger.FIRST_LATER])
+        self._forget([n for n in self._objects() if not ledger.came_with_call(n)])
         self._paths.clear()
         if self._snapshot:  # what holds a forgotten tensor would seem changed by the caller
             self._snapshot.accept(self._snapshot.edits(), None)
-        return tuple(n for n in self._written if max(n, ~n) < ledger.FIRST_LATER)
+        return tuple(filter(ledger.came_with_call, self._written))
 
     @property
     def is_stale(self) -> bool:
@@ -360,7 +357,7 @@ class Originals:
             roots = [obj for _, obj in self._roots()]
             self._small.add([*roots, *self._pickler.definitions, *self._by_key.values()])
         if not self._stale.is_marked:
-            self._stale.mark(list(filter(stale.can_be_stale, self._snapshot.compared_singly())))
+            self._stale.mark(list(filter(stale.can_be_stale, self._snapshot.unbatched())))
 
     def unmark(self) -> None:
         """Stop fetching state when the objects are used."""
@@ -377,14 +374,14 @@ class Originals:
         edits = self._snapshot.edits(loop_edits.groups_of(self._optimizers))
         rewritten: list[Edit] = []
         if not self._stale.is_marked:
-            singly = self._snapshot.compared_singly()
-            edits = loop_edits.of_models_and_optimizers(self._snapshot, singly)
-            rewritten = loop_edits.of_memory(self._snapshot, singly, edits)
+            unbatched = self._snapshot.unbatched()
+            edits = loop_edits.of_models_and_optimizers(self._snapshot, unbatched)
+            rewritten = loop_edits.of_memory(self._snapshot, unbatched, edits)
         if not (plain or edits or rewritten):
             return None
         pickler = new_pickler(loop_edits.Paths(self._numbers, self._paths))
         edits, plain = _sendable(edits, pickler), _sendable(plain, pickler)
-        sent = edits + loop_edits.as_tensors_values(self._snapshot, rewritten)
+        sent = edits + loop_edits.as_tensor_edits(self._snapshot, rewritten)
         pickler.dump([edit[:3] for edit in sent])
         pickler.dump([as_sent(edit)[:3] for edit in plain])
         new = self._number_new_objects(plain, pickler)
@@ -402,7 +399,7 @@ class Originals:
         holders = [((), edit.target) for edit in edits]
         found = ledger.walk(holders, lambda obj: id(obj) in pickled)
         new = [obj for _, obj in found if id(obj) not in self._numbers and type(obj) is not tuple]
-        return {next(self._own_numbers): obj for obj in new}
+        return {next(self._caller_numbers): obj for obj in new}
 
 
 def _nearest(pickler: Pickler, roots: list[tuple[str, Any]]) -> dict[int, Any]:
@@ -418,11 +415,11 @@ def _nearest(pickler: Pickler, roots: list[tuple[str, Any]]) -> dict[int, Any]:
         )
 
     found = [obj for name, obj in roots if "." not in name and is_pickled(obj)]
-    for obj in itertools.islice(found, _MOST_NEAREST):  # it grows meanwhile
-        if type(obj) not in (list, dict) or len(obj) <= _MOST_NEAREST:
+    for obj in itertools.islice(found, _MAX_NEAREST):  # it grows meanwhile
+        if type(obj) not in (list, dict) or len(obj) <= _MAX_NEAREST:
             found += [each for _, each in parts.children(obj) if is_pickled(each)]
-    places = ((cpython.place_in_memo(pickler, obj), obj) for obj in found[:_MOST_NEAREST])
-    return {number: obj for number, obj in places if number is not None}
+    indexes = ((cpython.place_in_memo(pickler, obj), obj) for obj in found[:_MAX_NEAREST])
+    return {number: obj for number, obj in indexes if number is not None}
 
 
 def _sendable(edits: list[Edit], pickler: Pickler) -> list[Edit]:

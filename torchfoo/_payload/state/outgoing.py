@@ -13,7 +13,6 @@ from torch.utils.data import DistributedSampler
 
 from torchfoo._payload.pickling import payloads, reducers, scripts, views
 from torchfoo._payload.pickling.pickler import KeyedPickler
-from torchfoo._payload.pickling.reducers import Purpose
 from torchfoo._payload.state import ledger, parts
 from torchfoo._payload.state.known import KnownObjects
 from torchfoo._payload.state.parts import Kind, Mark
@@ -28,7 +27,7 @@ class Obstacle(Enum):
     """An obstacle is the reason why an edit can't be sent."""
 
     SHARD = auto()  # it holds a sharded tensor that hasn't been gathered
-    RANKS_OWN = auto()  # the caller is right to keep what it has
+    RANK_LOCAL = auto()  # the caller is right to keep what it has
     UNPICKLABLE = auto()
 
 
@@ -44,7 +43,7 @@ class Numbers:
 
     def __init__(self, known: KnownObjects) -> None:
         self._known = known
-        self._ids, self._handled_ids = known.ids()
+        self._ids, self._ids_with_handles = known.ids()
         self.number_of = known.number_of
         self.array_around = known.array_around
         self.met: dict[int, Any] = {}
@@ -53,13 +52,13 @@ class Numbers:
 
     def key_of(self, obj: Any) -> int | None:
         """Return a known object's number, or `None`. Raise if the object is per-rank data."""
-        if id(obj) in self._ids or id(obj) in self._handled_ids:
+        if id(obj) in self._ids or id(obj) in self._ids_with_handles:
             found = self.number_of(obj)
             if found is not None and found not in self.copied:
                 self.met[found] = obj
                 return found
         if self.shares and id(obj) in self.shares.ids and self.shares.is_share(obj):
-            raise _Blocked(Obstacle.RANKS_OWN)
+            raise _Blocked(Obstacle.RANK_LOCAL)
         return None
 
     def for_a_probe(self) -> "Numbers":
@@ -120,7 +119,7 @@ class StatePickler(KeyedPickler):
         if pytorch.is_iterator_of_persistent_workers(obj):  # its loader makes a new one at need
             return type(None), ()
         if issubclass(kind, DistributedSampler):
-            raise _Blocked(Obstacle.RANKS_OWN)
+            raise _Blocked(Obstacle.RANK_LOCAL)
         return super().reducer_override(obj)
 
     def _reduce_view(self, array: Any) -> Any:
@@ -135,11 +134,7 @@ class StatePickler(KeyedPickler):
 
     def _reduce_shard(self, shard: Any) -> Any:
         whole = self._whole(shard)
-        is_parameter = isinstance(shard, torch.nn.Parameter)
-        if is_parameter:
-            kind: type = torch.nn.Parameter
-        else:
-            kind = torch.Tensor
+        kind = torch.nn.Parameter if isinstance(shard, torch.nn.Parameter) else torch.Tensor
         return pytorch.new_leaf, (kind, whole, shard.requires_grad)
 
 
@@ -170,15 +165,12 @@ def _own_device() -> torch.device:
     return own_device_marker(devices.CPU)
 
 
-def is_ranks_own(edit: Edit) -> bool:
+def is_rank_local(edit: Edit) -> bool:
     """Return whether the edit doesn't concern the caller, even if it could be sent."""
     target, step, value, _ = edit
     if parts.kind_of(target) is Kind.CLASS:
         # torch patches the classes of optimizers and of compiled modules, in each process.
-        is_installed = type(value) is FunctionType and not scripts.is_own(
-            value.__globals__.get("__name__")
-        )
-        return is_installed
+        return type(value) is FunctionType and not scripts.is_own(value.__globals__.get("__name__"))
     if issubclass(type(target), torch.nn.Module) and type(step) is str and step != "__class__":
         # The module may choose not to pickle it, like an RNN's weak references, or a trainer.
         is_set = value is not Mark.ABSENT and value is not None
@@ -211,7 +203,7 @@ class EditFilter:
         obstacle, _ = failure
         if obstacle is Obstacle.UNPICKLABLE:
             if edit.step is Mark.MEMBERS and parts.kind_of(edit.target) is Kind.PLAIN:
-                kept = [each for each in edit.value if self._can_travel(edit, edit.step, each)]
+                kept = [each for each in edit.value if self._can_send(edit, edit.step, each)]
                 return edit._replace(value=kept)
             if edit.step is Mark.STATE and type(edit.value) is dict:
                 return edit._replace(value=self._sendable_state(edit))
@@ -221,11 +213,11 @@ class EditFilter:
     def _sendable_state(self, edit: Edit) -> dict[str, Any]:
         state = dict(edit.value)
         for name, value in state.items():
-            if not self._can_travel(edit, name, value):
+            if not self._can_send(edit, name, value):
                 state[name] = Mark.ABSENT
         return state
 
-    def _can_travel(self, edit: Edit, step: Any, value: Any) -> bool:
+    def _can_send(self, edit: Edit, step: Any, value: Any) -> bool:
         failure = None if reducers.is_atom(value) else self._failure(value)
         if failure:
             self._note(edit.target, step, failure)
@@ -247,46 +239,46 @@ class EditFilter:
         if obstacle is Obstacle.SHARD:
             self.has_shards = True
         elif obstacle is Obstacle.UNPICKLABLE:
-            self.left_out.append(f"{name_of(target, step, self._snapshot)} ({reason})")
+            self.left_out.append(f"{_name_of(target, step, self._snapshot)} ({reason})")
 
 
-_loads_well: set[type] = set()
+_known_to_load: set[type] = set()
 
 
 def check_loading(pickler: StatePickler) -> None:
     """Raise if a dumped object wouldn't unpickle. Each class is tried once."""
-    doubtful = {cls for cls in pickler.classes - _loads_well if _may_fail_to_load(cls)}
-    if not doubtful:
+    untested = {cls for cls in pickler.classes - _known_to_load if _may_fail_to_load(cls)}
+    if not untested:
         return
     for obj in cpython.pickled_objects(pickler).values():
-        if type(obj) in doubtful:
-            doubtful.remove(type(obj))
+        if type(obj) in untested:
+            untested.remove(type(obj))
             probe = pickler.probe(StatePickler)
             probe.dump(obj)
             payloads.unpack(payloads.pack(probe), find=probe.keys.met.__getitem__)
-            _loads_well.add(type(obj))
+            _known_to_load.add(type(obj))
 
 
 def _may_fail_to_load(cls: type) -> bool:
     """Return whether the class has the user's custom pickling, which may never have been tried."""
     traits = parts.traits_of(cls)
-    has_own_way = traits.kind is Kind.OWN_WAY or traits.has_own_reduce
-    is_torchs = issubclass(cls, torch.Tensor | torch.nn.Module | torch.optim.Optimizer)
-    return has_own_way and not is_torchs and scripts.is_own(cls.__module__)
+    has_custom_pickling = traits.kind is Kind.OWN_WAY or traits.has_own_reduce
+    is_torch_class = issubclass(cls, torch.Tensor | torch.nn.Module | torch.optim.Optimizer)
+    return has_custom_pickling and not is_torch_class and scripts.is_own(cls.__module__)
 
 
-def name_of(target: Any, step: Any, snapshot: Snapshot | None, depth: int = 3) -> str:
+def _name_of(target: Any, step: Any, snapshot: Snapshot, depth: int = 3) -> str:
     """Return the name of an object's part, as near as possible to how the user would write it."""
     if type(step) is parts.Variable and step.scope is not parts.Scope.HOOKS:
         return f"the variable {step.name}"
     owner = type(target).__name__
     if parts.kind_of(target) in ledger.DEFINITIONS:
         owner = target.__name__
-    elif type(target).__module__ in ("builtins", "collections") and depth and snapshot:
+    elif type(target).__module__ in ("builtins", "collections") and depth:
         # An instance gives a better name than the dict of its state.
         holders = sorted(snapshot.holders(target), key=lambda each: type(each[0]) is dict)
         for holder, holders_step in holders[:1]:
-            owner = name_of(holder, holders_step, snapshot, depth - 1)
+            owner = _name_of(holder, holders_step, snapshot, depth - 1)
     if type(step) is str:
         return f"{owner}.{step}"
     if type(step) is tuple and reducers.is_atom(step[0]):
@@ -298,8 +290,3 @@ def name_of(target: Any, step: Any, snapshot: Snapshot | None, depth: int = 3) -
     if step is Mark.MEMBERS or type(step) is tuple:
         return f"{owner}[...]"
     return owner
-
-
-def new_pickler(numbers: Numbers, definitions: Container[Any]) -> StatePickler:
-    """Return a `StatePickler` for an answer to the caller."""
-    return StatePickler(Purpose.ANSWER, definitions, keys=numbers)

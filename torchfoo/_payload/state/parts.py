@@ -123,8 +123,7 @@ def traits_of(cls: type) -> Traits:
     """Return the class's traits, which are cached."""
     found = _traits.get(id(cls))
     if found is None:
-        found = _study(cls)
-        _traits[id(cls)] = found
+        found = _traits[id(cls)] = _compute_traits(cls)
         weakref.finalize(cls, _traits.pop, id(cls), None).atexit = False
     return found
 
@@ -134,7 +133,7 @@ def kind_of(obj: object) -> Kind:
     return traits_of(type(obj)).kind
 
 
-def _study(cls: type) -> Traits:
+def _compute_traits(cls: type) -> Traits:
     attributes: dict[str, Any] = {}
     namespace = None
     slots = {}
@@ -288,8 +287,8 @@ def _read_definitions(obj: Any) -> dict[Any, Any]:
         if type(name) is not str or name == "_abc_impl":
             continue
         if name[:2] == "__":  # one test for most names, since there are many
-            is_pythons = _is_dunder(name) and not callable(value)
-            if is_pythons or pytorch.is_dynamos_global(name):
+            is_set_by_python = _is_dunder(name) and not callable(value)
+            if is_set_by_python or pytorch.is_dynamos_global(name):
                 continue
         if type(value) is ModuleType and _is_submodule(value, attributes, name):
             continue

@@ -23,8 +23,7 @@ def gather_shards(copies: Copies | None, keeps: bool) -> dict[int, torch.Tensor]
         module.reshard()
     with pytorch.without_fsdp(pytorch.fsdp_modules()):
         is_sender = dist.get_rank() == 0
-        paths = copies.paths_to_shards() if copies and is_sender else []
-        paths = broadcast(paths)
+        paths = broadcast(copies.paths_to_shards() if copies and is_sender else [])
         finder = copies.finder() if copies else None
         own = [finder.find(path) if finder else None for path in paths]
     by_rank = all_gather([_describe(tensor) for tensor in own])

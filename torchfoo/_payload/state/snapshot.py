@@ -64,10 +64,7 @@ class Handle:
             self.device: torch.device = obj.device
         # Sharding moves each parameter to the GPU, and then counts on its being freed.
         may_fill_a_gpu = self.device.type != "cpu" or isinstance(obj, torch.nn.Parameter)
-        if self._may_be_weak and may_fill_a_gpu:
-            self._strong = None
-        else:
-            self._strong = obj
+        self._strong = None if self._may_be_weak and may_fill_a_gpu else obj
         self._weak: weakref.ref[Any] | None = weakref.ref(obj) if self._strong is None else None
 
     def get(self) -> Any:
@@ -312,9 +309,9 @@ class Snapshot:
             batch = _Batch(objects[start : start + _BATCH_SIZE])
             self._batches[batch] = None
             if self._handles and batch.holds_any(self._handles.keys()):
-                self._dissolve(batch)
+                self._unbatch(batch)
 
-    def _dissolve(self, batch: _Batch) -> None:
+    def _unbatch(self, batch: _Batch) -> None:
         del self._batches[batch]
         for obj, reading in batch.readings():
             self._objects[id(obj)] = obj
@@ -330,7 +327,7 @@ class Snapshot:
 
     def forget(self, entry: Any) -> None:
         """Drop an object or a handle from the snapshot."""
-        key = entry if type(entry) is Handle else self._key_alone(entry)
+        key = entry if type(entry) is Handle else self._unbatched_key(entry)
         for table in (self._objects, self._readings, self._baselines):
             table.pop(key, None)
         if type(key) is Handle and self.handle_of(key.get()):
@@ -339,7 +336,7 @@ class Snapshot:
     def _key(self, obj: object) -> Any:
         return self.handle_of(obj) or id(obj)
 
-    def _key_alone(self, obj: object) -> Any:
+    def _unbatched_key(self, obj: object) -> Any:
         """Take the object out of its batch, if it is in one, and return its key."""
         key = self._key(obj)
         if key in self._readings:
@@ -348,7 +345,7 @@ class Snapshot:
             self._batch_of = {id(each): batch for batch in self._batches for each in batch.objects}
         batch = self._batch_of.get(key)
         if batch in self._batches:
-            self._dissolve(batch)
+            self._unbatch(batch)
         return key
 
     def _object(self, key: Any) -> Any:
@@ -392,8 +389,7 @@ class Snapshot:
         storage = storage_of(tensor)
         if storage is None:
             return fingerprints.of(reducers.data_of(tensor), lambda _: False)
-        handle = self.handle_of(storage)
-        return layout_of(tensor, handle or object())
+        return layout_of(tensor, self.handle_of(storage) or object())
 
     def _with_handles(self, reading: dict[Any, Any]) -> dict[Any, Any]:
         if not self._handles:
@@ -407,9 +403,9 @@ class Snapshot:
 
     def _keys_to_compare(self, only: Iterable[Any] | None) -> list[Any]:
         if only is not None:
-            return [key for key in map(self._key_alone, only) if key in self._readings]
+            return [key for key in map(self._unbatched_key, only) if key in self._readings]
         for batch in [batch for batch in self._batches if not batch.is_unchanged()]:
-            self._dissolve(batch)
+            self._unbatch(batch)
         return list(self._readings)
 
     def edits(self, only: Iterable[Any] | None = None) -> list[Edit]:
@@ -438,7 +434,7 @@ class Snapshot:
         """Return an edit for each storage or array, of all or `only` these, whose bytes changed."""
         keys = list(self._baselines) if only is None else list(map(self._key, only))
         objects = (self._object(key) for key in keys if key in self._baselines)
-        changed = (obj for obj in objects if obj is not None and not self.has_its_bytes(obj))
+        changed = (obj for obj in objects if obj is not None and not self.has_same_bytes(obj))
         return [Edit(obj, Mark.MEMORY, memory.value_to_send(obj)) for obj in changed]
 
     def ids_held_before(self, obj: Any) -> list[int]:
@@ -454,7 +450,7 @@ class Snapshot:
                 found.append(id(value.get() if type(value) is Handle else value))
         return found
 
-    def with_bytes(self) -> list[Any]:
+    def storages_and_arrays(self) -> list[Any]:
         """Return the storages and arrays whose bytes are compared."""
         return [obj for obj in map(self._object, self._baselines) if obj is not None]
 
@@ -466,10 +462,10 @@ class Snapshot:
 
         @functools.cache
         def storage_bounds() -> tuple[list[int], list[int]]:
-            storages = (each for each in self.with_bytes() if type(each) is torch.UntypedStorage)
-            found = [each for each in storages if memory.may_back_an_array(each) and each.nbytes()]
-            starts = sorted(each.data_ptr() for each in found)
-            return starts, sorted(each.data_ptr() + each.nbytes() for each in found)
+            storages = (s for s in self.storages_and_arrays() if type(s) is torch.UntypedStorage)
+            found = [s for s in storages if memory.may_back_an_array(s) and s.nbytes()]
+            starts = sorted(s.data_ptr() for s in found)
+            return starts, sorted(s.data_ptr() + s.nbytes() for s in found)
 
         def has_own_memory(obj: Any) -> bool:
             if type(obj) is not numpy.ndarray:
@@ -485,7 +481,7 @@ class Snapshot:
 
         return has_own_memory
 
-    def has_its_bytes(self, obj: Any, of: Handle | None = None) -> bool:
+    def has_same_bytes(self, obj: Any, of: Handle | None = None) -> bool:
         """Return whether the object has the bytes that it had, or that the storage `of` had."""
         baseline = self._baselines.get(of or self._key(obj))
         return baseline is not None and baseline.matches(obj)
@@ -493,9 +489,9 @@ class Snapshot:
     def size_before(self, storage: Handle) -> int | None:
         """Return the storage's recorded size in bytes, or `None`."""
         baseline = self._baselines.get(storage)
-        return baseline.outline[0] if baseline and baseline.outline else None
+        return baseline.metadata[0] if baseline and baseline.metadata else None
 
-    def handled_ids(self) -> Container[int]:
+    def ids_with_handles(self) -> Container[int]:
         """Return the ids of the tensors and storages that have handles."""
         return self._handles
 
@@ -503,13 +499,12 @@ class Snapshot:
         """Return the tensor's recorded layout, or `None`."""
         return self._readings.get(tensor, {}).get(Mark.DATA)
 
-    def compared_singly(self) -> list[Any]:
+    def unbatched(self) -> list[Any]:
         """Return the objects that are compared one by one, and not in a batch.
 
         They include all modules, optimizers and tensors, and whatever holds one or has changed.
         """
-        objects = map(self._object, self._readings)
-        return [obj for obj in objects if obj is not None]
+        return [obj for obj in map(self._object, self._readings) if obj is not None]
 
     def holders(self, obj: object) -> list[tuple[Any, Any]]:
         """Return the objects that hold `obj`, each with the step. This is slow."""
@@ -539,7 +534,7 @@ class Snapshot:
         """Record that both sides now agree on the edited parts. `sent` is from their payload."""
         steps_by_key = defaultdict(list)
         for edit in edits:
-            key = self._key_alone(edit.target)
+            key = self._unbatched_key(edit.target)
             if edit.step is Mark.MEMORY and key in self._baselines:
                 self._baselines[key] = Baseline(edit.target, sent, edit.value)
             elif key in self._readings:
@@ -549,7 +544,7 @@ class Snapshot:
 
     def mark_changed(self, obj: Any, steps: Iterable[Any] | None = None) -> None:
         """Count these parts, or all of the object's parts, as changed, whatever they hold."""
-        key = self._key_alone(obj)
+        key = self._unbatched_key(obj)
         if key in self._baselines:
             self._baselines[key].forget()
         reading = self._readings.get(key, {})

@@ -14,7 +14,7 @@ from torchfoo._payload.state import parts
 from torchfoo._train import containers
 
 # An optimizer's other attributes are up to date at every `yield`.
-_STATE_OF_AN_OPTIMIZER = ("state", "__reduce_ex__", "__getstate__", "__dict__")
+_OPTIMIZER_STATE = ("state", "__reduce_ex__", "__getstate__", "__dict__")
 # torch first asks whether an argument has one of these, and then calls it. The answers must agree.
 _LOOKED_UP_TWICE = ("__torch_function__", "__torch_dispatch__")
 
@@ -106,7 +106,7 @@ class _Stale:
         if name in _LOOKED_UP_TWICE:
             return super().__getattribute__(name)
         is_optimizer = issubclass(type(self), torch.optim.Optimizer)
-        if is_optimizer and name not in _STATE_OF_AN_OPTIMIZER:
+        if is_optimizer and name not in _OPTIMIZER_STATE:
             return super().__getattribute__(name)
         refresh(self)
         return real_class(self).__getattribute__(self, name)

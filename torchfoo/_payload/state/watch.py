@@ -16,10 +16,10 @@ from torchfoo._payload.state.parts import Kind
 from torchfoo._payload.state.snapshot import Snapshot
 from torchfoo._system.private import cpython, pytorch
 
-_MOST_OBJECTS = 1000  # that are compared at each `yield`
-_MOST_MEMBERS = 10_000  # in one of them, when it is first met
-_MOST_BYTES = 1 << 16  # in an array
-_PER_WATCH = 16  # objects
+_MAX_OBJECTS = 1000  # that are compared at each `yield`
+_MAX_MEMBERS = 10_000  # in one of them, when it is first met
+_MAX_BYTES = 1 << 16  # in an array
+_OBJECTS_PER_WATCH = 16  # objects
 
 
 class Watch:
@@ -37,9 +37,9 @@ class Watch:
         self._holders = [each for each in self._holders if each is not None]
         self._dicts = [each for each in self._holders if issubclass(type(each), dict)]
         self._sized = [each for each in self._holders if type(each) in (dict, list, set)]
-        self._held, self._sizes = self._look()
+        self._held, self._sizes = self._read()
 
-    def _look(self) -> tuple[tuple[Any, ...], list[int]]:
+    def _read(self) -> tuple[tuple[Any, ...], list[int]]:
         held = gc.get_referents(*self._holders)
         # The collector doesn't list a dict's keys if they are strings.
         held += itertools.chain.from_iterable(map(dict.keys, self._dicts))
@@ -47,14 +47,14 @@ class Watch:
 
     def is_unchanged(self) -> bool:
         """Return whether each object holds just what it held."""
-        held, sizes = self._look()
+        held, sizes = self._read()
         return sizes == self._sizes and cpython.have_same_members(held, self._held)
 
     def take_change(self) -> bool:
         """Return whether any object has changed, and from now on compare with what it holds now."""
         if self.is_unchanged():
             return False
-        self._held, self._sizes = self._look()
+        self._held, self._sizes = self._read()
         return True
 
 
@@ -83,15 +83,15 @@ class SmallObjects:
         records: deque[Any] = deque()  # the members of long containers come last
         while (
             (pending or records)
-            and len(self.objects) < _MOST_OBJECTS
-            and len(seen) < 20 * _MOST_OBJECTS
+            and len(self.objects) < _MAX_OBJECTS
+            and len(seen) < 20 * _MAX_OBJECTS
         ):
             obj = (pending or records).popleft()
             if is_atom(obj) or id(obj) in seen or id(obj) in self.objects:
                 continue
             seen[id(obj)] = obj
             size = _size_of(obj)
-            if size > _MOST_MEMBERS or (size > 100 and members > _MOST_MEMBERS):
+            if size > _MAX_MEMBERS or (size > 100 and members > _MAX_MEMBERS):
                 continue
             members += size
             is_array = parts.kind_of(obj) is Kind.ARRAY
@@ -109,9 +109,9 @@ class SmallObjects:
         watched: list[Any] = []
         for obj in objects:
             (watched if _can_be_watched(obj) else self._unwatched).append(obj)
-        for start in range(0, len(watched), _PER_WATCH):
-            some = watched[start : start + _PER_WATCH]
-            self._watches.append((Watch(some), some))
+        for start in range(0, len(watched), _OBJECTS_PER_WATCH):
+            group = watched[start : start + _OBJECTS_PER_WATCH]
+            self._watches.append((Watch(group), group))
 
     def drop_forgotten(self) -> None:
         """Let go of the objects that the two sides no longer share."""
@@ -120,15 +120,15 @@ class SmallObjects:
         self.objects = {key: obj for key, obj in self.objects.items() if self._is_known(obj)}
         self._unwatched = list(filter(self._is_known, self._unwatched))
         old, self._watches = self._watches, []
-        for watch, some in old:
-            if all(map(self._is_known, some)):
-                self._watches.append((watch, some))
+        for watch, group in old:
+            if all(map(self._is_known, group)):
+                self._watches.append((watch, group))
             else:
-                self._recheck += filter(self._is_known, some)
+                self._recheck += filter(self._is_known, group)
 
     def take_changed(self) -> list[Any]:
         """Return the objects that may have changed since this was last called."""
-        changed = [obj for watch, some in self._watches if watch.take_change() for obj in some]
+        changed = [obj for watch, group in self._watches if watch.take_change() for obj in group]
         rewatched, self._recheck = self._recheck, []
         self._watch(rewatched)
         return list(filter(self._is_known, [*changed, *rewatched, *self._unwatched]))
@@ -147,7 +147,7 @@ def _size_of(obj: Any) -> int:
     """Return the number of its members, or for an array a number that stands for its bytes."""
     traits = parts.traits_of(type(obj))
     if traits.kind is Kind.ARRAY:
-        return parts.plain_view(obj).nbytes * _MOST_MEMBERS // _MOST_BYTES
+        return parts.plain_view(obj).nbytes * _MAX_MEMBERS // _MAX_BYTES
     return traits.base.__len__(obj) if traits.base else 0
 
 
