@@ -1,7 +1,7 @@
-"""Each rank describes its edits, so that the caller can tell where the ranks disagree.
+"""This module detects that ranks have changed the same object in different ways.
 
-Only rank 0's changes come back. If the others have changed the same thing in another way, the
-caller would silently have a part of a result, or one rank's share of its own data.
+Only rank 0's changes come back, so the caller could silently get a partial result, or one rank's
+share of its own data. Each rank therefore sends digests of its edits, which the caller compares.
 """
 
 import random
@@ -25,7 +25,7 @@ from torchfoo._system.private import pytorch
 from torchfoo._train import per_rank
 from torchfoo._train.containers import is_dtensor
 
-# Ranks may differ in these. Those of a model are checked while it trains.
+# Ranks may differ in objects of these classes. Models are compared separately, during training.
 _NOT_COMPARED = (
     *(torch.nn.Module, torch.nn.Parameter, torch.optim.Optimizer, torch.device),
     *(torch.Generator, random.Random, numpy.random.Generator, numpy.random.BitGenerator),
@@ -43,7 +43,7 @@ def is_compared(obj: Any) -> bool:
 
 
 def training_state_in(objects: Iterable[Any]) -> set[int]:
-    """Return the ids of the parameters, buffers, gradients and optimizer state among these.
+    """Return the ids of these objects' parameters, buffers, gradients and optimizer state.
 
     The dicts that hold them count too, and so do their storages.
     """
@@ -60,7 +60,7 @@ def training_state_in(objects: Iterable[Any]) -> set[int]:
             state = vars(obj).get("state", {})
             found += [obj, state, *state.values()]
             found += [each for one in state.values() if type(one) is dict for each in one.values()]
-        elif issubclass(type(obj), torch.amp.GradScaler):  # it notes optimizers by their ids
+        elif issubclass(type(obj), torch.amp.GradScaler):  # its state is keyed by optimizer ids
             found += [obj, *vars(obj).values()]
         elif parts.kind_of(obj) is Kind.TENSOR and obj.requires_grad and obj.is_leaf:
             found += [obj, obj.grad]
@@ -96,14 +96,14 @@ def describe(edits: list[Edit], known: KnownObjects, shares: per_rank.Shares) ->
 
 
 def key_of(step: Any) -> str:
-    """Return a name for the step that is the same in every process."""
+    """Return a name for an edit's step that is the same in every process."""
     if type(step) is tuple and not is_atom(step[0]):
         return Digest(step, MappedFiles()).value.hex()
     return repr(Mark.MEMBERS if step is Mark.APPENDED else step)
 
 
 def disputed(first: EditDigests, others: list[EditDigests]) -> dict[int, set[str]]:
-    """Return the steps, by object, that another rank has changed otherwise than rank 0."""
+    """Return the steps, by object number, where another rank's edit differs from rank 0's."""
     found: dict[int, set[str]] = {}
     for digests in others:
         for number, by_step in digests.items():
@@ -111,15 +111,16 @@ def disputed(first: EditDigests, others: list[EditDigests]) -> dict[int, set[str
             steps = {
                 key for key, digest in by_step.items() if own.get(key, b"") not in (digest, None)
             }
-            # In a generator, only rank 0 tells a new object's changes from those of its holder.
+            # In a generator, only rank 0 numbers new objects. Other ranks see a change in one as
+            # a change in the pickled state of the object that holds it.
             steps -= _PICKLED_STEPS - own.keys()
-            if steps:  # then what rank 0 alone has deleted there is suspect too
+            if steps:  # rank 0's other edits of this object, like deletions, are suspect too
                 found.setdefault(number, set()).update(steps, own.keys() - by_step.keys())
     return found
 
 
 def loses_data(edit: Edit) -> bool:
-    """Return whether the edit would leave only a part of what the caller has there."""
+    """Return whether the edit would replace the caller's data with a subset of it."""
     target, step, value, _ = edit
     if step is Mark.DATA:
         return _is_partial(value, data_of(target))
@@ -130,10 +131,10 @@ def loses_data(edit: Edit) -> bool:
 
 
 def _is_partial(new: Any, old: Any, depth: int = 3) -> bool:
-    """Return whether `new` has some of the items of `old` and no others, or holds such a part."""
+    """Return whether `new` is a strict subset of `old`, or contains such a subset of its data."""
     if new is old or is_atom(old) or not depth:
         return False
-    with suppress(TypeError, RuntimeError):  # one of them has no items
+    with suppress(TypeError, RuntimeError):  # one of them has no length
         if len(new) < len(old):
             is_subset = any(each is old for each in parts.attributes_of(new).values())
             if is_subset or (_has_items(old) and _items_of(new) <= _items_of(old)):
@@ -145,7 +146,7 @@ def _is_partial(new: Any, old: Any, depth: int = 3) -> bool:
 
 
 def _has_items(obj: Any) -> bool:
-    """Return whether listing its items is harmless. A data set might load them."""
+    """Return whether the object is safe to iterate over. A dataset might load its items."""
     is_data = parts.kind_of(obj) in (Kind.TENSOR, Kind.ARRAY)
     return is_data or bool(parts.traits_of(type(obj)).base) or hasattr(type(obj), "iloc")
 
@@ -155,6 +156,6 @@ def _items_of(obj: Any) -> set[object]:
         obj = data_of(obj).cpu().contiguous().reshape(len(obj), -1).view(torch.uint8).numpy()
     if parts.kind_of(obj) is Kind.ARRAY and not parts.holds_objects(obj):
         return {row.tobytes() for row in parts.plain_view(obj)}
-    items = obj.index if hasattr(type(obj), "iloc") else obj  # a pandas frame lists its columns
+    items = obj.index if hasattr(type(obj), "iloc") else obj  # a DataFrame iterates over columns
     files = MappedFiles()
     return {each if is_atom(each) else Digest(each, files).value for each in items}

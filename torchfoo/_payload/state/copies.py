@@ -1,7 +1,7 @@
-"""A rank tracks its copies of the caller's objects here, from a call's start to its end.
+"""This module tracks a rank's copies of the caller's objects, from a call's start to its end.
 
-Rank 0 packs what it has changed in them. Every rank describes its changes, takes what the caller
-changes while a generator is paused, and helps to gather what is sharded.
+Rank 0 packs its changes to them. Every rank computes digests of its changes, applies the caller's
+changes while a generator is paused, and helps to gather sharded tensors.
 """
 
 import sys
@@ -39,7 +39,7 @@ from torchfoo._train.containers import is_dtensor
 
 
 class Copies:
-    """This tracks one rank's changes to its copies of a call's objects.
+    """One rank's copies of a call's objects, and the changes that the rank has made to them.
 
     `definitions` are the functions and classes that the caller knows by token.
     """
@@ -49,15 +49,15 @@ class Copies:
         self._snapshot = known.snapshot
         self._definitions = definitions
         self._tables = ledger.BY_KEY + 1  # how many pickles have been numbered
-        self._added: set[int] = set()  # the numbers that only this rank has
+        self._added: set[int] = set()  # the numbers given out since the call began
         self.arguments: set[int] = set()  # the ids of the call's arguments
-        self.is_compared = False  # other ranks describe their edits too
-        self.digests: EditDigests = {}  # of the edits that were found last
-        self._fetched: EditDigests = {}  # the places that only rank 0 has reported, in a fetch
+        self.is_compared = False  # whether other ranks send digests of their edits too
+        self.digests: EditDigests = {}  # the digests of the latest edits
+        self._fetched: EditDigests = {}  # the parts that only rank 0 has reported, in a fetch
         self._small = SmallObjects(self._snapshot, known.is_known)
-        self._in_all_ranks: set[int] = set()  # the ids of those that every rank describes
-        self._next_sweep = 0.0  # the time from which a `yield` looks for objects to forget
-        self._paths: dict[int, Path] = {}  # by number, where the number alone won't do
+        self._in_all_ranks: set[int] = set()  # the ids of the small objects that all ranks have
+        self._next_sweep = 0.0  # the earliest time to look for unused objects again
+        self._paths: dict[int, Path] = {}  # by number, for objects that other ranks can't number
         self._shares = per_rank.Shares()
         unbatched = self._snapshot.unbatched()
         self._optimizers = [obj for obj in unbatched if isinstance(obj, torch.optim.Optimizer)]
@@ -66,7 +66,12 @@ class Copies:
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        """Record per-rank data and allow tensor swaps while one step of the function runs."""
+        """Record per-rank data and allow tensor swaps while one step of the function runs.
+
+        `swap_tensors`, which `Module.to` may call, refuses a weakly referenced tensor. So it is
+        patched to drop the snapshot's weak references to its arguments first. See
+        https://github.com/pytorch/pytorch/blob/034b04885754/torch/utils/__init__.py
+        """
         original = torch.utils.swap_tensors
 
         def swap_tensors(first: torch.Tensor, second: torch.Tensor) -> None:
@@ -82,12 +87,12 @@ class Copies:
             torch.utils.swap_tensors = original
 
     def follow_small_objects(self, roots: list[Any]) -> None:
-        """Compare the plain objects that these lead to at each `yield`."""
+        """Start comparing, at each `yield`, the small objects that are reachable from `roots`."""
         self._small.add(roots)
         self._in_all_ranks = set(self._small.objects)
 
     def describe(self, yielded: bool) -> None:
-        """Set `digests`, in a rank whose changes don't come back."""
+        """Set `digests` from this rank's edits, in a rank that doesn't send its changes."""
         only = None
         if yielded:
             only = [obj for obj in self._small.take_changed() if id(obj) in self._in_all_ranks]
@@ -109,7 +114,7 @@ class Copies:
         return [edit for edit in edits if id(edit.target) not in self._training_state]
 
     def _note_fetched(self, edits: list[Edit]) -> None:
-        """Note that only rank 0 has sent these edits, so other ranks will report them later."""
+        """Note edits that rank 0 has sent early, so that the others' later digests are ignored."""
         for edit in edits:
             number = self._known.number_of(edit.target)
             if number is not None and ledger.came_with_call(number):
@@ -130,19 +135,19 @@ class Copies:
         return "torch.distributed.tensor" in sys.modules and not self._known.is_trivial()
 
     def mark_changed(self, numbers: Iterable[int]) -> None:
-        """Count these objects as changed, as the caller has their state from before a restart."""
+        """Mark objects as changed, because the caller has their state from before a restart."""
         for obj in map(self._known.find, numbers):
             self._snapshot.mark_changed(obj)
 
     def pack_all(
         self, value: Any, is_last: bool, gathered: dict[int, torch.Tensor] | None = None
     ) -> Changes:
-        """Pack a value and all changes. Those of sharded tensors wait until they are `gathered`."""
+        """Pack a value and all changes. Sharded tensors are included only once `gathered`."""
         edits = self._known.edits()
         sharded = pytorch.fsdp_modules() if edits else []
         if not sharded:
             return self._pack_all(value, edits, is_last, gathered, ())
-        # The outermost module keeps whole parameters after a pass, perhaps of another dtype.
+        # FSDP2's root module stays unsharded after a forward pass, perhaps in another dtype.
         unsharded = {id(each) for module in sharded for each in module.parameters()}
         with pytorch.without_fsdp(sharded):
             edits = self._known.edits()
@@ -159,7 +164,7 @@ class Copies:
         movable = [edit for edit in edits if id(edit.value) not in unsharded]
         if moves.follow(self._snapshot, movable, follows_shards=bool(gathered)):
             edits = self._known.edits()
-        if self._added:  # one that has since been replaced, like an old gradient, is of no interest
+        if self._added:  # skip added objects that have since been replaced, like old gradients
             in_use = {id(obj) for _, obj in self._all_new_objects()}
             edits = [e for e in edits if id(e.target) in in_use or not self._is_added(e.target)]
         edits += self._snapshot.memory_edits()
@@ -174,9 +179,10 @@ class Copies:
         return self._finish_payload(pickler, value, edits, is_last, walks_all=True)
 
     def pack_yield(self, value: Any) -> Changes:
-        """Pack a value, with only the changes that the caller needs at once.
+        """Pack a yielded value, with only the changes that the caller needs at once.
 
-        Those are in small plain objects, in the optimizers' groups, and in what the value holds.
+        Those are the changes to small plain objects, to `param_groups`, and to objects in the
+        value.
         """
         small = self._small.take_changed()
         edits = self._known.edits(small)
@@ -195,7 +201,7 @@ class Copies:
             others += self._known.edits(needed) + self._snapshot.memory_edits(needed)
         edits = list({(id(each.target), each.step): each for each in edits + others}.values())
         self._note_fetched([edit for edit in edits if id(edit.target) not in self._in_all_ranks])
-        # What has been replaced must be freed. Looking for it takes at most a tenth of the time.
+        # Replaced objects must be freed. The search for them gets at most a tenth of the time.
         began = time.monotonic()
         sweeps = bool(self._added) and began > self._next_sweep
         changes = self._finish_payload(
@@ -217,7 +223,7 @@ class Copies:
         return edits
 
     def _with_contents(self, objects: list[Any]) -> list[Any]:
-        """Return the known objects among and in these, except those that are fetched on use."""
+        """Return the known objects reachable from these, except those that are fetched on use."""
 
         def is_needed(obj: Any) -> bool:
             return not (stale.can_be_stale(obj) and self._known.is_known(obj))
@@ -263,7 +269,7 @@ class Copies:
             edit_filter = EditFilter(pickler, self._snapshot)
             edits = list(filter(None, map(edit_filter.sendable, edits)))
             left_out += edit_filter.left_out
-            # A model that has come on the meta device is one that no single process is to hold.
+            # A model that arrived on the meta device may not fit in one process, so don't gather.
             has_shards = edit_filter.has_shards and not self._came_with_meta
             pickler = self._dump_again(pickler, value, edits, {})
         wholes = views.wholes_of(pickler.packing.arrays)
@@ -291,26 +297,27 @@ class Copies:
         return pickler
 
     def _dump_edits(self, pickler: StatePickler, edits: list[Edit]) -> None:
-        """Pickle the edits. Raw bytes get their own part, since they can't fail to unpickle."""
+        """Pickle the edits. Raw bytes are dumped first and apart, since they always unpickle."""
         if not edits:
             return
         pickler.start_edits(self._shares)
-        pickler.ties_views = False  # these are views of the very arrays that they are for
+        pickler.ties_views = False  # each value is a view of its own target, but must be copied
         pickler.dump([edit[:3] for edit in edits if edit.step is Mark.MEMORY])
         pickler.ties_views = True
         others = [tuple(as_sent(edit)) for edit in edits if edit.step is not Mark.MEMORY]
         pickler.dump(outgoing.with_averaged_modules(others, pickler))
 
     def _replace_rebuilt(self, edits: list[Edit]) -> tuple[list[Edit], list[str]]:
-        """Give a new object to the holders of one that can't be updated, like `itertools.count()`.
+        """Replace objects that can't be updated in place, like an `itertools.count()`.
 
-        Return the resulting edits, and the names of such objects that have no holder.
+        An edit of such an object becomes an edit of each object that holds it. Return the resulting
+        edits, and the names of the objects that have no holder.
         """
         pending = list(edits)
         replaced: set[int] = set()
         kept = {}
         left_out = []
-        for edit in pending:  # it grows meanwhile, as a holder may have to be replaced too
+        for edit in pending:  # the list grows, since a holder may have to be replaced too
             target = edit.target
             if edit.step is not Mark.REBUILT or writing.can_be_rebuilt_in_place(target):
                 kept[id(target), edit.step] = edit
@@ -319,7 +326,7 @@ class Copies:
                 continue
             replaced.add(id(target))
             holders = self._snapshot.holders(target)
-            # Any other that has no holder has been replaced, and is of no more use.
+            # Without a holder, only an argument or a global is still in use, and needs a warning.
             if not holders and (id(target) in self.arguments or self._known.is_global(target)):
                 left_out.append(f"{type(target).__name__} (it can't be changed in place)")
             number = self._known.number_of(target)
@@ -334,7 +341,7 @@ class Copies:
         return self._known.number_of(obj) in self._added
 
     def _is_new(self, obj: Any) -> bool:
-        """Return whether the object is new since the call began, so other ranks can't number it."""
+        """Return whether the object is new or has moved since the call began."""
         number = self._known.number_of(obj)
         handle = self._snapshot.handle_of(obj)
         return number is None or number >= ledger.FIRST_NEW or bool(handle and handle.has_moved)
@@ -349,7 +356,7 @@ class Copies:
 
     def _all_new_objects(self) -> list[tuple[Path, Any]]:
         unbatched = self._snapshot.unbatched()
-        # A parameter that has moved keeps its place, but a new gradient hangs on it.
+        # Moved parameters count as new, so that the walk enters them and finds new gradients.
         return self._walk_new_objects([obj for obj in unbatched if not self._is_new(obj)])
 
     def _number_new_objects(
@@ -385,7 +392,7 @@ class Copies:
         return numbering, pickled
 
     def _new_members(self, edits: list[Edit]) -> list[tuple[Path, Any]]:
-        """Return the new objects that the edits lead to, but for a list's earlier members."""
+        """Return the new objects that the edits lead to, skipping a grown list's old members."""
         changed = [edit for edit in edits if not is_atom(edit.value)]
         appended = [edit for edit in changed if as_sent(edit).step is Mark.APPENDED]
         found = self._walk_new_objects(
@@ -402,11 +409,11 @@ class Copies:
         return found
 
     def _not_held_by_caller(self, unused: set[int]) -> set[int]:
-        """Leave out those that the caller still holds, by way of edits that it hasn't had yet."""
+        """Leave out the objects that the caller still holds, because of edits not yet sent."""
         by_id = {id(self._known.find(number)): number for number in unused}
         unbatched = self._snapshot.unbatched() if unused else []
         pending = [obj for obj in unbatched if id(obj) not in by_id]
-        for holder in pending:  # it grows meanwhile
+        for holder in pending:  # the list grows during the loop
             held = by_id.keys() & self._snapshot.ids_held_before(holder)
             pending += [self._known.find(by_id.pop(key)) for key in held]
         return set(by_id.values())
@@ -450,7 +457,7 @@ class Copies:
         return Finder(self._known.find)
 
     def take(self, sent: Payload, device: torch.device) -> None:
-        """Make the changes that the caller has made while the generator was paused."""
+        """Apply the changes that the caller has made while the generator was paused."""
         finder = self.finder()
         of_models, of_plain, new = payloads.unpack(sent, device, find=finder.find).parts
         self._take_plain([Edit(*each) for each in of_plain], new)
@@ -465,14 +472,14 @@ class Copies:
                 target.grad = _placed_like(target, value)
             else:
                 parts.write(target, step, value)
-            # The caller's value is no longer the snapshot's, to which the function may go back.
+            # The caller now differs from the snapshot, even if the function restores the old value.
             self._snapshot.mark_changed(target, [step])
         for target, step, _, _ in edits:
             if step == "state" and isinstance(target, torch.optim.Optimizer):
                 _place_state(target)
 
     def _take_plain(self, edits: list[Edit], new: dict[int, Any]) -> None:
-        """Make the edits of plain objects. `new` has the objects that come with them, by number."""
+        """Apply edits of plain objects. `new` has the objects that came with them, by number."""
         edits = [edit for edit in edits if edit.target is not Mark.ABSENT]
         writing.write_all(edits)
         self._added.update(new)

@@ -1,4 +1,4 @@
-"""A digest of a value is the same in every process in which the value is the same."""
+"""This module hashes values, so that equal values get the same digest in every process."""
 
 import copyreg
 import functools
@@ -21,7 +21,7 @@ _CONTAINERS = {id(list), id(dict)}
 
 
 class Digest:
-    """The digest of all that a value holds.
+    """The digest of a value and of everything that it refers to.
 
     Attributes:
         value: The digest itself.
@@ -47,7 +47,7 @@ class Digest:
             self.value = self._hash(value, has_memo=True)
 
     def _hash(self, value: Any, has_memo: bool) -> bytes:
-        """Pickle the value into a hash. A memo makes it depend on which strings are shared."""
+        """Hash the value's pickle. With a memo, the hash depends on which strings are shared."""
         self._sha = hashlib.sha1(usedforsecurity=False)
         pickler = _Pickler(self, self._describe)
         pickler.fast = not has_memo
@@ -56,7 +56,7 @@ class Digest:
         return self._sha.digest()
 
     def write(self, data: Any) -> None:
-        """Take the next bytes of the pickle."""
+        """Hash the next bytes of the pickle. The pickler uses this object as its file."""
         self.size += memoryview(data).nbytes
         self._sha.update(data)
 
@@ -126,7 +126,7 @@ class Digest:
 
 
 class _Pickler(pickle.Pickler):
-    """This pickler asks `describe` what to pickle in place of each object."""
+    """A pickler that asks `describe` what to pickle in place of each object."""
 
     def __init__(self, file: Digest, describe: Callable[[Any], Any]) -> None:
         self._describe = describe

@@ -16,13 +16,13 @@ from torchfoo._system.private import pytorch
 
 
 class Fingerprint(bytes):
-    """This stands for a part, and is compared by value."""
+    """The hash of a pickled value, which a snapshot stores in place of the value."""
 
-    known_ids: list[int]  # of the known objects in the part
+    known_ids: list[int]  # the ids of the known objects in the value
 
 
 class _HashingFile(io.BytesIO):
-    """This file hashes what is written to it, and stores nothing."""
+    """A file that hashes what is written to it, and stores nothing."""
 
     def __init__(self) -> None:
         self.hash = hashlib.sha1(usedforsecurity=False)
@@ -34,7 +34,7 @@ class _HashingFile(io.BytesIO):
 
 
 class _Fingerprinter(Pickler):
-    """This pickler hashes its output, and stops at known objects and at definitions."""
+    """A pickler that hashes its output, and stops at known objects and at definitions."""
 
     file: _HashingFile
     new_file = _HashingFile
@@ -58,7 +58,7 @@ class _Fingerprinter(Pickler):
 
 
 def of_each(values: list[Any], is_known: Callable[[Any], bool]) -> Fingerprint:
-    """Hash the values one by one, so that one that can't be pickled hides no other."""
+    """Hash the values one by one, so that an unpicklable one hides no change in the others."""
     each = [of(value, is_known) for value in values]
     digest = Fingerprint(b"".join(each))
     digest.known_ids = [key for one in each for key in one.known_ids]

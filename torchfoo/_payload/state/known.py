@@ -1,4 +1,4 @@
-"""A rank numbers the objects of one call that the caller has too. These are the known objects."""
+"""This module numbers a rank's *known* objects: those of one call that the caller has too."""
 
 import bisect
 import itertools
@@ -19,7 +19,7 @@ from torchfoo._system.private import cpython
 
 
 def unpickled(unpacked: payloads.Unpacked, before: object = None) -> dict[int, Any]:
-    """Return a payload's objects by their places in the memo, up to the object `before`."""
+    """Return a payload's objects by memo index, stopping at the object `before`."""
     if unpacked.unpickler is None:
         return {}
     memo = cpython.unpickled_objects(unpacked.unpickler)
@@ -29,9 +29,9 @@ def unpickled(unpacked: payloads.Unpacked, before: object = None) -> dict[int, A
 
 
 def namespaces_of(unpacked: payloads.Unpacked) -> list[dict[str, Any]]:
-    """Return the globals of the payload's functions and of the scripts' stand-ins.
+    """Return the globals of the payload's functions and of the scripts' stand-in modules.
 
-    These dicts are in the memo, but what the caller has at the same index is no dict.
+    These dicts are in the rank's memo, but the caller's object at the same index isn't a dict.
     """
     functions = [each for each in unpacked.definitions if type(each) is FunctionType]
     return [*(each.__globals__ for each in functions), *map(vars, scripts.stand_ins.values())]
@@ -39,7 +39,7 @@ def namespaces_of(unpacked: payloads.Unpacked) -> list[dict[str, Any]]:
 
 def drop_temporaries(table: dict[int, Any]) -> None:
     """Remove the objects that only unpickling needed, such as each instance's state dict."""
-    # Python doesn't count a tensor's reference to its gradient.
+    # A tensor holds its gradient in C++, which Python's reference count doesn't show.
     grads = [table[index].grad for index in _keys_of_tensors(table) if table[index].is_leaf]
     cpython.drop_unreferenced(table)
     del grads
@@ -60,7 +60,7 @@ def _is_pure_function(obj: Any) -> bool:
 
 
 class _Numbers:
-    """This maps ids to numbers. The table is built lazily, since a million objects take a while."""
+    """A map from ids to numbers. It is built lazily, since that is slow for a million objects."""
 
     def __init__(self, entries: dict[int, Any], unknown: list[Any]) -> None:
         self._entries = entries
@@ -79,7 +79,7 @@ class _Numbers:
     def add(self, entries: dict[int, Any]) -> None:
         """Add entries to the table, if it has been built."""
         if self._table is not None:
-            # A wrapper that has come as its module is there twice. The first number counts.
+            # A wrapper that unpickles as its module puts that in the memo twice. The first wins.
             ids = map(id, reversed(entries.values()))
             self._table.update(zip(ids, reversed(entries), strict=True))
 
@@ -88,9 +88,10 @@ class _Numbers:
 
 
 class KnownObjects:
-    """This looks the objects up, and compares them with a snapshot.
+    """A rank's known objects, which can be looked up and compared with a snapshot.
 
-    `table` has them by number, but for the `unknown` ones. `sent` has their bytes.
+    `table` has the objects by number. `unknown` lists those in it that the caller doesn't have.
+    `sent` has their bytes as they were sent.
     """
 
     def __init__(self, table: dict[int, Any], unknown: list[Any], sent: SentBytes | None) -> None:
@@ -100,7 +101,7 @@ class KnownObjects:
         # By object number: the steps at which an import has stored a value that depends on rank.
         self.ranks_own: dict[int, list[Any]] = {}
         self._arrays: list[Any] = []
-        self._array_spans: list[tuple[int, int, int]] | None = None  # made at first need
+        self._array_spans: list[tuple[int, int, int]] | None = None  # built on first use
         self._register(table, sent)
         self._namespaces = unknown
         self._unknown_ids = set(map(id, unknown))
@@ -111,7 +112,7 @@ class KnownObjects:
         return [edit for edit in found if id(edit.target) not in self._unknown_ids]
 
     def is_from_own_import(self, edit: Edit) -> bool:
-        """Return whether the edit replaces the caller's data with what rank 0's import made."""
+        """Return whether the edit would overwrite the caller's data with a per-rank import's."""
         if not self.ranks_own:
             return False
         number = self.number_of(edit.target)
@@ -143,7 +144,7 @@ class KnownObjects:
             elif kind is Kind.ARRAY:
                 self._arrays += objects[cls]
                 self._array_spans = None
-        if numpy.ndarray in objects:  # a view changes with the array around it
+        if numpy.ndarray in objects:  # a view's bytes are compared through its base array
             arrays = objects[numpy.ndarray]
             objects[numpy.ndarray] = [each for each in arrays if not self._is_view(each)]
         self.snapshot.add(objects, sent)
@@ -173,7 +174,7 @@ class KnownObjects:
         self._array_spans = None
 
     def is_trivial(self) -> bool:
-        """Return whether the objects have nowhere to store anything, but functions' attributes."""
+        """Return whether the objects can store nothing, except in attributes of functions."""
         return all(
             parts.kind_of(entry) is Kind.FIXED or _is_pure_function(entry)
             for entry in self._entries.values()

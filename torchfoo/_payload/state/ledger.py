@@ -1,10 +1,10 @@
-"""This module defines the numbers by which the caller and a rank name the objects of one call.
+"""This module defines the numbers by which the caller and a rank refer to a call's objects.
 
-An object's number is its place in the memo of the pickle that brought it, plus that pickle's own
-number. A storage has the number `~n`, where `n` is that of a tensor that came with it.
+An object's number combines its index in a pickle's memo with the number of that pickle, its
+*table*. A storage has the number `~n`, where `n` is the number of a tensor that came with it.
 
-Only rank 0 numbers the objects that it sends back. The other ranks find theirs by a *path*: a
-number that all ranks know, and then hops from one object to the next.
+Only rank 0 numbers the objects that it sends back. The other ranks find their counterparts by a
+*path*: a number that all ranks know, followed by the hops from one object to the next.
 """
 
 import itertools
@@ -21,8 +21,9 @@ from torchfoo._payload.state import parts
 from torchfoo._payload.state.parts import Kind, Mark
 
 Path = tuple[Any, ...]
-_MEMO_SIZE = 1 << 40  # in one memo
-# The call's pickle is table 0. Then come the objects that it names by key, and rank 0's pickles.
+_MEMO_SIZE = 1 << 40  # the numbers reserved for each pickle
+# The call's pickle is table 0. Table 1 has the objects that the ranks already had, which the call
+# refers to by key. Rank 0's pickles follow.
 BY_KEY = 1
 FIRST_NEW = (BY_KEY + 1) * _MEMO_SIZE
 FIRST_FROM_CALLER = 1 << 80  # objects that the caller sends to a paused generator start here
@@ -31,22 +32,22 @@ _NOT_NUMBERED = ATOMS | set(map(id, (tuple, torch.UntypedStorage, torch.TypedSto
 
 
 def number(table: int, index: int) -> int:
-    """Return the number of the object at index `place` in the memo of pickle number `table`."""
+    """Return the number of the object at `index` in the memo of pickle number `table`."""
     return table * _MEMO_SIZE + index
 
 
 def came_with_call(number: int) -> bool:
-    """Return whether this number is the same in all ranks, as its object came with the call."""
+    """Return whether the object came with the call, so that all ranks know it by this number."""
     return max(number, ~number) < FIRST_NEW
 
 
 def without_named(memo: dict[int, Any], by_value: Container[int]) -> dict[int, Any]:
     """Return the objects of a memo that get a number.
 
-    A function, class or module gets one only if its id is in `by_value`. A memo may have millions
-    of entries, so these loops run in C.
+    A function, class or module gets one only if it was pickled by value, so that its id is in
+    `by_value`. A memo may have millions of entries, so the loops use `map` and `compress`.
     """
-    # Strings are most of what has no number, so they go first.
+    # Most entries that get no number are strings, so drop those first.
     is_no_string = map(operator.is_not, map(type, memo.values()), itertools.repeat(str))
     table = dict(itertools.compress(memo.items(), is_no_string))
     classes = list(map(type, table.values()))
@@ -86,7 +87,7 @@ def _unwrapped(obj: Any) -> Any:
 
 
 class Finder:
-    """A finder follows paths. It reads each object once, so nothing may change meanwhile."""
+    """A finder follows paths. It caches what it reads, so objects must not change during use."""
 
     def __init__(self, find_number: Callable[[int], Any]) -> None:
         self._find_number = find_number
@@ -102,13 +103,13 @@ class Finder:
 
 
 class Numbering(NamedTuple):
-    """A numbering says how a payload of edits changes the known objects, if more may follow."""
+    """The objects that become known, or are forgotten, with a payload that isn't a call's last."""
 
     table: int  # the payload's number
     indexes: list[int]  # the memo indexes of the objects that are known from now on
-    storage_indexes: list[int]  # those of the tensors whose storages are known from now on
-    forgotten: list[int]  # by number
-    paths: dict[int, Path]  # by number: of those that the caller may change in every rank
+    storage_indexes: list[int]  # likewise, of the tensors whose storages are known from now on
+    forgotten: list[int]  # the numbers of the objects that are no longer known
+    paths: dict[int, Path]  # by number, so that the caller's edits can reach every rank
 
     def new_objects(self, memo: dict[int, Any]) -> dict[int, Any]:
         """Return the newly known objects by number, given the payload's memo."""

@@ -1,4 +1,4 @@
-"""The caller finds its loop's changes to a paused generator's tensors, models and optimizers.
+"""This module finds the caller's changes to a paused generator's tensors, models and optimizers.
 
 The ranks get those changes when they resume, along with the changes to small plain objects.
 """
@@ -21,7 +21,7 @@ _BY_PATH = Kind.TENSOR, Kind.PLAIN, Kind.OWN_WAY, Kind.ARRAY
 
 
 class Paths:
-    """This names objects by path in a pickle for all ranks, as only rank 0 numbers new objects."""
+    """Pickle keys that all ranks can resolve: paths, since only rank 0 numbers new objects."""
 
     def __init__(self, numbers: dict[int, int], paths: dict[int, Path]) -> None:
         self._numbers = numbers
@@ -60,7 +60,7 @@ def of_models_and_optimizers(snapshot: Snapshot, objects: list[Any]) -> list[Edi
 def of_memory(snapshot: Snapshot, objects: list[Any], edits: list[Edit]) -> list[Edit]:
     """Return the edits of the bytes of the tensors in `objects`.
 
-    Their other `edits` may have given them new storages, which are added to the snapshot.
+    If `edits` gave a tensor a new storage, that storage is added to the snapshot.
     """
     replaced = [storage_of(edit.target) for edit in edits if edit.step is Mark.DATA]
     new = [each for each in replaced if each is not None and not snapshot.handle_of(each)]
@@ -71,7 +71,7 @@ def of_memory(snapshot: Snapshot, objects: list[Any], edits: list[Edit]) -> list
 
 
 def of_tied_arrays(snapshot: Snapshot, memory_edits: list[Edit]) -> list[Edit]:
-    """Return the edits of arrays on a changed tensor's memory, which change in the ranks too."""
+    """Return edits of arrays that share a changed storage. The ranks' arrays change with it too."""
     storages = [edit.target for edit in memory_edits if memory.may_back_an_array(edit.target)]
     if not storages:
         return []
@@ -91,7 +91,7 @@ def as_tensor_edits(snapshot: Snapshot, memory_edits: list[Edit]) -> list[Edit]:
 
 
 class ScriptGlobals:
-    """This notices when the caller rebinds a global of its script that the generator reads."""
+    """The script's globals that a generator reads, which the caller's loop may rebind."""
 
     def __init__(self, pickler: Pickler) -> None:
         functions = [each for each in pickler.definitions if type(each) is FunctionType]

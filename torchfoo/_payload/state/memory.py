@@ -1,4 +1,4 @@
-"""This module tells whether the bytes of a storage or an array have changed, and writes new ones.
+"""This module detects changes to the bytes of storages and arrays, and overwrites those bytes.
 
 A large object's payload file still holds its bytes as they were sent. So the object is compared
 with that file, and is neither copied nor hashed. For any other object, a digest is kept.
@@ -25,9 +25,9 @@ from torchfoo._protocol.messages import Payload
 from torchfoo._system.devices import CPU, as_tensor, on_cpu
 from torchfoo._system.private import pytorch
 
-_CHUNK = 32 << 20  # bytes that are brought from a GPU at a time, to be compared
-_MIN_SEARCHED_BYTES = 1 << 20  # bytes
-# In Linux's /proc/self/pagemap: the bits of a page that is present, swapped out, or a file's.
+_CHUNK = 32 << 20  # the bytes copied from a GPU at a time, for a comparison
+_MIN_SEARCHED_BYTES = 1 << 20
+# The flags of a page in Linux's /proc/self/pagemap.
 _PRESENT, _SWAPPED, _FILE_BACKED = (numpy.uint64(1 << bit) for bit in (63, 62, 61))
 
 
@@ -36,7 +36,7 @@ def bytes_of(obj: Any) -> Any:
     if isinstance(obj, torch.UntypedStorage):
         return as_array(on_cpu(obj))
     view = parts.plain_view(obj)
-    if view.dtype.hasobject:  # a record with such a field, or text of any length
+    if view.dtype.hasobject:  # a structured dtype with an object field, or variable-width strings
         return numpy.frombuffer(repr(view.tolist()).encode(), numpy.uint8)
     return numpy.ascontiguousarray(view.reshape(-1, order="A")).view(numpy.uint8)
 
@@ -79,7 +79,7 @@ class Baseline:
     """A baseline records an object's bytes as both sides last agreed on them."""
 
     def __init__(self, obj: Any, sent: "SentBytes | None", stand_in: Any = None) -> None:
-        """Record the bytes. `stand_in` is what was sent with the same bytes, if `obj` wasn't."""
+        """Record the bytes. `stand_in` is an object that was sent in place of `obj`, if any."""
         as_sent = obj if stand_in is None else stand_in
         self.metadata = metadata_of(obj)
         self._bytes = sent.of(as_sent) if sent else None
@@ -110,11 +110,12 @@ def _address(obj: Any) -> int:
 def _is_unwritten(address: int, size: int) -> bool:
     """Return whether a copy-on-write mapping is known to be unwritten, without reading it.
 
-    A page that is written is no longer backed by its file, which Linux's page map shows.
+    A page that is written is no longer backed by its file, which Linux's page map shows:
+    https://github.com/torvalds/linux/blob/00cba6b60fed/Documentation/admin-guide/mm/pagemap.rst
     """
     first = address // mmap.PAGESIZE
     count = (address + size - 1) // mmap.PAGESIZE - first + 1
-    with suppress(OSError), open("/proc/self/pagemap", "rb", buffering=0) as file:  # Linux alone
+    with suppress(OSError), open("/proc/self/pagemap", "rb", buffering=0) as file:  # Linux only
         pages = numpy.frombuffer(os.pread(file.fileno(), 8 * count, 8 * first), numpy.uint64)
         is_private = (pages & (_PRESENT | _SWAPPED) != 0) & (pages & _FILE_BACKED == 0)
         return len(pages) == count and not is_private.any()
@@ -144,11 +145,11 @@ def _c_library() -> Any:
 
 
 class SentBytes:
-    """This gives the large storages and buffers of a payload, as its file has them."""
+    """The bytes of a payload's large storages and buffers, as they were sent in its file."""
 
     def __init__(self, sent: Payload, large: payloads.LargeParts) -> None:
         """Map the file again. `large` has the parts that this process has packed or unpacked."""
-        self._large = large  # while they live, nothing else can have their addresses
+        self._large = large  # keep them alive, so that their addresses aren't reused
         self._storages: dict[int, Any] = {}
         self._buffers: dict[tuple[int, int], Any] = {}
         if not (large.storages or large.buffers):
@@ -215,7 +216,7 @@ def write(obj: Any, sent: Any) -> None:
 
 
 class MappedFiles:
-    """This tells which memory is just a mapping of a file. Reading that could take minutes."""
+    """This process's memory-mapped files, which could take minutes to read and hash."""
 
     @functools.cached_property
     def _spans(self) -> list[tuple[int, int, bytes, int, bytes]]:
@@ -230,7 +231,7 @@ class MappedFiles:
         return spans
 
     def file_of(self, obj: Any) -> tuple[bytes, int] | None:
-        """Return the file and the offset that a storage or an array shows, if there are any."""
+        """Return the path and offset of the file that a storage or an array maps, or `None`."""
         if _owns_its_memory(obj):
             return None
         address = _address(obj)

@@ -1,8 +1,8 @@
-"""Rank 0 recognizes a tensor here after it has moved to a GPU, or has been sharded.
+"""This module recognizes a rank's tensor after it has moved to a GPU, or has been sharded.
 
 `model.to(device)` gives each parameter a new storage, and replaces each buffer. `fully_shard`
-replaces each parameter. The caller's tensors must stay where they are, so the new object takes the
-old one's handle. Then its bytes are compared like any other's.
+replaces each parameter. The caller's tensors must stay where they are, so the new object takes over
+the old one's `Handle`. From then on, only a change to its bytes counts as an edit.
 """
 
 from typing import Any

@@ -1,4 +1,4 @@
-"""A warning names an object as the user would write it, such as `self.history`."""
+"""This module names objects for warnings as the user would write them, such as `self.history`."""
 
 from collections import deque
 from collections.abc import Collection, Iterable
@@ -13,7 +13,7 @@ _MAX_VISITS = 100_000
 
 
 def names_of(places: Collection[tuple[Any, Any]], roots: Iterable[tuple[str, Any]]) -> list[str]:
-    """Name each object's part. `roots` are the call's arguments and globals, with their names."""
+    """Name each `(object, step)`. `roots` are the call's arguments and globals, with names."""
     found: dict[int, str] = {}
     wanted = {id(obj) for obj, _ in places}
     pending = deque(roots)

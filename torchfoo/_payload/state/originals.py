@@ -1,4 +1,4 @@
-"""The caller tracks the objects that one call has reached, and applies rank 0's changes to them."""
+"""This module tracks the caller's objects of one call, and applies rank 0's changes to them."""
 
 import itertools
 import pickle
@@ -56,7 +56,7 @@ _MISSED = (
 
 
 class Received(NamedTuple):
-    """This is a payload of changes that has been unpickled but not yet applied."""
+    """A payload of changes that has been unpickled but not yet applied."""
 
     changes: Changes
     unpacked: payloads.Unpacked
@@ -68,7 +68,7 @@ class Received(NamedTuple):
 
     @property
     def edits(self) -> list[Edit]:
-        """Return the edits: first those of memory, and then all others."""
+        """Return the edits: first those of raw bytes, and then all others."""
         return [Edit(*each) for part in self.unpacked.parts[1:3] for each in part]
 
     @property
@@ -79,12 +79,12 @@ class Received(NamedTuple):
 
 
 class Originals:
-    """This holds the caller's objects of one call, and applies rank 0's edits to them.
+    """The caller's objects of one call, to which rank 0's edits are applied.
 
-    It costs nothing until rank 0 names an object, or the caller's own code runs in mid-call.
+    The objects aren't listed until rank 0 refers to one, or the caller's own code runs in mid-call.
 
-    `pickler` has made the call's payload, `sent`. `by_key` are the objects that ranks had before.
-    `roots` gives the call's arguments and the globals that it uses, each with its name.
+    `pickler` has made the call's payload, `sent`. `by_key` are the objects that the ranks already
+    had. `roots` returns the call's arguments and the globals that it uses, each with its name.
     """
 
     def __init__(
@@ -96,8 +96,8 @@ class Originals:
         roots: Callable[[], list[tuple[str, Any]]],
     ) -> None:
         self._roots = roots
-        self.has_state = has_state  # there is something that a user would expect back
-        # By number: those that differ from what the call has brought.
+        self.has_state = has_state  # whether the user would expect any changes back
+        # The numbers of the objects that have been edited since the call was sent.
         self._written: set[int] = set()
         self._pickler = pickler
         self._sent = sent
@@ -106,7 +106,7 @@ class Originals:
         self._nearest = _nearest(pickler, roots()) if pickler.file.tell() > _LARGE_PICKLE else {}
         self._paths: dict[int, Path] = {}
         self._warned_of: set[str] = set()
-        # These are set from the first time that the caller's own code runs.
+        # These are set once the caller's own code first runs in mid-call.
         self._snapshot: Snapshot | None = None
         self._numbers: dict[int, int] = {}  # by id
         self._optimizers: list[Any] = []
@@ -169,15 +169,15 @@ class Originals:
     def apply(
         self, received: Received, digests: list[EditDigests | None], is_last: bool
     ) -> list[str]:
-        """Make rank 0's changes, and return the warnings that the user hasn't had yet.
+        """Apply rank 0's changes, and return the warnings that the user hasn't had yet.
 
-        `digests` describe the ranks' edits, rank 0's first. One is `None` if a rank has failed.
+        `digests` describe each rank's edits, rank 0's first. A rank that has failed has `None`.
         """
         changes, unpacked = received
         left_out = list(changes.left_out)
         if unpacked.error:
             left_out.append(f"all but the values of tensors and arrays ({unpacked.error!r})")
-        # A small array's bytes travel in a bytearray of their own, which only the rank has.
+        # A small array's PickleBuffer unpickles as a bytearray, which only the rank has.
         edits = [edit for edit in received.edits if type(edit.target) is not pickle.PickleBuffer]
         edits, notes = self._settle_disputes(edits, digests)
         if is_last and self._stale and self._snapshot:
@@ -200,7 +200,7 @@ class Originals:
     def _settle_disputes(
         self, edits: list[Edit], digests: list[EditDigests | None]
     ) -> tuple[list[Edit], list[str]]:
-        """Return the edits that are to be made, and the warnings about those that ranks dispute."""
+        """Return the edits to apply, and warnings about those on which the ranks disagree."""
         first, *others = digests or [None]
         if first is None or not others:
             return edits, []
@@ -226,7 +226,7 @@ class Originals:
         return [edit for edit in edits if id(edit) not in left], notes
 
     def _missed(self) -> list[str]:
-        """Name what the caller's loop has changed, and what no `yield` has sent to the ranks."""
+        """Name the objects that the caller's loop has changed, but that the ranks never got."""
         assert self._snapshot and self._small
         snapshot = self._snapshot
         arrays = list(filter(snapshot.own_memory_test(), snapshot.storages_and_arrays()))
@@ -262,7 +262,10 @@ class Originals:
         return [each for each in found if not stale.is_stale(each)]
 
     def _conflicts(self, edits: list[Edit]) -> list[str]:
-        """Name what the caller has changed too. Another thread may have, before any snapshot."""
+        """Name the edited parts that the caller has changed too.
+
+        Without a snapshot only another thread can have done so, and only lengths are compared.
+        """
         if not self._snapshot:
             replaced = (edit for edit in edits if type(edit.before) is int)
             return self._names(
@@ -336,13 +339,13 @@ class Originals:
         self.unmark()
         self._forget([n for n in self._objects() if not ledger.came_with_call(n)])
         self._paths.clear()
-        if self._snapshot:  # what holds a forgotten tensor would seem changed by the caller
+        if self._snapshot:  # or the holders of forgotten tensors would seem changed by the caller
             self._snapshot.accept(self._snapshot.edits(), None)
         return tuple(filter(ledger.came_with_call, self._written))
 
     @property
     def is_stale(self) -> bool:
-        """Return whether using one of the call's tensors, models or optimizers would fetch."""
+        """Return whether the call's tensors, models and optimizers must be fetched before use."""
         return self._stale is not None and self._stale.is_marked
 
     def pause(self, fetch: Callable[[], None]) -> None:
@@ -403,9 +406,9 @@ class Originals:
 
 
 def _nearest(pickler: Pickler, roots: list[tuple[str, Any]]) -> dict[int, Any]:
-    """Return the containers next to the arguments, by number.
+    """Return the containers that are closest to the arguments, by number.
 
-    This avoids listing all the objects of a large pickle, which is slow.
+    Edits of these can then be applied without listing a large pickle's memo, which is slow.
     """
 
     def is_pickled(obj: Any) -> bool:
@@ -415,7 +418,7 @@ def _nearest(pickler: Pickler, roots: list[tuple[str, Any]]) -> dict[int, Any]:
         )
 
     found = [obj for name, obj in roots if "." not in name and is_pickled(obj)]
-    for obj in itertools.islice(found, _MAX_NEAREST):  # it grows meanwhile
+    for obj in itertools.islice(found, _MAX_NEAREST):  # the list grows during the loop
         if type(obj) not in (list, dict) or len(obj) <= _MAX_NEAREST:
             found += [each for _, each in parts.children(obj) if is_pickled(each)]
     indexes = ((cpython.place_in_memo(pickler, obj), obj) for obj in found[:_MAX_NEAREST])

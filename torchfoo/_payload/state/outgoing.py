@@ -1,4 +1,4 @@
-"""Rank 0 pickles a value and edits for the caller here, and filters out what can't be sent."""
+"""This module pickles rank 0's value and edits for the caller, and omits what can't be sent."""
 
 import pickle
 from collections.abc import Container, Mapping
@@ -24,22 +24,22 @@ from torchfoo._train.place import current_device, own_device_marker
 
 
 class Obstacle(Enum):
-    """An obstacle is the reason why an edit can't be sent."""
+    """The reason why an edit can't be sent."""
 
-    SHARD = auto()  # it holds a sharded tensor that hasn't been gathered
-    RANK_LOCAL = auto()  # the caller is right to keep what it has
+    SHARD = auto()  # the edit holds a sharded tensor that hasn't been gathered
+    RANK_LOCAL = auto()  # the edit holds per-rank data, so the caller keeps its own
     UNPICKLABLE = auto()
 
 
 class _Blocked(pickle.PicklingError):
-    """This error stops a pickle at an `Obstacle`."""
+    """The error that stops pickling at an `Obstacle`."""
 
     def __init__(self, obstacle: Obstacle) -> None:
         self.obstacle = obstacle
 
 
 class Numbers:
-    """This gives the known objects' numbers to a pickler, and records which it has met."""
+    """Pickle keys that refer to known objects by number. `met` records the objects referred to."""
 
     def __init__(self, known: KnownObjects) -> None:
         self._known = known
@@ -47,8 +47,9 @@ class Numbers:
         self.number_of = known.number_of
         self.array_around = known.array_around
         self.met: dict[int, Any] = {}
-        self.shares: per_rank.Shares | None = None  # these are refused
-        self.copied: Container[int] = known.ranks_own  # a result gets rank 0's copy of these
+        self.shares: per_rank.Shares | None = None  # per-rank data, which must not be pickled
+        # The numbers of objects that differ by rank. A result holds rank 0's copy of these.
+        self.copied: Container[int] = known.ranks_own
 
     def key_of(self, obj: Any) -> int | None:
         """Return a known object's number, or `None`. Raise if the object is per-rank data."""
@@ -62,7 +63,7 @@ class Numbers:
         return None
 
     def for_a_probe(self) -> "Numbers":
-        """Return an object that gives the same keys, but records separately."""
+        """Return a copy for a trial pickle, which gives the same keys but has its own `met`."""
         numbers = Numbers(self._known)
         numbers.shares = self.shares
         numbers.copied = self.copied
@@ -70,7 +71,7 @@ class Numbers:
 
 
 class StatePickler(KeyedPickler):
-    """This pickler dumps the call's value first, and the edits after `start_edits`."""
+    """A pickler that dumps the call's value first, and the edits after `start_edits`."""
 
     keys: Numbers
     gathered: Mapping[int, torch.Tensor] = {}  # whole tensors, by the ids of their shards
@@ -116,7 +117,7 @@ class StatePickler(KeyedPickler):
             return reducers.data_of, (self._whole(obj.tensor),)
         if id(obj) in self.unsharded or reducers.is_sharded(kind):
             return self._reduce_shard(obj)
-        if pytorch.is_iterator_of_persistent_workers(obj):  # its loader makes a new one at need
+        if pytorch.is_iterator_of_persistent_workers(obj):  # its loader will make a new one
             return type(None), ()
         if issubclass(kind, DistributedSampler):
             raise _Blocked(Obstacle.RANK_LOCAL)
@@ -139,8 +140,8 @@ class StatePickler(KeyedPickler):
 
 
 def with_averaged_modules(edits: list[Any], pickler: StatePickler) -> Any:
-    """Return what unpickles as `edits`, and tells the caller which modules were averaged."""
-    modules = pickler.packing.once_averaged  # it gets the new ones as the edits are pickled
+    """Wrap `edits`, so that unpickling also records which modules had their gradients averaged."""
+    modules = pickler.packing.once_averaged  # pickling the edits appends the new modules
     averaged = per_rank.once_averaged.values()
     modules += [each for each in averaged if pickler.keys.number_of(each) is not None]
     return reducers.Deferred(_note_averaged, edits, modules)
@@ -166,13 +167,13 @@ def _own_device() -> torch.device:
 
 
 def is_rank_local(edit: Edit) -> bool:
-    """Return whether the edit doesn't concern the caller, even if it could be sent."""
+    """Return whether the edit makes sense only in this rank, even if it could be sent."""
     target, step, value, _ = edit
     if parts.kind_of(target) is Kind.CLASS:
         # torch patches the classes of optimizers and of compiled modules, in each process.
         return type(value) is FunctionType and not scripts.is_own(value.__globals__.get("__name__"))
     if issubclass(type(target), torch.nn.Module) and type(step) is str and step != "__class__":
-        # The module may choose not to pickle it, like an RNN's weak references, or a trainer.
+        # `__getstate__` may omit the attribute, as with an RNN's weak references or a trainer.
         is_set = value is not Mark.ABSENT and value is not None
         return is_set and _pickled_attributes(target).get(step) is None
     return False
@@ -181,19 +182,19 @@ def is_rank_local(edit: Edit) -> bool:
 def _pickled_attributes(module: torch.nn.Module) -> dict[str, Any]:
     try:
         state = module.__getstate__()
-    except Exception:  # as a parametrized module does
+    except Exception:  # a parametrized module refuses to be pickled
         return vars(module)
     return state if type(state) is dict else vars(module)
 
 
 class EditFilter:
-    """A sorter finds the edits that can be sent. It may keep just part of a list or a state."""
+    """A filter for the edits that can be sent. It may keep just part of a list or a state dict."""
 
     def __init__(self, pickler: StatePickler, snapshot: Snapshot) -> None:
         self._pickler = pickler
         self._snapshot = snapshot
         self.has_shards = False
-        self.left_out: list[str] = []  # each with the reason
+        self.left_out: list[str] = []  # the names of what can't be sent, each with the reason
 
     def sendable(self, edit: Edit) -> Edit | None:
         """Return the edit, the part of it that can be sent, or `None`."""
@@ -260,7 +261,7 @@ def check_loading(pickler: StatePickler) -> None:
 
 
 def _may_fail_to_load(cls: type) -> bool:
-    """Return whether the class has the user's custom pickling, which may never have been tried."""
+    """Return whether this is a user's class with custom pickling, which may be untested."""
     traits = parts.traits_of(cls)
     has_custom_pickling = traits.kind is Kind.OWN_WAY or traits.has_own_reduce
     is_torch_class = issubclass(cls, torch.Tensor | torch.nn.Module | torch.optim.Optimizer)

@@ -1,8 +1,11 @@
 """This module reads and writes one object's parts, without entering the objects that it holds.
 
-A *step* names a part. It is an attribute's name, `(key,)` for an item, a `Variable`, or a `Mark`.
-Parts are read and written through built-in bases, so no `__setattr__` or `__getitem__` of the
-user's runs: those have run where the change was made.
+A *part* is an attribute, an item, or anything else that an object holds. A *step* names a part: it
+is an attribute's name, `(key,)` for an item, a `Variable`, or a `Mark`. A *reading* is a dict of an
+object's parts by step.
+
+Parts are read and written through built-in base classes, so a user's `__setattr__` or `__getitem__`
+doesn't run: it has already run in the process that made the change.
 """
 
 import copyreg
@@ -34,17 +37,17 @@ from torchfoo._system.private import pytorch
 from torchfoo._train.containers import is_dtensor
 from torchfoo._train.models import unfilled
 
-# Through these, a metaclass can't get in the way.
+# These read a class's attributes without running any code of its metaclass.
 mro = vars(type)["__mro__"].__get__
 class_dict = vars(type)["__dict__"].__get__
 _class_flags = vars(type)["__flags__"].__get__
 
 _CONTAINERS = (OrderedDict, dict, list, set, deque, tuple, frozenset)
 _PLAIN_BASES = {id(cls) for cls in (*_CONTAINERS, object, defaultdict, SimpleNamespace, Namespace)}
-_IMMUTABLE_TYPE = 1 << 8  # a flag that no class written in Python has
+_IMMUTABLE_TYPE = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE, which no class written in Python has
 _FUNCTION_ATTRIBUTES = ("__defaults__", "__kwdefaults__")
 _TENSOR_ATTRIBUTES = ("requires_grad", "grad")
-MOST_MEMBERS = 1000  # of a container that a walk enters
+MOST_MEMBERS = 1000  # the longest container that a traversal enters
 _FIELDS: dict[type, tuple[str, ...]] = {
     property: ("fget", "fset", "fdel"),
     staticmethod: ("__func__",),
@@ -78,26 +81,26 @@ class Scope(Enum):
 
 
 class Variable(NamedTuple):
-    """This step names a variable that a function may assign, or a tensor's table of hooks."""
+    """A step that names a variable that a function may assign, or a tensor's dict of hooks."""
 
     scope: Scope
     name: str
 
 
 class Members(list[Any]):
-    """This list is a part that is compared member by member, since each read makes a new list."""
+    """A container's members. They are compared one by one, since each read makes a new list."""
 
 
 class Kind(Enum):
     """An object's kind decides how it is read, compared and written."""
 
-    FIXED = auto()  # it can't change, or it goes by name
+    FIXED = auto()  # it can't change, or it is pickled by name
     IMMUTABLE = auto()  # a tuple, say: only the objects in it can change
     PLAIN = auto()  # a container, or an instance that pickles its attributes
-    OWN_WAY = auto()  # it has its own way of pickling, or state that C code holds
+    OWN_WAY = auto()  # it has custom pickling, or state that C code holds
     TENSOR = auto()
     STORAGE = auto()
-    ARRAY = auto()  # or a bytearray
+    ARRAY = auto()  # a numpy array or a bytearray
     FILE = auto()
     FUNCTION = auto()
     CLASS = auto()
@@ -110,7 +113,7 @@ class Traits(NamedTuple):
     kind: Kind
     base: Any  # its built-in base, if it is a container
     namespace: Any  # the descriptor of `__dict__`, if it has one
-    slots: dict[str, Any]  # their descriptors
+    slots: dict[str, Any]  # the descriptors of its `__slots__`, by name
     has_state_in_c: bool
     has_own_reduce: bool
     is_hashed_by_value: bool
@@ -156,10 +159,7 @@ def _compute_traits(cls: type) -> Traits:
 
 
 class _Descriptor:
-    """This looks a descriptor up through a weak reference to its class.
-
-    The descriptor itself would keep the class alive in `_traits`.
-    """
+    """A weak reference to a class's descriptor, which would keep the class alive in `_traits`."""
 
     def __init__(self, owner: type, name: str) -> None:
         self._owner = weakref.ref(owner)
@@ -194,7 +194,7 @@ def _choose_kind(cls: type, traits: Traits) -> Kind:
             return kind
     if traits.is_hashed_by_value and (traits.has_state_in_c or traits.has_own_reduce):
         return Kind.FIXED
-    if reducers.is_per_process(cls):  # a rank's copy of it may be another thing
+    if reducers.is_per_process(cls):  # a rank may have a different object in its place
         return Kind.FIXED
     has_own_state = _overrides(cls, "__getstate__") or _overrides(cls, "__setstate__")
     if traits.has_state_in_c or traits.has_own_reduce or has_own_state:
@@ -237,7 +237,7 @@ def read(obj: Any) -> dict[Any, Any]:
         return _read_array(obj)
     parts = read_plain(type(obj), attributes_of(obj), obj if traits.base else None)
     for name, slot in traits.slots.items():
-        with suppress(AttributeError):  # it is empty
+        with suppress(AttributeError):  # the slot is empty
             parts[name] = slot().__get__(obj)
     return parts
 
@@ -275,7 +275,7 @@ def _globals_it_may_assign(func: FunctionType) -> list[str]:
         names = [name for name in list(func.__globals__) if not _is_dunder(name)]
         names = [name for name in names if not pytorch.is_dynamos_global(name)]
     if names and not scripts.is_script(func.__globals__.get("__name__", "__main__")):
-        return []  # they are parts of its module
+        return []  # an imported module's globals are parts of that module
     return names
 
 
@@ -286,7 +286,7 @@ def _read_definitions(obj: Any) -> dict[Any, Any]:
     for name, value in list(attributes.items()):
         if type(name) is not str or name == "_abc_impl":
             continue
-        if name[:2] == "__":  # one test for most names, since there are many
+        if name[:2] == "__":  # a quick first test, since there are many names
             is_set_by_python = _is_dunder(name) and not callable(value)
             if is_set_by_python or pytorch.is_dynamos_global(name):
                 continue
@@ -305,11 +305,11 @@ def _is_dunder(name: str) -> bool:
 
 
 def _read_tensor(tensor: torch.Tensor) -> dict[Any, Any]:
-    plain: Any = super(torch.Tensor, tensor)  # past whatever a subclass has put in its place
+    plain: Any = super(torch.Tensor, tensor)  # bypass a subclass's overrides
     with pytorch.without_modes():
         parts: dict[Any, Any] = {"requires_grad": plain.requires_grad}
         parts["grad"] = plain.grad if plain.is_leaf else None
-        if is_dtensor(tensor):  # the rest is about its shard
+        if is_dtensor(tensor):  # its other parts describe only this rank's shard
             return parts
         for name, hooks in pytorch.hooks(plain).items():
             pairs = hooks.items() if hooks else ()
@@ -339,9 +339,9 @@ def holds_objects(array: Any) -> bool:
 
 
 def children(obj: Any) -> Iterator[tuple[Any, Any]]:
-    """Yield the objects in `obj`, each with a hop that means the same in another process.
+    """Yield the objects in `obj`, each with a *hop*: a key that also finds it in another process.
 
-    A hop is a step, or else a position: that of a member, or of an item whose key is no atom.
+    A hop is a step, or a position for a container's member or an item with a non-primitive key.
     """
     kind = kind_of(obj)
     if kind in (Kind.FIXED, Kind.STORAGE, Kind.FILE):
@@ -377,7 +377,10 @@ def reduce(obj: Any) -> tuple[Any, ...]:
 
 
 def write(obj: Any, step: Any, value: Any) -> None:
-    """Set one part, or with `Mark.ABSENT` remove it. `writing.py` has the steps that this lacks."""
+    """Set one part, or remove it if `value` is `Mark.ABSENT`.
+
+    `writing.py` handles the steps `MEMORY`, `STATE` and `REBUILT`.
+    """
     if type(step) is str:
         _write_attribute(obj, step, value)
     elif type(step) is tuple:
@@ -410,7 +413,7 @@ def _write_attribute(obj: Any, name: str, value: Any) -> None:
     elif traits.kind is Kind.FUNCTION and name in _FUNCTION_ATTRIBUTES:
         setattr(obj, name, None if remove else value)
     elif traits.kind is Kind.TENSOR and name in _TENSOR_ATTRIBUTES:
-        if obj.is_leaf and getattr(obj, name) is not value:  # any other has these from its graph
+        if obj.is_leaf and getattr(obj, name) is not value:  # a non-leaf's come from its graph
             setattr(obj, name, value)
     elif name in traits.slots and remove:
         with suppress(AttributeError):
@@ -469,7 +472,7 @@ def _write_order(mapping: Any, keys: list[Any]) -> None:
 
 def _write_data(tensor: Any, data: torch.Tensor) -> None:
     if tensor.is_leaf and not (data.is_floating_point() or data.is_complex()):
-        tensor.requires_grad = False  # or torch would refuse integers
+        tensor.requires_grad = False  # an integer tensor can't require gradients
     if tensor.is_meta and not data.is_meta:  # as after `load_checkpoint`
         unfilled.give_data(tensor, data)
     else:

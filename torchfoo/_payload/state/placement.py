@@ -27,7 +27,8 @@ def follow_devices(edits: list[Edit]) -> None:
 def place_optimizer_state(optimizers: list[Any]) -> None:
     """Move gradients and optimizer state to their parameters' devices.
 
-    This follows the rule of torch's `load_state_dict`, which would replace the state's dicts.
+    `Optimizer.load_state_dict` would replace the state's dicts, so this only follows its rule:
+    https://github.com/pytorch/pytorch/blob/002d2f0bb40c/torch/optim/optimizer.py
     """
     for optimizer in optimizers:
         states = vars(optimizer).get("state", {})
@@ -43,7 +44,7 @@ def place_optimizer_state(optimizers: list[Any]) -> None:
 def _move(tensor: Any, like: Any) -> None:
     if not (parts.kind_of(tensor) is Kind.TENSOR and parts.kind_of(like) is Kind.TENSOR):
         return
-    if stale.is_stale(tensor) or stale.is_stale(like):  # a look at it would fetch
+    if stale.is_stale(tensor) or stale.is_stale(like):  # reading its device would fetch it
         return
     if tensor.is_cpu and not like.is_cpu and not like.is_meta:
         grad = tensor.grad if tensor.is_leaf else None

@@ -1,4 +1,4 @@
-"""All ranks gather the sharded tensors of a call's state here, for the caller."""
+"""This module gathers a call's sharded tensors from all ranks for the caller."""
 
 from typing import Any
 
@@ -15,7 +15,7 @@ from torchfoo._train.models import sharded
 def gather_shards(copies: Copies | None, keeps: bool) -> dict[int, torch.Tensor]:
     """Gather the sharded tensors. If `keeps`, return them by the ids of this rank's shards.
 
-    A tensor is left out unless every rank of its mesh has one like it at the same path.
+    A tensor is left out unless every rank of its mesh has a matching one at the same path.
     """
     if not dist.is_initialized():  # the function has destroyed its own group
         return {}

@@ -1,4 +1,4 @@
-"""A snapshot records what many objects held, and finds the edits that lead to their state now."""
+"""This module takes shallow snapshots of many objects, and finds what has changed since."""
 
 import bisect
 import functools
@@ -35,11 +35,11 @@ class Edit(NamedTuple):
     target: Any
     step: Any
     value: Any
-    before: Any = None  # as the snapshot has it. Only a container's old length travels.
+    before: Any = None  # the snapshot's value. Only a container's old length is sent.
 
 
 class Handle:
-    """A handle refers to a tensor or a storage that another may replace. See moves.py."""
+    """A reference to a tensor or a storage that can follow it to another device. See moves.py."""
 
     has_moved = False
 
@@ -62,7 +62,7 @@ class Handle:
     def _point_at(self, obj: Any) -> None:
         with pytorch.without_modes():
             self.device: torch.device = obj.device
-        # Sharding moves each parameter to the GPU, and then counts on its being freed.
+        # Sharding moves each parameter to the GPU, and relies on the original being freed.
         may_fill_a_gpu = self.device.type != "cpu" or isinstance(obj, torch.nn.Parameter)
         self._strong = None if self._may_be_weak and may_fill_a_gpu else obj
         self._weak: weakref.ref[Any] | None = weakref.ref(obj) if self._strong is None else None
@@ -80,7 +80,7 @@ class Handle:
 class Layout(NamedTuple):
     """A layout describes a tensor's data. The bytes of a known storage are compared separately."""
 
-    storage: object  # its `Handle`, or for an unknown one what equals nothing
+    storage: object  # the storage's `Handle`, or a unique object if the storage isn't known
     offset: int = 0
     shape: tuple[int, ...] = ()
     strides: tuple[int, ...] = ()
@@ -109,7 +109,7 @@ def layout_of(tensor: torch.Tensor, storage: object) -> Layout:
 
 
 def is_same(before: Any, now: Any) -> bool:
-    """Return whether a part is unchanged, without running any `__eq__` of the user's."""
+    """Return whether a part is unchanged, without running a user's `__eq__`."""
     if before is now:
         return True
     kind = type(before)
@@ -123,7 +123,7 @@ def is_same(before: Any, now: Any) -> bool:
 
 
 def starts_with(members: list[Any], first: list[Any]) -> bool:
-    """Return whether the list's first members are these."""
+    """Return whether `members` starts with the members of `first`."""
     if len(members) < len(first):
         return False
     head = tuple(members[: len(first)])
@@ -131,7 +131,7 @@ def starts_with(members: list[Any], first: list[Any]) -> bool:
 
 
 def as_sent(edit: Edit) -> Edit:
-    """Return the edit as it travels. Of a list that has only grown, that is its new members."""
+    """Return the edit as it is sent. If a list has only grown, just the new members are sent."""
     target, step, value, before = edit
     if step is not Mark.MEMBERS or type(before) is not Members:
         return Edit(target, step, value)
@@ -175,14 +175,14 @@ def value_to_send(obj: Any, step: Any, reading: dict[Any, Any]) -> Any:
 
 
 class WholeData:
-    """In an edit, this stands for the data of a sharded tensor, gathered from all ranks."""
+    """A placeholder in an edit for a sharded tensor's data, once gathered from all ranks."""
 
     def __init__(self, tensor: Any) -> None:
         self.tensor = tensor
 
 
 class _Batch:
-    """A batch holds simple objects of one class, and reads and compares them in C loops."""
+    """Simple objects of one class, which are read and compared together in C loops, for speed."""
 
     def __init__(self, objects: list[Any]) -> None:
         self.objects = objects
@@ -198,7 +198,7 @@ class _Batch:
             return sizes, (), tuple(_flatten(contents))
         keys = tuple(_flatten(contents))
         if self._class is dict:
-            # This is quicker. Of a dict whose keys are strings, the collector lists the values.
+            # This is faster: if a dict's keys are all strings, its referents are just its values.
             values = tuple(gc.get_referents(*contents))
             if len(values) == len(keys):
                 return sizes, keys, values
@@ -210,7 +210,7 @@ class _Batch:
         return not ids.isdisjoint(map(id, self._values))
 
     def is_unchanged(self) -> bool:
-        """Return whether every object holds just what it held."""
+        """Return whether every object still refers to the same objects."""
         if self._is_instance and set(map(type, self.objects)) != {self._class}:
             return False
         sizes, keys, values = self._read()
@@ -237,8 +237,8 @@ def _fits_a_batch(cls: type) -> bool:
 
 
 def is_bare_instance(cls: type) -> bool:
-    """Return whether its instances are no more than their `__dict__`, and are pickled so."""
-    if issubclass(cls, torch.nn.Module | torch.optim.Optimizer):  # these are looked up singly
+    """Return whether the class's instances hold only a `__dict__`, with default pickling."""
+    if issubclass(cls, torch.nn.Module | torch.optim.Optimizer):  # `unbatched` must list these
         return False
     traits = parts.traits_of(cls)
     is_bare = traits.kind is Kind.PLAIN and traits.namespace and not (traits.base or traits.slots)
@@ -256,16 +256,16 @@ def _hides_attributes(cls: type) -> bool:
 class Snapshot:
     """A snapshot holds objects' parts, as they were when added or last accepted.
 
-    `known_ids` are those of the objects that the other side has too. With `weak`, it keeps no
-    tensor alive that may take room on a GPU.
+    `known_ids` are the ids of the objects that the other side has too. With `weak`, the snapshot
+    keeps no tensor alive that may use GPU memory.
     """
 
     def __init__(self, known_ids: Container[int], weak: bool = False) -> None:
         self._known_ids = known_ids
         self._weak = weak
         self._batches: dict[_Batch, None] = {}
-        self._batch_of: dict[int, _Batch] | None = None  # by id. It is made at first need.
-        # These three are by id, or for tensors and storages by handle.
+        self._batch_of: dict[int, _Batch] | None = None  # by id, built on first use
+        # These three are keyed by id, or by handle for tensors and storages.
         self._objects: dict[Any, Any] = {}
         self._readings: dict[Any, dict[Any, Any]] = {}
         self._baselines: dict[Any, Baseline] = {}
@@ -291,7 +291,7 @@ class Snapshot:
         self._handles[id(successor)] = handle
 
     def add(self, by_class: dict[type, list[Any]], sent: SentBytes | None = None) -> None:
-        """Record the objects' present parts. `sent` has the bytes with which they were sent."""
+        """Record the objects' current parts. `sent` has their bytes as they were sent."""
         for cls, objects in by_class.items():
             if parts.traits_of(cls).kind in (Kind.TENSOR, Kind.STORAGE):
                 for obj in objects:
@@ -369,11 +369,11 @@ class Snapshot:
     def _read_pickled(self, obj: Any) -> dict[Any, Any]:
         try:
             _, arguments, state = parts.reduce(obj)
-        except Exception:  # it can't be pickled, so it is the rank's own
+        except Exception:  # it can't be pickled, so its changes stay in this process
             return {}
-        if parts.traits_of(type(obj)).base:  # its items are no part of its state
+        if parts.traits_of(type(obj)).base:  # a container's pickled state omits its items
             arguments = arguments, parts.read(obj)
-        # A `__setstate__` of the user's may derive attributes that the state leaves out.
+        # A user's `__setstate__` may derive attributes that the state leaves out.
         may_derive = hasattr(type(obj), "__setstate__") and scripts.is_own(type(obj).__module__)
         derived = list(parts.attributes_of(obj).values()) if may_derive else []
         return {
@@ -383,7 +383,7 @@ class Snapshot:
 
     def _read_data(self, tensor: torch.Tensor) -> object:
         if is_dtensor(tensor):
-            return object()  # other ranks' shards may have changed, so this equals nothing
+            return object()  # always count as changed, since other ranks' shards may be
         if _is_wrapper(tensor):
             return None
         storage = storage_of(tensor)
@@ -431,7 +431,7 @@ class Snapshot:
         return found
 
     def memory_edits(self, only: Iterable[Any] | None = None) -> list[Edit]:
-        """Return an edit for each storage or array, of all or `only` these, whose bytes changed."""
+        """Return an edit for each storage or array whose bytes changed, among `only` if given."""
         keys = list(self._baselines) if only is None else list(map(self._key, only))
         objects = (self._object(key) for key in keys if key in self._baselines)
         changed = (obj for obj in objects if obj is not None and not self.has_same_bytes(obj))
@@ -441,7 +441,7 @@ class Snapshot:
         """Return the ids of the objects that this one held when the snapshot of it was taken."""
         pending = list(self._readings.get(self._key(obj), {}).values())
         found: list[int] = []
-        for value in pending:  # it grows meanwhile
+        for value in pending:  # the list grows during the loop
             if type(value) in (Members, tuple, Layout):
                 pending += value
             elif type(value) is Fingerprint:
@@ -482,7 +482,7 @@ class Snapshot:
         return has_own_memory
 
     def has_same_bytes(self, obj: Any, of: Handle | None = None) -> bool:
-        """Return whether the object has the bytes that it had, or that the storage `of` had."""
+        """Return whether the object's bytes match its own baseline, or that of the storage `of`."""
         baseline = self._baselines.get(of or self._key(obj))
         return baseline is not None and baseline.matches(obj)
 
@@ -500,9 +500,10 @@ class Snapshot:
         return self._readings.get(tensor, {}).get(Mark.DATA)
 
     def unbatched(self) -> list[Any]:
-        """Return the objects that are compared one by one, and not in a batch.
+        """Return the objects that are compared one by one, and not in a `_Batch`.
 
-        They include all modules, optimizers and tensors, and whatever holds one or has changed.
+        They include all modules, optimizers and tensors, and any object that holds a tensor or has
+        changed.
         """
         return [obj for obj in map(self._object, self._readings) if obj is not None]
 

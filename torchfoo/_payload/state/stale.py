@@ -1,7 +1,7 @@
-"""While a generator is paused, the caller's first use of an object fetches its state.
+"""This module fetches an object's state on first use, while a generator is paused.
 
 A stale object's class is swapped for a subclass. Its first use puts every stale object of that call
-back in its real class, and then fetches. So later uses cost nothing.
+back in its real class, and then fetches the state from rank 0. So later uses cost nothing.
 """
 
 import weakref
@@ -15,7 +15,7 @@ from torchfoo._train import containers
 
 # An optimizer's other attributes are up to date at every `yield`.
 _OPTIMIZER_STATE = ("state", "__reduce_ex__", "__getstate__", "__dict__")
-# torch first asks whether an argument has one of these, and then calls it. The answers must agree.
+# torch looks these up twice, to check for them and to call them. A fetch must not come in between.
 _LOOKED_UP_TWICE = ("__torch_function__", "__torch_dispatch__")
 
 _groups: dict[int, list["StaleObjects"]] = {}  # by the id of a stale object
@@ -34,7 +34,7 @@ def count_fetches() -> int:
 
 
 class StaleObjects:
-    """This holds the stale objects of one call."""
+    """The stale objects of one call."""
 
     def __init__(self, fetch: Callable[[], None]) -> None:
         self._fetch = fetch
@@ -91,7 +91,7 @@ def refresh(obj: object) -> None:
 
 
 class _Stale:
-    """This mixin fetches an object's state when one of its attributes is used."""
+    """A mixin that fetches an object's state when one of its attributes is used."""
 
     def __init_subclass__(cls) -> None:
         """Keep the real class's hook from running, since it might register the subclass."""
@@ -118,7 +118,7 @@ class _Stale:
 
 
 class _StaleTensor(_Stale):
-    """This mixin also fetches when the tensor is passed to a torch function."""
+    """A mixin that also fetches when the tensor is passed to a torch function."""
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -134,9 +134,9 @@ def _subclass_of(cls: type) -> type:
         return subclass
     body = {"__slots__": (), "__module__": cls.__module__, "__qualname__": cls.__qualname__}
     metaclass: Any = type(cls)
-    if issubclass(cls, torch.Tensor):  # its metaclass has to set up the memory's layout
+    if issubclass(cls, torch.Tensor):  # torch's metaclass must run, to set up the memory layout
         subclass = metaclass(cls.__name__, (_StaleTensor, cls), body)
-    else:  # a metaclass of the user's might register the subclass
+    else:  # bypass a user's metaclass, which might register the subclass
         subclass = type.__new__(metaclass, cls.__name__, (_Stale, cls), body)
     _subclasses[id(cls)] = subclass
     return subclass

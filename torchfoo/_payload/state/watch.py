@@ -1,4 +1,4 @@
-"""These classes notice quickly whether any of many objects has changed."""
+"""This module checks quickly whether any of many objects has changed."""
 
 import gc
 import itertools
@@ -16,14 +16,14 @@ from torchfoo._payload.state.parts import Kind
 from torchfoo._payload.state.snapshot import Snapshot
 from torchfoo._system.private import cpython, pytorch
 
-_MAX_OBJECTS = 1000  # that are compared at each `yield`
-_MAX_MEMBERS = 10_000  # in one of them, when it is first met
-_MAX_BYTES = 1 << 16  # in an array
-_OBJECTS_PER_WATCH = 16  # objects
+_MAX_OBJECTS = 1000  # the most objects to compare at each `yield`
+_MAX_MEMBERS = 10_000  # the longest container to include, measured when it is first seen
+_MAX_BYTES = 1 << 16  # the largest array to include
+_OBJECTS_PER_WATCH = 16
 
 
 class Watch:
-    """A watch tells whether some objects still hold the same objects. Its loops run in C."""
+    """A watch tells whether some objects still refer to the same objects. Its loops run in C."""
 
     def __init__(self, objects: Iterable[Any]) -> None:
         self._holders: list[Any] = []
@@ -41,12 +41,13 @@ class Watch:
 
     def _read(self) -> tuple[tuple[Any, ...], list[int]]:
         held = gc.get_referents(*self._holders)
-        # The collector doesn't list a dict's keys if they are strings.
+        # `get_referents` omits a dict's keys if all are strings. See `dict_traverse` in
+        # https://github.com/python/cpython/blob/0023395cc467/Objects/dictobject.c
         held += itertools.chain.from_iterable(map(dict.keys, self._dicts))
         return tuple(held), list(map(len, self._sized))
 
     def is_unchanged(self) -> bool:
-        """Return whether each object holds just what it held."""
+        """Return whether each object still refers to the same objects."""
         held, sizes = self._read()
         return sizes == self._sizes and cpython.have_same_members(held, self._held)
 
@@ -59,10 +60,10 @@ class Watch:
 
 
 class SmallObjects:
-    """These are the plain objects of a paused generator that are compared at each `yield`.
+    """The plain objects of a paused generator that are compared at each `yield`.
 
-    They are those nearest to the call's arguments. Large containers, and all that is in them, are
-    left out, and so are tensors, models and optimizers, which the caller fetches at first use.
+    Those nearest to the call's arguments are chosen. Large containers and their contents are left
+    out, and so are tensors, models and optimizers, which the caller fetches on first use.
     """
 
     def __init__(self, snapshot: Snapshot, is_known: Callable[[Any], bool]) -> None:
@@ -70,11 +71,11 @@ class SmallObjects:
         self._is_known = is_known
         self.objects: dict[int, Any] = {}
         self._watches: list[tuple[Watch, list[Any]]] = []
-        self._unwatched: list[Any] = []  # a watch wouldn't see their changes
-        self._recheck: list[Any] = []  # they have lost their watch
+        self._unwatched: list[Any] = []  # objects whose changes a `Watch` can't see
+        self._recheck: list[Any] = []  # objects whose `Watch` has been dropped
 
     def add(self, roots: Iterable[Any]) -> None:
-        """Add the small objects that `roots` lead to, as far as there is room."""
+        """Add the small objects that are reachable from `roots`, up to the limits."""
         new = []
         seen: dict[int, Any] = {}
         members = 0
@@ -114,7 +115,7 @@ class SmallObjects:
             self._watches.append((Watch(group), group))
 
     def drop_forgotten(self) -> None:
-        """Let go of the objects that the two sides no longer share."""
+        """Drop the objects that the caller and the ranks no longer share."""
         if all(map(self._is_known, self.objects.values())):
             return
         self.objects = {key: obj for key, obj in self.objects.items() if self._is_known(obj)}
@@ -144,7 +145,7 @@ def _is_plain(obj: Any) -> bool:
 
 
 def _size_of(obj: Any) -> int:
-    """Return the number of its members, or for an array a number that stands for its bytes."""
+    """Return a container's length, or an array's size scaled so that the same limit applies."""
     traits = parts.traits_of(type(obj))
     if traits.kind is Kind.ARRAY:
         return parts.plain_view(obj).nbytes * _MAX_MEMBERS // _MAX_BYTES

@@ -1,4 +1,4 @@
-"""The caller, or a rank, makes the other side's edits in its own objects here."""
+"""This module applies the other side's edits to the objects of the caller or of a rank."""
 
 import copy
 from array import ArrayType
@@ -13,12 +13,12 @@ from torchfoo._payload.state.snapshot import Edit
 
 
 def write_all(edits: list[Edit]) -> list[tuple[Edit, str]]:
-    """Make the edits, and return those that have failed, each with the reason."""
+    """Apply the edits, and return those that have failed, each with the reason."""
     failed = []
     states = {}
-    for edit in edits:  # first, since the other edits may change the objects in a state
+    for edit in edits:  # read the old states first, since other edits may change their contents
         if edit.step is Mark.STATE and not parts.traits_of(type(edit.target)).has_state_in_c:
-            with suppress(Exception):  # a GradScaler refuses in mid-step
+            with suppress(Exception):  # a GradScaler can't be pickled in mid-step
                 states[id(edit.target)] = _try_own_state(edit.target)
     for edit in sorted(edits, key=_order):
         try:
@@ -54,12 +54,12 @@ def _write(obj: Any, step: Any, value: Any) -> None:
 
 
 def can_be_rebuilt_in_place(obj: object) -> bool:
-    """Return whether the object can take on the parts of a copy of it."""
+    """Return whether the object can be updated in place from a changed copy of it."""
     return type(obj) is ArrayType or not parts.traits_of(type(obj)).has_state_in_c
 
 
 def _try_own_state(obj: Any) -> tuple[Any, dict[Any, bytes]]:
-    """Return the object's pickled state, and what setting that would do to its other parts.
+    """Return the object's pickled state, and digests of the parts that setting it would change.
 
     Setting a state may wipe fields that pickling leaves out, like a cache or an open file.
     """
@@ -68,7 +68,7 @@ def _try_own_state(obj: Any) -> tuple[Any, dict[Any, bytes]]:
 
 
 def _write_state(obj: Any, state: Any, old_state: Any, copied: dict[Any, bytes]) -> None:
-    """Write only what the new state changes beyond what the old one would.
+    """Set the new state, but skip side effects that setting the old state would have too.
 
     In a state that is a dict, `Mark.ABSENT` stands for an entry that couldn't be sent.
     """
@@ -80,7 +80,7 @@ def _write_state(obj: Any, state: Any, old_state: Any, copied: dict[Any, bytes])
 
 
 def _parts_with_state(obj: Any, state: Any, removed: Any) -> dict[Any, Any]:
-    """Return the parts that the object has once this state is set, and leave it as it was."""
+    """Return the parts that the object would have with this state, and leave it unchanged."""
     original = parts.read(obj)
     try:
         for name in removed:
@@ -96,7 +96,7 @@ def _parts_with_state(obj: Any, state: Any, removed: Any) -> dict[Any, Any]:
 
 
 def _copied_parts(obj: Any, unpickled: dict[Any, Any]) -> dict[Any, bytes]:
-    """Return a digest of each part that pickling and unpickling don't leave as it is."""
+    """Return a digest of each part that a pickle round trip replaces or removes."""
     own = parts.read(obj)
     found = {step: unpickled.get(step, Mark.ABSENT) for step in {**own, **unpickled}}
     return {step: _digest(v) for step, v in found.items() if v is not own.get(step, Mark.ABSENT)}
@@ -120,13 +120,13 @@ def _set_state(obj: Any, state: Any) -> None:
 
 
 def _write_differences(obj: Any, copied: dict[Any, bytes], new: dict[Any, Any]) -> None:
-    """Write the `new` parts, but for those that are just what the old ones unpickle as."""
+    """Write the `new` parts, except those that equal the old ones after a pickle round trip."""
     own_parts = parts.read(obj)
     for step in {**own_parts, **new}:
         own, value = own_parts.get(step, Mark.ABSENT), new.get(step, Mark.ABSENT)
         if own is value or (step in copied and copied[step] == _digest(value)):
             continue
-        # Its pickling copies this container, but others may refer to the object's own.
+        # Pickling copies this container. Update the original, since others may refer to it.
         if step in copied and type(own) is type(value) and type(own) in (list, dict, set):
             own.clear()
             (own.extend if type(own) is list else own.update)(value)
