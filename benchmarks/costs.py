@@ -21,7 +21,7 @@ warm = LAUNCHERS["torchfoo, warm"]
 
 
 def report_memory(caller):
-    """With every rank alive: the summed PSS of the caller and its descendants, in MiB."""
+    """Return the summed PSS of the caller and its descendants in MiB, while every rank lives."""
     dist.barrier()
     if dist.get_rank() == 0:
         family = [psutil.Process(caller), *psutil.Process(caller).children(recursive=True)]

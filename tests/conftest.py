@@ -34,7 +34,7 @@ def pytest_collection_modifyitems(items):
 
 
 def hide_gpus(monkeypatch):
-    """From new processes, and from this one, which ignores the variable once CUDA has started."""
+    """Hide the GPUs from new processes, and from this one, in which CUDA may have started."""
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     if GPUS:
         for name, value in {"device_count": 0, "is_available": False}.items():

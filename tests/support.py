@@ -71,7 +71,7 @@ def files(pattern, count):
 
 
 def is_alive(pid):
-    """False for a zombie too, and for a process that the kernel is tearing down."""
+    """Return whether the process runs. A zombie doesn't, nor one that the kernel tears down."""
     try:
         flags = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[6]
     except (FileNotFoundError, ProcessLookupError):
@@ -80,7 +80,7 @@ def is_alive(pid):
 
 
 def ones(*size):
-    """On this rank's device."""
+    """Return a tensor of ones on this rank's device."""
     import torch
 
     import torchfoo
@@ -89,7 +89,7 @@ def ones(*size):
 
 
 def gpu_name(index=None):
-    """Of a visible GPU, or of this rank's. It is the same in every process."""
+    """Return the UUID of a visible GPU, or of this rank's. It is the same in every process."""
     import torch
 
     import torchfoo

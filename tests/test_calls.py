@@ -364,15 +364,15 @@ def test_env_lasts_only_for_the_call_in_a_world_of_one():
 
 
 def test_the_address_and_port_come_from_options_or_the_environment(monkeypatch):
-    def meeting():
+    def rendezvous():
         return os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
 
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    assert tfoo.parallelize(2, "localhost", str(port), "GLOO")(meeting)() == ("localhost", port)
+    assert tfoo.parallelize(2, "localhost", str(port), "GLOO")(rendezvous)() == ("localhost", port)
     monkeypatch.setenv("MASTER_PORT", str(port))
     monkeypatch.setenv("MASTER_ADDR", "192.0.2.1")  # no machine's, and never contacted
-    assert tfoo.parallelize(2)(meeting)() == ("127.0.0.1", port)
+    assert tfoo.parallelize(2)(rendezvous)() == ("127.0.0.1", port)
 
 
 @pytest.mark.cpu

@@ -180,7 +180,7 @@ def test_the_debug_log_tells_a_runs_story(caplog):
     with caplog.at_level("DEBUG", "torchfoo"):
         tfoo.launch(tfoo.barrier, world_size=2)
     story = "chose a Sup.*an agent on.*gets ranks 0, 1, on the"
-    story += ".*rank 1 has opened.*has returned.*ending the ranks.*exits: leave_group.*code 0"
+    story += ".*rank 1 has opened.*has returned.*ending the ranks.*leaves the group.*code 0"
     assert re.search(story, caplog.text, re.DOTALL), caplog.text
 
 
@@ -194,6 +194,6 @@ def test_with_no_handler_the_story_goes_to_stderr(caplog, capsys, monkeypatch):
 
 @pytest.mark.slow
 def test_the_benchmark_of_private_modules_ends_with_its_result():
-    """It breaks when they move, and `benchmarks/run.py` reads only its last line."""
+    """The script uses internals that may move, and `benchmarks/run.py` reads only its last line."""
     output = run(sys.executable, ROOT / "benchmarks/packing.py").stdout
     assert json.loads(output.splitlines()[-1])["500 modules"]["later calls"] > 0

@@ -155,7 +155,7 @@ def _decorated(func: Callable[..., Any], options: Options) -> Callable[..., Any]
         mode = new_mode(streams=True, in_place=options.in_place)
         with closing(choose_world(options)) as world:  # a `with world` would hold the signals
             values = stream(world, Call(func, args, kwargs), mode)
-            at_exit = at_the_end(world, _close_if_paused, values, world)
+            at_exit = finalize_unless_forked(world, _close_if_paused, values, world)
             try:
                 return (yield from values)
             finally:
@@ -242,7 +242,7 @@ def undecorated(call: Call) -> tuple[Call, Options]:
     return call, _DEFAULTS
 
 
-def at_the_end(
+def finalize_unless_forked(
     owner: object, action: Callable[..., object], *args: Any
 ) -> "weakref.finalize[Any, Any]":
     """Call `action` when `owner` is collected or the caller exits, but never in a fork."""

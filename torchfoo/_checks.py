@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-_FOR_EVER = 365 * 86400.0  # longer waits overflow torch's clocks
+_MAX_SECONDS = 365 * 86400.0  # longer waits overflow torch's clocks
 
 
 def variable(name: str) -> str | None:
@@ -41,7 +41,7 @@ def seconds(name: str, value: Any, allow_zero: bool = False) -> float:
     if not (number > 0 or (allow_zero and number == 0)):
         allowed = "zero or positive" if allow_zero else "positive"
         raise ValueError(f"{name} must be {allowed}, not {value!r}")
-    return min(number, _FOR_EVER)
+    return min(number, _MAX_SECONDS)
 
 
 def text(name: str, value: Any) -> str:

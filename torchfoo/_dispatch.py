@@ -7,7 +7,7 @@ import threading
 from typing import Any
 
 from torchfoo import _checks, _option_values, _options
-from torchfoo._caller.hosts import Host, choose_hosts
+from torchfoo._caller.hosts import choose_hosts
 from torchfoo._caller.interface import World
 from torchfoo._caller.layout import Layout
 from torchfoo._caller.local import LocalWorld, is_env_taken
@@ -98,10 +98,7 @@ def _check_live_group(options: Options) -> None:
     options.check_world_size(place.get_world_size(), "the live group has")
     workers = options.workers_per_host
     actual = place.get_local_world_size()
-    if isinstance(workers, tuple):
-        allowed: tuple[object, ...] = workers
-    else:
-        allowed = (workers,)
+    allowed = workers if isinstance(workers, tuple) else (workers,)
     if workers not in (None, "gpu") and actual not in allowed:
         raise ValueError(
             f"workers_per_host is {workers}, but the live group has {actual} on this host"
@@ -133,10 +130,7 @@ def _under_launcher(options: Options, launcher_rank: LauncherRank, reusable: boo
 
 
 def _started_by_us(options: Options, launcher_rank: LauncherRank | None, reusable: bool) -> World:
-    if options.devices:
-        world_size: int | None = len(options.devices)
-    else:
-        world_size = options.world_size
+    world_size = len(options.devices) if options.devices else options.world_size
     if options.workers_per_host == "gpu":
         world_size = None  # it is checked once the hosts have counted their GPUs
     elif not (world_size or options.workers_per_host):
@@ -145,7 +139,7 @@ def _started_by_us(options: Options, launcher_rank: LauncherRank | None, reusabl
     workers = options.workers_on(len(hosts))
     if world_size:
         _options.check_size(world_size, len(hosts))
-    if _is_only_this_machine(hosts):
+    if len(hosts) == 1 and hosts[0].is_local:
         if options.devices and devices.VISIBLE not in options.env:
             placement.check_devices(options.devices, devices.count(), hosts[0].name)
         if not (_needs_process(options) or _needs_other_gpus(options)):
@@ -168,10 +162,6 @@ def _in_this_process(options: Options, launcher_rank: LauncherRank | None) -> Wo
     with _claiming_env:
         env = options.env | own
         return None if is_env_taken(env) else LocalWorld(env, shown, gpus)
-
-
-def _is_only_this_machine(hosts: list[Host]) -> bool:
-    return len(hosts) == 1 and hosts[0].is_local
 
 
 def _needs_process(options: Options) -> bool:

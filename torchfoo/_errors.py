@@ -179,5 +179,5 @@ def warn(text: str) -> None:
     level = 1
     while frame and (is_ours(frame) or frame.f_globals is vars(contextlib)):
         frame = frame.f_back
-        level = level + 1
+        level += 1
     warnings.warn(text, RuntimeWarning, stacklevel=level)

@@ -76,10 +76,7 @@ def modules(name: str, value: Any) -> tuple[str, ...]:
 
 def command(name: str, value: Any) -> tuple[str, ...]:
     """Return a command as its words. A string is split as a shell would split it."""
-    if isinstance(value, str):
-        words: list[Any] = shlex.split(value)
-    else:
-        words = _items(value)
+    words: list[Any] = shlex.split(value) if isinstance(value, str) else _items(value)
     if not words:
         raise ValueError(f"{name} is empty")
     texts = [str(word) if type(word) is int else word for word in words]  # as in ["-p", 22]

@@ -257,5 +257,4 @@ def with_all_options(signature: inspect.Signature) -> inspect.Signature:
     return signature.replace(parameters=parameters)
 
 
-_FIELDS = [each for each in dataclasses.fields(Options) if each.metadata]
-_CHECKS = {each.name: each.metadata["check"] for each in _FIELDS}
+_CHECKS = {f.name: f.metadata["check"] for f in dataclasses.fields(Options) if f.metadata}

@@ -5,7 +5,7 @@ from types import MethodType
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from torchfoo import _checks
-from torchfoo._api import at_the_end, checked_call, checked_options, undecorated
+from torchfoo._api import checked_call, checked_options, finalize_unless_forked, undecorated
 from torchfoo._caller.interface import stream, values_of
 from torchfoo._caller.map import results_of
 from torchfoo._caller.thread_safe import ThreadSafeWorld
@@ -54,7 +54,7 @@ class Ranks:
         self._in_place = checked.in_place
         self._size = 0
         self._world = ThreadSafeWorld(choose_world(checked, reusable=True))
-        at_the_end(self, self._world.close_soon)
+        finalize_unless_forked(self, self._world.close_soon)
         try:
             start = self._world.run_call(Call(_start, (), {}), CallMode(gather=True, logged=False))
             self._size = len(values_of(start))
@@ -102,7 +102,7 @@ class Ranks:
         name = getattr(func, "__name__", type(func).__name__)
         kept = Kept(mode.number, f"what {name} returned, on {self._ranks}", self._fetch)
         self._world.kept.add(mode.number)
-        finalizer = at_the_end(kept, self._world.drop, mode.number)
+        finalizer = finalize_unless_forked(kept, self._world.drop, mode.number)
         try:
             values_of(self._world.run_call(call, mode))
         except BaseException:
@@ -147,8 +147,8 @@ class Ranks:
             call = Call(MethodType(call.func, call.args[0]), call.args[1:], call.kwargs)
         size = None if batch_size is None else _checks.integer("batch_size", batch_size, 1)
         torch_apis.require("Ranks.map")
-        goes_on = _checks.flag("return_exceptions", return_exceptions)
-        return results_of(self, self._world, MapCall(*call), iter(items), size, goes_on)
+        return_exceptions = _checks.flag("return_exceptions", return_exceptions)
+        return results_of(self, self._world, MapCall(*call), iter(items), size, return_exceptions)
 
     def close(self) -> None:
         """End the ranks, and free all that they keep."""
@@ -192,12 +192,14 @@ class Ranks:
         return (yield from values)
 
     def _fetch(self, kept: Kept[Any]) -> Any:
-        return values_of(self._world.run_call(Call(_same, (kept,), {}), CallMode(logged=False)))[0]
+        return values_of(
+            self._world.run_call(Call(_identity, (kept,), {}), CallMode(logged=False))
+        )[0]
 
 
 def _start() -> None:
     """Do nothing. Running this as the first call makes the group."""
 
 
-def _same(value: Any) -> Any:
+def _identity(value: Any) -> Any:
     return value

@@ -24,7 +24,7 @@ from support import leftovers, ones
 
 import torchfoo as tfoo
 
-HOUR = 3600  # a test that waited for this would meet its time limit
+HOUR = 3600  # a test that waited for this would hit its time limit
 
 
 @pytest.fixture(autouse=True)

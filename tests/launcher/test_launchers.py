@@ -120,7 +120,7 @@ def test_two_torchruns_restart_though_only_one_counts_it():
         rank = tfoo.get_rank()
         open(f"starts-{rank}", "a").write("x")
         attempt = os.path.getsize(f"starts-{rank}")
-        if (rank, attempt) == (1, 1):  # before the meeting, where rank 0 waits
+        if (rank, attempt) == (1, 1):  # before the rendezvous, where rank 0 waits
             time.sleep(5)
             os._exit(1)
 
@@ -146,8 +146,8 @@ def ranks_by_hand(source):
     """Start two ranks as a launcher would that leaves the others running when one fails."""
     path = write(source)
     with socket.create_server(("127.0.0.1", 0)) as probe:
-        meeting = ["MASTER_ADDR=localhost", f"MASTER_PORT={probe.getsockname()[1]}"]
-    ranks = [start("env", f"ME={n}", "US=2", *meeting, sys.executable, path) for n in (0, 1)]
+        rendezvous = ["MASTER_ADDR=localhost", f"MASTER_PORT={probe.getsockname()[1]}"]
+    ranks = [start("env", f"ME={n}", "US=2", *rendezvous, sys.executable, path) for n in (0, 1)]
     return [(rank.communicate()[0], rank.returncode) for rank in ranks]
 
 

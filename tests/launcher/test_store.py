@@ -45,7 +45,7 @@ def test_only_what_was_signed_under_that_name_is_unpickled():
 @pytest.mark.leaves_files
 @pytest.mark.parametrize("options", ["", "backend='none'"])
 def test_nothing_that_is_found_in_the_store_is_run(options):
-    """From the function's start, whatever a rank reads of the store is a pickle that runs code."""
+    """Once the function starts, all that a rank reads from the store is a hostile pickle."""
     source = f"""
         import pickle, torch.distributed as dist
 
@@ -94,7 +94,7 @@ class Counted:
 
 
 def load_of(size, monkeypatch):
-    """Of threads that stand for ranks: while all wait for rank 0, and then as they end a call."""
+    """Count the requests of threads that stand for ranks, as they wait and as they end a call."""
     listener = network.listen(network.LOOPBACK, 0)
     port = listener.getsockname()[1]
     server = dist.TCPStore(

@@ -184,6 +184,24 @@ def test_a_finalizer_may_log_from_any_thread(caplog):
     assert sum(message.startswith("step") for message in caplog.messages) == 300
 
 
+@pytest.mark.cpu
+def test_a_daemon_thread_in_torch_does_not_abort_the_exit(capfd):
+    class Slow:
+        def __del__(self, sleep=time.sleep):
+            sleep(0.2)  # the thread asks for the GIL meanwhile
+
+    def compute(matrix):
+        while True:
+            matrix @ matrix
+
+    def work():
+        sys.freed_during_finalization = Slow()
+        threading.Thread(target=compute, args=[torch.ones(99, 99)], daemon=True).start()
+
+    tfoo.launch(work, start_method="spawn")
+    assert "terminate called" not in "".join(capfd.readouterr())
+
+
 def test_an_exception_may_refer_to_itself():
     def work():
         error = KeyError("mine")

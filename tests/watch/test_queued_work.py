@@ -17,7 +17,7 @@ import torchfoo as tfoo
 
 pytestmark = pytest.mark.gpu
 
-HOUR = 3600  # a test that waited for this would meet its time limit
+HOUR = 3600  # a test that waited for this would hit its time limit
 LARGE = 1 << 22  # too many numbers for nccl to send before the peer receives
 VARIANTS = {
     "nccl": {},

@@ -14,7 +14,7 @@ from support import ones, run, torchrun, write
 import torchfoo as tfoo
 from torchfoo._caller import services
 
-HOUR = 3600  # a test that waited for this would meet its time limit
+HOUR = 3600  # a test that waited for this would hit its time limit
 SLOW = 2.5  # long enough for the watch to look closely
 
 
@@ -190,7 +190,7 @@ def test_with_the_watch_blinded_a_hang_ends_soon_after_the_timeout():
         pytorch.unfinished_statuses = lambda backend: []
         late_for(None)
 
-    assert stuck(work, timeout=1).rank == 1  # a day's backstop would meet the test's time limit
+    assert stuck(work, timeout=1).rank == 1  # a day's backstop would hit the test's time limit
 
 
 @pytest.mark.cpu

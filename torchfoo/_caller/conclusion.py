@@ -55,13 +55,12 @@ def conclude(
         return Failure(cause)
     if cause:
         return Failure(_Errors(reports, hostnames, unpack, log_file).build(cause, timeout))
-    exits = [
-        outcome for _, outcome in sorted(reports.outcomes.items()) if isinstance(outcome, Quit)
-    ]
+    outcomes = sorted(reports.outcomes.items())
+    exits = [outcome for _, outcome in outcomes if isinstance(outcome, Quit)]
     if len(exits) == reports.world_size:
         return Failure(SystemExit(exits[0].code))
     values = []
-    for rank, outcome in sorted(reports.outcomes.items()):
+    for rank, outcome in outcomes:
         payload = outcome.value if isinstance(outcome, Returned) else None
         try:
             values.append(unpack(payload) if payload else None)
@@ -155,7 +154,7 @@ class _Errors:
         raised = self._reports.raised.values()
         same = sorted(o.rank for o in raised if o.traceback == cause.traceback)
         # Of the ranks that have the same traceback, name the lowest.
-        cause = next(o for o in raised if o.rank == same[0])
+        cause = self._reports.raised[same[0]]
         who = self._who(cause.rank)
         if len(same) > 1:
             hosts = dict.fromkeys(self._hostnames[rank] for rank in same)
@@ -189,9 +188,7 @@ class _Errors:
         all_alike = [each.code or 0 for each in exits] == [cause.code or 0] * reports.world_size
         if all_alike and not was_stuck:
             return SystemExit(cause.code)
-        cause = next(
-            (o for _, o in self._reports.failures if isinstance(o, Quit) and o.code), cause
-        )
+        cause = next((o for _, o in reports.failures if isinstance(o, Quit) and o.code), cause)
         text = (
             f"{self._who(cause.rank)} called sys.exit({cause.code!r}) while other ranks went on. "
             "Exit on every rank, or raise an exception."

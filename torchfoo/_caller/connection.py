@@ -55,7 +55,7 @@ class AgentConnection:
         self.host = host
         self.key = key
         self.state = State.CONNECTING
-        self.reused = self._said_why = False
+        self.reused = self._has_logged_wait = False
         self._banner = b""  # what came before the agent's greeting
         self._stderr = b""
         self._clock = Clock()
@@ -65,11 +65,7 @@ class AgentConnection:
         ours, theirs = socket.socketpair()
         local = host.is_local
         # Between hosts, each direction has a socket of its own.
-        if local:
-            ours_out = ours
-            theirs_in = theirs
-        else:
-            ours_out, theirs_in = socket.socketpair()
+        ours_out, theirs_in = (ours, theirs) if local else socket.socketpair()
         with ours, theirs, ours_out, theirs_in:
             try:
                 # In its own session, so that Ctrl-C reaches the caller alone.
@@ -154,8 +150,8 @@ class AgentConnection:
         # A node's prolog holds up its first step, and nothing shows that. srun ends if it is down.
         if self.host.via is Route.SLURM and PYTHON_MARK not in self._banner:
             limit = _PROLOG_TIME
-            if now - self._heard > SILENCE and not self._said_why:
-                self._said_why = True
+            if now - self._heard > SILENCE and not self._has_logged_wait:
+                self._has_logged_wait = True
                 log.warning(
                     "Waiting for Slurm to start a step on %s, as after a prolog", self.host.name
                 )

@@ -98,12 +98,12 @@ class Feed:
                 return
             try:
                 packed = self._packer.pack_item(item, self._known)
-                self._unsent.append((self._read, self._weighed(packed)))
+                self._unsent.append((self._read, self._note_size(packed)))
             except TypeError as error:
                 self._results[self._read] = ItemResult(None, error)
             self._read += 1
 
-    def _weighed(self, packed: Payload) -> Payload:
+    def _note_size(self, packed: Payload) -> Payload:
         self._largest = max(packed.weight(), 0.99 * self._largest)
         return packed
 
@@ -144,7 +144,7 @@ class Feed:
         if isinstance(answer.value, Raised):
             return ItemResult(None, self._rebuild_error(answer.value))
         try:
-            return ItemResult(self._packer.unpack(self._weighed(answer.value)))
+            return ItemResult(self._packer.unpack(self._note_size(answer.value)))
         except Exception as error:
             return ItemResult(None, cannot_unpickle(answer.rank, error))
 
@@ -152,10 +152,6 @@ class Feed:
         """Remove and return the next result in order."""
         self.taken += 1
         return self._results.pop(self.taken - 1)
-
-    def fail(self, error: BaseException) -> None:
-        """Record the error that has ended the map."""
-        self.failure = error
 
     def take_failure(self) -> BaseException:
         """Remove and return the map's error, for raising.

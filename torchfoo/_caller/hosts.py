@@ -107,7 +107,7 @@ def choose_hosts(options: Options, world_size: int | None) -> list[Host]:
             raise ValueError(f"hostnames has {min(outside)!r}, which is not in the allocation")
         return [_host(name, Route(options.launcher), options) for name in names]
     if options.launcher == "auto" and options.hostnames:
-        return [_host(name, _way_to(name, nodes), options) for name in options.hostnames]
+        return [_host(name, _route_to(name, nodes), options) for name in options.hostnames]
     if options.launcher == "auto" and nodes:
         names = _choose_nodes(nodes, options, world_size)
         if len(names) > 1 or not _is_own_node(names[0]):
@@ -115,12 +115,10 @@ def choose_hosts(options: Options, world_size: int | None) -> list[Host]:
     return [_host(socket.gethostname(), Route.LOCAL, options)]
 
 
-def _way_to(name: str, nodes: list[str]) -> Route:
+def _route_to(name: str, nodes: list[str]) -> Route:
     if name in nodes:
         return Route.LOCAL if _is_own_node(name) else Route.SLURM
-    if network.is_this_machine(name):
-        return Route.LOCAL
-    return Route.SSH
+    return Route.LOCAL if network.is_this_machine(name) else Route.SSH
 
 
 def _gpus_on(node: str) -> int:

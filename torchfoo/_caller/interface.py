@@ -125,11 +125,11 @@ class World:
         self.close()
 
 
-with_processes = weakref.WeakSet[World]()  # the worlds that a fork can't use
+worlds_with_processes = weakref.WeakSet[World]()  # the worlds that a fork can't use
 
 
 def _disown_in_fork() -> None:
-    for world in with_processes:
+    for world in worlds_with_processes:
         world.disown()
 
 

@@ -141,7 +141,7 @@ def make_starts(layout: Layout, agents: Agents, restarts: int) -> list[Start]:
                 backend=plan.backend,
                 joins=world_size > 1 or options.force or options.backend == "none",
                 timeout=timeout,
-                torch_timeout=timeout + _backstop(plan.backend, options),
+                torch_timeout=timeout + _torch_timeout_margin(plan.backend, options),
                 subgroups_too=options.timeout is not None,
                 grace_period=options.grace_period,
                 threads=threads,
@@ -205,7 +205,7 @@ def _own_gpu(options: Options, local_rank: int) -> int | None:
     return list(dict.fromkeys(options.devices)).index(options.devices[local_rank])
 
 
-def _backstop(backend: str, options: Options) -> float:
+def _torch_timeout_margin(backend: str, options: Options) -> float:
     """Return how many seconds after `timeout` torch's own timeout should expire.
 
     The caller enforces `timeout` itself, since it can name the late rank and stop the clock for a

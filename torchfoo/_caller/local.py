@@ -56,6 +56,4 @@ class LocalWorld(World):
             if self._other_gpu is not None:
                 stack.enter_context(devices.selecting(self._other_gpu))
             yielded, value = running.step(action, value)
-        if yielded:
-            return Paused([value], [socket.gethostname()])
-        return Success([value], [socket.gethostname()])
+        return (Paused if yielded else Success)([value], [socket.gethostname()])

@@ -20,7 +20,7 @@ from torchfoo._protocol.messages import Action
 
 _MOST_AHEAD = 256  # items that are read ahead, for each rank
 _FEWEST_BATCHES_AHEAD = 4
-_LONGEST_AWAY = 0.002  # seconds, after which the ranks get more items though results are waiting
+_FEED_INTERVAL = 0.002  # seconds, after which the ranks get more items though results are waiting
 
 
 class _Batches:
@@ -132,7 +132,7 @@ def _as_they_come(
         seed = values_of(world.run_call(call, mode))[0]
         feed = ranks.new_feed(mode, most, seed)
         while not (feed.is_finished or feed.failure):
-            if not feed.has_result or time.monotonic() - fed_at > _LONGEST_AWAY:
+            if not feed.has_result or time.monotonic() - fed_at > _FEED_INTERVAL:
                 feed.read(items)
                 with world.turn():
                     world.check_open()

@@ -101,11 +101,11 @@ class OutputRelay:
         decoder, lines = self._sources[rank, stream]
         text = decoder.decode(data, last)
         if rank == 0:
-            self._screens[stream].write_first(text)
+            self._screens[stream].write_rank_zero(text)
         else:
             whole_lines = lines.feed(text, last)
             if whole_lines:
-                self._screens[stream].write_other(whole_lines)
+                self._screens[stream].write_other_ranks(whole_lines)
 
     def record(self, message: Record) -> None:
         """Save a rank's log record, and pass it to the caller's handlers if the rank is shown."""
@@ -154,7 +154,7 @@ class Screen:
     def __init__(self, name: str, passes_bytes: bool) -> None:
         self._name = name
         self._passes_bytes = passes_bytes
-        self._open = ""  # rank 0's unfinished line
+        self._open_line = ""  # rank 0's unfinished line
         self._held: list[str] = []
         self._held_size = 0
         self._held_at = 0.0
@@ -179,23 +179,22 @@ class Screen:
         self._held_size = 0
         return text
 
-    def write_first(self, text: str) -> None:
+    def write_rank_zero(self, text: str) -> None:
         """Write rank 0's text, with held lines after its last newline or rich's frame erase."""
         erased = _ERASE_ROWS.search(text) if self._held else None
         gap = erased.end() if erased else text.rfind("\n") + 1
         held = self._take_held() if gap else ""
         self._write(text[:gap] + held + text[gap:])
-        line = (self._open + text).rpartition("\n")[2]
+        line = (self._open_line + text).rpartition("\n")[2]
         frame = line.rstrip("\r").rfind("\r")
-        if _MOVES.sub("", line):
-            self._open = line[max(frame, 0) :][-4096:]
-        else:
-            self._open = ""
+        self._open_line = line[max(frame, 0) :][-4096:] if _MOVES.sub("", line) else ""
 
-    def write_other(self, lines: str) -> None:
+    def write_other_ranks(self, lines: str) -> None:
         """Write other ranks' whole lines, or hold them while rank 0 is in the middle of one."""
-        if not self._open or self._is_bar():
-            self._write(self._lift() + self._take_held() + lines + self._restore())
+        if not self._open_line or self._is_bar():
+            self._write(
+                self._text_to_erase_bar() + self._take_held() + lines + self._text_to_redraw_bar()
+            )
             return
         if not self._held:
             self._held_at = time.monotonic()
@@ -204,40 +203,40 @@ class Screen:
         self.tick()
 
     def _is_bar(self) -> bool:
-        return "\r" in self._open
+        return "\r" in self._open_line
 
-    def _lift(self) -> str:
+    def _text_to_erase_bar(self) -> str:
         """Return the text that erases rank 0's progress bar."""
         if not self._is_bar():
             return ""
         stream = getattr(sys, self._name)
         terminal = hasattr(stream, "isatty") and stream.isatty()
-        return "\r\x1b[J" if terminal else f"\r{' ' * len(self._open)}\r"
+        return "\r\x1b[J" if terminal else f"\r{' ' * len(self._open_line)}\r"
 
-    def _restore(self) -> str:
+    def _text_to_redraw_bar(self) -> str:
         """Return the text that redraws rank 0's progress bar.
 
         Nested bars, which move the cursor, redraw themselves.
         """
-        if self._is_bar() and not _UP.search(_ERASE_ROWS.sub("", self._open)):
-            return self._open
+        if self._is_bar() and not _UP.search(_ERASE_ROWS.sub("", self._open_line)):
+            return self._open_line
         if self._is_bar():
-            self._open = ""
+            self._open_line = ""
         return ""
 
     @contextmanager
     def cleared(self) -> Iterator[None]:
         """Erase the progress bar while something else writes to this stream, then redraw it."""
-        self._write(self._lift())
+        self._write(self._text_to_erase_bar())
         yield
-        self._write(self._restore())
+        self._write(self._text_to_redraw_bar())
 
     def tick(self, last: bool = False) -> None:
         """Break rank 0's line, if others have waited for its end too long."""
         late = time.monotonic() - self._held_at > _HOLD_SECONDS
         if self._held and (last or late or self._held_size > _HOLD_SIZE):
             self._write("\n" + self._take_held())
-            self._open = ""
+            self._open_line = ""
 
 
 class Lines:

@@ -37,7 +37,7 @@ class ItemResult(NamedTuple):
     error: BaseException | None = None
 
 
-class _Share(NamedTuple):
+class _RankResults(NamedTuple):
     """A share holds one rank's results and measurements for a round."""
 
     results: dict[int, ItemResult]
@@ -58,25 +58,25 @@ def in_rounds(
     try:
         result = world.run_call(Call(_work, (call.func, *call.args), call.kwargs), mode)
         size = len(values_of(result))
-        each = 2
+        per_rank = 2
         seed = values_of(result)[0]
         if size > 1:
             items = map(_copy, items)
         first = 0  # the index of the round's first item
         batch: list[Any] = []
         while True:
-            wanted = size * each if size > 1 else 1
+            wanted = size * per_rank if size > 1 else 1
             batch += itertools.islice(items, max(wanted - len(batch), 0))
             if not batch:
                 break
             key = f"map/{next(_round_numbers)}" if size > 1 else None
             result = world.resume(mode, Action.SEND, _Round(batch, first, key, seed))
-            shares: list[_Share] = values_of(result)
+            shares: list[_RankResults] = values_of(result)
             if any(share.items != len(batch) for share in shares):
                 raise ValueError("under a launcher, every process must give map the same items")
-            by_time = each * _ROUND_SECONDS / max(1e-6, *(share.seconds for share in shares))
+            by_time = per_rank * _ROUND_SECONDS / max(1e-6, *(share.seconds for share in shares))
             by_size = MOST_BYTES / max(share.largest for share in shares)
-            each = int(max(min(2 * each, max(by_time, 8), by_size, most), 1))
+            per_rank = int(max(min(2 * per_rank, max(by_time, 8), by_size, most), 1))
             results = _in_order(shares, getattr(result, "hostnames", []))
             # An error's traceback holds this frame, which mustn't hold the error.
             del result, shares
@@ -98,7 +98,7 @@ def _copy(item: Any) -> Any:
     return item
 
 
-def _in_order(shares: list[_Share], hostnames: list[str]) -> deque[ItemResult]:
+def _in_order(shares: list[_RankResults], hostnames: list[str]) -> deque[ItemResult]:
     results: dict[int, ItemResult] = {}
     for rank, (share, host) in enumerate(zip(shares, hostnames, strict=True)):
         results |= share.results
@@ -124,7 +124,7 @@ def _work(func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Generator[A
         current = yield _without_cycles(_work_on(running, current))
 
 
-def _work_on(running: Invocation, current: _Round) -> _Share:
+def _work_on(running: Invocation, current: _Round) -> _RankResults:
     results = {}
     tracebacks = {}
     sizes: list[int] = []  # of the results, in bytes
@@ -146,10 +146,10 @@ def _work_on(running: Invocation, current: _Round) -> _Share:
             if current.key:
                 sizes.append(_size(results[index]))
                 largest = max(largest, _size(item) + sizes[-1])
-    return _Share(results, tracebacks, len(current.items), time.monotonic() - start, largest)
+    return _RankResults(results, tracebacks, len(current.items), time.monotonic() - start, largest)
 
 
-def _without_cycles(share: _Share) -> _Share:
+def _without_cycles(share: _RankResults) -> _RankResults:
     for _, error in share.results.values():
         if error is not None:
             release_our_frames(error)

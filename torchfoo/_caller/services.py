@@ -63,9 +63,9 @@ class Services:
 
     def serve_prompt(self) -> None:
         """Read and send the user's answer to the next prompt, if one is due."""
-        turn = self.prompts.next()
-        if turn:
-            self._reply(turn.host, turn.number, read_line, turn.prompt)
+        queued = self.prompts.next()
+        if queued:
+            self._reply(queued.host, queued.number, read_line, queued.prompt)
 
     def _reply(self, host: int, number: int, answer: Callable[[Any], Any], question: Any) -> None:
         with suppress(Interrupted):
@@ -108,7 +108,7 @@ class Services:
                 return False, self._packer.pack(RuntimeError(f"the caller raised {error!r}"))
 
 
-class Turn(NamedTuple):
+class QueuedPrompt(NamedTuple):
     """A turn is a queued prompt, with the host and request number to reply to."""
 
     prompt: Prompt
@@ -123,7 +123,7 @@ class PromptQueue:
     """
 
     def __init__(self) -> None:
-        self._waiting: dict[int, Turn] = {}  # by rank
+        self._waiting: dict[int, QueuedPrompt] = {}  # by rank
         self._owner: int | None = None
         self._owned_until = 0.0
 
@@ -134,7 +134,7 @@ class PromptQueue:
 
     def add(self, prompt: Prompt, host: int, number: int) -> None:
         """Queue a rank's prompt."""
-        self._waiting[prompt.rank] = Turn(prompt, host, number)
+        self._waiting[prompt.rank] = QueuedPrompt(prompt, host, number)
 
     def clear(self) -> None:
         """Drop all waiting prompts, and release the turn."""
@@ -147,7 +147,7 @@ class PromptQueue:
             seconds = _STEP_TIME if message.stepping else 0
             self._owned_until = time.monotonic() + seconds
 
-    def next(self) -> Turn | None:
+    def next(self) -> QueuedPrompt | None:
         """Remove and return the next prompt to serve, or `None` if none is due."""
         if self._waiting and time.monotonic() >= self._owned_until:
             self._owner = next(iter(self._waiting))

@@ -86,10 +86,6 @@ class RunningStep:
         self.cause = error
         self._ranks.end(Stop(signal.SIGKILL))
 
-    def forget_cause(self) -> None:
-        """Drop the failure record once it has become an error, to release any file it holds."""
-        self.cause = None
-
     def interrupt(self, wants_stacks: bool) -> None:
         """Interrupt the ranks unless all have reported, and start the grace period."""
         self._escalation.start_grace_period(self._clock.now())

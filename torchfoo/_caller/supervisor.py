@@ -1,7 +1,7 @@
 """This module is the caller's event loop, which dispatches agents' messages and signals.
 
 The events go to objects with three lifetimes: the ranks (`RankSet`), one step (`RunningStep`), and
-a map's turn (`MapTurn`).
+a map's turn (`RunningMap`).
 """
 
 import logging
@@ -13,9 +13,9 @@ from torchfoo._caller.agents import refusal
 from torchfoo._caller.connection import Gone
 from torchfoo._caller.feed import Feed
 from torchfoo._caller.layout import Layout
-from torchfoo._caller.map_turn import MapTurn
 from torchfoo._caller.output import OutputRelay
 from torchfoo._caller.rank_set import RankSet, State
+from torchfoo._caller.running_map import RunningMap
 from torchfoo._caller.services import Services
 from torchfoo._caller.signals import Interrupted, Signals
 from torchfoo._caller.step import RunningStep
@@ -64,7 +64,7 @@ class Supervisor:
         reusable: bool,
     ) -> None:
         self.ranks = RankSet(options, signals)
-        self.map: MapTurn | None = None
+        self.map: RunningMap | None = None
         self.was_terminated = False  # SIGTERM came, to the caller or to an agent
         self._options = options
         self._packer = packer
@@ -88,7 +88,7 @@ class Supervisor:
         return self.ranks.state is State.IDLE
 
     @property
-    def can_be_left(self) -> bool:
+    def can_go_unsupervised(self) -> bool:
         """Return whether the ranks can be left unsupervised: idle, or working on a map."""
         is_at_map = self.map is not None and self.ranks.state is State.IN_STEP
         return self.is_idle or is_at_map
@@ -120,7 +120,7 @@ class Supervisor:
         action = command.action if isinstance(command, messages.Resume) else Action.SEND
         self.step = RunningStep(self.ranks, reports, self._clock, number, action, may_interrupt)
         if feed:
-            self.map = MapTurn(feed, self.ranks.agents, self._clock)
+            self.map = RunningMap(feed, self.ranks.agents, self._clock)
         self._next_submit = next_submit
         self._comparisons = []
         self._send_command(command)
@@ -214,9 +214,9 @@ class Supervisor:
         self.step.fail(cause)
 
     def forget_cause(self) -> None:
-        """Drop the latest step's failure record, if there has been a step."""
+        """Drop the latest step's failure record, to release any file that it holds."""
         if self._steps_begun:
-            self.step.forget_cause()
+            self.step.cause = None
 
     def notice_death(self) -> Cause | None:
         """Poll between calls, without waiting, and return a rank's death if there is one.

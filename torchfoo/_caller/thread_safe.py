@@ -40,7 +40,7 @@ class ThreadSafeWorld(World):
     @property
     def ended(self) -> str | None:  # type: ignore[override]
         """Return why the world can take no more calls, or `None` if it can."""
-        return self.inner.ended or "they were closed" if self._closed else self.inner.ended
+        return self.inner.ended or ("they were closed" if self._closed else None)
 
     @contextmanager
     def turn(self) -> Iterator[None]:

@@ -21,7 +21,7 @@ from torchfoo._caller.interface import (
     StepResult,
     Success,
     World,
-    with_processes,
+    worlds_with_processes,
 )
 from torchfoo._caller.layout import Layout
 from torchfoo._caller.output import OutputRelay
@@ -84,7 +84,7 @@ class SupervisedWorld(World):
         self._lock = threading.RLock()  # any thread's use of a tensor may fetch
         self._held_by_ranks: list[object] = []  # `on_caller` wrappers, which must outlive the call
         self._environment = EnvironmentTracker(layout)
-        with_processes.add(self)
+        worlds_with_processes.add(self)
 
     def __enter__(self) -> World:
         self._signals.__enter__()
@@ -212,7 +212,7 @@ class SupervisedWorld(World):
                 result = Failure(LaunchError("SIGTERM came before the ranks had started"))
             finally:
                 command = self._packing = None  # they would live as long as the user's traceback
-                if self._supervisor and not self._supervisor.can_be_left:
+                if self._supervisor and not self._supervisor.can_go_unsupervised:
                     self.ended = self.ended or "a call was cut short"
                     self._supervisor.close()
             interrupt = self._signals.take_interrupt()
@@ -342,9 +342,7 @@ class SupervisedWorld(World):
             interrupt.args = (f"the ranks were here:\n\n{stacks(reports)}",)
         if interrupt or cause:
             return interrupt or cause
-        if reports.all_went_well:
-            return None
-        return after_sigterm(reports)
+        return None if reports.all_went_well else after_sigterm(reports)
 
     def _notes_on_weights(self, supervisor: Supervisor, mode: CallMode) -> list[str]:
         """Return notes for the user on the weights left by a call that was cut short."""
@@ -354,8 +352,7 @@ class SupervisedWorld(World):
         is_paused = isinstance(first, Returned) and first.yielded  # its state comes as it is closed
         has_state = first is not None and first.effects.changes is not None
         if expects_state and not (is_paused or has_state):
-            has_begun = not reports.starting
-            return [NOT_UPDATED] if has_begun else []
+            return [] if reports.starting else [NOT_UPDATED]
         backend = supervisor.ranks.first.backend
         may_use_nccl = backend == "none" or devices.uses_nccl(backend)
         weights_live_on = self._reusable or expects_state
@@ -415,8 +412,8 @@ class SupervisedWorld(World):
         """Keep the ranks at work on a map, until it has a result, wants items or has failed."""
         assert self._supervisor
         command = None
-        turn = self._supervisor.map
-        if turn is None or turn.feed is not feed:
+        running_map = self._supervisor.map
+        if running_map is None or running_map.feed is not feed:
             if feed.has_result or feed.is_finished:  # don't restart ranks that a call has paused
                 return
             failure = self._pause_map()
@@ -425,18 +422,18 @@ class SupervisedWorld(World):
             command = Resume(feed.mode, Action.WORK, self._packer.pack(feed.seed))
         result = self._run_step(lambda: command, feed.mode, feed)
         if isinstance(result, Failure):
-            feed.fail(result.take())
+            feed.failure = result.take()
 
     def _pause_map(self, closing: CallMode | None = None) -> Failure | None:
         """Bring the ranks back to idle, if they work on a map. A failure ends that map too."""
-        turn = self._supervisor.map if self._supervisor else None
-        if turn is None:
+        running_map = self._supervisor.map if self._supervisor else None
+        if running_map is None:
             return None
-        turn.pause(is_closing=closing == turn.feed.mode)
-        result = self._run_step(lambda: None, turn.feed.mode)
+        running_map.pause(is_closing=closing == running_map.feed.mode)
+        result = self._run_step(lambda: None, running_map.feed.mode)
         if not isinstance(result, Failure):
             return None
-        turn.feed.fail(result.error)
+        running_map.feed.failure = result.error
         return result
 
     # The state that comes back

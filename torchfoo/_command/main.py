@@ -30,10 +30,7 @@ def _find_script(argv: list[str], is_module: bool) -> Script:
         raise ValueError("give a script, or -m and a module; see --help")
     path = None if is_module else os.path.join(os.getcwd(), argv[0])
     if not getattr(sys.flags, "safe_path", sys.flags.isolated):
-        if path:
-            sys.path[0] = os.path.dirname(os.path.realpath(path))
-        else:
-            sys.path[0] = os.getcwd()
+        sys.path[0] = os.path.dirname(os.path.realpath(path)) if path else os.getcwd()
     if not (os.path.isfile(path) if path else _module_exists(argv[0])):
         raise ValueError(f"there is no {'script' if path else 'module'} {argv[0]!r} to run")
     return Script(argv, path)

@@ -26,7 +26,7 @@ class _Hosts(NamedTuple):
     """This describes the hosts of a job in which the command is run once on each."""
 
     number: int
-    is_own_choice: bool  # False: torchrun's c10d, where the hosts number themselves
+    is_static: bool  # False: torchrun's c10d, where the hosts number themselves
 
 
 def checked_options(given: argparse.Namespace) -> Options:
@@ -137,7 +137,7 @@ def _choose_hosts(given: argparse.Namespace, chosen: dict[str, Any]) -> _Hosts |
         return None
     if not (is_static or (given.rdzv_endpoint and chosen["master_port"])):
         raise ValueError("--rdzv-backend c10d needs an --rdzv-endpoint that all hosts can find")
-    return _Hosts(count, is_own_choice=is_static)
+    return _Hosts(count, is_static=is_static)
 
 
 def _known_number_of_hosts(given: argparse.Namespace, count: int, is_static: bool) -> int | None:
@@ -168,14 +168,15 @@ def _set_pod_variables(
     given: argparse.Namespace, options: Options, hosts: _Hosts, settings: dict[str, str]
 ) -> None:
     """Set a Kubeflow pod's variables, which describe a job with one command on each host."""
-    place = int(given.node_rank or 0) if hosts.is_own_choice else None
-    if place is None:
+    if hosts.is_static:
+        node_rank = int(given.node_rank or 0)
+    else:
         assert options.master_addr and options.master_port
         seconds = _checks.seconds("join_timeout", settings.get("join_timeout", _JOIN_TIME))
         serves = None
         if "is_host" in settings:
             serves = settings["is_host"].lower() in ("1", "true", "t", "yes", "y")
-        place = discovery.claim_host_index(
+        node_rank = discovery.claim_host_index(
             options.master_addr,
             options.master_port,
             given.rdzv_id or "none",
@@ -185,6 +186,6 @@ def _set_pod_variables(
         )
     for stale in ("RANK", "LOCAL_RANK"):  # torchrun would ignore them too
         os.environ.pop(stale, None)
-    os.environ.update(PET_NNODES=str(hosts.number), PET_NODE_RANK=str(place))
+    os.environ.update(PET_NNODES=str(hosts.number), PET_NODE_RANK=str(node_rank))
     os.environ.setdefault("PET_MASTER_ADDR", network.LOOPBACK)
     os.environ.setdefault("PET_MASTER_PORT", str(_STATIC_PORT))

@@ -4,7 +4,7 @@
     One process a rank      join         its world; start here
                             exchange     how each learns of the others' outcomes
                             returned     a model that is returned keeps its identity
-                            peers        watches the others, through `status` and `lifeline`
+                            peers        watches the others, through `status` and `death_detector`
                             interrupter  interrupts a call that has failed in another rank
     One process a host      fan_out      its world, which starts that host's ranks
                             other_hosts  messages between those processes

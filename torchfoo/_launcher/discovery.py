@@ -35,16 +35,12 @@ def find(me: LauncherRank, options: Options) -> RendezvousPoint:
         env |= {n: env.get(n) or env.get(f"PET_{n}", "") for n in ("MASTER_ADDR", "MASTER_PORT")}
     address, port = network.requested(options.master_addr, options.master_port, env)
     if address and port:
-        is_first_pod = me.launcher == "Kubeflow" and me.rank == 0
-        if is_first_pod:
+        if me.launcher == "Kubeflow" and me.rank == 0:
             return _listen_on_all_interfaces(address, port)
         return RendezvousPoint(address, port)
     if _found is None:
         one_host = me.local_size == me.world_size
-        if one_host and not address:
-            _found = _agree(me, network.LOOPBACK, port)
-        else:
-            _found = _agree(me, address, port)
+        _found = _agree(me, network.LOOPBACK if one_host and not address else address, port)
     return _found._replace(address=address or _found.address, port=port or _found.port)
 
 
@@ -89,7 +85,7 @@ def claim_host_index(
 
 
 def _agree(me: LauncherRank, address: str | None, port: int | None) -> RendezvousPoint:
-    share = _messenger(me)
+    share = _broadcaster(me)
     if share:
         text = ""
         listener = None
@@ -128,7 +124,7 @@ def _port_of_job(me: LauncherRank) -> int | None:
     return _FIRST_PORT + number % _PORTS
 
 
-def _messenger(me: LauncherRank) -> Callable[[str], str] | None:
+def _broadcaster(me: LauncherRank) -> Callable[[str], str] | None:
     """Return a function that broadcasts a string from rank 0 through the launcher, if any."""
     if me.launcher in ("torchrun", "rank_env", "SageMaker", "Kubeflow"):
         return None

@@ -13,7 +13,7 @@ from torchfoo._train.collectives.transfer import broadcast_bytes
 from torchfoo._watch import stuck
 from torchfoo._watch.escalation import Measure
 
-_THROUGH_STORE = 1 << 20  # bytes, of all ranks' outcomes together
+_STORE_LIMIT = 1 << 20  # bytes, of all ranks' outcomes together
 _ALWAYS_SMALL = 4096  # bytes
 
 
@@ -35,16 +35,16 @@ class _Summary(NamedTuple):
     closed_rank: int | None
     outcomes: dict[int, bytes | int]
     yielded: bool  # for all the ranks that `outcomes` leaves out
-    is_group_fit: bool
+    is_group_usable: bool
     unmatched: stuck.Unmatched
 
 
-class Ending(NamedTuple):
+class StepOutcomes(NamedTuple):
     """An ending describes how a step has ended in every rank."""
 
     closed_rank: int | None  # a rank that has closed its world instead of making this call
     outcomes: list[Outcome]
-    is_group_fit: bool  # no rank has aborted it, or is out of step
+    is_group_usable: bool  # no rank has aborted it, or is out of step
     unmatched: stuck.Unmatched
 
 
@@ -58,14 +58,14 @@ class Exchange:
         self._reusable = reusable
         self._groups_made = 0
 
-    def end_step(self, own: Outcome, progress: Progress, all_may_be_large: bool) -> Ending:
+    def end_step(self, own: Outcome, progress: Progress, all_may_be_large: bool) -> StepOutcomes:
         """Share this rank's outcome, wait for all ranks, and return how the step has ended.
 
         `all_may_be_large` means that other ranks may have as large an outcome as this one.
         """
         size = len(self._peers.hosts)
         data = pickle.dumps(own)
-        limit = max(_THROUGH_STORE / size, _ALWAYS_SMALL) if all_may_be_large else _THROUGH_STORE
+        limit = max(_STORE_LIMIT / size, _ALWAYS_SMALL) if all_may_be_large else _STORE_LIMIT
         outcome: bytes | int | None = data
         if isinstance(own, Returned) and own.value is None:
             outcome = None
@@ -75,12 +75,16 @@ class Exchange:
         has_aborted = Measure.ABORT in self._peers.interrupter.escalation.taken
         report = _Report(progress, yielded, has_aborted, outcome)
         summary = self._peers.barrier(report, self._summarize)
-        told = self._fetch_large(summary.outcomes, data)
+        pickles = self._fetch_large(summary.outcomes, data)
         outcomes = [
-            pickle.loads(told[rank]) if rank in told else _silent_outcome(rank, summary.yielded)
+            pickle.loads(pickles[rank])
+            if rank in pickles
+            else _outcome_without_value(rank, summary.yielded)
             for rank in range(size)
         ]
-        return Ending(summary.closed_rank, outcomes, summary.is_group_fit, summary.unmatched)
+        return StepOutcomes(
+            summary.closed_rank, outcomes, summary.is_group_usable, summary.unmatched
+        )
 
     def leave(self) -> None:
         """Join a final barrier, which tells the other ranks that this one is closing."""
@@ -96,10 +100,12 @@ class Exchange:
             if report.outcome is not None:
                 outcomes[rank] = report.outcome
             elif report.yielded != yielded:
-                outcomes[rank] = pickle.dumps(_silent_outcome(rank, report.yielded))
+                outcomes[rank] = pickle.dumps(_outcome_without_value(rank, report.yielded))
         ends = [report.progress for report in reports]
-        is_fit = stuck.are_in_step(ends) and not any(report.has_aborted for report in reports)
-        return _Summary(None, outcomes, yielded, is_fit, stuck.left_unmatched(ends, self._reusable))
+        is_usable = stuck.are_in_step(ends) and not any(report.has_aborted for report in reports)
+        return _Summary(
+            None, outcomes, yielded, is_usable, stuck.left_unmatched(ends, self._reusable)
+        )
 
     def _fetch_large(self, outcomes: dict[int, Any], own: bytes) -> dict[int, Any]:
         """Return the outcomes, with each large one's size replaced by its pickle.
@@ -118,5 +124,5 @@ class Exchange:
         }
 
 
-def _silent_outcome(rank: int, yielded: bool) -> Returned:
+def _outcome_without_value(rank: int, yielded: bool) -> Returned:
     return Returned(rank, Progress(rank), Effects(), None, yielded)

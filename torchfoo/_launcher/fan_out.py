@@ -202,18 +202,18 @@ class _FanOutSupervisor(Supervisor):
 
     def _send(self) -> None:
         events = [*self._progress.values(), *self._outbox]
-        self._others.write(_Batch(self._place(), events))
+        self._others.write(_Batch(self._step_id(), events))
         self._progress = {}
         self._outbox = []
         self._sent_at = time.monotonic()
 
-    def _place(self) -> tuple[int, int]:
+    def _step_id(self) -> tuple[int, int]:
         return self._restarts, self._steps_begun
 
     def _receive(self) -> None:
         others = self._others
         others.read()
-        now = self._place()
+        now = self._step_id()
         for batch in others.take_messages(lambda batch: batch.step <= now):
             for event in batch.events:
                 is_death = isinstance(event, Exited | Lost)  # which lasts beyond its step

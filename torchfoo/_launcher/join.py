@@ -18,7 +18,7 @@ from torchfoo._caller.interface import (
     Failure,
     StepResult,
     World,
-    with_processes,
+    worlds_with_processes,
 )
 from torchfoo._errors import WorkerError, WorkerStuckError, attach_or_warn, debug, warn
 from torchfoo._launcher import discovery, returned
@@ -69,7 +69,7 @@ class LauncherWorld(World):
         self._failed = False
         self._left_running = LeftRunning()
         self._tracks_collectives = False
-        with_processes.add(self)
+        worlds_with_processes.add(self)
 
     def run_call(self, call: Call, mode: CallMode) -> StepResult:
         """Join the process group if need be, and run this rank's part of a call."""
@@ -110,21 +110,21 @@ class LauncherWorld(World):
         rank = self._me.rank
         progress = waits.snapshot(rank, not users_threads(but=peers.older_threads))
         all_may_be_large = running.mode.gather or error is not None
-        ending = self._exchange.end_step(outcome, progress, all_may_be_large)
-        if ending.closed_rank is not None:
+        step = self._exchange.end_step(outcome, progress, all_may_be_large)
+        if step.closed_rank is not None:
             text = "has closed its `Ranks` early. Every process must make the same calls."
-            peers.announce(ending.closed_rank, text, is_stuck=True)
-            return Failure(peers.blame(ending.closed_rank, text, is_stuck=True))
+            peers.announce(step.closed_rank, text, is_stuck=True)
+            return Failure(peers.blame(step.closed_rank, text, is_stuck=True))
         self._failed = False
         self.ended = None
         recoverable = None
-        if any(isinstance(each, Raised) for each in ending.outcomes):
+        if any(isinstance(each, Raised) for each in step.outcomes):
             recoverable = peers.last_recoverable()
-        reports = _reports_of(ending.outcomes, recoverable)
+        reports = _reports_of(step.outcomes, recoverable)
         # Every process has the same reports, and so comes to the same cause.
         cause = recoverable if isinstance(recoverable, WorkerStuckError) else root_cause(reports)
         cause = cause or self._left_running.check(
-            running.mode.number, action, bool(reports.yielded), ending.unmatched
+            running.mode.number, action, bool(reports.yielded), step.unmatched
         )
         if isinstance(cause, Raised):
             is_own = cause.rank == rank
@@ -132,7 +132,7 @@ class LauncherWorld(World):
             is_own = cause is None and error is not None  # its `sys.exit(0)`
         unpack = functools.partial(returned.unpack, running=running, rank=rank)
         result = conclude(reports, error if is_own else cause, peers.hosts, unpack)
-        if cause and (reports.has_secondary_error or not ending.is_group_fit):
+        if cause and (reports.has_secondary_error or not step.is_group_usable):
             notes = self._remake_group()
             attach_or_warn(notes, result.error if isinstance(result, Failure) else None)
         elif self._left_running.abandoned:
@@ -256,23 +256,21 @@ class LauncherWorld(World):
         """Wait for the function's threads, such as `async_save`'s, which may need the group."""
         grace_period = self._options.grace_period
         clock = Clock()
-        said = False
+        has_logged = False
         timeout = self._options.timeout or process_group.default_timeout(self._options.backend)
         watch = waits.Watch(self._me.rank, grace_period)
         while users_threads(but=peers.older_threads) and clock.now() < timeout:
             if watch.sample().idle:
                 break
-            if clock.now() > grace_period and not said:
+            if clock.now() > grace_period and not has_logged:
                 log_slow_exit([self._me.rank], timeout)
-                said = True
+                has_logged = True
             time.sleep(waits.TICK / 5)
 
     def _leave_group(self) -> None:
         debug("rank %d leaves the group", self._me.rank)
-        if (
-            not process_group.leave_group(self._options.grace_period, self._failed)
-            and not self._failed
-        ):
+        is_in_time = process_group.leave_group(self._options.grace_period, self._failed)
+        if not (is_in_time or self._failed):
             warn("destroying the process group took longer than grace_period, so it was aborted")
 
 
@@ -313,8 +311,8 @@ def _variables(
 
 
 def _warn_of_idle_gpus(group: process_group.GroupInfo, rank: int) -> None:
-    host = group.rank_table.locations[rank].host
     locations = group.rank_table.locations
+    host = locations[rank].host
     gpus = {gpu for location in locations if location.host == host for gpu in location.gpus}
     if group.local_rank == 0 and len(gpus) > group.local_size:
         warn(placement.idle_gpus(host, len(gpus), group.local_size))

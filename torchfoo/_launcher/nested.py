@@ -37,23 +37,21 @@ class SharedLauncherWorld(World):
     or a generator is paused, uses theirs, and still gives every process rank 0's value.
     """
 
-    _holds: "list[SharedLauncherWorld]" = []  # noqa: RUF012
+    _handles: "list[SharedLauncherWorld]" = []  # noqa: RUF012
 
     def __init__(self, world: World) -> None:
         self._world = world
-        self._holds.append(self)
+        self._handles.append(self)
 
     @classmethod
     def another(cls) -> World | None:
         """Return a new handle on the open world, or `None` without one or inside a running call."""
-        return cls(cls._holds[-1]._world) if cls._holds and not is_running() else None
+        return cls(cls._handles[-1]._world) if cls._handles and not is_running() else None
 
     @property
     def ended(self) -> str | None:  # type: ignore[override]
         """Return why this handle can take no more calls, or `None` if it can."""
-        if self not in self._holds:
-            return self._world.ended or "they were closed"
-        return self._world.ended
+        return self._world.ended or (None if self in self._handles else "they were closed")
 
     @property
     def is_inherited(self) -> bool:  # type: ignore[override]
@@ -74,9 +72,9 @@ class SharedLauncherWorld(World):
 
     def close(self) -> None:
         """Release this handle, and close the world if it was the last or the world has ended."""
-        if self in self._holds:
-            self._holds.remove(self)
+        if self in self._handles:
+            self._handles.remove(self)
             if self._world.ended:  # by a failure, which ends it for all
-                self._holds.clear()
-            if not any(hold._world is self._world for hold in self._holds):
+                self._handles.clear()
+            if not any(handle._world is self._world for handle in self._handles):
                 self._world.close()

@@ -152,7 +152,7 @@ class OtherHosts:
                 keys = [f"{entry}/{number}" for number in range(chunks)]
                 if sender != self.index:
                     data = b"".join(map(self._store.get, keys))
-                    self._take(sender, self._signer.loads(f"{entry} from {sender}", data))
+                    self._on_message(sender, self._signer.loads(f"{entry} from {sender}", data))
                 self._next += 1
                 if self._store.add(f"{entry}/readers", 1) == len(self.processes):
                     for key in (*keys, entry, f"{entry}/readers"):
@@ -171,7 +171,7 @@ class OtherHosts:
         self._inbox = [message for message in self._inbox if not is_due(message)]
         return due
 
-    def _take(self, sender: int, message: object) -> None:
+    def _on_message(self, sender: int, message: object) -> None:
         if isinstance(message, _Vote):
             self._votes[sender].append(message.value)
         elif isinstance(message, _Left):

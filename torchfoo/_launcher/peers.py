@@ -16,9 +16,9 @@ from typing import Any, TypeVar
 import torch.distributed as dist
 
 from torchfoo._errors import WorkerError, WorkerStuckError, debug
+from torchfoo._launcher.death_detector import DeathDetector
 from torchfoo._launcher.interrupter import Interrupter
-from torchfoo._launcher.lifeline import Lifeline
-from torchfoo._launcher.status import Notice, Posted, StatusStore
+from torchfoo._launcher.status import Notice, PostedProgress, StatusStore
 from torchfoo._protocol.progress import Progress
 from torchfoo._system.clock import Clock
 from torchfoo._system.private import cpython
@@ -31,7 +31,7 @@ from torchfoo._watch.escalation import Measure
 T = TypeVar("T")
 
 _TICK = 2 * waits.TICK
-_PATIENCE = 3.0  # seconds for this rank to come to an end by itself, after another has failed
+_SELF_EXIT_TIME = 3.0  # seconds for this rank to come to an end by itself, after another has failed
 _SAME_FAILURE_TIME = 0.75  # seconds in which this rank may yet fail as another has
 
 
@@ -72,7 +72,7 @@ class Peers:
         self._is_at_barrier = False
         self._sees_stall = False  # as of this rank's last tick as the leader
         self._status = StatusStore(self._store, rank, len(hosts))
-        self._lifeline = Lifeline(self._store, hosts, addresses, rank)
+        self._death_detector = DeathDetector(self._store, hosts, addresses, rank)
         self._done = threading.Event()
         self._thread = threading.Thread(target=self._watch, name=OUR_THREADS, daemon=True)
         self._thread.start()
@@ -120,15 +120,15 @@ class Peers:
         """
         self._stop_watching()
         with suppress(dist.DistError):  # rank 0 takes the store with it, once it has seen all
-            parted = self._store.add("parted", 1)
-            while parted < len(self.hosts) and not self.failure():
+            left = self._store.add("left", 1)
+            while left < len(self.hosts) and not self.failure():
                 time.sleep(0.002)
-                parted = self._store.add("parted", 0)
+                left = self._store.add("left", 0)
 
     def close(self) -> None:
-        """Stop the watcher thread, and close the lifeline."""
+        """Stop the watcher thread, and close the death detector's sockets."""
         self._stop_watching()
-        self._lifeline.close()
+        self._death_detector.close()
 
     def _stop_watching(self) -> None:
         self._done.set()
@@ -173,20 +173,20 @@ class Peers:
         """Check for a failure twice a second, in a thread, and then make this rank end."""
         watch = waits.Watch(self._rank, self._grace_period, self.older_threads)
         clock = Clock()
-        calm_at = 0.0
+        healthy_at = 0.0
         while not self.failure():
             if self._done.wait(_TICK):
                 return
-            if self._lifeline.is_cut():
+            if self._death_detector.has_next_rank_died():
                 self.announce(self._rank + 1, "died")
             barrier = self._barriers  # first, so that a sample never counts for a later barrier
             own = watch.sample(self._is_finished)
             try:
-                self._look_for_hang(Posted(barrier, own), watch)
+                self._look_for_hang(PostedProgress(barrier, own), watch)
                 recoverable = self._recoverable_for_function(barrier)
                 if not recoverable:
-                    calm_at = clock.now()
-                elif clock.now() - calm_at > _SAME_FAILURE_TIME:
+                    healthy_at = clock.now()
+                elif clock.now() - healthy_at > _SAME_FAILURE_TIME:
                     self._end_function(recoverable, own, clock.now())
             except Exception:  # the store is gone, or holds what no rank wrote
                 debug("rank %d's watch skips a tick", self._rank, exc_info=True)
@@ -197,11 +197,8 @@ class Peers:
         return self._is_at_barrier and not users_threads(but=self.older_threads)
 
     def _recoverable_for_function(self, barrier: int) -> Notice | None:
-        recoverable = (
-            self._status.notice(f"barrier/{barrier}/recoverable") if self._recovers else None
-        )
-        is_still_in_it = self.interrupter.in_function and barrier == self._barriers
-        return recoverable if is_still_in_it else None
+        notice = self._status.notice(f"barrier/{barrier}/recoverable") if self._recovers else None
+        return notice if self.interrupter.in_function and barrier == self._barriers else None
 
     def _end_function(self, recoverable: Notice, own: Progress, now: float) -> None:
         """Take the next measure against this rank's function, after a recoverable error."""
@@ -217,14 +214,14 @@ class Peers:
 
     def _end_process(self) -> None:
         failure = self.failure()
-        if self._done.wait(_PATIENCE):
+        if self._done.wait(_SELF_EXIT_TIME):
             return
         print(f"torchfoo: ending rank {self._rank}, because {failure}", file=sys.stderr, flush=True)
         os.kill(os.getpid(), signal.SIGTERM)
         if not self._done.wait(self._grace_period):
             os._exit(1)
 
-    def _look_for_hang(self, own: Posted, watch: waits.Watch) -> None:
+    def _look_for_hang(self, own: PostedProgress, watch: waits.Watch) -> None:
         self._status.post_progress(own)
         if own.progress.finished:
             has_leader = self._status.is_leader_active()

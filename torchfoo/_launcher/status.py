@@ -27,7 +27,7 @@ class Notice(NamedTuple):
     is_stuck: bool
 
 
-class Posted(NamedTuple):
+class PostedProgress(NamedTuple):
     """This holds a rank's progress, as posted in the store."""
 
     barrier: int  # the number of the next barrier that the rank was to reach
@@ -44,10 +44,10 @@ class StatusStore:
         self._store = store
         self._rank = rank
         self._world_size = world_size
-        self._posted: Posted | None = None
+        self._posted: PostedProgress | None = None
         self._token = ""  # the leader's, as this rank last saw it
         self._token_numbers = itertools.count()
-        self.post_progress(Posted(0, Progress(rank)))
+        self.post_progress(PostedProgress(0, Progress(rank)))
 
     def post_notice(self, key: str, notice: Notice) -> None:
         """Post a notice under `key`, unless one is there already."""
@@ -63,7 +63,7 @@ class StatusStore:
                 return notice
         return None
 
-    def post_progress(self, posted: Posted) -> None:
+    def post_progress(self, posted: PostedProgress) -> None:
         """Post this rank's progress, if it has changed."""
         if posted != self._posted:
             self._posted = posted
@@ -73,7 +73,7 @@ class StatusStore:
             text = json.dumps([posted.barrier, fields], default=list)  # for a range of ranks
             self._store.set(f"progress/{self._rank}", text)
 
-    def everyones_progress(self) -> dict[int, Posted]:
+    def everyones_progress(self) -> dict[int, PostedProgress]:
         """Return the posted progress by rank, or nothing while a rank is still starting."""
         keys = [f"progress/{rank}" for rank in range(self._world_size)]
         if not self._store.check(keys):  # a rank is still starting
@@ -92,14 +92,14 @@ class StatusStore:
         own = f"{self._rank}/{next(self._token_numbers)}"
         if is_stalled:
             own += _STALLED
-        self._token = self._store.compare_set("judge", self._token, own).decode(errors="replace")
+        self._token = self._store.compare_set("leader", self._token, own).decode(errors="replace")
         return self._token == own
 
     def is_leader_active(self) -> bool:
         """Return whether a leader has been active since the last check, without trying to lead."""
         before = self._token
-        if self._store.check(["judge"]):
-            self._token = self._store.get("judge").decode(errors="replace")
+        if self._store.check(["leader"]):
+            self._token = self._store.get("leader").decode(errors="replace")
         return self._token != before
 
     @property
@@ -108,7 +108,7 @@ class StatusStore:
         return self._token.endswith(_STALLED)
 
 
-def _parse_progress(text: bytes) -> Posted:
+def _parse_progress(text: bytes) -> PostedProgress:
     barrier, fields = json.loads(text)
     fields["waits"] = tuple(Wait(*each) for each in fields["waits"])
     fields["collectives"] = tuple(
@@ -117,4 +117,4 @@ def _parse_progress(text: bytes) -> Posted:
     )
     if fields["awaits_gpu"]:
         fields["awaits_gpu"] = StepEnd(fields["awaits_gpu"])
-    return Posted(barrier, Progress(**fields))
+    return PostedProgress(barrier, Progress(**fields))

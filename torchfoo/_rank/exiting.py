@@ -15,6 +15,7 @@ from itertools import takewhile
 from types import FunctionType, ModuleType
 from typing import NoReturn
 
+from torchfoo._errors import debug
 from torchfoo._payload import kept
 from torchfoo._payload.pickling import scripts
 from torchfoo._protocol.messages import ExitTimedOut, Imported
@@ -38,6 +39,17 @@ def prepare() -> None:
     if hasattr(_libc, "on_exit"):  # glibc
         _libc.on_exit(_libc["_exit"], None)
         _libc["__cxa_atexit"](_libc.fflush, None, None)  # handlers run last to first
+
+
+def _park_late_threads() -> None:
+    """Make a thread of torch's sleep for good if it asks for the GIL during finalization.
+
+    Python before 3.14 ends such a thread, which makes C++ abort the process. Later versions park
+    it, as we do here. See https://github.com/python/cpython/pull/105805.
+    """
+    with suppress(OSError):  # only GNU's runtime unwinds the stack of a thread that is ended
+        set_terminate = ctypes.CDLL("libstdc++.so.6")["_ZSt13set_terminatePFvvE"]
+        set_terminate(_libc.pause)
 
 
 class _ExitWhenFreed:
@@ -116,6 +128,7 @@ class Exiting:
         """Leave the group, which threads and hooks may have needed, and free the user's objects."""
         with suppress(KeyboardInterrupt):
             cpython.join_child_processes()
+        debug("rank %d leaves the group", self._setup.rank)
         with suppress(KeyboardInterrupt):
             process_group.leave_group(self._setup.grace_period / 2, after_failure)
         # As in Python's own exit, this orders holders first, so a file is flushed before it closes.
@@ -130,4 +143,4 @@ class Exiting:
             for key, value in reversed(list(namespace.items())):
                 if not issubclass(type(value), _KEPT_TO_THE_END):
                     namespace[key] = None
-        waits.stop_sampling()
+        _park_late_threads()

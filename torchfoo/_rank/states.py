@@ -69,7 +69,7 @@ class HeldCalls:
             return
         self._opener.resume(held.state)
         if held.copies and command.edits:
-            held.copies.take(command.edits, current_device())
+            held.copies.apply_caller_edits(command.edits, current_device())
 
     def watching(self, mode: CallMode) -> AbstractContextManager[None]:
         """Return a context that watches the call's objects, if their changes go back."""

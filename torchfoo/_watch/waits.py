@@ -40,16 +40,6 @@ Counts = dict[str, dict[str, int]]
 
 # While `await_gpu` runs: how the step has ended, and whether it waits for every stream.
 _awaiting_gpu: tuple[StepEnd | None, bool] = (None, False)
-_sampling = threading.Lock()
-
-
-def stop_sampling() -> None:
-    """Block every later sample.
-
-    Once Python is finalizing, a thread that comes back from torch's C++ aborts the process. See
-    https://github.com/python/cpython/pull/105805.
-    """
-    _sampling.acquire(timeout=1)
 
 
 def sees_every_wait(backend: str, env: Mapping[str, str]) -> bool:
@@ -123,8 +113,7 @@ class Watch:
     def sample(self, is_finished: Callable[[], bool] = lambda: False) -> Progress:
         """Return the rank's current progress, or an empty one if it can't be read now."""
         try:
-            with _sampling:
-                return self._sample(is_finished)
+            return self._sample(is_finished)
         except Exception:  # another thread may be making or destroying a group
             debug("rank %d's watch skips a sample", self._rank, exc_info=True)
             return Progress(self._rank)

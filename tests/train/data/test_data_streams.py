@@ -104,9 +104,9 @@ def test_presplit_drops_nothing_and_weighs_by_what_each_rank_has(lengths, micro)
         loader, steps = tfoo.make_loader(data, 4, presplit=True, micro_batch_size=micro), []
         for step in loader:
             items, mean = [], 0
-            for piece in step.micro_batches(torch.nn.Tanh()) if micro else [step]:
-                items += loader.gather(piece).tolist()
-                mean += tfoo.all_reduce(piece.double().mean().item() * loader.loss_weight)
+            for batch in step.micro_batches(torch.nn.Tanh()) if micro else [step]:
+                items += loader.gather(batch).tolist()
+                mean += tfoo.all_reduce(batch.double().mean().item() * loader.loss_weight)
             assert mean == pytest.approx(sum(items) / len(items))
             steps.append(sorted(items))
         return steps

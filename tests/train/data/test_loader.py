@@ -50,7 +50,7 @@ def train(model, data, batch_size, path=None, crash_at=None, sharded=False, **op
 
 
 def plain_loop(model, data, batch_size, **options):
-    """With no torchfoo in it, but for the order of the indices."""
+    """Give the reference result, which takes only the order of the indices from torchfoo."""
     model, order = copy.deepcopy(model), tfoo.make_loader(range(len(data)), batch_size, **options)
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
     for indices in [indices for _ in range(3) for indices in order]:
@@ -403,3 +403,13 @@ def test_no_sync_holds_gradients_back_until_the_last_pass(kind):
     expected = {"plain": [1, 2], "fsdp": [None, 3]}.get(kind, [1, 3])
     # In float32, torch 2.8's FSDP2 sums over gloo where it should average.
     assert tfoo.parallelize(2)(accumulate)(nn.Linear(2, 2).double()) == expected
+
+
+@pytest.mark.parametrize("indices", [[7, 2, -1, 4, 4], range(9, 0, -2), torch.tensor([5, 1, 8, 0])])
+def test_a_subset_of_tensors_gives_the_batches_of_a_data_loader(indices):
+    tensors = torch_data.TensorDataset(torch.randn(10, 3), torch.arange(10))
+    subset = torch_data.Subset(tensors, indices)
+    for data in (subset, torch_data.Subset(subset, [3, 0, 1])):
+        expected = list(torch_data.DataLoader(data, 2))
+        batches = list(tfoo.make_loader(data, 2, shuffle=False))
+        torch.testing.assert_close(batches, expected, rtol=0, atol=0, check_device=False)

@@ -165,19 +165,19 @@ def token_loss(model, tokens):
 def test_the_gradient_is_that_of_a_plain_loop(micro, counts):
     def fit(model, tokens):
         ddp, optimizer = tfoo.make_ddp(model), torch.optim.Adam(model.parameters(), lr=0.1)
-        count = (lambda piece: (piece > 0).sum()) if counts else None
+        count = (lambda local_batch: (local_batch > 0).sum()) if counts else None
         loader = tfoo.make_loader(tokens, 6, micro_batch_size=micro, count=count)
         for step in loader:
-            for piece in step.micro_batches(ddp) if micro else [step]:
-                loss = token_loss(ddp, piece.to(tfoo.current_device()))
+            for local_batch in step.micro_batches(ddp) if micro else [step]:
+                loss = token_loss(ddp, local_batch.to(tfoo.current_device()))
                 (loss * loader.loss_weight).backward()
-                piece.zero_()  # which a repeat of it must not see
+                local_batch.zero_()  # which a repeat of it must not see
             optimizer.step()
             optimizer.zero_grad()
 
     torch.manual_seed(0)
     model, tokens = nn.Linear(1, 1).double(), torch.rand(25, 3).double() + 1
-    if counts:  # some pieces have no token, and nor has the third batch
+    if counts:  # some micro-batches have no token, and nor has the third batch
         tokens[:4] = tokens[8:10] = tokens[12:18] = tokens[20, 1:] = 0
     expected = copy.deepcopy(model)
     optimizer = torch.optim.Adam(expected.parameters(), lr=0.1)

@@ -290,7 +290,7 @@ def test_a_model_that_is_offloaded_to_the_cpu_saves_and_loads_under_nccl(pin_mem
 
 @pytest.mark.gpu(2)
 def test_a_model_that_does_not_fit_one_gpu_is_trained_saved_and_loaded_on_two():
-    """It has 160 MB, of which a quarter is trained, and each rank may take 150 MB."""
+    """The model has 160 MB, of which a quarter is trained, and each rank may take 150 MB."""
 
     @tfoo.parallelize(2)
     def train_more(on_meta):

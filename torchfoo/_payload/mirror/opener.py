@@ -28,7 +28,7 @@ from torchfoo._payload.mirror.importer import Importer, import_if_present
 from torchfoo._payload.mirror.reading import Global
 from torchfoo._payload.mirror.replicas import Replicas
 from torchfoo._payload.pickling import payloads, scripts
-from torchfoo._payload.state import known, ledger, parts
+from torchfoo._payload.state import known, object_numbers, parts
 from torchfoo._payload.state.copies import Copies
 from torchfoo._payload.state.memory import SentBytes
 from torchfoo._payload.state.parts import Mark
@@ -211,15 +211,15 @@ class CallOpener:
         return opened, _Arrived(table, namespaces, values, sent, roots)
 
     def _copies_of(self, arrived: _Arrived) -> Copies:
-        ranks_own = {}
+        per_rank_steps = {}
         for index, key in enumerate(arrived.values.watched):
-            number = ledger.number(ledger.BY_KEY, index)
+            number = object_numbers.number(object_numbers.BY_KEY, index)
             if key in self._replicas.objects:
                 arrived.table[number] = self._replicas.objects[key]
             if key in arrived.values.own:
-                ranks_own[number] = arrived.values.own[key]
+                per_rank_steps[number] = arrived.values.own[key]
         objects = known.KnownObjects(arrived.table, arrived.namespaces, arrived.sent)
-        objects.ranks_own = ranks_own
+        objects.per_rank_steps = per_rank_steps
         copies = Copies(objects, self._known)
         if arrived.roots:
             watched = map(self._replicas.objects.get, arrived.values.watched)

@@ -22,7 +22,7 @@ from torchfoo._payload.pickling.reducers import is_atom
 from torchfoo._payload.state import parts
 from torchfoo._payload.state.digests import Digest
 from torchfoo._payload.state.memory import MappedFiles
-from torchfoo._payload.state.parts import MOST_MEMBERS, Kind
+from torchfoo._payload.state.parts import MAX_MEMBERS, Kind
 from torchfoo._payload.state.snapshot import storage_of
 from torchfoo._payload.state.watch import Watch
 from torchfoo._system.private import cpython
@@ -308,7 +308,7 @@ class _Walker:
         is_librarys = not (is_own or cls is traits.base or issubclass(cls, _ALWAYS_ENTERED))
         if (is_librarys or traits.has_state_in_c) and old is None and not can_pickle(obj):
             return Role.KEPT
-        if traits.has_state_in_c or (traits.has_own_reduce and not is_own):
+        if traits.has_state_in_c or (traits.has_custom_reduce and not is_own):
             return None if traits.kind is Kind.FIXED else Role.WHOLE
         if traits.is_hashed_by_value and not (is_own or traits.namespace):  # like a UUID
             return None
@@ -338,7 +338,7 @@ def _is_large(container: Any, base: Any) -> bool:
     """Return whether it has many members, or ones to which no step leads in another process."""
     if base is None:
         return False
-    if base.__len__(container) > MOST_MEMBERS:
+    if base.__len__(container) > MAX_MEMBERS:
         return True
     keys = dict.keys(container) if issubclass(base, dict) else container if base is set else ()
     return not all(map(is_atom, keys))

@@ -17,7 +17,7 @@ from torchfoo._payload.mirror.survey import Survey
 from torchfoo._payload.pickling import definitions, payloads, scripts
 from torchfoo._payload.pickling.pickler import KeyedPickler, Keys, Pickler, SmallPickler, can_pickle
 from torchfoo._payload.pickling.reducers import LRU_CACHE, Deferred, Purpose
-from torchfoo._payload.state import fingerprints, ledger, parts
+from torchfoo._payload.state import fingerprints, object_numbers, parts
 from torchfoo._payload.state.parts import Kind
 from torchfoo._payload.state.watch import Watch
 from torchfoo._protocol.messages import Payload
@@ -25,7 +25,7 @@ from torchfoo._system.private import cpython
 
 _DEFINITIONS = (type, FunctionType, LRU_CACHE)
 _WATCHED = (Kind.PLAIN, Kind.FUNCTION, Kind.CLASS)
-_COMPARED = (Kind.TENSOR, Kind.ARRAY, Kind.OWN_WAY)
+_COMPARED = (Kind.TENSOR, Kind.ARRAY, Kind.CUSTOM_PICKLE)
 Packed = tuple[bytes, str, bytes]  # a version, the names with spaces between, and the payload
 
 
@@ -64,7 +64,9 @@ class UnmentionedDefinitions:
         self.definitions = pickler.definitions
         # Objects that only pickle as a whole are hashed. The rest are watched, which is quicker.
         by_value = set(map(id, pickler.definitions))
-        objects = ledger.without_named(cpython.pickled_objects(pickler), by_value).values()
+        objects = object_numbers.numbered_objects(
+            cpython.pickled_objects(pickler), by_value
+        ).values()
         self._watch = Watch(obj for obj in objects if parts.kind_of(obj) in _WATCHED)
         self._data = [obj for obj in objects if parts.kind_of(obj) in _COMPARED]
         self._digest = self._digest_data()

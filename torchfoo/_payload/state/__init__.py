@@ -22,7 +22,7 @@ mutable ones, and later sends what differs as *edits*: "set this part of object 
                     agreement     detects that ranks have changed one object in different ways
                     digests       hashes a value, with the same result in every process
                     fingerprints  detects changes in objects that have custom pickling
-                    ledger        defines object numbers, and paths to objects that lack one
+                    object_numbers  defines object numbers, and paths to objects that lack one
 
 Runs in: the caller and the ranks.
 May import: _train, _protocol, _system, and the basics.

@@ -14,7 +14,7 @@ import torch
 from torch.utils.data import DataLoader, Sampler
 
 from torchfoo._payload.pickling.reducers import data_of, is_atom
-from torchfoo._payload.state import ledger, parts
+from torchfoo._payload.state import object_numbers, parts
 from torchfoo._payload.state.digests import Digest
 from torchfoo._payload.state.known import KnownObjects
 from torchfoo._payload.state.memory import MappedFiles
@@ -73,7 +73,7 @@ def describe(edits: list[Edit], known: KnownObjects, shares: per_rank.Shares) ->
 
     def stand_in(obj: Any) -> object:
         number = known.number_of(obj)
-        if number is not None and ledger.came_with_call(number):
+        if number is not None and object_numbers.came_with_call(number):
             return (number,)
         return None if is_compared(obj) and not shares.is_share(obj) else ()
 
@@ -83,7 +83,7 @@ def describe(edits: list[Edit], known: KnownObjects, shares: per_rank.Shares) ->
         target, step, value, _ = as_sent(edit)
         number = known.number_of(target)
         is_module = issubclass(type(target), torch.nn.Module)
-        if number is None or not ledger.came_with_call(number) or step == "grad":
+        if number is None or not object_numbers.came_with_call(number) or step == "grad":
             continue
         if parts.kind_of(value) is Kind.TENSOR if is_module else not is_compared(target):
             continue

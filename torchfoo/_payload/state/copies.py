@@ -17,8 +17,8 @@ from torchfoo._payload.pickling.checks import naming_failure
 from torchfoo._payload.pickling.reducers import Purpose, data_of, is_atom
 from torchfoo._payload.state import (
     agreement,
-    ledger,
     moves,
+    object_numbers,
     outgoing,
     parts,
     placement,
@@ -26,8 +26,8 @@ from torchfoo._payload.state import (
     writing,
 )
 from torchfoo._payload.state.known import KnownObjects
-from torchfoo._payload.state.ledger import Finder, Numbering, Path
 from torchfoo._payload.state.memory import SentBytes
+from torchfoo._payload.state.object_numbers import Finder, Numbering, Path
 from torchfoo._payload.state.outgoing import EditFilter, Numbers, StatePickler
 from torchfoo._payload.state.parts import Kind, Mark
 from torchfoo._payload.state.snapshot import Edit, as_sent, storage_of, value_to_send
@@ -48,7 +48,7 @@ class Copies:
         self._known = known
         self._snapshot = known.snapshot
         self._definitions = definitions
-        self._tables = ledger.BY_KEY + 1  # how many pickles have been numbered
+        self._tables = object_numbers.BY_KEY + 1  # how many pickles have been numbered
         self._added: set[int] = set()  # the numbers given out since the call began
         self.arguments: set[int] = set()  # the ids of the call's arguments
         self.is_compared = False  # whether other ranks send digests of their edits too
@@ -117,7 +117,7 @@ class Copies:
         """Note edits that rank 0 has sent early, so that the others' later digests are ignored."""
         for edit in edits:
             number = self._known.number_of(edit.target)
-            if number is not None and ledger.came_with_call(number):
+            if number is not None and object_numbers.came_with_call(number):
                 self._fetched.setdefault(number, {})[agreement.key_of(edit.step)] = None
 
     def _describe(self, edits: list[Edit]) -> None:
@@ -230,7 +230,7 @@ class Copies:
 
         needed = list(filter(is_needed, objects))
         starts = [((), obj) for obj in needed]
-        needed += [obj for _, obj in ledger.walk(starts, is_needed)]
+        needed += [obj for _, obj in object_numbers.walk(starts, is_needed)]
         needed += [storage_of(obj) for obj in needed if parts.kind_of(obj) is Kind.TENSOR]
         return list({id(obj): obj for obj in needed if self._known.is_known(obj)}.values())
 
@@ -344,7 +344,11 @@ class Copies:
         """Return whether the object is new or has moved since the call began."""
         number = self._known.number_of(obj)
         handle = self._snapshot.handle_of(obj)
-        return number is None or number >= ledger.FIRST_NEW or bool(handle and handle.has_moved)
+        return (
+            number is None
+            or number >= object_numbers.FIRST_NEW
+            or bool(handle and handle.has_moved)
+        )
 
     def _walk_new_objects(self, starts: list[Any]) -> list[tuple[Path, Any]]:
         paths = []
@@ -352,7 +356,7 @@ class Copies:
             number = self._known.number_of(obj)
             if number is not None and number >= 0:
                 paths.append((self._paths.get(number, (number,)), obj))
-        return list(ledger.walk(paths, self._is_new))
+        return list(object_numbers.walk(paths, self._is_new))
 
     def _all_new_objects(self) -> list[tuple[Path, Any]]:
         unbatched = self._snapshot.unbatched()
@@ -379,7 +383,7 @@ class Copies:
             number = self._known.number_of(obj)
             if number is None and id(obj) in index_of and type(obj) is not tuple:
                 numbering.indexes.append(index_of[id(obj)])
-                number = ledger.number(numbering.table, index_of[id(obj)])
+                number = object_numbers.number(numbering.table, index_of[id(obj)])
             if number is not None:
                 numbering.paths[number] = path
                 in_use.add(number)
@@ -405,7 +409,7 @@ class Copies:
             starts = [
                 ((*path, at), each) for at, each in new if not is_atom(each) and self._is_new(each)
             ]
-            found += [*starts, *ledger.walk(starts, self._is_new)]
+            found += [*starts, *object_numbers.walk(starts, self._is_new)]
         return found
 
     def _not_held_by_caller(self, unused: set[int]) -> set[int]:
@@ -429,7 +433,7 @@ class Copies:
     ) -> None:
         """Record that the caller now has these edits."""
         for index in (*numbering.storage_indexes, *numbering.indexes):
-            number = ledger.number(numbering.table, index)
+            number = object_numbers.number(numbering.table, index)
             is_tensor = parts.kind_of(pickled[index]) is Kind.TENSOR
             if is_tensor and self._known.add_storage_of(pickled[index], number, sent):
                 self._added.add(~number)
@@ -456,7 +460,7 @@ class Copies:
         """Return a `Finder` that follows paths among this rank's objects."""
         return Finder(self._known.find)
 
-    def take(self, sent: Payload, device: torch.device) -> None:
+    def apply_caller_edits(self, sent: Payload, device: torch.device) -> None:
         """Apply the changes that the caller has made while the generator was paused."""
         finder = self.finder()
         of_models, of_plain, new = payloads.unpack(sent, device, find=finder.find).parts

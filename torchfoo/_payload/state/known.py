@@ -11,7 +11,7 @@ import numpy
 import torch
 
 from torchfoo._payload.pickling import payloads, scripts, views
-from torchfoo._payload.state import ledger, parts
+from torchfoo._payload.state import object_numbers, parts
 from torchfoo._payload.state.memory import SentBytes
 from torchfoo._payload.state.parts import Kind, Mark
 from torchfoo._payload.state.snapshot import Edit, Handle, Snapshot, by_class, storage_of
@@ -25,7 +25,7 @@ def unpickled(unpacked: payloads.Unpacked, before: object = None) -> dict[int, A
     memo = cpython.unpickled_objects(unpacked.unpickler)
     while before is not None and memo.popitem()[1] is not before:
         pass
-    return ledger.without_named(memo, set(map(id, unpacked.definitions)))
+    return object_numbers.numbered_objects(memo, set(map(id, unpacked.definitions)))
 
 
 def namespaces_of(unpacked: payloads.Unpacked) -> list[dict[str, Any]]:
@@ -99,7 +99,7 @@ class KnownObjects:
         self._numbers = _Numbers(table, unknown)
         self.snapshot = Snapshot(self._numbers, weak=True)
         # By object number: the steps at which an import has stored a value that depends on rank.
-        self.ranks_own: dict[int, list[Any]] = {}
+        self.per_rank_steps: dict[int, list[Any]] = {}
         self._arrays: list[Any] = []
         self._array_spans: list[tuple[int, int, int]] | None = None  # built on first use
         self._register(table, sent)
@@ -113,10 +113,10 @@ class KnownObjects:
 
     def is_from_own_import(self, edit: Edit) -> bool:
         """Return whether the edit would overwrite the caller's data with a per-rank import's."""
-        if not self.ranks_own:
+        if not self.per_rank_steps:
             return False
         number = self.number_of(edit.target)
-        steps = None if number is None else self.ranks_own.get(max(number, ~number))
+        steps = None if number is None else self.per_rank_steps.get(max(number, ~number))
         return steps is not None and (
             edit.step in steps or (edit.step is Mark.DATA and Mark.MEMORY in steps)
         )

@@ -12,12 +12,12 @@ import torch
 from torchfoo._payload.pickling.pickler import Pickler
 from torchfoo._payload.pickling.reducers import data_of
 from torchfoo._payload.state import memory, parts
-from torchfoo._payload.state.ledger import Path
+from torchfoo._payload.state.object_numbers import Path
 from torchfoo._payload.state.parts import Kind, Mark
 from torchfoo._payload.state.snapshot import Edit, Snapshot, by_class, is_same, storage_of
 from torchfoo._system.private import pytorch
 
-_BY_PATH = Kind.TENSOR, Kind.PLAIN, Kind.OWN_WAY, Kind.ARRAY
+_BY_PATH = Kind.TENSOR, Kind.PLAIN, Kind.CUSTOM_PICKLE, Kind.ARRAY
 
 
 class Paths:

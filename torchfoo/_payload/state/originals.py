@@ -11,16 +11,16 @@ from torchfoo._payload.pickling import payloads
 from torchfoo._payload.pickling.pickler import Keys, Pickler
 from torchfoo._payload.state import (
     agreement,
-    ledger,
     loop_edits,
     names,
+    object_numbers,
     parts,
     placement,
     stale,
     writing,
 )
-from torchfoo._payload.state.ledger import Numbering, Path
 from torchfoo._payload.state.memory import SentBytes
+from torchfoo._payload.state.object_numbers import Numbering, Path
 from torchfoo._payload.state.parts import Kind, Mark
 from torchfoo._payload.state.snapshot import (
     Edit,
@@ -46,8 +46,8 @@ _DISPUTED = (
 )
 _DISPUTED_AND_REFUSED = (
     "the ranks have changed {} in different ways, and rank 0's value is only a part of the old "
-    "one, so the caller keeps that. Combine the ranks' parts with all_concat, or keep a rank's "
-    "share in a local variable"
+    "one, so the caller keeps the old value. Combine the ranks' parts with all_concat, or keep a "
+    "rank's share in a local variable"
 )
 _MISSED = (
     "the caller has changed {} while the generator was paused, but the ranks have missed that, "
@@ -101,7 +101,9 @@ class Originals:
         self._written: set[int] = set()
         self._pickler = pickler
         self._sent = sent
-        self._by_key = {ledger.number(ledger.BY_KEY, i): obj for i, obj in enumerate(by_key)}
+        self._by_key = {
+            object_numbers.number(object_numbers.BY_KEY, i): obj for i, obj in enumerate(by_key)
+        }
         self._table: dict[int, Any] | None = None
         self._nearest = _nearest(pickler, roots()) if pickler.file.tell() > _LARGE_PICKLE else {}
         self._paths: dict[int, Path] = {}
@@ -113,7 +115,7 @@ class Originals:
         self._stale: stale.StaleObjects | None = None
         self._small: SmallObjects | None = None
         self._globals: loop_edits.ScriptGlobals | None = None
-        self._caller_numbers = itertools.count(ledger.FIRST_FROM_CALLER)
+        self._caller_numbers = itertools.count(object_numbers.FIRST_FROM_CALLER)
 
     def _objects(self) -> dict[int, Any]:
         if self._table is None:
@@ -134,7 +136,7 @@ class Originals:
             return
         self._snapshot = Snapshot(self._numbers)
         by_value = set(map(id, self._pickler.definitions))
-        table = ledger.without_named(self._objects(), by_value) | self._by_key
+        table = object_numbers.numbered_objects(self._objects(), by_value) | self._by_key
         self._watch(table, SentBytes(self._sent, payloads.large_parts_of(self._pickler)))
 
     def _watch(self, table: dict[int, Any], sent: SentBytes | None) -> None:
@@ -292,14 +294,14 @@ class Originals:
         arrived = cpython.unpickled_objects(received.unpacked.unpickler)
         for index in (*numbering.indexes, *numbering.storage_indexes):
             if parts.kind_of(arrived[index]) is Kind.TENSOR:
-                table[~ledger.number(numbering.table, index)] = storage_of(arrived[index])
+                table[~object_numbers.number(numbering.table, index)] = storage_of(arrived[index])
         new = numbering.new_objects(arrived)
         table.update(new)
         self._paths.update(numbering.paths)
         if self._snapshot:
             sent = SentBytes(received.changes.payload, received.unpacked.large)
             for index in numbering.storage_indexes:
-                self._watch_storage(~ledger.number(numbering.table, index), sent)
+                self._watch_storage(~object_numbers.number(numbering.table, index), sent)
             self._watch(new, sent)
             self._snapshot.accept(edits, sent)
             self._note_written(edits)
@@ -337,11 +339,11 @@ class Originals:
         New ranks know only what the call itself brings.
         """
         self.unmark()
-        self._forget([n for n in self._objects() if not ledger.came_with_call(n)])
+        self._forget([n for n in self._objects() if not object_numbers.came_with_call(n)])
         self._paths.clear()
         if self._snapshot:  # or the holders of forgotten tensors would seem changed by the caller
             self._snapshot.accept(self._snapshot.edits(), None)
-        return tuple(filter(ledger.came_with_call, self._written))
+        return tuple(filter(object_numbers.came_with_call, self._written))
 
     @property
     def is_stale(self) -> bool:
@@ -400,7 +402,7 @@ class Originals:
         """Assign numbers to the objects in these edits, so that later changes to them travel."""
         pickled = set(map(id, cpython.pickled_objects(pickler).values()))
         holders = [((), edit.target) for edit in edits]
-        found = ledger.walk(holders, lambda obj: id(obj) in pickled)
+        found = object_numbers.walk(holders, lambda obj: id(obj) in pickled)
         new = [obj for _, obj in found if id(obj) not in self._numbers and type(obj) is not tuple]
         return {next(self._caller_numbers): obj for obj in new}
 

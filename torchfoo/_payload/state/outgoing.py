@@ -13,7 +13,7 @@ from torch.utils.data import DistributedSampler
 
 from torchfoo._payload.pickling import payloads, reducers, scripts, views
 from torchfoo._payload.pickling.pickler import KeyedPickler
-from torchfoo._payload.state import ledger, parts
+from torchfoo._payload.state import object_numbers, parts
 from torchfoo._payload.state.known import KnownObjects
 from torchfoo._payload.state.parts import Kind, Mark
 from torchfoo._payload.state.snapshot import Edit, Snapshot, WholeData
@@ -49,7 +49,7 @@ class Numbers:
         self.met: dict[int, Any] = {}
         self.shares: per_rank.Shares | None = None  # per-rank data, which must not be pickled
         # The numbers of objects that differ by rank. A result holds rank 0's copy of these.
-        self.copied: Container[int] = known.ranks_own
+        self.copied: Container[int] = known.per_rank_steps
 
     def key_of(self, obj: Any) -> int | None:
         """Return a known object's number, or `None`. Raise if the object is per-rank data."""
@@ -263,7 +263,7 @@ def check_loading(pickler: StatePickler) -> None:
 def _may_fail_to_load(cls: type) -> bool:
     """Return whether this is a user's class with custom pickling, which may be untested."""
     traits = parts.traits_of(cls)
-    has_custom_pickling = traits.kind is Kind.OWN_WAY or traits.has_own_reduce
+    has_custom_pickling = traits.kind is Kind.CUSTOM_PICKLE or traits.has_custom_reduce
     is_torch_class = issubclass(cls, torch.Tensor | torch.nn.Module | torch.optim.Optimizer)
     return has_custom_pickling and not is_torch_class and scripts.is_own(cls.__module__)
 
@@ -273,7 +273,7 @@ def _name_of(target: Any, step: Any, snapshot: Snapshot, depth: int = 3) -> str:
     if type(step) is parts.Variable and step.scope is not parts.Scope.HOOKS:
         return f"the variable {step.name}"
     owner = type(target).__name__
-    if parts.kind_of(target) in ledger.DEFINITIONS:
+    if parts.kind_of(target) in object_numbers.DEFINITIONS:
         owner = target.__name__
     elif type(target).__module__ in ("builtins", "collections") and depth:
         # An instance gives a better name than the dict of its state.

@@ -47,7 +47,7 @@ _PLAIN_BASES = {id(cls) for cls in (*_CONTAINERS, object, defaultdict, SimpleNam
 _IMMUTABLE_TYPE = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE, which no class written in Python has
 _FUNCTION_ATTRIBUTES = ("__defaults__", "__kwdefaults__")
 _TENSOR_ATTRIBUTES = ("requires_grad", "grad")
-MOST_MEMBERS = 1000  # the longest container that a traversal enters
+MAX_MEMBERS = 1000  # the longest container that a traversal enters
 _FIELDS: dict[type, tuple[str, ...]] = {
     property: ("fget", "fset", "fdel"),
     staticmethod: ("__func__",),
@@ -97,7 +97,7 @@ class Kind(Enum):
     FIXED = auto()  # it can't change, or it is pickled by name
     IMMUTABLE = auto()  # a tuple, say: only the objects in it can change
     PLAIN = auto()  # a container, or an instance that pickles its attributes
-    OWN_WAY = auto()  # it has custom pickling, or state that C code holds
+    CUSTOM_PICKLE = auto()  # it has custom pickling, or state that C code holds
     TENSOR = auto()
     STORAGE = auto()
     ARRAY = auto()  # a numpy array or a bytearray
@@ -115,7 +115,7 @@ class Traits(NamedTuple):
     namespace: Any  # the descriptor of `__dict__`, if it has one
     slots: dict[str, Any]  # the descriptors of its `__slots__`, by name
     has_state_in_c: bool
-    has_own_reduce: bool
+    has_custom_reduce: bool
     is_hashed_by_value: bool
 
 
@@ -150,10 +150,10 @@ def _compute_traits(cls: type) -> Traits:
                 slots[name] = _Descriptor(ancestor, name)
     base = next((each for each in _CONTAINERS if issubclass(cls, each)), None)
     has_state_in_c = any(map(_holds_state_in_c, mro(cls)))
-    has_own_reduce = _overrides(cls, "__reduce__") or _overrides(cls, "__reduce_ex__")
+    has_custom_reduce = _overrides(cls, "__reduce__") or _overrides(cls, "__reduce_ex__")
     is_hashed_by_value = attributes["__hash__"] not in (None, object.__hash__)
     traits = Traits(
-        Kind.PLAIN, base, namespace, slots, has_state_in_c, has_own_reduce, is_hashed_by_value
+        Kind.PLAIN, base, namespace, slots, has_state_in_c, has_custom_reduce, is_hashed_by_value
     )
     return traits._replace(kind=_choose_kind(cls, traits))
 
@@ -192,13 +192,13 @@ def _choose_kind(cls: type, traits: Traits) -> Kind:
     for base, kind in _KINDS_BY_BASE:
         if issubclass(cls, base):
             return kind
-    if traits.is_hashed_by_value and (traits.has_state_in_c or traits.has_own_reduce):
+    if traits.is_hashed_by_value and (traits.has_state_in_c or traits.has_custom_reduce):
         return Kind.FIXED
     if reducers.is_per_process(cls):  # a rank may have a different object in its place
         return Kind.FIXED
     has_own_state = _overrides(cls, "__getstate__") or _overrides(cls, "__setstate__")
-    if traits.has_state_in_c or traits.has_own_reduce or has_own_state:
-        return Kind.OWN_WAY
+    if traits.has_state_in_c or traits.has_custom_reduce or has_own_state:
+        return Kind.CUSTOM_PICKLE
     return Kind.PLAIN
 
 
@@ -361,7 +361,7 @@ def items_of(value: Any) -> Any:
     """Return the values in a tuple, a bound method or the like, and `None` for anything else."""
     kind = type(value)
     if kind is Members or (issubclass(kind, tuple) and not attributes_of(value)):
-        return value if len(value) <= MOST_MEMBERS else None
+        return value if len(value) <= MAX_MEMBERS else None
     if type(kind) is type and kind in _FIELDS:
         return [getattr(value, name) for name in _FIELDS[kind]]
     return None

@@ -355,7 +355,7 @@ class Snapshot:
         kind = parts.kind_of(obj)
         if kind is Kind.STORAGE:
             return {}
-        if kind is Kind.OWN_WAY:
+        if kind is Kind.CUSTOM_PICKLE:
             return self._read_pickled(obj)
         if kind is Kind.FILE:
             with suppress(OSError, ValueError):  # it is closed, or a pipe
@@ -417,7 +417,10 @@ class Snapshot:
                 continue
             before = self._readings[key]
             now = self._read(obj)
-            if not now and parts.kind_of(obj) in (Kind.FILE, Kind.OWN_WAY):  # it has been closed
+            if not now and parts.kind_of(obj) in (
+                Kind.FILE,
+                Kind.CUSTOM_PICKLE,
+            ):  # it has been closed
                 continue
             steps = changed_steps(before, now)
             if is_dtensor(obj):  # it may have taken a plain tensor's place, and lacks other parts
@@ -512,7 +515,7 @@ class Snapshot:
         objects = [*self._objects.values(), *_flatten(batch.objects for batch in self._batches)]
         found = []
         for holder in objects:
-            if parts.kind_of(holder) is Kind.OWN_WAY:
+            if parts.kind_of(holder) is Kind.CUSTOM_PICKLE:
                 found += [(holder, step) for step in self._pickled_steps_to(obj, holder)]
                 continue
             for step, value in parts.read(holder).items():

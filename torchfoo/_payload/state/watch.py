@@ -139,7 +139,7 @@ def _is_plain(obj: Any) -> bool:
     traits = parts.traits_of(type(obj))
     if issubclass(type(obj), torch.nn.Module | torch.optim.Optimizer):
         return False
-    if traits.kind is Kind.OWN_WAY:
+    if traits.kind is Kind.CUSTOM_PICKLE:
         return not traits.has_state_in_c
     return traits.kind in (Kind.PLAIN, Kind.FUNCTION, Kind.CLASS, Kind.MODULE)
 
@@ -155,4 +155,4 @@ def _size_of(obj: Any) -> int:
 def _can_be_watched(obj: Any) -> bool:
     if type(obj) is FunctionType:  # the globals that it assigns count as its parts
         return not scripts.assigned_globals(obj.__code__)
-    return parts.kind_of(obj) not in (Kind.ARRAY, Kind.OWN_WAY)
+    return parts.kind_of(obj) not in (Kind.ARRAY, Kind.CUSTOM_PICKLE)

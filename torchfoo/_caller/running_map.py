@@ -9,7 +9,7 @@ from torchfoo._system.clock import Clock
 from torchfoo._watch.diagnosis import SETTLE
 
 
-class MapTurn:
+class RunningMap:
     """A map's turn on the ranks lasts until the map ends or another call needs them."""
 
     def __init__(self, feed: Feed, agents: Agents, clock: Clock) -> None:

@@ -16,8 +16,8 @@ from torchfoo._system import network
 _CONNECTING_TIME = 3.0
 
 
-class Lifeline:
-    """A lifeline listens for the previous rank, and holds a connection to the next one."""
+class DeathDetector:
+    """This class listens for the previous rank, and holds a connection to the next one."""
 
     def __init__(
         self, store: "dist.Store", hosts: list[str], addresses: list[str | None], rank: int
@@ -25,17 +25,17 @@ class Lifeline:
         self._sockets = ExitStack()
         self._to_next: socket.socket | None = None
         own_address = addresses[rank] if rank else None  # the store shows rank 0's death
-        store.set(f"lifeline/{rank}", str(self._listen(own_address)))
+        store.set(f"death_detector/{rank}", str(self._listen(own_address)))
         following = rank + 1
         address = addresses[following] if following < len(addresses) else None
         if address is None:
             return
-        port = int(store.get(f"lifeline/{following}"))
+        port = int(store.get(f"death_detector/{following}"))
         is_reachable = hosts[rank] == hosts[following] or not network.is_loopback(address)
         if port and is_reachable:
             with suppress(OSError):  # a firewall
-                line = socket.create_connection((address, port), _CONNECTING_TIME)
-                self._to_next = self._sockets.enter_context(line)
+                connection = socket.create_connection((address, port), _CONNECTING_TIME)
+                self._to_next = self._sockets.enter_context(connection)
 
     def _listen(self, address: str | None) -> int:
         """Listen on `address`, and return the port, or 0 if that isn't possible."""
@@ -44,7 +44,7 @@ class Lifeline:
                 return self._sockets.enter_context(network.listen(address, 0)).getsockname()[1]
         return 0
 
-    def is_cut(self) -> bool:
+    def has_next_rank_died(self) -> bool:
         """Return whether the connection to the next rank has been reset."""
         return self._to_next is not None and bool(wait([self._to_next.fileno()], [], 0))
 

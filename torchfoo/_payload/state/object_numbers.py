@@ -41,7 +41,7 @@ def came_with_call(number: int) -> bool:
     return max(number, ~number) < FIRST_NEW
 
 
-def without_named(memo: dict[int, Any], by_value: Container[int]) -> dict[int, Any]:
+def numbered_objects(memo: dict[int, Any], by_value: Container[int]) -> dict[int, Any]:
     """Return the objects of a memo that get a number.
 
     A function, class or module gets one only if it was pickled by value, so that its id is in
