@@ -16,8 +16,8 @@ import torch
 from torchfoo._payload.call import Call
 from torchfoo._payload.mirror.changes import Comparison
 from torchfoo._payload.mirror.log_records import Forwarder
-from torchfoo._payload.mirror.opener import CallOpener, OpenOptions
 from torchfoo._payload.mirror.packer import CallPacker
+from torchfoo._payload.mirror.unpacker import CallUnpacker, UnpackOptions
 
 CPU = torch.device("cpu")
 MODULE = """
@@ -108,14 +108,15 @@ def in_caller():
 
 
 def in_rank():
-    packed, opener = pack_call(), CallOpener(0, pickle.dumps)
-    logger, answer = logging.getLogger("benchmark"), opener.pack({"loss": 0.5})
+    packed, unpacker = pack_call(), CallUnpacker(0, pickle.dumps)
+    logger, answer = logging.getLogger("benchmark"), unpacker.pack({"loss": 0.5})
     found = {
         "prepare and open": milliseconds(
-            lambda: (opener.prepare(packed, False), opener.open(packed, CPU, OpenOptions())), 1000
+            lambda: (unpacker.prepare(packed, False), unpacker.open(packed, CPU, UnpackOptions())),
+            1000,
         ),
-        "pack a small value": milliseconds(lambda: opener.pack({"loss": 0.5}), 1000),
-        "unpack a small value": milliseconds(lambda: opener.unpack(answer, CPU), 1000),
+        "pack a small value": milliseconds(lambda: unpacker.pack({"loss": 0.5}), 1000),
+        "unpack a small value": milliseconds(lambda: unpacker.unpack(answer, CPU), 1000),
     }
     with open(os.devnull, "w") as nowhere:
         forwarder = Forwarder("benchmark", 0, pickle.dumps)

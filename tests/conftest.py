@@ -61,7 +61,7 @@ def clean_room(request, monkeypatch, tmp_path, tmp_path_factory):
     torch.default_generator.seed()
     torch.cuda.seed_all()
     numpy.random.set_bit_generator(numpy.random.MT19937())
-    torch_settings = pickle.dumps(settings.of_torch())
+    torch_settings = pickle.dumps(settings.torch_settings())
     yield
     settings.Capturer().take_from_rank(torch_settings)  # a call brings its changes back
     if request.node.get_closest_marker("cluster"):

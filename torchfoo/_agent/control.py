@@ -11,7 +11,7 @@ import signal
 import sys
 from typing import NoReturn
 
-from torchfoo._payload.mirror.opener import CallOpener
+from torchfoo._payload.mirror.unpacker import CallUnpacker
 from torchfoo._protocol.messages import EnvironmentUpdate, RunControl
 from torchfoo._rank import process
 from torchfoo._system import devices
@@ -36,10 +36,10 @@ def _run(order: RunControl) -> NoReturn:
             os.dup2(nowhere, stream)
         variables = {**dict.fromkeys(os.environ), **order.env}
         process.update_environment(EnvironmentUpdate(variables, order.path, None))
-        opener = CallOpener(0, send=lambda message: None)
+        unpacker = CallUnpacker(0, send=lambda message: None)
         for request in order.requests:
-            opener.prepare(request, imports_first=False)
-            answer = opener.compare(request, devices.CPU, may_raise=False)
+            unpacker.prepare(request, imports_first=False)
+            answer = unpacker.compare(request, devices.CPU, may_raise=False)
         # The length comes first, since a process that an import has forked keeps the pipe open.
         assert order.answer
         order.answer.append(len(answer).to_bytes(8, "big") + answer)

@@ -119,7 +119,7 @@ class OutputRelay:
             return
         if message.logger is None:
             with self._bars_cleared():
-                log_records.give_to_loguru(record)
+                log_records.emit_to_loguru(record)
             return
         for handler in log_records.handlers_for(message, record):
             on_screen = getattr(handler, "stream", None) in (sys.stdout, sys.stderr)

@@ -56,7 +56,7 @@ def _hides_installed(spec: ModuleSpec) -> bool:
 def is_own_package(name: str) -> bool:
     """Return whether a module's top-level package is the user's own code."""
     spec = PathFinder.find_spec(name.partition(".")[0])
-    return bool(spec and scripts.is_own_file(spec.origin))
+    return bool(spec and scripts.is_user_file(spec.origin))
 
 
 def read(path: str) -> bytes | None:

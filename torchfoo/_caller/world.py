@@ -282,7 +282,7 @@ class SupervisedWorld(World):
         rank_zero = reports.outcomes.get(0)
         if rank_zero and rank_zero.effects.random:
             # The caller goes on from rank 0's random state, as after a plain call.
-            self._packer.random_streams.go_on_from(rank_zero.effects.random)
+            self._packer.random_state_sync.continue_from(rank_zero.effects.random)
 
     def _conclude(
         self, supervisor: Supervisor, mode: CallMode, step_changes: StepChanges

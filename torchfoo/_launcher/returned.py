@@ -39,7 +39,7 @@ class _Models:
             self.met[index] = obj
         return index
 
-    def for_a_probe(self) -> "_Models":
+    def for_probe(self) -> "_Models":
         """Return a fresh copy for a trial pickling, which leaves `met` unchanged here."""
         return _Models(self._models)
 
@@ -51,7 +51,7 @@ def pack(value: Any, running: Invocation, rank: int) -> Payload | None:
     if rank > 0 or not models_of(running):
         return Payload(payloads.freeze(value))
     models = _Models(models_of(running))
-    pickler = KeyedPickler(Purpose.ANSWER, keys=models)
+    pickler = KeyedPickler(Purpose.FROM_RANK, keys=models)
     with naming_failure([("the result", value)], pickler):
         pickler.dump(value)
         whole = {index: model for index, model in models.met.items() if not _is_sharded(model)}

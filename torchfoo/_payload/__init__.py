@@ -2,7 +2,7 @@
 
     call        a function with its arguments
     kept        the handle of an object that stays in the ranks
-    mirror/     packs a call with the caller's modules and settings, and opens it in a rank
+    mirror/     packs a call with the caller's modules and settings, and unpacks it in a rank
     state/      finds what a call has changed, and makes those changes in the caller's objects
     pickling/   one object to bytes and back, for both
 

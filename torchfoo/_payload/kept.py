@@ -43,7 +43,7 @@ class Kept(Generic[R]):
         """Return this rank's own object or, in the caller, a copy of rank 0's."""
         if self._fetch and not (is_running() and self._number in _kept):
             return self._fetch(self)
-        return own_object(self)
+        return resolve_kept(self)
 
     def __repr__(self) -> str:
         return f"<Kept: {self._label}>"
@@ -73,7 +73,7 @@ def _handle(number: int, label: str) -> Kept[Any]:
     return _handles.get(number) or Kept(number, label)
 
 
-def own_object(argument: Any) -> Any:
+def resolve_kept(argument: Any) -> Any:
     """Return this rank's object if the argument is a `Kept`, or else the argument itself."""
     if type(argument) is not Kept:
         return argument

@@ -80,10 +80,10 @@ class PackedCall(NamedTuple):
     payload: Payload  # the call, and the values of the user's modules that it reaches
     other_values: list[Payload]  # of the globals that it doesn't reach, one each
     modules: bytes  # a `ModuleValues`
-    unmentioned: dict[str, tuple[bytes, str, bytes]]  # by script: its other definitions
-    needs_unmentioned: bool  # its code looks definitions up in a way that a rank can't notice
+    unreferenced: dict[str, tuple[bytes, str, bytes]]  # by script: its other definitions
+    needs_unreferenced: bool  # its code looks definitions up in a way that a rank can't notice
     plug_ins: list[str]  # installed modules that the script imports but never mentions
-    # Live ranks get `settings`, `unmentioned` and `plug_ins` only when they change.
+    # Live ranks get `settings`, `unreferenced` and `plug_ins` only when they change.
     settings: bytes | None
     random: dict[str, Any]  # empty if the caller never seeded torch
     random_number: int  # while it stays the same, ranks keep their own random streams

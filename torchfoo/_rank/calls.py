@@ -143,7 +143,7 @@ class CallRunner:
     def __init__(self, rank: Rank, attach: Attach, watch: WatchThread) -> None:
         self._rank = rank
         self._watch = watch
-        self._setup, self._connection, self._opener = rank
+        self._setup, self._connection, self._unpacker = rank
         self._listener = None
         if attach.listener:
             self._listener = socket.socket(fileno=os.dup(attach.listener.fd))
@@ -177,7 +177,7 @@ class CallRunner:
                 action = command.action
                 running.change_mode(command.mode)
                 self.states.resume(command)
-                sent = self._opener.unpack(command.value, current_device())
+                sent = self._unpacker.unpack(command.value, current_device())
             stage = Stage.CALL
             if action is Action.WORK:
                 action = Action.SEND
@@ -210,17 +210,17 @@ class CallRunner:
             sources.finder.invalidate_caches()
         # Any other backend may be registered by one of the user's imports.
         is_built_in = self._setup.backend in ("gloo", "nccl")
-        self._opener.prepare(submit.call, imports_first=not is_built_in)
+        self._unpacker.prepare(submit.call, imports_first=not is_built_in)
         joined = self._join_group()
         try:
             device = devices.CPU if self._setup.runs_script else current_device()
             while submit.call.import_request:
-                comparison = self._opener.compare(submit.call, device)
+                comparison = self._unpacker.compare(submit.call, device)
                 self._connection.send(Compared(self._setup.rank, comparison))
                 if not isinstance(self._connection.peek(None), Submit):
                     raise KeyboardInterrupt  # the call is being stopped
                 submit = self._connection.next_command()
-                self._opener.prepare(submit.call, imports_first=False)
+                self._unpacker.prepare(submit.call, imports_first=False)
             self._seeded = list(submit.call.random)
             call, self._missed = self.states.open(submit, device)
         finally:
@@ -265,9 +265,9 @@ class CallRunner:
 
         def attempt(index: int, item: Payload) -> Payload | Raised:
             try:
-                value = self._opener.unpack(item, device)
+                value = self._unpacker.unpack(item, device)
                 value = self._interruptibly(running.apply, value, index, seed)
-                return self._opener.pack(value, cuts_views=True)
+                return self._unpacker.pack(value, copies_small_views=True)
             except KeyboardInterrupt:
                 raise
             except BaseException as error:
@@ -321,7 +321,9 @@ class CallRunner:
             awaits_fetch=finished and self.states.holds(mode),
             missed=self._missed,
             edit_digests=self.states.take_digests(),
-            settings=self._opener.take_changed_settings() if self._setup.local_rank == 0 else None,
+            settings=self._unpacker.take_changed_settings()
+            if self._setup.local_rank == 0
+            else None,
         )
 
     def _failed(self, error: BaseException, stage: Stage, mode: CallMode) -> Outcome:
@@ -354,7 +356,7 @@ class CallRunner:
             raised = raised._replace(traceback=f"{raised.traceback}\n{sources.NOT_SENT}")
         with suppress(Exception):  # the caller then makes do with the text
             if not self._setup.runs_script:  # the command only prints it
-                raised = raised._replace(error=self._opener.pack(error))
+                raised = raised._replace(error=self._unpacker.pack(error))
         return raised
 
 

@@ -77,7 +77,7 @@ class Exiting:
     """This class ends a rank. It is created before any of the user's code runs."""
 
     def __init__(self, rank: Rank) -> None:
-        self._setup, self._connection, self._opener = rank
+        self._setup, self._connection, self._unpacker = rank
         self._last_inherited = next(reversed(sys.modules))
         self._variables = dict(os.environ)
         prepare()
@@ -134,7 +134,7 @@ class Exiting:
         # As in Python's own exit, this orders holders first, so a file is flushed before it closes.
         gc.collect()
         kept.forget()
-        self._opener.close()
+        self._unpacker.close()
         threading.excepthook = lambda _: None  # a daemon thread may still use these globals
         # A function that torch or torchfoo still holds would keep its module's globals alive.
         own = [name for name in self._new_modules() if scripts.origin(name) == "user"]

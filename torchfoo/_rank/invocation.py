@@ -105,8 +105,8 @@ class Invocation:
     def _call(self) -> Any:
         func, args, kwargs = self.call
         # A `Kept` becomes this rank's own object.
-        args = tuple(map(kept.own_object, args))
-        kwargs = {name: kept.own_object(value) for name, value in kwargs.items()}
+        args = tuple(map(kept.resolve_kept, args))
+        kwargs = {name: kept.resolve_kept(value) for name, value in kwargs.items()}
         for argument in (*args, *kwargs.values()):
             if issubclass(type(argument), torch.optim.Optimizer):
                 follow_parameters(argument)  # if the function moves its model to the GPU

@@ -8,7 +8,7 @@ import traceback
 from typing import NoReturn
 
 from torchfoo._payload import kept
-from torchfoo._payload.mirror.opener import CallOpener
+from torchfoo._payload.mirror.unpacker import CallUnpacker
 from torchfoo._protocol import messages
 from torchfoo._rank import patches, process
 from torchfoo._rank.calls import CallRunner, WatchThread
@@ -35,7 +35,7 @@ def _serve(line: socket.socket) -> NoReturn:
     process.redirect(attach, connection)
     setup = attach.setup
     process.take_environment(setup)
-    rank = Rank(setup, connection, CallOpener(setup.rank, connection.send_in_order))
+    rank = Rank(setup, connection, CallUnpacker(setup.rank, connection.send_in_order))
     patches.apply(patches.AT_START, rank)
     runner = CallRunner(rank, attach, WatchThread(rank, attach.orders))
     exiting = Exiting(rank)

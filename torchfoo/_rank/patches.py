@@ -206,11 +206,11 @@ def _correct_lightnings_rank(rank: Rank) -> None:
 def _forward_on_caller(rank: Rank) -> None:
     def call_in_caller(token: callbacks.Token, args: Any, kwargs: Any) -> Any:
         training_state.current().unshared.forget()  # each rank may be sending its results
-        reply = rank.connection.ask(Callback(token, rank.opener.pack((args, kwargs))))
+        reply = rank.connection.ask(Callback(token, rank.unpacker.pack((args, kwargs))))
         if reply is None:
             raise RuntimeError("the caller didn't answer, as the call is being stopped")
         returned = reply[0]
-        value = rank.opener.unpack(reply[1], current_device())
+        value = rank.unpacker.unpack(reply[1], current_device())
         if not returned:
             raise value
         return value
@@ -221,7 +221,7 @@ def _forward_on_caller(rank: Rank) -> None:
 def _forward_pytests_comparisons(rank: Rank) -> None:
     def explain(*operands: Any) -> str | None:
         with suppress(Exception):
-            return rank.connection.ask(Compare(rank.opener.pack(operands)))
+            return rank.connection.ask(Compare(rank.unpacker.pack(operands)))
         return None
 
     libraries.set_pytest_explainer(explain)

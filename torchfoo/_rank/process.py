@@ -17,7 +17,7 @@ from typing import Any, NamedTuple, NoReturn
 
 import torch
 
-from torchfoo._payload.mirror.opener import CallOpener
+from torchfoo._payload.mirror.unpacker import CallUnpacker
 from torchfoo._payload.pickling import scripts
 from torchfoo._protocol.channel import PACKETS, Inbox, Selector, send_packet
 from torchfoo._protocol.messages import (
@@ -119,7 +119,7 @@ class Rank(NamedTuple):
 
     setup: RankSetup
     connection: RankConnection
-    opener: CallOpener
+    unpacker: CallUnpacker
 
 
 def _die() -> NoReturn:

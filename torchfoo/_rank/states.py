@@ -7,7 +7,7 @@ import torch
 
 from torchfoo._errors import debug, summarize
 from torchfoo._payload.call import Call
-from torchfoo._payload.mirror.opener import CallState, OpenOptions
+from torchfoo._payload.mirror.unpacker import CallState, UnpackOptions
 from torchfoo._payload.state.copies import Copies
 from torchfoo._payload.state.shards import gather_shards
 from torchfoo._protocol.messages import (
@@ -37,7 +37,7 @@ class HeldCalls:
 
     def __init__(self, rank: Rank) -> None:
         self._setup = rank.setup
-        self._opener = rank.opener
+        self._unpacker = rank.unpacker
         self._held: dict[int, _Held] = {}  # by the call's number
         self._digests: EditDigests | None = None
 
@@ -49,8 +49,8 @@ class HeldCalls:
         self.forget(mode.number)
         position = self._setup.local_rank if mode.per_host else self._setup.rank
         sends_changes = mode.in_place and position == 0
-        options = OpenOptions(mode.streams, mode.in_place, mode.keeps_globals)
-        opened = self._opener.open(submit.call, device, options)
+        options = UnpackOptions(mode.streams, mode.in_place, mode.keeps_globals)
+        opened = self._unpacker.open(submit.call, device, options)
         if opened.copies:
             ranks = self._setup.local_size if mode.per_host else self._setup.world_size
             opened.copies.is_compared = ranks > 1
@@ -67,7 +67,7 @@ class HeldCalls:
         held = self._held.get(command.mode.number)
         if held is None:  # the generator has failed in this rank
             return
-        self._opener.resume(held.state)
+        self._unpacker.resume(held.state)
         if held.copies and command.edits:
             held.copies.apply_caller_edits(command.edits, current_device())
 
@@ -100,14 +100,14 @@ class HeldCalls:
         held = self._held.get(mode.number)
         wants_value = self._setup.rank == 0 or mode.gather
         if not (held and held.copies and held.sends_changes):
-            payload = self._opener.pack(value) if wants_value else None
+            payload = self._unpacker.pack(value) if wants_value else None
             self._describe(held, yielded)
             may_have_to_gather = held and held.copies and held.copies.may_hold_shards()
             if not (yielded or may_have_to_gather):
                 self.forget(mode.number)
             return payload, None
         if mode.per_host:  # the value is for other hosts' callers too
-            payload = self._opener.pack(value) if wants_value else None
+            payload = self._unpacker.pack(value) if wants_value else None
             changes = self._pack_changes(held.copies, None, yielded)
         else:
             payload = WITH_CHANGES
@@ -137,7 +137,7 @@ class HeldCalls:
             return copies.pack_yield(value) if yielded else copies.pack_all(value, is_last=True)
         except Exception as error:
             debug("can't pack the changes", exc_info=True)
-            payload = self._opener.pack(value)  # this raises again if the value is at fault
+            payload = self._unpacker.pack(value)  # this raises again if the value is at fault
             return Changes(payload, left_out=(f"the call's objects ({summarize(error)})",))
 
     def pack_after_error(self, mode: CallMode) -> Changes | None:
@@ -168,7 +168,7 @@ class HeldCalls:
         try:
             copies = held.copies if held else None
             if held:
-                self._opener.resume(held.state)
+                self._unpacker.resume(held.state)
             gathered = None
             if request.gathers and can_gather:
                 gathered = gather_shards(copies, sends_changes)

@@ -1,4 +1,4 @@
-"""One packer and one opener serve many calls. The opener has a process of its own."""
+"""One packer and one unpacker serve many calls. The unpacker has a process of its own."""
 
 import os
 import pickle
@@ -19,26 +19,26 @@ from torchfoo._protocol.messages import Payload
 CPU = torch.device("cpu")
 SERVER = """
 import pickle, sys, types, torch
-from torchfoo._payload.mirror.opener import CallOpener
-from torchfoo._payload.mirror.opener import OpenOptions
+from torchfoo._payload.mirror.unpacker import CallUnpacker
+from torchfoo._payload.mirror.unpacker import UnpackOptions
 from torchfoo._payload.pickling.payloads import to_bytes
 
 records, cpu, sys.modules["kept"] = [], torch.device("cpu"), types.ModuleType("kept")
-opener, source, sink = CallOpener(0, records.append), sys.stdin.buffer, sys.stdout.buffer
+unpacker, source, sink = CallUnpacker(0, records.append), sys.stdin.buffer, sys.stdout.buffer
 while source.peek(1):
     packed, value = pickle.load(source)
     try:
-        opener.prepare(packed, False)
+        unpacker.prepare(packed, False)
         if packed.import_request:
-            sink.write(pickle.dumps(opener.compare(packed, cpu)))
+            sink.write(pickle.dumps(unpacker.compare(packed, cpu)))
             sink.flush()
             continue
-        call = opener.open(packed, cpu, OpenOptions()).call
-        extra = [opener.unpack(value, cpu)] if value else []
+        call = unpacker.open(packed, cpu, UnpackOptions()).call
+        extra = [unpacker.unpack(value, cpu)] if value else []
         answer = call.func(*call.args, *extra)
     except Exception as error:
         answer = error
-    sink.write(pickle.dumps((to_bytes(opener.pack(answer)), len(records))))
+    sink.write(pickle.dumps((to_bytes(unpacker.pack(answer)), len(records))))
     sink.flush()
     records.clear()
 """
@@ -155,7 +155,7 @@ def test_settings_and_random_state_follow_and_failures_spoil_nothing(script):
         torch.manual_seed(0)
         first = rank.run(draw)
         assert rank.run(draw) != first
-        rank.packer.random_streams.go_on_from(rank.run(random_state.capture))
+        rank.packer.random_state_sync.continue_from(rank.run(random_state.capture))
         rank.run(lambda: torch.manual_seed(5) and None)
         assert rank.run(lambda: torch.initial_seed()) == 5
         torch.manual_seed(0)

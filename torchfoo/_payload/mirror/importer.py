@@ -24,14 +24,14 @@ class Importer:
     """The importer imports each module once, and again when the caller has reloaded it."""
 
     def __init__(self) -> None:
-        self.lacking: dict[str, Exception] = {}  # the modules that this host doesn't have
+        self.missing: dict[str, Exception] = {}  # the modules that this host doesn't have
         self._numbers: dict[str, int] = {}
 
     def import_modules(self, request: ImportRequest) -> dict[str, Exception]:
         """Import the new modules, and return the errors of those that have failed."""
         importlib.invalidate_caches()
         new = [name for name, n in request.modules.items() if self._numbers.get(name) != n]
-        with _same_draws(request.seed):
+        with _same_random_numbers(request.seed):
             errors = self._import_all(new, request)
             # Modules that import each other may do so only if the right one comes first.
             circular = [n for n, e in errors.items() if isinstance(e, ImportError | AttributeError)]
@@ -44,13 +44,13 @@ class Importer:
         errors = {}
         for name in names:
             try:
-                lack = import_if_present(name, again=name in self._numbers)
+                import_error = import_if_present(name, again=name in self._numbers)
             except Exception as error:
                 errors[name] = error
                 continue
             self._numbers[name] = request.modules[name]
-            if lack:
-                self.lacking[name] = lack
+            if import_error:
+                self.missing[name] = import_error
         return errors
 
 
@@ -69,7 +69,7 @@ def import_if_present(name: str, again: bool = False) -> Exception | None:
         missing = error.name if isinstance(error, ModuleNotFoundError) else None
         if not any(f"{name}.".startswith(f"{e}.") for e in (missing, *scripts.only_in_caller)):
             raise
-        debug("passing over the module %s", name, exc_info=True)
+        debug("skipping the module %s", name, exc_info=True)
         return error
     return None
 
@@ -106,10 +106,10 @@ def _import_edited(name: str) -> None:
 
 
 @contextmanager
-def _same_draws(seed: int) -> Iterator[None]:
+def _same_random_numbers(seed: int) -> Iterator[None]:
     """Give the imports the same random numbers in the ranks and in the control process.
 
-    Otherwise a coin that falls alike in the caller and the control would pass for a rank's own.
+    Otherwise a draw that happens to match in the caller and the control would look per-rank.
     """
     saved = seeds.SavedState()
     torch.default_generator.manual_seed(seed)

@@ -19,7 +19,7 @@ from torchfoo._protocol.messages import Record
 _NEVER = logging.CRITICAL + 1000
 _LOGURU_FIELDS = ("file", "function", "line", "module", "process", "thread", "time")
 _PLAIN = {str, int, float, bool, type(None)}
-_UNTOUCHED = (logging.NOTSET, True, False)
+_DEFAULTS_OF_LOGGER = (logging.NOTSET, True, False)
 Levels = dict[str, tuple[int, bool, bool]]  # by logger: its level, `propagate` and `disabled`
 
 
@@ -37,7 +37,7 @@ def capture() -> dict[str, Any]:
     handlers = {name: logger.handlers for name, logger in used.items() if logger.handlers}
     return {
         "logger levels": {name: (g.level, g.propagate, g.disabled) for name, g in used.items()},
-        "log handlers": {name: _least_level(each) for name, each in handlers.items()},
+        "log handlers": {name: _lowest_level(each) for name, each in handlers.items()},
         # A rank's import of the module that opens one of these would empty it.
         "log files": [
             handler.baseFilename
@@ -48,12 +48,12 @@ def capture() -> dict[str, Any]:
     }
 
 
-def _least_level(handlers: list[logging.Handler]) -> int:
-    least = _NEVER
+def _lowest_level(handlers: list[logging.Handler]) -> int:
+    lowest = _NEVER
     for handler in handlers:
-        if handler.level < least and type(handler) is not logging.NullHandler:
-            least = handler.level
-    return least
+        if handler.level < lowest and type(handler) is not logging.NullHandler:
+            lowest = handler.level
+    return lowest
 
 
 def _signature(handler: logging.Handler) -> tuple[str, str]:
@@ -68,7 +68,7 @@ class Forwarder(logging.Handler):
         super().__init__()
         self._rank = rank
         self._send = send
-        self._name_there = logger
+        self._callers_logger = logger
         self._logger = logging.getLogger(logger)
 
     def emit(self, record: logging.LogRecord) -> None:
@@ -80,16 +80,16 @@ class Forwarder(logging.Handler):
             extras = {}
             own = []
             if not _PLAIN.issuperset(map(type, fields.values())):
-                extras = {k: _frozen(v) for k, v in fields.items() if type(v) not in _PLAIN}
+                extras = {k: _serialized(v) for k, v in fields.items() if type(v) not in _PLAIN}
                 fields = {k: v for k, v in fields.items() if k not in extras}
-            if len(self._logger.handlers) > 1 and self._name_there is not None:
+            if len(self._logger.handlers) > 1 and self._callers_logger is not None:
                 own = [_signature(h) for h in self._logger.handlers if h is not self]
-            self._send(Record(self._rank, self._name_there, fields, extras, own))
+            self._send(Record(self._rank, self._callers_logger, fields, extras, own))
         except Exception:
             self.handleError(record)
 
 
-def _frozen(value: Any) -> tuple[bytes, str]:
+def _serialized(value: Any) -> tuple[bytes, str]:
     with suppress(Exception):
         return payloads.freeze(value), repr(value)
     return b"", repr(value)
@@ -99,7 +99,7 @@ class Forwarding:
     """This gives a rank's loggers the caller's levels, and forwarders to the caller's handlers."""
 
     def __init__(self, rank: int, send: Callable[[Record], object]) -> None:
-        self._line = rank, send
+        self._rank_and_send = rank, send
         self._forwarders: dict[str, logging.Handler] = {}
         self._configured: set[str] = set()  # the loggers whose levels a call has set
 
@@ -107,7 +107,7 @@ class Forwarding:
         """Apply the caller's logger settings, and reset loggers that it no longer configures."""
         self._configured.update(levels)
         for name in self._configured:
-            level, propagate, disabled = levels.get(name, _UNTOUCHED)
+            level, propagate, disabled = levels.get(name, _DEFAULTS_OF_LOGGER)
             logger = logging.getLogger(name)
             logger.propagate = propagate
             logger.disabled = disabled
@@ -120,7 +120,7 @@ class Forwarding:
             logging.getLogger(name).removeHandler(self._forwarders.pop(name))
         for name, level in levels.items():
             if name not in self._forwarders:
-                self._forwarders[name] = Forwarder(name, *self._line)
+                self._forwarders[name] = Forwarder(name, *self._rank_and_send)
             self._forwarders[name].setLevel(level)
             logging.getLogger(name).addHandler(self._forwarders[name])
 
@@ -130,9 +130,9 @@ class Forwarding:
         """Apply the caller's loguru settings, and replace this rank's sinks with a forwarder."""
         if state is None:
             return
-        least, levels, activation = state
+        lowest, levels, activation = state
         logger = importlib.import_module("loguru").logger
-        forwarder = Forwarder(None, *self._line)
+        forwarder = Forwarder(None, *self._rank_and_send)
 
         def sink(message: Any) -> None:
             entry = message.record
@@ -143,7 +143,7 @@ class Forwarding:
             }
             fields |= {k: entry[k] for k in _LOGURU_FIELDS} | {"levelno": entry["level"].no}
             fields["extra"] = {
-                k: v if _frozen(v)[0] else repr(v) for k, v in entry["extra"].items()
+                k: v if _serialized(v)[0] else repr(v) for k, v in entry["extra"].items()
             }
             forwarder.emit(logging.makeLogRecord({**fields, "exc_info": entry["exception"]}))
 
@@ -152,11 +152,11 @@ class Forwarding:
             with suppress(TypeError, ValueError):  # it has that level already
                 logger.level(name, number)
         logger.configure(activation=[("", True), *activation])
-        if least < math.inf:
-            logger.add(sink, level=least, format="{message}", backtrace=False, diagnose=False)
+        if lowest < math.inf:
+            logger.add(sink, level=lowest, format="{message}", backtrace=False, diagnose=False)
 
 
-def give_to_loguru(record: Any) -> None:
+def emit_to_loguru(record: Any) -> None:
     """Log a rank's record through the caller's loguru logger."""
     fields = {name: getattr(record, name) for name in ("name", *_LOGURU_FIELDS)}
     logger = importlib.import_module("loguru").logger
@@ -182,7 +182,7 @@ def rebuild(message: Record) -> logging.LogRecord:
 
 
 def handlers_for(message: Record, record: logging.LogRecord) -> list[logging.Handler]:
-    """Return the caller's handlers for a record, less those that an import made in the rank too."""
+    """Return the caller's handlers for a record, except those that the rank has too."""
     if not logging.getLogger(record.name).filter(record):
         return []
     handled = list(message.handled)

@@ -1,4 +1,4 @@
-"""The caller packs the calls of one set of ranks here, and opens their answers."""
+"""The caller packs the calls of one set of ranks here, and unpacks their answers."""
 
 import functools
 import inspect
@@ -13,21 +13,21 @@ from torchfoo import _imports
 from torchfoo._errors import debug, warn
 from torchfoo._payload.call import Call, is_generator_function
 from torchfoo._payload.kept import Kept
-from torchfoo._payload.mirror import patches, random_state, settings, unmentioned
+from torchfoo._payload.mirror import patches, random_state, settings, unreferenced
 from torchfoo._payload.mirror.changes import Change, Comparison, ImportRequest
-from torchfoo._payload.mirror.delivery import Delivery, Need, agrees_with_ranks
-from torchfoo._payload.mirror.mirror import MIRROR
-from torchfoo._payload.mirror.reach import Reach
-from torchfoo._payload.mirror.reading import Global
-from torchfoo._payload.mirror.shipment import (
+from torchfoo._payload.mirror.edit_packer import (
     FIX,
+    EditPacker,
     ModuleObjectKeys,
-    Shipment,
     cannot_pickle,
     is_code,
     mentioned_by,
 )
-from torchfoo._payload.mirror.survey import Node
+from torchfoo._payload.mirror.inspection import Global
+from torchfoo._payload.mirror.mirror import MIRROR
+from torchfoo._payload.mirror.module_graph import Node
+from torchfoo._payload.mirror.module_sync import ModuleSync, Requirements, agrees_with_ranks
+from torchfoo._payload.mirror.reach import Reach
 from torchfoo._payload.pickling import checks, definitions, payloads, scripts, views
 from torchfoo._payload.pickling.pickler import KeyedPickler, Keys, Pickler
 from torchfoo._payload.pickling.reducers import Deferred, Purpose, is_atom
@@ -35,7 +35,7 @@ from torchfoo._payload.state import parts, stale
 from torchfoo._payload.state.originals import Originals
 from torchfoo._protocol.messages import PackedCall, Payload
 
-_CLASSES_HELD = 1000
+_MAX_CLASSES_HELD = 1000
 
 
 class Packed(NamedTuple):
@@ -61,47 +61,49 @@ class _Draft(NamedTuple):
 
 
 class CallPacker:
-    """The packer owns all that one set of ranks has been sent.
+    """The packer packs calls for one set of ranks, and remembers what they have been sent.
 
     Args:
         same_host: Whether all ranks are on this machine.
-        alone: Whether there is only one rank.
+        is_single_rank: Whether there is only one rank.
         reusable: Whether the ranks may get more calls.
     """
 
-    def __init__(self, same_host: bool, alone: bool = False, reusable: bool = True) -> None:
+    def __init__(
+        self, same_host: bool, is_single_rank: bool = False, reusable: bool = True
+    ) -> None:
         self._same_host = same_host
-        self._alone = alone
+        self._is_single_rank = is_single_rank
         self._reusable = reusable
         self._main: dict[str, Any] | None = None
         self._namespaces: list[dict[str, Any]] = []
-        self.random_streams = random_state.Streams(MIRROR.cuda)
+        self.random_state_sync = random_state.RandomStateSync(MIRROR.cuda)
         self.settings = settings.Capturer()
-        self._delivery = Delivery()
-        self._unconfirmed: tuple[Shipment, PackedCall] | None = None
-        self._confirmed: PackedCall | None = None  # the last that live ranks have opened
+        self._sync = ModuleSync()
+        self._unconfirmed: tuple[EditPacker, PackedCall] | None = None
+        self._confirmed: PackedCall | None = None  # the last that live ranks have unpacked
         # Answers refer to definitions by token, so they must stay alive: the present call's, and
         # the classes that ranks may keep instances of.
         self.definitions: set[Any] = set()
         self._sources: dict[str, list[str]] = {}  # by file
         self._classes: dict[type, None] = {}
-        self._unmentioned: dict[str, unmentioned.UnmentionedDefinitions] = {}
+        self._unreferenced: dict[str, unreferenced.UnreferencedDefinitions] = {}
         self._script_globals: dict[Global, int] = {}  # their ids, as they were last sent
         self._ever_reached: set[Global] = set()  # a kept object may lead to any of these
 
     def pack_call(self, call: Call, in_place: bool, control: Control) -> Packing:
         """Yield any import requests, and then the call. The first step already checks the call."""
         checks.check_arguments(call)
-        if self._unconfirmed:  # the ranks have failed to open it
-            shipment = self._unconfirmed[0]
-            self._delivery.note_missed(shipment.edits, shipment.introduced)
+        if self._unconfirmed:  # the ranks have failed to unpack it
+            edit_packer = self._unconfirmed[0]
+            self._sync.note_missed(edit_packer.edits, edit_packer.introduced)
             self._unconfirmed = self._confirmed = None
         with _packing():
             self._namespaces = MIRROR.code.read_stack()
             self._main = self._namespaces[0]
             draft = self._draft(call)
         checks.check_graphs(draft.pickler.packing)
-        if self._delivery.needs_comparison(draft.reach.reached):
+        if self._sync.needs_comparison(draft.reach.reached):
             yield from self._compare(control)
             with _packing():
                 assert isinstance(draft.pickler.keys, ModuleObjectKeys)
@@ -113,71 +115,71 @@ class CallPacker:
         yield packed
 
     def pack_again(self, packed: PackedCall, control: Control) -> Packing:
-        """Bring the new ranks of a restart up to date, and then yield the same call again."""
-        if self._delivery.survey.modules:
-            self._delivery.forget_ranks()
+        """Bring restarted ranks up to date, and then yield the same call again."""
+        if self._sync.graph.modules:
+            self._sync.forget_ranks()
             yield from self._compare(control)
             yield Packed(self._pack_request(ImportRequest({}, 0, {}, False)))
-            self._delivery.warnings.clear()  # the first ranks have caused the same ones
+            self._sync.warnings.clear()  # the first ranks have caused the same ones
         yield Packed(packed)
 
     def confirm(self, missed: Collection[Global]) -> None:
-        """Note that all ranks have opened the last call, but for the `missed` globals."""
+        """Note that all ranks have unpacked the last call, but for the `missed` globals."""
         if self._unconfirmed is None:
             return
-        shipment, packed = self._unconfirmed
+        edit_packer, packed = self._unconfirmed
         self._unconfirmed = None
         if self._reusable:
             self._confirmed = packed
         if missed:
-            edits = [each for each in shipment.edits if each.edit.root in missed]
-            self._delivery.note_missed(edits, [n for n in shipment.introduced if n.root in missed])
+            edits = [each for each in edit_packer.edits if each.edit.root in missed]
+            self._sync.note_missed(edits, [n for n in edit_packer.introduced if n.root in missed])
 
     def _compare(self, control: Control) -> Packing:
         """Find out what the ranks' imports reproduce. An import may need the edits of others."""
-        delivery = self._delivery
-        new = [node for node in delivery.survey.nodes.values() if not node.is_compared]
+        sync = self._sync
+        new = [node for node in sync.graph.nodes.values() if not node.is_compared]
         MIRROR.code.read_functions([n.obj.__code__ for n in new if type(n.obj) is FunctionType])
         sent: list[PackedCall] = []
         for may_fail in (True, False):
-            request = delivery.import_request(may_fail)
+            request = sync.import_request(may_fail)
             sent.append(self._pack_request(request, with_edits=not may_fail))
             ranks = list(map(pickle.loads, (yield Packed(sent[-1]))))
-            differing = delivery.modules_that_differ(ranks)
+            differing = sync.modules_that_differ(ranks)
             answer = _ask_control(control, sent, request, differing, ranks) if differing else None
-            delivery.settle(ranks, answer)
+            sync.resolve(ranks, answer)
             if not any(each.failed for each in ranks):
                 return
 
     def _pack_request(self, request: ImportRequest, with_edits: bool = True) -> PackedCall:
         with _packing():
-            shipment = Shipment(self._delivery, self._new_pickler)
+            edit_packer = EditPacker(self._sync, self._new_pickler)
             if with_edits:
-                shipment.add_others(None)
-            packed = self._packed_call(Payload(b""), shipment, shipment.finish(None))
+                edit_packer.add_others(None)
+            packed = self._packed_call(Payload(b""), edit_packer, edit_packer.finish(None))
         return packed._replace(import_request=pickle.dumps(request))
 
-    def _new_pickler(self, as_callers: Collection[Global] = ()) -> Pickler:
-        kind = KeyedPickler if self._delivery.survey.nodes else Pickler
-        keys = ModuleObjectKeys(self._delivery, as_callers)
-        pickler = kind(Purpose.CALL, (), self._same_host, self._main, keys, self._alone)
+    def _new_pickler(self, as_arguments: Collection[Global] = ()) -> Pickler:
+        kind = KeyedPickler if self._sync.graph.nodes else Pickler
+        keys = ModuleObjectKeys(self._sync, as_arguments)
+        pickler = kind(Purpose.CALL, (), self._same_host, self._main, keys, self._is_single_rank)
         pickler.by_value = keys.goes_by_value
         return pickler
 
     def _draft(self, call: Call, refreshes: bool = True) -> _Draft:
         """Pickle the call. One pickler makes all parts, so that an optimizer keeps its model."""
-        delivery, survey = self._delivery, self._delivery.survey
+        sync, graph = self._sync, self._sync.graph
         arguments = (*call.args, *call.kwargs.values())
-        wholes: dict[int, Any] = {}
+        base_arrays: dict[int, Any] = {}
         checked: set[Global] = set()
         while True:
             fetches = stale.count_fetches()
             if refreshes:
-                delivery.note_marked(survey.refresh(MIRROR.own_modules()))
-            nodes = (survey.nodes.get(id(each)) for each in arguments if not callable(each))
-            as_callers = {node.root for node in nodes if node}
-            pickler = self._new_pickler(as_callers)
-            pickler.packing.wholes = wholes
+                sync.note_refreshed(graph.refresh(MIRROR.user_modules()))
+            nodes = (graph.nodes.get(id(each)) for each in arguments if not callable(each))
+            as_arguments = {node.root for node in nodes if node}
+            pickler = self._new_pickler(as_arguments)
+            pickler.packing.base_arrays = base_arrays
             pickler.words = {each for each in arguments if type(each) is str}
             # The script is there because unpickling it makes its stand-in.
             script = pickler.script_of(self._main or {})
@@ -189,23 +191,25 @@ class CallPacker:
                 if stale.count_fetches() == fetches:
                     raise
             reach = self._reach_of(pickler)
-            version = survey.version
+            version = graph.version
             if refreshes and reach.reached:
-                delivery.note_marked(survey.refresh_reached(reach.reached.keys() - checked))
+                sync.note_refreshed(graph.refresh_reached(reach.reached.keys() - checked))
                 checked.update(reach.reached)
             # Pickling may have fetched a paused generator's state, which changes objects.
-            if stale.count_fetches() != fetches or survey.version != version:
+            if stale.count_fetches() != fetches or graph.version != version:
                 continue
             # Only now is it known which arrays share memory.
-            if not wholes and (pickler.packing.arrays or pickler.packing.lent):
-                wholes = views.wholes_of(pickler.packing.arrays, pickler.packing.lent.values())
-                if wholes:
+            if not base_arrays and (pickler.packing.arrays or pickler.packing.numpy_storages):
+                base_arrays = views.base_arrays_of(
+                    pickler.packing.arrays, pickler.packing.numpy_storages.values()
+                )
+                if base_arrays:
                     continue
-            return _Draft(pickler, first, reach, as_callers)
+            return _Draft(pickler, first, reach, as_arguments)
 
     def _reach_of(self, pickler: Pickler) -> Reach:
-        reach = Reach(self._delivery.survey)
-        if not self._delivery.survey.groups:
+        reach = Reach(self._sync.graph)
+        if not self._sync.graph.groups:
             return reach
         # A kept object may lead to any global that an earlier call has reached.
         for root in self._ever_reached if Kept in pickler.classes else ():
@@ -215,7 +219,7 @@ class CallPacker:
             mentioned = [node.obj for node in mentioned_by(pickler)]
             for obj in (*pickler.definitions, *pickler.named, *mentioned):
                 reach.follow(obj)
-            in_modules = reach.take_scripts_definitions()
+            in_modules = reach.take_script_definitions()
             if not in_modules:
                 return reach
             pickler = pickler.probe(type(pickler))  # their globals may lead to more
@@ -225,42 +229,42 @@ class CallPacker:
     def _finish(self, call: Call, draft: _Draft, in_place: bool) -> Packed:
         """Add the other parts: the script's rebound globals, patches, and the modules' values."""
         pickler, first_part, reach, arguments = draft
-        in_the_call = list(mentioned_by(pickler))
+        in_call = list(mentioned_by(pickler))
         rebound = self._rebound(pickler)
         pickler.dump([pickler.packing.once_averaged, rebound])
         patched = self._patches(pickler)
         if patched:
             pickler.dump(patched)
-        shipment = Shipment(self._delivery, self._new_pickler)
+        edit_packer = EditPacker(self._sync, self._new_pickler)
         for root in reach.reached:
-            comes_back = in_place and (root in arguments or not self._reusable)
-            need = Need(True, comes_back, root in arguments)
-            shipment.add_reached(root, need, pickler, call.func if root in reach.used else None)
-        shipment.add_others(pickler)
+            is_written_back = in_place and (root in arguments or not self._reusable)
+            required = Requirements(True, is_written_back, root in arguments)
+            edit_packer.add_reached(
+                root, required, pickler, call.func if root in reach.used else None
+            )
+        edit_packer.add_others(pickler)
         self._ever_reached.update(reach.reached)
-        shipment.values.used.extend(reach.used & reach.reached.keys())
-        by_key = shipment.watch(self._watched(in_the_call, reach) if in_place else ())
-        values = shipment.finish(pickler)
-        self._hold_definitions(pickler, shipment)
-        self._update_unmentioned(pickler)
+        edit_packer.values.used.extend(reach.used & reach.reached.keys())
+        by_key = edit_packer.watch(self._watched(in_call, reach) if in_place else ())
+        values = edit_packer.finish(pickler)
+        self._hold_definitions(pickler, edit_packer)
+        self._update_unreferenced(pickler)
         self._leave_out_sent_sources(pickler)
-        packed = self._packed_call(payloads.pack(pickler), shipment, values)
+        packed = self._packed_call(payloads.pack(pickler), edit_packer, values)
         packed = packed._replace(
-            needs_unmentioned=packed.needs_unmentioned or pickler.finds_globals
+            needs_unreferenced=packed.needs_unreferenced or pickler.finds_globals
         )
-        self._unconfirmed = shipment, packed._replace(payload=Payload(b""), other_values=[])
-        surveyed = self._delivery.survey.nodes
-        checks.check_optimizers(
-            pickler, (first_part, rebound, patched), lambda p: id(p) in surveyed
-        )
-        while self._delivery.warnings:
-            warn(self._delivery.warnings.pop(0))
+        self._unconfirmed = edit_packer, packed._replace(payload=Payload(b""), other_values=[])
+        tracked = self._sync.graph.nodes
+        checks.check_optimizers(pickler, (first_part, rebound, patched), lambda p: id(p) in tracked)
+        while self._sync.warnings:
+            warn(self._sync.warnings.pop(0))
         debug(
             "packed %s: %d bytes, with %d definitions, %d modules of yours, %d patches and the "
             "globals %s",
             getattr(call.func, "__name__", "a call"),
             sum(map(payloads.size, [packed.payload, *packed.other_values])),
-            *map(len, (self.definitions, self._delivery.survey.modules, patched)),
+            *map(len, (self.definitions, self._sync.graph.modules, patched)),
             list(reach.reached),
         )
         packed = _without_unchanged(packed, self._confirmed)
@@ -279,23 +283,23 @@ class CallPacker:
         pickler.sources = {k: lines for k, lines in pickler.sources.items() if sent.get(k) != lines}
         sent.update(pickler.sources)
 
-    def _watched(self, in_the_call: list[Node], reach: Reach) -> list[Node]:
+    def _watched(self, in_call: list[Node], reach: Reach) -> list[Node]:
         """Return the modules' objects whose changes come back. Live ranks keep their globals."""
-        survey = self._delivery.survey
+        graph = self._sync.graph
         if self._reusable:
-            roots = dict.fromkeys(node.root for node in in_the_call if not is_code(node))
-            return [n for root in roots for n in survey.groups[root].nodes if not is_code(n)]
-        groups = [g for root, g in survey.groups.items() if root in reach.reached or not g.is_large]
-        return [*survey.modules.values(), *(node for group in groups for node in group.nodes)]
+            roots = dict.fromkeys(node.root for node in in_call if not is_code(node))
+            return [n for root in roots for n in graph.groups[root].nodes if not is_code(n)]
+        groups = [g for root, g in graph.groups.items() if root in reach.reached or not g.is_large]
+        return [*graph.modules.values(), *(node for group in groups for node in group.nodes)]
 
-    def _packed_call(self, call: Payload, shipment: Shipment, values: bytes) -> PackedCall:
-        random, random_number = self.random_streams.capture()
+    def _packed_call(self, call: Payload, edit_packer: EditPacker, values: bytes) -> PackedCall:
+        random, random_number = self.random_state_sync.capture()
         return PackedCall(
             payload=call,
-            other_values=shipment.other_payloads,
+            other_values=edit_packer.other_payloads,
             modules=values,
-            unmentioned={script: each.packed for script, each in self._unmentioned.items()},
-            needs_unmentioned="__subclasses__" in MIRROR.code.words,
+            unreferenced={script: each.packed for script, each in self._unreferenced.items()},
+            needs_unreferenced="__subclasses__" in MIRROR.code.words,
             plug_ins=MIRROR.code.side_effect_imports(),
             settings=self.settings.capture(),
             random=random,
@@ -322,38 +326,38 @@ class CallPacker:
         if found and not pickler.can_pickle(found):
             found = [change for change in found if _can_travel(change, pickler)]
         # `functools.wraps` gives a patch the name of the function that a rank still has there.
-        named_so = {id(each.value) for each in found if _is_named_for_its_place(each)}
+        patch_ids = {id(each.value) for each in found if _has_name_of_patched(each)}
         is_new = pickler.by_value
-        pickler.by_value = lambda key: key in named_so or is_new(key)
+        pickler.by_value = lambda key: key in patch_ids or is_new(key)
         return found
 
-    def _hold_definitions(self, pickler: Pickler, shipment: Shipment) -> None:
+    def _hold_definitions(self, pickler: Pickler, edit_packer: EditPacker) -> None:
         for name in pickler.globals:
             self._script_globals[name] = id(pickler.namespace(name[0]).get(name[1]))
-        self.definitions = {*pickler.definitions, *shipment.other_definitions}
-        self._hold_classes([*pickler.definitions, *shipment.other_definitions])
+        self.definitions = {*pickler.definitions, *edit_packer.other_definitions}
+        self._hold_classes([*pickler.definitions, *edit_packer.other_definitions])
 
-    def _update_unmentioned(self, pickler: Pickler) -> None:
-        for script in {"__main__", *self._unmentioned, *(script for script, _ in pickler.globals)}:
+    def _update_unreferenced(self, pickler: Pickler) -> None:
+        for script in {"__main__", *self._unreferenced, *(script for script, _ in pickler.globals)}:
             namespace = pickler.namespace(script)
             if not (namespace and scripts.is_script(script)):
                 continue
-            current = MIRROR.unmentioned.get(script)
+            current = MIRROR.unreferenced.get(script)
             if not (current and current.are_current(namespace)):
                 with _imports.paused_gc():
-                    current = unmentioned.UnmentionedDefinitions(
-                        namespace, self._main, unmentioned.Paths(self._delivery.survey)
+                    current = unreferenced.UnreferencedDefinitions(
+                        namespace, self._main, unreferenced.Paths(self._sync.graph)
                     )
-                MIRROR.unmentioned[script] = current
-            if current is not self._unmentioned.get(script):
-                self._unmentioned[script] = current
+                MIRROR.unreferenced[script] = current
+            if current is not self._unreferenced.get(script):
+                self._unreferenced[script] = current
                 self._hold_classes(current.definitions)
 
     def _hold_classes(self, sent: list[Any]) -> None:
         for cls in filter(inspect.isclass, sent):
             self._classes.pop(cls, None)
             self._classes[cls] = None
-            if len(self._classes) > _CLASSES_HELD:
+            if len(self._classes) > _MAX_CLASSES_HELD:
                 del self._classes[next(iter(self._classes))]
 
     def pack(self, value: Any, label: str = "the value") -> Payload:
@@ -362,15 +366,17 @@ class CallPacker:
 
     def pickler_for_edits(self, keys: Keys) -> Pickler:
         """Return a pickler for what the caller changes while a generator is paused."""
-        return KeyedPickler(Purpose.VALUE, self.definitions, self._same_host, self._main, keys)
+        return KeyedPickler(Purpose.TO_RANKS, self.definitions, self._same_host, self._main, keys)
 
     def pack_item(self, item: Any, known: set[Any]) -> Payload:
         """Pack one item of a map, whose call has sent the `known` definitions."""
-        return payloads.pack_if_plain(item) or self._pack(item, "the item", known, cuts_views=True)
+        return payloads.pack_if_plain(item) or self._pack(
+            item, "the item", known, copies_small_views=True
+        )
 
-    def _pack(self, value: Any, label: str, known: set[Any], cuts_views: bool) -> Payload:
-        pickler = Pickler(Purpose.VALUE, known, self._same_host, self._main)
-        pickler.packing.cuts_views = cuts_views
+    def _pack(self, value: Any, label: str, known: set[Any], copies_small_views: bool) -> Payload:
+        pickler = Pickler(Purpose.TO_RANKS, known, self._same_host, self._main)
+        pickler.packing.copies_small_views = copies_small_views
         with checks.naming_failure([(label, value)], pickler):
             pickler.dump(value)
         self._hold_classes(pickler.definitions)
@@ -420,8 +426,8 @@ def _without_unchanged(packed: PackedCall, last: PackedCall | None) -> PackedCal
         return packed
     is_same_seed = packed.random_number == last.random_number
     return packed._replace(
-        unmentioned={
-            k: v for k, v in packed.unmentioned.items() if v is not last.unmentioned.get(k)
+        unreferenced={
+            k: v for k, v in packed.unreferenced.items() if v is not last.unreferenced.get(k)
         },
         plug_ins=[] if packed.plug_ins == last.plug_ins else packed.plug_ins,
         settings=None if packed.settings is last.settings else packed.settings,
@@ -468,8 +474,10 @@ def _can_travel(change: Change, pickler: Pickler) -> bool:
     return False
 
 
-def _is_named_for_its_place(change: Change) -> bool:
+def _has_name_of_patched(change: Change) -> bool:
     is_function = type(change.value) is FunctionType
     return (
-        is_function and change.value.__name__ == change.step and scripts.is_own_code(change.value)
+        is_function
+        and change.value.__name__ == change.accessor
+        and scripts.is_user_code(change.value)
     )

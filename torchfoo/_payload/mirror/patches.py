@@ -17,7 +17,7 @@ from typing import Any
 
 from torchfoo._errors import warn
 from torchfoo._payload.mirror.changes import Change
-from torchfoo._payload.mirror.reading import Path
+from torchfoo._payload.mirror.inspection import Path
 from torchfoo._payload.pickling import scripts
 from torchfoo._payload.pickling.reducers import is_atom
 from torchfoo._system.private import cpython, libraries
@@ -90,9 +90,9 @@ class RunningCode:
             if not _SETTERS.isdisjoint(part.co_names):
                 texts = (each for each in part.co_consts if type(each) is str)
                 self.quoted.update(text.rpartition(".")[2] for text in texts)
-            for step in dis.get_instructions(part):
-                name = step.opname
-                word = step.argval
+            for instruction in dis.get_instructions(part):
+                name = instruction.opname
+                word = instruction.argval
                 if name == "STORE_ATTR":
                     self.assigned.add((last, word))
                 elif name == "IMPORT_NAME" and is_main:
@@ -114,7 +114,7 @@ class RunningCode:
     def side_effect_imports(self) -> list[str]:
         """Return the installed modules that the script imports but never uses, such as plug-ins."""
         unused = [n for n, word in self._imported if word not in self._used and n in sys.modules]
-        return [name for name in dict.fromkeys(unused) if not scripts.is_own(name)]
+        return [name for name in dict.fromkeys(unused) if not scripts.is_users(name)]
 
 
 class Patches:
@@ -146,23 +146,25 @@ class Patches:
                 is_assigned = (word, name) in code.assigned or (
                     name in code.quoted and is_atom(value)
                 )
-                if is_assigned or scripts.is_own_code(value):
+                if is_assigned or scripts.is_user_code(value):
                     found[path, name] = Change(path, name, value)
         self.found = list(found.values())
-        self._sizes = self._measure()
-        self._values = self._look()
+        self._sizes = self._current_sizes()
+        self._values = self._current_values()
 
-    def _measure(self) -> list[int]:
+    def _current_sizes(self) -> list[int]:
         code = self._code
         sized: list[Any] = [code.words, code.assigned, code.quoted, sys.modules, *self._tables]
         return list(map(len, sized))
 
-    def _look(self) -> list[Any]:
+    def _current_values(self) -> list[Any]:
         return [table.get(name) for table, name in self._slots]
 
-    def still_hold(self) -> bool:
+    def are_current(self) -> bool:
         """Return whether nothing that the search looked at has changed."""
-        return self._sizes == self._measure() and all(map(operator.is_, self._values, self._look()))
+        return self._sizes == self._current_sizes() and all(
+            map(operator.is_, self._values, self._current_values())
+        )
 
 
 def _path_of(owner: Any) -> Path | None:
@@ -175,7 +177,7 @@ def _path_of(owner: Any) -> Path | None:
     else:
         return None
     name = path[0]
-    if name not in sys.modules or name.partition(".")[0] in _LEFT_ALONE or scripts.is_own(name):
+    if name not in sys.modules or name.partition(".")[0] in _LEFT_ALONE or scripts.is_users(name):
         return None
     return path
 
@@ -188,4 +190,6 @@ def library_settings() -> Iterator[Change]:
         except (AttributeError, KeyError) as error:
             warn(f"the settings in {name} can't be read, and stay in the caller: {error!r}")
         else:
-            yield from (Change((name, *steps), step, value) for steps, step, value in found)
+            yield from (
+                Change((name, *accessors), accessor, value) for accessors, accessor, value in found
+            )

@@ -24,7 +24,7 @@ class CudaState:
     state: tuple[int, bytes] | None = None
 
 
-class Streams:
+class RandomStateSync:
     """This tells one set of ranks when to replace their random state with the caller's."""
 
     def __init__(self, cuda: CudaState) -> None:
@@ -40,7 +40,7 @@ class Streams:
             self._number = self._number + 1
         return state, self._number
 
-    def go_on_from(self, state: State) -> None:
+    def continue_from(self, state: State) -> None:
         """Continue from rank 0's random state. The next call needn't send it back."""
         _restore_cpu(state)
         if "cuda" in state and state["cuda"][1]:

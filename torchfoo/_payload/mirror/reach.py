@@ -12,8 +12,8 @@ from collections.abc import Iterable
 from types import FunctionType, ModuleType
 from typing import Any
 
-from torchfoo._payload.mirror.reading import Global, Role
-from torchfoo._payload.mirror.survey import Survey, is_from_script
+from torchfoo._payload.mirror.inspection import Global, Role
+from torchfoo._payload.mirror.module_graph import ModuleGraph, is_from_script
 from torchfoo._payload.pickling import scripts
 
 # Code that mentions one of these may read any global of a module that it has.
@@ -23,13 +23,13 @@ _LOOKUPS = {"eval", "exec", "getattr", "vars", "__dict__", "getmembers", "attrge
 class Reach:
     """This collects the globals that a call can reach.
 
-    Pass what the call holds to `follow`, until `take_scripts_definitions` returns no more.
+    Pass the call's objects to `follow`, until `take_script_definitions` returns no more.
     """
 
-    def __init__(self, survey: Survey) -> None:
+    def __init__(self, graph: ModuleGraph) -> None:
         self.used: set[Global] = set()
         self.reached: dict[Global, None] = {}  # also those that a lookup may find
-        self._survey = survey
+        self._graph = graph
         self._held_modules: set[str] = set()  # those that the call has or names
         self._words: set[str] = set()
         self._followed: dict[int, Any] = {}
@@ -41,7 +41,7 @@ class Reach:
 
     def reach(self, name: Global) -> None:
         """Record that the call may reach this global."""
-        if name in self._survey.groups and name not in self.reached:
+        if name in self._graph.groups and name not in self.reached:
             self._pending[name] = None
 
     def use(self, name: Global) -> None:
@@ -55,7 +55,7 @@ class Reach:
             return
         self._followed[id(obj)] = obj
         kind = type(obj)
-        node = self._survey.nodes.get(id(obj))
+        node = self._graph.nodes.get(id(obj))
         if node:
             self.use(node.root)
         if issubclass(kind, ModuleType):
@@ -65,7 +65,7 @@ class Reach:
         elif issubclass(kind, type):
             for base in obj.__bases__:
                 self.follow(base)
-        elif node and node.role in (Role.ENTERED, Role.LARGE, Role.DATA):
+        elif node and node.role in (Role.BY_PART, Role.BY_MEMBERS, Role.DATA):
             self.follow(kind)
         elif layers:
             for part in gc.get_referents(obj):  # of a property or a bound method, say
@@ -73,7 +73,7 @@ class Reach:
 
     def _follow_function(self, func: FunctionType) -> None:
         module = func.__globals__.get("__name__", "")
-        if module not in self._survey.modules and not scripts.is_own(module):
+        if module not in self._graph.modules and not scripts.is_users(module):
             return
         self._words |= scripts.words_in(func.__code__)
         names = scripts.global_names(func.__code__)
@@ -85,19 +85,19 @@ class Reach:
         for name in scripts.assigned_globals(func.__code__):
             self.reach((module, name))
 
-    def take_scripts_definitions(self) -> list[Any]:
-        """Follow all that is reached. Return the scripts' definitions that are newly met."""
+    def take_script_definitions(self) -> list[Any]:
+        """Follow all that is reached. Return the scripts' definitions that are newly found."""
         found: list[Any] = []
         while pending := self._take_pending():
             self.reached.update(pending)
-            for group in map(self._survey.groups.__getitem__, pending):
+            for group in map(self._graph.groups.__getitem__, pending):
                 for obj in (*(node.obj for node in group.nodes), *group.others, *group.digested):
                     self.follow(obj)
                 found += filter(is_from_script, group.digested)
         return found
 
     def _take_pending(self) -> dict[Global, None]:
-        modules = self._survey.modules
+        modules = self._graph.modules
         if self._words:
             self._held_modules.update(n for n in modules if n.rpartition(".")[2] in self._words)
         has_lookups = not _LOOKUPS.isdisjoint(self._words)

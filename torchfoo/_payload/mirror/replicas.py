@@ -10,13 +10,20 @@ from typing import Any
 import torch
 
 from torchfoo._errors import debug
-from torchfoo._payload.mirror import reading
-from torchfoo._payload.mirror.changes import OWN, Comparison, Key, ModuleEdit, ObjectSummary, Place
-from torchfoo._payload.mirror.reading import DEVICE, CachedCall, Default, Global, Role
+from torchfoo._payload.mirror import inspection
+from torchfoo._payload.mirror.changes import (
+    RANK_VALUE,
+    Comparison,
+    Key,
+    Location,
+    ModuleEdit,
+    ObjectSummary,
+)
+from torchfoo._payload.mirror.inspection import DEVICE, CachedCall, Default, Global, Role
 from torchfoo._payload.pickling.reducers import data_of
 from torchfoo._payload.state import memory, parts
 from torchfoo._payload.state.digests import Digest
-from torchfoo._payload.state.parts import Kind, Mark
+from torchfoo._payload.state.parts import Kind, Special
 
 
 class Replicas:
@@ -24,15 +31,15 @@ class Replicas:
 
     def __init__(self) -> None:
         self.objects: dict[int, Any] = {}
-        self._lacking: dict[int, Exception] = {}  # the objects of modules that this host lacks
-        self._own_values: dict[Place, Any] = {}  # those that edits have replaced
+        self._missing: dict[int, Exception] = {}  # the objects of modules that this host lacks
+        self._rank_values: dict[Location, Any] = {}  # those that edits have replaced
 
     def find(self, key: Key) -> Any:
         """Return the object that the key names."""
         if isinstance(key, tuple):
-            return reading.follow(key)
-        if key in self._lacking:
-            raise self._lacking[key]
+            return inspection.follow(key)
+        if key in self._missing:
+            raise self._missing[key]
         return self.objects[key]
 
     def forget(self, numbers: Iterable[int]) -> None:
@@ -41,19 +48,19 @@ class Replicas:
             self.objects.pop(number, None)
 
     def compare(
-        self, summaries: dict[int, ObjectSummary], lacking: dict[str, Exception]
+        self, summaries: dict[int, ObjectSummary], missing: dict[str, Exception]
     ) -> Comparison:
         """Find the copies of the new objects, and return how they differ from the caller's.
 
-        `lacking` has the modules that this process hasn't imported, each with the reason.
+        `missing` has the modules that this process hasn't imported, each with the reason.
         """
         self.forget(number for number, each in summaries.items() if each.is_new)
-        differing = _Matcher(summaries, self.objects).run(lacking)
+        differing = _Matcher(summaries, self.objects).run(missing)
         unmatched = summaries.keys() - self.objects.keys()
-        self._lacking = {
-            n: lacking[summaries[n].module] for n in unmatched if summaries[n].module in lacking
+        self._missing = {
+            n: missing[summaries[n].module] for n in unmatched if summaries[n].module in missing
         }
-        return Comparison(differing, unmatched - self._lacking.keys(), {})
+        return Comparison(differing, unmatched - self._missing.keys(), {})
 
     def apply(self, edits: Iterable[ModuleEdit], device: torch.device) -> dict[Global, Exception]:
         """Make the edits, and return why those of some globals have failed."""
@@ -61,47 +68,54 @@ class Replicas:
         for edit in edits:
             try:
                 owner = self.find(edit.number)
-                place = edit.number, edit.step
-                if edit.replaces_own:
-                    self._own_values[place] = _copy_of_part(owner, edit.step)
-                if edit.value is not OWN:
-                    _write(owner, edit.step, edit.value, device)
-                elif place in self._own_values:
-                    _write(owner, edit.step, self._own_values.pop(place), device)
+                location = edit.number, edit.accessor
+                if edit.replaces_rank_value:
+                    self._rank_values[location] = _copy_of_part(owner, edit.accessor)
+                if edit.value is not RANK_VALUE:
+                    _write(owner, edit.accessor, edit.value, device)
+                elif location in self._rank_values:
+                    _write(owner, edit.accessor, self._rank_values.pop(location), device)
             except Exception as error:
                 debug("can't set a part of %s.%s", *edit.root, exc_info=True)
                 failures[edit.root] = error
         return failures
 
 
-def _copy_of_part(owner: Any, step: Any) -> Any:
-    if type(step) is CachedCall:
-        return step.result(owner)
+def _copy_of_part(owner: Any, accessor: Any) -> Any:
+    if type(accessor) is CachedCall:
+        return accessor.result(owner)
     role = (
-        Role.LARGE if step is Mark.MEMBERS else Role.DATA if step is Mark.MEMORY else Role.ENTERED
+        Role.BY_MEMBERS
+        if accessor is Special.MEMBERS
+        else Role.DATA
+        if accessor is Special.MEMORY
+        else Role.BY_PART
     )
-    value = reading.read(owner, role).get(step, Mark.ABSENT)
-    return copy.deepcopy(value) if step is Mark.MEMORY else value
+    value = inspection.read(owner, role).get(accessor, Special.ABSENT)
+    return copy.deepcopy(value) if accessor is Special.MEMORY else value
 
 
-def _write(owner: Any, step: Any, value: Any, device: torch.device) -> None:
-    if type(step) is CachedCall:
-        _replace_result(owner, step, value)
-    elif type(step) is Default:
-        before, after = owner.__defaults__[: step.position], owner.__defaults__[step.position + 1 :]
+def _write(owner: Any, accessor: Any, value: Any, device: torch.device) -> None:
+    if type(accessor) is CachedCall:
+        _replace_result(owner, accessor, value)
+    elif type(accessor) is Default:
+        before, after = (
+            owner.__defaults__[: accessor.position],
+            owner.__defaults__[accessor.position + 1 :],
+        )
         owner.__defaults__ = *before, value, *after
-    elif type(owner) is FunctionType and step == "__code__":
+    elif type(owner) is FunctionType and accessor == "__code__":
         owner.__code__ = value
-    elif parts.kind_of(owner) is Kind.TENSOR and step == DEVICE:
+    elif parts.kind_of(owner) is Kind.TENSOR and accessor == DEVICE:
         owner.data = data_of(owner).to(device if value == device.type else "cpu")
-    elif parts.kind_of(owner) is Kind.TENSOR and step is Mark.MEMORY:
+    elif parts.kind_of(owner) is Kind.TENSOR and accessor is Special.MEMORY:
         data_of(owner).copy_(value)
-    elif step is Mark.MEMORY:
+    elif accessor is Special.MEMORY:
         parts.plain_view(owner)[...] = value
-    elif parts.kind_of(owner) is Kind.TENSOR and step == "grad" and value is not None:
+    elif parts.kind_of(owner) is Kind.TENSOR and accessor == "grad" and value is not None:
         owner.grad = value.to(owner.device)
     else:
-        parts.write(owner, step, value)
+        parts.write(owner, accessor, value)
 
 
 def _replace_result(cached: Any, call: CachedCall, value: Any) -> None:
@@ -109,7 +123,9 @@ def _replace_result(cached: Any, call: CachedCall, value: Any) -> None:
 
     The cache is filled anew while its function has code that only gives back a default value.
     """
-    results = {each: each.result(cached) for each in reading.cached_calls(cached)} | {call: value}
+    results = {each: each.result(cached) for each in inspection.cached_calls(cached)} | {
+        call: value
+    }
     func = cached.__wrapped__
     code, defaults = func.__code__, func.__kwdefaults__
     cached.cache_clear()
@@ -117,7 +133,7 @@ def _replace_result(cached: Any, call: CachedCall, value: Any) -> None:
         func.__code__ = _give_result.__code__.replace(co_freevars=code.co_freevars)
         for each, result in results.items():
             func.__kwdefaults__ = {"_result": result}
-            if result is not Mark.ABSENT:
+            if result is not Special.ABSENT:
                 each.result(cached)
     finally:
         func.__code__, func.__kwdefaults__ = code, defaults
@@ -130,8 +146,8 @@ def _give_result(*_: Any, _result: Any = None, **__: Any) -> Any:
 class _Matcher:
     """This pairs the caller's objects with this process's, from the modules downwards.
 
-    Two objects are a pair if they are at the same place and have the same signature, unless one of
-    them is in another pair already. The pairs are added to `objects`.
+    Two objects are a pair if they are at the same location and have the same signature, unless one
+    of them is in another pair already. The pairs are added to `objects`.
     """
 
     def __init__(self, summaries: dict[int, ObjectSummary], objects: dict[int, Any]) -> None:
@@ -142,52 +158,59 @@ class _Matcher:
         self._pending: deque[int] = deque()
         self._files = memory.MappedFiles()
 
-    def run(self, lacking: Collection[str]) -> dict[Place, tuple[bytes, ...]]:
-        """Return the places that differ."""
+    def run(self, missing: Collection[str]) -> dict[Location, tuple[bytes, ...]]:
+        """Return the locations that differ."""
         for number, summary in self._summaries.items():
-            if summary.name and summary.module not in lacking and number not in self._objects:
+            if summary.name and summary.module not in missing and number not in self._objects:
                 with suppress(LookupError):
-                    self._pair(number, reading.follow(summary.name))
+                    self._pair(number, inspection.follow(summary.name))
         differing = {}
         while self._pending:
             number = self._pending.popleft()
-            marks = self._summaries[number].marks
+            fingerprints = self._summaries[number].fingerprints
             own = self._read(number)
-            for step in {**marks, **own}:
-                value = own.get(step, Mark.ABSENT)
-                if step not in marks or not self._matches(marks[step], value):
-                    differing[number, step] = self._digests(value, step)
+            for accessor in {**fingerprints, **own}:
+                value = own.get(accessor, Special.ABSENT)
+                if accessor not in fingerprints or not self._matches(fingerprints[accessor], value):
+                    differing[number, accessor] = self._digests(value, accessor)
         return differing
 
-    def _digests(self, value: Any, step: Any) -> tuple[bytes, ...]:
+    def _digests(self, value: Any, accessor: Any) -> tuple[bytes, ...]:
         items = parts.items_of(value)
         if items is not None:
             return tuple(Digest(each, self._files).value for each in items)
         # A large container's length shows too, though there is only one digest.
-        return (Digest(value, self._files).value,) * (len(value) if step is Mark.MEMBERS else 1)
+        return (Digest(value, self._files).value,) * (
+            len(value) if accessor is Special.MEMBERS else 1
+        )
 
     def _read(self, number: int) -> dict[Any, Any]:
         obj, summary = self._objects[number], self._summaries[number]
-        own = reading.read(obj, summary.role)
-        for step in summary.marks:
-            if type(step) is CachedCall:
+        own = inspection.read(obj, summary.role)
+        for accessor in summary.fingerprints:
+            if type(accessor) is CachedCall:
                 with suppress(Exception):
-                    own[step] = step.result(obj)
+                    own[accessor] = accessor.result(obj)
         return own
 
-    def _matches(self, mark: Any, value: Any) -> bool:
-        if type(mark) is str:
-            return mark == reading.mark_of_atom(value)
-        if type(mark) is bytes:
-            return mark == Digest(value, self._files).value
-        if type(mark) is int:
+    def _matches(self, fingerprint: Any, value: Any) -> bool:
+        if type(fingerprint) is str:
+            return fingerprint == inspection.fingerprint_of_atom(value)
+        if type(fingerprint) is bytes:
+            return fingerprint == Digest(value, self._files).value
+        if type(fingerprint) is int:
             return (
-                self._objects[mark] is value if mark in self._objects else self._pair(mark, value)
+                self._objects[fingerprint] is value
+                if fingerprint in self._objects
+                else self._pair(fingerprint, value)
             )
         items = parts.items_of(value)
-        if items is None or (type(value).__name__, len(items)) != (mark[0], len(mark) - 1):
+        if items is None or (type(value).__name__, len(items)) != (
+            fingerprint[0],
+            len(fingerprint) - 1,
+        ):
             return False
-        return all(list(map(self._matches, mark[1:], items)))  # each may make a pair
+        return all(list(map(self._matches, fingerprint[1:], items)))  # each may make a pair
 
     def _pair(self, number: int, obj: Any) -> bool:
         summary = self._summaries[number]
@@ -201,14 +224,14 @@ class _Matcher:
 
     def _fits(self, summary: ObjectSummary, obj: Any) -> bool:
         try:
-            if reading.signature_of(obj, summary.role, self._files) != summary.signature:
+            if inspection.signature_of(obj, summary.role, self._files) != summary.signature:
                 return False
-        except Exception:  # it is another kind of thing
+        except Exception:  # the object is of another kind
             return False
         if summary.memory is None:
             return True
         # Overwriting a view must change just what it would have changed in the caller.
-        own = reading.memory_of(obj)
+        own = inspection.memory_of(obj)
         is_its_pair = self._memories.setdefault(("caller's", summary.memory), own) == own
         return (
             is_its_pair

@@ -47,7 +47,7 @@ def _set_start_method(method: str | None) -> None:
 
 
 class Modes(NamedTuple):
-    """Modes are what `with` blocks switch. A call gets the caller's; a paused one keeps its own."""
+    """These are torch's grad and autocast modes. A call starts with those of the caller."""
 
     inference: bool = False
     grad: bool = True
@@ -71,7 +71,7 @@ def get_modes() -> Modes:
     )
 
 
-class _Named(type):
+class _MatchesByName(type):
     """This metaclass matches a warning category by name, so a filter needn't import its library."""
 
     def __subclasscheck__(cls, other: type) -> bool:
@@ -89,10 +89,10 @@ def _get_filters() -> list[tuple[Any, ...]]:
 def _set_filters(filters: list[tuple[Any, ...]]) -> None:
     warnings.resetwarnings()
     for action, text, name, module, line in filters:
-        warnings.filters.append((action, text, _Named(name, (Warning,), {}), module, line))  # type: ignore[attr-defined]
+        warnings.filters.append((action, text, _MatchesByName(name, (Warning,), {}), module, line))  # type: ignore[attr-defined]
 
 
-_OF_LOGGING = Setting(dict)  # `log_records.capture` gets these, all in one pass
+_LOGGING = Setting(dict)  # `log_records.capture` gets these, all in one pass
 _DETERMINISM = Setting(torch.get_deterministic_debug_mode, torch.set_deterministic_debug_mode)
 
 # Applied before any of the user's modules is imported.
@@ -104,15 +104,15 @@ BEFORE_IMPORTS = {
     "start method": Setting(
         lambda: multiprocessing.get_start_method(allow_none=True), _set_start_method
     ),
-    "logger levels": _OF_LOGGING,
+    "logger levels": _LOGGING,
     "warning filters": Setting(_get_filters, _set_filters),
-    "log handlers": _OF_LOGGING,
+    "log handlers": _LOGGING,
     "determinism": _DETERMINISM,  # nccl reads it as the group is made
 }
 
 # Applied after the imports, which may set them too, and in this order.
 AFTER_IMPORTS = {
-    "logger levels": _OF_LOGGING,
+    "logger levels": _LOGGING,
     "logging.disable": Setting(lambda: logging.root.manager.disable, logging.disable),
     "loguru": Setting(libraries.loguru_state),
     "default dtype": Setting(torch.get_default_dtype, torch.set_default_dtype),
@@ -148,7 +148,7 @@ AFTER_IMPORTS = {
 
 _ALL = BEFORE_IMPORTS | AFTER_IMPORTS
 _CHANGES_BY_RANKS = "how often ranks have changed the settings"
-_OF_TORCH = {
+_TORCH_SETTINGS = {
     name: setting
     for name, setting in AFTER_IMPORTS.items()
     if name not in ("logger levels", "logging.disable", "loguru")
@@ -165,9 +165,9 @@ def _read(table: dict[str, Setting]) -> dict[str, Any]:
     return values
 
 
-def of_torch() -> dict[str, Any]:
+def torch_settings() -> dict[str, Any]:
     """Return the present values of torch's settings."""
-    return _read(_OF_TORCH)
+    return _read(_TORCH_SETTINGS)
 
 
 class Capturer:
@@ -183,8 +183,12 @@ class Capturer:
         self._changes_by_ranks += 1
         for name, value in pickle.loads(packed).items():
             lacks_device = name == "default device" and value == "cuda" and not devices.count()
-            setter = _OF_TORCH[name].set
-            if setter and not lacks_device and _read({name: _OF_TORCH[name]}) != {name: value}:
+            setter = _TORCH_SETTINGS[name].set
+            if (
+                setter
+                and not lacks_device
+                and _read({name: _TORCH_SETTINGS[name]}) != {name: value}
+            ):
                 setter(value)
 
     def capture(self) -> bytes:
@@ -203,7 +207,7 @@ class SettingsApplier:
     def __init__(self, logs: log_records.Forwarding) -> None:
         self._values: dict[str, Any] = {}
         self._packed = b""
-        self._due: set[str] = set()
+        self._pending: set[str] = set()
         self._applied: dict[str, Any] = {}  # torch's settings, as the caller knows them
         self._inference = ExitStack()
         self._log_setters: dict[str, Callable[[Any], None]] = {
@@ -226,18 +230,20 @@ class SettingsApplier:
             changed = {k for k, v in self._values.items() if k not in old or old[k] != v}
             self._apply(BEFORE_IMPORTS, changed)
             # The caller may have undone what an earlier call has changed here.
-            self._due |= {*changed, *_OF_TORCH} if _CHANGES_BY_RANKS in changed else changed
+            self._pending |= (
+                {*changed, *_TORCH_SETTINGS} if _CHANGES_BY_RANKS in changed else changed
+            )
 
     def note_imports(self) -> None:
         """Mark all settings to be applied again, since a new import may have changed any."""
-        self._due.update(self._values)
+        self._pending.update(self._values)
 
     def after_imports(self) -> None:
         """Apply the pending settings that must follow imports, and the caller's modes."""
-        if self._due:
-            self._apply(AFTER_IMPORTS, self._due)
-            self._due.clear()
-            self._applied = of_torch()
+        if self._pending:
+            self._apply(AFTER_IMPORTS, self._pending)
+            self._pending.clear()
+            self._applied = torch_settings()
         torch.clear_autocast_cache()  # it may hold casts of weights that have changed
         self.set_modes(self._values["modes"])
 
@@ -246,7 +252,7 @@ class SettingsApplier:
 
         Changes count from when the settings were last applied, or this was last called.
         """
-        before, self._applied = self._applied, of_torch()
+        before, self._applied = self._applied, torch_settings()
         if not before or before == self._applied:
             return None
         return pickle.dumps({k: v for k, v in self._applied.items() if before.get(k) != v})

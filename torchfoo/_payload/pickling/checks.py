@@ -18,7 +18,7 @@ from torchfoo._payload.pickling import definitions, scripts
 from torchfoo._payload.pickling.pickler import KeyedPickler, Pickler
 from torchfoo._payload.pickling.reducers import Packing, Purpose, is_sharded, is_trainer
 
-_SYNCHRONISERS = ("_thread", "threading", "queue", "_queue", "multiprocessing")
+_CONCURRENCY_MODULES = ("_thread", "threading", "queue", "_queue", "multiprocessing")
 _USE_A_MANAGER = (
     "To share a queue, lock or event with the ranks, make it with multiprocessing.Manager()."
 )
@@ -61,13 +61,13 @@ def _explain(parts: Iterable[tuple[str, Any]], error: Exception, pickler: Pickle
         found = _first_failing(parts, holders, error, pickler)
         if not found:
             break
-        step, obj, error = found
-        if step[:1] in ".[" or not label:
-            label += step
+        part_label, obj, error = found
+        if part_label[:1] in ".[" or not label:
+            label += part_label
         else:
-            label = f"{step} (used by {label})"
+            label = f"{part_label} (used by {label})"
         holders.append(obj)
-        if type(obj).__module__.partition(".")[0] in _SYNCHRONISERS:
+        if type(obj).__module__.partition(".")[0] in _CONCURRENCY_MODULES:
             hint = f"{hint} {_USE_A_MANAGER}".strip()
             break
         if is_sharded(type(obj)) or is_trainer(type(obj)):
@@ -119,7 +119,7 @@ def check_arguments(call: Call) -> None:
     is_plain = isinstance(call.func, FunctionType) and not hasattr(call.func, "__wrapped__")
     if not is_plain:  # a decorator may change the arguments
         return
-    count = _items_ahead(call) + len(call.args)
+    count = _leading_arguments(call) + len(call.args)
     code = call.func.__code__
     if count == code.co_argcount and not (call.kwargs or code.co_kwonlyargcount):
         return  # the usual case. Making a signature is a tenth of the cost of packing.
@@ -131,7 +131,7 @@ def check_arguments(call: Call) -> None:
         raise TypeError(f"{call.func.__name__}() can't take these arguments: {error}") from None
 
 
-def _items_ahead(call: Call) -> int:
+def _leading_arguments(call: Call) -> int:
     return 1 if isinstance(call, MapCall) else 0
 
 
@@ -146,7 +146,7 @@ def labelled(call: Call) -> Iterator[tuple[str, Any]]:
     """Yield each argument of the call and then its function, with labels for error messages."""
     parameters = (_signature(call.func) or inspect.Signature()).parameters.values()
     names = [repr(p.name) for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
-    for index, value in enumerate(call.args, _items_ahead(call)):
+    for index, value in enumerate(call.args, _leading_arguments(call)):
         name = names[index] if index < len(names) else index
         yield f"argument {name}", value
     for name, value in call.kwargs.items():

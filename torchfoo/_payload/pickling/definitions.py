@@ -174,7 +174,9 @@ def _without_users_hooks(meta: type, bases: tuple[type, ...]) -> Iterator[None]:
     """
     places = {(cls, "__init_subclass__") for base in bases for cls in base.__mro__}
     places |= {(cls, name) for cls in meta.__mro__ for name in ("__new__", "__init__")}
-    hooks = [(c, n, vars(c)[n]) for c, n in places if n in vars(c) and scripts.is_own(c.__module__)]
+    hooks = [
+        (c, n, vars(c)[n]) for c, n in places if n in vars(c) and scripts.is_users(c.__module__)
+    ]
     for cls, name, _ in hooks:
         type.__delattr__(cls, name)
     try:

@@ -28,19 +28,19 @@ from torchfoo._system.files import File, scratch_file
 from torchfoo._system.private import pytorch
 
 # No pickle starts with these.
-_FILE_MARK = b"\0"
-_PLAIN_MARK = b"\1"
+_FILE_PREFIX = b"\0"
+_PLAIN_PREFIX = b"\1"
 _TRAILER = struct.Struct("!Q")
 _ALIGNMENT = 64
-_FILE_FROM = 1 << 15
+_MIN_FILE_SIZE = 1 << 15
 # A mapped tensor keeps the whole file alive, and Linux allows a process 65,530 mappings. A caller
 # may keep many results, and for long.
-_MAP_ARGUMENTS_FROM = 1 << 16
-_MAP_RESULTS_FROM = 1 << 20
+_MIN_MAPPED_ARGUMENT = 1 << 16
+_MIN_MAPPED_RESULT = 1 << 20
 
 
 class _Transport(enum.Enum):
-    """A way says how a storage gets into the process that unpacks it."""
+    """This says how a storage gets into the process that unpacks it."""
 
     MAP = enum.auto()
     COPY = enum.auto()
@@ -92,14 +92,16 @@ def pack(pickler: Pickler, may_map: bool = True) -> Payload:
     head = pickle.dumps(notes)
     body = pickler.file
     packing = pickler.packing
-    if not (pickler.storages or pickler.buffers or len(head) + body.tell() >= _FILE_FROM):
+    if not (pickler.storages or pickler.buffers or len(head) + body.tell() >= _MIN_FILE_SIZE):
         return Payload(head + body.getvalue())
-    map_from = _MAP_RESULTS_FROM if packing.purpose is Purpose.ANSWER else _MAP_ARGUMENTS_FROM
+    min_mapped = (
+        _MIN_MAPPED_RESULT if packing.purpose is Purpose.FROM_RANK else _MIN_MAPPED_ARGUMENT
+    )
     file = scratch_file()
     shared = list[File]()
     entries = {}
     with open(file.fd, "wb", closefd=False) as out:
-        out.write(_FILE_MARK)
+        out.write(_FILE_PREFIX)
         for key, storage in pickler.storages.items():
             size = storage.nbytes()
             handle = pytorch.shared_handle(storage) if packing.share else None
@@ -109,13 +111,13 @@ def pack(pickler: Pickler, may_map: bool = True) -> Payload:
             elif handle:
                 entries[key] = _Entry(_Transport.SHARE, handle, size)
             else:
-                is_mapped = may_map and size >= map_from and key not in packing.resizable
+                is_mapped = may_map and size >= min_mapped and key not in packing.resizable
                 how = _Transport.MAP if is_mapped else _Transport.COPY
                 offset = _append(out, as_array(on_cpu(storage)).data)
                 entries[key] = _Entry(how, offset, size, storage.device.type)
         buffers = []
         for data in pickler.buffers:
-            how = _Transport.MAP if data.nbytes >= map_from else _Transport.COPY
+            how = _Transport.MAP if data.nbytes >= min_mapped else _Transport.COPY
             buffers.append(_Entry(how, _append(out, data), data.nbytes))
         index = entries, buffers, _append(out, head)
         out.write(body.getbuffer())
@@ -134,7 +136,7 @@ def pack_if_plain(value: Any) -> Payload | None:
     Such a value needs no `Pickler`, which would take ten times as long.
     """
     if is_atom(value) and sys.getsizeof(value) < 1000:
-        return Payload(_PLAIN_MARK + pickle.dumps(value))
+        return Payload(_PLAIN_PREFIX + pickle.dumps(value))
     return None
 
 
@@ -192,7 +194,7 @@ def unpack(
     returns the object for a key of a `KeyedPickler`.
     """
     large = LargeParts({}, [], set())
-    if not isinstance(payload.content, File) and payload.content[:1] == _PLAIN_MARK:
+    if not isinstance(payload.content, File) and payload.content[:1] == _PLAIN_PREFIX:
         value = pickle.loads(payload.content[1:])
         return Unpacked([value], [], Notes(1, [], [], {}, 0), None, None, large)
     content = _file_of(payload)
@@ -200,20 +202,20 @@ def unpack(
         assert not isinstance(payload.content, File)
         file = io.BytesIO(payload.content)
         return _load(file, _Unpickler(file, large, device, find), large, refill)
-    whole = _map(content)
+    mapping = _map(content)
 
     def storage_of(entry: _Entry) -> torch.UntypedStorage:
         if entry.how is _Transport.SHARE:
             handle = payload.shared[entry.where].fd if isinstance(entry.where, int) else entry.where
             return pytorch.open_shared(handle, entry.size)
-        storage = whole[entry.where : entry.where + entry.size]
+        storage = mapping[entry.where : entry.where + entry.size]
         target = device if entry.device == device.type else CPU
         if entry.how is _Transport.MAP and target == CPU:
             large.mapped.add(storage.data_ptr())
             return storage
         return copy_storage(storage, target)
 
-    with mmap.mmap(content.fd, whole.nbytes(), access=mmap.ACCESS_READ) as mapped:
+    with mmap.mmap(content.fd, mapping.nbytes(), access=mmap.ACCESS_READ) as mapped:
         entries, buffers, start = _read_index(mapped)
         large.storages.update((key, storage_of(entry)) for key, entry in entries.items())
         large.buffers.extend(as_array(storage_of(entry)).data for entry in buffers)
@@ -239,7 +241,7 @@ def _load(file: Any, unpickler: _Unpickler, large: LargeParts, refill: bool) -> 
 def _file_of(payload: Payload) -> File | None:
     if isinstance(payload.content, File):
         return payload.content
-    if payload.content[:1] != _FILE_MARK:
+    if payload.content[:1] != _FILE_PREFIX:
         return None
     file = scratch_file()  # the payload came from `to_bytes`
     file.append(payload.content)
@@ -260,24 +262,24 @@ def map_again(payload: Payload) -> LargeParts:
     """Map the large parts as they were sent, whatever has been written to their copies since."""
     content = _file_of(payload)
     assert content
-    whole = _map(content)
-    entries, buffers, _ = _read_index(as_array(whole).data)
+    mapping = _map(content)
+    entries, buffers, _ = _read_index(as_array(mapping).data)
     large = LargeParts({}, [], set())
     for key, entry in entries.items():
         if entry.how is not _Transport.SHARE:
-            large.storages[key] = whole[entry.where : entry.where + entry.size]
+            large.storages[key] = mapping[entry.where : entry.where + entry.size]
     for entry in buffers:
-        large.buffers.append(as_array(whole[entry.where : entry.where + entry.size]).data)
+        large.buffers.append(as_array(mapping[entry.where : entry.where + entry.size]).data)
     return large
 
 
-def pack_result(value: Any, known: Container[Any], cuts_views: bool = False) -> Payload:
+def pack_result(value: Any, known: Container[Any], copies_small_views: bool = False) -> Payload:
     """Pack a value from a rank. The `known` definitions are sent as tokens."""
     plain = pack_if_plain(value)
     if plain:
         return plain
-    pickler = Pickler(Purpose.ANSWER, known)
-    pickler.packing.cuts_views = cuts_views
+    pickler = Pickler(Purpose.FROM_RANK, known)
+    pickler.packing.copies_small_views = copies_small_views
     with naming_failure([("the result", value)], pickler):
         pickler.dump(value)
     return pack(pickler)

@@ -35,7 +35,7 @@ class Keys(Protocol):
     def key_of(self, obj: Any) -> Any:
         """Return the object's key, or `None` if the object has to be pickled."""
 
-    def for_a_probe(self) -> "Keys":
+    def for_probe(self) -> "Keys":
         """Return a `Keys` for a trial pickle, which gives the same keys but records separately."""
 
 
@@ -53,7 +53,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         share: bool = False,
         main: dict[str, Any] | None = None,
         keys: Keys | None = None,
-        alone: bool = False,
+        is_single_rank: bool = False,
     ) -> None:
         self.keys = keys
         self.file = self.new_file()
@@ -66,7 +66,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return False
 
         super().__init__(self.file, protocol=5, buffer_callback=keep_inline)
-        self.packing = Packing(purpose, share, alone, can_pickle)
+        self.packing = Packing(purpose, share, is_single_rank, can_pickle)
         self.parts = 0
         self.storages: dict[int, torch.UntypedStorage] = {}
         self.definitions: list[Any] = []  # those sent by value
@@ -95,8 +95,10 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def probe(self, kind: type[P]) -> P:
         """Return an empty pickler of class `kind` that works like this one, for a trial pickle."""
-        keys = self.keys and self.keys.for_a_probe()
-        probe = kind(self._purpose, self._known, True, self._main, keys, self.packing.alone)
+        keys = self.keys and self.keys.for_probe()
+        probe = kind(
+            self._purpose, self._known, True, self._main, keys, self.packing.is_single_rank
+        )
         probe.by_value = self.by_value
         return probe
 
@@ -144,13 +146,13 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         """
         name = namespace.get("__name__", "")
         is_real = namespace is self.namespace(name)
-        if self._purpose is Purpose.ANSWER or not is_real or not scripts.is_script(name):
+        if self._purpose is Purpose.FROM_RANK or not is_real or not scripts.is_script(name):
             return None
         return self._once(namespace, vars, Deferred(scripts.stand_in, name, _header(namespace)))
 
     def _goes_by_name(self, obj: Any) -> bool:
         # Under a launcher, every rank has run the script, and so an answer can name its parts.
-        other_side_lacks_scripts = self._purpose is not Purpose.ANSWER or scripts.in_started_rank
+        other_side_lacks_scripts = self._purpose is not Purpose.FROM_RANK or scripts.in_started_rank
         if self.by_value(id(obj)) or (other_side_lacks_scripts and scripts.is_from_script(obj)):
             return False
         return scripts.find_by_name(obj) is obj
@@ -169,8 +171,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def _reduce_class(self, obj: type) -> Any:
         if not obj.__flags__ & _HEAP_TYPE:
             return super().reducer_override(obj)
-        installed = not scripts.is_own(obj.__module__) and self._purpose is not Purpose.ANSWER
-        if installed and scripts.is_own_code(scripts.find_by_name(obj)):
+        installed = not scripts.is_users(obj.__module__) and self._purpose is not Purpose.FROM_RANK
+        if installed and scripts.is_user_code(scripts.find_by_name(obj)):
             # The user has replaced it. A rank unpickles a call before it makes that patch.
             return pkgutil.resolve_name, (f"{obj.__module__}:{obj.__qualname__}",)
         if obj.__module__ == "builtins":  # pytest's Skipped and Failed hide their module
@@ -198,7 +200,9 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         names = list(scripts.global_names(code))
         used = [*map(real.get, names), *definitions.closure_of(func).values()]
         module = scripts.home(func)
-        copies_globals = scripts.is_own if self._purpose is Purpose.ANSWER else scripts.is_script
+        copies_globals = (
+            scripts.is_users if self._purpose is Purpose.FROM_RANK else scripts.is_script
+        )
         namespace = self.script_of(real)
         if namespace:
             self.sources[code.co_filename] = linecache.getlines(code.co_filename)
@@ -229,14 +233,14 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         names = [name for name in names if name in real and name != "__builtins__"]
         if self.script_of(real):
             self.globals.update((real["__name__"], name) for name in names)
-            if self._purpose is Purpose.UNMENTIONED:  # the small ones are packed one by one
+            if self._purpose is Purpose.UNREFERENCED:  # the small ones are packed one by one
                 return None
         return Deferred(definitions.define, namespace, {name: real[name] for name in names})
 
     def _reduce_module(self, module: ModuleType) -> Any:
         name = module.__name__
         self.named.append(module)
-        if self._purpose is not Purpose.ANSWER and scripts.is_script(name):
+        if self._purpose is not Purpose.FROM_RANK and scripts.is_script(name):
             if name in cloudpickle.list_registry_pickle_by_value():
                 content = {k: v for k, v in vars(module).items() if not k.startswith("__")}
                 return scripts.stand_in, (name, _header(vars(module))), content
@@ -249,15 +253,15 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         untyped, dtype = pytorch.untyped(storage)
         key = pytorch.storage_identity(untyped)
         if not untyped.resizable() and untyped.device.type == "cpu":
-            self.packing.lent[key] = untyped
+            self.packing.numpy_storages[key] = untyped
         stays_shared = self.packing.share and untyped.device.type == "cpu" and untyped.is_shared()
-        whole = self.packing.wholes.get(key)
+        base_array = self.packing.base_arrays.get(key)
         is_large = untyped.nbytes() >= _INLINE_STORAGE
-        if stays_shared or (is_large and whole is None):
+        if stays_shared or (is_large and base_array is None):
             self.storages[key] = untyped
             return pytorch.typed, (Deferred(stored, key), dtype)
         if key not in self._replacements:
-            self._replacements[key] = untyped, _inline_storage(untyped, whole)
+            self._replacements[key] = untyped, _inline_storage(untyped, base_array)
         return pytorch.typed, (self._replacements[key][1], dtype)
 
 
@@ -301,11 +305,11 @@ class SmallPickler(KeyedPickler):
         self.persistent_id(None)
 
 
-def _inline_storage(storage: torch.UntypedStorage, whole: Any) -> Deferred:
-    """Return what unpickles as the storage. `whole` is an array around it, if it shares memory."""
-    if whole is not None:
-        offset = storage.data_ptr() - whole.ctypes.data
-        return Deferred(views.storage_in, whole, offset, storage.nbytes())
+def _inline_storage(storage: torch.UntypedStorage, base_array: Any) -> Deferred:
+    """Return what unpickles as the storage. It views `base_array`, unless that is `None`."""
+    if base_array is not None:
+        offset = storage.data_ptr() - base_array.ctypes.data
+        return Deferred(views.storage_in, base_array, offset, storage.nbytes())
     data = reducers.as_array(on_cpu(storage)).tobytes()
     return Deferred(stored, data, storage.device.type)
 
@@ -340,4 +344,4 @@ def stored(*where: Any) -> torch.UntypedStorage:
 
 def can_pickle(obj: object) -> bool:
     """Return whether the object can be pickled as a value for the ranks."""
-    return Pickler(Purpose.VALUE).can_pickle(obj)
+    return Pickler(Purpose.TO_RANKS).can_pickle(obj)

@@ -75,9 +75,9 @@ class Purpose(Enum):
     """A purpose says what a pickle is made for."""
 
     CALL = "a call, with the values of the user's modules"
-    UNMENTIONED = "the script's definitions that a call doesn't mention"
-    VALUE = "a value for the ranks, in mid-call"
-    ANSWER = "a value from a rank"
+    UNREFERENCED = "the script's definitions that a call doesn't refer to"
+    TO_RANKS = "a value for the ranks, in mid-call"
+    FROM_RANK = "a value from a rank"
 
 
 @dataclasses.dataclass
@@ -86,24 +86,28 @@ class Packing:
 
     purpose: Purpose
     share: bool  # the ranks are on this host
-    alone: bool  # there is only one rank
+    is_single_rank: bool  # there is only one rank
     can_pickle: Callable[[Any], bool]
-    cuts_views: bool = False  # a small view goes without the rest of its storage
+    copies_small_views: bool = False  # a small view goes without the rest of its storage
     resizable: set[int] = dataclasses.field(default_factory=set)  # storages not to be mapped
     in_models: set[int] = dataclasses.field(default_factory=set)  # ids of models' tensors
     tensors: list[Any] = dataclasses.field(default_factory=list)  # that require grad
     optimizers: list[Any] = dataclasses.field(default_factory=list)
     arrays: list[Any] = dataclasses.field(default_factory=list)
-    wholes: dict[int, Any] = dataclasses.field(default_factory=dict)  # see views.wholes_of
+    base_arrays: dict[int, Any] = dataclasses.field(
+        default_factory=dict
+    )  # see views.base_arrays_of
     once_averaged: list[Any] = dataclasses.field(default_factory=list)  # modules averaged before
-    lent: dict[int, Any] = dataclasses.field(default_factory=dict)  # storages that numpy may view
+    numpy_storages: dict[int, Any] = dataclasses.field(
+        default_factory=dict
+    )  # storages that numpy may view
 
     def sendable(self, extras: dict[str, Any]) -> dict[str, Any]:
         """Return `extras`, without the unpicklable ones if this pickle is a rank's answer.
 
         A hook that can't be pickled fails a call, but mustn't cost a run its result.
         """
-        if self.purpose is not Purpose.ANSWER:
+        if self.purpose is not Purpose.FROM_RANK:
             return extras
         return {name: value for name, value in extras.items() if self.can_pickle(value)}
 
@@ -142,8 +146,8 @@ def _pickles_like(kind: type, base: type) -> bool:
 
 
 def _reduce_array(array: Any, packing: Packing) -> Any:
-    if id(array) in packing.wholes:
-        return views.reduce_view(array, packing.wholes[id(array)])
+    if id(array) in packing.base_arrays:
+        return views.reduce_view(array, packing.base_arrays[id(array)])
     if type(array) is not numpy.ndarray:
         return _reduce_array_subclass(array, packing)
     packing.arrays.append(array)
@@ -155,8 +159,8 @@ def _reduce_array_subclass(array: Any, packing: Packing) -> Any:
     bases: list[type] = [numpy.ndarray]
     if "numpy.ma" in sys.modules:  # numpy imports it at first use, which is slow
         bases.append(numpy.ma.MaskedArray)
-    has_numpys_way = any(_pickles_like(type(array), base) for base in bases)
-    if not (has_numpys_way and getattr(array, "__dict__", None)):
+    pickles_like_numpy = any(_pickles_like(type(array), base) for base in bases)
+    if not (pickles_like_numpy and getattr(array, "__dict__", None)):
         return NotImplemented
     make, args, data = cast(tuple[Any, ...], numpy.ndarray.__reduce__(array))
     attributes = packing.sendable(dict(vars(array)))
@@ -171,13 +175,13 @@ def _fill_array(array: Any, state: tuple[Any, dict[str, Any]]) -> None:
 
 def _reduce_memmap(array: Any, packing: Packing) -> Any:
     """Reduce a memmap so that, on the same host, its file is mapped again and not copied."""
-    whole = array
-    while isinstance(whole.base, numpy.ndarray):
-        whole = whole.base
+    base_array = array
+    while isinstance(base_array.base, numpy.ndarray):
+        base_array = base_array.base
     mapped = array.filename and array.mode != "c" and os.path.exists(array.filename)
     if not (packing.share and mapped and array.size):
         return NotImplemented
-    start = whole.offset + array.ctypes.data - whole.ctypes.data
+    start = base_array.offset + array.ctypes.data - base_array.ctypes.data
     mode = "r" if array.mode == "r" else "r+"  # "w+" would empty the file
     file = Deferred(numpy.memmap, array.filename, "u1", mode)
     return _memmap_view, (array.shape, array.dtype, file, start, array.strides)
@@ -248,7 +252,7 @@ def _reduce_file(file: Any, packing: Packing) -> Any:
         return NotImplemented
     if (
         file.closed
-        or packing.purpose is Purpose.UNMENTIONED
+        or packing.purpose is Purpose.UNREFERENCED
         or not (file.seekable() or file.writable())
     ):
         refuse("it is a closed file, or a stream that only this process can read")
@@ -260,7 +264,7 @@ def _reduce_file(file: Any, packing: Packing) -> Any:
 
 def _contents_of_file(file: Any, name: object, is_same_host: bool) -> tuple[Any, ...]:
     """Return the arguments for `_open_again`."""
-    place = position_in(file)
+    position = position_in(file)
     is_text = isinstance(file, io.TextIOWrapper)
     raw = file.buffer if is_text else file  # it may also be one that decompresses
     path = os.path.abspath(name) if is_same_host and isinstance(name, str) else ""
@@ -268,9 +272,9 @@ def _contents_of_file(file: Any, name: object, is_same_host: bool) -> tuple[Any,
     try:
         file.seek(0)
         decoding = (file.encoding, file.errors, cpython.newline_of(file)) if is_text else None
-        return path if is_here else raw.read(), name, decoding, place
+        return path if is_here else raw.read(), name, decoding, position
     finally:
-        file.seek(place)
+        file.seek(position)
 
 
 def position_in(file: Any) -> int:
@@ -293,14 +297,14 @@ class FileCopy(io.BytesIO):
     """This in-memory copy replaces a file open for reading, where the file can't be reopened."""
 
 
-def _open_again(source: str | bytes, name: object, decoding: Any, place: int) -> Any:
+def _open_again(source: str | bytes, name: object, decoding: Any, position: int) -> Any:
     """Open a path or a copy of a file's content, so that the caller's offsets hold in it."""
     file: Any = open(source, "rb") if isinstance(source, str) else FileCopy(source)  # noqa: SIM115
     if isinstance(source, bytes):
         file.name = name
     if decoding:
         file = io.TextIOWrapper(file, *decoding)
-    file.seek(place)
+    file.seek(position)
     return file
 
 
@@ -318,9 +322,9 @@ def import_lazily(statement: str) -> Any:
 
 
 def _reduce_training_arguments(arguments: Any, packing: Packing) -> Any:
-    if packing.purpose is Purpose.ANSWER:
+    if packing.purpose is Purpose.FROM_RANK:
         return NotImplemented
-    if packing.purpose is Purpose.UNMENTIONED:
+    if packing.purpose is Purpose.UNREFERENCED:
         refuse("unpickling it in mid-call would reset accelerate")
     state = {k: v for k, v in vars(arguments).items() if k not in libraries.PROCESS_ATTRIBUTES}
     return object.__new__, (type(arguments),), state, None, None, _set_up_devices
@@ -338,7 +342,7 @@ def _reduce_trainer(trainer: Any, packing: Packing) -> Any:
     """
     strategy = getattr(trainer, "strategy", None)
     expects_others = getattr(strategy, "world_size", 1) > 1  # Lightning's, with several devices
-    if packing.purpose is Purpose.ANSWER or packing.alone or expects_others:
+    if packing.purpose is Purpose.FROM_RANK or packing.is_single_rank or expects_others:
         return NotImplemented
     name = type(trainer).__name__
     refuse(f"each rank's copy of this {name} would train alone; make it inside the function")
@@ -365,10 +369,10 @@ def _reduce_tensor(tensor: torch.Tensor, packing: Packing) -> Any:
     kind = type(tensor)
     if torch.nn.parameter.is_lazy(tensor):  # torch's own pickling drops its dtype and device
         return _new_lazy, (kind, data_of(tensor), tensor.requires_grad)
-    if packing.cuts_views and _is_small_view(tensor) and not vars(tensor):
+    if packing.copies_small_views and _is_small_view(tensor) and not vars(tensor):
         stays_shared = packing.share and tensor.is_cpu and tensor.is_shared()
         if not stays_shared:
-            return _same, (tensor.detach().clone().requires_grad_(tensor.requires_grad),)
+            return _identity, (tensor.detach().clone().requires_grad_(tensor.requires_grad),)
     extras = packing.sendable(
         {name: hooks for name, hooks in pytorch.hooks(tensor).items() if hooks}
     )
@@ -395,7 +399,7 @@ def _reduce_frame(frame: Any, packing: Packing) -> Any:
 
 def _reduce_model(model: torch.nn.Module, packing: Packing) -> Any:
     if isinstance(model, DistributedDataParallel):
-        return _same, (model.module,)
+        return _identity, (model.module,)
     if id(model) in per_rank.once_averaged:
         packing.once_averaged.append(model)
     reduced: Any = NotImplemented
@@ -405,7 +409,7 @@ def _reduce_model(model: torch.nn.Module, packing: Packing) -> Any:
         names = list(model.parametrizations)  # type: ignore[arg-type]
         reduced = pytorch.new_parametrized, (kind, names), kind.__getstate__(model)
     compiled = pytorch.compiled_in_place(model)  # torch's pickling drops it
-    if compiled and packing.purpose is not Purpose.ANSWER:
+    if compiled and packing.purpose is not Purpose.FROM_RANK:
         usual: Any = model.__reduce_ex__(5) if reduced is NotImplemented else reduced
         make, args, state, *rest = usual
         if type(state) is dict:
@@ -421,15 +425,15 @@ def _reduce_model(model: torch.nn.Module, packing: Packing) -> Any:
     return reduced
 
 
-def _same(obj: Any) -> Any:
+def _identity(obj: Any) -> Any:
     return obj
 
 
 def _reduce_optimizer(optimizer: torch.optim.Optimizer, packing: Packing) -> Any:
     kind = type(optimizer)
     packing.optimizers.append(optimizer)
-    own_way = ("__getstate__", "__reduce__", "__reduce_ex__")
-    if any(getattr(kind, name) is not getattr(torch.optim.Optimizer, name) for name in own_way):
+    methods = ("__getstate__", "__reduce__", "__reduce_ex__")
+    if any(getattr(kind, name) is not getattr(torch.optim.Optimizer, name) for name in methods):
         return NotImplemented
     state = optimizer.__getstate__()
     extras = packing.sendable({k: v for k, v in vars(optimizer).items() if k not in state})
@@ -443,7 +447,7 @@ def _fill_optimizer(optimizer: torch.optim.Optimizer, state: dict[str, Any]) -> 
 
 
 def _reduce_device(device: torch.device, packing: Packing) -> Any:
-    if stands_for_own(device) and packing.purpose is not Purpose.ANSWER:
+    if stands_for_own(device) and packing.purpose is not Purpose.FROM_RANK:
         return current_device, ()
     return NotImplemented
 

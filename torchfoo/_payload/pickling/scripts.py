@@ -1,6 +1,6 @@
 """This module tells the user's own code from installed code.
 
-The user's code is of two kinds. A rank imports an *own module* itself. A *script* has to be sent,
+The user's code is of two kinds. A rank imports a *user module* itself. A *script* has to be sent,
 and in the rank its definitions live in a *stand-in* module.
 """
 
@@ -141,7 +141,7 @@ def find_by_name(obj: Any) -> Any:
     return found
 
 
-def is_own_file(path: object) -> bool:
+def is_user_file(path: object) -> bool:
     """Return whether the path names a Python file of the user's."""
     return isinstance(path, str) and path.endswith((".py", ".pyc")) and not is_installed(path)
 
@@ -153,33 +153,33 @@ def digest_of(path: str) -> bytes:
     return b""
 
 
-def is_own_module(name: str, finished: bool = False) -> bool:
+def is_user_module(name: str, finished: bool = False) -> bool:
     """Return whether this is a user's module that a rank imports, or would once `finished`."""
     module = sys.modules.get(name)
     spec = vars(module).get("__spec__") if type(module) is ModuleType else None
-    if not (spec and spec.name == name and is_own_file(spec.origin)):
+    if not (spec and spec.name == name and is_user_file(spec.origin)):
         return False
     return not is_script(name, finished)
 
 
-def is_own(name: Any) -> bool:
+def is_users(name: Any) -> bool:
     """Return whether a module's code is the user's, as a script or otherwise."""
-    return isinstance(name, str) and (is_script(name) or is_own_module(name))
+    return isinstance(name, str) and (is_script(name) or is_user_module(name))
 
 
-def is_own_code(value: Any) -> bool:
+def is_user_code(value: Any) -> bool:
     """Return whether the value is a function, a class or a callable object of the user's."""
     kind = type(value)
     if kind in (staticmethod, classmethod, MethodType):
-        return is_own_code(value.__func__)
+        return is_user_code(value.__func__)
     if kind in (functools.partial, functools.partialmethod):
-        return is_own_code(value.func)
+        return is_user_code(value.func)
     if kind is property:
-        return is_own_code(value.fget)
-    if kind is FunctionType and is_own(value.__globals__.get("__name__")):
+        return is_user_code(value.fget)
+    if kind is FunctionType and is_users(value.__globals__.get("__name__")):
         return True
     named = value if issubclass(kind, type | FunctionType) else kind
-    return callable(value) and is_own(getattr(named, "__module__", None))
+    return callable(value) and is_users(getattr(named, "__module__", None))
 
 
 def nested_code(code: CodeType) -> Iterator[CodeType]:
@@ -210,8 +210,14 @@ def sets_attributes(code: CodeType) -> bool:
 
 
 def _operands(code: CodeType, operations: tuple[str, ...]) -> list[str]:
-    steps = (step for part in nested_code(code) for step in dis.get_instructions(part))
-    return list(dict.fromkeys(step.argval for step in steps if step.opname in operations))
+    instructions = (
+        instruction for part in nested_code(code) for instruction in dis.get_instructions(part)
+    )
+    return list(
+        dict.fromkeys(
+            instruction.argval for instruction in instructions if instruction.opname in operations
+        )
+    )
 
 
 @functools.lru_cache(maxsize=8192)

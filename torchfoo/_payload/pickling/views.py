@@ -20,16 +20,16 @@ def span_of(array: Any) -> Span:
     return start, start + sum(map(abs, extents)) + array.itemsize
 
 
-def can_be_tied(array: Any) -> bool:
+def can_be_view(array: Any) -> bool:
     """Return whether the array can be rebuilt as a view: plain, nonempty, and free of objects."""
     return type(array) is numpy.ndarray and array.size > 0 and not array.dtype.hasobject
 
 
-def reduce_view(array: Any, whole: Any) -> tuple[Any, ...]:
-    """Reduce `array` as a view of `whole`, which is contiguous and covers all of its memory."""
-    offset = array.ctypes.data - whole.ctypes.data
+def reduce_view(array: Any, base_array: Any) -> tuple[Any, ...]:
+    """Reduce `array` as a view of `base_array`, which is contiguous and covers it."""
+    offset = array.ctypes.data - base_array.ctypes.data
     return _new_view, (
-        whole,
+        base_array,
         array.shape,
         array.dtype,
         offset,
@@ -39,36 +39,36 @@ def reduce_view(array: Any, whole: Any) -> tuple[Any, ...]:
 
 
 def _new_view(
-    whole: Any, shape: Any, dtype: Any, offset: int, strides: Any, writeable: bool
+    base_array: Any, shape: Any, dtype: Any, offset: int, strides: Any, writeable: bool
 ) -> Any:
-    view = numpy.ndarray(shape, dtype, whole.reshape(-1, order="A"), offset, strides)
+    view = numpy.ndarray(shape, dtype, base_array.reshape(-1, order="A"), offset, strides)
     if not writeable:
         view.flags.writeable = False
     return view
 
 
-def storage_in(whole: Any, offset: int, size: int) -> torch.UntypedStorage:
+def storage_in(base_array: Any, offset: int, size: int) -> torch.UntypedStorage:
     """Return a storage on `size` bytes of a contiguous array."""
-    view = _new_view(whole, (size,), numpy.uint8, offset, (1,), writeable=True)
+    view = _new_view(base_array, (size,), numpy.uint8, offset, (1,), writeable=True)
     return torch.from_numpy(view).untyped_storage()
 
 
-def wholes_of(arrays: list[Any], storages: Collection[Any] = ()) -> dict[int, Any]:
+def base_arrays_of(arrays: list[Any], storages: Collection[Any] = ()) -> dict[int, Any]:
     """Map each array and storage that shares its memory to a contiguous array that covers it.
 
     `storages` are those of the tensors that may share theirs, as after `torch.from_numpy`. The key
     of an array is its id, and that of a storage its `storage_identity`.
     """
-    # They go first, so that a storage is the whole of an array that has the same bytes.
+    # They go first, so that a storage becomes the base of an array that has the same bytes.
     candidates = [_view_of(storage) for storage in storages if storage.nbytes()]
     if not candidates:
         arrays = _with_a_common_owner(arrays)
-    candidates += filter(can_be_tied, arrays)
-    wholes = {}
+    candidates += filter(can_be_view, arrays)
+    base_arrays = {}
     for group in _overlapping(candidates):
-        whole = _array_around(group)
-        wholes.update({_key_of(each): whole for each in group if each is not whole})
-    return wholes
+        base_array = _array_around(group)
+        base_arrays.update({_key_of(each): base_array for each in group if each is not base_array})
+    return base_arrays
 
 
 def _key_of(array: Any) -> int:

@@ -18,7 +18,7 @@ from torchfoo._payload.state import object_numbers, parts
 from torchfoo._payload.state.digests import Digest
 from torchfoo._payload.state.known import KnownObjects
 from torchfoo._payload.state.memory import MappedFiles
-from torchfoo._payload.state.parts import Kind, Mark
+from torchfoo._payload.state.parts import Kind, Special
 from torchfoo._payload.state.snapshot import Edit, as_sent, storage_of
 from torchfoo._protocol.messages import EditDigests
 from torchfoo._system.private import pytorch
@@ -33,7 +33,7 @@ _NOT_COMPARED = (
 )
 
 
-_PICKLED_STEPS = {repr(Mark.STATE), repr(Mark.REBUILT)}
+_PICKLED_ACCESSORS = {repr(Special.STATE), repr(Special.REBUILT)}
 
 
 def is_compared(obj: Any) -> bool:
@@ -80,54 +80,56 @@ def describe(edits: list[Edit], known: KnownObjects, shares: per_rank.Shares) ->
     files = MappedFiles()
     digests: EditDigests = {}
     for edit in edits:
-        target, step, value, _ = as_sent(edit)
+        target, accessor, value, _ = as_sent(edit)
         number = known.number_of(target)
         is_module = issubclass(type(target), torch.nn.Module)
-        if number is None or not object_numbers.came_with_call(number) or step == "grad":
+        if number is None or not object_numbers.came_with_call(number) or accessor == "grad":
             continue
         if parts.kind_of(value) is Kind.TENSOR if is_module else not is_compared(target):
             continue
         # `self.writer = Writer() if rank == 0 else None` is a change that only rank 0 makes.
-        if value is None and edit.before is Mark.ABSENT:
+        if value is None and edit.before is Special.ABSENT:
             continue
         digest = repr(value) if is_atom(value) else Digest(value, files, stand_in).value
-        digests.setdefault(number, {})[key_of(edit.step)] = digest
+        digests.setdefault(number, {})[key_of(edit.accessor)] = digest
     return digests
 
 
-def key_of(step: Any) -> str:
-    """Return a name for an edit's step that is the same in every process."""
-    if type(step) is tuple and not is_atom(step[0]):
-        return Digest(step, MappedFiles()).value.hex()
-    return repr(Mark.MEMBERS if step is Mark.APPENDED else step)
+def key_of(accessor: Any) -> str:
+    """Return a name for an edit's accessor that is the same in every process."""
+    if type(accessor) is tuple and not is_atom(accessor[0]):
+        return Digest(accessor, MappedFiles()).value.hex()
+    return repr(Special.MEMBERS if accessor is Special.APPENDED else accessor)
 
 
 def disputed(first: EditDigests, others: list[EditDigests]) -> dict[int, set[str]]:
-    """Return the steps, by object number, where another rank's edit differs from rank 0's."""
+    """Return the accessors, by object number, where another rank's edit differs from rank 0's."""
     found: dict[int, set[str]] = {}
     for digests in others:
-        for number, by_step in digests.items():
+        for number, by_accessor in digests.items():
             own = first.get(number, {})
-            steps = {
-                key for key, digest in by_step.items() if own.get(key, b"") not in (digest, None)
+            accessors = {
+                key
+                for key, digest in by_accessor.items()
+                if own.get(key, b"") not in (digest, None)
             }
             # In a generator, only rank 0 numbers new objects. Other ranks see a change in one as
             # a change in the pickled state of the object that holds it.
-            steps -= _PICKLED_STEPS - own.keys()
-            if steps:  # rank 0's other edits of this object, like deletions, are suspect too
-                found.setdefault(number, set()).update(steps, own.keys() - by_step.keys())
+            accessors -= _PICKLED_ACCESSORS - own.keys()
+            if accessors:  # rank 0's other edits of this object, like deletions, are suspect too
+                found.setdefault(number, set()).update(accessors, own.keys() - by_accessor.keys())
     return found
 
 
 def loses_data(edit: Edit) -> bool:
     """Return whether the edit would replace the caller's data with a subset of it."""
-    target, step, value, _ = edit
-    if step is Mark.DATA:
+    target, accessor, value, _ = edit
+    if accessor is Special.DATA:
         return _is_partial(value, data_of(target))
-    if step is Mark.STATE or step is Mark.REBUILT:
-        return _is_partial(value, parts.reduce(target)[2] if step is Mark.STATE else target)
-    old = parts.read(target).get(step, Mark.ABSENT)
-    return type(step) is tuple if value is Mark.ABSENT else _is_partial(value, old)
+    if accessor is Special.STATE or accessor is Special.REBUILT:
+        return _is_partial(value, parts.reduce(target)[2] if accessor is Special.STATE else target)
+    old = parts.read(target).get(accessor, Special.ABSENT)
+    return type(accessor) is tuple if value is Special.ABSENT else _is_partial(value, old)
 
 
 def _is_partial(new: Any, old: Any, depth: int = 3) -> bool:
@@ -142,7 +144,10 @@ def _is_partial(new: Any, old: Any, depth: int = 3) -> bool:
     if type(new) is not type(old) or parts.kind_of(old) is Kind.TENSOR:
         return False
     inside = dict(parts.children(old))
-    return any(_is_partial(each, inside.get(hop), depth - 1) for hop, each in parts.children(new))
+    return any(
+        _is_partial(each, inside.get(child_key), depth - 1)
+        for child_key, each in parts.children(new)
+    )
 
 
 def _has_items(obj: Any) -> bool:

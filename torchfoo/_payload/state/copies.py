@@ -29,7 +29,7 @@ from torchfoo._payload.state.known import KnownObjects
 from torchfoo._payload.state.memory import SentBytes
 from torchfoo._payload.state.object_numbers import Finder, Numbering, Path
 from torchfoo._payload.state.outgoing import EditFilter, Numbers, StatePickler
-from torchfoo._payload.state.parts import Kind, Mark
+from torchfoo._payload.state.parts import Kind, Special
 from torchfoo._payload.state.snapshot import Edit, as_sent, storage_of, value_to_send
 from torchfoo._payload.state.watch import SmallObjects
 from torchfoo._protocol.messages import Changes, EditDigests, Payload
@@ -110,7 +110,7 @@ class Copies:
         """Leave out the edits of parameters, buffers, gradients and optimizer state."""
         if any(parts.kind_of(edit.target) is Kind.TENSOR for edit in edits):  # they may have moved
             self._training_state |= agreement.training_state_in(self._snapshot.unbatched())
-        edits = [edit for edit in edits if edit.step != pytorch.FSDP_MARK]
+        edits = [edit for edit in edits if edit.accessor != pytorch.FSDP_MARK]
         return [edit for edit in edits if id(edit.target) not in self._training_state]
 
     def _note_fetched(self, edits: list[Edit]) -> None:
@@ -118,12 +118,12 @@ class Copies:
         for edit in edits:
             number = self._known.number_of(edit.target)
             if number is not None and object_numbers.came_with_call(number):
-                self._fetched.setdefault(number, {})[agreement.key_of(edit.step)] = None
+                self._fetched.setdefault(number, {})[agreement.key_of(edit.accessor)] = None
 
     def _describe(self, edits: list[Edit]) -> None:
         self.digests = agreement.describe(self._for_caller(edits), self._known, self._shares)
-        for number, steps in self._fetched.items():
-            self.digests[number] = self.digests.get(number, {}) | steps
+        for number, accessors in self._fetched.items():
+            self.digests[number] = self.digests.get(number, {}) | accessors
 
     def _for_caller(self, edits: list[Edit]) -> list[Edit]:
         """Leave out the edits that make sense only in this rank."""
@@ -199,7 +199,7 @@ class Copies:
         if pickler.keys.met:
             needed = self._with_contents(list(pickler.keys.met.values()))
             others += self._known.edits(needed) + self._snapshot.memory_edits(needed)
-        edits = list({(id(each.target), each.step): each for each in edits + others}.values())
+        edits = list({(id(each.target), each.accessor): each for each in edits + others}.values())
         self._note_fetched([edit for edit in edits if id(edit.target) not in self._in_all_ranks])
         # Replaced objects must be freed. The search for them gets at most a tenth of the time.
         began = time.monotonic()
@@ -218,7 +218,7 @@ class Copies:
             edits += self._known.edits([groups, *groups])
             # A scheduler in the caller's loop also looks at a flag that `step` sets.
             for edit in self._known.edits([optimizer]):
-                if edit.step == "param_groups" or is_atom(edit.value):
+                if edit.accessor == "param_groups" or is_atom(edit.value):
                     edits.append(edit)
         return edits
 
@@ -235,7 +235,7 @@ class Copies:
         return list({id(obj): obj for obj in needed if self._known.is_known(obj)}.values())
 
     def _new_pickler(self, gathered: Mapping[int, Any], unsharded: Container[int]) -> StatePickler:
-        pickler = StatePickler(Purpose.ANSWER, self._definitions, keys=Numbers(self._known))
+        pickler = StatePickler(Purpose.FROM_RANK, self._definitions, keys=Numbers(self._known))
         pickler.gathered = gathered
         pickler.unsharded = unsharded
         return pickler
@@ -259,7 +259,7 @@ class Copies:
         is_yield: bool = False,
     ) -> Changes:
         edits, left_out = self._replace_rebuilt(edits)
-        edits = [edit for edit in self._for_caller(edits) if edit.step != pytorch.FSDP_MARK]
+        edits = [edit for edit in self._for_caller(edits) if edit.accessor != pytorch.FSDP_MARK]
         has_shards = False
         try:
             self._dump_edits(pickler, edits)
@@ -272,9 +272,9 @@ class Copies:
             # A model that arrived on the meta device may not fit in one process, so don't gather.
             has_shards = edit_filter.has_shards and not self._came_with_meta
             pickler = self._dump_again(pickler, value, edits, {})
-        wholes = views.wholes_of(pickler.packing.arrays)
-        if wholes:
-            pickler = self._dump_again(pickler, value, edits, wholes)
+        base_arrays = views.base_arrays_of(pickler.packing.arrays)
+        if base_arrays:
+            pickler = self._dump_again(pickler, value, edits, base_arrays)
         if not edits:
             return Changes(payloads.pack(pickler), has_shards, tuple(left_out))
         if is_last and not has_shards:
@@ -288,10 +288,10 @@ class Copies:
         return Changes(packed, has_shards, tuple(left_out))
 
     def _dump_again(
-        self, first: StatePickler, value: Any, edits: list[Edit], wholes: dict[int, Any]
+        self, first: StatePickler, value: Any, edits: list[Edit], base_arrays: dict[int, Any]
     ) -> StatePickler:
         pickler = self._new_pickler(first.gathered, first.unsharded)
-        pickler.packing.wholes = wholes
+        pickler.packing.base_arrays = base_arrays
         pickler.dump(value)
         self._dump_edits(pickler, edits)
         return pickler
@@ -302,9 +302,9 @@ class Copies:
             return
         pickler.start_edits(self._shares)
         pickler.ties_views = False  # each value is a view of its own target, but must be copied
-        pickler.dump([edit[:3] for edit in edits if edit.step is Mark.MEMORY])
+        pickler.dump([edit[:3] for edit in edits if edit.accessor is Special.MEMORY])
         pickler.ties_views = True
-        others = [tuple(as_sent(edit)) for edit in edits if edit.step is not Mark.MEMORY]
+        others = [tuple(as_sent(edit)) for edit in edits if edit.accessor is not Special.MEMORY]
         pickler.dump(outgoing.with_averaged_modules(others, pickler))
 
     def _replace_rebuilt(self, edits: list[Edit]) -> tuple[list[Edit], list[str]]:
@@ -319,8 +319,8 @@ class Copies:
         left_out = []
         for edit in pending:  # the list grows, since a holder may have to be replaced too
             target = edit.target
-            if edit.step is not Mark.REBUILT or writing.can_be_rebuilt_in_place(target):
-                kept[id(target), edit.step] = edit
+            if edit.accessor is not Special.REBUILT or writing.can_be_rebuilt_in_place(target):
+                kept[id(target), edit.accessor] = edit
                 continue
             if id(target) in replaced:
                 continue
@@ -333,8 +333,10 @@ class Copies:
             assert number is not None
             self._known.forget([number])
             self._added.discard(number)
-            for holder, step in holders:
-                pending.append(Edit(holder, step, value_to_send(holder, step, parts.read(holder))))
+            for holder, accessor in holders:
+                pending.append(
+                    Edit(holder, accessor, value_to_send(holder, accessor, parts.read(holder)))
+                )
         return [edit for edit in kept.values() if id(edit.target) not in replaced], left_out
 
     def _is_added(self, obj: Any) -> bool:
@@ -372,7 +374,7 @@ class Copies:
         is_yield: bool,
     ) -> tuple[Numbering, dict[int, Any]]:
         """Return a numbering of the new objects, and the pickled objects by memo index."""
-        edits = [edit for edit in edits if edit.step is not Mark.MEMORY]
+        edits = [edit for edit in edits if edit.accessor is not Special.MEMORY]
         found = self._all_new_objects() if walks_all else self._new_members(edits)
         numbering = Numbering(self._tables, [], [], [], {})
         self._tables += 1
@@ -388,7 +390,7 @@ class Copies:
                 numbering.paths[number] = path
                 in_use.add(number)
         for edit in edits:
-            if edit.step is Mark.DATA and parts.kind_of(edit.value) is Kind.TENSOR:
+            if edit.accessor is Special.DATA and parts.kind_of(edit.value) is Kind.TENSOR:
                 numbering.storage_indexes.append(index_of[id(edit.value)])
         if forgets:
             unused = self._added - in_use - self._storages_in_use(found)
@@ -398,9 +400,9 @@ class Copies:
     def _new_members(self, edits: list[Edit]) -> list[tuple[Path, Any]]:
         """Return the new objects that the edits lead to, skipping a grown list's old members."""
         changed = [edit for edit in edits if not is_atom(edit.value)]
-        appended = [edit for edit in changed if as_sent(edit).step is Mark.APPENDED]
+        appended = [edit for edit in changed if as_sent(edit).accessor is Special.APPENDED]
         found = self._walk_new_objects(
-            [edit.target for edit in changed if as_sent(edit).step is not Mark.APPENDED]
+            [edit.target for edit in changed if as_sent(edit).accessor is not Special.APPENDED]
         )
         for target, _, members, before in appended:
             number = self._known.number_of(target) or 0
@@ -450,7 +452,7 @@ class Copies:
         self._optimizers = list(filter(self._known.is_known, self._optimizers))
         if numbering.forgotten:
             self._small.drop_forgotten()
-        self._small.add(each.value for each in edits if each.step is not Mark.MEMBERS)
+        self._small.add(each.value for each in edits if each.accessor is not Special.MEMBERS)
 
     def paths_to_shards(self) -> list[Path]:
         """Return the paths to the DTensors that are new since the call began."""
@@ -466,25 +468,25 @@ class Copies:
         of_models, of_plain, new = payloads.unpack(sent, device, find=finder.find).parts
         self._take_plain([Edit(*each) for each in of_plain], new)
         edits = [Edit(*each) for each in of_models]
-        edits = [edit for edit in edits if edit.target is not Mark.ABSENT]
-        placement.follow_devices([edit for edit in edits if edit.step is not Mark.DATA])
-        for target, step, value, _ in edits:
-            if step is Mark.DATA:
+        edits = [edit for edit in edits if edit.target is not Special.ABSENT]
+        placement.follow_devices([edit for edit in edits if edit.accessor is not Special.DATA])
+        for target, accessor, value, _ in edits:
+            if accessor is Special.DATA:
                 _write_values(target, value)
                 self._snapshot.mark_changed(storage_of(target), ())
-            elif step == "grad" and value is not None:
+            elif accessor == "grad" and value is not None:
                 target.grad = _placed_like(target, value)
             else:
-                parts.write(target, step, value)
+                parts.write(target, accessor, value)
             # The caller now differs from the snapshot, even if the function restores the old value.
-            self._snapshot.mark_changed(target, [step])
-        for target, step, _, _ in edits:
-            if step == "state" and isinstance(target, torch.optim.Optimizer):
+            self._snapshot.mark_changed(target, [accessor])
+        for target, accessor, _, _ in edits:
+            if accessor == "state" and isinstance(target, torch.optim.Optimizer):
                 _place_state(target)
 
     def _take_plain(self, edits: list[Edit], new: dict[int, Any]) -> None:
         """Apply edits of plain objects. `new` has the objects that came with them, by number."""
-        edits = [edit for edit in edits if edit.target is not Mark.ABSENT]
+        edits = [edit for edit in edits if edit.target is not Special.ABSENT]
         writing.write_all(edits)
         self._added.update(new)
         self._known.add(new, None)
@@ -506,14 +508,14 @@ def _is_meta_parameter(obj: Any) -> bool:
     return issubclass(type(obj), torch.nn.Parameter) and data_of(obj).is_meta
 
 
-def _placed_like(tensor: Any, whole: torch.Tensor) -> torch.Tensor:
+def _placed_like(tensor: Any, full_tensor: torch.Tensor) -> torch.Tensor:
     if not is_dtensor(tensor):
-        return whole.to(tensor.device)
+        return full_tensor.to(tensor.device)
     from torch.distributed.tensor import distribute_tensor  # it is slow to import
 
     mesh = tensor.device_mesh
     placements = tensor.placements
-    return distribute_tensor(whole, mesh, placements, src_data_rank=None)
+    return distribute_tensor(full_tensor, mesh, placements, src_data_rank=None)
 
 
 def _write_values(tensor: Any, values: torch.Tensor) -> None:
@@ -522,4 +524,4 @@ def _write_values(tensor: Any, values: torch.Tensor) -> None:
     if (tensor.shape, tensor.dtype) == (values.shape, values.dtype):
         tensor.detach().copy_(values)
     else:
-        parts.write(tensor, Mark.DATA, values)
+        parts.write(tensor, Special.DATA, values)

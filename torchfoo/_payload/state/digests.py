@@ -75,7 +75,7 @@ class Digest:
         if issubclass(kind, type | ModuleType):
             self.definitions.append(obj)
             return (name_of(obj),)
-        if kind is FunctionType and not scripts.is_own_code(obj):
+        if kind is FunctionType and not scripts.is_user_code(obj):
             return obj.__module__, obj.__qualname__
         if id(obj) in self._seen:
             return (self._seen[id(obj)][0],)

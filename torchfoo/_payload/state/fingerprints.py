@@ -70,7 +70,7 @@ def of(value: Any, is_known: Callable[[Any], bool]) -> Fingerprint:
 
     If the value can't be pickled, this is a digest of what came before the failure.
     """
-    pickler = _Fingerprinter(Purpose.VALUE, share=True)
+    pickler = _Fingerprinter(Purpose.TO_RANKS, share=True)
     pickler.is_known = is_known
     pickler.known_ids = []
     with suppress(Exception):

@@ -13,7 +13,7 @@ import torch
 from torchfoo._payload.pickling import payloads, scripts, views
 from torchfoo._payload.state import object_numbers, parts
 from torchfoo._payload.state.memory import SentBytes
-from torchfoo._payload.state.parts import Kind, Mark
+from torchfoo._payload.state.parts import Kind, Special
 from torchfoo._payload.state.snapshot import Edit, Handle, Snapshot, by_class, storage_of
 from torchfoo._system.private import cpython
 
@@ -98,8 +98,9 @@ class KnownObjects:
         self._entries = table  # an object, or a tensor's or storage's handle
         self._numbers = _Numbers(table, unknown)
         self.snapshot = Snapshot(self._numbers, weak=True)
-        # By object number: the steps at which an import has stored a value that depends on rank.
-        self.per_rank_steps: dict[int, list[Any]] = {}
+        # By object number: the accessors at which an import has stored a value that depends on
+        # rank.
+        self.per_rank_accessors: dict[int, list[Any]] = {}
         self._arrays: list[Any] = []
         self._array_spans: list[tuple[int, int, int]] | None = None  # built on first use
         self._register(table, sent)
@@ -113,12 +114,13 @@ class KnownObjects:
 
     def is_from_own_import(self, edit: Edit) -> bool:
         """Return whether the edit would overwrite the caller's data with a per-rank import's."""
-        if not self.per_rank_steps:
+        if not self.per_rank_accessors:
             return False
         number = self.number_of(edit.target)
-        steps = None if number is None else self.per_rank_steps.get(max(number, ~number))
-        return steps is not None and (
-            edit.step in steps or (edit.step is Mark.DATA and Mark.MEMORY in steps)
+        accessors = None if number is None else self.per_rank_accessors.get(max(number, ~number))
+        return accessors is not None and (
+            edit.accessor in accessors
+            or (edit.accessor is Special.DATA and Special.MEMORY in accessors)
         )
 
     def is_global(self, obj: object) -> bool:
@@ -150,8 +152,8 @@ class KnownObjects:
         self.snapshot.add(objects, sent)
 
     def _is_view(self, array: Any) -> bool:
-        whole = self.array_around(array)
-        return whole is not None and whole is not array
+        base_array = self.array_around(array)
+        return base_array is not None and base_array is not array
 
     def add_storage_of(self, tensor: torch.Tensor, number: int, sent: SentBytes | None) -> bool:
         """Add the storage of the tensor that has this `number`, and return whether it is new."""
@@ -193,14 +195,14 @@ class KnownObjects:
         return self.number_of(obj) is not None
 
     def find(self, number: int) -> Any:
-        """Return the object with this number, or `Mark.ABSENT` if there is none or it was freed."""
+        """Return the object with this number, or `Special.ABSENT` if it is unknown or freed."""
         entry = self._entries.get(number)
         obj = entry.get() if type(entry) is Handle else entry
-        return Mark.ABSENT if obj is None else obj
+        return Special.ABSENT if obj is None else obj
 
     def array_around(self, view: Any) -> Any:
         """Return a known contiguous array that covers all of the view's memory, or `None`."""
-        if view.base is None or not views.can_be_tied(view):
+        if view.base is None or not views.can_be_view(view):
             return None
         if self._array_spans is None:
             self._array_spans = self._outermost_spans()
@@ -215,7 +217,7 @@ class KnownObjects:
         spans = [
             (*views.span_of(array), index)
             for index, array in enumerate(self._arrays)
-            if views.can_be_tied(array) and array.flags.forc and array.flags.writeable
+            if views.can_be_view(array) and array.flags.forc and array.flags.writeable
         ]
         outermost: list[tuple[int, int, int]] = []
         for span in sorted(spans, key=lambda span: (span[0], -span[1])):

@@ -13,7 +13,7 @@ from torchfoo._payload.pickling.pickler import Pickler
 from torchfoo._payload.pickling.reducers import data_of
 from torchfoo._payload.state import memory, parts
 from torchfoo._payload.state.object_numbers import Path
-from torchfoo._payload.state.parts import Kind, Mark
+from torchfoo._payload.state.parts import Kind, Special
 from torchfoo._payload.state.snapshot import Edit, Snapshot, by_class, is_same, storage_of
 from torchfoo._system.private import pytorch
 
@@ -34,7 +34,7 @@ class Paths:
             return None
         return self._paths.get(number, (number,))
 
-    def for_a_probe(self) -> "Paths":
+    def for_probe(self) -> "Paths":
         """Return this object itself, since it records nothing."""
         return self
 
@@ -62,7 +62,7 @@ def of_memory(snapshot: Snapshot, objects: list[Any], edits: list[Edit]) -> list
 
     If `edits` gave a tensor a new storage, that storage is added to the snapshot.
     """
-    replaced = [storage_of(edit.target) for edit in edits if edit.step is Mark.DATA]
+    replaced = [storage_of(edit.target) for edit in edits if edit.accessor is Special.DATA]
     new = [each for each in replaced if each is not None and not snapshot.handle_of(each)]
     snapshot.add(by_class(new))  # so that later changes to them show
     tensors = (obj for obj in objects if parts.kind_of(obj) is Kind.TENSOR)
@@ -70,7 +70,7 @@ def of_memory(snapshot: Snapshot, objects: list[Any], edits: list[Edit]) -> list
     return snapshot.memory_edits(storages.values())
 
 
-def of_tied_arrays(snapshot: Snapshot, memory_edits: list[Edit]) -> list[Edit]:
+def of_shared_arrays(snapshot: Snapshot, memory_edits: list[Edit]) -> list[Edit]:
     """Return edits of arrays that share a changed storage. The ranks' arrays change with it too."""
     storages = [edit.target for edit in memory_edits if memory.may_back_an_array(edit.target)]
     if not storages:
@@ -87,7 +87,7 @@ def as_tensor_edits(snapshot: Snapshot, memory_edits: list[Edit]) -> list[Edit]:
     rewritten = {id(edit.target) for edit in memory_edits}
     objects = snapshot.unbatched() if rewritten else []
     tensors = (obj for obj in objects if parts.kind_of(obj) is Kind.TENSOR)
-    return [Edit(t, Mark.DATA, data_of(t)) for t in tensors if id(storage_of(t)) in rewritten]
+    return [Edit(t, Special.DATA, data_of(t)) for t in tensors if id(storage_of(t)) in rewritten]
 
 
 class ScriptGlobals:

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from torchfoo._payload.state.parts import Mark, Members
+from torchfoo._payload.state.parts import Members, Special
 from torchfoo._payload.state.snapshot import Edit, Handle, Layout, Snapshot, layout_of, storage_of
 from torchfoo._system.private import pytorch
 from torchfoo._train.containers import is_dtensor
@@ -23,7 +23,7 @@ def follow(snapshot: Snapshot, edits: list[Edit], follows_shards: bool) -> bool:
     has_moved = False
     module_tables: set[int] | None = None
     for edit in edits if snapshot.ids_with_handles() else ():
-        if edit.step is Mark.DATA:
+        if edit.accessor is Special.DATA:
             has_moved |= _follow_storage(snapshot, edit.before, edit.target)
             continue
         for handle, tensor in _replacements(edit):

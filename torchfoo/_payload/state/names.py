@@ -13,7 +13,7 @@ _MAX_VISITS = 100_000
 
 
 def names_of(places: Collection[tuple[Any, Any]], roots: Iterable[tuple[str, Any]]) -> list[str]:
-    """Name each `(object, step)`. `roots` are the call's arguments and globals, with names."""
+    """Name each `(object, accessor)`. `roots` are the call's arguments and globals, with names."""
     found: dict[int, str] = {}
     wanted = {id(obj) for obj, _ in places}
     pending = deque(roots)
@@ -27,19 +27,22 @@ def names_of(places: Collection[tuple[Any, Any]], roots: Iterable[tuple[str, Any
         if parts.kind_of(obj) is Kind.TENSOR:
             found.setdefault(id(storage_of(obj)), name)
         elif parts.kind_of(obj) not in (Kind.MODULE, Kind.CLASS) or id(obj) in wanted:
-            pending += [(_join(name, hop), each) for hop, each in parts.children(obj)]
+            pending += [(_join(name, child_key), each) for child_key, each in parts.children(obj)]
     # A dict is named as a whole, since each rank may have filled in many items.
     return [
-        _join(found.get(id(obj), f"a {type(obj).__name__}"), None if type(step) is tuple else step)
-        for obj, step in places
+        _join(
+            found.get(id(obj), f"a {type(obj).__name__}"),
+            None if type(accessor) is tuple else accessor,
+        )
+        for obj, accessor in places
     ]
 
 
-def _join(name: str, hop: Any) -> str:
-    if type(hop) is parts.Variable:
-        return hop.name
-    if type(hop) is str:
-        return f"{name}.{hop}"
-    if type(hop) is tuple or type(hop) is int:
-        return f"{name}[{hop[0] if type(hop) is tuple else hop!r}]"
+def _join(name: str, child_key: Any) -> str:
+    if type(child_key) is parts.Variable:
+        return child_key.name
+    if type(child_key) is str:
+        return f"{name}.{child_key}"
+    if type(child_key) is tuple or type(child_key) is int:
+        return f"{name}[{child_key[0] if type(child_key) is tuple else child_key!r}]"
     return name

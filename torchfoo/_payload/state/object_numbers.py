@@ -4,7 +4,7 @@ An object's number combines its index in a pickle's memo with the number of that
 *table*. A storage has the number `~n`, where `n` is the number of a tensor that came with it.
 
 Only rank 0 numbers the objects that it sends back. The other ranks find their counterparts by a
-*path*: a number that all ranks know, followed by the hops from one object to the next.
+*path*: a number that all ranks know, followed by the keys that lead from one object to the next.
 """
 
 import itertools
@@ -18,7 +18,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from torchfoo._payload.pickling.reducers import ATOMS, is_atom
 from torchfoo._payload.state import parts
-from torchfoo._payload.state.parts import Kind, Mark
+from torchfoo._payload.state.parts import Kind, Special
 
 Path = tuple[Any, ...]
 _MEMO_SIZE = 1 << 40  # the numbers reserved for each pickle
@@ -70,15 +70,15 @@ def walk(
     seen: dict[int, Any] = {}
     while pending:
         path, holder = pending.popleft()
-        for hop, obj in parts.children(_unwrapped(holder)):
+        for child_key, obj in parts.children(_unwrapped(holder)):
             if is_atom(obj):
                 continue
             obj = _unwrapped(obj)
             if id(obj) in seen or parts.kind_of(obj) in DEFINITIONS or not may_enter(obj):
                 continue
             seen[id(obj)] = obj
-            yield (*path, hop), obj
-            pending.append(((*path, hop), obj))
+            yield (*path, child_key), obj
+            pending.append(((*path, child_key), obj))
 
 
 def _unwrapped(obj: Any) -> Any:
@@ -94,12 +94,12 @@ class Finder:
         self._children: dict[Path, dict[Any, Any]] = {}
 
     def find(self, path: Path) -> Any:
-        """Return the object at this path, or `Mark.ABSENT` if this process has none."""
+        """Return the object at this path, or `Special.ABSENT` if this process has none."""
         if len(path) == 1:
             return self._find_number(path[0])
         if path[:-1] not in self._children:
             self._children[path[:-1]] = dict(parts.children(self.find(path[:-1])))
-        return _unwrapped(self._children[path[:-1]].get(path[-1], Mark.ABSENT))
+        return _unwrapped(self._children[path[:-1]].get(path[-1], Special.ABSENT))
 
 
 class Numbering(NamedTuple):

@@ -21,7 +21,7 @@ from torchfoo._payload.state import (
 )
 from torchfoo._payload.state.memory import SentBytes
 from torchfoo._payload.state.object_numbers import Numbering, Path
-from torchfoo._payload.state.parts import Kind, Mark
+from torchfoo._payload.state.parts import Kind, Special
 from torchfoo._payload.state.snapshot import (
     Edit,
     Snapshot,
@@ -209,14 +209,16 @@ class Originals:
         reported = [each for each in others if each is not None]
         disputed = agreement.disputed(first, reported)
         if len(reported) < len(others):  # a rank that has failed may have had another share
-            disputed = {number: set(steps) for number, steps in first.items()}
+            disputed = {number: set(accessors) for number, accessors in first.items()}
         disputed = {
             n: s for n, s in disputed.items() if type(self._find(n)) is not pickle.PickleBuffer
         }
         if not disputed:
             return edits, []
-        steps_of = {id(self._find(number)): steps for number, steps in disputed.items()}
-        suspect = [e for e in edits if agreement.key_of(e.step) in steps_of.get(id(e.target), ())]
+        accessors_of = {id(self._find(number)): accessors for number, accessors in disputed.items()}
+        suspect = [
+            e for e in edits if agreement.key_of(e.accessor) in accessors_of.get(id(e.target), ())
+        ]
         refused = list(filter(agreement.loses_data, suspect))
         notes = self._warning(self._names(refused), _DISPUTED_AND_REFUSED)
         if len(reported) == len(others):
@@ -271,18 +273,18 @@ class Originals:
         if not self._snapshot:
             replaced = (edit for edit in edits if type(edit.before) is int)
             return self._names(
-                [e for e in replaced if len(parts.read(e.target)[Mark.MEMBERS]) != e.before]
+                [e for e in replaced if len(parts.read(e.target)[Special.MEMBERS]) != e.before]
             )
         targets = list({id(edit.target): edit.target for edit in edits}.values())
         own_edits = self._snapshot.edits(targets) + self._snapshot.memory_edits(targets)
-        ranks_values = {(id(edit.target), edit.step): edit.value for edit in edits}
+        ranks_values = {(id(edit.target), edit.accessor): edit.value for edit in edits}
         return self._names(
             [
                 edit
                 for edit in own_edits
-                if edit.step is not Mark.ORDER
+                if edit.accessor is not Special.ORDER
                 and not is_same(
-                    edit.value, ranks_values.get((id(edit.target), edit.step), edit.value)
+                    edit.value, ranks_values.get((id(edit.target), edit.accessor), edit.value)
                 )
             ]
         )
@@ -306,7 +308,9 @@ class Originals:
             self._snapshot.accept(edits, sent)
             self._note_written(edits)
             if self._small:
-                self._small.add(edit.value for edit in edits if edit.step is not Mark.APPENDED)
+                self._small.add(
+                    edit.value for edit in edits if edit.accessor is not Special.APPENDED
+                )
             if self._stale and self._stale.is_marked:
                 self._stale.mark(list(filter(stale.can_be_stale, new.values())))
         self._forget(numbering.forgotten)
@@ -392,7 +396,7 @@ class Originals:
         new = self._number_new_objects(plain, pickler)
         pickler.dump(new)
         self._watch(new, None)
-        tied = loop_edits.of_tied_arrays(self._snapshot, rewritten)
+        tied = loop_edits.of_shared_arrays(self._snapshot, rewritten)
         self._snapshot.accept(edits + plain + rewritten + tied, None)
         self._small.add(edit.value for edit in plain)
         self._note_written(sent + plain)
@@ -415,9 +419,7 @@ def _nearest(pickler: Pickler, roots: list[tuple[str, Any]]) -> dict[int, Any]:
 
     def is_pickled(obj: Any) -> bool:
         is_plain = type(obj) in (list, dict) or is_bare_instance(type(obj))
-        return is_plain and not (
-            pickler.keys and pickler.keys.for_a_probe().key_of(obj) is not None
-        )
+        return is_plain and not (pickler.keys and pickler.keys.for_probe().key_of(obj) is not None)
 
     found = [obj for name, obj in roots if "." not in name and is_pickled(obj)]
     for obj in itertools.islice(found, _MAX_NEAREST):  # the list grows during the loop

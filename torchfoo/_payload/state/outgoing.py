@@ -15,7 +15,7 @@ from torchfoo._payload.pickling import payloads, reducers, scripts, views
 from torchfoo._payload.pickling.pickler import KeyedPickler
 from torchfoo._payload.state import object_numbers, parts
 from torchfoo._payload.state.known import KnownObjects
-from torchfoo._payload.state.parts import Kind, Mark
+from torchfoo._payload.state.parts import Kind, Special
 from torchfoo._payload.state.snapshot import Edit, Snapshot, WholeData
 from torchfoo._system import devices
 from torchfoo._system.private import cpython, pytorch
@@ -49,7 +49,7 @@ class Numbers:
         self.met: dict[int, Any] = {}
         self.shares: per_rank.Shares | None = None  # per-rank data, which must not be pickled
         # The numbers of objects that differ by rank. A result holds rank 0's copy of these.
-        self.copied: Container[int] = known.per_rank_steps
+        self.copied: Container[int] = known.per_rank_accessors
 
     def key_of(self, obj: Any) -> int | None:
         """Return a known object's number, or `None`. Raise if the object is per-rank data."""
@@ -62,7 +62,7 @@ class Numbers:
             raise _Blocked(Obstacle.RANK_LOCAL)
         return None
 
-    def for_a_probe(self) -> "Numbers":
+    def for_probe(self) -> "Numbers":
         """Return a copy for a trial pickle, which gives the same keys but has its own `met`."""
         numbers = Numbers(self._known)
         numbers.shares = self.shares
@@ -125,8 +125,8 @@ class StatePickler(KeyedPickler):
 
     def _reduce_view(self, array: Any) -> Any:
         """Reduce a new view of a known array, so that it becomes a view of the caller's array."""
-        whole = self.keys.array_around(array)
-        return None if whole is None else views.reduce_view(array, whole)
+        base_array = self.keys.array_around(array)
+        return None if base_array is None else views.reduce_view(array, base_array)
 
     def _whole(self, shard: Any) -> torch.Tensor:
         if id(shard) not in self.gathered:
@@ -134,9 +134,9 @@ class StatePickler(KeyedPickler):
         return self.gathered[id(shard)]
 
     def _reduce_shard(self, shard: Any) -> Any:
-        whole = self._whole(shard)
+        full_tensor = self._whole(shard)
         kind = torch.nn.Parameter if isinstance(shard, torch.nn.Parameter) else torch.Tensor
-        return pytorch.new_leaf, (kind, whole, shard.requires_grad)
+        return pytorch.new_leaf, (kind, full_tensor, shard.requires_grad)
 
 
 def with_averaged_modules(edits: list[Any], pickler: StatePickler) -> Any:
@@ -168,14 +168,20 @@ def _own_device() -> torch.device:
 
 def is_rank_local(edit: Edit) -> bool:
     """Return whether the edit makes sense only in this rank, even if it could be sent."""
-    target, step, value, _ = edit
+    target, accessor, value, _ = edit
     if parts.kind_of(target) is Kind.CLASS:
         # torch patches the classes of optimizers and of compiled modules, in each process.
-        return type(value) is FunctionType and not scripts.is_own(value.__globals__.get("__name__"))
-    if issubclass(type(target), torch.nn.Module) and type(step) is str and step != "__class__":
+        return type(value) is FunctionType and not scripts.is_users(
+            value.__globals__.get("__name__")
+        )
+    if (
+        issubclass(type(target), torch.nn.Module)
+        and type(accessor) is str
+        and accessor != "__class__"
+    ):
         # `__getstate__` may omit the attribute, as with an RNN's weak references or a trainer.
-        is_set = value is not Mark.ABSENT and value is not None
-        return is_set and _pickled_attributes(target).get(step) is None
+        is_set = value is not Special.ABSENT and value is not None
+        return is_set and _pickled_attributes(target).get(accessor) is None
     return False
 
 
@@ -198,30 +204,30 @@ class EditFilter:
 
     def sendable(self, edit: Edit) -> Edit | None:
         """Return the edit, the part of it that can be sent, or `None`."""
-        failure = self._failure((edit.step, edit.value))
+        failure = self._failure((edit.accessor, edit.value))
         if failure is None:
             return edit
         obstacle, _ = failure
         if obstacle is Obstacle.UNPICKLABLE:
-            if edit.step is Mark.MEMBERS and parts.kind_of(edit.target) is Kind.PLAIN:
-                kept = [each for each in edit.value if self._can_send(edit, edit.step, each)]
+            if edit.accessor is Special.MEMBERS and parts.kind_of(edit.target) is Kind.PLAIN:
+                kept = [each for each in edit.value if self._can_send(edit, edit.accessor, each)]
                 return edit._replace(value=kept)
-            if edit.step is Mark.STATE and type(edit.value) is dict:
+            if edit.accessor is Special.STATE and type(edit.value) is dict:
                 return edit._replace(value=self._sendable_state(edit))
-        self._note(edit.target, edit.step, failure)
+        self._note(edit.target, edit.accessor, failure)
         return None
 
     def _sendable_state(self, edit: Edit) -> dict[str, Any]:
         state = dict(edit.value)
         for name, value in state.items():
             if not self._can_send(edit, name, value):
-                state[name] = Mark.ABSENT
+                state[name] = Special.ABSENT
         return state
 
-    def _can_send(self, edit: Edit, step: Any, value: Any) -> bool:
+    def _can_send(self, edit: Edit, accessor: Any, value: Any) -> bool:
         failure = None if reducers.is_atom(value) else self._failure(value)
         if failure:
-            self._note(edit.target, step, failure)
+            self._note(edit.target, accessor, failure)
         return failure is None
 
     def _failure(self, value: Any) -> tuple[Obstacle, str] | None:
@@ -235,12 +241,12 @@ class EditFilter:
             return Obstacle.UNPICKLABLE, str(error)
         return None
 
-    def _note(self, target: Any, step: Any, failure: tuple[Obstacle, str]) -> None:
+    def _note(self, target: Any, accessor: Any, failure: tuple[Obstacle, str]) -> None:
         obstacle, reason = failure
         if obstacle is Obstacle.SHARD:
             self.has_shards = True
         elif obstacle is Obstacle.UNPICKLABLE:
-            self.left_out.append(f"{_name_of(target, step, self._snapshot)} ({reason})")
+            self.left_out.append(f"{_name_of(target, accessor, self._snapshot)} ({reason})")
 
 
 _known_to_load: set[type] = set()
@@ -265,13 +271,13 @@ def _may_fail_to_load(cls: type) -> bool:
     traits = parts.traits_of(cls)
     has_custom_pickling = traits.kind is Kind.CUSTOM_PICKLE or traits.has_custom_reduce
     is_torch_class = issubclass(cls, torch.Tensor | torch.nn.Module | torch.optim.Optimizer)
-    return has_custom_pickling and not is_torch_class and scripts.is_own(cls.__module__)
+    return has_custom_pickling and not is_torch_class and scripts.is_users(cls.__module__)
 
 
-def _name_of(target: Any, step: Any, snapshot: Snapshot, depth: int = 3) -> str:
+def _name_of(target: Any, accessor: Any, snapshot: Snapshot, depth: int = 3) -> str:
     """Return the name of an object's part, as near as possible to how the user would write it."""
-    if type(step) is parts.Variable and step.scope is not parts.Scope.HOOKS:
-        return f"the variable {step.name}"
+    if type(accessor) is parts.Variable and accessor.scope is not parts.Scope.HOOKS:
+        return f"the variable {accessor.name}"
     owner = type(target).__name__
     if parts.kind_of(target) in object_numbers.DEFINITIONS:
         owner = target.__name__
@@ -280,14 +286,14 @@ def _name_of(target: Any, step: Any, snapshot: Snapshot, depth: int = 3) -> str:
         holders = sorted(snapshot.holders(target), key=lambda each: type(each[0]) is dict)
         for holder, holders_step in holders[:1]:
             owner = _name_of(holder, holders_step, snapshot, depth - 1)
-    if type(step) is str:
-        return f"{owner}.{step}"
-    if type(step) is tuple and reducers.is_atom(step[0]):
-        return f"{owner}[{step[0]!r}]"
-    if step is Mark.MEMORY or step is Mark.DATA:
+    if type(accessor) is str:
+        return f"{owner}.{accessor}"
+    if type(accessor) is tuple and reducers.is_atom(accessor[0]):
+        return f"{owner}[{accessor[0]!r}]"
+    if accessor is Special.MEMORY or accessor is Special.DATA:
         return "the values of a tensor or an array"
-    if type(step) is parts.Variable:
+    if type(accessor) is parts.Variable:
         return f"a hook of a {owner}"
-    if step is Mark.MEMBERS or type(step) is tuple:
+    if accessor is Special.MEMBERS or type(accessor) is tuple:
         return f"{owner}[...]"
     return owner

@@ -1,8 +1,7 @@
 """This module reads and writes one object's parts, without entering the objects that it holds.
 
-A *part* is an attribute, an item, or anything else that an object holds. A *step* names a part: it
-is an attribute's name, `(key,)` for an item, a `Variable`, or a `Mark`. A *reading* is a dict of an
-object's parts by step.
+A *part* is an attribute, an item, or anything else that an object holds. An *accessor* names a
+part: it is an attribute's name, `(key,)` for an item, a `Variable`, or a `Special`.
 
 Parts are read and written through built-in base classes, so a user's `__setattr__` or `__getitem__`
 doesn't run: it has already run in the process that made the change.
@@ -58,8 +57,8 @@ _FIELDS: dict[type, tuple[str, ...]] = {
 }
 
 
-class Mark(Enum):
-    """A mark names a special part of an object, or says that a part is absent."""
+class Special(Enum):
+    """These values name the special parts of an object, or say that a part is absent."""
 
     ABSENT = "in place of a value: there is no such part"
     MEMBERS = "all that a list, a set, a deque, an array of objects or a large dict holds"
@@ -81,7 +80,7 @@ class Scope(Enum):
 
 
 class Variable(NamedTuple):
-    """A step that names a variable that a function may assign, or a tensor's dict of hooks."""
+    """An accessor that names a variable that a function may assign, or a tensor's dict of hooks."""
 
     scope: Scope
     name: str
@@ -225,7 +224,7 @@ def attributes_of(obj: object) -> Any:
 
 
 def read(obj: Any) -> dict[Any, Any]:
-    """Return the objects that `obj` refers to, by step. Its bytes and C state aren't included."""
+    """Return the objects that `obj` refers to, by accessor, without its bytes or C state."""
     traits = traits_of(type(obj))
     if traits.kind is Kind.FUNCTION:
         return _read_function(obj)
@@ -251,7 +250,7 @@ def read_plain(cls: type, attributes: dict[str, Any], container: Any) -> dict[An
         for key, value in list(base.items(container)):
             parts[(key,)] = value
     elif base:
-        parts[Mark.MEMBERS] = Members(base.__iter__(container))
+        parts[Special.MEMBERS] = Members(base.__iter__(container))
     return parts
 
 
@@ -322,7 +321,7 @@ def _read_array(array: Any) -> dict[Any, Any]:
     if issubclass(type(array), numpy.memmap):  # its attributes describe this process's mapping
         parts.clear()
     if holds_objects(array):
-        parts[Mark.MEMBERS] = Members(plain_view(array).flat)
+        parts[Special.MEMBERS] = Members(plain_view(array).flat)
     return parts
 
 
@@ -339,22 +338,23 @@ def holds_objects(array: Any) -> bool:
 
 
 def children(obj: Any) -> Iterator[tuple[Any, Any]]:
-    """Yield the objects in `obj`, each with a *hop*: a key that also finds it in another process.
+    """Yield the objects in `obj`, each with a key that also finds it in another process.
 
-    A hop is a step, or a position for a container's member or an item with a non-primitive key.
+    The key is an accessor, or a position for a container's member or an item with a non-primitive
+    key.
     """
     kind = kind_of(obj)
     if kind in (Kind.FIXED, Kind.STORAGE, Kind.FILE):
         return
     positions = itertools.count()
-    for step, value in read(obj).items():
+    for accessor, value in read(obj).items():
         if type(value) is Members:
             yield from zip(positions, value, strict=False)
-        elif type(step) is tuple and not is_atom(step[0]):
-            yield next(positions), step[0]
+        elif type(accessor) is tuple and not is_atom(accessor[0]):
+            yield next(positions), accessor[0]
             yield next(positions), value
-        elif step != "__class__":
-            yield step, value
+        elif accessor != "__class__":
+            yield accessor, value
 
 
 def items_of(value: Any) -> Any:
@@ -376,24 +376,24 @@ def reduce(obj: Any) -> tuple[Any, ...]:
     return (*reduced, None)[:3]
 
 
-def write(obj: Any, step: Any, value: Any) -> None:
-    """Set one part, or remove it if `value` is `Mark.ABSENT`.
+def write(obj: Any, accessor: Any, value: Any) -> None:
+    """Set one part, or remove it if `value` is `Special.ABSENT`.
 
-    `writing.py` handles the steps `MEMORY`, `STATE` and `REBUILT`.
+    `writing.py` handles the accessors `MEMORY`, `STATE` and `REBUILT`.
     """
-    if type(step) is str:
-        _write_attribute(obj, step, value)
-    elif type(step) is tuple:
-        _write_item(obj, step[0], value)
-    elif type(step) is Variable:
-        _write_variable(obj, step, value)
-    elif step is Mark.MEMBERS:
+    if type(accessor) is str:
+        _write_attribute(obj, accessor, value)
+    elif type(accessor) is tuple:
+        _write_item(obj, accessor[0], value)
+    elif type(accessor) is Variable:
+        _write_variable(obj, accessor, value)
+    elif accessor is Special.MEMBERS:
         _write_members(obj, value)
-    elif step is Mark.APPENDED:
+    elif accessor is Special.APPENDED:
         list.extend(obj, value)
-    elif step is Mark.ORDER:
+    elif accessor is Special.ORDER:
         _write_order(obj, value)
-    elif step is Mark.POSITION:
+    elif accessor is Special.POSITION:
         obj.seek(value)
     else:
         _write_data(obj, value)
@@ -401,7 +401,7 @@ def write(obj: Any, step: Any, value: Any) -> None:
 
 def _write_attribute(obj: Any, name: str, value: Any) -> None:
     traits = traits_of(type(obj))
-    remove = value is Mark.ABSENT
+    remove = value is Special.ABSENT
     if traits.kind is Kind.CLASS:
         if not remove:
             type.__setattr__(obj, name, value)
@@ -426,7 +426,7 @@ def _write_attribute(obj: Any, name: str, value: Any) -> None:
 
 def _write_item(mapping: Any, key: Any, value: Any) -> None:
     base = traits_of(type(mapping)).base
-    if value is not Mark.ABSENT:
+    if value is not Special.ABSENT:
         base.__setitem__(mapping, key, value)
     elif base.__contains__(mapping, key):
         base.__delitem__(mapping, key)
@@ -440,7 +440,7 @@ def _write_variable(obj: Any, variable: Variable, value: Any) -> None:
     else:
         cell = obj.__closure__[obj.__code__.co_freevars.index(variable.name)]
         cell.cell_contents = value
-        if value is Mark.ABSENT:
+        if value is Special.ABSENT:
             del cell.cell_contents
 
 

@@ -6,22 +6,24 @@ Any other tensor stays where it was loaded, which in the caller is the CPU.
 from typing import Any
 
 from torchfoo._payload.state import parts, stale
-from torchfoo._payload.state.parts import Kind, Mark
+from torchfoo._payload.state.parts import Kind, Special
 from torchfoo._payload.state.snapshot import Edit
 
 
 def follow_devices(edits: list[Edit]) -> None:
     """Move new data, gradients and replacement tensors to the device of the existing tensor."""
-    readings: dict[int, dict[Any, Any]] = {}
-    for target, step, value, _ in edits:
+    parts_by_object: dict[int, dict[Any, Any]] = {}
+    for target, accessor, value, _ in edits:
         if parts.kind_of(value) is not Kind.TENSOR:
             continue
-        if parts.kind_of(target) is Kind.TENSOR and (step is Mark.DATA or step == "grad"):
+        if parts.kind_of(target) is Kind.TENSOR and (
+            accessor is Special.DATA or accessor == "grad"
+        ):
             _move(value, like=target)
             continue
-        if id(target) not in readings:
-            readings[id(target)] = parts.read(target)
-        _move(value, like=readings[id(target)].get(step))
+        if id(target) not in parts_by_object:
+            parts_by_object[id(target)] = parts.read(target)
+        _move(value, like=parts_by_object[id(target)].get(accessor))
 
 
 def place_optimizer_state(optimizers: list[Any]) -> None:

@@ -27,7 +27,7 @@ def gather_shards(copies: Copies | None, keeps: bool) -> dict[int, torch.Tensor]
         finder = copies.finder() if copies else None
         own = [finder.find(path) if finder else None for path in paths]
     by_rank = all_gather([_describe(tensor) for tensor in own])
-    whole = {}
+    full_tensors = {}
     for index, tensor in enumerate(own):
         description = by_rank[0][index]
         ranks = description[0] if description else []
@@ -35,8 +35,8 @@ def gather_shards(copies: Copies | None, keeps: bool) -> dict[int, torch.Tensor]
         if is_complete and dist.get_rank() in ranks:
             gathered = sharded.gather(tensor)
             if keeps:
-                whole[id(tensor)] = gathered.to("cpu", copy=True)
-    return whole
+                full_tensors[id(tensor)] = gathered.to("cpu", copy=True)
+    return full_tensors
 
 
 def _describe(tensor: Any) -> tuple[list[int], Any, Any] | None:

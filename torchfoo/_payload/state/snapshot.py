@@ -19,7 +19,7 @@ from torchfoo._payload.pickling.reducers import is_atom
 from torchfoo._payload.state import fingerprints, memory, parts
 from torchfoo._payload.state.fingerprints import Fingerprint
 from torchfoo._payload.state.memory import Baseline, SentBytes
-from torchfoo._payload.state.parts import Kind, Mark, Members
+from torchfoo._payload.state.parts import Kind, Members, Special
 from torchfoo._system.private import cpython, pytorch
 from torchfoo._train.containers import is_dtensor
 
@@ -30,10 +30,10 @@ _flatten = itertools.chain.from_iterable
 
 
 class Edit(NamedTuple):
-    """An edit sets the part `step` of the object `target` to `value`."""
+    """An edit sets the part `accessor` of the object `target` to `value`."""
 
     target: Any
-    step: Any
+    accessor: Any
     value: Any
     before: Any = None  # the snapshot's value. Only a container's old length is sent.
 
@@ -132,45 +132,45 @@ def starts_with(members: list[Any], first: list[Any]) -> bool:
 
 def as_sent(edit: Edit) -> Edit:
     """Return the edit as it is sent. If a list has only grown, just the new members are sent."""
-    target, step, value, before = edit
-    if step is not Mark.MEMBERS or type(before) is not Members:
-        return Edit(target, step, value)
+    target, accessor, value, before = edit
+    if accessor is not Special.MEMBERS or type(before) is not Members:
+        return Edit(target, accessor, value)
     if issubclass(type(target), list) and starts_with(value, before):
-        return Edit(target, Mark.APPENDED, value[len(before) :])
-    return Edit(target, step, value, len(before))
+        return Edit(target, Special.APPENDED, value[len(before) :])
+    return Edit(target, accessor, value, len(before))
 
 
-def changed_steps(before: dict[Any, Any], now: dict[Any, Any]) -> list[Any]:
-    """Return the steps that differ between two readings of one object's parts."""
-    steps = [step for step in before if step not in now]
-    for step, value in now.items():
-        if step not in before or not is_same(before[step], value):
-            steps.append(step)
+def changed_accessors(before: dict[Any, Any], now: dict[Any, Any]) -> list[Any]:
+    """Return the accessors that differ between two results of `parts.read` for one object."""
+    accessors = [accessor for accessor in before if accessor not in now]
+    for accessor, value in now.items():
+        if accessor not in before or not is_same(before[accessor], value):
+            accessors.append(accessor)
     # Setting the items one by one leaves the old ones in their order, and the new ones last.
-    kept = [step[0] for step in before if type(step) is tuple and step in now]
+    kept = [accessor[0] for accessor in before if type(accessor) is tuple and accessor in now]
     if not all(map(is_same, kept, keys_in(now))):
-        steps.append(Mark.ORDER)
-    return steps
+        accessors.append(Special.ORDER)
+    return accessors
 
 
-def keys_in(reading: dict[Any, Any]) -> list[Any]:
-    """Return the dict keys in a reading of an object's parts, in order."""
-    return [step[0] for step in reading if type(step) is tuple]
+def keys_in(part_values: dict[Any, Any]) -> list[Any]:
+    """Return the dict keys in a result of `parts.read`, in order."""
+    return [accessor[0] for accessor in part_values if type(accessor) is tuple]
 
 
-def value_to_send(obj: Any, step: Any, reading: dict[Any, Any]) -> Any:
-    """Return the value that reproduces this part when written. `reading` is `parts.read(obj)`."""
-    if step is Mark.ORDER:
-        return keys_in(reading)
-    if step is Mark.DATA:
+def value_to_send(obj: Any, accessor: Any, part_values: dict[Any, Any]) -> Any:
+    """Return the value to write in order to reproduce a part, given `parts.read(obj)`."""
+    if accessor is Special.ORDER:
+        return keys_in(part_values)
+    if accessor is Special.DATA:
         return WholeData(obj) if is_dtensor(obj) else reducers.data_of(obj)
-    if step is Mark.STATE:
+    if accessor is Special.STATE:
         return parts.reduce(obj)[2]
-    if step is Mark.REBUILT:
+    if accessor is Special.REBUILT:
         return reducers.Copy(obj)
-    if step is Mark.POSITION:
+    if accessor is Special.POSITION:
         return reducers.position_in(obj)
-    value = reading.get(step, Mark.ABSENT)
+    value = part_values.get(accessor, Special.ABSENT)
     return list(value) if type(value) is Members else value
 
 
@@ -218,7 +218,7 @@ class _Batch:
             return False
         return cpython.have_same_members(values, self._values)
 
-    def readings(self) -> Iterator[tuple[Any, dict[Any, Any]]]:
+    def parts_by_object(self) -> Iterator[tuple[Any, dict[Any, Any]]]:
         """Yield each object with its parts as they were."""
         keys = iter(self._keys)
         values = iter(self._values)
@@ -267,7 +267,7 @@ class Snapshot:
         self._batch_of: dict[int, _Batch] | None = None  # by id, built on first use
         # These three are keyed by id, or by handle for tensors and storages.
         self._objects: dict[Any, Any] = {}
-        self._readings: dict[Any, dict[Any, Any]] = {}
+        self._parts_by_object: dict[Any, dict[Any, Any]] = {}
         self._baselines: dict[Any, Baseline] = {}
         self._handles: dict[int, Handle] = {}
 
@@ -313,22 +313,22 @@ class Snapshot:
 
     def _unbatch(self, batch: _Batch) -> None:
         del self._batches[batch]
-        for obj, reading in batch.readings():
+        for obj, part_values in batch.parts_by_object():
             self._objects[id(obj)] = obj
-            self._readings[id(obj)] = self._with_handles(reading)
+            self._parts_by_object[id(obj)] = self._with_handles(part_values)
 
     def _add_one(self, obj: Any, sent: SentBytes | None) -> None:
         key = self._key(obj)
         if type(key) is not Handle:
             self._objects[key] = obj
-        self._readings[key] = self._read(obj)
+        self._parts_by_object[key] = self._read(obj)
         if parts.kind_of(obj) in (Kind.STORAGE, Kind.ARRAY) and not memory.is_shared(obj):
             self._baselines[key] = Baseline(obj, sent)
 
     def forget(self, entry: Any) -> None:
         """Drop an object or a handle from the snapshot."""
         key = entry if type(entry) is Handle else self._unbatched_key(entry)
-        for table in (self._objects, self._readings, self._baselines):
+        for table in (self._objects, self._parts_by_object, self._baselines):
             table.pop(key, None)
         if type(key) is Handle and self.handle_of(key.get()):
             del self._handles[id(key.get())]
@@ -339,7 +339,7 @@ class Snapshot:
     def _unbatched_key(self, obj: object) -> Any:
         """Take the object out of its batch, if it is in one, and return its key."""
         key = self._key(obj)
-        if key in self._readings:
+        if key in self._parts_by_object:
             return key
         if self._batch_of is None:
             self._batch_of = {id(each): batch for batch in self._batches for each in batch.objects}
@@ -359,12 +359,12 @@ class Snapshot:
             return self._read_pickled(obj)
         if kind is Kind.FILE:
             with suppress(OSError, ValueError):  # it is closed, or a pipe
-                return {Mark.POSITION: reducers.position_in(obj)}
+                return {Special.POSITION: reducers.position_in(obj)}
             return {}
-        reading = self._with_handles(parts.read(obj))
+        part_values = self._with_handles(parts.read(obj))
         if kind is Kind.TENSOR:
-            reading[Mark.DATA] = self._read_data(obj)
-        return reading
+            part_values[Special.DATA] = self._read_data(obj)
+        return part_values
 
     def _read_pickled(self, obj: Any) -> dict[Any, Any]:
         try:
@@ -374,11 +374,11 @@ class Snapshot:
         if parts.traits_of(type(obj)).base:  # a container's pickled state omits its items
             arguments = arguments, parts.read(obj)
         # A user's `__setstate__` may derive attributes that the state leaves out.
-        may_derive = hasattr(type(obj), "__setstate__") and scripts.is_own(type(obj).__module__)
+        may_derive = hasattr(type(obj), "__setstate__") and scripts.is_users(type(obj).__module__)
         derived = list(parts.attributes_of(obj).values()) if may_derive else []
         return {
-            Mark.REBUILT: fingerprints.of(arguments, self._is_known),
-            Mark.STATE: fingerprints.of_each([state, *derived], self._is_known),
+            Special.REBUILT: fingerprints.of(arguments, self._is_known),
+            Special.STATE: fingerprints.of_each([state, *derived], self._is_known),
         }
 
     def _read_data(self, tensor: torch.Tensor) -> object:
@@ -391,22 +391,22 @@ class Snapshot:
             return fingerprints.of(reducers.data_of(tensor), lambda _: False)
         return layout_of(tensor, self.handle_of(storage) or object())
 
-    def _with_handles(self, reading: dict[Any, Any]) -> dict[Any, Any]:
+    def _with_handles(self, part_values: dict[Any, Any]) -> dict[Any, Any]:
         if not self._handles:
-            return reading
-        for step, value in reading.items():
+            return part_values
+        for accessor, value in part_values.items():
             if type(value) is not Members:
-                reading[step] = self.handle_of(value) or value
+                part_values[accessor] = self.handle_of(value) or value
             elif not self._handles.keys().isdisjoint(map(id, value)):
-                reading[step] = Members(self.handle_of(each) or each for each in value)
-        return reading
+                part_values[accessor] = Members(self.handle_of(each) or each for each in value)
+        return part_values
 
     def _keys_to_compare(self, only: Iterable[Any] | None) -> list[Any]:
         if only is not None:
-            return [key for key in map(self._unbatched_key, only) if key in self._readings]
+            return [key for key in map(self._unbatched_key, only) if key in self._parts_by_object]
         for batch in [batch for batch in self._batches if not batch.is_unchanged()]:
             self._unbatch(batch)
-        return list(self._readings)
+        return list(self._parts_by_object)
 
     def edits(self, only: Iterable[Any] | None = None) -> list[Edit]:
         """Return the edits of all objects, or `only` of these, except for their bytes."""
@@ -415,22 +415,22 @@ class Snapshot:
             obj = self._object(key)
             if obj is None:
                 continue
-            before = self._readings[key]
+            before = self._parts_by_object[key]
             now = self._read(obj)
             if not now and parts.kind_of(obj) in (
                 Kind.FILE,
                 Kind.CUSTOM_PICKLE,
             ):  # it has been closed
                 continue
-            steps = changed_steps(before, now)
+            accessors = changed_accessors(before, now)
             if is_dtensor(obj):  # it may have taken a plain tensor's place, and lacks other parts
-                steps = [step for step in steps if step in now]
-            if Mark.REBUILT in steps:
-                steps = [Mark.REBUILT]
-            reading = parts.read(obj) if steps else {}
-            for step in steps:
-                value = value_to_send(obj, step, reading)
-                found.append(Edit(obj, step, value, before.get(step, Mark.ABSENT)))
+                accessors = [accessor for accessor in accessors if accessor in now]
+            if Special.REBUILT in accessors:
+                accessors = [Special.REBUILT]
+            part_values = parts.read(obj) if accessors else {}
+            for accessor in accessors:
+                value = value_to_send(obj, accessor, part_values)
+                found.append(Edit(obj, accessor, value, before.get(accessor, Special.ABSENT)))
         return found
 
     def memory_edits(self, only: Iterable[Any] | None = None) -> list[Edit]:
@@ -438,11 +438,11 @@ class Snapshot:
         keys = list(self._baselines) if only is None else list(map(self._key, only))
         objects = (self._object(key) for key in keys if key in self._baselines)
         changed = (obj for obj in objects if obj is not None and not self.has_same_bytes(obj))
-        return [Edit(obj, Mark.MEMORY, memory.value_to_send(obj)) for obj in changed]
+        return [Edit(obj, Special.MEMORY, memory.value_to_send(obj)) for obj in changed]
 
     def ids_held_before(self, obj: Any) -> list[int]:
         """Return the ids of the objects that this one held when the snapshot of it was taken."""
-        pending = list(self._readings.get(self._key(obj), {}).values())
+        pending = list(self._parts_by_object.get(self._key(obj), {}).values())
         found: list[int] = []
         for value in pending:  # the list grows during the loop
             if type(value) in (Members, tuple, Layout):
@@ -500,7 +500,7 @@ class Snapshot:
 
     def layout_before(self, tensor: Handle) -> object:
         """Return the tensor's recorded layout, or `None`."""
-        return self._readings.get(tensor, {}).get(Mark.DATA)
+        return self._parts_by_object.get(tensor, {}).get(Special.DATA)
 
     def unbatched(self) -> list[Any]:
         """Return the objects that are compared one by one, and not in a `_Batch`.
@@ -508,68 +508,74 @@ class Snapshot:
         They include all modules, optimizers and tensors, and any object that holds a tensor or has
         changed.
         """
-        return [obj for obj in map(self._object, self._readings) if obj is not None]
+        return [obj for obj in map(self._object, self._parts_by_object) if obj is not None]
 
     def holders(self, obj: object) -> list[tuple[Any, Any]]:
-        """Return the objects that hold `obj`, each with the step. This is slow."""
+        """Return the objects that hold `obj`, each with the accessor. This is slow."""
         objects = [*self._objects.values(), *_flatten(batch.objects for batch in self._batches)]
         found = []
         for holder in objects:
             if parts.kind_of(holder) is Kind.CUSTOM_PICKLE:
-                found += [(holder, step) for step in self._pickled_steps_to(obj, holder)]
+                found += [
+                    (holder, accessor) for accessor in self._pickled_accessors_to(obj, holder)
+                ]
                 continue
-            for step, value in parts.read(holder).items():
+            for accessor, value in parts.read(holder).items():
                 members = value if type(value) is Members else [value]
                 if any(member is obj for member in members):
-                    found.append((holder, step))
+                    found.append((holder, accessor))
         return found
 
-    def _pickled_steps_to(self, obj: object, holder: Any) -> list[Any]:
+    def _pickled_accessors_to(self, obj: object, holder: Any) -> list[Any]:
         try:
             _, arguments, state = parts.reduce(holder)
         except Exception:
             return []
-        for step, value in ((Mark.REBUILT, arguments), (Mark.STATE, state)):
+        for accessor, value in ((Special.REBUILT, arguments), (Special.STATE, state)):
             if fingerprints.leads_to(obj, value, self._is_known):
-                return [step]
+                return [accessor]
         return []
 
     def accept(self, edits: list[Edit], sent: SentBytes | None) -> None:
         """Record that both sides now agree on the edited parts. `sent` is from their payload."""
-        steps_by_key = defaultdict(list)
+        accessors_by_key = defaultdict(list)
         for edit in edits:
             key = self._unbatched_key(edit.target)
-            if edit.step is Mark.MEMORY and key in self._baselines:
+            if edit.accessor is Special.MEMORY and key in self._baselines:
                 self._baselines[key] = Baseline(edit.target, sent, edit.value)
-            elif key in self._readings:
-                steps_by_key[key].append(Mark.MEMBERS if edit.step is Mark.APPENDED else edit.step)
-        for key, steps in steps_by_key.items():
-            self._readings[key] = _merged(self._readings[key], self._read(self._object(key)), steps)
+            elif key in self._parts_by_object:
+                accessors_by_key[key].append(
+                    Special.MEMBERS if edit.accessor is Special.APPENDED else edit.accessor
+                )
+        for key, accessors in accessors_by_key.items():
+            self._parts_by_object[key] = _merged(
+                self._parts_by_object[key], self._read(self._object(key)), accessors
+            )
 
-    def mark_changed(self, obj: Any, steps: Iterable[Any] | None = None) -> None:
+    def mark_changed(self, obj: Any, accessors: Iterable[Any] | None = None) -> None:
         """Count these parts, or all of the object's parts, as changed, whatever they hold."""
         key = self._unbatched_key(obj)
         if key in self._baselines:
             self._baselines[key].forget()
-        reading = self._readings.get(key, {})
-        for step in list(reading) if steps is None else steps:
-            if step is not Mark.REBUILT or Mark.STATE not in reading:
-                reading[step] = object()
+        part_values = self._parts_by_object.get(key, {})
+        for accessor in list(part_values) if accessors is None else accessors:
+            if accessor is not Special.REBUILT or Special.STATE not in part_values:
+                part_values[accessor] = object()
 
 
-def _merged(before: dict[Any, Any], now: dict[Any, Any], steps: list[Any]) -> dict[Any, Any]:
-    """Return `before`, with the parts at `steps` as they are `now`."""
-    if Mark.REBUILT in steps:
+def _merged(before: dict[Any, Any], now: dict[Any, Any], accessors: list[Any]) -> dict[Any, Any]:
+    """Return `before`, with the parts at `accessors` as they are `now`."""
+    if Special.REBUILT in accessors:
         return now
     merged = dict(before)
-    for step in steps:
-        if step in now:
-            merged[step] = now[step]
+    for accessor in accessors:
+        if accessor in now:
+            merged[accessor] = now[accessor]
         else:
-            merged.pop(step, None)
-    if Mark.ORDER in steps:
-        for step in [step for step in now if step in merged]:
-            merged[step] = merged.pop(step)
+            merged.pop(accessor, None)
+    if Special.ORDER in accessors:
+        for accessor in [accessor for accessor in now if accessor in merged]:
+            merged[accessor] = merged.pop(accessor)
     return merged
 
 

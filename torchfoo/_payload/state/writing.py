@@ -8,7 +8,7 @@ from typing import Any
 from torchfoo._errors import summarize
 from torchfoo._payload.state import memory, parts
 from torchfoo._payload.state.digests import Digest
-from torchfoo._payload.state.parts import Mark
+from torchfoo._payload.state.parts import Special
 from torchfoo._payload.state.snapshot import Edit
 
 
@@ -17,15 +17,15 @@ def write_all(edits: list[Edit]) -> list[tuple[Edit, str]]:
     failed = []
     states = {}
     for edit in edits:  # read the old states first, since other edits may change their contents
-        if edit.step is Mark.STATE and not parts.traits_of(type(edit.target)).has_state_in_c:
+        if edit.accessor is Special.STATE and not parts.traits_of(type(edit.target)).has_state_in_c:
             with suppress(Exception):  # a GradScaler can't be pickled in mid-step
                 states[id(edit.target)] = _try_own_state(edit.target)
     for edit in sorted(edits, key=_order):
         try:
-            if edit.step is Mark.STATE and id(edit.target) in states:
+            if edit.accessor is Special.STATE and id(edit.target) in states:
                 _write_state(edit.target, edit.value, *states[id(edit.target)])
             else:
-                _write(edit.target, edit.step, edit.value)
+                _write(edit.target, edit.accessor, edit.value)
         except Exception as error:
             failed.append((edit, summarize(error)))
     return failed
@@ -33,24 +33,24 @@ def write_all(edits: list[Edit]) -> list[tuple[Edit, str]]:
 
 def _order(edit: Edit) -> int:
     """Put a tensor's data ahead of its gradient, and an object's parts ahead of its state."""
-    if edit.step is Mark.MEMORY or edit.step is Mark.DATA:
+    if edit.accessor is Special.MEMORY or edit.accessor is Special.DATA:
         return 0
-    if edit.step == "__class__":
+    if edit.accessor == "__class__":
         return 1
-    return 3 if edit.step is Mark.STATE or edit.step is Mark.REBUILT else 2
+    return 3 if edit.accessor is Special.STATE or edit.accessor is Special.REBUILT else 2
 
 
-def _write(obj: Any, step: Any, value: Any) -> None:
-    if step is Mark.MEMORY:
+def _write(obj: Any, accessor: Any, value: Any) -> None:
+    if accessor is Special.MEMORY:
         memory.write(obj, value)
-    elif step is Mark.STATE:
+    elif accessor is Special.STATE:
         _set_state(obj, value)
-    elif step is Mark.REBUILT and type(obj) is ArrayType:
+    elif accessor is Special.REBUILT and type(obj) is ArrayType:
         obj[:] = value
-    elif step is Mark.REBUILT:
+    elif accessor is Special.REBUILT:
         _write_differences(obj, _copied_parts(obj, parts.read(copy.copy(obj))), parts.read(value))
     else:
-        parts.write(obj, step, value)
+        parts.write(obj, accessor, value)
 
 
 def can_be_rebuilt_in_place(obj: object) -> bool:
@@ -70,12 +70,14 @@ def _try_own_state(obj: Any) -> tuple[Any, dict[Any, bytes]]:
 def _write_state(obj: Any, state: Any, old_state: Any, copied: dict[Any, bytes]) -> None:
     """Set the new state, but skip side effects that setting the old state would have too.
 
-    In a state that is a dict, `Mark.ABSENT` stands for an entry that couldn't be sent.
+    In a state that is a dict, `Special.ABSENT` stands for an entry that couldn't be sent.
     """
     removed: Any = ()
     if type(state) is dict and type(old_state) is dict:
         removed = old_state.keys() - state.keys()
-        state = {k: old_state.get(k) if each is Mark.ABSENT else each for k, each in state.items()}
+        state = {
+            k: old_state.get(k) if each is Special.ABSENT else each for k, each in state.items()
+        }
     _write_differences(obj, copied, _parts_with_state(obj, state, removed))
 
 
@@ -90,16 +92,20 @@ def _parts_with_state(obj: Any, state: Any, removed: Any) -> dict[Any, Any]:
         return parts.read(obj)
     finally:
         now = parts.read(obj)
-        for step in {**now, **original}:
-            if now.get(step, Mark.ABSENT) is not original.get(step, Mark.ABSENT):
-                parts.write(obj, step, original.get(step, Mark.ABSENT))
+        for accessor in {**now, **original}:
+            if now.get(accessor, Special.ABSENT) is not original.get(accessor, Special.ABSENT):
+                parts.write(obj, accessor, original.get(accessor, Special.ABSENT))
 
 
 def _copied_parts(obj: Any, unpickled: dict[Any, Any]) -> dict[Any, bytes]:
     """Return a digest of each part that a pickle round trip replaces or removes."""
     own = parts.read(obj)
-    found = {step: unpickled.get(step, Mark.ABSENT) for step in {**own, **unpickled}}
-    return {step: _digest(v) for step, v in found.items() if v is not own.get(step, Mark.ABSENT)}
+    found = {accessor: unpickled.get(accessor, Special.ABSENT) for accessor in {**own, **unpickled}}
+    return {
+        accessor: _digest(v)
+        for accessor, v in found.items()
+        if v is not own.get(accessor, Special.ABSENT)
+    }
 
 
 def _digest(value: Any) -> bytes:
@@ -122,13 +128,13 @@ def _set_state(obj: Any, state: Any) -> None:
 def _write_differences(obj: Any, copied: dict[Any, bytes], new: dict[Any, Any]) -> None:
     """Write the `new` parts, except those that equal the old ones after a pickle round trip."""
     own_parts = parts.read(obj)
-    for step in {**own_parts, **new}:
-        own, value = own_parts.get(step, Mark.ABSENT), new.get(step, Mark.ABSENT)
-        if own is value or (step in copied and copied[step] == _digest(value)):
+    for accessor in {**own_parts, **new}:
+        own, value = own_parts.get(accessor, Special.ABSENT), new.get(accessor, Special.ABSENT)
+        if own is value or (accessor in copied and copied[accessor] == _digest(value)):
             continue
         # Pickling copies this container. Update the original, since others may refer to it.
-        if step in copied and type(own) is type(value) and type(own) in (list, dict, set):
+        if accessor in copied and type(own) is type(value) and type(own) in (list, dict, set):
             own.clear()
             (own.extend if type(own) is list else own.update)(value)
         else:
-            parts.write(obj, step, value)
+            parts.write(obj, accessor, value)

@@ -54,17 +54,17 @@ class Destination(NamedTuple):
         if self.wait:
             self._write_together(records, shards)
             return
-        wholes = {}
+        base_arrays = {}
         for tensor, name in shards:
             whole = sharded.gather(tensor)
             with together():
                 if name:
-                    wholes[name] = archive.copy_to_cpu(_as_bytes(whole))
+                    base_arrays[name] = archive.copy_to_cpu(_as_bytes(whole))
             del whole  # before the next is gathered
         with together():
             if records:
                 self.save(
-                    [each._replace(data=wholes.get(each.name, each.data)) for each in records]
+                    [each._replace(data=base_arrays.get(each.name, each.data)) for each in records]
                 )
 
     def _write_together(self, records: list[Record], shards: Shards) -> None:

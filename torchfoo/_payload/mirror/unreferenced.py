@@ -1,10 +1,9 @@
-"""This module sends the script's definitions that a call doesn't mention.
-
-UnmentionedDefinitions include the small globals that those definitions use.
+"""This module sends the script's definitions that a call doesn't refer to.
 
 A rank may still need one, as when `torch.load` looks a class up by name. They are packed apart from
-the call, and again only when one changes. Unpacking them may import much, so a rank waits until a
-name is looked up, or until an object that it keeps may use one that has changed.
+the call, with the small globals that they use, and again only when one changes. Unpacking them may
+import much, so a rank waits until a name is looked up, or until an object that it keeps may use one
+that has changed.
 """
 
 import os
@@ -13,7 +12,7 @@ from contextlib import suppress
 from types import FunctionType
 from typing import Any
 
-from torchfoo._payload.mirror.survey import Survey
+from torchfoo._payload.mirror.module_graph import ModuleGraph
 from torchfoo._payload.pickling import definitions, payloads, scripts
 from torchfoo._payload.pickling.pickler import KeyedPickler, Keys, Pickler, SmallPickler, can_pickle
 from torchfoo._payload.pickling.reducers import LRU_CACHE, Deferred, Purpose
@@ -32,26 +31,26 @@ Packed = tuple[bytes, str, bytes]  # a version, the names with spaces between, a
 class Paths:
     """This names the modules' objects by where they are, which holds for any set of ranks."""
 
-    def __init__(self, survey: Survey) -> None:
-        self._nodes = survey.nodes
+    def __init__(self, graph: ModuleGraph) -> None:
+        self._nodes = graph.nodes
 
     def key_of(self, obj: Any) -> Any:
         """Return the object's path, or `None` if the object has to be pickled."""
         return self._nodes[id(obj)].path if id(obj) in self._nodes else None
 
-    def for_a_probe(self) -> "Paths":
+    def for_probe(self) -> "Paths":
         """Return this object itself, since it keeps no notes."""
         return self
 
 
-class UnmentionedDefinitions:
+class UnreferencedDefinitions:
     """This packs one script's definitions in the caller, and notices when they change."""
 
     def __init__(self, namespace: dict[str, Any], main: Any, keys: Keys) -> None:
         self._namespace = namespace
         self._defined = self._list_definitions()
         self._names = dict.fromkeys(self._defined)  # and the globals that they use
-        pickler = KeyedPickler(Purpose.UNMENTIONED, (), True, main, keys)
+        pickler = KeyedPickler(Purpose.UNREFERENCED, (), True, main, keys)
         small = self._gather_small(pickler)
         self._ids = self._list_ids()
         stand_in = pickler.script_of(namespace)
@@ -107,11 +106,11 @@ class UnmentionedDefinitions:
         return self._digest == self._digest_data()
 
 
-class Receiver:
+class LazyDefinitions:
     """This unpacks one script's definitions in a rank, as the `__getattr__` of its stand-in."""
 
     def __init__(self, script: str, unpack: Callable[[Payload, bool], object]) -> None:
-        """Install the receiver. `unpack` also takes whether to refill existing definitions."""
+        """Install this object. `unpack` also takes whether to refill existing definitions."""
         self._module = scripts.stand_in(script, {})
         self._unpack_payload = unpack
         self._version = b""
@@ -152,7 +151,7 @@ class ForChildren:
             for name, value in list(vars(module).items())
             if issubclass(type(value), _DEFINITIONS) and can_pickle(value)
         ]
-        pickler = Pickler(Purpose.VALUE)
+        pickler = Pickler(Purpose.TO_RANKS)
         pickler.dump(found)
         return _install, (payloads.to_bytes(payloads.pack(pickler)),)
 

@@ -1,4 +1,4 @@
-"""A rank applies the caller's state, opens each call, and packs the answers here."""
+"""A rank applies the caller's state, unpacks each call, and packs the answers here."""
 
 import inspect
 import multiprocessing
@@ -15,7 +15,7 @@ import torch
 from torchfoo import _imports
 from torchfoo._errors import debug, summarize
 from torchfoo._payload.call import Call
-from torchfoo._payload.mirror import changes, log_records, random_state, settings, unmentioned
+from torchfoo._payload.mirror import changes, log_records, random_state, settings, unreferenced
 from torchfoo._payload.mirror.changes import (
     Change,
     ImportRequest,
@@ -25,19 +25,19 @@ from torchfoo._payload.mirror.changes import (
     name_of,
 )
 from torchfoo._payload.mirror.importer import Importer, import_if_present
-from torchfoo._payload.mirror.reading import Global
+from torchfoo._payload.mirror.inspection import Global
 from torchfoo._payload.mirror.replicas import Replicas
 from torchfoo._payload.pickling import payloads, scripts
 from torchfoo._payload.state import known, object_numbers, parts
 from torchfoo._payload.state.copies import Copies
 from torchfoo._payload.state.memory import SentBytes
-from torchfoo._payload.state.parts import Mark
-from torchfoo._payload.state.snapshot import changed_steps
+from torchfoo._payload.state.parts import Special
+from torchfoo._payload.state.snapshot import changed_accessors
 from torchfoo._protocol.messages import PackedCall, Payload, RankWarning
 from torchfoo._system.private import cpython
 from torchfoo._train import per_rank
 
-Slot = tuple[Any, Any, Any]  # an object, a step into it, and a value for that place
+Slot = tuple[Any, Any, Any]  # an object, an accessor into it, and a value for that location
 
 
 class _Arrived(NamedTuple):
@@ -50,7 +50,7 @@ class _Arrived(NamedTuple):
     roots: list[Any]
 
 
-class OpenOptions(NamedTuple):
+class UnpackOptions(NamedTuple):
     """These options say what a rank needs of a call beyond running it."""
 
     may_pause: bool = False
@@ -66,11 +66,11 @@ class CallState:
         self.globals = [(scripts.stand_ins[script], name) for script, name in names]
         self.definitions = unpacked.definitions  # another call fills them with its own copies
         self.slots: list[Slot] = []
-        self.readings: list[dict[Any, Any]] = []  # of the definitions
+        self.parts_by_object: list[dict[Any, Any]] = []  # of the definitions
         self.modes: settings.Modes | None = None
 
 
-class OpenedCall(NamedTuple):
+class UnpackedCall(NamedTuple):
     """This is an unpickled call, with the state that the rank tracks for it."""
 
     call: Call
@@ -79,8 +79,8 @@ class OpenedCall(NamedTuple):
     missed: tuple[Global, ...]  # the modules' globals that this rank couldn't take
 
 
-class CallOpener:
-    """The opener owns all of the caller's state that this rank has. `send` reaches the caller."""
+class CallUnpacker:
+    """This class owns the caller's state that this rank has applied. `send` reaches the caller."""
 
     def __init__(self, rank: int, send: Callable[[Any], object]) -> None:
         self._send = send
@@ -90,13 +90,13 @@ class CallOpener:
         self._current: CallState | None = None
         self._importer = Importer()
         self._replicas = Replicas()
-        self._receivers: dict[str, unmentioned.Receiver] = {}
+        self._definitions_by_script: dict[str, unreferenced.LazyDefinitions] = {}
         self._random_number: int | None = None
         # What the caller has too, and gets back by token: its classes, and this call's functions.
         self._known: weakref.WeakSet[Any] = weakref.WeakSet()
         self._definitions: list[Any] = []
         scripts.enter_rank()
-        cpython.hand_to_children("torchfoo", unmentioned.ForChildren())
+        cpython.hand_to_children("torchfoo", unreferenced.ForChildren())
 
     def prepare(self, packed: PackedCall, imports_first: bool) -> None:
         """Do what must come before the group is made. An import may register its backend."""
@@ -129,58 +129,60 @@ class CallOpener:
         self._replicas.apply([*values.plain, *edits], device)
         errors = self._import(packed)
         with _imports.without_collections():
-            found = self._replicas.compare(request.summaries, self._importer.lacking | errors)
+            found = self._replicas.compare(request.summaries, self._importer.missing | errors)
         if errors and may_raise and not (request.may_fail and found.differing):
             raise next(iter(errors.values()))
         failed = {name: summarize(error) for name, error in errors.items()}
-        if not may_raise:  # in the control process, what is lacking counts as not reproduced
+        if not may_raise:  # in the control process, a missing module counts as not reproduced
             found = found._replace(
                 unmatched=request.summaries.keys() - self._replicas.objects.keys()
             )
         return pickle.dumps(found._replace(failed=failed))
 
-    def open(self, packed: PackedCall, device: torch.device, options: OpenOptions) -> OpenedCall:
-        """Unpickle a call, and take on all of the caller's state that has come with it."""
+    def open(
+        self, packed: PackedCall, device: torch.device, options: UnpackOptions
+    ) -> UnpackedCall:
+        """Unpickle a call, and apply all of the caller's state that has come with it."""
         self._import(packed)
         # A large call may bring millions of objects, and no garbage.
         is_large = payloads.size(packed.payload) > 1 << 20
         with _imports.paused_gc() if is_large else _imports.without_collections():
-            opened, arrived = self._take_on(packed, device, options)
+            opened, arrived = self._apply_call(packed, device, options)
             if arrived is None:
                 return opened
             # Only now has the unpickler let go of its objects.
             known.drop_temporaries(arrived.table)
             return opened._replace(copies=self._copies_of(arrived))
 
-    def _take_on(
-        self, packed: PackedCall, device: torch.device, options: OpenOptions
-    ) -> tuple[OpenedCall, _Arrived | None]:
+    def _apply_call(
+        self, packed: PackedCall, device: torch.device, options: UnpackOptions
+    ) -> tuple[UnpackedCall, _Arrived | None]:
         values = ModuleValues(*pickle.loads(packed.modules))
         self._replicas.forget(values.forgotten)
         with cpython.log_files_closed(self._settings.log_files):
             for script in {
-                *self._receivers,
-                *(packed.unmentioned if packed.needs_unmentioned else ()),
+                *self._definitions_by_script,
+                *(packed.unreferenced if packed.needs_unreferenced else ()),
             }:
-                self._receiver(script, device).update(
-                    packed.unmentioned.get(script), packed.needs_unmentioned
+                self._lazy_definitions(script, device).update(
+                    packed.unreferenced.get(script), packed.needs_unreferenced
                 )
             self._known.difference_update([d for d in self._definitions if type(d) is FunctionType])
             self._definitions = []
             # These come first, so that the call's own copies of the script's globals win.
             edits, missed = self._unpack_others(packed.other_values, values, device)
             unpacked = self._unpack_values(packed.payload, device)
-            # After the call and its extras, each part is a list of one class of thing.
+            # After the call and its extras, each part is a list whose items have one class.
             extras = unpacked.parts[1] if len(unpacked.parts) > 1 else [[]]
             lists = unpacked.parts[2:]
             edits += self._edits_in(lists)
             if unpacked.error:
                 missed |= self._lost_in(lists, values, unpacked.error)
-            self._apply_patches(_things_in(lists, Change))
+            self._apply_patches(_items_in(lists, Change))
             missed |= self._replicas.apply([*values.plain, *edits], device)
-        self._tell_of_missed(missed, values.used)
-        for script, definitions in packed.unmentioned.items():
-            self._receiver(script, device).update(definitions, needed=False)
+        self._warn_of_missed(missed, values.used)
+        for script, definitions in packed.unreferenced.items():
+            self._lazy_definitions(script, device).update(definitions, needed=False)
         self._settings.after_imports()
         if packed.random_number != self._random_number:
             random_state.start_from(packed.random)
@@ -190,15 +192,15 @@ class CallOpener:
             self._current = CallState(unpacked)
         else:
             self._current = None
-        opened = OpenedCall(Call(func, args, dict(kwargs)), self._current, None, tuple(missed))
+        opened = UnpackedCall(Call(func, args, dict(kwargs)), self._current, None, tuple(missed))
         for module in extras[0]:
             per_rank.note_averaged(module)
         if not options.in_place:
             return opened, None
-        _drop_what_is_only_assigned(unpacked.notes)
+        _drop_unsent_globals(unpacked.notes)
         sent = SentBytes(packed.payload, unpacked.large)
         for edit in edits:
-            is_array = edit.step is Mark.MEMORY and type(edit.value) is numpy.ndarray
+            is_array = edit.accessor is Special.MEMORY and type(edit.value) is numpy.ndarray
             if is_array and edit.root not in missed:
                 sent.note_copy(self._replicas.find(edit.number), edit.value)
         roots = []
@@ -211,15 +213,15 @@ class CallOpener:
         return opened, _Arrived(table, namespaces, values, sent, roots)
 
     def _copies_of(self, arrived: _Arrived) -> Copies:
-        per_rank_steps = {}
+        per_rank_accessors = {}
         for index, key in enumerate(arrived.values.watched):
             number = object_numbers.number(object_numbers.BY_KEY, index)
             if key in self._replicas.objects:
                 arrived.table[number] = self._replicas.objects[key]
-            if key in arrived.values.own:
-                per_rank_steps[number] = arrived.values.own[key]
+            if key in arrived.values.per_rank:
+                per_rank_accessors[number] = arrived.values.per_rank[key]
         objects = known.KnownObjects(arrived.table, arrived.namespaces, arrived.sent)
-        objects.per_rank_steps = per_rank_steps
+        objects.per_rank_accessors = per_rank_accessors
         copies = Copies(objects, self._known)
         if arrived.roots:
             watched = map(self._replicas.objects.get, arrived.values.watched)
@@ -237,7 +239,7 @@ class CallOpener:
     ) -> tuple[list[ModuleEdit], dict[Global, Exception]]:
         edits = []
         missed = {}
-        for sent, roots in zip(payloads, values.in_others, strict=True):
+        for sent, roots in zip(payloads, values.in_other_payloads, strict=True):
             try:
                 unpacked = self._unpack_values(sent, device)
                 edits += self._edits_in(unpacked.parts)
@@ -247,15 +249,15 @@ class CallOpener:
         return edits, missed
 
     def _edits_in(self, lists: list[list[Any]]) -> list[ModuleEdit]:
-        self._replicas.objects.update(_things_in(lists, NumberAssignment))
-        return _things_in(lists, ModuleEdit)
+        self._replicas.objects.update(_items_in(lists, NumberAssignment))
+        return _items_in(lists, ModuleEdit)
 
     def _lost_in(
         self, lists: list[list[Any]], values: ModuleValues, error: Exception
     ) -> dict[Global, Exception]:
         """Return the globals whose edits were in, or after, the part that couldn't be unpickled."""
         arrived = sum(type(each[0]) is ModuleEdit for each in lists)
-        lost = values.in_the_call[arrived:]
+        lost = values.in_call[arrived:]
         if not lists and set(lost).isdisjoint(values.used):  # patches come first, if there are any
             self._warn("patches", error)
         return dict.fromkeys(lost, error)
@@ -264,15 +266,15 @@ class CallOpener:
         for change in patches:
             try:
                 owner = changes.find(change.path)
-                own = changes.read(owner, change.step)
+                own = changes.read(owner, change.accessor)
                 are_functions = type(own) is type(change.value) is FunctionType
                 # The rank's own imports may have made the same patch.
                 if not (are_functions and own.__code__ == change.value.__code__):
-                    self._write(owner, change.step, change.value)
+                    self._write(owner, change.accessor, change.value)
             except Exception:
                 debug("can't set %s", change.name, exc_info=True)
 
-    def _tell_of_missed(self, missed: dict[Global, Exception], used: list[Global]) -> None:
+    def _warn_of_missed(self, missed: dict[Global, Exception], used: list[Global]) -> None:
         for root in missed.keys() & used:
             self._warn(name_of(root), missed[root])
 
@@ -285,24 +287,25 @@ class CallOpener:
         if not (state and state is not self._current and state.modes):
             return
         self._leave_call()
-        for definition, reading in zip(state.definitions, state.readings, strict=True):
-            for step in changed_steps(parts.read(definition), reading):
-                parts.write(definition, step, reading.get(step, Mark.ABSENT))
-        for owner, step, value in state.slots:
-            self._write(owner, step, value)
+        for definition, part_values in zip(state.definitions, state.parts_by_object, strict=True):
+            for accessor in changed_accessors(parts.read(definition), part_values):
+                parts.write(definition, accessor, part_values.get(accessor, Special.ABSENT))
+        for owner, accessor, value in state.slots:
+            self._write(owner, accessor, value)
         self._settings.set_modes(state.modes)
         self._current = state
         state.slots = []
-        state.readings = []
+        state.parts_by_object = []
 
     def _leave_call(self) -> None:
         state = self._current
         if state:
             owners = {(id(each[0]), each[1]): each[0] for each in (*self._undo, *state.globals)}
             state.slots = [
-                (owner, step, changes.read(owner, step)) for (_, step), owner in owners.items()
+                (owner, accessor, changes.read(owner, accessor))
+                for (_, accessor), owner in owners.items()
             ]
-            state.readings = list(map(parts.read, state.definitions))
+            state.parts_by_object = list(map(parts.read, state.definitions))
             state.modes = settings.get_modes()
             self._current = None
         self._settings.set_modes(settings.PLAIN_MODES)  # or arguments might be inference tensors
@@ -310,20 +313,20 @@ class CallOpener:
             with suppress(Exception):
                 changes.write(*self._undo.pop())
 
-    def _write(self, owner: Any, step: Any, value: Any) -> None:
-        before = changes.read(owner, step)
-        changes.write(owner, step, value)
-        self._undo.append((owner, step, before))
+    def _write(self, owner: Any, accessor: Any, value: Any) -> None:
+        before = changes.read(owner, accessor)
+        changes.write(owner, accessor, value)
+        self._undo.append((owner, accessor, before))
 
-    def _receiver(self, script: str, device: torch.device) -> unmentioned.Receiver:
+    def _lazy_definitions(self, script: str, device: torch.device) -> unreferenced.LazyDefinitions:
         def unpack(sent: Payload, refill: bool) -> None:
             self._note_classes(
                 payloads.unpack(sent, device, refill, self._replicas.find).definitions
             )
 
-        if script not in self._receivers:
-            self._receivers[script] = unmentioned.Receiver(script, unpack)
-        return self._receivers[script]
+        if script not in self._definitions_by_script:
+            self._definitions_by_script[script] = unreferenced.LazyDefinitions(script, unpack)
+        return self._definitions_by_script[script]
 
     def _note_classes(self, sent: list[Any]) -> None:
         self._known.update(filter(inspect.isclass, sent))
@@ -338,9 +341,9 @@ class CallOpener:
         """Return torch's settings that the function has changed, pickled."""
         return self._settings.take_changed()
 
-    def pack(self, value: Any, cuts_views: bool = False) -> Payload:
+    def pack(self, value: Any, copies_small_views: bool = False) -> Payload:
         """Pack a value for the caller."""
-        return payloads.pack_result(value, self._known, cuts_views)
+        return payloads.pack_result(value, self._known, copies_small_views)
 
     def unpack(self, sent: Payload, device: torch.device) -> Any:
         """Load a value from `CallPacker.pack`."""
@@ -349,11 +352,11 @@ class CallOpener:
         return unpacked.parts[0]
 
 
-def _things_in(lists: list[list[Any]], cls: type) -> list[Any]:
-    return [thing for each in lists if type(each[0]) is cls for thing in each]
+def _items_in(lists: list[list[Any]], cls: type) -> list[Any]:
+    return [item for each in lists if type(each[0]) is cls for item in each]
 
 
-def _drop_what_is_only_assigned(notes: payloads.Notes) -> None:
+def _drop_unsent_globals(notes: payloads.Notes) -> None:
     """Remove the script globals that the call may assign, but that haven't come with it.
 
     An earlier call's value would hide a change.
