@@ -180,7 +180,7 @@ def test_the_debug_log_tells_a_runs_story(caplog):
     with caplog.at_level("DEBUG", "torchfoo"):
         tfoo.launch(tfoo.barrier, world_size=2)
     story = "chose a Sup.*an agent on.*gets ranks 0, 1, on the"
-    story += ".*rank 1 has opened.*has returned.*ending the ranks.*leaves the group.*code 0"
+    story += ".*rank 1 has unpacked.*has returned.*ending the ranks.*leaves the group.*code 0"
     assert re.search(story, caplog.text, re.DOTALL), caplog.text
 
 

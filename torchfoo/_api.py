@@ -100,7 +100,7 @@ def parallelize(
         in_place: Make rank 0's changes in the caller's objects. With `False`, ranks have copies.
         timeout: Seconds for which a rank may keep others waiting. The default is torch's.
         grace_period: Seconds that a rank has to stop when asked, before it is killed.
-        max_restarts: How often to start all ranks afresh after a failure.
+        max_restarts: How often to start all ranks from scratch after a failure.
         show_ranks: The ranks whose output and log records reach the caller. The default is all.
         log_dir: Where each call gets a folder, with a complete log file for each rank.
         env: More environment variables for the ranks.

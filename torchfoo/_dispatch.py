@@ -22,7 +22,7 @@ from torchfoo._payload.pickling import scripts
 from torchfoo._system import devices, environment, identity, placement, process_group
 from torchfoo._system.identity import LauncherRank
 from torchfoo._system.private import torch_apis
-from torchfoo._train import place, training_state
+from torchfoo._train import current_rank, training_state
 
 _claiming_env = threading.Lock()
 
@@ -95,9 +95,9 @@ def _workers(options: Options, launcher_rank: LauncherRank | None) -> Any:
 
 
 def _check_live_group(options: Options) -> None:
-    options.check_world_size(place.get_world_size(), "the live group has")
+    options.check_world_size(current_rank.get_world_size(), "the live group has")
     workers = options.workers_per_host
-    actual = place.get_local_world_size()
+    actual = current_rank.get_local_world_size()
     allowed = workers if isinstance(workers, tuple) else (workers,)
     if workers not in (None, "gpu") and actual not in allowed:
         raise ValueError(
@@ -157,7 +157,7 @@ def _in_this_process(options: Options, launcher_rank: LauncherRank | None) -> Wo
     options.check_world_size(1, "one rank for each GPU makes")
     placement.choose_backend(options.backend, gpus > 0)  # refuses one that can't work
     # The variables of a launcher that started the caller would describe another world.
-    own = environment.for_rank(environment.Place(), gpus > 0, None) if launcher_rank else {}
+    own = environment.for_rank(environment.RankPosition(), gpus > 0, None) if launcher_rank else {}
     shown = options.show_ranks is None or 0 in options.show_ranks
     with _claiming_env:
         env = options.env | own

@@ -122,8 +122,8 @@ class Ranks:
     ) -> Generator[Any, None, None]:
         """Iterate over `func(item, *args, **kwargs)`, in the order of `items`.
 
-        Each item runs once, on whichever rank is free, so `func` can make no collective. Its
-        exception is raised at the item's place. Other calls may come between two results.
+        Each item runs once, on whichever rank is free, and sees that rank as a world of one. Its
+        exception is raised at the item's position. Other calls may come between two results.
 
         Args:
             func: The function to apply to each item.

@@ -10,10 +10,7 @@ from torchfoo._train.collectives.basic import (
     broadcast,
 )
 from torchfoo._train.collectives.shares import all_concat, shard
-from torchfoo._train.data.loader import make_loader
-from torchfoo._train.models.ddp import make_ddp, no_sync
-from torchfoo._train.models.fsdp import make_fsdp
-from torchfoo._train.place import (
+from torchfoo._train.current_rank import (
     current_device,
     get_local_rank,
     get_local_world_size,
@@ -21,6 +18,9 @@ from torchfoo._train.place import (
     get_restart_count,
     get_world_size,
 )
+from torchfoo._train.data.loader import make_loader
+from torchfoo._train.models.ddp import make_ddp, no_sync
+from torchfoo._train.models.fsdp import make_fsdp
 from torchfoo._train.rank_zero import rank_zero_first, rank_zero_only
 
 __all__ = [

@@ -202,7 +202,7 @@ def test_only_a_debugger_and_a_proven_watch_push_torchs_limit_back(monkeypatch):
         return tfoo.launch(read, timeout=60, **options)[0].total_seconds()
 
     assert limit() <= 90
-    monkeypatch.setattr(services, "someone_can_answer", lambda: True)
+    monkeypatch.setattr(services, "is_interactive", lambda: True)
     assert limit() > HOUR
     assert limit(backend="cpu:gloo") <= 90
     assert limit(env={"TORCH_FR_BUFFER_SIZE": 0}) <= 90

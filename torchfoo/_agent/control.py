@@ -18,15 +18,15 @@ from torchfoo._system import devices
 from torchfoo._system.files import File
 
 
-def start(order: RunControl) -> int:
+def start(message: RunControl) -> int:
     """Fork the control process, and return its id."""
     pid = os.fork()
     if not pid:
-        _run(order)
+        _run(message)
     return pid
 
 
-def _run(order: RunControl) -> NoReturn:
+def _run(message: RunControl) -> NoReturn:
     try:
         signal.set_wakeup_fd(-1)
         for number in (signal.SIGCHLD, signal.SIGTERM, signal.SIGHUP, signal.SIGINT):
@@ -34,15 +34,15 @@ def _run(order: RunControl) -> NoReturn:
         nowhere = os.open(os.devnull, os.O_RDWR)
         for stream in range(3):  # the user has seen what these imports print
             os.dup2(nowhere, stream)
-        variables = {**dict.fromkeys(os.environ), **order.env}
-        process.update_environment(EnvironmentUpdate(variables, order.path, None))
+        variables = {**dict.fromkeys(os.environ), **message.env}
+        process.update_environment(EnvironmentUpdate(variables, message.path, None))
         unpacker = CallUnpacker(0, send=lambda message: None)
-        for request in order.requests:
+        for request in message.requests:
             unpacker.prepare(request, imports_first=False)
             answer = unpacker.compare(request, devices.CPU, may_raise=False)
         # The length comes first, since a process that an import has forked keeps the pipe open.
-        assert order.answer
-        order.answer.append(len(answer).to_bytes(8, "big") + answer)
+        assert message.answer
+        message.answer.append(len(answer).to_bytes(8, "big") + answer)
     finally:
         os._exit(0)
 

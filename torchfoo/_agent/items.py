@@ -5,7 +5,7 @@ import time
 from collections import deque
 from collections.abc import Hashable
 
-from torchfoo._protocol.messages import MOST_BYTES, Action, Items, Payload, Resume
+from torchfoo._protocol.messages import MAX_BYTES, Action, Items, Payload, Resume
 
 # Quick items go to a rank several at a time: as many as it gets through in about this long.
 _CHUNK_SECONDS = 0.002
@@ -77,7 +77,7 @@ class ItemQueue:
         sizes = self._untaken[self._current].values()
         if len(sizes) <= self._ranks:
             return False
-        return sum(sizes) + self._ranks * max(sizes) > self._ranks * MOST_BYTES
+        return sum(sizes) + self._ranks * max(sizes) > self._ranks * MAX_BYTES
 
     def take(self, rank: Hashable) -> Items | None:
         """Return the next chunk of items for this rank, or `None` if it should get none now."""

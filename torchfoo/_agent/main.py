@@ -48,7 +48,7 @@ class Agent:
         self.caller = caller
         self.remote = remote
         self.last_prepare = Prepare(None, {}, silence=60, idle=60)
-        self.engaged = False  # from `Prepare` to `Done`
+        self.is_reserved = False  # from `Prepare` to `Done`
         self.gpus = devices.count_in_fork()
         self.warm: warm.WarmImports | None = None
         self._last_imports: messages.Imported | None = None
@@ -74,7 +74,7 @@ class Agent:
             if self.ranks:
                 self.ranks.handle_events(ready, signal.SIGCHLD in caught)
             if self.caller.read_fd in ready and not self.caller.closed:
-                self._hear()
+                self._receive()
             if self.ranks and self.ranks.done:
                 self._finish()
             self._check_caller()
@@ -99,19 +99,23 @@ class Agent:
                 timeout = None
         return wait(readers, writers, timeout)
 
-    def _beat(self) -> None:
+    def _send_heartbeat(self) -> None:
         now = self._clock.now()
-        if self.engaged and self.remote and now - self._beat_at > self.last_prepare.silence / 10:
+        if (
+            self.is_reserved
+            and self.remote
+            and now - self._beat_at > self.last_prepare.silence / 10
+        ):
             if not self.caller.writing:  # heartbeats mustn't pile up unread
                 self.caller.send(messages.Heartbeat())
             self._beat_at = now
 
     def _check_caller(self) -> None:
-        self._beat()
+        self._send_heartbeat()
         now = self._clock.now()
-        wait_limit = self.last_prepare.silence if self.engaged else self.last_prepare.idle
-        if now - self._heard_at > wait_limit and (self.remote or not self.engaged):
-            self._hang_up()
+        wait_limit = self.last_prepare.silence if self.is_reserved else self.last_prepare.idle
+        if now - self._heard_at > wait_limit and (self.remote or not self.is_reserved):
+            self._disconnect()
 
     def _on_signals(self, caught: set[int]) -> None:
         if signal.SIGCHLD in caught:
@@ -123,34 +127,34 @@ class Agent:
             self.caller.send(messages.Terminated())
             self.ranks.stop(signal.SIGTERM)
         elif caught & _ENDING:
-            self._hang_up()
+            self._disconnect()
 
-    def _hang_up(self) -> None:
+    def _disconnect(self) -> None:
         self.caller.close()
         if self.ranks:
             self.ranks.stop(signal.SIGTERM)
 
-    def _hear(self) -> None:
+    def _receive(self) -> None:
         try:
             received = self.caller.receive()
         except EOFError:
-            return self._hang_up()
+            return self._disconnect()
         for message in received:
             try:
-                self._obey(message)
+                self._dispatch(message)
             except (LaunchError, OSError) as error:
                 self.caller.send(messages.Refused(str(error)))
-        if self.engaged:  # heartbeats must not keep an idle agent alive
+        if self.is_reserved:  # heartbeats must not keep an idle agent alive
             self._heard_at = self._clock.now()
 
-    def _obey(self, message: Any) -> None:
+    def _dispatch(self, message: Any) -> None:
         match message:
             # A small Submit or Resume comes `Sealed`: still pickled, to be passed on as it is.
             case Sealed() | messages.Submit() | messages.Resume() if self.ranks:
                 self.ranks.relay_step(message)
             case Prepare():
                 self.last_prepare = message
-                self.engaged = True
+                self.is_reserved = True
                 self.caller.send(self._prepare(message.preload))
             case Listen():
                 address, port, listener, _ = network.open_rendezvous_point(*message)
@@ -185,15 +189,15 @@ class Agent:
                 self.ranks.close()
             case messages.Stop() if self.ranks:
                 self.ranks.stop(*message)
-            case messages.Stop() if self.engaged:  # the agent has refused to start the ranks
+            case messages.Stop() if self.is_reserved:  # the agent has refused to start the ranks
                 self._finish()
 
     def _prepare(self, preload: tuple[str, ...] | None) -> Hello:
         env = self._next_environment()
         stale = bool(self.warm and self.warm.is_stale(env))
         warning = None
-        if self.warm and self._last_imports and not (stale or self.warm.spoiled_by):
-            self.warm.learn(self._last_imports, env, self._beat)
+        if self.warm and self._last_imports and not (stale or self.warm.cuda_started_by):
+            self.warm.learn(self._last_imports, env, self._send_heartbeat)
         self._last_imports = None
         if preload is not None and not self.warm:
             try:
@@ -202,10 +206,10 @@ class Agent:
                 raise LaunchError(
                     f"a preload module failed to import:\n{traceback.format_exc(-3)}"
                 ) from None
-        if self.warm and self.warm.spoiled_by:
+        if self.warm and self.warm.cuda_started_by:
             warning = (
-                f"importing {self.warm.spoiled_by!r} initialised the CUDA driver, which forked "
-                "ranks couldn't use, so they are spawned instead; take it out of `preload`"
+                f"importing {self.warm.cuda_started_by!r} initialised the CUDA driver, which "
+                "forked ranks couldn't use, so they are spawned instead; take it out of `preload`"
             )
         client = next(iter(os.environ.get("SSH_CONNECTION", "").split()), None)
         cores = cpu_cores.usable_cores()
@@ -222,7 +226,7 @@ class Agent:
         first = start.ranks[0]
         _check_open_files(len(start.ranks), first.world_size)
         if first.rank > 0:
-            _reach(first.env["MASTER_ADDR"], int(first.env["MASTER_PORT"]))
+            _check_reachable(first.env["MASTER_ADDR"], int(first.env["MASTER_PORT"]))
         if self.warm:
             for setup in start.ranks:
                 setup.env.update(self.warm.written)
@@ -234,7 +238,9 @@ class Agent:
         self.ranks = kind(start, self.caller, self.listener)
         if start.forks_script:
             cpython.prepare_exit_hooks_for_forks()
-        self.ranks.start(fork=start.forks_script or bool(self.warm and not self.warm.spoiled_by))
+        self.ranks.start(
+            fork=start.forks_script or bool(self.warm and not self.warm.cuda_started_by)
+        )
 
     def _finish(self) -> None:
         self._store = None
@@ -248,7 +254,7 @@ class Agent:
             self._last_imports = self.ranks.imported
         self.ranks = None
         self.listener = None
-        self.engaged = False
+        self.is_reserved = False
         self._heard_at = self._clock.now()
         self.caller.send(messages.Done())
 
@@ -267,7 +273,7 @@ def _check_open_files(ranks: int, world_size: int) -> None:
         raise LaunchError(f"they need {needed} open files, but `ulimit -n` allows only {limit}")
 
 
-def _reach(address: str, port: int) -> None:
+def _check_reachable(address: str, port: int) -> None:
     """Raise `LaunchError` if the first host can't be reached.
 
     torch would keep retrying until its timeout.

@@ -89,10 +89,10 @@ class RankProcess:
             outputs.append(theirs)
         stdout = outputs[0]
         stderr = outputs[-1]  # the same, if the caller's are one
-        orders, self._orders = map(File, os.pipe())
-        os.set_blocking(self._orders.fd, False)
+        commands, self._commands = map(File, os.pipe())
+        os.set_blocking(self._commands.fd, False)
         listener = listener if first else None
-        self.channel.send(Attach(self.setup, stdout, stderr, self._dump, orders, listener))
+        self.channel.send(Attach(self.setup, stdout, stderr, self._dump, commands, listener))
 
     def note_step_begun(self) -> None:
         """Mark the rank as being in a call."""
@@ -102,7 +102,7 @@ class RankProcess:
         """Mark the rank as idle."""
         self.state = State.IDLE
 
-    def dismiss(self, deadline: float, after_failure: bool) -> None:
+    def request_exit(self, deadline: float, after_failure: bool) -> None:
         """Tell the rank to exit, and set the time at which it is killed if it hasn't.
 
         A rank that is still in its call reads `Exit` when the call ends.
@@ -154,10 +154,10 @@ class RankProcess:
         with suppress(ProcessLookupError):
             os.kill(self.pid, number)
 
-    def tell_watch_thread(self, order: bytes) -> None:
+    def tell_watch_thread(self, command: bytes) -> None:
         """Send a one-byte command to the rank's watch thread, without blocking."""
         with suppress(BrokenPipeError, BlockingIOError):  # it is gone, or can't get the GIL
-            os.write(self._orders.fd, order)
+            os.write(self._commands.fd, command)
 
     def kill(self) -> None:
         """Kill the rank and its process group."""
@@ -176,7 +176,7 @@ def _terminal(size: tuple[int, int]) -> tuple[int, int]:
 
 
 def _weight_of(answer: Any) -> int:
-    """Return the size of a map's result, as it counts towards `MOST_BYTES`.
+    """Return the size of a map's result, as it counts towards `MAX_BYTES`.
 
     A small result, which is `Sealed`, counts as 0: the caller bounds their number.
     """
@@ -188,7 +188,7 @@ def _weight_of(answer: Any) -> int:
 class RankProcesses:
     """This class relays commands to a host's ranks, and their messages and output to the caller.
 
-    - No method waits for a rank, but for a moment when `stop` asks for stacks.
+    - No method waits for a rank, except for a moment when `stop` asks for stacks.
     - What a rank printed reaches the caller ahead of its next message.
     - After `stop` or `close`, every rank has a deadline at which it is killed.
     - Each rank's last message is `Exited`. By then its process group is dead too.
@@ -203,7 +203,7 @@ class RankProcesses:
         self.stopping = False
         self.imported: messages.Imported | None = None
         self.clock = Clock()
-        self._askers: dict[int, File] = {}  # by request number, the socket for the reply
+        self._reply_sockets: dict[int, File] = {}  # by request number, the socket for the reply
         self._numbers = itertools.count()
         self._items = ItemQueue(len(start.ranks))
         self._held_at = 0.0
@@ -288,15 +288,15 @@ class RankProcesses:
                 ready = rank.ready()
         except EOFError:
             rank.close_channel()
-        onward: list[Any] = []
+        outgoing: list[Any] = []
         if not ready.isdisjoint(rank.pipes):  # what it has printed goes ahead of its messages
-            onward += rank.read_output()
+            outgoing += rank.read_output()
         for message in received:
             if type_of(message) is messages.Answer:
                 self._items.note_answer(rank, _weight_of(message))
             elif issubclass(type_of(message), Outcome):
                 rank.note_step_ended()
-                onward += self._unanswered(rank)
+                outgoing += self._unanswered(rank)
             elif isinstance(message, messages.ReturnItems):
                 self._items.take_back(rank)
                 self._give_items(*self.alive)
@@ -311,17 +311,17 @@ class RankProcesses:
                     continue  # dropping the asker's socket answers it with None
                 assert isinstance(message.reply_to, File)
                 number = next(self._numbers)
-                self._askers[number] = message.reply_to
+                self._reply_sockets[number] = message.reply_to
                 message = Request(message.question, number)
-            onward.append(message)
+            outgoing.append(message)
         self._give_items(rank)
         # Small results and log records wait for HOLD_TIME, to go together.
-        if all(type(message) is Sealed for message in onward):
+        if all(type(message) is Sealed for message in outgoing):
             if not self.caller.held:
                 self._held_at = self.clock.now()
-            self.caller.hold(onward)
+            self.caller.hold(outgoing)
         else:
-            self.caller.send(*onward)
+            self.caller.send(*outgoing)
         return len(received) >= _BATCH
 
     def add_items(self, items: messages.Items) -> None:
@@ -358,10 +358,10 @@ class RankProcesses:
 
     def reply(self, reply: Reply) -> None:
         """Pass the caller's reply to the process that made the request."""
-        asker = self._askers.pop(reply.number, None)
-        if asker:
-            with suppress(ConnectionError), socket.socket(fileno=os.dup(asker.fd)) as line:
-                send_packet(line, reply.value)
+        reply_socket = self._reply_sockets.pop(reply.number, None)
+        if reply_socket:
+            with suppress(ConnectionError), socket.socket(fileno=os.dup(reply_socket.fd)) as sock:
+                send_packet(sock, reply.value)
 
     def forward(self, number: int) -> None:
         """Send a signal to the ranks that are in a call."""
@@ -374,7 +374,7 @@ class RankProcesses:
             self._dump_stacks()
         self.send(messages.Interrupt(stacks))
         self.forward(signal.SIGINT)
-        self._askers.clear()
+        self._reply_sockets.clear()
 
     def abort(self) -> None:
         """Tell the ranks that are in a call to abort their distributed operations."""
@@ -396,10 +396,10 @@ class RankProcesses:
         bound.
         """
         for rank in self.alive:
-            self._dismiss(rank, max(rank.setup.timeout, rank.setup.grace_period + 3), False)
+            self._request_exit(rank, max(rank.setup.timeout, rank.setup.grace_period + 3), False)
 
-    def _dismiss(self, rank: RankProcess, wait_limit: float, after_failure: bool) -> None:
-        rank.dismiss(self.clock.now() + wait_limit, after_failure)
+    def _request_exit(self, rank: RankProcess, wait_limit: float, after_failure: bool) -> None:
+        rank.request_exit(self.clock.now() + wait_limit, after_failure)
 
     def stop(self, number: int, stacks: bool = False, spare_idle: bool = False) -> None:
         """Signal the ranks that are in a call, and make every rank exit or be killed."""
@@ -409,15 +409,15 @@ class RankProcesses:
         if stacks:
             self._dump_stacks()
         self.forward(number)
-        self._askers.clear()
+        self._reply_sockets.clear()
         for rank in self.alive:
             spared = spare_idle and rank.state is State.IDLE
             if (number == signal.SIGKILL and not spared) or rank.state is State.STARTING:
                 rank.kill()
             elif rank.state is State.IDLE:  # even `grace_period=0` leaves time for a plain exit
-                self._dismiss(rank, max(rank.setup.grace_period, 1) + 1, True)
+                self._request_exit(rank, max(rank.setup.grace_period, 1) + 1, True)
             else:
-                self._dismiss(rank, rank.setup.grace_period, True)
+                self._request_exit(rank, rank.setup.grace_period, True)
 
     def _dump_stacks(self) -> None:
         self.forward(STACK_SIGNAL)

@@ -15,16 +15,16 @@ from torchfoo._system.files import File
 
 def serve(listener: File, address: str, port: int) -> File:
     """Fork the server. It ends when the file that this returns is closed."""
-    lifeline, held = map(File, os.pipe())
+    read_end, write_end = map(File, os.pipe())
     if os.fork():
-        return held
+        return write_end
     try:
-        del held
+        del write_end
         signal.set_wakeup_fd(-1)  # the agent's handlers stay, and do nothing
         _store = dist.TCPStore(
             address, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.fd
         )
-        os.read(lifeline.fd, 1)
+        os.read(read_end.fd, 1)
     except BaseException:
         traceback.print_exc()
     finally:

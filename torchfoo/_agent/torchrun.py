@@ -98,12 +98,12 @@ class TorchrunProcesses(RankProcesses):
                 self._after_torchrun()
 
     def _admit(self) -> None:
-        line, _ = self._rank_socket.accept()
-        number, pid, torchruns = json.loads(line.recv(1 << 16))
+        sock, _ = self._rank_socket.accept()
+        number, pid, torchruns = json.loads(sock.recv(1 << 16))
         setup = self.start_message.ranks[number]
         endpoint = {n: torchruns[n] for n in ("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID")}
         setup = setup._replace(env=torchruns | setup.env | endpoint)
-        fd = line.detach()
+        fd = sock.detach()
         self.alive.append(RankProcess(setup, pid, Channel(fd, fd, local=True, relays=True)))
         self.attach(self.alive[-1])
         if self._first_call:

@@ -22,22 +22,22 @@ from torchfoo._system.private import cpython, pytorch
 
 _ALWAYS = (pytorch.DYNAMO, "numpy.random")
 _LEARNING_TIME = 60  # seconds, after which the remaining modules are left to the ranks
-_PATIENCE = 60  # seconds for one import
+_IMPORT_TIMEOUT = 60  # seconds for one import
 
 
 class WarmImports:
     """This class imports what every rank would, and detects when those imports are stale.
 
-    - `preload` is the user's choice. If it starts the CUDA driver, `spoiled_by` names the module.
-    - Other modules are learnt from the last call, and only if a trial shows them to be harmless.
-    - It is stale once a module's file has changed, or a variable that a learnt one has read.
+    - `preload` is the user's choice. `cuda_started_by` names any of them that starts CUDA.
+    - Other modules are learned from the last call, and only if a trial shows them to be harmless.
+    - It is stale once a module's file has changed, or a variable that a learned one has read.
     """
 
     def __init__(self, preload: tuple[str, ...]) -> None:
-        self.spoiled_by: str | None = None
-        self.written: dict[str, str] = {}  # variables that learnt modules set as they loaded
+        self.cuda_started_by: str | None = None
+        self.written: dict[str, str] = {}  # variables that learned modules set as they loaded
         self._read: dict[str, str | None] = {}
-        self._stamps: dict[str, tuple[int, int] | None] = {}
+        self._file_versions: dict[str, tuple[int, int] | None] = {}
         self._refused: set[str] = set()
         with _importing():
             for name in (*_ALWAYS, *filter(importlib.util.find_spec, pytorch.LAZY_IMPORTS)):
@@ -47,18 +47,18 @@ class WarmImports:
             before = set(sys.modules)
             for name in preload:
                 self._load(name)
-        self._stamp(sys.modules.keys() - before)
+        self._record_versions(sys.modules.keys() - before)
 
     def _load(self, name: str) -> None:
         importlib.import_module(name)
-        if not self.spoiled_by and devices.driver_started():
-            self.spoiled_by = name
+        if not self.cuda_started_by and devices.driver_started():
+            self.cuda_started_by = name
 
-    def _stamp(self, names: Iterable[str]) -> None:
+    def _record_versions(self, names: Iterable[str]) -> None:
         for name in names:
             path = getattr(sys.modules.get(name), "__dict__", {}).get("__file__")
             if path:
-                self._stamps[path] = _stamp_of(path)
+                self._file_versions[path] = _version_of(path)
 
     def is_stale(self, env: dict[str, str | None]) -> bool:
         """Return whether a module's file, or a variable that an import read, has changed.
@@ -69,7 +69,7 @@ class WarmImports:
             now = env.get(name, os.environ.get(name))
             if now not in (value, self.written.get(name, value)):
                 return True
-        return any(_stamp_of(path) != stamp for path, stamp in self._stamps.items())
+        return any(_version_of(path) != version for path, version in self._file_versions.items())
 
     def learn(self, last: Imported, env: dict[str, str | None], tick: Callable[[], None]) -> None:
         """Import the installed modules that the last call's first rank imported, where safe."""
@@ -81,15 +81,15 @@ class WarmImports:
         with environment.patched({**env, **self.written}), _importing():
             before = dict(os.environ)
             while (names := [n for n in names if self._may_try(n)]) and time.monotonic() < end:
-                fit = count_fit(names, self._refused, in_rank, tick)
+                safe = count_safe_imports(names, self._refused, in_rank, tick)
                 with environment.watching_reads(lambda n: self._read.setdefault(n, before.get(n))):
-                    for name in names[:fit]:
+                    for name in names[:safe]:
                         with suppress(Exception):  # then the rank's own import will say why
                             self._load(name)
                         tick()
-                self._stamp({name.partition(".")[0] for name in names[:fit]})
-                self._refused.update(names[fit : fit + 1])
-                names = names[fit + 1 :]
+                self._record_versions({name.partition(".")[0] for name in names[:safe]})
+                self._refused.update(names[safe : safe + 1])
+                names = names[safe + 1 :]
             self.written |= {n: v for n, v in os.environ.items() if before.get(n) != v}
 
     def _may_try(self, name: str) -> bool:
@@ -109,14 +109,14 @@ def _parents_first(names: Iterable[str]) -> list[str]:
     return list(dict.fromkeys(".".join(p[: n + 1]) for p in paths for n in range(len(p))))
 
 
-def _stamp_of(path: str) -> tuple[int, int] | None:
+def _version_of(path: str) -> tuple[int, int] | None:
     with suppress(OSError):
         status = os.stat(path)
         return status.st_mtime_ns, status.st_size
     return None
 
 
-def count_fit(
+def count_safe_imports(
     names: list[str],
     refused: Collection[str],
     in_rank: dict[str, str | None],
@@ -129,26 +129,26 @@ def count_fit(
     reader, writer = os.pipe()
     pid = os.fork()
     if pid == 0:
-        _try(names, refused, in_rank, writer)
+        _try_imports(names, refused, in_rank, writer)
     os.close(writer)
-    fit = silence = 0
-    while silence < _PATIENCE:
+    safe = silence = 0
+    while silence < _IMPORT_TIMEOUT:
         tick()
         if not wait([reader], [], 1):
             silence += 1
-        elif marks := os.read(reader, 1 << 16):
-            fit = fit + len(marks)
+        elif progress := os.read(reader, 1 << 16):
+            safe = safe + len(progress)
             silence = 0
         else:
             break
     os.close(reader)
     os.kill(pid, signal.SIGKILL)
     os.waitpid(pid, 0)
-    return fit
+    return safe
 
 
-def _try(
-    names: list[str], refused: Collection[str], in_rank: dict[str, str | None], marks: int
+def _try_imports(
+    names: list[str], refused: Collection[str], in_rank: dict[str, str | None], progress: int
 ) -> NoReturn:
     """Import each module and write a byte for it, and exit at the first that isn't safe."""
 
@@ -183,7 +183,7 @@ def _try(
                     or "user" in map(scripts.origin, sys.modules.keys() - before)
                 ):
                     break
-            os.write(marks, b".")
+            os.write(progress, b".")
     finally:
         os._exit(0)
 

@@ -5,7 +5,7 @@
                    thread_safe    lets any thread use a world
                    conclusion     from the ranks' outcomes to a value or an error
                    map            `Ranks.map`; `rounds` runs it where no caller feeds the ranks
-    Our own ranks  world          packs each call, and restarts it
+    Started ranks  world          packs each call, and restarts it
                    supervisor     the event loop, for `rank_set`, `step` and `running_map`
                    feed           a map's items and results
                    states         copies the ranks' changes back to the caller's objects

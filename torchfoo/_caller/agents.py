@@ -13,7 +13,7 @@ import torch
 from torchfoo._caller.connection import AgentConnection, Gone, State, close_all
 from torchfoo._caller.hosts import Host
 from torchfoo._caller.signals import Interrupted, Signals
-from torchfoo._caller.sources import is_own_package
+from torchfoo._caller.sources import is_user_package
 from torchfoo._errors import LaunchError, debug
 from torchfoo._options import Options
 from torchfoo._protocol.channel import wait
@@ -75,8 +75,10 @@ class Agents:
         while len(hellos) < len(self.connections):
             for index, message in self._poll_early():
                 connection = self.connections[index]
-                unfit = isinstance(message, Gone) or (isinstance(message, Hello) and message.stale)
-                if unfit and connection.reused:
+                unusable = isinstance(message, Gone) or (
+                    isinstance(message, Hello) and message.stale
+                )
+                if unusable and connection.reused:
                     connection.close(wait_limit=5)
                     self.connections[index] = _acquire(connection.host, self._options, fresh=True)
                     continue
@@ -144,7 +146,7 @@ def _acquire(host: Host, options: Options, fresh: bool = False) -> AgentConnecti
     variables = host.variables(options)
     warm = options.start_method == "forkserver" and options.launcher != "torchrun"
     # Another host's copy of the user's own code may be missing or old, so its ranks import that.
-    preload = tuple(n for n in options.preload if host.is_local or not is_own_package(n))
+    preload = tuple(n for n in options.preload if host.is_local or not is_user_package(n))
     key = _key(host, preload, variables) if warm else None
     connection = _take(key) if key and not fresh else None
     debug("%s an agent on %s", "reusing" if connection else "starting", host.name)
@@ -184,9 +186,9 @@ def _take(key: _Key) -> AgentConnection | None:
             if connection.key == key:
                 _idle.remove(connection)
                 return connection
-        unfit = [connection for connection in _idle if connection.host == key.host]
+        unusable = [connection for connection in _idle if connection.host == key.host]
         _idle[:] = [connection for connection in _idle if connection.host != key.host]
-    close_all(unfit, wait_limit=5)
+    close_all(unusable, wait_limit=5)
     return None
 
 

@@ -37,7 +37,7 @@ class State(enum.Enum):
 
     CONNECTING = enum.auto()  # until the agent's greeting
     PREPARING = enum.auto()  # until its `Hello`
-    ENGAGED = enum.auto()
+    RESERVED = enum.auto()
     DONE = enum.auto()  # its ranks are gone, and it could start others
     GONE = enum.auto()
 
@@ -59,8 +59,8 @@ class AgentConnection:
         self._banner = b""  # what came before the agent's greeting
         self._stderr = b""
         self._clock = Clock()
-        self._heard = 0.0
-        self._asked_slurm = 0.0
+        self._heard_at = 0.0
+        self._asked_slurm_at = 0.0
         self._heartbeat: subprocess.Popen[bytes] | None = None
         ours, theirs = socket.socketpair()
         local = host.is_local
@@ -107,7 +107,7 @@ class AgentConnection:
     def prepare(self, preload: tuple[str, ...] | None, env: dict[str, str]) -> None:
         """Set the `Prepare` request, which a warm agent gets now and a new one after it greets."""
         self._request = Prepare(preload, env, SILENCE, IDLE)
-        self._heard = self._clock.now()
+        self._heard_at = self._clock.now()
         if self.state is State.DONE:
             self.state = State.PREPARING
             self.reused = True
@@ -122,7 +122,7 @@ class AgentConnection:
             self._read_stderr()
         if self.channel.read_fd not in ready:
             return self._check_silence()
-        self._heard = self._clock.now()
+        self._heard_at = self._clock.now()
         try:
             if self.state is State.CONNECTING:
                 self._read_banner()
@@ -132,10 +132,10 @@ class AgentConnection:
             expected = self.state is State.DONE
             self.close(wait_limit=1)
             problem = str(error) or f"it ended ({describe_exit(self.process.returncode)})"
-            return [] if expected else [Gone(self._quote(problem))]
+            return [] if expected else [Gone(self._with_stderr(problem))]
         for message in received:
             if isinstance(message, Hello):
-                self.state = State.ENGAGED
+                self.state = State.RESERVED
             elif isinstance(message, Done):
                 self.state = State.DONE
         return received
@@ -144,25 +144,25 @@ class AgentConnection:
         """Give up on a remote host that has sent nothing for too long."""
         if self.host.is_local or self.state is State.DONE:
             return []
-        importing = self.state is not State.ENGAGED and PYTHON_MARK in self._banner
+        importing = self.state is not State.RESERVED and PYTHON_MARK in self._banner
         limit = _IMPORT_TIME if importing and not self.reused else SILENCE
         now = self._clock.now()
         # A node's prolog holds up its first step, and nothing shows that. srun ends if it is down.
         if self.host.via is Route.SLURM and PYTHON_MARK not in self._banner:
             limit = _PROLOG_TIME
-            if now - self._heard > SILENCE and not self._has_logged_wait:
+            if now - self._heard_at > SILENCE and not self._has_logged_wait:
                 self._has_logged_wait = True
                 log.warning(
                     "Waiting for Slurm to start a step on %s, as after a prolog", self.host.name
                 )
-        if now - max(self._heard, self._asked_slurm) > SILENCE / 3:
-            self._asked_slurm = now
+        if now - max(self._heard_at, self._asked_slurm_at) > SILENCE / 3:
+            self._asked_slurm_at = now
             if slurm.is_suspended(os.environ):  # suspends the agent, but not salloc's shell
-                self._heard = now
-        if now - self._heard <= limit:
+                self._heard_at = now
+        if now - self._heard_at <= limit:
             return []
         self.close(wait_limit=0)
-        return [Gone(self._quote(f"it has not answered for {limit:g} s"))]
+        return [Gone(self._with_stderr(f"it has not answered for {limit:g} s"))]
 
     def _read_banner(self) -> None:
         """Skip what the host's shell prints, and check the Python and torchfoo versions."""
@@ -172,12 +172,12 @@ class AgentConnection:
         if not data:
             raise EOFError
         self._banner = self._banner[-(1 << 16) :] + data
-        self._announced(PYTHON_MARK, "Python", "{}.{}".format(*sys.version_info))
-        if self._announced(GREETING, "torchfoo", VERSION):
+        self._has_version(PYTHON_MARK, "Python", "{}.{}".format(*sys.version_info))
+        if self._has_version(GREETING, "torchfoo", VERSION):
             self.state = State.PREPARING
             self.channel.send(self._request)
 
-    def _announced(self, mark: bytes, what: str, own: str) -> bool:
+    def _has_version(self, mark: bytes, what: str, own: str) -> bool:
         found = re.search(mark + rb"(\S+)\n", self._banner)
         if found and found[1].decode() != own:
             raise LaunchError(
@@ -197,7 +197,7 @@ class AgentConnection:
         """Return the last 4000 bytes of the process's stderr, as text."""
         return self._stderr.decode(errors="replace").strip()
 
-    def _quote(self, problem: str) -> str:
+    def _with_stderr(self, problem: str) -> str:
         return f"{problem}. Its stderr:\n{self.stderr}" if self.stderr else problem
 
     def close(self, wait_limit: float) -> None:
@@ -248,5 +248,5 @@ def close_all(connections: list[AgentConnection], wait_limit: float) -> None:
         connection.channel.close()
     with ExitStack() as stack:  # goes on if one is interrupted
         for connection in connections:
-            may_have_ranks = connection.state in (State.ENGAGED, State.DONE)
+            may_have_ranks = connection.state in (State.RESERVED, State.DONE)
             stack.callback(connection.close, wait_limit if may_have_ranks else 0)

@@ -33,13 +33,13 @@ def ask(agents: list[AgentConnection], requests: list[PackedCall]) -> bytes:
         return _read_answer(pipe)
 
 
-def _ask_new_interpreter(order: RunControl) -> bytes:
+def _ask_new_interpreter(message: RunControl) -> bytes:
     command = [sys.executable, "-m", "torchfoo._agent.control"]
-    env = order.env | {"PYTHONPATH": os.pathsep.join(order.path)}
+    env = message.env | {"PYTHONPATH": os.pathsep.join(message.path)}
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=env) as child:
         assert child.stdin and child.stdout
         try:
-            pickle.dump(order, child.stdin)
+            pickle.dump(message, child.stdin)
             child.stdin.flush()
             return _read_answer(child.stdout)
         finally:

@@ -10,7 +10,7 @@ from torchfoo._caller.conclusion import cannot_unpickle
 from torchfoo._caller.rounds import ItemResult
 from torchfoo._payload.mirror.packer import CallPacker
 from torchfoo._protocol.messages import (
-    MOST_BYTES,
+    MAX_BYTES,
     Answer,
     CallMode,
     Items,
@@ -27,7 +27,7 @@ _LARGE = 1 << 14  # bytes. An agent counts no result that is smaller.
 class Feed:
     """A feed reads and packs a map's items in order, and hands out their results in that order.
 
-    It reads at most `most` items for each rank ahead of the results taken, and fewer if recent
+    It reads at most `max_ahead` items for each rank ahead of the results taken, and fewer if recent
     items or results are large. It starts with two for each rank, as those sizes are unknown.
     """
 
@@ -35,7 +35,7 @@ class Feed:
         self,
         mode: CallMode,
         seed: int | None,
-        most: int,
+        max_ahead: int,
         ranks_by_host: list[int],
         packer: CallPacker,
         rebuild_error: Callable[[Raised], BaseException],
@@ -44,7 +44,7 @@ class Feed:
         self.seed = seed  # for the items' random numbers
         self.failure: BaseException | None = None  # why there will be no more answers
         self.unanswered: dict[int, int] = {}  # by rank: the item at which it died or was stopped
-        self._most = most
+        self._max_ahead = max_ahead
         self._ranks_by_host = ranks_by_host
         self._ranks = sum(ranks_by_host)
         self._packer = packer
@@ -58,7 +58,7 @@ class Feed:
         self._at_host = [0] * len(ranks_by_host)
         self._told_taken = [0] * len(ranks_by_host)
         self._last_large = -1  # the last item whose result was large
-        self._answered_at = [deque[float](maxlen=most * ranks) for ranks in ranks_by_host]
+        self._answered_at = [deque[float](maxlen=max_ahead * ranks) for ranks in ranks_by_host]
 
     @property
     def has_result(self) -> bool:
@@ -75,7 +75,7 @@ class Feed:
         """Return whether there is room to read another item ahead."""
         if self._has_read_all or self.unanswered:
             return False
-        ahead = self._ranks * max(min(self._most, MOST_BYTES // self._largest), 2)
+        ahead = self._ranks * max(min(self._max_ahead, MAX_BYTES // self._largest), 2)
         return self._read - self.taken < min(ahead, 2 * self._ranks + self._answered)
 
     @property
@@ -118,8 +118,8 @@ class Feed:
             now = time.monotonic()
             while times and times[0] < now - _RECENT:
                 times.popleft()
-            most = math.inf if ranks == self._ranks else 2 * ranks + len(times)
-            count = int(max(min(len(self._unsent), most - self._at_host[host]), 0))
+            limit = math.inf if ranks == self._ranks else 2 * ranks + len(times)
+            count = int(max(min(len(self._unsent), limit - self._at_host[host]), 0))
             # An agent holds items back while too many large results haven't been taken.
             may_hold_back = self._told_taken[host] < min(self.taken, self._last_large + 1)
             if count or may_hold_back:
@@ -138,9 +138,9 @@ class Feed:
         self._answered_at[host].append(time.monotonic())
         if isinstance(message.value, Payload) and message.value.weight() >= _LARGE:
             self._last_large = max(self._last_large, message.item)
-        self._results[message.item] = self._open(message)
+        self._results[message.item] = self._unpack(message)
 
-    def _open(self, answer: Answer) -> ItemResult:
+    def _unpack(self, answer: Answer) -> ItemResult:
         if isinstance(answer.value, Raised):
             return ItemResult(None, self._rebuild_error(answer.value))
         try:

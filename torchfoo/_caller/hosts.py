@@ -161,8 +161,8 @@ def _host(name: str, via: Route, options: Options) -> Host:
     python = options.python or sys.executable
     if python.startswith("-"):  # a path, never an option
         python = f"./{python}"
-    place = "local" if via is Route.LOCAL else "remote"
-    command = [python, "-c", _BOOTSTRAP, place]
+    location = "local" if via is Route.LOCAL else "remote"
+    command = [python, "-c", _BOOTSTRAP, location]
     if via is Route.SSH:  # ssh gives its command to a shell
         command = [*options.ssh_command, name, f"exec {shlex.join(command)}"]
     elif via is Route.SLURM:

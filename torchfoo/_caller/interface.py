@@ -77,10 +77,10 @@ class World:
     """
 
     ended: str | None = None  # why it can take no more calls
-    is_inherited = False  # this process is a fork of the one that has the ranks, and leaves them be
+    is_inherited = False  # this process is a fork of the one that owns the ranks
 
     # Guards fetches of a paused generator's state, which any use of a tensor may trigger.
-    _turn_to_fetch: Callable[[], AbstractContextManager[object]] = staticmethod(nullcontext)
+    _fetch_guard: Callable[[], AbstractContextManager[object]] = staticmethod(nullcontext)
 
     def run_call(self, call: Call, mode: CallMode) -> StepResult:
         """Run a call on every rank, to its end or its first `yield`."""
@@ -90,9 +90,9 @@ class World:
         """Resume a paused call with `action`."""
         raise NotImplementedError
 
-    def fetch_in_turns(self, turn: Callable[[], AbstractContextManager[object]]) -> None:
+    def set_fetch_guard(self, turn: Callable[[], AbstractContextManager[object]]) -> None:
         """Set the context manager that guards each fetch of a paused generator's state."""
-        self._turn_to_fetch = turn
+        self._fetch_guard = turn
 
     def disown(self) -> None:
         """Mark this world as unusable, in a forked child of the process that owns it."""

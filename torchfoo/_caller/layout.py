@@ -58,7 +58,7 @@ class Layout:
         one_host = len(self.hosts) == 1 or self.all_here
         if not one_host and not options.master_addr and network.is_loopback(address or ""):
             address = None  # left over from running on one machine
-        return Listen(address, port or 0, one_host, insist=options.master_addr is not None)
+        return Listen(address, port or 0, one_host, is_required=options.master_addr is not None)
 
     def rendezvous_point(self, agents: Agents, hellos: list[Hello]) -> Listening:
         """Have the first host listen for the rendezvous, and return its address and port."""
@@ -128,38 +128,38 @@ def make_starts(layout: Layout, agents: Agents, restarts: int) -> list[Start]:
             env["OMP_NUM_THREADS"] = str(threads)
         first = sum(plan.workers[:index])
         path = host.search_path()
-        places = [
-            environment.Place(first + n, world_size, n, count, index, len(gpus))
+        positions = [
+            environment.RankPosition(first + n, world_size, n, count, index, len(gpus))
             for n in range(count)
         ]
         ranks = [
             RankSetup(
-                rank=place.rank,
-                local_rank=place.local_rank,
+                rank=position.rank,
+                local_rank=position.local_rank,
                 world_size=world_size,
                 local_size=count,
                 backend=plan.backend,
                 joins=world_size > 1 or options.force or options.backend == "none",
                 timeout=timeout,
                 torch_timeout=timeout + _torch_timeout_margin(plan.backend, options),
-                subgroups_too=options.timeout is not None,
+                has_user_timeout=options.timeout is not None,
                 grace_period=options.grace_period,
                 threads=threads,
-                env=env | environment.for_rank(place, on_gpus, endpoint) | commands_variables,
+                env=env | environment.for_rank(position, on_gpus, endpoint) | commands_variables,
                 own_host=host.is_local,
                 path=path,
                 in_notebook=services.in_notebook(),
                 runs_script=options.is_command,
                 is_store_served=is_store_served,
                 visible=visible,
-                gpu=_own_gpu(options, place.local_rank),
+                gpu=_own_gpu(options, position.local_rank),
             )
-            for place in places
+            for position in positions
         ]
         debug(
             "%s (%s, %d GPUs, %d cores) gets %s, on %s over %s, rendezvous at %s",
             *(host.name, host.via.value, hello.gpus, hello.cores),
-            name_ranks(place.rank for place in places),
+            name_ranks(position.rank for position in positions),
             f"the GPUs {(visible or [*range(count)])[:count]}" if on_gpus else "the CPU",
             plan.backend,
             "{}:{}".format(*endpoint) if endpoint else "torchrun's store",
@@ -211,7 +211,7 @@ def _torch_timeout_margin(backend: str, options: Options) -> float:
     The caller enforces `timeout` itself, since it can name the late rank and stop the clock for a
     debugger. But torch's clock can't be stopped, so only a debugger is worth a long backstop.
     """
-    if services.someone_can_answer() and waits.sees_every_wait(backend, os.environ | options.env):
+    if services.is_interactive() and waits.sees_every_wait(backend, os.environ | options.env):
         return 86400
     return 10
 

@@ -18,8 +18,8 @@ from torchfoo._errors import WorkerDiedError, attach_or_warn
 from torchfoo._payload.call import Call, new_mode
 from torchfoo._protocol.messages import Action
 
-_MOST_AHEAD = 256  # items that are read ahead, for each rank
-_FEWEST_BATCHES_AHEAD = 4
+_MAX_AHEAD = 256  # items that are read ahead, for each rank
+_MIN_BATCHES_AHEAD = 4
 _FEED_INTERVAL = 0.002  # seconds, after which the ranks get more items though results are waiting
 
 
@@ -74,11 +74,11 @@ def results_of(
     """
     __tracebackhide__ = True  # for pytest
     batches = _Batches(items, batch_size)
-    most = max(_MOST_AHEAD // (batch_size or 1), _FEWEST_BATCHES_AHEAD)
+    max_ahead = max(_MAX_AHEAD // (batch_size or 1), _MIN_BATCHES_AHEAD)
     if type(world.inner) is SupervisedWorld:
-        results = _as_they_come(world, world.inner, call, batches, most)
+        results = _streamed_results(world, world.inner, call, batches, max_ahead)
     else:
-        results = in_rounds(world, call, iter(batches), most)
+        results = in_rounds(world, call, iter(batches), max_ahead)
     # A traceback holds this frame, so no local may still hold an error when the frame has ended.
     error: BaseException | None = None
     try:
@@ -118,8 +118,8 @@ def _check_length(value: Any, length: int, name: str) -> None:
         )
 
 
-def _as_they_come(
-    world: ThreadSafeWorld, ranks: SupervisedWorld, call: Call, batches: _Batches, most: int
+def _streamed_results(
+    world: ThreadSafeWorld, ranks: SupervisedWorld, call: Call, batches: _Batches, max_ahead: int
 ) -> Generator[ItemResult, None, None]:
     """Yield results from supervised ranks, which keep working while the user handles one.
 
@@ -130,7 +130,7 @@ def _as_they_come(
     fed_at = 0.0
     try:
         seed = values_of(world.run_call(call, mode))[0]
-        feed = ranks.new_feed(mode, most, seed)
+        feed = ranks.new_feed(mode, max_ahead, seed)
         while not (feed.is_finished or feed.failure):
             if not feed.has_result or time.monotonic() - fed_at > _FEED_INTERVAL:
                 feed.read(items)

@@ -89,11 +89,11 @@ class RankSet:
         """Mark the ranks as idle."""
         self._state = State.IDLE
 
-    def end(self, order: Stop | messages.Close) -> None:
+    def end(self, message: Stop | messages.Close) -> None:
         """Tell the ranks to exit."""
-        debug("ending the ranks: %s", order)
+        debug("ending the ranks: %s", message)
         self._state = State.ENDING
-        self.agents.send(order)
+        self.agents.send(message)
 
     def terminate(self) -> None:
         """Stop the ranks with SIGTERM."""

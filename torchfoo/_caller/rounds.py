@@ -19,7 +19,7 @@ import torch.distributed as dist
 from torchfoo._caller.interface import World, values_of
 from torchfoo._errors import WorkerError, release_our_frames
 from torchfoo._payload.call import Call, new_mode
-from torchfoo._protocol.messages import MOST_BYTES, Action, Stage
+from torchfoo._protocol.messages import MAX_BYTES, Action, Stage
 from torchfoo._rank.errors import describe_error
 from torchfoo._rank.invocation import Invocation, draw_seed_for_map
 from torchfoo._system import process_group
@@ -27,7 +27,7 @@ from torchfoo._system.private import pytorch
 from torchfoo._train import containers, world_of_one
 
 _ROUND_SECONDS = 2.0
-_round_numbers = itertools.count()  # alike in all of a launcher's processes
+_round_numbers = itertools.count()  # the same in all of a launcher's processes
 
 
 class ItemResult(NamedTuple):
@@ -38,7 +38,7 @@ class ItemResult(NamedTuple):
 
 
 class _RankResults(NamedTuple):
-    """A share holds one rank's results and measurements for a round."""
+    """This holds one rank's results and measurements for a round."""
 
     results: dict[int, ItemResult]
     tracebacks: dict[int, str]
@@ -48,11 +48,11 @@ class _RankResults(NamedTuple):
 
 
 def in_rounds(
-    world: World, call: Call, items: Iterator[Any], most: int
+    world: World, call: Call, items: Iterator[Any], max_ahead: int
 ) -> Generator[ItemResult, None, None]:
     """Yield each item's result in order, running the items in rounds.
 
-    A round has up to `most` items for each rank. All processes compute the same size for it.
+    A round has up to `max_ahead` items for each rank. All processes compute the same size for it.
     """
     mode = new_mode(streams=True, gather=True)
     try:
@@ -71,15 +71,17 @@ def in_rounds(
                 break
             key = f"map/{next(_round_numbers)}" if size > 1 else None
             result = world.resume(mode, Action.SEND, _Round(batch, first, key, seed))
-            shares: list[_RankResults] = values_of(result)
-            if any(share.items != len(batch) for share in shares):
+            by_rank: list[_RankResults] = values_of(result)
+            if any(each_rank.items != len(batch) for each_rank in by_rank):
                 raise ValueError("under a launcher, every process must give map the same items")
-            by_time = per_rank * _ROUND_SECONDS / max(1e-6, *(share.seconds for share in shares))
-            by_size = MOST_BYTES / max(share.largest for share in shares)
-            per_rank = int(max(min(2 * per_rank, max(by_time, 8), by_size, most), 1))
-            results = _in_order(shares, getattr(result, "hostnames", []))
+            by_time = (
+                per_rank * _ROUND_SECONDS / max(1e-6, *(each_rank.seconds for each_rank in by_rank))
+            )
+            by_size = MAX_BYTES / max(each_rank.largest for each_rank in by_rank)
+            per_rank = int(max(min(2 * per_rank, max(by_time, 8), by_size, max_ahead), 1))
+            results = _in_order(by_rank, getattr(result, "hostnames", []))
             # An error's traceback holds this frame, which mustn't hold the error.
-            del result, shares
+            del result, by_rank
             first += len(results)
             batch = batch[len(results) :]  # these are left if the results have turned out large
             while results:
@@ -98,11 +100,11 @@ def _copy(item: Any) -> Any:
     return item
 
 
-def _in_order(shares: list[_RankResults], hostnames: list[str]) -> deque[ItemResult]:
+def _in_order(by_rank: list[_RankResults], hostnames: list[str]) -> deque[ItemResult]:
     results: dict[int, ItemResult] = {}
-    for rank, (share, host) in enumerate(zip(shares, hostnames, strict=True)):
-        results |= share.results
-        for index, text in share.tracebacks.items():
+    for rank, (each_rank, host) in enumerate(zip(by_rank, hostnames, strict=True)):
+        results |= each_rank.results
+        for index, text in each_rank.tracebacks.items():
             error: Any = results[index].error
             error.__cause__ = WorkerError(f"rank {rank} on {host} raised:\n\n{text}", rank, host)
     return deque(results[index] for index in range(len(results)))
@@ -130,7 +132,7 @@ def _work_on(running: Invocation, current: _Round) -> _RankResults:
     sizes: list[int] = []  # of the results, in bytes
     largest = 1
     start = time.monotonic()
-    indices = _claim(len(current.items), current.key, lambda: sum(sizes) < MOST_BYTES)
+    indices = _claim(len(current.items), current.key, lambda: sum(sizes) < MAX_BYTES)
     first = list(itertools.islice(indices, 1))  # this finds the store of the real group
     with world_of_one.entered():
         for index in itertools.chain(first, indices):
@@ -149,11 +151,11 @@ def _work_on(running: Invocation, current: _Round) -> _RankResults:
     return _RankResults(results, tracebacks, len(current.items), time.monotonic() - start, largest)
 
 
-def _without_cycles(share: _RankResults) -> _RankResults:
-    for _, error in share.results.values():
+def _without_cycles(each_rank: _RankResults) -> _RankResults:
+    for _, error in each_rank.results.values():
         if error is not None:
             release_our_frames(error)
-    return share
+    return each_rank
 
 
 def _claim(count: int, key: str | None, has_room: Callable[[], bool]) -> Iterator[int]:

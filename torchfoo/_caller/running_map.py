@@ -6,11 +6,11 @@ from torchfoo._caller.agents import Agents
 from torchfoo._caller.feed import Feed
 from torchfoo._protocol import messages
 from torchfoo._system.clock import Clock
-from torchfoo._watch.diagnosis import SETTLE
+from torchfoo._watch.diagnosis import REPORT_WAIT
 
 
 class RunningMap:
-    """A map's turn on the ranks lasts until the map ends or another call needs them."""
+    """A map occupies the ranks until the map ends or another call needs them."""
 
     def __init__(self, feed: Feed, agents: Agents, clock: Clock) -> None:
         self.feed = feed
@@ -41,4 +41,4 @@ class RunningMap:
         self._agents.send(messages.Pause())
         self._is_pausing = True
         if is_closing:
-            self._abandon_at = self._clock.now() + SETTLE
+            self._abandon_at = self._clock.now() + REPORT_WAIT

@@ -50,7 +50,7 @@ class Services:
         self._signals = signals
         self._send = send
         self.prompts = PromptQueue()
-        self._passed_over: set[str] = set()
+        self._skipped_files: set[str] = set()
 
     def serve(self, host: int, request: Request) -> None:
         """Answer a request at once, or queue it if it is a prompt."""
@@ -75,11 +75,11 @@ class Services:
         match question:
             case ListModules():
                 return sources.list_modules(question)
-            case ReadSource(path, passed_over):
-                if passed_over and passed_over not in self._passed_over:
-                    self._passed_over.add(passed_over)
+            case ReadSource(path, skipped_file):
+                if skipped_file and skipped_file not in self._skipped_files:
+                    self._skipped_files.add(skipped_file)
                     log.warning(
-                        "%s differs from the caller's, which ranks run instead", passed_over
+                        "%s differs from the caller's, which ranks run instead", skipped_file
                     )
                 return sources.read(path)
             case Callback():
@@ -109,7 +109,7 @@ class Services:
 
 
 class QueuedPrompt(NamedTuple):
-    """A turn is a queued prompt, with the host and request number to reply to."""
+    """This is a prompt that waits, with the host and request number to reply to."""
 
     prompt: Prompt
     host: int
@@ -157,7 +157,7 @@ class PromptQueue:
         return self._waiting.pop(self._owner)
 
 
-def someone_can_answer() -> bool:
+def is_interactive() -> bool:
     """Return whether the caller reads from a terminal or a notebook."""
     with suppress(AttributeError, OSError, ValueError):  # no stdin, or a closed one
         return in_notebook() or sys.stdin.isatty()

@@ -7,10 +7,10 @@ from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 
 from torchfoo._payload.pickling import scripts
-from torchfoo._protocol.messages import ListModules, OwnModule
+from torchfoo._protocol.messages import ListModules, UserModule
 
 
-def list_modules(question: ListModules) -> dict[str, OwnModule]:
+def list_modules(question: ListModules) -> dict[str, UserModule]:
     """Return the user's modules in a package, by the last part of their names.
 
     Nothing is imported.
@@ -34,15 +34,15 @@ def _stems_in(folders: list[str]) -> set[str]:
     return set(filter(str.isidentifier, (stem.removesuffix(".py") for stem in stems)))
 
 
-def _describe(spec: ModuleSpec, is_top_level: bool) -> OwnModule | None:
+def _describe(spec: ModuleSpec, is_top_level: bool) -> UserModule | None:
     locations = spec.submodule_search_locations
     folders = None if locations is None else [f for f in locations if not scripts.is_installed(f)]
     if spec.origin is None:  # a package with no `__init__.py`
-        return OwnModule(None, b"", folders, False) if folders else None
+        return UserModule(None, b"", folders, False) if folders else None
     if not spec.origin.endswith(".py") or scripts.is_installed(spec.origin):
         return None
     hides = is_top_level and _hides_installed(spec)
-    return OwnModule(spec.origin, scripts.digest_of(spec.origin), folders, hides)
+    return UserModule(spec.origin, scripts.digest_of(spec.origin), folders, hides)
 
 
 def _hides_installed(spec: ModuleSpec) -> bool:
@@ -53,7 +53,7 @@ def _hides_installed(spec: ModuleSpec) -> bool:
     )
 
 
-def is_own_package(name: str) -> bool:
+def is_user_package(name: str) -> bool:
     """Return whether a module's top-level package is the user's own code."""
     spec = PathFinder.find_spec(name.partition(".")[0])
     return bool(spec and scripts.is_user_file(spec.origin))

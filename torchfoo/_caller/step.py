@@ -109,7 +109,7 @@ class RunningStep:
             self._ranks.terminate()
         elif self.reports.all_reported:
             self._ranks.end_step()
-        elif not self.is_abandoned:  # a mere `break` mustn't get the ranks killed
+        elif not self.is_abandoned:  # a `break` out of a map mustn't get the ranks killed
             match self._escalation.next_measure(self._clock.now(), self.reports.all_blocked):
                 case Measure.ABORT:
                     debug("aborting the ranks' unfinished operations")

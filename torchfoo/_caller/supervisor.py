@@ -1,7 +1,7 @@
 """This module is the caller's event loop, which dispatches agents' messages and signals.
 
 The events go to objects with three lifetimes: the ranks (`RankSet`), one step (`RunningStep`), and
-a map's turn (`RunningMap`).
+a running map (`RunningMap`).
 """
 
 import logging
@@ -28,7 +28,7 @@ from torchfoo._protocol.progress import Progress
 from torchfoo._system.clock import Clock
 from torchfoo._watch.activity import log_slow_exit
 from torchfoo._watch.diagnosis import Cause, Lost, Reports, diagnose
-from torchfoo._watch.stuck import LeftRunning, left_unmatched
+from torchfoo._watch.stuck import UnmatchedTracker, left_unmatched
 
 TICK = 0.05  # seconds
 _LOG_LINES = {
@@ -73,7 +73,7 @@ class Supervisor:
         self._reusable = reusable
         self._services = Services(packer, signals, self.ranks.agents.send_to, before_callback)
         self._clock = Clock()
-        self._left_running = LeftRunning()
+        self._unmatched = UnmatchedTracker()
         self._steps_begun = 0
         self._ctrl_c_count = 0  # in this step
         self._fetched: messages.Fetched | None = None
@@ -127,8 +127,8 @@ class Supervisor:
 
     def _send_command(self, command: messages.Submit | messages.Resume) -> None:
         # If a paused generator has left operations running, no rank may wait for all of its GPU.
-        if not self._left_running.expects_quiet_gpu(self.step.call_number, self.step.action):
-            command = command._replace(mode=command.mode._replace(awaits_all=False))
+        if not self._unmatched.expects_idle_gpu(self.step.call_number, self.step.action):
+            command = command._replace(mode=command.mode._replace(awaits_all_streams=False))
         self.ranks.begin_step(command)
 
     def _on_compared(self, comparison: bytes) -> None:
@@ -171,7 +171,7 @@ class Supervisor:
     def _decide(self) -> None:
         """Check whether the step has succeeded or failed, and act on that."""
         reports = self.step.reports
-        if reports.all_went_well:
+        if reports.all_succeeded:
             self._end_step()
             return
         if self._services.prompts.active and not reports.failures:
@@ -194,7 +194,7 @@ class Supervisor:
         ends = [outcome.progress for outcome in step.reports.outcomes.values()]
         unmatched = left_unmatched(ends, self._reusable)
         has_yielded = bool(step.reports.yielded)
-        stuck = self._left_running.check(step.call_number, step.action, has_yielded, unmatched)
+        stuck = self._unmatched.check(step.call_number, step.action, has_yielded, unmatched)
         if stuck:
             self._fail(stuck)
         else:
@@ -254,14 +254,14 @@ class Supervisor:
             return False
         debug("giving up the group")
         self.step.note_abort()
-        self._left_running.forget()
+        self._unmatched.forget()
         self.ranks.agents.send(messages.ResetGroup())
         return True
 
     def _is_group_broken(self) -> bool:
         if self.step.was_interrupted:
             return self.step.has_broken_group
-        return self._left_running.abandoned
+        return self._unmatched.abandoned
 
     def close(self, after_failure: bool = False) -> None:
         """End the ranks and close the agents. Idle ranks exit normally, unless `after_failure`."""
@@ -399,7 +399,7 @@ class Supervisor:
     def _note_scripts_end(self, exited: Exited) -> None:
         last = self.step.reports.progress.get(exited.rank, Progress(exited.rank))
         effects = messages.Effects()
-        self._note(messages.Returned(exited.rank, last.counts_alone(), effects, None, False))
+        self._note(messages.Returned(exited.rank, last.counts_only(), effects, None, False))
         self.step.note(exited, is_expected=True)
 
     def _give_warning(self, text: str) -> None:

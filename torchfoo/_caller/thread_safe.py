@@ -28,7 +28,7 @@ class ThreadSafeWorld(World):
         # A list, so that every process of a launcher closes these generators in the same order.
         self._paused: list[CallMode] = []
         self.kept: set[int] = set()  # the numbers of the objects that the ranks hold
-        world.fetch_in_turns(self._turn_unless_held)
+        world.set_fetch_guard(self._turn_unless_held)
 
     def _turn_unless_held(self) -> AbstractContextManager[None]:
         """Return a context manager that takes the turn, unless this thread has it.

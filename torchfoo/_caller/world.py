@@ -62,7 +62,7 @@ class SupervisedWorld(World):
 
     # `_launcher/fan_out.py` overrides these two, and `_start_packing`.
     _supervisor_class = Supervisor
-    _is_one_of_several = False  # each host has a caller
+    _is_fan_out = False  # each host has a caller
 
     def __init__(self, layout: Layout, reusable: bool) -> None:
         if sys.platform == "win32":
@@ -99,7 +99,7 @@ class SupervisedWorld(World):
     def run_call(self, call: Call, mode: CallMode) -> StepResult:
         """Pause any running map, then pack a call and run it on every rank."""
         background.finish()  # the ranks may load what the caller is still writing
-        mode = mode._replace(keeps_globals=self._reusable, per_host=self._is_one_of_several)
+        mode = mode._replace(keeps_globals=self._reusable, per_host=self._is_fan_out)
         failure = self._pause_map()
         if failure:
             return failure
@@ -151,7 +151,7 @@ class SupervisedWorld(World):
             return failure
         if action is not Action.SEND:  # no restart follows `throw` or `close`
             self._restart_command = None
-        mode = mode._replace(per_host=self._is_one_of_several)
+        mode = mode._replace(per_host=self._is_fan_out)
 
         def pack() -> Resume:
             sent = self._packer.pack(value)
@@ -241,13 +241,13 @@ class SupervisedWorld(World):
             )
         with self._states.running(mode):
             reports = supervisor.follow()
-        if reports is None:  # the ranks work on at a map
+        if reports is None:  # the ranks are still working on a map
             return Paused([], [])
         if supervisor.step.is_abandoned and supervisor.is_idle:
             return Paused([], [])
         with deferring_other_signals(), ExitStack() as stack:
             stack.callback(reports.drop_payloads)
-            self._apply_effects(reports, is_a_call=isinstance(command, Submit))
+            self._apply_effects(reports, is_new_call=isinstance(command, Submit))
             first = reports.outcomes.get(supervisor.ranks.first.rank)
             # Rank 0's value is in the payload of its changes, so that `return model` gives the
             # caller's own model. That payload is read now, and applied only if no restart follows.
@@ -255,7 +255,7 @@ class SupervisedWorld(World):
             result = self._conclude(supervisor, mode, step_changes)
             will_restart = isinstance(result, Failure) and self._may_restart(result.error)
             if not will_restart:
-                self._take_state(supervisor, mode, result, step_changes)
+                self._apply_changes(supervisor, mode, result, step_changes)
             return result
 
     def _start_ranks(self) -> Supervisor:
@@ -270,11 +270,11 @@ class SupervisedWorld(World):
         self._supervisor.start(self._layout, self._restarts)
         return self._supervisor
 
-    def _apply_effects(self, reports: Reports, is_a_call: bool) -> None:
+    def _apply_effects(self, reports: Reports, is_new_call: bool) -> None:
         """Apply the ranks' side effects to the caller, however the step has ended."""
         effects = [outcome.effects for outcome in reports.outcomes.values()]
         has_failed_early = any(each.stage is Stage.START for each in reports.raised.values())
-        if is_a_call and reports.all_reported and not has_failed_early:
+        if is_new_call and reports.all_reported and not has_failed_early:
             # The ranks now have the values of the caller's modules.
             self._packer.confirm({name for each in effects for name in each.missed})
         tokens = {token for each in effects for token in each.callbacks}
@@ -302,10 +302,10 @@ class SupervisedWorld(World):
         error = result.error if cause and isinstance(result, Failure) else None
         debug("the step ends with %s", repr(error)[:200] if error else type(result).__name__)
 
-        self._settle_ranks(supervisor, mode, error)
+        self._prepare_or_end_ranks(supervisor, mode, error)
         return result
 
-    def _settle_ranks(
+    def _prepare_or_end_ranks(
         self, supervisor: Supervisor, mode: CallMode, error: BaseException | None
     ) -> None:
         """Ready the ranks for another step, or after an error end them if none will come.
@@ -336,13 +336,13 @@ class SupervisedWorld(World):
         cause = supervisor.step.cause
         interrupt = self._signals.interrupt
         if isinstance(interrupt, KeyboardInterrupt):
-            if cause is None and reports.all_went_well and reports.saw_sigint:
+            if cause is None and reports.all_succeeded and reports.saw_sigint:
                 self._signals.take_interrupt()  # the function has dealt with it
                 return None
             interrupt.args = (f"the ranks were here:\n\n{stacks(reports)}",)
         if interrupt or cause:
             return interrupt or cause
-        return None if reports.all_went_well else after_sigterm(reports)
+        return None if reports.all_succeeded else after_sigterm(reports)
 
     def _notes_on_weights(self, supervisor: Supervisor, mode: CallMode) -> list[str]:
         """Return notes for the user on the weights left by a call that was cut short."""
@@ -438,7 +438,7 @@ class SupervisedWorld(World):
 
     # The state that comes back
 
-    def _take_state(
+    def _apply_changes(
         self, supervisor: Supervisor, mode: CallMode, result: StepResult, step_changes: StepChanges
     ) -> None:
         """Apply rank 0's changes to the caller's objects, however the step has ended."""
@@ -456,7 +456,7 @@ class SupervisedWorld(World):
         ]
         is_paused = isinstance(first, Returned) and first.yielded
         notes = step_changes.apply(is_paused, digests=digests)
-        # Rank 0's outcome decides, since the callers of several hosts must act alike.
+        # Rank 0's outcome decides, since the callers of several hosts must act in the same way.
         changes = outcomes[0].effects.changes if 0 in outcomes else None
         has_shards = changes is not None and changes.has_shards
         if has_shards and isinstance(result, Success):
@@ -482,7 +482,7 @@ class SupervisedWorld(World):
 
     def _fetch(self, mode: CallMode) -> None:
         """Fetch a paused generator's state, as the caller is about to use one of its objects."""
-        with self._turn_to_fetch(), self._lock:
+        with self._fetch_guard(), self._lock:
             if not self._states.is_stale(mode):  # another thread has fetched meanwhile
                 return
             if self._states.is_running(mode) or self.is_inherited:

@@ -1,12 +1,12 @@
 """This package runs calls under a launcher, such as torchrun, srun or mpirun.
 
     discovery               finding rank 0
-    One process a rank      join         its world; start here
+    A process per rank      join         its world; start here
                             exchange     how each learns of the others' outcomes
                             returned     a model that is returned keeps its identity
                             peers        watches the others, through `status` and `death_detector`
                             interrupter  interrupts a call that has failed in another rank
-    One process a host      fan_out      its world, which starts that host's ranks
+    A process per host      fan_out      its world, which starts that host's ranks
                             other_hosts  messages between those processes
     nested                  calls where a group is up already
 

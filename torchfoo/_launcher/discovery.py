@@ -28,7 +28,7 @@ def find(me: LauncherRank, options: Options) -> RendezvousPoint:
     """Return the address and port of the ranks' rendezvous."""
     global _found
     if me.world_size == 1:
-        _found = _found or network.open_rendezvous_point(None, 0, one_host=True, insist=False)
+        _found = _found or network.open_rendezvous_point(None, 0, one_host=True, is_required=False)
         return _found
     env = dict(os.environ)
     if me.launcher == "Kubeflow":

@@ -40,7 +40,7 @@ class _Summary(NamedTuple):
 
 
 class StepOutcomes(NamedTuple):
-    """An ending describes how a step has ended in every rank."""
+    """This describes how a step has ended in every rank."""
 
     closed_rank: int | None  # a rank that has closed its world instead of making this call
     outcomes: list[Outcome]

@@ -21,7 +21,7 @@ from torchfoo._errors import LaunchError, summarize
 from torchfoo._launcher.other_hosts import OtherHosts
 from torchfoo._options import Options
 from torchfoo._payload.mirror.packer import Packed, Packing
-from torchfoo._payload.pickling.payloads import freeze
+from torchfoo._payload.pickling.payloads import serialize
 from torchfoo._protocol import messages
 from torchfoo._protocol.messages import (
     Effects,
@@ -40,7 +40,7 @@ from torchfoo._protocol.messages import (
 )
 from torchfoo._protocol.progress import Progress
 from torchfoo._system import network
-from torchfoo._train.place import get_restart_count
+from torchfoo._train.current_rank import get_restart_count
 from torchfoo._watch.diagnosis import Cause, Lost, Reports
 from torchfoo._watch.stuck import Stuck
 
@@ -79,7 +79,7 @@ class FanOutLayout(Layout):
         processes = self.others.processes
         is_loopback = all(network.is_loopback(each.address or "") for each in processes)
         one_host = is_loopback and len({each.first_address for each in processes}) == 1
-        return Listen(self.others.address, 0, one_host, insist=False)
+        return Listen(self.others.address, 0, one_host, is_required=False)
 
     def rendezvous_point(self, agents: Agents, hellos: list[Hello]) -> Listening:
         """Have the first host listen for the rendezvous, and share its port with all hosts."""
@@ -135,10 +135,10 @@ class _FanOutSupervisor(Supervisor):
     def _is_group_broken(self) -> bool:
         """Return whether the group is broken, as agreed by all hosts.
 
-        The hosts have the same outcomes, and so all vote or none does.
+        The hosts have the same outcomes, so either all of them call `gather` or none does.
         """
         own = super()._is_group_broken()
-        if self.step.reports.all_went_well and not self.step.reports.saw_sigint:
+        if self.step.reports.all_succeeded and not self.step.reports.saw_sigint:
             return own
         with suppress(LaunchError):  # a host is gone, as the next call will say
             return any(self._others.gather(own))
@@ -148,7 +148,7 @@ class _FanOutSupervisor(Supervisor):
         if isinstance(message, Outcome):
             try:
                 self._outbox.append(self._for_other_hosts(message))
-            except Exception as error:  # so that every host fails alike
+            except Exception as error:  # so that every host fails in the same way
                 text = summarize(cannot_unpickle(message.rank, error))
                 message = Raised(
                     message.rank, message.progress, Effects(), Stage.RESULT, text, text, None
@@ -176,7 +176,7 @@ class _FanOutSupervisor(Supervisor):
         """Repack an outcome, whose payloads refer to its own caller's classes and functions."""
 
         def repacked(payload: Payload | None) -> Payload | None:
-            return Payload(freeze(self._packer.unpack(payload))) if payload else None
+            return Payload(serialize(self._packer.unpack(payload))) if payload else None
 
         changes = outcome.effects.changes  # they are for this host's objects alone
         changes = changes and messages.Changes(messages.WITH_CHANGES, changes.has_shards)
@@ -246,7 +246,7 @@ class FanOutWorld(SupervisedWorld):
     """This world starts one host's ranks, in step with the callers on the other hosts."""
 
     _supervisor_class = _FanOutSupervisor
-    _is_one_of_several = True
+    _is_fan_out = True
 
     def __init__(self, layout: FanOutLayout, reusable: bool) -> None:
         super().__init__(layout, reusable)
@@ -272,7 +272,7 @@ class FanOutWorld(SupervisedWorld):
         assert self._others
         try:
             failures = self._others.gather(own_failure)
-        except Interrupted:  # the others may have this vote, and go ahead
+        except Interrupted:  # the others may have this host's answer, and go ahead
             self.ended = "a call was cut short"
             raise
         hosts = zip(self._others.processes, failures, strict=True)

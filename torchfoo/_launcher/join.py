@@ -26,7 +26,7 @@ from torchfoo._launcher.exchange import Exchange
 from torchfoo._launcher.peers import Peers
 from torchfoo._options import Options
 from torchfoo._payload.call import Call
-from torchfoo._payload.pickling.payloads import freeze
+from torchfoo._payload.pickling.payloads import serialize
 from torchfoo._protocol.messages import (
     Action,
     CallMode,
@@ -49,13 +49,13 @@ from torchfoo._train.collectives.transfer import backend_device
 from torchfoo._watch import operations, waits
 from torchfoo._watch.activity import log_slow_exit, users_threads
 from torchfoo._watch.diagnosis import Reports, is_secondary_error, root_cause
-from torchfoo._watch.stuck import LeftRunning
+from torchfoo._watch.stuck import UnmatchedTracker
 
 
 class LauncherWorld(World):
     """This world consists of the ranks that a launcher started, of which this process is one.
 
-    - Every process gets the same values, so the script goes on alike in all of them.
+    - Every process gets the same values, so the script goes on in the same way in all of them.
     - An exception ends the job, unless the world is `reusable`. Then every process raises it.
     - After `close` the group is gone, and the environment and torch's settings are as before.
     """
@@ -67,7 +67,7 @@ class LauncherWorld(World):
         self._undo = ExitStack()
         self._peers: Peers | None = None
         self._failed = False
-        self._left_running = LeftRunning()
+        self._unmatched = UnmatchedTracker()
         self._tracks_collectives = False
         worlds_with_processes.add(self)
 
@@ -123,7 +123,7 @@ class LauncherWorld(World):
         reports = _reports_of(step.outcomes, recoverable)
         # Every process has the same reports, and so comes to the same cause.
         cause = recoverable if isinstance(recoverable, WorkerStuckError) else root_cause(reports)
-        cause = cause or self._left_running.check(
+        cause = cause or self._unmatched.check(
             running.mode.number, action, bool(reports.yielded), step.unmatched
         )
         if isinstance(cause, Raised):
@@ -135,7 +135,7 @@ class LauncherWorld(World):
         if cause and (reports.has_secondary_error or not step.is_group_usable):
             notes = self._remake_group()
             attach_or_warn(notes, result.error if isinstance(result, Failure) else None)
-        elif self._left_running.abandoned:
+        elif self._unmatched.abandoned:
             attach_or_warn(self._remake_group()[:1], None)
         return result
 
@@ -144,7 +144,7 @@ class LauncherWorld(World):
     ) -> tuple[Outcome, BaseException | None]:
         """Run the step in this rank, and return its outcome and any exception."""
         rank = self._me.rank
-        awaits_all = self._left_running.expects_quiet_gpu(running.mode.number, action)
+        awaits_all_streams = self._unmatched.expects_idle_gpu(running.mode.number, action)
         progress = Progress(rank)  # taken later
         try:
             interruptible = peers.interrupter.allowed() if self._reusable else nullcontext()
@@ -154,12 +154,12 @@ class LauncherWorld(World):
                 except SystemExit as error:
                     if error.code:
                         raise
-                    waits.await_gpu(StepEnd.RETURNED, awaits_all)
+                    waits.await_gpu(StepEnd.RETURNED, awaits_all_streams)
                     return Quit(rank, progress, Effects(), 0), error
                 if yielded:
                     waits.await_gpu(StepEnd.YIELDED, everything=False)
                 else:
-                    waits.await_gpu(StepEnd.RETURNED, awaits_all)
+                    waits.await_gpu(StepEnd.RETURNED, awaits_all_streams)
             payload = returned.pack(value, running, rank)
             return Returned(rank, progress, Effects(), payload, yielded), None
         except BaseException as error:
@@ -177,14 +177,14 @@ class LauncherWorld(World):
                 peers.announce_recoverable(rank, text)
                 # A GPU tensor in it may be behind a stuck collective, which must then be aborted.
                 with suppress(Exception, KeyboardInterrupt), peers.interrupter.allowed():
-                    raised = raised._replace(error=Payload(freeze(error)))
+                    raised = raised._replace(error=Payload(serialize(error)))
             return raised, error
 
     def _remake_group(self) -> list[str]:
         """Abort and recreate the process group, and return notes about that for the user."""
         notes = [GROUP_RECREATED, WEIGHTS_MAY_BE_AHEAD] if self._uses_nccl else [GROUP_RECREATED]
         process_group.leave_group(self._options.grace_period, abort=True)
-        self._left_running.forget()
+        self._unmatched.forget()
         self._join()
         return notes if self._reusable else []
 
@@ -211,7 +211,7 @@ class LauncherWorld(World):
     def _join(self) -> process_group.GroupInfo:
         options = self._options
         me = self._me
-        place = (me.rank, me.world_size, me.local_rank)
+        position = (me.rank, me.world_size, me.local_rank)
         endpoint = discovery.find(me, options)
         device = None
         if options.devices:
@@ -220,14 +220,16 @@ class LauncherWorld(World):
             device = devices.gpu(gpu)
         elif options.on_cpu:
             device = devices.CPU
-        return process_group.join(*place, endpoint, options.backend, options.timeout, device=device)
+        return process_group.join(
+            *position, endpoint, options.backend, options.timeout, device=device
+        )
 
     def _start(self) -> None:
         options = self._options
         me = self._me
         undo = self._undo
         undo.enter_context(environment.patched(options.env))
-        with _imports.paused_gc():  # imported later, it keeps the group's threads alive for good
+        with _imports.paused_gc():  # imported later, it keeps the group's threads alive permanently
             importlib.import_module(pytorch.DYNAMO)
         undo.callback(self._leave_group)
         group = self._join()
@@ -299,11 +301,11 @@ def _variables(
     """
     hosts = list(dict.fromkeys(location.host for location in group.rank_table.locations))
     host = hosts.index(group.rank_table.locations[me.rank].host)
-    place = environment.Place(
+    position = environment.RankPosition(
         me.rank, me.world_size, group.local_rank, group.local_size, host, len(hosts)
     )
     endpoint = discovery.find(me, options)[:2]
-    variables = environment.for_rank(place, group.device != devices.CPU, endpoint)
+    variables = environment.for_rank(position, group.device != devices.CPU, endpoint)
     if me.launcher == "torchrun":
         for name in (variables.keys() & os.environ.keys()) - {"MASTER_ADDR", "MASTER_PORT"}:
             del variables[name]

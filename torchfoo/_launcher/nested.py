@@ -6,7 +6,7 @@ from typing import Any
 from torchfoo._caller.interface import Failure, StepResult, World
 from torchfoo._caller.local import LocalWorld
 from torchfoo._payload.call import Call, is_running
-from torchfoo._payload.pickling.payloads import freeze, thaw
+from torchfoo._payload.pickling.payloads import deserialize, serialize
 from torchfoo._protocol.messages import Action, CallMode
 from torchfoo._rank import invocation
 from torchfoo._train.collectives.basic import all_gather
@@ -26,8 +26,8 @@ class NestedWorld(LocalWorld):
         result = super()._step(running, action, value)
         if isinstance(result, Failure) or not running.mode.gather or action is Action.CLOSE:
             return result
-        pairs = all_gather((freeze(result.values[0]), socket.gethostname()))
-        return type(result)([thaw(data) for data, _ in pairs], [host for _, host in pairs])
+        pairs = all_gather((serialize(result.values[0]), socket.gethostname()))
+        return type(result)([deserialize(data) for data, _ in pairs], [host for _, host in pairs])
 
 
 class SharedLauncherWorld(World):

@@ -35,8 +35,8 @@ class Process(NamedTuple):
     workers: int | list[int] | str  # its own `workers_per_host`
 
 
-class _Vote(NamedTuple):
-    """A vote is one process's contribution to `OtherHosts.gather`."""
+class _Contribution(NamedTuple):
+    """This is one process's value for `OtherHosts.gather`."""
 
     value: Any
 
@@ -120,7 +120,7 @@ class OtherHosts:
         self._inbox: list[Any] = []
         self._store = store
         self._next = 1
-        self._votes: list[list[Any]] = [[] for _ in processes]
+        self._contributions: list[list[Any]] = [[] for _ in processes]
         hosts = [each.host for each in processes]
         addresses = [each.address for each in processes]
         rank_table = RankTable([RankLocation(host, 0, []) for host in hosts], addresses, None)
@@ -172,8 +172,8 @@ class OtherHosts:
         return due
 
     def _on_message(self, sender: int, message: object) -> None:
-        if isinstance(message, _Vote):
-            self._votes[sender].append(message.value)
+        if isinstance(message, _Contribution):
+            self._contributions[sender].append(message.value)
         elif isinstance(message, _Left):
             self.gone[sender] = "the launcher's process there has left the call; see its output"
         else:
@@ -181,17 +181,17 @@ class OtherHosts:
 
     def gather(self, value: Any) -> list[Any]:
         """Share a value, and return every process's. Raise if one is gone without sharing."""
-        self.write(_Vote(value))
-        self._votes[self.index].append(value)
+        self.write(_Contribution(value))
+        self._contributions[self.index].append(value)
         pause = 0.0002
-        while not all(self._votes):
+        while not all(self._contributions):
             for index, why in self.gone.items():
-                if not self._votes[index]:
+                if not self._contributions[index]:
                     raise LaunchError(f"can't go on without {self.processes[index].host}: {why}")
             pause = min(pause * 1.3, 0.05)
             time.sleep(pause)
             self.read()
-        return [votes.pop(0) for votes in self._votes]
+        return [contributions.pop(0) for contributions in self._contributions]
 
     def leave(self) -> None:
         """Tell the other processes that this one is leaving, and wait for them to leave too."""

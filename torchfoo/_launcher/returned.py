@@ -30,17 +30,17 @@ class _Models:
     def __init__(self, models: list[torch.nn.Module]) -> None:
         self._models = models
         self._indices = {id(model): index for index, model in enumerate(models)}
-        self.met: dict[int, torch.nn.Module] = {}
+        self.seen: dict[int, torch.nn.Module] = {}
 
     def key_of(self, obj: Any) -> int | None:
         """Return the index of `obj` if it is one of the models, and record that it was seen."""
         index = self._indices.get(id(obj))
         if index is not None:
-            self.met[index] = obj
+            self.seen[index] = obj
         return index
 
     def for_probe(self) -> "_Models":
-        """Return a fresh copy for a trial pickling, which leaves `met` unchanged here."""
+        """Return a fresh copy for a trial pickling, which leaves this one's `seen` unchanged."""
         return _Models(self._models)
 
 
@@ -49,13 +49,13 @@ def pack(value: Any, running: Invocation, rank: int) -> Payload | None:
     if rank > 0 and not running.mode.gather:
         return None
     if rank > 0 or not models_of(running):
-        return Payload(payloads.freeze(value))
+        return Payload(payloads.serialize(value))
     models = _Models(models_of(running))
     pickler = KeyedPickler(Purpose.FROM_RANK, keys=models)
     with naming_failure([("the result", value)], pickler):
         pickler.dump(value)
-        whole = {index: model for index, model in models.met.items() if not _is_sharded(model)}
-        pickler.dump({index: model.state_dict() for index, model in whole.items()})
+        unsharded = {index: model for index, model in models.seen.items() if not _is_sharded(model)}
+        pickler.dump({index: model.state_dict() for index, model in unsharded.items()})
     return Payload(payloads.to_bytes(payloads.pack(pickler)))
 
 

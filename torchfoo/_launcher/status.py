@@ -112,8 +112,8 @@ def _parse_progress(text: bytes) -> PostedProgress:
     barrier, fields = json.loads(text)
     fields["waits"] = tuple(Wait(*each) for each in fields["waits"])
     fields["collectives"] = tuple(
-        Collective(tuple(place), tuple(signature), *rest)
-        for place, signature, *rest in fields["collectives"]
+        Collective(tuple(slot), tuple(signature), *rest)
+        for slot, signature, *rest in fields["collectives"]
     )
     if fields["awaits_gpu"]:
         fields["awaits_gpu"] = StepEnd(fields["awaits_gpu"])

@@ -1,6 +1,6 @@
-"""`assert_same_training`, which compares a function's gradients on one rank and on several.
+"""This package has `assert_same_training`, which compares gradients on one rank and on several.
 
-    check      starts the two runs, and words the verdict
+    check      starts the two runs, and builds the error message
     recorder   runs the function in a rank, and stops it after a few optimizer steps
 
 Runs in: the caller, and `recorder` in the ranks.

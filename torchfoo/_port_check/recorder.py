@@ -15,8 +15,8 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from torchfoo._system.private import pytorch
 from torchfoo._train import containers, seeds, training_state
+from torchfoo._train.current_rank import current_device
 from torchfoo._train.models import optimizers, sharded
-from torchfoo._train.place import current_device
 
 Gradients = list[torch.Tensor | None]  # for each parameter of the optimizer that steps
 
@@ -47,7 +47,7 @@ class Record:
     has_batch_norm: bool = False
     has_micro_batches: bool = False
     draws_in_batches: bool = False  # random numbers, while it has a batch from `make_loader`
-    draws_between_steps: bool = False  # from generators that start alike in all ranks
+    draws_between_steps: bool = False  # from generators that start with one state in all ranks
 
 
 class _StopTraining(BaseException):
@@ -87,7 +87,7 @@ class _Recorder:
         self._steps_left = steps
         self._expected = None if expected is None else iter(expected)
         self._world_size = world_size
-        self._programs_state: seeds.State | None = None  # at the last step
+        self._user_random_state: seeds.State | None = None  # at the last step
 
     def after_forward(self, module: nn.Module, args: Any, output: Any) -> None:
         device_type = current_device().type
@@ -102,10 +102,12 @@ class _Recorder:
         iterations = training_state.current().iterations
         batch = iterations.newest.batch if iterations.newest else None
         if batch:
-            self.record.has_micro_batches |= batch.is_micro or batch.place is None
+            self.record.has_micro_batches |= batch.is_micro or batch.id_in_step is None
             self.record.draws_in_batches |= seeds.has_drawn_since_seeding()
-        before, self._programs_state = self._programs_state, iterations.programs_state()
-        self.record.draws_between_steps |= bool(before and not before.equals(self._programs_state))
+        before, self._user_random_state = self._user_random_state, iterations.user_random_state()
+        self.record.draws_between_steps |= bool(
+            before and not before.equals(self._user_random_state)
+        )
 
     def before_step(self, optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> Any:
         if pytorch.is_in_nested_step() or not training_state.current().may_average():
@@ -151,8 +153,8 @@ class _Recorder:
 
 
 def _whole(gradient: torch.Tensor) -> torch.Tensor:
-    whole = sharded.gather(gradient) if containers.is_dtensor(gradient) else gradient
-    return whole.detach().to("cpu", copy=True).to_dense()
+    full = sharded.gather(gradient) if containers.is_dtensor(gradient) else gradient
+    return full.detach().to("cpu", copy=True).to_dense()
 
 
 def _compare(

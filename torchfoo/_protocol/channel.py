@@ -3,7 +3,7 @@
 A frame is a kind, a size and a body. On a Unix socket a message's files ride along as descriptors.
 Between hosts their content goes ahead of the message, in frames of its own.
 
-The commonest messages have a kind of their own, so that an agent can pass them on unopened.
+The commonest messages have a kind of their own, so that an agent can relay them without unpickling.
 """
 
 import functools

@@ -13,7 +13,7 @@ from torchfoo._system.files import File
 
 VERSION = "0.5.0"
 
-MOST_BYTES = 64 << 20  # of a map's items or results that wait, for each rank
+MAX_BYTES = 64 << 20  # of a map's items or results that wait, for each rank
 
 # An agent prints this line, and from there on its stream carries frames.
 GREETING = b"torchfoo-agent "
@@ -47,7 +47,7 @@ class Listen(NamedTuple):
     address: str | None
     port: int
     one_host: bool
-    insist: bool  # False: fall back to loopback if the address is another machine's
+    is_required: bool  # False: fall back to loopback if the address is another machine's
 
 
 class Listening(NamedTuple):
@@ -64,14 +64,14 @@ class Payload(NamedTuple):
     shared: tuple[File, ...] = ()
 
     def weight(self) -> int:
-        """Return the size in bytes, as it counts towards `MOST_BYTES`.
+        """Return the size in bytes, as it counts towards `MAX_BYTES`.
 
         A payload with files has a minimum weight, since descriptors are scarce too.
         """
         if not isinstance(self.content, File) and not self.shared:
             return len(self.content)
         files = [each for each in (self.content, *self.shared) if isinstance(each, File)]
-        return max(sum(map(File.size, files)), MOST_BYTES // 16)
+        return max(sum(map(File.size, files)), MAX_BYTES // 16)
 
 
 class PackedCall(NamedTuple):
@@ -110,7 +110,7 @@ class RankSetup(NamedTuple):
     joins: bool  # False in a world of one without `force`
     timeout: float  # the caller enforces it
     torch_timeout: float  # longer than `timeout`, as a backstop
-    subgroups_too: bool  # the user chose the timeout
+    has_user_timeout: bool  # the user chose the timeout
     grace_period: float
     threads: int | None
     env: dict[str, str]
@@ -144,7 +144,7 @@ class CallMode(NamedTuple):
     keeps_globals: bool = False  # but not what it changes in the globals of modules
     per_host: bool = False  # each host has a caller, which gets that from the host's first rank
     logged: bool = True  # False for our own calls, which get no folder in `log_dir`
-    awaits_all: bool = True  # False: some generator has left operations running
+    awaits_all_streams: bool = True  # False: some generator has left operations running
 
 
 class Submit(NamedTuple):
@@ -320,7 +320,7 @@ class Attach(NamedTuple):
     stdout: File
     stderr: File
     dump: File  # for faulthandler
-    orders: File  # a pipe to the watch thread, which carries the bytes below
+    commands: File  # a pipe to the watch thread, which carries the bytes below
     listener: File | None  # for rank 0: the rendezvous socket
 
 
@@ -400,7 +400,7 @@ class Fetched(NamedTuple):
     error: str | None = None
 
 
-# By object and by step: the digest of a rank's edit, or `None` if it isn't to be compared.
+# By object and by accessor: the digest of a rank's edit, or `None` if it isn't to be compared.
 EditDigests = dict[int, dict[str, bytes | str | None]]
 
 
@@ -524,7 +524,7 @@ class ListModules(NamedTuple):
     folders: tuple[str, ...]
 
 
-class OwnModule(NamedTuple):
+class UserModule(NamedTuple):
     """The caller describes one of the user's own modules, in answer to `ListModules`."""
 
     path: str | None  # `None` for a package that is only a folder
@@ -537,7 +537,7 @@ class ReadSource(NamedTuple):
     """A rank asks for the source of a module that the caller has listed."""
 
     path: str
-    passed_over: str | None  # the host's own file, which differs
+    skipped_file: str | None  # the host's own file, which differs
 
 
 class Display(NamedTuple):

@@ -11,9 +11,9 @@ ON_GPU = "gpu"  # the tag of every send and receive under nccl
 AVERAGING_TAG = 61  # the tag of the messages in which ranks agree on the gradients to average
 
 
-def message_counter(way: str, peer: int | str, tag: int | str) -> str:
+def message_counter(direction: str, peer: int | str, tag: int | str) -> str:
     """Return the name under which a rank counts its sends "to", or its receives "from", a peer."""
-    return f"{way} {peer} {tag}"
+    return f"{direction} {peer} {tag}"
 
 
 class Wait(NamedTuple):
@@ -40,9 +40,9 @@ class Wait(NamedTuple):
 
 
 class Collective(NamedTuple):
-    """All ranks' collectives at one `place` must have the same `signature`."""
+    """All ranks' collectives in one `slot` must have the same `signature`."""
 
-    place: tuple[str, str, int]  # the group, the backend, and its number in their sequence
+    slot: tuple[str, str, int]  # the group, the backend, and its number in their sequence
     signature: tuple[object, ...]
     text: str  # the description that error messages show
     is_done: bool  # nccl may finish one rank's part of a mismatch
@@ -73,6 +73,6 @@ class Progress:
     line: str = ""  # the line of the user's code at which it is blocked
     is_in_operation: bool = False  # it is `blocked`, with its main thread in a distributed call
 
-    def counts_alone(self) -> "Progress":
+    def counts_only(self) -> "Progress":
         """Return a copy that has only the rank, the counts and the timestamp."""
         return Progress(self.rank, self.counts, taken_at=self.taken_at)

@@ -50,7 +50,7 @@ from torchfoo._system.files import File
 from torchfoo._system.private import cpython
 from torchfoo._system.process_group import OUR_THREADS, START_TIME
 from torchfoo._train import world_of_one
-from torchfoo._train.place import current_device
+from torchfoo._train.current_rank import current_device
 from torchfoo._watch import waits
 from torchfoo._watch.activity import users_threads
 
@@ -61,14 +61,14 @@ class WatchThread:
     """This thread sends `Progress` whenever it changes, from `begin` until the rank has finished.
 
     A rank has finished when its function has ended, and so have the threads that it started.
-    From then until the next `begin`, this thread uses no CPU. It obeys `Abort` and
+    From then until the next `begin`, this thread uses no CPU. It handles `Abort` and
     `Describe`, since the main thread may be blocked.
     """
 
-    def __init__(self, rank: Rank, orders: File) -> None:
+    def __init__(self, rank: Rank, commands: File) -> None:
         self._setup = rank.setup
         self._connection = rank.connection
-        self._orders = orders
+        self._commands = commands
         self._in_function = False
         self._begun = threading.Event()
         self._wakeups, self._waker = map(File, os.pipe())
@@ -95,7 +95,7 @@ class WatchThread:
             watch = waits.Watch(self._setup.rank, self._setup.grace_period)
             sent = None
             while not (sent and sent.finished):
-                self._obey(watch, waits.TICK)
+                self._handle_commands(watch, waits.TICK)
                 self._begun.clear()
                 progress = watch.sample(self._is_finished)
                 if progress != sent:
@@ -111,21 +111,21 @@ class WatchThread:
         """
         self._needs_waking = True
         while not self._begun.is_set():
-            ready = wait([self._orders.fd, self._wakeups.fd], [], None)
+            ready = wait([self._commands.fd, self._wakeups.fd], [], None)
             if self._wakeups.fd in ready:
                 os.read(self._wakeups.fd, 4096)
-            if self._obey(watch, wait_limit=0):
+            if self._handle_commands(watch, wait_limit=0):
                 self._connection.send(watch.sample(self._is_finished))
         self._needs_waking = False
 
-    def _obey(self, watch: waits.Watch, wait_limit: float) -> bool:
+    def _handle_commands(self, watch: waits.Watch, wait_limit: float) -> bool:
         """Carry out the agent's commands, and return whether any came in `wait_limit` seconds."""
-        if not wait([self._orders.fd], [], wait_limit):
+        if not wait([self._commands.fd], [], wait_limit):
             return False
-        orders = os.read(self._orders.fd, 4096)
-        if DESCRIBE_BYTE in orders:
+        commands = os.read(self._commands.fd, 4096)
+        if DESCRIBE_BYTE in commands:
             watch.describe_collectives()
-        if ABORT_BYTE in orders:
+        if ABORT_BYTE in commands:
             try:
                 process_group.abort_operations()
             except Exception:
@@ -153,7 +153,7 @@ class CallRunner:
         self._is_first = True
         self._saw_sigint = False
         self._seeded: list[str] = []  # the parts of the random state that the caller sent
-        self._missed: tuple[tuple[str, str], ...] = ()  # by the call that has just been opened
+        self._missed: tuple[tuple[str, str], ...] = ()  # the globals that this rank couldn't set
         self.states = HeldCalls(rank)
 
     def run(self, command: Submit | Resume) -> Outcome:
@@ -165,7 +165,7 @@ class CallRunner:
         try:
             self._watch.begin()
             if isinstance(command, Submit):
-                running = self._open(command)
+                running = self._unpack_call(command)
                 command = command._replace(mode=running.mode)
                 action = Action.SEND
                 sent = None
@@ -185,7 +185,7 @@ class CallRunner:
             with self.states.watching(command.mode):
                 yielded, value = self._interruptibly(running.step, action, sent)
             ending = StepEnd.YIELDED if yielded else StepEnd.RETURNED
-            waits.await_gpu(ending, command.mode.awaits_all and not yielded)
+            waits.await_gpu(ending, command.mode.awaits_all_streams and not yielded)
             stage = Stage.RESULT
             payload, changes = self.states.pack(command.mode, value, yielded)
             effects = self._effects(command.mode, changes, finished=not yielded)
@@ -205,7 +205,7 @@ class CallRunner:
         process_group.leave_group(self._setup.grace_period, abort=True)
         self._group_was_reset = True
 
-    def _open(self, submit: Submit) -> Invocation:
+    def _unpack_call(self, submit: Submit) -> Invocation:
         if sources.finder:
             sources.finder.invalidate_caches()
         # Any other backend may be registered by one of the user's imports.
@@ -227,7 +227,7 @@ class CallRunner:
             # The others are waiting for the caller if this rank has failed in an import.
             if joined and not submit.call.import_request:
                 process_group.await_all(joined)  # so slow imports don't count against `timeout`
-        debug("rank %d has opened the call, on %s", self._setup.rank, device)
+        debug("rank %d has unpacked the call, on %s", self._setup.rank, device)
         patches.apply(patches.BEFORE_EACH_CALL, self._rank)
         if submit.mode.streams:
             patches.track_collectives()
@@ -241,14 +241,14 @@ class CallRunner:
         address = setup.env["MASTER_ADDR"]
         port = int(setup.env["MASTER_PORT"])
         endpoint = network.RendezvousPoint(address, port, self._listener, setup.is_store_served)
-        place = setup.rank, setup.world_size, setup.local_rank
+        position = setup.rank, setup.world_size, setup.local_rank
         device = None if setup.gpu is None else devices.gpu(setup.gpu)
         with process.without_torch_output():
             if setup.runs_script:
-                process_group.prepare_for_script(*place, endpoint)
+                process_group.prepare_for_script(*position, endpoint)
                 return None
             return process_group.join(
-                *place,
+                *position,
                 endpoint,
                 setup.backend,
                 setup.torch_timeout,
@@ -335,7 +335,9 @@ class CallRunner:
                 # Packing may wait for a GPU that is stuck, so the error is named first.
                 self._connection.send(Raising(describe_error(rank, error, stage, quickly=True)))
             elif isinstance(error, SystemExit) and not error.code:
-                waits.await_gpu(StepEnd.RETURNED, mode.awaits_all)  # an exit counts as a return
+                waits.await_gpu(
+                    StepEnd.RETURNED, mode.awaits_all_streams
+                )  # an exit counts as a return
             changes = self.states.pack_after_error(mode)
             effects = self._effects(mode, changes, finished=stage is not Stage.START)
         except Exception:  # as after an error that has left the GPU unusable
@@ -354,7 +356,7 @@ class CallRunner:
         if sources.finder and isinstance(error, ModuleNotFoundError | FileNotFoundError):
             attach_or_warn([sources.NOT_SENT], error)
             raised = raised._replace(traceback=f"{raised.traceback}\n{sources.NOT_SENT}")
-        with suppress(Exception):  # the caller then makes do with the text
+        with suppress(Exception):  # the caller then shows only the text
             if not self._setup.runs_script:  # the command only prints it
                 raised = raised._replace(error=self._unpacker.pack(error))
         return raised

@@ -42,7 +42,7 @@ def prepare() -> None:
 
 
 def _park_late_threads() -> None:
-    """Make a thread of torch's sleep for good if it asks for the GIL during finalization.
+    """Make a thread of torch's sleep for ever if it asks for the GIL during finalization.
 
     Python before 3.14 ends such a thread, which makes C++ abort the process. Later versions park
     it, as we do here. See https://github.com/python/cpython/pull/105805.
@@ -94,6 +94,7 @@ class Exiting:
         self._report_imports()
         _after_users_hooks.append(functools.partial(self._release, after_failure))
         # Returning won't do, since multiprocessing ends a fork with `os._exit`.
+        # https://github.com/python/cpython/blob/v3.11.7/Lib/multiprocessing/popen_fork.py#L73
         ctypes.pythonapi.Py_Exit(0)
         os._exit(1)
 

@@ -51,7 +51,7 @@ class Invocation:
         self.mode = mode
         self.call = call
         self._generator: Generator[Any, Any, Any] | None = None
-        self._casts = precision.CallsCasts()  # make_fsdp's mixed precision, in a world of one
+        self._casts = precision.PrecisionScope()  # make_fsdp's mixed precision, in a world of one
 
     def step(self, action: Action = Action.SEND, value: Any = None) -> tuple[bool, Any]:
         """Run the call to its end or next `yield`, and return `(yielded, value)`."""
@@ -151,7 +151,7 @@ def draw_seed_for_map() -> int | None:
 
     Seeded ranks have equal generators, and would give a map's items the same numbers.
     """
-    if seeds.is_chosen(training_state.current().iterations.programs_torch_seed()):
+    if seeds.is_user_seed(training_state.current().iterations.user_torch_seed()):
         return seeds.draw()
     return None
 

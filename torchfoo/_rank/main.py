@@ -16,28 +16,28 @@ from torchfoo._rank.exiting import Exiting
 from torchfoo._rank.process import Rank, RankConnection
 
 
-def main(_index: int, line: socket.socket) -> NoReturn:
-    """Run a rank that talks to its agent over the socket `line`.
+def main(_index: int, sock: socket.socket) -> NoReturn:
+    """Run a rank that talks to its agent over the socket `sock`.
 
     torch.multiprocessing gives the index, which is always 0, as each rank is started alone.
     """
     try:
-        _serve(line)
+        _serve(sock)
     except BaseException:  # torch would hide it in a temporary file, and leave that behind
         traceback.print_exc()
     os._exit(1)
 
 
-def _serve(line: socket.socket) -> NoReturn:
+def _serve(sock: socket.socket) -> NoReturn:
     process.tie_to_parent()
-    connection = RankConnection(line)
+    connection = RankConnection(sock)
     attach: messages.Attach = connection.next_command()
     process.redirect(attach, connection)
     setup = attach.setup
     process.take_environment(setup)
     rank = Rank(setup, connection, CallUnpacker(setup.rank, connection.send_in_order))
     patches.apply(patches.AT_START, rank)
-    runner = CallRunner(rank, attach, WatchThread(rank, attach.orders))
+    runner = CallRunner(rank, attach, WatchThread(rank, attach.commands))
     exiting = Exiting(rank)
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # only the user's function is interrupted
     while True:

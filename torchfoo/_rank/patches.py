@@ -18,12 +18,12 @@ from torchfoo._rank import callbacks, invocation, sources
 from torchfoo._rank.process import Rank, RankConnection
 from torchfoo._system.private import cpython, libraries, pytorch
 from torchfoo._train import training_state
-from torchfoo._train.place import current_device
+from torchfoo._train.current_rank import current_device
 from torchfoo._watch import operations
 
 _DISPLAY_MODULE = "IPython.core.display_functions"
 Patch = Callable[[Rank], None]
-_for_good = ExitStack()  # never closed
+_permanent_patches = ExitStack()  # never closed
 
 
 class _Console(io.StringIO):
@@ -175,18 +175,18 @@ def _import_the_callers_modules(rank: Rank) -> None:
 
 
 def _count_sends_and_receives(rank: Rank) -> None:
-    _for_good.enter_context(operations.counting_messages())
+    _permanent_patches.enter_context(operations.counting_messages())
 
 
 @functools.cache
 def track_collectives() -> None:
     """Track collectives for the rest of the process, from the rank's first generator on."""
-    _for_good.enter_context(operations.tracking_collectives())
+    _permanent_patches.enter_context(operations.tracking_collectives())
 
 
 def _give_subgroups_the_timeout(rank: Rank) -> None:
-    if rank.setup.subgroups_too:
-        _for_good.enter_context(pytorch.default_timeout(rank.setup.torch_timeout))
+    if rank.setup.has_user_timeout:
+        _permanent_patches.enter_context(pytorch.default_timeout(rank.setup.torch_timeout))
 
 
 def _import_dynamo_quickly(rank: Rank) -> None:
@@ -205,7 +205,7 @@ def _correct_lightnings_rank(rank: Rank) -> None:
 
 def _forward_on_caller(rank: Rank) -> None:
     def call_in_caller(token: callbacks.Token, args: Any, kwargs: Any) -> Any:
-        training_state.current().unshared.forget()  # each rank may be sending its results
+        training_state.current().ungathered.forget()  # each rank may be sending its results
         reply = rank.connection.ask(Callback(token, rank.unpacker.pack((args, kwargs))))
         if reply is None:
             raise RuntimeError("the caller didn't answer, as the call is being stopped")

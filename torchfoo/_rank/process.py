@@ -47,13 +47,13 @@ class RankConnection:
     - If the agent is gone, the rank and its children are killed.
     """
 
-    def __init__(self, line: socket.socket) -> None:
-        line.set_inheritable(False)
-        self._socket = line
-        self._commands = Inbox(line)
+    def __init__(self, sock: socket.socket) -> None:
+        sock.set_inheritable(False)
+        self._socket = sock
+        self._commands = Inbox(sock)
         self._records_in_flight = False
         self._has_more = Selector()
-        self._has_more.register(line, selectors.EVENT_READ)
+        self._has_more.register(sock, selectors.EVENT_READ)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickle the connection for a spawned child, which may then `ask`."""

@@ -91,5 +91,5 @@ def _become_a_launchers_process() -> None:
     """
     scripts.in_started_rank = False
     callbacks.forward = None
-    cpython.hand_to_children("torchfoo", None)
+    cpython.send_to_children("torchfoo", None)
     cpython.become_main_process()

@@ -15,7 +15,7 @@ from importlib.util import decode_source, spec_from_file_location
 from typing import Any, NamedTuple
 
 from torchfoo._payload.pickling import scripts
-from torchfoo._protocol.messages import ListModules, OwnModule, ReadSource
+from torchfoo._protocol.messages import ListModules, ReadSource, UserModule
 from torchfoo._rank.process import RankConnection
 from torchfoo._system.private import cpython
 
@@ -29,11 +29,11 @@ finder: "Finder | None" = None
 
 
 class _Loader(SourceFileLoader):
-    """This loader loads the caller's file `theirs` as if it were at `path`."""
+    """This loader loads the file `in_caller` from the caller, as if it were at `path`."""
 
-    def __init__(self, name: str, path: str, theirs: str, connection: RankConnection) -> None:
+    def __init__(self, name: str, path: str, in_caller: str, connection: RankConnection) -> None:
         super().__init__(name, path)
-        self._theirs = theirs
+        self._in_caller = in_caller
         self._connection = connection
         self._source: bytes | None = None
 
@@ -46,10 +46,10 @@ class _Loader(SourceFileLoader):
         if path != self.path:
             return super().get_data(path)
         if self._source is None:
-            passed_over = f"{socket.gethostname()}:{path}" if os.path.exists(path) else None
-            self._source = self._connection.ask(ReadSource(self._theirs, passed_over))
+            skipped_file = f"{socket.gethostname()}:{path}" if os.path.exists(path) else None
+            self._source = self._connection.ask(ReadSource(self._in_caller, skipped_file))
         if self._source is None:
-            raise ImportError(f"the caller didn't send {self._theirs}")
+            raise ImportError(f"the caller didn't send {self._in_caller}")
         linecache.cache[path] = 0, None, decode_source(self._source).splitlines(True), path
         return self._source
 
@@ -57,7 +57,7 @@ class _Loader(SourceFileLoader):
 class _Folder(NamedTuple):
     """This finder stands in for a package folder that the host lacks, for `pkgutil` to list."""
 
-    list_modules: Callable[[], dict[str, OwnModule]]
+    list_modules: Callable[[], dict[str, UserModule]]
 
     def find_spec(self, name: str, target: Any = None) -> None:
         """Find nothing, since `Finder` locates the modules."""
@@ -79,12 +79,12 @@ class Finder:
         global finder
         self._connection = connection
         self._script = script
-        self._listings: dict[ListModules, dict[str, OwnModule]] = {}
+        self._listings: dict[ListModules, dict[str, UserModule]] = {}
         self._current: set[ListModules] = set()  # those that were asked for during this call
         self._folders: dict[str, list[str]] = {}  # by package: where the caller has it
         finder = self
         sys.meta_path.insert(0, finder)
-        cpython.edit_childrens_start(self._prepare_child)
+        cpython.edit_spawn_data(self._prepare_child)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Finder, (self._connection, self._script)
@@ -113,25 +113,31 @@ class Finder:
                 name, file, loader=_Loader(name, file, file, self._connection)
             )
         package, _, stem = name.rpartition(".")
-        folders = _own([*self._folders.get(package, ()), *(sys.path if path is None else path)])
+        folders = _user_paths(
+            [*self._folders.get(package, ()), *(sys.path if path is None else path)]
+        )
         if package and not folders:
             return None
         others = (each for each in sys.meta_path if each is not self and hasattr(each, "find_spec"))
-        hosts = next(filter(None, (each.find_spec(name, path, target) for each in others)), None)
-        is_installed = bool(
-            hosts and hosts.origin and not (hosts.has_location and _own([hosts.origin]))
+        host_spec = next(
+            filter(None, (each.find_spec(name, path, target) for each in others)), None
         )
-        theirs = self._list(ListModules(package, folders), may_be_old=is_installed).get(stem)
-        if not theirs or (is_installed and not theirs.hides_installed):
-            return hosts
-        self._folders[name] = theirs.folders or []
+        is_installed = bool(
+            host_spec
+            and host_spec.origin
+            and not (host_spec.has_location and _user_paths([host_spec.origin]))
+        )
+        in_caller = self._list(ListModules(package, folders), may_be_old=is_installed).get(stem)
+        if not in_caller or (is_installed and not in_caller.hides_installed):
+            return host_spec
+        self._folders[name] = in_caller.folders or []
         for folder in self._folders[name]:
             if not os.path.isdir(folder):
                 question = ListModules(name, (folder,))
                 sys.path_importer_cache[folder] = _Folder(partial(self._list, question, False))
-        return self._choose(name, None if is_installed else hosts, theirs)
+        return self._choose(name, None if is_installed else host_spec, in_caller)
 
-    def _list(self, question: ListModules, may_be_old: bool) -> dict[str, OwnModule]:
+    def _list(self, question: ListModules, may_be_old: bool) -> dict[str, UserModule]:
         if not (question in self._current or (may_be_old and question in self._listings)):
             listing = self._connection.ask(question)
             if listing is None:  # the call is being stopped
@@ -140,26 +146,30 @@ class Finder:
             self._current.add(question)
         return self._listings[question]
 
-    def _choose(self, name: str, hosts: ModuleSpec | None, theirs: OwnModule) -> ModuleSpec | None:
-        if theirs.path is None:
+    def _choose(
+        self, name: str, host_spec: ModuleSpec | None, in_caller: UserModule
+    ) -> ModuleSpec | None:
+        if in_caller.path is None:
             spec = ModuleSpec(name, None)
-            spec.submodule_search_locations = theirs.folders
-            return hosts or spec
-        file = theirs.path
-        folders = theirs.folders
-        if not (hosts and hosts.origin):
+            spec.submodule_search_locations = in_caller.folders
+            return host_spec or spec
+        file = in_caller.path
+        folders = in_caller.folders
+        if not (host_spec and host_spec.origin):
             scripts.only_in_caller.add(name)
-        elif scripts.digest_of(hosts.origin) == theirs.digest:
-            return hosts
-        elif os.path.basename(hosts.origin) == os.path.basename(file):  # its data may lie beside it
-            file = hosts.origin
-            folders = hosts.submodule_search_locations
-        loader = _Loader(name, file, theirs.path, self._connection)
+        elif scripts.digest_of(host_spec.origin) == in_caller.digest:
+            return host_spec
+        elif os.path.basename(host_spec.origin) == os.path.basename(
+            file
+        ):  # its data may lie beside it
+            file = host_spec.origin
+            folders = host_spec.submodule_search_locations
+        loader = _Loader(name, file, in_caller.path, self._connection)
         return spec_from_file_location(
             name, file, loader=loader, submodule_search_locations=folders
         )
 
 
-def _own(paths: Iterable[object]) -> tuple[str, ...]:
+def _user_paths(paths: Iterable[object]) -> tuple[str, ...]:
     texts = (path for path in paths if isinstance(path, str))
     return tuple(dict.fromkeys(p for p in texts if not scripts.is_installed(os.path.abspath(p))))

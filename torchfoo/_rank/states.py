@@ -23,7 +23,7 @@ from torchfoo._protocol.messages import (
 )
 from torchfoo._rank import invocation
 from torchfoo._rank.process import Rank
-from torchfoo._train.place import current_device
+from torchfoo._train.current_rank import current_device
 
 
 class _Held(NamedTuple):
@@ -50,17 +50,17 @@ class HeldCalls:
         position = self._setup.local_rank if mode.per_host else self._setup.rank
         sends_changes = mode.in_place and position == 0
         options = UnpackOptions(mode.streams, mode.in_place, mode.keeps_globals)
-        opened = self._unpacker.open(submit.call, device, options)
-        if opened.copies:
+        unpacked = self._unpacker.open(submit.call, device, options)
+        if unpacked.copies:
             ranks = self._setup.local_size if mode.per_host else self._setup.world_size
-            opened.copies.is_compared = ranks > 1
-        if opened.copies and sends_changes:
-            opened.copies.mark_changed(submit.written)
-            opened.copies.arguments.update(
-                map(id, (*opened.call.args, *opened.call.kwargs.values()))
+            unpacked.copies.is_compared = ranks > 1
+        if unpacked.copies and sends_changes:
+            unpacked.copies.mark_changed(submit.written)
+            unpacked.copies.arguments.update(
+                map(id, (*unpacked.call.args, *unpacked.call.kwargs.values()))
             )
-        self._held[mode.number] = _Held(opened.state, opened.copies, sends_changes)
-        return opened.call, opened.missed
+        self._held[mode.number] = _Held(unpacked.state, unpacked.copies, sends_changes)
+        return unpacked.call, unpacked.missed
 
     def resume(self, command: Resume) -> None:
         """Restore a paused generator's state, and apply the edits that the caller has made."""

@@ -17,7 +17,7 @@ class Clock:
         self._read_at = time.monotonic()
 
     def now(self) -> float:
-        """Return the seconds since the clock was made, less long pauses."""
+        """Return the seconds since the clock was made, without long pauses."""
         real = time.monotonic()
         self._elapsed += min(real - self._read_at, _LONGEST_STEP)
         self._read_at = real

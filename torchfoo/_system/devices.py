@@ -207,7 +207,8 @@ def random_state() -> torch.Tensor | None:
 def set_random_state(state: torch.Tensor, may_start: bool = True) -> None:
     """Set the selected GPU's random state, starting CUDA first if `may_start` allows.
 
-    Left to wait for CUDA's start, torch would set the state, and then apply any seed on top.
+    Left to wait for CUDA's start, torch would set the state, and then apply any seed on top:
+    https://github.com/pytorch/pytorch/blob/v2.13.0/torch/cuda/__init__.py#L535
     """
     if has_started() or (may_start and usable_count()):
         torch.cuda.init()

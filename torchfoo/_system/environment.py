@@ -53,7 +53,7 @@ def is_host_specific_or_secret(name: str) -> bool:
 def for_other_hosts(env: Mapping[str, str]) -> dict[str, str]:
     """Return the variables to send to other hosts.
 
-    These are libraries' settings and what the program set itself, less secrets and host details.
+    These are libraries' settings and what the program set itself, without secrets and host details.
     """
     return {
         name: value
@@ -73,7 +73,7 @@ def fixed_at_start(env: Mapping[str, str], everything: bool) -> frozenset[tuple[
     )
 
 
-class Place(NamedTuple):
+class RankPosition(NamedTuple):
     """This is a rank's position among the others. The defaults are a world of one."""
 
     rank: int = 0
@@ -84,17 +84,19 @@ class Place(NamedTuple):
     hosts: int = 1
 
 
-def for_rank(place: Place, on_gpus: bool, endpoint: tuple[str, int] | None) -> dict[str, str]:
+def for_rank(
+    position: RankPosition, on_gpus: bool, endpoint: tuple[str, int] | None
+) -> dict[str, str]:
     """Return the variables that torchrun would set, from which libraries learn of the group."""
     variables: dict[str, object] = {
-        "RANK": place.rank,
-        "ROLE_RANK": place.rank,
-        "WORLD_SIZE": place.world_size,
-        "ROLE_WORLD_SIZE": place.world_size,
-        "LOCAL_RANK": place.local_rank,
-        "LOCAL_WORLD_SIZE": place.local_size,
-        "GROUP_RANK": place.host,
-        "GROUP_WORLD_SIZE": place.hosts,
+        "RANK": position.rank,
+        "ROLE_RANK": position.rank,
+        "WORLD_SIZE": position.world_size,
+        "ROLE_WORLD_SIZE": position.world_size,
+        "LOCAL_RANK": position.local_rank,
+        "LOCAL_WORLD_SIZE": position.local_size,
+        "GROUP_RANK": position.host,
+        "GROUP_WORLD_SIZE": position.hosts,
         "ROLE_NAME": "default",
         "TORCHELASTIC_RUN_ID": "torchfoo",  # without it, Lightning believes Slurm's variables
     }
@@ -106,7 +108,7 @@ def for_rank(place: Place, on_gpus: bool, endpoint: tuple[str, int] | None) -> d
 
 
 # A module that reads one of these as it loads can't be imported once for all ranks.
-PER_RANK = (*for_rank(Place(), False, ("", 0)), "TORCHELASTIC_RESTART_COUNT")
+PER_RANK = (*for_rank(RankPosition(), False, ("", 0)), "TORCHELASTIC_RESTART_COUNT")
 
 
 @contextmanager
@@ -131,7 +133,7 @@ def patched(variables: Mapping[str, str | None]) -> Iterator[None]:
 
 
 def unpatched() -> dict[str, str]:
-    """Return the environment, less what running calls have put into it."""
+    """Return the environment, without what running calls have put into it."""
     return {name: value for name, value in (os.environ | _originals).items() if value is not None}
 
 

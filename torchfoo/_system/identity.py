@@ -21,7 +21,7 @@ class Launcher(NamedTuple):
 
 
 class LauncherRank(NamedTuple):
-    """This is a process's place in a launcher's job."""
+    """This is a process's position in a launcher's job."""
 
     launcher: str
     rank: int
@@ -79,7 +79,7 @@ def register(rank_env: Mapping[str, str]) -> None:
 
 
 def detect(env: Env) -> LauncherRank | None:
-    """Return this process's place in a launcher's job, or `None` if no launcher started it."""
+    """Return this process's position in a launcher's job, or `None` if no launcher started it."""
     return next((found for _, found in _matches(env)), None)
 
 
@@ -100,11 +100,11 @@ def why_unusable(env: Env) -> str | None:
             "Start this script with torchrun there"
         )
     size = env.get("WORLD_SIZE", "").strip()
-    places = [name for name in ("RANK", "NODE_RANK") if env.get(name, "").strip().isdigit()]
-    if size.isdigit() and int(size) > 1 and places:
-        lacking = "MASTER_ADDR" if "RANK" in places else "RANK"
+    rank_names = [name for name in ("RANK", "NODE_RANK") if env.get(name, "").strip().isdigit()]
+    if size.isdigit() and int(size) > 1 and rank_names:
+        lacking = "MASTER_ADDR" if "RANK" in rank_names else "RANK"
         return (
-            f"WORLD_SIZE={size} and {places[0]} say that this process is one of several, but "
+            f"WORLD_SIZE={size} and {rank_names[0]} say that this process is one of several, but "
             f"{lacking} isn't set. Set it, or unset those two"
         )
     if (_number(env, "PALS_RANKID") or 0) > 0 or (_number(env, "PALS_LOCAL_SIZE") or 1) > 1:

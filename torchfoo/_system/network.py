@@ -44,12 +44,12 @@ def requested(address: Any, port: Any, env: Mapping[str, str]) -> tuple[str | No
 
 
 def open_rendezvous_point(
-    address: str | None, port: int, one_host: bool, insist: bool
+    address: str | None, port: int, one_host: bool, is_required: bool
 ) -> RendezvousPoint:
-    """Bind rank 0's port. Unless told to `insist`, one host ignores another machine's address."""
+    """Bind rank 0's port. On one host, another machine's address counts only if `is_required`."""
     if not one_host:
         address = address or own_address()
-    elif not address or not (insist or can_listen_on(address)):
+    elif not address or not (is_required or can_listen_on(address)):
         address = LOOPBACK
     listener = listen(address if one_host else "", port)
     return RendezvousPoint(address, listener.getsockname()[1], listener)

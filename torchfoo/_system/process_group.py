@@ -172,10 +172,12 @@ def join(
     store_limit = max(limit or dist.constants.default_pg_timeout, timedelta(seconds=start_time))
     store, earlier_joins = rendezvous.open_store(point, rank, world_size, store_limit)
     if point.is_served or backend == "none":  # for a group that the function makes from env://
-        pytorch.only_connect_to(point.port)
+        pytorch.use_existing_store(point.port)
     if earlier_joins:
-        pytorch.retire_meshes()
-    rank_table = rendezvous.introduce(store, rank, world_size, local_rank, point.address, device)
+        pytorch.invalidate_meshes()
+    rank_table = rendezvous.exchange_locations(
+        store, rank, world_size, local_rank, point.address, device
+    )
     device, backend, sharing = _choose_device(rank_table, rank, device, backend)
     devices.select(device)
     with ExitStack() as undo:  # subgroups need these variables too, so they stay until cleanup
@@ -199,7 +201,7 @@ def prepare_for_script(
 ) -> None:
     """Set the variables that the script's own group will need. CUDA is left for it to start."""
     store, _ = rendezvous.open_store(point, rank, world_size, timedelta(seconds=START_TIME))
-    rank_table = rendezvous.introduce(
+    rank_table = rendezvous.exchange_locations(
         store, rank, world_size, local_rank, point.address, devices.CPU
     )
     environment.update(_variables(rank_table, rank, sharing=False))
@@ -240,8 +242,8 @@ def _choose_device(
 ) -> tuple[torch.device, str, bool]:
     """Return this rank's device, the backend for it, and whether some ranks share a GPU."""
     named_gpu = device not in (None, devices.CPU)
-    if rank_table.fault and (named_gpu or backend == "nccl"):
-        raise LaunchError(rank_table.fault)
+    if rank_table.gpu_error and (named_gpu or backend == "nccl"):
+        raise LaunchError(rank_table.gpu_error)
     gpus = placement.choose_devices(rank_table.locations)
     sharing = named_gpu and gpus is None
     if backend == "nccl" and not (gpus or sharing):
@@ -251,8 +253,8 @@ def _choose_device(
     if device is None:
         device = devices.gpu(gpus[rank]) if gpus else devices.CPU
     backend = placement.choose_backend(backend, device != devices.CPU, sharing)
-    if rank == 0 and rank_table.fault:
-        warn(f"all ranks run on the CPU, because {rank_table.fault}")
+    if rank == 0 and rank_table.gpu_error:
+        warn(f"all ranks run on the CPU, because {rank_table.gpu_error}")
     elif rank == 0 and device == devices.CPU and any(each.gpus for each in rank_table.locations):
         warn(placement.too_few_gpus(len(rank_table.locations)))
     return device, backend, sharing
@@ -317,11 +319,11 @@ def leave_group(wait_limit: float, after_failure: bool = False, abort: bool = Fa
     return _finishes(abort_and_forget, wait_limit) and abort
 
 
-def _finishes(step: Callable[[], None], seconds: float) -> bool:
+def _finishes(func: Callable[[], None], seconds: float) -> bool:
     def run() -> None:
         with suppress(Exception):
             select_device_in_thread()
-            step()
+            func()
 
     thread = threading.Thread(target=run, name=OUR_THREADS, daemon=True)
     thread.start()

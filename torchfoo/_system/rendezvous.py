@@ -19,11 +19,11 @@ _last_store: "tuple[tuple[str, int], dist.Store] | None" = None
 
 
 class RankTable(NamedTuple):
-    """This table has what the ranks have told each other. All get the same, and so choose alike."""
+    """This table has what the ranks have told each other. Every rank gets the same one."""
 
     locations: list[RankLocation]  # by rank
     addresses: list[str | None]  # from which each rank reaches rank 0
-    fault: str | None  # why some rank can't use its GPUs
+    gpu_error: str | None  # why some rank can't use its GPUs
 
 
 def open_store(
@@ -98,7 +98,7 @@ def _agree_on_round(store: "dist.Store", rank: int, world_size: int) -> int:
         number += 1
 
 
-def introduce(
+def exchange_locations(
     store: "dist.Store",
     rank: int,
     world_size: int,
@@ -114,15 +114,15 @@ def introduce(
         store.set("locations", json.dumps(rows))
     locations = []
     addresses = []
-    first_fault = None
+    first_error = None
     counts = Counter[str]()
-    for host, given, address, gpus, fault in json.loads(store.get("locations")):
+    for host, given, address, gpus, gpu_error in json.loads(store.get("locations")):
         own_number = counts[host] if given is None else given
         locations.append(RankLocation(host, own_number, gpus))
         addresses.append(address)
-        first_fault = first_fault or fault
+        first_error = first_error or gpu_error
         counts[host] += 1
-    return RankTable(locations, addresses, first_fault)
+    return RankTable(locations, addresses, first_error)
 
 
 def _own_gpus(device: torch.device | None) -> tuple[list[str], str | None]:

@@ -8,14 +8,14 @@
 
 Those share the files beside this one:
 
-    place          which rank this is, and its device
+    current_rank   which rank this is, and its device
     seeds          the global random generators
     training_state owns the hooks and the state of a call
     iterations     the loaders' current batches, with their weights and their random numbers
-    unshared       the warning of a score that covers one rank's share
+    ungathered     the warning about a score that covers only one rank's items
     world_of_one   what an item of a map sees
     rank_zero      `rank_zero_only` and `rank_zero_first`
-    per_rank       what is a rank's own, though it sits in the caller's objects
+    per_rank       the per-rank state that a call may leave in the caller's objects
     containers     values inside dicts, lists and tuples
 
 Runs in: any rank, whoever started it.

@@ -13,7 +13,7 @@ import torch
 Path = tuple[Any, ...]
 
 
-def is_distributed_kind(value: object, package: str, name: str) -> bool:
+def is_distributed_instance(value: object, package: str, name: str) -> bool:
     """Return `isinstance` for a class under `torch.distributed`, without its slow import."""
     return isinstance(value, getattr(sys.modules.get(f"torch.distributed.{package}"), name, ()))
 
@@ -25,7 +25,7 @@ def is_plain_tensor(value: object) -> bool:
 
 def is_dtensor(value: object) -> bool:
     """Return whether this is a `DTensor`."""
-    return is_distributed_kind(value, "tensor", "DTensor")
+    return is_distributed_instance(value, "tensor", "DTensor")
 
 
 def is_dense(tensor: Any) -> bool:

@@ -39,7 +39,7 @@ class LocalBatch:
 
     Attributes:
         step: Names the global batch, and is the same in all ranks.
-        place: Tells this batch from the others of its step. It is `None` for the code of a step
+        id_in_step: Identifies this batch within its step. It is `None` for the code of a step
             that runs outside its micro-batches.
         weight: The batch's `loss_weight`.
         is_micro: Whether it is a micro-batch.
@@ -54,9 +54,9 @@ class LocalBatch:
     was_trained_on = False
     needs_check = False
 
-    def __init__(self, step: Key, place: Key | None, weight: float, is_micro: bool) -> None:
+    def __init__(self, step: Key, id_in_step: Key | None, weight: float, is_micro: bool) -> None:
         self.step = step
-        self.place = place
+        self.id_in_step = id_in_step
         self.weight = weight
         self.is_micro = is_micro
 
@@ -86,7 +86,7 @@ class Iteration:
     def begin_batch(self, batch: LocalBatch, now: int) -> None:
         """Make `batch` the current one, and seed the generators for it."""
         self.batch = batch
-        if batch.place is not None:
+        if batch.id_in_step is not None:
             self.weights.add(batch.weight)
             self.batches += 1
         self.active_at = now
@@ -100,9 +100,9 @@ class Iteration:
             return
         self._reseeds += 1
         for_python = None if batch.is_micro else (batch.step, self._reseeds)
-        seeds.seed_from((batch.step, batch.place, self._reseeds), for_python)
+        seeds.seed_from((batch.step, batch.id_in_step, self._reseeds), for_python)
 
-    def seed_alike(self) -> None:
+    def seed_identically(self) -> None:
         """Seed the generators with new numbers that are the same in all ranks."""
         if self.batch is not None:
             self._reseeds += 1
@@ -110,16 +110,16 @@ class Iteration:
 
 
 class OpenIterations:
-    """This tracks the iterations that have begun and not ended. The newest has the generators."""
+    """This tracks the iterations that have begun and not ended. The newest seeds the generators."""
 
     def __init__(self) -> None:
         self._open: list[Iteration] = []
         self._saved: seeds.SavedState | None = None
         self._clock = itertools.count()
-        self._lone_batch: LocalBatch | None = None  # from `next(iter(loader))`, and still in use
+        self._peeked_batch: LocalBatch | None = None  # from `next(iter(loader))`, and still in use
         self._stale: Iteration | None = None  # a closed one whose weight has just been read
         self._exhausted: range | None = None  # the lifetime of one that has just run out of batches
-        self.main_threads_step: Key | None = None
+        self.main_thread_step: Key | None = None
 
     def __contains__(self, iteration: Iteration) -> bool:
         return iteration in self._open
@@ -136,7 +136,7 @@ class OpenIterations:
     def open(self, iteration: Iteration) -> None:
         """Open an iteration that is about to read. The first one saves the generators' state."""
         if iteration not in self._open:
-            self._lone_batch = None
+            self._peeked_batch = None
             self._saved = self._saved or seeds.SavedState()
             self._open.append(iteration)
 
@@ -148,7 +148,7 @@ class OpenIterations:
             self._open.append(iteration)
         # A thread that reads ahead may be further in one rank than in another.
         if threading.current_thread() is threading.main_thread():
-            self.main_threads_step = batch.step
+            self.main_thread_step = batch.step
         self._stale = self._exhausted = None
         iteration.begin_batch(batch, next(self._clock))
 
@@ -168,11 +168,11 @@ class OpenIterations:
             return
         was_newest = self._open[-1] is iteration
         self._open.remove(iteration)
-        self.main_threads_step = None
+        self.main_thread_step = None
         if is_exhausted:
             self._exhausted = range(iteration.created_at, next(self._clock))
         if is_batch_in_use:
-            self._lone_batch = iteration.batch
+            self._peeked_batch = iteration.batch
         assert self._saved
         iteration.state_at_end = self._saved.state
         if not self._open:
@@ -218,10 +218,10 @@ class OpenIterations:
         for iteration in self._open:
             iteration.is_used = True
         self._check_weights(self._current_batches())
-        self._lone_batch = self._stale = None
+        self._peeked_batch = self._stale = None
 
     def _current_batches(self) -> list[LocalBatch]:
-        batches = [*(each.batch for each in self._open), self._lone_batch]
+        batches = [*(each.batch for each in self._open), self._peeked_batch]
         return [each for each in batches if each]
 
     def _check_weights(self, batches: list[LocalBatch]) -> None:
@@ -237,11 +237,11 @@ class OpenIterations:
         for batch in current:  # the other loader's batch may end first
             batch.needs_check = False
 
-    def programs_state(self) -> seeds.State:
+    def user_random_state(self) -> seeds.State:
         """Return the random state with which the program goes on, once no iteration is open."""
         return self._saved.state if self._saved else seeds.capture()
 
-    def set_programs_state(self, state: seeds.State) -> None:
+    def set_user_random_state(self, state: seeds.State) -> None:
         """Set the random state with which the program goes on, once no iteration is open."""
         if self._saved:
             self._saved.state = state
@@ -249,7 +249,7 @@ class OpenIterations:
         else:
             seeds.restore(state)
 
-    def programs_torch_seed(self) -> int:
+    def user_torch_seed(self) -> int:
         """Return the program's own `torch.initial_seed()`, and not that of a batch."""
         return self._saved.torch_seed if self._saved else torch.initial_seed()
 

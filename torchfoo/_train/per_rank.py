@@ -15,10 +15,10 @@ from torchfoo._system.private import cpython, pytorch
 
 # The modules whose gradients an earlier call has averaged, by id. A later call has to ask again.
 once_averaged = weakref.WeakValueDictionary[int, torch.nn.Module]()
-_recording: list["Shares"] = []
+_recording: list["ShardResults"] = []
 
 
-class Shares:
+class ShardResults:
     """This records what `shard` has returned in one call, and keeps none of it alive for long."""
 
     def __init__(self) -> None:
@@ -52,7 +52,7 @@ class Shares:
 
 
 def note_share(whole: Sized, share: Sized) -> None:
-    """Tell every `Shares` that is recording of a result of `shard`."""
+    """Tell every `ShardResults` that is recording of a result of `shard`."""
     for shares in _recording:
         shares.add(whole, share)
 
@@ -63,7 +63,7 @@ def note_averaged(module: torch.nn.Module) -> torch.nn.Module:
     return module
 
 
-def is_trained_apart(
+def is_trained_unaveraged(
     module: torch.nn.Module, parameters: list[Any], taken_over: Container[int]
 ) -> bool:
     """Return whether a step of these parameters trains the module, with no DDP or FSDP in charge.

@@ -7,7 +7,7 @@ from typing import ParamSpec, TypeVar
 
 from torchfoo._train import training_state
 from torchfoo._train.collectives.basic import barrier
-from torchfoo._train.place import get_rank
+from torchfoo._train.current_rank import get_rank
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -40,7 +40,7 @@ def rank_zero_only(func: Callable[P, R]) -> Callable[P, R | None]:
     def on_rank_zero(*args: P.args, **kwargs: P.kwargs) -> R | None:
         if get_rank() != 0:
             return None
-        with training_state.current().alone():
+        with training_state.current().rank_local():
             return func(*args, **kwargs)
 
     return on_rank_zero
@@ -55,7 +55,7 @@ def rank_zero_first() -> Iterator[None]:
     """
     if get_rank() != 0:
         barrier()
-    with training_state.current().alone():
+    with training_state.current().rank_local():
         yield
     if get_rank() == 0:
         barrier()

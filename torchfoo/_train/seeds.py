@@ -23,7 +23,7 @@ _UNUSED_POSITION = 624  # where numpy's Mersenne Twister is after it has been se
 _scratch = numpy.random.MT19937(0)
 
 
-def is_chosen(seed: int, limit: int = 1 << 48) -> bool:
+def is_user_seed(seed: int, limit: int = 1 << 48) -> bool:
     """Return whether a torch seed looks like one that the user has set.
 
     torch has no flag for "seeded". Its own seeds are 64 random bits, and people's are small.

@@ -24,8 +24,8 @@ from torchfoo._system.process_group import can_communicate, is_distributed
 from torchfoo._train import per_rank
 from torchfoo._train.averaging.averager import Averager, averaged_loss
 from torchfoo._train.iterations import Iteration, OpenIterations
-from torchfoo._train.models import optimizers, whole_weights
-from torchfoo._train.unshared import UnsharedIterations
+from torchfoo._train.models import full_weights, optimizers
+from torchfoo._train.ungathered import UngatheredCheck
 
 
 class Observer(Protocol):
@@ -64,7 +64,7 @@ class TrainingState:
     def __init__(self) -> None:
         self.iterations = OpenIterations()
         self.averager: Averager | None = None
-        self.unshared = UnsharedIterations()
+        self.ungathered = UngatheredCheck()
         self.has_warned_of_labels = False
         self.is_in_map = False
         self.is_checking_port = False
@@ -77,7 +77,7 @@ class TrainingState:
         self._compiler_setting: ExitStack | None = None
         self._is_used_outside_calls = False
         self._averages_outside_calls = False
-        self._threads_alone = Counter[int]()  # those that are in code for one rank
+        self._rank_local_threads = Counter[int]()  # those that are in code for one rank
         self._training_thread: int | None = None
         self._taken_over = weakref.WeakValueDictionary[int, nn.Module]()  # by torch's DDP
 
@@ -102,7 +102,7 @@ class TrainingState:
     def note_return(self, call: CallScope) -> None:
         """Warn of what shows only now that the call's function has returned."""
         if self._running == [call] and not (call.returns_every_rank or call.keeps_models):
-            self.unshared.warn()
+            self.ungathered.warn()
 
     def end(self, call: CallScope) -> None:
         """Stop averaging the call's models. After the last call, remove all hooks."""
@@ -122,7 +122,7 @@ class TrainingState:
             self._compiler_setting.close()
             self._compiler_setting = None
         self._taken_over.clear()
-        self.unshared.forget()
+        self.ungathered.forget()
         self.has_warned_of_labels = False
         has_models = self.averager and self.averager.tracker.parameters
         if not (has_models or self.iterations.newest):
@@ -162,23 +162,23 @@ class TrainingState:
             self.averager.tracker.stop_averaging(module)
 
     @contextmanager
-    def alone(self) -> Iterator[None]:
+    def rank_local(self) -> Iterator[None]:
         """Mark a block that other ranks don't run now, so that its gradients aren't averaged."""
         thread = threading.get_ident()
-        self._threads_alone[thread] += 1
+        self._rank_local_threads[thread] += 1
         try:
             yield
         finally:
-            self._threads_alone[thread] -= 1
-            if not self._threads_alone[thread]:
-                del self._threads_alone[thread]
+            self._rank_local_threads[thread] -= 1
+            if not self._rank_local_threads[thread]:
+                del self._rank_local_threads[thread]
 
     @contextmanager
     def in_map(self) -> Iterator[None]:
         """Mark a block in which this rank works on the items of a map."""
         before, self.is_in_map = self.is_in_map, True
         try:
-            with self.alone():
+            with self.rank_local():
                 yield
         finally:
             self.is_in_map = before
@@ -186,24 +186,26 @@ class TrainingState:
     def may_average(self) -> bool:
         """Return whether the running code is code that all ranks of a group run."""
         # A logging thread's `rank_zero_only` mustn't count. On a GPU, hooks have their own thread.
-        alone = self._threads_alone
-        if alone and (threading.get_ident() in alone or self._training_thread in alone):
+        rank_local = self._rank_local_threads
+        if rank_local and (
+            threading.get_ident() in rank_local or self._training_thread in rank_local
+        ):
             return False
         return bool(self._running or self._averages_outside_calls) and can_communicate()
 
     def current_batch(self) -> object:
         """Return what names the loader's current batch in all ranks, or `None`."""
-        return self.iterations.main_threads_step
+        return self.iterations.main_thread_step
 
     def note_backward(self) -> None:
         """Note a backward pass through a model whose gradients are averaged."""
         self.iterations.note_backward()
-        self.unshared.stop_counting()
+        self.ungathered.stop_counting()
 
     def note_averaged_pass(self) -> None:
         """Note that a backward pass has been averaged, and start or stop noting inputs."""
         assert self.averager
-        self.unshared.resume_counting()
+        self.ungathered.resume_counting()
         # `make_loader` gives each rank its own items.
         wants_inputs = self.averager.same_batches.wants_inputs and not self.iterations.newest
         self.set_forward_observer(self._note_inputs, wants_inputs)
@@ -270,13 +272,13 @@ class TrainingState:
             observer.note_optimizer_step(optimizer)
         self.iterations.before_step()
         parameters = optimizers.parameters_in(optimizer.param_groups)
-        whole_weights.check(optimizer, parameters)
+        full_weights.check(optimizer, parameters)
         is_averaged = bool(self.averager and self.averager.before_step(optimizer, parameters))
         if per_rank.once_averaged and not is_averaged:
             self._refuse_model_of_earlier_call(parameters)
         iteration = self.iterations.newest
         if iteration:
-            iteration.seed_alike()
+            iteration.seed_identically()
         closure = optimizers.closure_among(args, kwargs)
         if closure is None:
             return None
@@ -296,7 +298,7 @@ class TrainingState:
             return
         tracked = self.averager.tracker.modules if self.averager else {}
         for key, module in list(per_rank.once_averaged.items()):
-            if key not in tracked and per_rank.is_trained_apart(
+            if key not in tracked and per_rank.is_trained_unaveraged(
                 module, parameters, self._taken_over
             ):
                 raise RuntimeError(
@@ -329,7 +331,7 @@ def _wrap(closure: Callable[..., Any], iteration: Iteration | None, finish: Any)
             loss = closure(*args, **kwargs)
         finally:
             if iteration:
-                iteration.seed_alike()
+                iteration.seed_identically()
         return finish(loss)
 
     return wrapped
@@ -337,7 +339,7 @@ def _wrap(closure: Callable[..., Any], iteration: Iteration | None, finish: Any)
 
 def _before_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> Any:
     if torch.compiler.is_compiling() and pytorch.is_compiling_full_graph():
-        pytorch.wrap_traced_step(_seeded_alike)
+        pytorch.wrap_traced_step(_seeded_identically)
         return None
     return _before_step_eagerly(optimizer, args, kwargs)
 
@@ -348,11 +350,11 @@ def _after_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> Non
 
 
 @contextmanager
-def _seeded_alike() -> Iterator[None]:
+def _seeded_identically() -> Iterator[None]:
     """Give a step that runs no hooks the random numbers that the hooks would give it."""
     iteration = _current.iterations.newest
     if iteration:
-        iteration.seed_alike()
+        iteration.seed_identically()
     yield
     if iteration:
         iteration.seed_per_rank()

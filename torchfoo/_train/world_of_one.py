@@ -13,7 +13,7 @@ from torchfoo._system import environment, identity, torch_output
 from torchfoo._system.private import pytorch
 from torchfoo._system.process_group import OUR_THREADS, is_distributed, uses_nccl
 from torchfoo._train import training_state
-from torchfoo._train.place import get_local_rank, get_world_size
+from torchfoo._train.current_rank import get_local_rank, get_world_size
 
 _groups_of_one = weakref.WeakKeyDictionary[Any, Any]()  # by the default group
 
@@ -35,8 +35,8 @@ def entered() -> Iterator[None]:
 
 
 def _variables() -> dict[str, str]:
-    place = environment.Place(local_rank=get_local_rank())
-    variables = environment.for_rank(place, on_gpus=True, endpoint=None)
+    rank_info = environment.RankPosition(local_rank=get_local_rank())
+    variables = environment.for_rank(rank_info, on_gpus=True, endpoint=None)
     del variables["TORCHELASTIC_RUN_ID"]
     for launcher in identity.LAUNCHERS:  # accelerate prefers MPI's variables to torchrun's
         names = launcher.rank, launcher.world_size

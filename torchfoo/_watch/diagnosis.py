@@ -28,7 +28,7 @@ from torchfoo._watch.stuck import (
     needs,
 )
 
-SETTLE = 1.0  # seconds for which other ranks' failures are awaited, to report them together
+REPORT_WAIT = 1.0  # seconds for which other ranks' failures are awaited, to report them together
 _WATCH_LAG = 2.0  # seconds by which a rank's report may understate how long it has waited
 
 
@@ -98,7 +98,7 @@ class Reports:
 
         The counts are kept because a rank reports nothing while it holds the GIL.
         """
-        progress = {rank: each.counts_alone() for rank, each in self.progress.items()}
+        progress = {rank: each.counts_only() for rank, each in self.progress.items()}
         return Reports(self.world_size, now, first=False, progress=progress)
 
     def restart_clock(self, now: float) -> None:
@@ -129,9 +129,9 @@ class Reports:
         ]
 
     @property
-    def all_went_well(self) -> bool:
+    def all_succeeded(self) -> bool:
         """Return whether every rank succeeded, and either all or none of them yielded."""
-        if not (self.all_reported and all(map(ended_well, self.outcomes.values()))):
+        if not (self.all_reported and all(map(is_success, self.outcomes.values()))):
             return False
         return len(self.yielded) in (0, self.world_size)
 
@@ -152,7 +152,7 @@ class Reports:
         return any(map(is_secondary_error, self.outcomes.values()))
 
 
-def ended_well(event: object) -> bool:
+def is_success(event: object) -> bool:
     """Return whether a launcher would count the event as a success."""
     return isinstance(event, Returned) or (isinstance(event, Quit) and not event.code)
 
@@ -166,38 +166,38 @@ def diagnose(reports: Reports, now: float, setup: RankSetup) -> Cause | None:
     """Return why a running step has failed, or `None` if it hasn't, or it is too early to say."""
     if reports.all_reported:
         return root_cause(reports)
-    failure = _most_telling_failure(reports)
+    failure = _primary_failure(reports)
     if failure is None:
-        return _hang(reports, now, setup) or _left_behind(reports, now, setup)
+        return _hang(reports, now, setup) or _early_exit(reports, now, setup)
     if isinstance(failure, Exited | Lost):
-        patience = 0.0
+        wait_limit = 0.0
     elif isinstance(failure, Quit):
         # The others may be on their way to the same exit, unless they wait for this one.
-        patience = 0.0 if _hang(reports, now, setup) else max(setup.grace_period, SETTLE)
+        wait_limit = 0.0 if _hang(reports, now, setup) else max(setup.grace_period, REPORT_WAIT)
     else:  # the cause of a secondary error gets longer to arrive
-        patience = 2 * SETTLE if is_secondary_error(failure) else SETTLE
-    failed_at = next(at for at, event in reports.failures if not ended_well(event))
-    return root_cause(reports) if now - failed_at >= patience else None
+        wait_limit = 2 * REPORT_WAIT if is_secondary_error(failure) else REPORT_WAIT
+    failed_at = next(at for at, event in reports.failures if not is_success(event))
+    return root_cause(reports) if now - failed_at >= wait_limit else None
 
 
 def root_cause(reports: Reports) -> Cause | None:
     """Return the cause of the failures that have been reported, or of uneven yields."""
-    failure = _most_telling_failure(reports)
+    failure = _primary_failure(reports)
     if failure is None:
         return find_uneven_yield(reports.yielded, reports.world_size)
     if is_secondary_error(failure):
-        return _behind_secondary_error(reports, failure) or failure
+        return _cause_of_secondary_error(reports, failure) or failure
     if isinstance(failure, Exited) and failure.code == -signal.SIGABRT:  # as by nccl's watchdog
-        return _behind_timeout(reports, reports.progress.get(failure.rank)) or failure
+        return _cause_of_timeout(reports, reports.progress.get(failure.rank)) or failure
     return failure
 
 
-def _most_telling_failure(reports: Reports) -> Ending | None:
+def _primary_failure(reports: Reports) -> Ending | None:
     """Return the earliest failure, but prefer a rank's own to a secondary error.
 
     An exception also says more than `sys.exit`, which may be a rank's own answer to trouble.
     """
-    failures = (event for _, event in reports.failures if not ended_well(event))
+    failures = (event for _, event in reports.failures if not is_success(event))
     return min(failures, key=lambda e: (is_secondary_error(e), isinstance(e, Quit)), default=None)
 
 
@@ -230,7 +230,7 @@ def _hang(reports: Reports, now: float, setup: RankSetup) -> Stuck | Quit | None
     return outcome if isinstance(outcome, Quit) else found
 
 
-def _left_behind(reports: Reports, now: float, setup: RankSetup) -> Cause | None:
+def _early_exit(reports: Reports, now: float, setup: RankSetup) -> Cause | None:
     """Return a rank's successful exit as the cause, once the others have run out of time.
 
     After a rank's `sys.exit(0)`, the others may go on for as long as they work.
@@ -241,10 +241,10 @@ def _left_behind(reports: Reports, now: float, setup: RankSetup) -> Cause | None
     others = [p for p in reports.progress.values() if p.rank not in reports.outcomes]
     idle = len(others) + len(reports.outcomes) == reports.world_size and all(p.idle for p in others)
     wait_limit = setup.grace_period if idle else max(setup.grace_period, setup.timeout)
-    return event if now - at >= max(wait_limit, SETTLE) else None
+    return event if now - at >= max(wait_limit, REPORT_WAIT) else None
 
 
-def _behind_timeout(reports: Reports, waiter: Progress | None) -> Stuck | None:
+def _cause_of_timeout(reports: Reports, waiter: Progress | None) -> Stuck | None:
     """Return the late rank, if torch ended `waiter` for having waited too long."""
     if waiter is None:
         return None
@@ -252,17 +252,17 @@ def _behind_timeout(reports: Reports, waiter: Progress | None) -> Stuck | None:
     return find_late(waiter.rank, overdue, reports.progress, reports.outcomes)
 
 
-def _behind_secondary_error(reports: Reports, first: Ending) -> Cause | None:
+def _cause_of_secondary_error(reports: Reports, first: Ending) -> Cause | None:
     """Find the rank to blame when every failure is a secondary error.
 
     Either torch's timeout ran out, or a rank destroyed its group.
     """
     if not (isinstance(first, Raised) and first.stage is Stage.CALL):
         return None
-    late = _behind_timeout(reports, reports.last_waits.get(first.rank))
+    late = _cause_of_timeout(reports, reports.last_waits.get(first.rank))
     if late:
         return late
-    failed = sorted(rank for rank, outcome in reports.outcomes.items() if not ended_well(outcome))
+    failed = sorted(rank for rank, outcome in reports.outcomes.items() if not is_success(outcome))
     others = [rank for rank in range(reports.world_size) if rank not in failed]
     left = [rank for rank in others if rank in reports.outcomes]
     if left or len(others) == 1:  # even if the watch saw nothing, nobody else can be to blame

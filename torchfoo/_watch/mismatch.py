@@ -17,7 +17,7 @@ def describe(
     """Describe the recorded collectives near each group's oldest unfinished one, or its last."""
     found = []
     for group in counts:
-        # A batch has several entries at one place, and its last stands for it.
+        # A batch has several entries with one number, and the last represents it.
         own = {entry.number: entry for entry in entries if entry.group == group}
         posted = counts[group].get(backend, 0)
         middle = min((number for number in own if not own[number].is_done), default=posted)
@@ -27,7 +27,7 @@ def describe(
     return tuple(filter(None, found))
 
 
-def _describe(place: tuple[str, str, int], entry: pytorch.Entry) -> Collective | None:
+def _describe(slot: tuple[str, str, int], entry: pytorch.Entry) -> Collective | None:
     """Describe one flight recorder entry, or return `None` if it isn't a known collective.
 
     Only reductions and broadcasts must agree in their inputs; a gather's may be uneven.
@@ -36,14 +36,14 @@ def _describe(place: tuple[str, str, int], entry: pytorch.Entry) -> Collective |
     if not kind:
         return None
     if "reduce" not in kind[0] and kind[0] != "broadcast":
-        return Collective(place, (kind[0],), entry.name, entry.is_done)
+        return Collective(slot, (kind[0],), entry.name, entry.is_done)
     inputs: tuple[object, ...] = entry.elements, entry.dtype
     if kind[0] == "broadcast":  # it only moves bytes
         inputs = (entry.elements * pytorch.width_of(entry.dtype),)
     text = f"{entry.name} of {entry.elements} {entry.dtype}"
     if "barrier" in entry.name:  # nccl's is an all_reduce
         text = "barrier"
-    return Collective(place, (kind[0], *inputs), text, entry.is_done)
+    return Collective(slot, (kind[0], *inputs), text, entry.is_done)
 
 
 def main_threads_line() -> str:

@@ -28,33 +28,36 @@ _TAG_CLASSES = 64  # tags share counters, since a program may use a new one in e
 _COLLECTIVE = re.compile(r"_?(all_?(reduce|gather|to_?all)|reduce|broadcast|gather|scatter|barr)")
 
 
-class _Notes:
-    """The notes record what this rank has done in one group."""
+class _GroupState:
+    """This records what this rank has done in one group."""
 
     def __init__(self) -> None:
         self.messages = Counter[str]()
-        # Under nccl: the latest message for each peer and way, and the latest that was waited for.
+        # Under nccl: the latest message for each peer and direction, and the latest that was waited
+        # for.
         self.gpu_messages: dict[object, Wait] = {}
         # By backend: the numbers of the newest collectives, if nothing has waited for them.
         self.unawaited: dict[str, range] = {}
 
 
-_notes = weakref.WeakKeyDictionary[Any, _Notes]()  # by group
-_needs = weakref.WeakKeyDictionary[Any, tuple[_Notes, list[Wait]]]()  # by a message's `Work`
+_group_states = weakref.WeakKeyDictionary[Any, _GroupState]()  # by group
+_needs = weakref.WeakKeyDictionary[Any, tuple[_GroupState, list[Wait]]]()  # by a message's `Work`
 _from_any = weakref.WeakKeyDictionary[Any, tuple[Any, int | str]]()  # by `Work`: its group and tag
-_numbers = weakref.WeakKeyDictionary[Any, tuple[_Notes, str, int]]()  # by a collective's `Work`
+_numbers = weakref.WeakKeyDictionary[
+    Any, tuple[_GroupState, str, int]
+]()  # by a collective's `Work`
 _batches: dict[int, list[Wait]] = {}  # by thread: the needs of nccl's open batch of messages
 _blocked_on: dict[int, list[Wait]] = {}  # by thread
 _streams_used: set[Any] = set()  # those that wait for an operation, since the last step's end
 
 
-def _notes_on(group: Any) -> _Notes:
-    return _notes.get(group) or _notes.setdefault(group, _Notes())
+def _state_of(group: Any) -> _GroupState:
+    return _group_states.get(group) or _group_states.setdefault(group, _GroupState())
 
 
 def counts_in(group: Any) -> dict[str, int]:
     """Return this rank's counts of collectives, sends and receives in a group."""
-    counts = dict(_notes_on(group).messages)
+    counts = dict(_state_of(group).messages)
     for backend in pytorch.backends(group):
         messages = counts.pop(f"not {backend.name()}", 0)
         counts[backend.name()] = pytorch.sequence_number(backend) - messages
@@ -68,12 +71,12 @@ def blocking_waits() -> list[Wait]:
 
 def gpu_messages(group: Any) -> list[Wait]:
     """Return what the group's latest nccl sends and receives need, even if they are done."""
-    return list(_notes_on(group).gpu_messages.copy().values())
+    return list(_state_of(group).gpu_messages.copy().values())
 
 
 def last_awaited(group: Any, backend: str, count: int) -> int:
     """Return the number of the last of `count` collectives that has been waited for."""
-    unawaited = _notes_on(group).unawaited.get(backend, range(0))
+    unawaited = _state_of(group).unawaited.get(backend, range(0))
     return unawaited.start - 1 if count in unawaited else count
 
 
@@ -89,10 +92,10 @@ def _wrapped(owner: type, wrappers: dict[str, Callable[..., Any]]) -> Iterator[N
         yield
 
 
-def _block_on(needs: list[Wait], step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _block_on(needs: list[Wait], func: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     try:
         _blocked_on[threading.get_ident()] = needs
-        return step(*args, **kwargs)
+        return func(*args, **kwargs)
     finally:
         _blocked_on.pop(threading.get_ident(), None)
 
@@ -117,9 +120,9 @@ def counting_messages() -> Iterator[None]:
         yield
         return
 
-    def posting(name: str, way: str) -> Callable[..., Any]:
+    def posting(name: str, direction: str) -> Callable[..., Any]:
         post = getattr(dist.ProcessGroup, name)
-        return lambda self, *args, **kwargs: _post(self, post, args, kwargs, way)
+        return lambda self, *args, **kwargs: _post(self, post, args, kwargs, direction)
 
     def batching(name: str) -> Callable[..., Any]:
         post = getattr(dist.ProcessGroup, name)
@@ -129,8 +132,8 @@ def counting_messages() -> Iterator[None]:
         _note_awaited(self)
         if self not in _needs:
             return original_wait(self, *args, **kwargs)
-        notes, needs = _needs.pop(self)
-        _note_gpu_messages(notes, needs)
+        state, needs = _needs.pop(self)
+        _note_gpu_messages(state, needs)
         own_limit = next(iter((*args, *kwargs.values())), None)
         if own_limit:
             seconds = own_limit.total_seconds() if isinstance(own_limit, timedelta) else own_limit
@@ -139,12 +142,12 @@ def counting_messages() -> Iterator[None]:
         if self in _from_any:  # its source is known now
             group, tag = _from_any.pop(self)
             source = pytorch.members(group)[pytorch.source_of(self)]
-            notes.messages[message_counter("from", source, tag)] += 1
-            notes.messages[message_counter("from", "any", tag)] -= 1
+            state.messages[message_counter("from", source, tag)] += 1
+            state.messages[message_counter("from", "any", tag)] -= 1
         return result
 
-    ways = {"send": "to", "recv": "from", "recv_anysource": "from"}
-    wrappers = {name: posting(name, way) for name, way in ways.items()}
+    directions = {"send": "to", "recv": "from", "recv_anysource": "from"}
+    wrappers = {name: posting(name, direction) for name, direction in directions.items()}
     wrappers[pytorch.BATCH_METHOD] = batching(pytorch.BATCH_METHOD)
     with _wrapped(dist.ProcessGroup, wrappers), _wrapped(dist.Work, {"wait": wait}):
         yield
@@ -154,65 +157,69 @@ def _post_batch(group: Any, post: Callable[..., Any], args: Any, kwargs: Any) ->
     needs = _batches.pop(threading.get_ident(), [])
     work = _block_on(needs, post, group, *args, **kwargs)
     if work is not None:
-        _needs[work] = _notes_on(group), needs
+        _needs[work] = _state_of(group), needs
     return work
 
 
-def _post(group: Any, post: Callable[..., Any], args: Any, kwargs: Any, way: str) -> Any:
-    """Post a send or a receive, and work out what it needs of whom."""
+def _post(group: Any, post: Callable[..., Any], args: Any, kwargs: Any, direction: str) -> Any:
+    """Post a send or a receive, and compute what it needs of whom."""
     backend = None if kwargs else pytorch.backend_for(group, args[0][0].device)
     if not (backend and pytorch.members(group)):  # as for a group that torch's world doesn't list
         return post(group, *args, **kwargs)
-    notes = _notes_on(group)
+    state = _state_of(group)
     on_gpu = devices.uses_nccl(backend.name())
     tag = ON_GPU if on_gpu else args[-1] % _TAG_CLASSES  # nccl ignores tags
     peer = "any" if len(args) == 2 else pytorch.members(group)[args[1]]
     before = pytorch.sequence_number(backend)
     # Counted first, since nccl blocks in a pair's first message until the peer posts its own.
-    counter = message_counter(way, peer, tag)
-    notes.messages[counter] += 1
-    needs = _needs_of(group, backend, way, peer, tag)
+    counter = message_counter(direction, peer, tag)
+    state.messages[counter] += 1
+    needs = _needs_of(group, backend, direction, peer, tag)
     try:
         work = _block_on(needs, post, group, *args)
     except RuntimeError:  # torch has refused it
-        notes.messages[counter] -= 1
+        state.messages[counter] -= 1
         raise
     if pytorch.sequence_number(backend) > before and not on_gpu:  # as gloo's does
-        notes.messages[f"not {backend.name()}"] += 1  # to be taken off its count of collectives
-    _note_gpu_messages(notes, [need._replace(awaited=False) for need in needs])
+        state.messages[f"not {backend.name()}"] += 1  # to be taken off its count of collectives
+    _note_gpu_messages(state, [need._replace(awaited=False) for need in needs])
     if on_gpu and pytorch.is_batching(group):
         _batches.setdefault(threading.get_ident(), []).extend(needs)
     elif work is not None:
-        _needs[work] = notes, needs
+        _needs[work] = state, needs
         if peer == "any" and backend.name() == "gloo":
             _from_any[work] = group, tag
     return work
 
 
-def _needs_of(group: Any, backend: Any, way: str, peer: int | str, tag: int | str) -> list[Wait]:
+def _needs_of(
+    group: Any, backend: Any, direction: str, peer: int | str, tag: int | str
+) -> list[Wait]:
     """Return what the send or receive that was counted last needs from the peers."""
-    counts = _notes_on(group).messages
+    counts = _state_of(group).messages
     me = dist.get_rank()
     name = group.group_name
     limit = pytorch.timeout_of(backend)
     needs = []
     if isinstance(peer, int):
-        theirs = message_counter("from" if way == "to" else "to", me, tag)
-        needs.append(Wait((peer,), name, theirs, counts[message_counter(way, peer, tag)], limit))
+        theirs = message_counter("from" if direction == "to" else "to", me, tag)
+        needs.append(
+            Wait((peer,), name, theirs, counts[message_counter(direction, peer, tag)], limit)
+        )
     unfinished = counts[message_counter("from", "any", tag)]
-    if way == "from" and unfinished:
+    if direction == "from" and unfinished:
         others = [rank for rank in pytorch.members(group) if rank != me]
         total = unfinished + sum(counts[message_counter("from", rank, tag)] for rank in others)
         needs.append(Wait(others, name, message_counter("to", me, tag), total, limit, pooled=True))
     return needs
 
 
-def _note_gpu_messages(notes: _Notes, needs: list[Wait]) -> None:
+def _note_gpu_messages(state: _GroupState, needs: list[Wait]) -> None:
     for need in needs:
         if need.is_on_gpu:
             key = tuple(need.peers), need.counter, need.awaited
-            if need.count >= notes.gpu_messages.get(key, need).count:
-                notes.gpu_messages[key] = need
+            if need.count >= state.gpu_messages.get(key, need).count:
+                state.gpu_messages[key] = need
             if need.awaited:
                 _note_stream()
 
@@ -231,12 +238,12 @@ def tracking_collectives() -> Iterator[None]:
             before = counts_in(self)
             work = post(self, *args, **kwargs)
             for backend, number in counts_in(self).items() - before.items():
-                notes = _notes_on(self)
-                earlier = notes.unawaited.get(backend, range(0))
+                state = _state_of(self)
+                earlier = state.unawaited.get(backend, range(0))
                 first = earlier.start if earlier.stop == number else number
-                notes.unawaited[backend] = range(first, number + 1)
+                state.unawaited[backend] = range(first, number + 1)
                 if work is not None:
-                    _numbers[work] = notes, backend, number
+                    _numbers[work] = state, backend, number
             return work
 
         return collective
@@ -253,7 +260,7 @@ def tracking_collectives() -> Iterator[None]:
 
 def _note_awaited(work: Any) -> None:
     if work in _numbers:
-        notes, backend, number = _numbers.pop(work)
-        unawaited = notes.unawaited[backend]
-        notes.unawaited[backend] = range(max(unawaited.start, number + 1), unawaited.stop)
+        state, backend, number = _numbers.pop(work)
+        unawaited = state.unawaited[backend]
+        state.unawaited[backend] = range(max(unawaited.start, number + 1), unawaited.stop)
         _note_stream()

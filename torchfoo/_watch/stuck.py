@@ -129,20 +129,20 @@ def find_mismatch(ranks: Collection[Progress]) -> Stuck | None:
 
     That proves a hang, if one of the ranks is blocked in the collective.
     """
-    by_place: dict[tuple[str, str, int], dict[int, Collective]] = {}
+    by_slot: dict[tuple[str, str, int], dict[int, Collective]] = {}
     for each in sorted(ranks, key=lambda each: each.rank):
         for collective in each.collectives:
-            by_place.setdefault(collective.place, {})[each.rank] = collective
+            by_slot.setdefault(collective.slot, {})[each.rank] = collective
     blocked = {each.rank: f"at {each.line}" for each in ranks if each.blocked}
-    for _, found in sorted(by_place.items(), key=lambda item: item[0][2]):
+    for _, found in sorted(by_slot.items(), key=lambda item: item[0][2]):
         votes = Counter(collective.signature for collective in found.values())
         if len(votes) > 1 and any(r in blocked and not found[r].is_done for r in found):
-            odd = min(found, key=lambda rank: votes[found[rank].signature])
-            others = [rank for rank in found if found[rank].signature != found[odd].signature]
+            outlier = min(found, key=lambda rank: votes[found[rank].signature])
+            others = [rank for rank in found if found[rank].signature != found[outlier].signature]
             doing = {
                 r: f"{found[r].text}, {blocked.get(r, 'and has ended its step')}" for r in found
             }
-            return Stuck(odd, others, Fault.MISMATCH, describe_mismatch(doing))
+            return Stuck(outlier, others, Fault.MISMATCH, describe_mismatch(doing))
     return None
 
 
@@ -229,7 +229,7 @@ def needs(progress: Progress, ranks: Mapping[int, Progress]) -> list[int]:
 
 
 def find_uneven_yield(yielded: Collection[int], world_size: int) -> Stuck | None:
-    """Find the odd rank out, when some ranks have yielded and the rest have returned."""
+    """Find the rank to blame when some ranks have yielded and the rest have returned."""
     returned = [rank for rank in range(world_size) if rank not in yielded]
     if not (yielded and returned):
         return None
@@ -256,9 +256,9 @@ def find_unmatched(
                 if " " not in counter:
                     collectives.setdefault((group, counter), {})[own.rank] = count
                     continue
-                way, peer, tag = counter.split()
-                other_way = "from" if way == "to" else "to"
-                theirs = message_counter(other_way, own.rank, tag)
+                direction, peer, tag = counter.split()
+                other_direction = "from" if direction == "to" else "to"
+                theirs = message_counter(other_direction, own.rank, tag)
                 peers = [] if peer == "any" else [int(peer)]
                 for rank in missing(Wait(peers, group, theirs, count, 0), by_rank):
                     left_waiting.setdefault(rank, set()).add(own.rank)
@@ -298,7 +298,7 @@ def left_unmatched(ranks: Collection[Progress], reusable: bool) -> Unmatched:
     return Unmatched(True, find_unmatched(ranks, matters))
 
 
-class LeftRunning:
+class UnmatchedTracker:
     """This class keeps one call's operations from matching the next call's, on one set of ranks.
 
     nccl pairs operations by their order alone, and may finish a small send or broadcast that no
@@ -309,7 +309,7 @@ class LeftRunning:
         self._generator: int | None = None  # the one that has left the counts out of step
         self.abandoned = False  # the last step closed it like that, so the group must be remade
 
-    def expects_quiet_gpu(self, number: int, action: Action) -> bool:
+    def expects_idle_gpu(self, number: int, action: Action) -> bool:
         """Return whether nothing should still run if this step of call `number` is its last."""
         return self._generator is None or (self._generator == number and action is not Action.CLOSE)
 
@@ -322,7 +322,7 @@ class LeftRunning:
             self._generator = None
         elif yielded:
             self._generator = self._generator or number
-        elif self.expects_quiet_gpu(number, action):
+        elif self.expects_idle_gpu(number, action):
             return found.stuck
         else:
             self.abandoned = self._generator == number

@@ -26,14 +26,14 @@ from torchfoo._system.clock import Clock
 from torchfoo._system.private import cpython, pytorch
 from torchfoo._system.process_group import OUR_THREADS, select_device_in_thread
 from torchfoo._train.collectives import transfer
-from torchfoo._train.place import current_device
+from torchfoo._train.current_rank import current_device
 from torchfoo._watch import operations
 from torchfoo._watch.activity import Activity, cpu_time, users_threads
 from torchfoo._watch.mismatch import describe, main_threads_line
 
 TICK = 0.25
 _HIDDEN_AFTER = 5  # seconds, which few steps of a healthy pipeline take
-_NEWEST_SHOWN = (2, 16)  # the tests have shown the watch to see gloo's waits up to this torch
+_NEWEST_TESTED = (2, 16)  # the tests have shown the watch to see gloo's waits up to this torch
 _OPERATION_MODULES = ("torch.distributed.distributed_c10d", operations.__name__)
 _POSTING_MODULES = (*_OPERATION_MODULES, "torch.autograd.graph")
 Counts = dict[str, dict[str, int]]
@@ -46,7 +46,7 @@ def sees_every_wait(backend: str, env: Mapping[str, str]) -> bool:
     """Return whether the watch is known to see every wait, with this backend and environment."""
     sizes = (env.get(f"TORCH_{name}_BUFFER_SIZE") for name in ("FR", "NCCL_TRACE"))
     version = tuple(map(int, torch.__version__.split(".")[:2]))
-    return backend == "gloo" and "0" not in sizes and version <= _NEWEST_SHOWN
+    return backend == "gloo" and "0" not in sizes and version <= _NEWEST_TESTED
 
 
 def await_gpu(ending: StepEnd, everything: bool) -> None:
@@ -137,18 +137,18 @@ class Watch:
         self._seen = {}
         counts = _counts()
         self._nccl = pytorch.nccl_name()
-        still = self._age((cpython.position_of(threading.main_thread()), counts))
+        still_seconds = self._age((cpython.position_of(threading.main_thread()), counts))
         blocking = *operations.blocking_waits(), *_making_group()
         waits = [wait._replace(seconds=self._age(wait)) for wait in blocking]
         waits += self._waits_in_gloo(counts)
         posted = list(_posted_to_nccl(self._rank, counts))
         if posted:
-            held_up = self._held_up(still)
+            stalled = self._stalled_seconds(still_seconds)
             for wait in posted:
-                seconds = min(self._age(wait), held_up)
+                seconds = min(self._age(wait), stalled)
                 waits.append(wait._replace(seconds=seconds, awaited=wait.awaited or everything))
         waits = [wait for wait in waits if wait.seconds > 0]
-        blocked = still >= 1 and any(wait.seconds >= 1 and wait.awaited for wait in waits)
+        blocked = still_seconds >= 1 and any(wait.seconds >= 1 and wait.awaited for wait in waits)
         idle = self._activity.idle_seconds(bool(waits)) >= self._grace_period
         found = Progress(
             self._rank, counts, tuple(waits), blocked, idle, finished, ending, taken_at
@@ -158,7 +158,7 @@ class Watch:
             return dataclasses.replace(found, collectives=collectives)
         if not blocked:
             return found
-        is_stuck_on_gpu = bool(posted) and self._seems_stuck_in_nccl(still)
+        is_stuck_on_gpu = bool(posted) and self._seems_stuck_in_nccl(still_seconds)
         collectives = describe("gloo", self._stuck_in_gloo()[0], counts)
         if is_stuck_on_gpu:
             collectives += describe(self._nccl, self._nccl_entries(counts), counts)
@@ -199,13 +199,13 @@ class Watch:
                 awaited = operations.last_awaited(groups[name], "gloo", count) == count
                 yield Wait(peers, name, "gloo", count, entry.timeout, seconds, awaited=awaited)
 
-    def _seems_stuck_in_nccl(self, still: float) -> bool:
+    def _seems_stuck_in_nccl(self, still_seconds: float) -> bool:
         may_be_connecting = _is_main_thread_in(_POSTING_MODULES)
         ages = [self._age(status) for status in pytorch.unfinished_statuses(self._nccl)]
         # Sends and receives write their own numbers into the same status. If the last one's number
         # is also that of the collective, the collective looks done.
         has_messages = any(map(operations.gpu_messages, pytorch.groups().values()))
-        may_be_hidden = has_messages and still >= _HIDDEN_AFTER
+        may_be_hidden = has_messages and still_seconds >= _HIDDEN_AFTER
         return may_be_connecting or may_be_hidden or any(age >= 1 for age in ages)
 
     def _nccl_entries(self, counts: Counts) -> list[pytorch.Entry]:
@@ -218,7 +218,7 @@ class Watch:
         select_device_in_thread()
         return self._entries(self._nccl, state)
 
-    def _held_up(self, still: float) -> float:
+    def _stalled_seconds(self, still_seconds: float) -> float:
         """Return for how long there have been signs of an unfinished operation on the GPU."""
         signs: list[object] = pytorch.unfinished_statuses(self._nccl)
         for thread in threading.enumerate():  # one that stays in one call of torch's
@@ -230,7 +230,7 @@ class Watch:
         before = self._main_cpu_time
         self._main_cpu_time = cpu_time(threading.main_thread())
         spinning = self._age("spinning") if self._main_cpu_time != before else 0
-        return max([min(spinning, still), *map(self._age, signs)])
+        return max([min(spinning, still_seconds), *map(self._age, signs)])
 
 
 def _is_main_thread_in(modules: Collection[str]) -> bool:

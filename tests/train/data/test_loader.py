@@ -354,7 +354,7 @@ def test_bad_input(options, words):
 
 
 def test_a_state_of_another_kind_is_refused():
-    with pytest.raises(ValueError, match="no state of make_loader's"):
+    with pytest.raises(ValueError, match="isn't the state of a loader"):
         tfoo.make_loader([1], 1).load_state_dict({"epoch": 1})
 
 

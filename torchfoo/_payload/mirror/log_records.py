@@ -91,7 +91,7 @@ class Forwarder(logging.Handler):
 
 def _serialized(value: Any) -> tuple[bytes, str]:
     with suppress(Exception):
-        return payloads.freeze(value), repr(value)
+        return payloads.serialize(value), repr(value)
     return b"", repr(value)
 
 
@@ -177,7 +177,7 @@ def rebuild(message: Record) -> logging.LogRecord:
     for name, (pickled, text) in message.extras.items():
         setattr(record, name, text)
         with suppress(Exception):
-            setattr(record, name, payloads.thaw(pickled))
+            setattr(record, name, payloads.deserialize(pickled))
     return record
 
 

@@ -293,7 +293,9 @@ class _Walker:
                 node.parts = inspection.read(obj, role)
                 if opens_caches and type(obj) is reducers.LRU_CACHE:
                     node.parts |= {call: call.result(obj) for call in inspection.cached_calls(obj)}
-                    if any(accessor not in node.sent for accessor in node.parts):  # compare it anew
+                    if any(
+                        accessor not in node.sent for accessor in node.parts
+                    ):  # compare it again
                         node.is_compared = node.is_in_ranks = False
                 pending += [((*path, at), each, (node, at)) for at, each in node.parts.items()]
 

@@ -124,7 +124,7 @@ class CallPacker:
         yield Packed(packed)
 
     def confirm(self, missed: Collection[Global]) -> None:
-        """Note that all ranks have unpacked the last call, but for the `missed` globals."""
+        """Note that all ranks have unpacked the last call, except for the `missed` globals."""
         if self._unconfirmed is None:
             return
         edit_packer, packed = self._unconfirmed

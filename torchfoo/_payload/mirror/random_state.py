@@ -57,7 +57,7 @@ def capture(parts: Collection[str] | None = None, held: CudaState | None = None)
         parts = _seeded_parts(cuda_seed)
     if not parts:
         return {}
-    now = training_state.current().iterations.programs_state()
+    now = training_state.current().iterations.user_random_state()
     # In plain values, which can be compared, and which an agent can pass on.
     plain = {
         "torch": _to_bytes(now.torch),
@@ -79,13 +79,13 @@ def _seeded_parts(cuda_seed: int | None) -> list[str]:
     `random` keeps no sign of having been seeded, so it counts as seeded if torch or numpy is.
     """
     parts = []
-    cpu_seed = training_state.current().iterations.programs_torch_seed()
-    if seeds.is_chosen(cpu_seed):
+    cpu_seed = training_state.current().iterations.user_torch_seed()
+    if seeds.is_user_seed(cpu_seed):
         parts += ["torch", "numpy", "python"]
     elif training_state.current().iterations.is_numpy_seeded():
         parts += ["numpy", "python"]
-    is_chosen_for_cuda = cuda_seed is not None and seeds.is_chosen(cuda_seed, _SMALL_FOR_CUDA)
-    if is_chosen_for_cuda or ("torch" in parts and cuda_seed == cpu_seed):
+    is_cuda_seeded = cuda_seed is not None and seeds.is_user_seed(cuda_seed, _SMALL_FOR_CUDA)
+    if is_cuda_seeded or ("torch" in parts and cuda_seed == cpu_seed):
         parts.append("cuda")
     return parts
 
@@ -109,12 +109,12 @@ def _restore_cpu(state: State) -> None:
         return
     now = (
         training_state.current()
-        .iterations.programs_state()
+        .iterations.user_random_state()
         ._replace(gpu=None, numpy=state["numpy"], python=state["python"])
     )
     if "torch" in state:
         now = now._replace(torch=_to_tensor(state["torch"]))
-    training_state.current().iterations.set_programs_state(now)
+    training_state.current().iterations.set_user_random_state(now)
 
 
 def _to_bytes(state: torch.Tensor) -> bytes:

@@ -121,7 +121,7 @@ def _write(owner: Any, accessor: Any, value: Any, device: torch.device) -> None:
 def _replace_result(cached: Any, call: CachedCall, value: Any) -> None:
     """Put a result in an `lru_cache`, which has no method for that.
 
-    The cache is filled anew while its function has code that only gives back a default value.
+    The cache is filled again while its function has code that only gives back a default value.
     """
     results = {each: each.result(cached) for each in inspection.cached_calls(cached)} | {
         call: value

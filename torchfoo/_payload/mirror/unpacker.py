@@ -96,7 +96,7 @@ class CallUnpacker:
         self._known: weakref.WeakSet[Any] = weakref.WeakSet()
         self._definitions: list[Any] = []
         scripts.enter_rank()
-        cpython.hand_to_children("torchfoo", unreferenced.ForChildren())
+        cpython.send_to_children("torchfoo", unreferenced.ForChildren())
 
     def prepare(self, packed: PackedCall, imports_first: bool) -> None:
         """Do what must come before the group is made. An import may register its backend."""

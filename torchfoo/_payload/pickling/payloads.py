@@ -285,13 +285,13 @@ def pack_result(value: Any, known: Container[Any], copies_small_views: bool = Fa
     return pack(pickler)
 
 
-def freeze(value: Any) -> bytes:
+def serialize(value: Any) -> bytes:
     """Serialize a value to bytes. It will load on the CPU, as a result does in the caller."""
     return to_bytes(pack_result(value, []))
 
 
-def thaw(data: bytes | memoryview) -> Any:
-    """Load a value that `freeze` has serialized."""
+def deserialize(data: bytes | memoryview) -> Any:
+    """Load a value that `serialize` has serialized."""
     return unpack(Payload(data)).parts[0]
 
 

@@ -224,7 +224,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         cells: Any = tuple(
             self._once(cell, definitions.new_cell) for cell in func.__closure__ or ()
         )
-        cells = cells or None  # as in a plain function, or `datasets` fingerprints it anew
+        cells = cells or None  # as in a plain function, or `datasets` fingerprints it again
         needs = _submodules(used, scripts.words_in(code)), self._globals(real, namespace, names)
         return definitions.reduce_function(func, namespace, cells, needs)
 

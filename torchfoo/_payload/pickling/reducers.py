@@ -27,8 +27,8 @@ from torchfoo._payload.pickling import views
 from torchfoo._system.devices import as_tensor
 from torchfoo._system.private import cpython, libraries, pytorch
 from torchfoo._train import per_rank
+from torchfoo._train.current_rank import current_device, is_device_marker
 from torchfoo._train.models.optimizers import follow_parameters
-from torchfoo._train.place import current_device, stands_for_own
 
 LRU_CACHE = type(functools.cache(len))
 ATOMS = frozenset(map(id, (str, int, float, bool, bytes, complex, type(None))))
@@ -367,7 +367,9 @@ def _is_small_view(tensor: torch.Tensor) -> bool:
 
 def _reduce_tensor(tensor: torch.Tensor, packing: Packing) -> Any:
     kind = type(tensor)
-    if torch.nn.parameter.is_lazy(tensor):  # torch's own pickling drops its dtype and device
+    # torch's own pickling of a lazy tensor drops its dtype and device.
+    # https://github.com/pytorch/pytorch/blob/v2.13.0/torch/nn/parameter.py#L170
+    if torch.nn.parameter.is_lazy(tensor):
         return _new_lazy, (kind, data_of(tensor), tensor.requires_grad)
     if packing.copies_small_views and _is_small_view(tensor) and not vars(tensor):
         stays_shared = packing.share and tensor.is_cpu and tensor.is_shared()
@@ -404,6 +406,7 @@ def _reduce_model(model: torch.nn.Module, packing: Packing) -> Any:
         packing.once_averaged.append(model)
     reduced: Any = NotImplemented
     # A parametrized model has a class of its own, which refuses to be pickled.
+    # https://github.com/pytorch/pytorch/blob/v2.13.0/torch/nn/utils/parametrize.py#L370
     if pytorch.is_parametrized(model):
         kind: Any = parametrize.type_before_parametrizations(model)
         names = list(model.parametrizations)  # type: ignore[arg-type]
@@ -416,7 +419,7 @@ def _reduce_model(model: torch.nn.Module, packing: Packing) -> Any:
             reduced = (make, args, state | compiled, *rest)
     parameters = list(model.parameters(recurse=False))
     packing.in_models.update(map(id, parameters))
-    for value in vars(model).values():  # weight_norm and RNNs keep tensors that they work out
+    for value in vars(model).values():  # weight_norm and RNNs keep tensors that they compute
         packing.in_models.update(map(id, value if type(value) is list else [value]))
     # A mapped storage can't be resized, which observers and sharding do to these.
     for tensor in (*(p for p in parameters if p.requires_grad), *model.buffers(recurse=False)):
@@ -447,7 +450,7 @@ def _fill_optimizer(optimizer: torch.optim.Optimizer, state: dict[str, Any]) -> 
 
 
 def _reduce_device(device: torch.device, packing: Packing) -> Any:
-    if stands_for_own(device) and packing.purpose is not Purpose.FROM_RANK:
+    if is_device_marker(device) and packing.purpose is not Purpose.FROM_RANK:
         return current_device, ()
     return NotImplemented
 

@@ -122,6 +122,7 @@ def stand_in(name: str, attributes: dict[str, Any]) -> ModuleType:
     module = stand_ins[name]
     vars(module).update(attributes)
     # multiprocessing runs a script again in spawned children, unless its spec has this name.
+    # https://github.com/python/cpython/blob/v3.11.7/Lib/multiprocessing/spawn.py#L256
     package = module.__package__
     module.__spec__ = ModuleSpec(f"{package}.__main__" if package else "__main__", None)
     return module

@@ -68,7 +68,7 @@ def training_state_in(objects: Iterable[Any]) -> set[int]:
     return set(map(id, found))
 
 
-def describe(edits: list[Edit], known: KnownObjects, shares: per_rank.Shares) -> EditDigests:
+def describe(edits: list[Edit], known: KnownObjects, shares: per_rank.ShardResults) -> EditDigests:
     """Return a digest of each edit of an object that came with the call."""
 
     def stand_in(obj: Any) -> object:

@@ -58,7 +58,7 @@ class Copies:
         self._in_all_ranks: set[int] = set()  # the ids of the small objects that all ranks have
         self._next_sweep = 0.0  # the earliest time to look for unused objects again
         self._paths: dict[int, Path] = {}  # by number, for objects that other ranks can't number
-        self._shares = per_rank.Shares()
+        self._shares = per_rank.ShardResults()
         unbatched = self._snapshot.unbatched()
         self._optimizers = [obj for obj in unbatched if isinstance(obj, torch.optim.Optimizer)]
         self._training_state = agreement.training_state_in(unbatched)

@@ -425,7 +425,7 @@ def _nearest(pickler: Pickler, roots: list[tuple[str, Any]]) -> dict[int, Any]:
     for obj in itertools.islice(found, _MAX_NEAREST):  # the list grows during the loop
         if type(obj) not in (list, dict) or len(obj) <= _MAX_NEAREST:
             found += [each for _, each in parts.children(obj) if is_pickled(each)]
-    indexes = ((cpython.place_in_memo(pickler, obj), obj) for obj in found[:_MAX_NEAREST])
+    indexes = ((cpython.index_in_memo(pickler, obj), obj) for obj in found[:_MAX_NEAREST])
     return {number: obj for number, obj in indexes if number is not None}
 
 

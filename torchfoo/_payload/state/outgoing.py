@@ -20,7 +20,7 @@ from torchfoo._payload.state.snapshot import Edit, Snapshot, WholeData
 from torchfoo._system import devices
 from torchfoo._system.private import cpython, pytorch
 from torchfoo._train import per_rank
-from torchfoo._train.place import current_device, own_device_marker
+from torchfoo._train.current_rank import current_device, device_marker
 
 
 class Obstacle(Enum):
@@ -47,7 +47,7 @@ class Numbers:
         self.number_of = known.number_of
         self.array_around = known.array_around
         self.met: dict[int, Any] = {}
-        self.shares: per_rank.Shares | None = None  # per-rank data, which must not be pickled
+        self.shares: per_rank.ShardResults | None = None  # per-rank data, which must not be pickled
         # The numbers of objects that differ by rank. A result holds rank 0's copy of these.
         self.copied: Container[int] = known.per_rank_accessors
 
@@ -79,7 +79,7 @@ class StatePickler(KeyedPickler):
     ties_views = True
     _is_at_edits = False
 
-    def start_edits(self, shares: per_rank.Shares) -> None:
+    def start_edits(self, shares: per_rank.ShardResults) -> None:
         """Switch to pickling edits, which must not hold the per-rank data in `shares`."""
         self._is_at_edits = True
         self.keys.shares = shares if shares.ids else None
@@ -163,7 +163,7 @@ def _is_own_device(device: torch.device) -> bool:
 
 
 def _own_device() -> torch.device:
-    return own_device_marker(devices.CPU)
+    return device_marker(devices.CPU)
 
 
 def is_rank_local(edit: Edit) -> bool:

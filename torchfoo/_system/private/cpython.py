@@ -108,7 +108,7 @@ def pickled_objects(pickler: pickle.Pickler) -> dict[int, Any]:
         return dict(pickler.memo.copy().values())
 
 
-def place_in_memo(pickler: Any, obj: object) -> int | None:
+def index_in_memo(pickler: Any, obj: object) -> int | None:
     """Return the number of one object that the pickler has met, without a copy of its memo.
 
     Pickling the object again writes only a reference to it, which this reads back.
@@ -184,12 +184,12 @@ def position_of(thread: threading.Thread) -> Position | None:
     return Position(str(frame.f_globals.get("__name__")), frame.f_code, frame.f_lasti)
 
 
-def hand_to_children(name: str, obj: object) -> None:
+def send_to_children(name: str, obj: object) -> None:
     """Have `obj` unpickled in each spawned child of this process, ahead of its target."""
     multiprocessing.current_process()._config[name] = obj  # type: ignore[attr-defined]
 
 
-def edit_childrens_start(edit: Callable[[dict[str, Any]], None]) -> None:
+def edit_spawn_data(edit: Callable[[dict[str, Any]], None]) -> None:
     """Have `edit` change the preparation data of each child that multiprocessing spawns.
 
     A spawned child unpickles this dict first of all, even before it runs the script again.

@@ -162,7 +162,7 @@ def loguru_state() -> tuple[float, dict[str, int], list[tuple[str, bool]]] | Non
 
 
 def class_state(cls: type) -> tuple[dict[str, Any], Any]:
-    """Return cloudpickle's state of a class, less pytest's marks and an enum's members."""
+    """Return cloudpickle's state of a class, without pytest's marks and an enum's members."""
     attributes, rest = cloudpickle.cloudpickle._class_getstate(cls)
     attributes.pop("pytestmark", None)  # of no use in a rank, and it would import pytest
     if issubclass(cls, Enum):
@@ -224,11 +224,11 @@ def has_shuffle_buffer(stream: Any) -> bool:
     """
     pending = [getattr(stream, "_ex_iterable", None)]
     while pending:
-        step = pending.pop()
-        if type(step).__name__ == "BufferShuffledExamplesIterable":
+        node = pending.pop()
+        if type(node).__name__ == "BufferShuffledExamplesIterable":
             return True
-        if step is not None:
-            pending += [getattr(step, "ex_iterable", None), *getattr(step, "ex_iterables", ())]
+        if node is not None:
+            pending += [getattr(node, "ex_iterable", None), *getattr(node, "ex_iterables", ())]
     return False
 
 

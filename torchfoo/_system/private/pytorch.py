@@ -185,7 +185,8 @@ def group_being_made(frame: FrameType | None) -> tuple[str, list[int], float] | 
 def default_timeout(seconds: float | None) -> Iterator[None]:
     """Set torch's default timeout for new groups in this block.
 
-    Subgroups and device meshes that set no timeout get torch's default, not their parent's.
+    Subgroups and device meshes that set no timeout get torch's default, not their parent's:
+    https://github.com/pytorch/pytorch/blob/v2.13.0/torch/distributed/distributed_c10d.py#L836
     """
     original = c10d._get_default_timeout
     if seconds is not None:
@@ -261,10 +262,11 @@ def _operation_names() -> list[str]:
 _served_port: int | None = None
 
 
-def only_connect_to(port: int) -> None:
+def use_existing_store(port: int) -> None:
     """Make `init_process_group` connect to the store on this port from now on, and not serve it.
 
-    torch's variable for that holds for every port, and for the programs that a rank starts.
+    torch's variable for that holds for every port, and for the programs that a rank starts:
+    https://github.com/pytorch/pytorch/blob/v2.13.0/torch/distributed/rendezvous.py#L188
     """
     global _served_port
     rendezvous: Any = sys.modules["torch.distributed.rendezvous"]
@@ -282,11 +284,12 @@ def only_connect_to(port: int) -> None:
     _served_port = port
 
 
-def retire_meshes() -> None:
+def invalidate_meshes() -> None:
     """Make the meshes of an earlier default group unequal to any new one.
 
     DTensor's caches are keyed by mesh, and would give a new mesh the old one's groups. They can't
-    simply be cleared, since each of autograd's threads has its own.
+    simply be cleared, since each of autograd's threads has its own. Equality is defined in
+    https://github.com/pytorch/pytorch/blob/v2.13.0/torch/distributed/device_mesh.py#L682
     """
     if "torch.distributed.tensor" in sys.modules:
         kind = torch.distributed.device_mesh.DeviceMesh
@@ -300,7 +303,8 @@ def retire_meshes() -> None:
 def avoid_earlier_group_names(earlier_runs: int) -> None:
     """Start torch's count of groups above that of earlier runs.
 
-    Groups are named by a count, and one would find the keys of its namesake in a store.
+    Groups are named by a count, and one would find an earlier group's keys in the store:
+    https://github.com/pytorch/pytorch/blob/v2.13.0/torch/distributed/distributed_c10d.py#L5486
     """
     c10d._world.group_count = 10000 * earlier_runs
 
@@ -357,7 +361,7 @@ def wrap_traced_step(around: Callable[[], AbstractContextManager[None]]) -> None
     tracer.output.compiler_fn = compile_graph
 
 
-# This is `torch.compiler.assume_constant_result`, less its import of dynamo.
+# This is `torch.compiler.assume_constant_result`, without its import of dynamo.
 for _func in (is_compiling_full_graph, wrap_traced_step):
     vars(_func)["_dynamo_marked_constant"] = True
 
@@ -368,6 +372,7 @@ def is_in_nested_step() -> bool:
     steps = 0
     while frame:
         # torch runs the hooks in a wrapper around `step`, which `profile_hook_step` makes.
+        # https://github.com/pytorch/pytorch/blob/v2.13.0/torch/optim/optimizer.py#L508
         steps += frame.f_code.co_name == "wrapper" and frame.f_globals is _OPTIMIZERS_GLOBALS
         frame = frame.f_back
     return steps > 1
@@ -414,8 +419,8 @@ def unflatten_into(tensors: list[torch.Tensor], flat: torch.Tensor) -> None:
     torch._foreach_copy_(tensors, parts)
 
 
-def shares_memory_unseen(tensor: torch.Tensor) -> bool:
-    """Return whether another tensor has this one's storage, though this one is no view."""
+def has_hidden_alias(tensor: torch.Tensor) -> bool:
+    """Return whether another tensor has this one's storage, though this one isn't a view."""
     users = torch._C._storage_Use_Count(tensor.untyped_storage()._cdata)
     return users > 2 and tensor._base is None  # the storage's Python object counts as one
 
@@ -463,7 +468,8 @@ def is_cuda_lost_to_fork() -> bool:
 def recomputing_with_default_generator() -> AbstractContextManager[None]:
     """Have code that is compiled in this block recompute dropout with the GPU's default generator.
 
-    Under activation checkpointing torch otherwise gives it private ones, which no seed reaches.
+    Under activation checkpointing torch otherwise gives it private ones, which no seed reaches:
+    https://github.com/pytorch/pytorch/blob/v2.13.0/torch/_functorch/config.py#L372
     """
     config = importlib.import_module("torch._functorch.config")
     return config.patch(graphsafe_rng_functionalization=False)
@@ -483,7 +489,8 @@ def pending_cuda_seeding() -> tuple[object, int | None]:
 def default_device_type() -> str:
     """Return the type of the default device, without making a CUDA context.
 
-    `torch.get_default_device` makes a tensor to learn the index, and so a CUDA context.
+    `torch.get_default_device` makes a tensor to learn the index, and so a CUDA context:
+    https://github.com/pytorch/pytorch/blob/v2.13.0/torch/__init__.py#L1234
     """
     modes = reversed(torch.overrides._get_current_function_mode_stack())
     kind = getattr(sys.modules.get("torch.utils._device"), "DeviceContext", ())
@@ -642,14 +649,14 @@ def _is_fsdp_hook(hook: Any) -> bool:
 
 @contextmanager
 def _without_keys(table: dict[Any, Any], keys: list[Any]) -> Iterator[None]:
-    whole = dict(table)
+    original = dict(table)
     for key in keys:
         table.pop(key, None)
     try:
         yield
     finally:
         table.clear()
-        table.update(whole)
+        table.update(original)
 
 
 def offloaded_parameters(module: torch.nn.Module) -> set[int]:
@@ -673,7 +680,8 @@ def filling_in_gradients(group: Any, note: Callable[[Any, dict[Any, bool]], None
     FSDP2 reduces only the gradients that a rank has, so ranks that use different parameters would
     mix theirs up. Its own `set_reduce_scatter_unused_params` is missing in torch 2.8, and makes
     zeros of the wrong dtype after `no_sync`. Before each reduction, `note` gets the group's mesh,
-    and whether this rank has used each sharded parameter.
+    and whether this rank has used each sharded parameter. See `post_backward` in
+    https://github.com/pytorch/pytorch/blob/v2.13.0/torch/distributed/fsdp/_fully_shard/_fsdp_param_group.py
     """
     original = group.post_backward
 
@@ -694,12 +702,12 @@ def _fill_in_gradients(trained: list[Any]) -> dict[Any, bool]:
     ]
     used = {}
     for each in trained:
-        whole = each._unsharded_param
+        full = each._unsharded_param
         has_earlier = each.unsharded_accumulated_grad is not None
-        used[each.sharded_param] = has_earlier or whole.grad is not None
+        used[each.sharded_param] = has_earlier or full.grad is not None
         if not used[each.sharded_param]:
             each.unsharded_accumulated_grad = torch.zeros_like(
-                whole, dtype=earlier[0].dtype if earlier else None
+                full, dtype=earlier[0].dtype if earlier else None
             )
         elif earlier and not has_earlier:  # all gradients of one reduction need one dtype
             each.to_accumulated_grad_if_needed()
@@ -726,7 +734,7 @@ def is_view(tensor: torch.Tensor) -> bool:
 def own_parameters(module: torch.nn.Module) -> dict[str, Any]:
     """Return the module's own dict of parameters.
 
-    Unlike `setattr`, the dict takes a tensor that is no `Parameter`.
+    Unlike `setattr`, the dict takes a tensor that isn't a `Parameter`.
     """
     return module._parameters
 
@@ -760,8 +768,8 @@ def new_leaf(kind: type, data: torch.Tensor, requires_grad: bool) -> torch.Tenso
 
 def is_parametrized(model: torch.nn.Module) -> bool:
     """Return whether the module has parametrizations."""
-    named_so = type(model).__name__.startswith("Parametrized")  # quicker than torch's own test
-    return named_so and torch.nn.utils.parametrize.is_parametrized(model)
+    has_prefix = type(model).__name__.startswith("Parametrized")  # quicker than torch's own test
+    return has_prefix and torch.nn.utils.parametrize.is_parametrized(model)
 
 
 def new_parametrized(kind: Any, names: list[str]) -> torch.nn.Module:
@@ -779,7 +787,8 @@ def new_parametrized(kind: Any, names: list[str]) -> torch.nn.Module:
 def hooked_classes(kind: type) -> list[type]:
     """Return the classes in an optimizer's MRO whose `step` runs hooks.
 
-    An optimizer's class gets a `step` that runs hooks when its first instance is made.
+    An optimizer's class gets a `step` that runs hooks when its first instance is made:
+    https://github.com/pytorch/pytorch/blob/v2.13.0/torch/optim/optimizer.py#L561
     """
     return [cls for cls in kind.__mro__ if hasattr(vars(cls).get("step"), "hooked")]
 
@@ -794,7 +803,7 @@ def new_optimizer(kind: Any, hooked: list[Any]) -> torch.optim.Optimizer:
     return kind.__new__(kind)
 
 
-def without_compile_steps(key: str) -> str:
+def without_orig_mod(key: str) -> str:
     """Return a state dict's key without `_orig_mod`.
 
     `torch.compile` keeps the module as a child, whose name gets into the keys of its state.

@@ -105,7 +105,7 @@ UNCHECKED = {
 
 
 @functools.cache
-def _complaint(feature: str) -> str | None:
+def _missing_apis_message(feature: str) -> str | None:
     missing = []
     for name in BY_FEATURE[feature]:
         try:
@@ -123,15 +123,15 @@ def _complaint(feature: str) -> str | None:
 
 def require(feature: str) -> None:
     """Raise a `LaunchError` if this torch lacks an API that the feature needs."""
-    complaint = _complaint(feature)
-    if complaint:
-        raise LaunchError(complaint)
+    message = _missing_apis_message(feature)
+    if message:
+        raise LaunchError(message)
 
 
 @functools.cache
 def has(feature: str) -> bool:
     """Return whether this torch has all that an optional feature needs. If not, warn once."""
-    complaint = _complaint(feature)
-    if complaint:
-        warn(complaint)
-    return complaint is None
+    message = _missing_apis_message(feature)
+    if message:
+        warn(message)
+    return message is None

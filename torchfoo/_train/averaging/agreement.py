@@ -1,4 +1,4 @@
-"""Have the ranks' hosts tell each other what they are about to do, before they do it."""
+"""Have the ranks tell each other what they are about to do, without waiting for a GPU."""
 
 import enum
 from typing import Any

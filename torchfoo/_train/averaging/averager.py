@@ -69,7 +69,7 @@ class Averager:
         self._lock = threading.RLock()  # a model on two devices has two of autograd's threads
         self._pass: Callable[[], BackwardPass | None] = dead_reference  # a weak reference
         self._task: int | None = None  # autograd's id for the pass that the last hook ran in
-        self._is_task_shared = False  # all ranks run that pass
+        self._is_task_shared = False  # whether all ranks run that pass
         self._local: dict[Tracked, int] = {}  # gradients to be averaged later, with their versions
         self._passes = 0
         self._has_seen_optimizer = False
@@ -111,7 +111,7 @@ class Averager:
 
     @contextmanager
     def micro_batch(self, ids: set[int], is_last: bool) -> Iterator[None]:
-        """Leave these modules' buffers alone, and unless it `is_last`, their gradients too."""
+        """Skip syncing these modules' buffers, and also their gradients unless `is_last`."""
         accumulating = set() if is_last else ids
         with _listed(self._keeping_buffers, ids), _listed(self._accumulating, accumulating):
             yield
@@ -183,7 +183,7 @@ class Averager:
         self._context.note_averaged_pass()
 
     def _find_additions(self) -> None:
-        """Track the parameters that have come unnoticed, and may have a gradient already."""
+        """Track parameters that were added without an assignment, and may have a gradient."""
         for tracked in self.tracker.find_additions():
             if tracked.is_averaged and tracked.ref().grad is not None:
                 self._local[tracked] = 0

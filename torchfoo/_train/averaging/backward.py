@@ -61,7 +61,7 @@ class BackwardPass:
         return self._bytes >= self._next_round and len(self._streams) == 1
 
     def start_round(self, current: Tracked) -> None:
-        """Start averaging what is ready in all ranks, but for `current`, whose hooks still run."""
+        """Start averaging what is ready in all ranks, except `current`, whose hooks still run."""
         # Rounds grow with the model, so that a large one has a few dozen and not hundreds.
         self._next_round = self._bytes + max(buckets.BUCKET_BYTES, self._bytes // 8)
         parameter = self._ready.pop(current)
@@ -108,8 +108,8 @@ class BackwardPass:
         return {rank: _Report(*each) for rank, each in self._exchange(tuple(report)).items()}
 
     def _start_common(self, reports: dict[int, _Report], clears_grad: bool) -> None:
-        """Start on the dense gradients that are ready in every rank that is still in its pass."""
-        # A collective of the pass itself, as of SyncBatchNorm, may be behind only some ranks.
+        """Start averaging the dense gradients that every unfinished rank has ready."""
+        # A collective of the pass itself, as of SyncBatchNorm, may have run in only some ranks.
         if len({each.collectives for each in reports.values()}) > 1:
             return
         unfinished = [set(each.ready) for each in reports.values() if not each.is_finished]
@@ -162,7 +162,7 @@ class BackwardPass:
     def _number_new(self, names: list[Name], trained: set[Name]) -> None:
         """Assign indices to the new parameters, if their names are the same in all ranks.
 
-        One that isn't among the `trained` may be missing in some, as a probe of rank 0's is.
+        One that isn't in `trained` may be missing in some ranks, like a layer that only rank 0 has.
         """
         uncompared = set(self._uncompared())
         candidates = [
@@ -178,10 +178,12 @@ class BackwardPass:
         own = [_fingerprint(each.ref()) if each else None for each in found]
         reports = self._exchange((own, list(self._tracker.by_number))).values()
         agreed = []
-        for name, tracked, *prints in zip(names, found, *(r for r, _ in reports), strict=True):
-            if len(set(prints)) == 1 and tracked:
+        for name, tracked, *fingerprints in zip(
+            names, found, *(r for r, _ in reports), strict=True
+        ):
+            if len(set(fingerprints)) == 1 and tracked:
                 agreed.append(tracked)
-            elif name in trained or None not in prints:
+            elif name in trained or None not in fingerprints:
                 raise RuntimeError(
                     f"make_ddp: the parameter {name[1]} is new since make_ddp, and differs between "
                     "ranks or exists in only some. Call make_ddp again after changing the model, "
@@ -205,7 +207,7 @@ def _writable_gradient(tracked: Tracked, parameter: torch.Tensor) -> torch.Tenso
         gradient = parameter.grad = torch.zeros_like(parameter, dtype=dtype)
     elif gradient.is_sparse:
         gradient = parameter.grad = torch.zeros_like(parameter).add_(gradient)
-    elif gradient is not tracked.averaged_gradient() and pytorch.shares_memory_unseen(gradient):
+    elif gradient is not tracked.averaged_gradient() and pytorch.has_hidden_alias(gradient):
         # After `a.view(-1) + b.view(-1)`, autograd gives `a` and `b` gradients on one storage.
         gradient = parameter.grad = gradient.clone()
     return gradient

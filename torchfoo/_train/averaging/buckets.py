@@ -12,10 +12,10 @@ from torchfoo._train.collectives import host, transfer
 from torchfoo._train.collectives.basic import all_gather
 
 BUCKET_BYTES = 25 << 20  # as in torch's DDP
-# A gradient of this size is a bucket by itself, and isn't copied. A GPU copies more quickly.
+# A gradient of this size is a bucket by itself, and isn't copied. Copies on a GPU are faster.
 _LARGE_BYTES = 2 << 20
 _LARGE_GPU_BYTES = 8 << 20
-_MOST_COPIES = 2  # the copied buckets that may be in flight, which bounds the extra memory
+_MAX_COPIES = 2  # the copied buckets that may be in flight, which bounds the extra memory
 
 
 class _Bucket(NamedTuple):
@@ -40,7 +40,7 @@ class Reduction:
         for members in _cut_into_buckets(gradients):
             device = transfer.backend_device(members[0].device)
             is_in_place = len(members) == 1 and _can_reduce_in_place(members[0], device)
-            if not is_in_place and len(self._copied) == _MOST_COPIES:
+            if not is_in_place and len(self._copied) == _MAX_COPIES:
                 _finish(self._copied.popleft())
             flat = pytorch.flatten(members).to(device).resolve_conj()
             flat.div_(world_size)  # ahead of the sum, which could overflow in float16

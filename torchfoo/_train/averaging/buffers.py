@@ -20,7 +20,7 @@ def persistent_buffers(module: torch.nn.Module) -> list[tuple[str, torch.Tensor]
 
 
 def broadcast_into(tensors: list[torch.Tensor], src: int) -> None:
-    """Fill these tensors with those of rank `src`, in one collective that no GPU's host waits for.
+    """Fill these tensors with those of rank `src`, in one collective that doesn't block on a GPU.
 
     The write goes through `.data`, so that a graph that has saved one of them stays valid.
     """

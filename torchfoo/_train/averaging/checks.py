@@ -17,13 +17,13 @@ import torch
 from torchfoo._system import devices
 from torchfoo._system.private import pytorch
 from torchfoo._train.averaging.tracking import Name, Tracked
+from torchfoo._train.current_rank import current_device
 from torchfoo._train.models.optimizers import all_optimizers
-from torchfoo._train.place import current_device
 
 _STEPS_WITH_ALL_WEIGHTS = 3  # of each optimizer. A warm-up's first step may change nothing.
-_WEIGHTS_PER_STEP = 8  # after those, the weights take turns
+_WEIGHTS_PER_STEP = 8  # after those steps, the weights are sampled in rotation
 _NUMBERS_PER_TENSOR = 16
-_MOST_WAITING = 4  # samples that are on their way from the GPU
+_MAX_PENDING = 4  # samples that are on their way from the GPU
 
 
 class Mistake(enum.Enum):
@@ -52,7 +52,7 @@ Label = tuple[str, Name]
 Sample = dict[Label, tuple[bytes, float]]
 
 
-class _Waiting(NamedTuple):
+class _PendingSample(NamedTuple):
     """A sample that may still be on its way from the GPU."""
 
     labels: list[tuple[Label, int, float]]  # each with its number of values, and its precision
@@ -65,7 +65,7 @@ class Checker:
 
     def __init__(self) -> None:
         self.compares_weights = True
-        self._waiting = deque[_Waiting]()
+        self._pending = deque[_PendingSample]()
         self._steps = weakref.WeakKeyDictionary[Any, int]()  # by optimizer or averager
         self._samples_taken = 0
         self._compared_gradients: set[Label] = set()
@@ -77,7 +77,7 @@ class Checker:
         self._samples_taken += 1
         # Waiting once for the GPU lets a mistake fail before it has changed any weight.
         waits = not gradients.keys() <= self._compared_gradients
-        if devices.is_capturing() or (len(self._waiting) >= _MOST_WAITING and not waits):
+        if devices.is_capturing() or (len(self._pending) >= _MAX_PENDING and not waits):
             return
         self._compared_gradients.update(gradients)
         step = self._steps[stepper] = self._steps.get(stepper, 0) + bool(weights)
@@ -88,17 +88,21 @@ class Checker:
             weights = weights[step % turns :: turns]
         weights = [each for each in weights if _can_sample(each.ref())]
         with torch.no_grad():
-            rows = {(Mistake.DRIFT.name, each.name): _some_of(each.ref(), step) for each in weights}
+            rows = {
+                (Mistake.DRIFT.name, each.name): _sample_of(each.ref(), step) for each in weights
+            }
             rows |= {label: _summary_of(each, step) for label, each in gradients.items()}
             labels = [(label, len(row), torch.finfo(row.dtype).eps) for label, row in rows.items()]
             values = _join(list(rows.values()))
         readback = devices.Readback(values.cpu() if waits else values)
-        self._waiting.append(_Waiting(labels, readback, isinstance(stepper, torch.optim.Optimizer)))
+        self._pending.append(
+            _PendingSample(labels, readback, isinstance(stepper, torch.optim.Optimizer))
+        )
 
     def arrived_samples(self) -> list[Sample]:
         """Return the oldest samples, as far as they have reached the host."""
         samples: list[Sample] = []
-        for labels, values, _ in () if devices.is_capturing() else self._waiting:
+        for labels, values, _ in () if devices.is_capturing() else self._pending:
             if not values.is_ready():
                 break
             data = values.value.numpy().tobytes()
@@ -112,7 +116,7 @@ class Checker:
     def compare(self, by_rank: Sequence[list[Sample]]) -> None:
         """Raise the error that fits, if the ranks' `arrived_samples` differ."""
         for first, *others in zip(*by_rank, strict=False):
-            must_agree = self._waiting.popleft().is_from_optimizer or pytorch.has_full_graph_step()
+            must_agree = self._pending.popleft().is_from_optimizer or pytorch.has_full_graph_step()
             for other in others:
                 # With an optimizer, ranks may perturb the weights for a pass, and restore them.
                 if other != first and (must_agree or not all_optimizers()):
@@ -120,14 +124,14 @@ class Checker:
 
     def _compare_two(self, first: Sample, second: Sample) -> None:
         # The last bits may differ between unlike GPUs, or with stochastic rounding.
-        roundings = 8 * math.sqrt(self._samples_taken)
-        for label in first:  # ranks may share out the weights among their optimizers
-            if label in second and _differ(first[label], second[label], roundings):
+        tolerance = 8 * math.sqrt(self._samples_taken)
+        for label in first:  # ranks may split the weights among their optimizers
+            if label in second and _differ(first[label], second[label], tolerance):
                 raise _error_for(label)
 
     def forget_samples(self) -> None:
         """Drop what a failed call may have left in some ranks only."""
-        self._waiting.clear()
+        self._pending.clear()
         self._steps.clear()
         self._compared_gradients.clear()
 
@@ -150,8 +154,8 @@ def _as_real(tensor: torch.Tensor) -> torch.Tensor:
     return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
 
 
-def _some_of(tensor: torch.Tensor, step: int) -> torch.Tensor:
-    """Return evenly spaced values of the tensor, which are other ones at each step."""
+def _sample_of(tensor: torch.Tensor, step: int) -> torch.Tensor:
+    """Return evenly spaced values of the tensor, at different offsets in each step."""
     flat = _as_real(tensor).reshape(-1)
     spacing = max(len(flat) // _NUMBERS_PER_TENSOR, 1)
     return flat[step % spacing :: spacing]
@@ -159,7 +163,7 @@ def _some_of(tensor: torch.Tensor, step: int) -> torch.Tensor:
 
 def _summary_of(gradient: torch.Tensor, step: int) -> torch.Tensor:
     """Return some values and the norm, since most of an embedding's gradient is zero."""
-    return torch.cat([_some_of(gradient, step), _as_real(gradient).norm()[None]])
+    return torch.cat([_sample_of(gradient, step), _as_real(gradient).norm()[None]])
 
 
 def _join(rows: list[torch.Tensor]) -> torch.Tensor:
@@ -170,13 +174,13 @@ def _join(rows: list[torch.Tensor]) -> torch.Tensor:
     return torch.cat(rows).double()
 
 
-def _differ(first: tuple[bytes, float], second: tuple[bytes, float], roundings: float) -> bool:
+def _differ(first: tuple[bytes, float], second: tuple[bytes, float], tolerance: float) -> bool:
     ours, theirs = (numpy.frombuffer(data) for data, _ in (first, second))
     if ours.shape != theirs.shape:
         return True
     _, precision = first
     with numpy.errstate(all="ignore"):
-        return bool((abs(ours - theirs) > roundings * precision * abs(ours).max(initial=0)).any())
+        return bool((abs(ours - theirs) > tolerance * precision * abs(ours).max(initial=0)).any())
 
 
 def _can_sample(parameter: Any) -> bool:

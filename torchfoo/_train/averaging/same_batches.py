@@ -11,8 +11,8 @@ from torchfoo._errors import users_location
 from torchfoo._system import devices
 from torchfoo._train import containers
 
-_PASSES = 3  # whose inputs are compared
-_MOST_INPUTS = 8  # that are noted for each pass
+_PASSES = 3  # the number of backward passes whose inputs are compared
+_MAX_INPUTS = 8  # for each pass
 _NUMBERS_PER_INPUT = 64
 
 # For each input of each pass: its shape, and some of its values.
@@ -41,12 +41,12 @@ class SameBatchesCheck:
         if not (self.wants_inputs and torch.is_grad_enabled()) or devices.is_capturing():
             return
         noted = self._passes[-1]
-        for leaf in containers.leaves(args).values() if len(noted) < _MOST_INPUTS else ():
+        for leaf in containers.leaves(args).values() if len(noted) < _MAX_INPUTS else ():
             is_plain = containers.is_plain_tensor(leaf)
             if is_plain and not (leaf.requires_grad or leaf.is_nested or leaf.is_complex()):
                 flat = leaf.reshape(-1)
                 some = flat[:: len(flat) // _NUMBERS_PER_INPUT | 1].double()
-                # Samples of padded or sparse data may all be alike, but hardly their sums.
+                # Samples of padded or sparse data may all be equal, but their sums will differ.
                 summary = torch.cat([some, flat.sum(dtype=torch.float64)[None]])
                 noted.append((tuple(leaf.shape), devices.Readback(summary)))
 

@@ -1,7 +1,7 @@
-"""Know which modules and parameters are averaged, while the user goes on changing the model.
+"""Track which modules and parameters are averaged, while the user goes on changing the model.
 
 Everything is held weakly, and nothing is stored on a module, so a copy is an ordinary module.
-Ranks refer to a parameter by a number that they have agreed on. Its place in a list won't do, since
+Ranks refer to a parameter by a number that they have agreed on. Its index in a list won't do, since
 a discarded model may be collected sooner in one rank than in another.
 """
 
@@ -29,7 +29,7 @@ class ModelRecord:
     """A module that was passed to `make_ddp`.
 
     Attributes:
-        number: Its place among the models, which is the same in all ranks.
+        number: Its index among the models, which is the same in all ranks.
         call: The call at whose end its averaging stops, or `None` if it goes on.
     """
 
@@ -43,7 +43,7 @@ class Tracked:
 
     Attributes:
         is_averaged: This is false once torch's DDP or FSDP has taken it over.
-        number: What the ranks call this parameter. A new one gets it with its first gradient.
+        number: The ranks' shared id for this parameter. A new one gets it with its first gradient.
         averaged_gradient: A weak reference to the `.grad` that was last averaged.
     """
 
@@ -103,7 +103,7 @@ class Tracker:
                 has_forgotten = True
                 if isinstance(target, torch.Tensor):
                     pytorch.set_own_hook(target, None)
-        if has_forgotten:  # a model that stays may share some of it
+        if has_forgotten:  # a remaining model may share a module with a forgotten one
             self.find_additions()
 
     def note_attribute(self, parent: nn.Module, name: str, value: Any) -> None:

@@ -34,7 +34,7 @@ def _first_report(own: _Report | None) -> _Report | None:
 
 
 @contextmanager
-def together(prefix: str | None = None) -> Iterator[Callable[[], None]]:
+def failing_together(prefix: str | None = None) -> Iterator[Callable[[], None]]:
     """Raise on every rank if the block fails on any. With `prefix`, raise a `RuntimeError`.
 
     This gives a function that slow work calls whenever it makes progress. That keeps the ranks that

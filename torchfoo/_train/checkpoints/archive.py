@@ -3,7 +3,7 @@
 It has a pickle, and a record for each tensor's memory. `torch.save` needs all tensors at once, so
 the records are listed here, and `writer.py` writes them one at a time.
 
-Each rank's own state is one more record, and itself a `torch.save` file. `torch.load` passes over
+Each rank's own state is one more record, and itself a `torch.save` file. `torch.load` skips
 these, so the dict has no reserved key.
 """
 
@@ -72,7 +72,7 @@ def to_records(content: Any) -> tuple[list[Record], dict[int, str]]:
     return [*records, *pickler.records.values()], pickler.names_of_shards
 
 
-class _StandIn:
+class _StoragePlaceholder:
     """This stands for the storage that a DTensor will have once it is gathered."""
 
     def __init__(self, sharded: Any, empty_storage: Any) -> None:
@@ -91,7 +91,7 @@ class _Pickler(pickle.Pickler):
     def persistent_id(self, obj: Any) -> Any:
         """Add a record for a storage, and return the id that `torch.save` would give it."""
         new_name = f"data/{len(self.records)}"
-        if isinstance(obj, _StandIn):
+        if isinstance(obj, _StoragePlaceholder):
             size = obj.sharded.numel() * obj.sharded.dtype.itemsize
             record = self.records.setdefault(_identity(obj.sharded), Record(new_name, size, None))
             if record.name == new_name:
@@ -114,7 +114,13 @@ class _Pickler(pickle.Pickler):
         empty = torch.empty(0, dtype=obj.dtype, device=devices.CPU)
         rebuild, (empty_storage, offset, _, _, *rest) = empty.__reduce_ex__(2)
         strides = torch.empty(obj.shape, device="meta").stride()
-        return rebuild, (_StandIn(obj, empty_storage), offset, tuple(obj.shape), strides, *rest)
+        return rebuild, (
+            _StoragePlaceholder(obj, empty_storage),
+            offset,
+            tuple(obj.shape),
+            strides,
+            *rest,
+        )
 
 
 def _identity(sharded: Any) -> object:

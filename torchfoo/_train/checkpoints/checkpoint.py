@@ -14,16 +14,16 @@ from torchfoo._train.checkpoints import (
     background,
     files,
     host_copy,
-    own_state,
+    rank_state,
     restore,
     values,
 )
-from torchfoo._train.checkpoints.agreement import together
+from torchfoo._train.checkpoints.agreement import failing_together
 from torchfoo._train.checkpoints.archive import Record
 from torchfoo._train.checkpoints.saving import Destination
 from torchfoo._train.collectives import transfer
 from torchfoo._train.collectives.basic import broadcast
-from torchfoo._train.place import get_local_rank, get_rank
+from torchfoo._train.current_rank import get_local_rank, get_rank
 
 State = Mapping[str, Any]
 
@@ -52,7 +52,7 @@ def save_checkpoint(
         per_rank: A dict of what differs between ranks. It is stored with each one's random state.
 
     Raises:
-        TypeError: If `state` is no dict, or loading one of its values would run pickled code.
+        TypeError: If `state` isn't a dict, or loading one of its values would run pickled code.
         ValueError: If `path` is a URL, a tensor is on the meta device, or `state` and `per_rank`
             share a key.
         OSError: If the file can't be written.
@@ -85,7 +85,7 @@ def _save_together(
     has_shards = values.has_shards(state)
     content = {}
     own = b""
-    with together():
+    with failing_together():
         background.finish()
         if has_shards:
             content = values.plain(dict(state), "state")
@@ -93,11 +93,11 @@ def _save_together(
             content = values.unsharded("state", state)
         if per_rank is not None:
             _require_other_keys(state, per_rank)
-            own = own_state.to_bytes(per_rank)
+            own = rank_state.to_bytes(per_rank)
     if has_shards:
         _require_same_dtensors(content)
     rank_records = _gather_rank_records(own, writes) if own else []
-    with together():
+    with failing_together():
         records, names = archive.to_records(content) if writes else ([], {})
     shards = [(tensor, names.pop(id(tensor), None)) for tensor in values.dtensors(content).values()]
     destination.save_together(records + rank_records, shards)
@@ -122,7 +122,7 @@ def _require_other_keys(state: State, per_rank: State) -> None:
 def _require_same_dtensors(content: dict[str, Any]) -> None:
     own = [(path, tuple(tensor.shape)) for path, tensor in values.dtensors(content).items()]
     rank_zeros = broadcast(own)
-    with together():
+    with failing_together():
         if own != rank_zeros:
             raise ValueError(
                 f"ranks 0 and {get_rank()} have different sharded tensors, as pipeline stages do; "
@@ -147,7 +147,7 @@ def load_checkpoint(
         rank's own entries.
 
     Raises:
-        TypeError: If `state` or `per_rank` is no dict.
+        TypeError: If `state` or `per_rank` isn't a dict.
         ValueError: If `path` is a URL.
         RuntimeError: If the file can't be read, or doesn't fit `state` or `per_rank`.
 
@@ -166,23 +166,23 @@ def load_checkpoint(
     _check_dicts(state, per_rank)
     torch_apis.require("checkpoints")
     prefix = f"can't load the checkpoint {source}"
-    with together():
+    with failing_together():
         background.finish()
-    with together(prefix):
+    with failing_together(prefix):
         # After a restart, rank 0 may be on a host that has no copy while another host has one.
-        looks = get_rank() == 0 or get_local_rank() == 0
-        has_file = looks and files.exists(source)
+        checks_file = get_rank() == 0 or get_local_rank() == 0
+        has_file = checks_file and files.exists(source)
     have_file = transfer.gather_small(has_file, "load_checkpoint")
     if not any(have_file):
         return None
-    with host_copy.opened(source, have_file.index(True), prefix) as copy, together(prefix):
+    with host_copy.opened(source, have_file.index(True), prefix) as copy, failing_together(prefix):
         saved = archive.read(copy.file, copy.path)
         if per_rank is not None:
             record = archive.read_rank_record(copy.file, *transfer.rank_and_size())
-    with together(prefix):
+    with failing_together(prefix):
         restore.restore("state", state, saved)
         if per_rank is not None:
-            saved.update(own_state.resume(per_rank, record))
+            saved.update(rank_state.resume(per_rank, record))
     return saved
 
 

@@ -17,8 +17,8 @@ from typing import IO
 if sys.platform != "win32":
     import fcntl
 
-_SLOW_TO_DELETE = 16 << 20  # bytes
-_ABANDONED_AFTER = 3600  # seconds after which an unfinished file counts as abandoned, without proof
+_SLOW_DELETE_BYTES = 16 << 20  # bytes
+_ABANDONED_AFTER = 3600  # seconds, for an unfinished file whose lock can't be checked
 
 
 def exists(path: Path) -> bool:
@@ -62,7 +62,7 @@ def _freeing_later(old: Path) -> Iterator[None]:
     """Hold a large file open while it is replaced, so that a thread waits for its deletion."""
     held = None
     with suppress(OSError):
-        if sys.platform != "win32" and old.stat().st_size > _SLOW_TO_DELETE:
+        if sys.platform != "win32" and old.stat().st_size > _SLOW_DELETE_BYTES:
             held = os.open(old, os.O_RDONLY)
     try:
         yield
@@ -110,7 +110,7 @@ def _check_renaming(old: Path, new: Path) -> None:
 
 
 def _keep_older(target: Path, keep: int) -> None:
-    """Give `target` the second name that it keeps, and move the older ones along."""
+    """Rotate the older versions, and hard-link `target` as the newest of them."""
     older = [target.with_stem(f"{target.stem}.{age}") for age in range(1, keep)]
     if older[0].exists() and older[0].samefile(target):
         return  # a writer got this far, and was killed
@@ -128,10 +128,10 @@ def _keep_older(target: Path, keep: int) -> None:
 
 
 def _remove_abandoned(target: Path) -> None:
-    for scrap in target.parent.glob(f".{glob.escape(target.name)}.*-{'?' * 32}.partial"):
+    for partial in target.parent.glob(f".{glob.escape(target.name)}.*-{'?' * 32}.partial"):
         with suppress(OSError):
-            if _is_abandoned(scrap, scrap.name.startswith(_own_prefix(target))):
-                scrap.unlink()
+            if _is_abandoned(partial, partial.name.startswith(_own_prefix(target))):
+                partial.unlink()
 
 
 def _lock(file: IO[bytes]) -> bool:
@@ -150,14 +150,14 @@ def _lock(file: IO[bytes]) -> bool:
     return True
 
 
-def _is_abandoned(scrap: Path, is_from_this_host: bool) -> bool:
+def _is_abandoned(partial: Path, is_from_this_host: bool) -> bool:
     """Return whether the writer of this unfinished file is gone.
 
     A writer holds a lock from before its first byte. Another host's lock may not show here.
     """
-    status = scrap.stat()
+    status = partial.stat()
     is_old = time.time() - status.st_mtime > _ABANDONED_AFTER
     if not (is_from_this_host and status.st_size):
         return is_old
-    with open(scrap, "r+b") as file:
+    with open(partial, "r+b") as file:
         return _lock(file) or is_old

@@ -15,9 +15,9 @@ from typing import IO, NamedTuple
 
 from torchfoo._system.files import scratch_file
 from torchfoo._train.checkpoints import archive
-from torchfoo._train.checkpoints.agreement import together
+from torchfoo._train.checkpoints.agreement import failing_together
 from torchfoo._train.collectives import transfer
-from torchfoo._train.place import get_local_rank
+from torchfoo._train.current_rank import get_local_rank
 
 _CHUNK = 8 << 20
 
@@ -26,7 +26,7 @@ class HostCopy(NamedTuple):
     """This is the open copy of a checkpoint on this host."""
 
     file: IO[bytes]
-    path: str | None  # where the system gives a nameless file one
+    path: str | None  # under /proc, if the system has that
 
 
 class FileLocation(NamedTuple):
@@ -59,29 +59,29 @@ def opened(path: Path, reader: int, prefix: str) -> Iterator[HostCopy]:
     with ExitStack() as closing:
         file: IO[bytes] = closing.enter_context(open(own.fd, "r+b", closefd=False))
         size = 0
-        with together(prefix):
+        with failing_together(prefix):
             if rank == reader:
                 archive.check_kind(path)
                 _copy_and_check(path, file)
                 size = file.tell()
 
-        makes_offer = rank == reader or get_local_rank() == 0
-        offer = FileLocation.of(file, label) if makes_offer else None
-        offers = transfer.gather_small(offer, "load_checkpoint")
-        holder = _first_that_opens(offers, reader)
-        if holder is None:  # as in a container of its own
+        shares_file = rank == reader or get_local_rank() == 0
+        location = FileLocation.of(file, label) if shares_file else None
+        locations = transfer.gather_small(location, "load_checkpoint")
+        holder = _first_that_opens(locations, reader)
+        if holder is None:  # this rank is in a container of its own, say
             holder = rank
         holders, sizes = zip(*transfer.gather_small((holder, size), "load_checkpoint"), strict=True)
 
         if set(holders) != {reader}:
             receives = rank in holders and rank != reader
-            with together(prefix):
+            with failing_together(prefix):
                 if receives:
                     file.truncate(sizes[reader])  # which fails now, if writing would
             _broadcast(file, sizes[reader], reader, receives)
-        with together(prefix):
+        with failing_together(prefix):
             if holder != rank:
-                file = closing.enter_context(open(offers[holder].path, "rb"))
+                file = closing.enter_context(open(locations[holder].path, "rb"))
         own_path = f"/proc/self/fd/{file.fileno()}"
         yield HostCopy(file, own_path if os.path.exists(own_path) else None)
 
@@ -102,14 +102,14 @@ def _copy_and_check(path: Path, copy: IO[bytes]) -> None:
         copy.seek(0, os.SEEK_END)
 
 
-def _first_that_opens(offers: list[FileLocation | None], reader: int) -> int | None:
+def _first_that_opens(locations: list[FileLocation | None], reader: int) -> int | None:
     """Return the first rank whose file this process can open, or `None`.
 
     The reader comes first, since its copy is there already.
     """
-    for rank in (reader, *range(len(offers))):
-        offer = offers[rank]
-        if offer and offer.can_be_opened():
+    for rank in (reader, *range(len(locations))):
+        location = locations[rank]
+        if location and location.can_be_opened():
             return rank
     return None
 

@@ -24,7 +24,7 @@ from torchfoo._train.containers import Path, is_dtensor
 from torchfoo._train.models import optimizers, sharded, unfilled
 
 _SCALAR = numbers.Number | numpy.generic | str | bytes | enum.Enum | None
-_SERIES = (list, deque, tuple, set)
+_COLLECTIONS = (list, deque, tuple, set)
 
 
 def restore(name: str, state: Mapping[str, Any], saved: dict[str, Any]) -> None:
@@ -55,7 +55,7 @@ def _is_plain_entry(value: object) -> bool:
     """Return whether a top-level entry is replaced whole, as a step count or a history is."""
     if values.has_method(value, "state_dict"):
         return False
-    if isinstance(value, _SERIES):  # its length may have changed, unless it holds models
+    if isinstance(value, _COLLECTIONS):  # its length may have changed, unless it holds models
         return all(map(_is_data, values.find(value, _is_target).values()))
     return isinstance(value, _SCALAR)
 
@@ -103,13 +103,15 @@ def _restore_entry(state: Mapping[str, Any], key: str, old: Any, saved: Any, lab
         state[key] = new
 
 
-def _restored_items(series: Any, saved: Any, label: str) -> list[Any]:
-    """Return the saved items, with the tensors and arrays of `series` restored in place."""
-    if not isinstance(saved, _SERIES):
-        raise ValueError(f"{label} is a {type(series).__name__}, but was a {type(saved).__name__}")
+def _restored_items(collection: Any, saved: Any, label: str) -> list[Any]:
+    """Return the saved items, with the tensors and arrays of `collection` restored in place."""
+    if not isinstance(saved, _COLLECTIONS):
+        raise ValueError(
+            f"{label} is a {type(collection).__name__}, but was a {type(saved).__name__}"
+        )
     kept = {}
     seen = set()  # `[tensor] * 3` has one object for three values
-    for path, target in values.find(series, _is_target).items():
+    for path, target in values.find(collection, _is_target).items():
         if path[0] < len(saved) and id(target) not in seen:
             seen.add(id(target))
             _restore_object(target, _look_up(label, saved, path), containers.label(label, path))
@@ -199,30 +201,30 @@ def _restore_array(array: numpy.ndarray, saved: Any, label: str) -> None:
 
 def _restore_module(module: torch.nn.Module, saved: Mapping[str, Any]) -> None:
     current = module.state_dict(keep_vars=True)
-    weights = _with_modules_names(module, current, saved)
+    weights = _renamed_for_module(module, current, saved)
     offloaded = pytorch.offloaded_parameters(module)
     for key, tensor in current.items():
-        whole = weights.get(key)
-        if not (isinstance(tensor, torch.Tensor) and isinstance(whole, torch.Tensor)):
+        full = weights.get(key)
+        if not (isinstance(tensor, torch.Tensor) and isinstance(full, torch.Tensor)):
             continue
-        if torch.nn.parameter.is_lazy(tensor) or tensor.shape != whole.shape:
+        if torch.nn.parameter.is_lazy(tensor) or tensor.shape != full.shape:
             continue  # `load_state_dict` deals with these
         if tensor.is_meta:
             unfilled.allocate(tensor, on_cpu=id(tensor) in offloaded)
         if is_dtensor(tensor):
-            sharded.fill(tensor, whole)
+            sharded.fill(tensor, full)
             weights[key] = tensor.detach()  # so that no second copy of each shard is made
     module.load_state_dict(weights)
     unfilled.check_before_use(module)  # no checkpoint holds a buffer that isn't persistent
 
 
-def _with_modules_names(
+def _renamed_for_module(
     module: torch.nn.Module, current: Mapping[str, Any], weights: Mapping[str, Any]
 ) -> dict[str, Any]:
     """Return the saved weights under the names that `module` has, however either was wrapped."""
     layers = (name for name, _ in module.named_modules(remove_duplicate=False))
     names = {values.without_wrappers(module, name): name for name in (*layers, *current)}
-    weights = pytorch.renamed(weights, pytorch.without_compile_steps)
+    weights = pytorch.renamed(weights, pytorch.without_orig_mod)
     if not all(key in names for key in weights):  # as in a file that `torch.save` made of DDP's
         weights = pytorch.renamed(weights, lambda key: re.sub(r"^module(\.|$)", "", key))
     return pytorch.renamed(weights, lambda key: names.get(key, key))

@@ -10,7 +10,7 @@ from typing import IO, Any, NamedTuple
 import torch
 
 from torchfoo._train.checkpoints import archive, background, files, writer
-from torchfoo._train.checkpoints.agreement import together
+from torchfoo._train.checkpoints.agreement import failing_together
 from torchfoo._train.checkpoints.archive import Record
 from torchfoo._train.checkpoints.host_copy import FileLocation
 from torchfoo._train.collectives import transfer
@@ -56,12 +56,12 @@ class Destination(NamedTuple):
             return
         base_arrays = {}
         for tensor, name in shards:
-            whole = sharded.gather(tensor)
-            with together():
+            full = sharded.gather(tensor)
+            with failing_together():
                 if name:
-                    base_arrays[name] = archive.copy_to_cpu(_as_bytes(whole))
-            del whole  # before the next is gathered
-        with together():
+                    base_arrays[name] = archive.copy_to_cpu(_as_bytes(full))
+            del full  # before the next is gathered
+        with failing_together():
             if records:
                 self.save(
                     [each._replace(data=base_arrays.get(each.name, each.data)) for each in records]
@@ -72,14 +72,14 @@ class Destination(NamedTuple):
         starts = [layout.starts[name] if name else None for _, name in shards]
         with ExitStack() as replacing:
             file = None
-            with together(), self._naming_errors():
+            with failing_together(), self._naming_errors():
                 if records:
                     file = replacing.enter_context(files.replacing(self._target(), self.keep))
             spans, done = self._write_own_rows(file, shards, starts)
             for index, (tensor, _) in enumerate(shards):
                 if index not in done:
                     spans += self._write_gathered(file, tensor, starts[index])
-            with together() as on_progress, self._naming_errors():
+            with failing_together() as on_progress, self._naming_errors():
                 if file:
                     with writer.Output(file, on_progress) as output:
                         spans += layout.write_data(output)
@@ -96,15 +96,17 @@ class Destination(NamedTuple):
         if not shards:
             return [], set()
         own = (FileLocation.of(file, os.path.basename(file.name)), starts) if file else None
-        (offer, starts), *others = filter(None, transfer.gather_small(own, "save_checkpoint"))
-        if not all(transfer.gather_small(offer.can_be_opened() and not others, "save_checkpoint")):
+        (location, starts), *others = filter(None, transfer.gather_small(own, "save_checkpoint"))
+        if not all(
+            transfer.gather_small(location.can_be_opened() and not others, "save_checkpoint")
+        ):
             return [], set()
         rows = {index: sharded.own_rows(tensor) for index, (tensor, _) in enumerate(shards)}
         spans = []
         with (
-            together() as on_progress,
+            failing_together() as on_progress,
             self._naming_errors(),
-            open(offer.path, "r+b") as shared,
+            open(location.path, "r+b") as shared,
             writer.Output(shared, on_progress) as output,
         ):
             for start, part in zip(starts, rows.values(), strict=True):
@@ -116,14 +118,14 @@ class Destination(NamedTuple):
     def _write_gathered(
         self, file: IO[bytes] | None, tensor: Any, start: int | None
     ) -> list[writer.Span]:
-        whole = sharded.gather(tensor)
+        full = sharded.gather(tensor)
         # The other ranks wait here. Under nccl they would otherwise queue all gathers at once, and
         # the last would have to wait for the whole file to be written.
-        with together() as on_progress, self._naming_errors():
+        with failing_together() as on_progress, self._naming_errors():
             if not file or start is None:
                 return []
             with writer.Output(file, on_progress) as output:
-                return [output.write(start, _as_bytes(whole))]
+                return [output.write(start, _as_bytes(full))]
 
 
 def _as_bytes(tensor: torch.Tensor) -> torch.Tensor:

@@ -18,7 +18,7 @@ from torch.nn.parallel import DataParallel, DistributedDataParallel
 from torchfoo._system import devices
 from torchfoo._system.private import pytorch
 from torchfoo._train import containers
-from torchfoo._train.containers import is_distributed_kind, is_dtensor
+from torchfoo._train.containers import is_distributed_instance, is_dtensor
 from torchfoo._train.models import optimizers, sharded
 
 
@@ -62,9 +62,9 @@ def plain(value: Any, label: str) -> Any:
         return tuple(items) if isinstance(value, tuple) else items
     if isinstance(value, set):
         return {plain(item, f"an item of {label}") for item in value}
-    equal = _plain_equal(value)
-    if type(equal) is not type(value):
-        return plain(equal, label)
+    equivalent = _plain_equivalent(value)
+    if type(equivalent) is not type(value):
+        return plain(equivalent, label)
     if _loads(value):
         return value
     raise TypeError(
@@ -73,7 +73,7 @@ def plain(value: Any, label: str) -> Any:
     )
 
 
-def _plain_equal(value: Any) -> Any:
+def _plain_equivalent(value: Any) -> Any:
     """Return a plain equivalent of `value`, or `value` itself if it has none."""
     if isinstance(value, numpy.ndarray) and not numpy.ma.is_masked(value):
         if value.dtype.kind in "biufc":
@@ -170,7 +170,8 @@ def _is_sharded(value: object) -> bool:
 
 def _is_fsdp1(module: torch.nn.Module) -> bool:
     return any(
-        is_distributed_kind(part, "fsdp", "FullyShardedDataParallel") for part in module.modules()
+        is_distributed_instance(part, "fsdp", "FullyShardedDataParallel")
+        for part in module.modules()
     )
 
 
@@ -181,9 +182,9 @@ def without_wrappers(module: torch.nn.Module, key: str) -> str:
     """
     kept = []
     owner: Any = module
-    for step in key.split("."):
+    for name in key.split("."):
         is_wrapper = isinstance(owner, DistributedDataParallel | DataParallel)
-        if not (is_wrapper and step == "module"):
-            kept.append(step)
-        owner = getattr(owner, step, None)
-    return pytorch.without_compile_steps(".".join(kept))
+        if not (is_wrapper and name == "module"):
+            kept.append(name)
+        owner = getattr(owner, name, None)
+    return pytorch.without_orig_mod(".".join(kept))

@@ -1,4 +1,4 @@
-"""This writes a checkpoint's zip archive, in which each record's place is known from the start.
+"""This writes a checkpoint's zip archive, in which each record's offset is known from the start.
 
 So several ranks can write their own parts of one record. The checksums and the waiting for the disk
 overlap the writing, which they don't in `torch.save`.
@@ -24,7 +24,7 @@ _CRC_POLYNOMIAL = 0xEDB88320  # with the coefficient of x**0 in the highest bit
 
 
 class Span(NamedTuple):
-    """A span is a stretch of the file that has been written."""
+    """A span is a byte range of the file that has been written."""
 
     start: int
     size: int
@@ -79,7 +79,7 @@ class Output:
 
 
 class Layout:
-    """The layout has the place of each record in the file."""
+    """The layout has the offset of each record in the file."""
 
     def __init__(self, records: list[Record]) -> None:
         self.records = records

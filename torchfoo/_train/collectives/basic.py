@@ -122,13 +122,13 @@ def all_reduce(value: Any, op: str = "mean") -> Any:
         {'loss': 1.5}
     """
     op = _checks.choice("op", op, _OPS)
-    is_lone = isinstance(value, torch.Tensor)
-    if is_lone and (torch.compiler.is_compiling() or devices.is_capturing()):
+    is_one_tensor = isinstance(value, torch.Tensor)
+    if is_one_tensor and (torch.compiler.is_compiling() or devices.is_capturing()):
         return _reduce_tensor(value, op)  # a graph can hold no check
     own = containers.leaves(value)
     described = {path: _describe(leaf) for path, leaf in own.items()}
-    if is_lone and not value.is_cpu and can_communicate():
-        transfer.gather_later((described, None), "all_reduce", _require_first_alike)
+    if is_one_tensor and not value.is_cpu and can_communicate():
+        transfer.gather_later((described, None), "all_reduce", _require_compatible_later)
         return _reduce_tensor(value, op)
     # A tiny tensor travels with its description, which saves a second collective.
     is_tiny = containers.is_plain_tensor(value) and value.is_cpu and 0 < value.numel() <= _TINY
@@ -137,7 +137,7 @@ def all_reduce(value: Any, op: str = "mean") -> Any:
     by_rank, rows = zip(*gathered, strict=True)
     if None not in rows and by_rank.count(described) == len(by_rank):
         return value.new_tensor(_reduce_elements(rows, op))
-    _require_alike(by_rank)
+    _require_compatible(by_rank)
     results = {}
     for path, first in by_rank[0].items():
         if isinstance(first, _NUMBER):
@@ -149,11 +149,11 @@ def all_reduce(value: Any, op: str = "mean") -> Any:
     return containers.replaced(value, results)
 
 
-def _require_first_alike(by_rank: list[Any]) -> None:
-    _require_alike([described for described, _ in by_rank])
+def _require_compatible_later(by_rank: list[Any]) -> None:
+    _require_compatible([described for described, _ in by_rank])
 
 
-def _require_alike(by_rank: Sequence[dict[containers.Path, Any]]) -> None:
+def _require_compatible(by_rank: Sequence[dict[containers.Path, Any]]) -> None:
     """Raise unless the ranks' values can be reduced together.
 
     Numbers needn't be of one type: one rank may have 0 and another 0.5.
@@ -172,7 +172,7 @@ def _require_alike(by_rank: Sequence[dict[containers.Path, Any]]) -> None:
 
 
 def _describe(leaf: Any) -> Any:
-    """Return a number as it is, and for any other value what must be alike on all ranks."""
+    """Return a number as it is, and for any other value what must be the same on all ranks."""
     if isinstance(leaf, _NUMBER):
         return leaf
     if torch.is_tensor(leaf) or (isinstance(leaf, numpy.ndarray) and leaf.dtype.kind in "biufc"):

@@ -1,4 +1,4 @@
-"""Exchange small Python values between the ranks' hosts, over a gloo group that is made for that.
+"""Exchange small Python values between the ranks on the CPU, over a dedicated gloo group.
 
 Through nccl a value would wait for all work that is queued on the GPU. torch's own `all_gather`
 and `all_reduce` on gloo are rings, which take N steps for N ranks. This is the dissemination

@@ -12,7 +12,7 @@ from torchfoo._system.devices import CPU
 from torchfoo._train import containers, per_rank, training_state
 from torchfoo._train.collectives import transfer
 from torchfoo._train.collectives.basic import all_gather, all_reduce
-from torchfoo._train.place import current_device, get_rank, get_world_size
+from torchfoo._train.current_rank import current_device, get_rank, get_world_size
 
 T = TypeVar("T")
 
@@ -41,28 +41,28 @@ def shard(data: Any) -> Any:
             "shard takes a sequence, tensor, array or map-style data set, whose items have "
             f"positions; this {type(data).__name__} has none"
         )
-    places = share_of(range(len(data)), get_rank(), get_world_size())
-    share = _cut(data, places)
+    positions = share_of(range(len(data)), get_rank(), get_world_size())
+    share = _cut(data, positions)
     per_rank.note_share(data, share)
     return share
 
 
-def _cut(data: Any, places: range) -> Any:
+def _cut(data: Any, positions: range) -> Any:
     if isinstance(data, list | tuple | range | str | bytes | torch.Tensor | numpy.ndarray):
-        return data[places.start : places.stop]
+        return data[positions.start : positions.stop]
     if hasattr(data, "iloc"):  # pandas indexes by label
-        return data.iloc[places.start : places.stop]
-    return Subset(data, places)
+        return data.iloc[positions.start : positions.stop]
+    return Subset(data, positions)
 
 
-def share_of(places: range, rank: int, world_size: int) -> range:
-    """Return the rank's contiguous part of `places`. The first ranks get the extra items."""
-    size, extra = divmod(len(places), world_size)
+def share_of(positions: range, rank: int, world_size: int) -> range:
+    """Return the rank's contiguous part of `positions`. The first ranks get the extra items."""
+    size, extra = divmod(len(positions), world_size)
     start = rank * size + min(rank, extra)
-    return places[start : start + size + (rank < extra)]
+    return positions[start : start + size + (rank < extra)]
 
 
-class _Share(NamedTuple):
+class _ValueInfo(NamedTuple):
     """This holds what the other ranks need to know of one rank's value in `all_concat`."""
 
     kind: str  # "tensor", "array", "list", "tuple", or what it is instead
@@ -102,31 +102,31 @@ def all_concat(value: T) -> T:
     containers.require_same_paths("all_concat", by_rank)
     results = {
         path: _join(
-            containers.label("value", path), own[path], [_Share(*of[path]) for of in by_rank]
+            containers.label("value", path), own[path], [_ValueInfo(*of[path]) for of in by_rank]
         )
         for path in by_rank[0]
     }
     return containers.replaced(value, results)
 
 
-def _describe(leaf: Any) -> _Share:
+def _describe(leaf: Any) -> _ValueInfo:
     if isinstance(leaf, list | tuple):
-        return _Share("list" if isinstance(leaf, list) else "tuple", len(leaf))
+        return _ValueInfo("list" if isinstance(leaf, list) else "tuple", len(leaf))
     if not isinstance(leaf, torch.Tensor | numpy.ndarray) or containers.is_dtensor(leaf):
-        return _Share(type(leaf).__name__)
+        return _ValueInfo(type(leaf).__name__)
     if leaf.ndim == 0:
-        return _Share("scalar, with no first dimension")
+        return _ValueInfo("scalar, with no first dimension")
     if isinstance(leaf, numpy.ndarray):
         dtype = "text" if leaf.dtype.kind in "SU" else str(leaf.dtype)  # of any width
-        return _Share("array", len(leaf), dtype, leaf.shape[1:])
+        return _ValueInfo("array", len(leaf), dtype, leaf.shape[1:])
     if leaf.layout != torch.strided or leaf.is_nested or leaf.is_quantized:
-        return _Share("sparse, nested or quantized tensor")
+        return _ValueInfo("sparse, nested or quantized tensor")
     needs_grad = leaf.requires_grad and torch.is_grad_enabled()
     shape = tuple(leaf.shape[1:])
-    return _Share("tensor", len(leaf), leaf.dtype, shape, not leaf.is_cpu, needs_grad)
+    return _ValueInfo("tensor", len(leaf), leaf.dtype, shape, not leaf.is_cpu, needs_grad)
 
 
-def _join(label: str, own: Any, shares: list[_Share]) -> Any:
+def _join(label: str, own: Any, shares: list[_ValueInfo]) -> Any:
     for rank, share in enumerate(shares):
         if share.length is None:
             raise TypeError(
@@ -138,20 +138,20 @@ def _join(label: str, own: Any, shares: list[_Share]) -> Any:
     for what, field in ("type", "kind"), ("dtype", "dtype"), ("items' shape", "item_shape"):
         found = {rank: getattr(share, field) for rank, share in filled.items()}
         containers.require_same("all_concat", f"the {what} of {label}", found)
-    model = next(iter(filled.values()))
-    if model.kind == "tensor":
-        return _join_tensors(own, model, shares)
+    template = next(iter(filled.values()))
+    if template.kind == "tensor":
+        return _join_tensors(own, template, shares)
     parts = [part for rank, part in enumerate(all_gather(own)) if rank in filled]
-    if model.kind == "array":
+    if template.kind == "array":
         return numpy.concatenate(parts)
-    return (list if model.kind == "list" else tuple)(itertools.chain(*parts))
+    return (list if template.kind == "list" else tuple)(itertools.chain(*parts))
 
 
-def _join_tensors(own: Any, model: _Share, shares: list[_Share]) -> torch.Tensor:
+def _join_tensors(own: Any, template: _ValueInfo, shares: list[_ValueInfo]) -> torch.Tensor:
     rank, size = transfer.rank_and_size()
     lengths = [share.length or 0 for share in shares]
-    device = current_device() if model.on_gpu else CPU  # alike on all ranks, for the backend
-    result = torch.empty(sum(lengths), *model.item_shape, dtype=model.dtype, device=device)
+    device = current_device() if template.on_gpu else CPU  # the same on all ranks, for the backend
+    result = torch.empty(sum(lengths), *template.item_shape, dtype=template.dtype, device=device)
     parts = result.split(lengths)
     if len(own):
         parts[rank].copy_(own.detach())

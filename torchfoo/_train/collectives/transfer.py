@@ -18,14 +18,14 @@ from torchfoo._errors import WorkerStuckError, attach_or_warn, describe_mismatch
 from torchfoo._system.devices import CPU, Readback, as_tensor, scratch
 from torchfoo._system.private import pytorch
 from torchfoo._system.process_group import can_communicate, group_info
-from torchfoo._train.place import current_device
+from torchfoo._train.current_rank import current_device
 
 Buffer = torch.Tensor | memoryview  # of bytes, in one dimension
 
 _CHUNK = 8 << 20
-_WORTH_A_COLLECTIVE = 1 << 17  # bytes; shorter parts travel faster padded, all in one
+_MIN_UNPADDED_BYTES = 1 << 17  # bytes; shorter parts travel faster padded, all in one
 _SLOT = 256  # bytes for each rank in `gather_small`'s one collective
-_MARK = b"tfoo"  # starts a slot. Four bytes of length follow, and then the data.
+_MAGIC = b"tfoo"  # starts a slot. Four bytes of length follow, and then the data.
 Layout = list[tuple[int, str | None]]  # each buffer's size and, for a tensor's, its type of device
 _unchecked = deque[tuple[Readback, str, Callable[[list[Any]], object], str]]()
 
@@ -73,16 +73,16 @@ def broadcast_into(buffers: Sequence[Buffer], src: int, group: Any = None) -> No
     else:
         rank = group.rank()
         device = CPU
-    stage = scratch([min(sum(map(len, buffers)), _CHUNK)], torch.uint8, device)
-    for chunk in _chunks(buffers, len(stage)):
+    staging = scratch([min(sum(map(len, buffers)), _CHUNK)], torch.uint8, device)
+    for chunk in _chunks(buffers, len(staging)):
         if rank == src:
-            _pack(chunk, stage)
+            _pack(chunk, staging)
         if group is None:
-            dist.broadcast(stage, src)
+            dist.broadcast(staging, src)
         else:
-            group.broadcast(stage, src).wait()
+            group.broadcast(staging, src).wait()
         if rank != src:
-            _unpack(stage, chunk)
+            _unpack(staging, chunk)
 
 
 def gather_into(
@@ -105,7 +105,7 @@ def gather_in_place(parts: list[torch.Tensor]) -> None:
     """Fill `parts[r]` with that of rank r. All are on the CPU, or all on the rank's device."""
     own = parts[dist.get_rank()]
     sizes = list(map(len, parts))
-    if max(sizes) < _WORTH_A_COLLECTIVE or backend_device(own.device) != own.device:
+    if max(sizes) < _MIN_UNPADDED_BYTES or backend_device(own.device) != own.device:
         gather_into([[part] for part in parts], [own], own.device)
     elif not own.is_cpu and len(set(sizes)) == 1:
         dist.all_gather(parts, own)
@@ -126,7 +126,7 @@ def gather_small(value: Any, purpose: str) -> list[Any]:
     data = pickle.dumps((purpose, value))
     slots = _rows(_post_slots(data))
     check_gathered()
-    found = _open_slots(slots, purpose)
+    found = _unpickle_slots(slots, purpose)
     if found is None:
         buffers = [[memoryview(bytearray(_size_in(slot)))] for slot in slots]
         gather_into(buffers, [memoryview(data)])
@@ -149,7 +149,7 @@ def check_gathered() -> None:
     while _unchecked and _unchecked[0][0].is_ready():
         slots, purpose, check, line = _unchecked.popleft()
         try:
-            found = _open_slots(_rows(slots.value), purpose)
+            found = _unpickle_slots(_rows(slots.value), purpose)
             if found is None:
                 raise ValueError("the ranks differ in what they gave to a collective")
             check(_values_for_one_purpose(found))
@@ -168,7 +168,7 @@ def _post_slots(data: bytes) -> torch.Tensor:
     """Gather a fixed-size slot from each rank, with the length and the start of its `data`."""
     device = backend_device(CPU)
     ranks = dist.get_world_size()
-    slot = bytearray((_MARK + len(data).to_bytes(4, "big") + data)[:_SLOT].ljust(_SLOT))
+    slot = bytearray((_MAGIC + len(data).to_bytes(4, "big") + data)[:_SLOT].ljust(_SLOT))
     table = torch.empty(ranks * _SLOT, dtype=torch.uint8, device=device)
     if device == CPU:  # gloo does this in one step, and all_gather in several
         dist.all_to_all_single(table, _as_tensor(memoryview(slot * ranks)))
@@ -187,13 +187,13 @@ def _size_in(slot: bytes) -> int:
     return int.from_bytes(slot[4:8], "big")
 
 
-def _open_slots(slots: list[bytes], purpose: str) -> list[Any] | None:
+def _unpickle_slots(slots: list[bytes], purpose: str) -> list[Any] | None:
     """Return the unpickled slots, or `None` if a rank's data was too long for its slot."""
     # nccl pairs collectives by their order alone, and may finish one paired with another kind.
-    strays = [rank for rank, slot in enumerate(slots) if not slot.startswith(_MARK)]
-    if strays:
-        doing = dict.fromkeys(strays, "another collective, such as DDP's all_reduce")
-        raise _mismatch(strays[0], {**doing, dist.get_rank(): f"{purpose}, at {users_line()}"})
+    mismatched = [rank for rank, slot in enumerate(slots) if not slot.startswith(_MAGIC)]
+    if mismatched:
+        doing = dict.fromkeys(mismatched, "another collective, such as DDP's all_reduce")
+        raise _mismatch(mismatched[0], {**doing, dist.get_rank(): f"{purpose}, at {users_line()}"})
     if max(map(_size_in, slots)) > _SLOT - 8:
         return None
     return [pickle.loads(slot[8:]) for slot in slots]
@@ -242,14 +242,14 @@ def _as_tensor(buffer: Buffer) -> torch.Tensor:
     return torch.frombuffer(buffer, dtype=torch.uint8)
 
 
-def _pack(chunk: Sequence[tuple[int, Buffer]], stage: torch.Tensor) -> None:
+def _pack(chunk: Sequence[tuple[int, Buffer]], staging: torch.Tensor) -> None:
     for offset, part in chunk:
-        stage[offset : offset + len(part)].copy_(_as_tensor(part))
+        staging[offset : offset + len(part)].copy_(_as_tensor(part))
 
 
-def _unpack(stage: torch.Tensor, chunk: Sequence[tuple[int, Buffer]]) -> None:
+def _unpack(staging: torch.Tensor, chunk: Sequence[tuple[int, Buffer]]) -> None:
     for offset, part in chunk:
-        _as_tensor(part).copy_(stage[offset : offset + len(part)])
+        _as_tensor(part).copy_(staging[offset : offset + len(part)])
 
 
 class _Pickler(pickle.Pickler):

@@ -1,4 +1,4 @@
-"""`make_loader`, which gives the same batches and random numbers at every world size.
+"""This package has `make_loader`, whose batches and random numbers don't depend on world size.
 
 A *global batch* is the items of one step, for all ranks together. It is split into *local batches*,
 each of which is what one rank gets for one forward pass: its share, or one micro-batch.

@@ -9,7 +9,7 @@ from torchfoo._train.collectives import host
 from torchfoo._train.data.splits import Split, Weights, weigh
 
 
-class Read(NamedTuple):
+class ReadResult(NamedTuple):
     """What this rank has read for one global batch.
 
     Attributes:
@@ -31,17 +31,17 @@ class Source:
     """Reads one epoch of a data set.
 
     Attributes:
-        progress: For a stream, where its readers are after the last `Read`.
+        progress: For a stream, where its readers are after the last `ReadResult`.
     """
 
     progress: list[Any] | None = None
 
-    def next(self) -> Read | None:
+    def next(self) -> ReadResult | None:
         """Read the next batch, or return `None` at the end. A presplit stream never ends."""
         raise NotImplementedError
 
     def note_progress(self, by_rank: list[Any]) -> None:
-        """Take note of each rank's `Read.progress`."""
+        """Take note of each rank's `ReadResult.progress`."""
 
     def progress_after_epoch(self) -> list[Any] | None:
         """Return where a stream's readers begin the next epoch, if that has to be saved."""
@@ -86,32 +86,32 @@ class Batches:
             if start is None:  # a presplit stream
                 start, size = self._position, sum(sizes)
                 self.source.note_progress(list(progress))
-            if size == 0:  # every rank has run dry
+            if size == 0:  # every rank's stream has ended
                 return None
             self._position = start + size
             weights = weigh(list(counts), self._split)
             if weights is None:
                 continue
-            spare = self._borrow(read.local_batches, weights)
-            return Batch(start, start + size, _fill(read.local_batches, weights, spare), weights)
+            borrowed = self._batch_from_other_rank(read.local_batches, weights)
+            return Batch(start, start + size, _fill(read.local_batches, weights, borrowed), weights)
         return None
 
-    def _weigh_by_sizes(self, read: Read, start: int) -> Batch:
+    def _weigh_by_sizes(self, read: ReadResult, start: int) -> Batch:
         weights = _weights_by_size(self._split, read.size)
         local_batches = read.local_batches
         if len(local_batches) < len(weights.own):
             local_batches = _fill(local_batches, weights, local_batches[0])
         return Batch(start, start + read.size, local_batches, weights)
 
-    def _counts_of(self, read: Read) -> list[Any]:
+    def _counts_of(self, read: ReadResult) -> list[Any]:
         has_own = read.start is None or self._split.parts_of(self._split.rank, read.size)
         if self._count and has_own:
             return [_checked_count(self._count(each)) for each in read.local_batches]
         return read.own_sizes or []
 
-    def _borrow(self, own: list[Any], weights: Weights) -> Any:
+    def _batch_from_other_rank(self, own: list[Any], weights: Weights) -> Any:
         """Return another rank's local batch, if some rank has none of its own to repeat."""
-        if not weights.is_a_rank_empty:
+        if not weights.has_empty_rank:
             return None
         index, owner = weights.first
         return host.gather(own[index] if owner == self._split.rank else None)[owner]
@@ -134,10 +134,10 @@ def _checked_count(count: Any) -> float:
     return number
 
 
-def _fill(own: list[Any], weights: Weights, spare: Any) -> list[Any]:
+def _fill(own: list[Any], weights: Weights, borrowed: Any) -> list[Any]:
     """Return a local batch for each pass. One that counts 0 would give NaN, so it is replaced."""
     counting = [batch for batch, weight in zip(own, weights.own, strict=False) if weight]
-    original = counting[0] if counting else spare
+    original = counting[0] if counting else borrowed
     # These are copies, since the user may change a batch, as by popping its labels.
     return [
         own[index] if weight else copy.deepcopy(original)

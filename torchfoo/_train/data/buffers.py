@@ -44,7 +44,7 @@ class SavedBuffers:
                 tensor.data = values.clone()
 
     def take_from(self, src: int) -> None:
-        """Give every rank the values of rank `src`, in one collective that no host waits for."""
+        """Give every rank the values of rank `src`, without blocking on a GPU."""
         _, size = transfer.rank_and_size()
         values = [each.values for each in self._saved if each.values.numel()]
         if size > 1 and values:

@@ -11,13 +11,13 @@ from torchfoo._train import seeds
 from torchfoo._train.collectives import host
 from torchfoo._train.containers import is_plain_tensor
 from torchfoo._train.data import same_data
-from torchfoo._train.data.batches import Read, Source
+from torchfoo._train.data.batches import ReadResult, Source
 from torchfoo._train.data.orders import Epoch
 from torchfoo._train.data.splits import Split
 from torchfoo._train.data.workers import Reader, Workers
 
 _ITEMS_COMPARED = 4
-_MORE_READS = 30
+_REREADS = 30
 
 
 class _BatchRequest(NamedTuple):
@@ -29,7 +29,7 @@ class _BatchRequest(NamedTuple):
     parts: list[tuple[int, list[Any]]]  # each local batch's index, and its items' keys
 
 
-class _Summaries(NamedTuple):
+class _SummaryRequest(NamedTuple):
     """A request for these items' summaries, all read under one seed."""
 
     keys: list[Any]
@@ -41,8 +41,8 @@ class _RereadRequest(NamedTuple):
     items: list[tuple[Any, same_data.Summary]]
 
 
-class _Note:
-    """Holds an answer. It is no tuple, which torch would search for tensors to pin."""
+class _Reply:
+    """This wraps an answer. It isn't a tuple, which torch would search for tensors to pin."""
 
     def __init__(self, value: Any) -> None:
         self.value = value
@@ -51,11 +51,11 @@ class _Note:
 class IndexedReader(Reader):
     """Reads items by their keys, in a worker or in the loader's own process."""
 
-    def __getitem__(self, request: _BatchRequest | _Summaries | _RereadRequest) -> Any:
-        if type(request) is _Summaries:
-            return [], _Note(list(map(self._summarize, request.keys)))
+    def __getitem__(self, request: _BatchRequest | _SummaryRequest | _RereadRequest) -> Any:
+        if type(request) is _SummaryRequest:
+            return [], _Reply(list(map(self._summarize, request.keys)))
         if type(request) is _RereadRequest:
-            return [], _Note([self._is_steady(*each) for each in request.items])
+            return [], _Reply([self._is_deterministic(*each) for each in request.items])
         assert type(request) is _BatchRequest
         local_batches = []
         for index, keys in request.parts:
@@ -75,9 +75,9 @@ class IndexedReader(Reader):
         seeds.seed_from("the same in every rank")
         return same_data.summarize(self._items([key]))
 
-    def _is_steady(self, key: Any, summary: same_data.Summary) -> bool:
-        more = (self._summarize(key) for _ in range(_MORE_READS))
-        return all(same_data.are_alike(summary, each) for each in more)
+    def _is_deterministic(self, key: Any, summary: same_data.Summary) -> bool:
+        more = (self._summarize(key) for _ in range(_REREADS))
+        return all(same_data.are_close(summary, each) for each in more)
 
 
 def _rows_of(data: Any, keys: list[Any]) -> Any:
@@ -93,7 +93,7 @@ def _rows_of(data: Any, keys: list[Any]) -> Any:
 
 
 class IndexedSource(Source):
-    """Reads one epoch. With a `spare_worker`, it first checks that the ranks' data agree."""
+    """Reads one epoch. With a `extra_worker`, it first checks that the ranks' data agree."""
 
     def __init__(
         self,
@@ -101,15 +101,19 @@ class IndexedSource(Source):
         epoch: Epoch,
         split: Split,
         key: tuple[int, int],
-        spare_worker: Callable[[], Workers] | None,
+        extra_worker: Callable[[], Workers] | None,
     ) -> None:
         self._length = len(epoch.stops)
-        self._spare_worker = spare_worker
+        self._extra_worker = extra_worker
         self._compared: list[Any] = []
-        if spare_worker and self._length:
+        if extra_worker and self._length:
             count = len(epoch.keys) - epoch.position
-            places = {epoch.position + count * n // _ITEMS_COMPARED for n in range(_ITEMS_COMPARED)}
-            self._compared = [epoch.keys_at(place, place + 1)[0] for place in sorted(places)]
+            positions = {
+                epoch.position + count * n // _ITEMS_COMPARED for n in range(_ITEMS_COMPARED)
+            }
+            self._compared = [
+                epoch.keys_at(position, position + 1)[0] for position in sorted(positions)
+            ]
         seed = seeds.mixed(*key, epoch.position, split.rank + 1)
         self._answers = workers.read(_requests(epoch, split, key, self._compared), seed)
         if self._length:
@@ -123,7 +127,7 @@ class IndexedSource(Source):
     def is_at_end(self, position: int) -> bool:
         return self._length > 0 and position >= self._end
 
-    def next(self) -> Read | None:
+    def next(self) -> ReadResult | None:
         if self._compared:
             keys = self._compared
             self._compared = []
@@ -132,32 +136,32 @@ class IndexedSource(Source):
         if answer is None:
             return None
         local_batches, start, stop = answer
-        return Read(local_batches, stop - start, start)
+        return ReadResult(local_batches, stop - start, start)
 
     def _check_data(self, keys: list[Any], own: list[same_data.Summary]) -> None:
         by_rank = host.gather(own)
         differing = [
             (key, own[index])
             for index, key in enumerate(keys)
-            if not all(same_data.are_alike(by_rank[0][index], each[index]) for each in by_rank)
+            if not all(same_data.are_close(by_rank[0][index], each[index]) for each in by_rank)
         ]
         if not differing:
             return
         # The data set may have a generator of its own. Then the item also differs from itself.
-        assert self._spare_worker
-        ((_, note),) = self._spare_worker().read([_RereadRequest(differing)], seed=0)
-        for (key, _), steady in zip(
+        assert self._extra_worker
+        ((_, note),) = self._extra_worker().read([_RereadRequest(differing)], seed=0)
+        for (key, _), are_deterministic in zip(
             differing, zip(*host.gather(note.value), strict=True), strict=True
         ):
-            if all(steady):
+            if all(are_deterministic):
                 raise ValueError(same_data.DIFFERS.format(f"item {key!r}"))
 
 
 def _requests(
     epoch: Epoch, split: Split, key: tuple[int, int], compared: list[Any]
-) -> Iterator[_BatchRequest | _Summaries]:
+) -> Iterator[_BatchRequest | _SummaryRequest]:
     if compared:
-        yield _Summaries(compared)
+        yield _SummaryRequest(compared)
     known_size = 0
     to_read = []
     for start, stop in epoch.spans():
@@ -165,7 +169,7 @@ def _requests(
             known_size = stop - start
             to_read = split.parts_to_read(known_size)
         parts = [
-            (index, epoch.keys_at(start + places.start, start + places.stop))
-            for index, places in to_read
+            (index, epoch.keys_at(start + positions.start, start + positions.stop))
+            for index, positions in to_read
         ]
         yield _BatchRequest((*key, start), start, stop, parts)

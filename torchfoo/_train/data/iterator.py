@@ -28,7 +28,7 @@ class LoaderIterator:
         self._key = seed, cursor.position.epoch
         self._training = training_state.current()
         self._iteration = self._training.iterations.create()
-        self._collectives_at_start = self._training.unshared.count_collectives()
+        self._collectives_at_start = self._training.ungathered.count_collectives()
         self._modules_check: ModulesCheck | None = None
         self._given = 0
         self._id = uuid.uuid4().int  # the cursor may travel to another process
@@ -78,9 +78,9 @@ class LoaderIterator:
         if self._given == 1:
             training.step_observers.add(self._cursor)
             self._modules_check = None if self._local.has_compared_weights else ModulesCheck()
-        return self._hand_out(batch, (*self._key, batch.start))
+        return self._deliver(batch, (*self._key, batch.start))
 
-    def _hand_out(self, batch: Batch, key: Key) -> Any:
+    def _deliver(self, batch: Batch, key: Key) -> Any:
         iteration = self._iteration
         if self._split.micro_batch_size is not None:
             self._training.iterations.begin_batch(iteration, LocalBatch(key, None, 1.0, False))
@@ -94,7 +94,7 @@ class LoaderIterator:
         self._cursor.note_end(self._id, self._source.progress_after_epoch())
         self._training.iterations.close(self._iteration, is_exhausted=True)
         if self._given and not self._iteration.is_used and self._split.world_size > 1:
-            self._training.unshared.note_iteration(self._collectives_at_start)
+            self._training.ungathered.note_iteration(self._collectives_at_start)
 
     def _compare_modules(self) -> None:
         check = self._modules_check

@@ -1,4 +1,4 @@
-"""`make_loader`, and the `DataLoader` that it returns."""
+"""This module defines `make_loader`, and the `DataLoader` that it returns."""
 
 import functools
 import weakref
@@ -13,6 +13,7 @@ from torchfoo._system.private import torch_apis
 from torchfoo._train import containers, seeds, training_state
 from torchfoo._train.collectives import transfer
 from torchfoo._train.collectives.shares import all_concat
+from torchfoo._train.current_rank import get_rank, get_world_size
 from torchfoo._train.data import options, orders, same_data, streams
 from torchfoo._train.data.batches import Batches, Source
 from torchfoo._train.data.indexed import IndexedReader, IndexedSource
@@ -25,9 +26,8 @@ from torchfoo._train.data.process_state import ProcessState
 from torchfoo._train.data.splits import Split
 from torchfoo._train.data.streams import Progress, StreamReader, StreamSource
 from torchfoo._train.data.workers import Workers
-from torchfoo._train.place import get_rank, get_world_size
 
-_AFRESH = 'To start the epoch afresh, load {**state, "position": 0} into the loader'
+_RESTART_HINT = 'To start the epoch afresh, load {**state, "position": 0} into the loader'
 
 
 def make_loader(
@@ -98,8 +98,8 @@ def make_loader(
     return Loader(data, settings, order, seed, loader_options)
 
 
-class _NotToBeRebuilt:
-    """Stands in for the parts from which accelerate would build a new loader, and refuses."""
+class _UnusableSampler:
+    """This placeholder raises an error if accelerate tries to rebuild the loader from it."""
 
     def __init__(self, batch_size: int | None) -> None:
         self.batch_size = batch_size or 1
@@ -130,7 +130,7 @@ class Loader(DataLoader[Any]):
     ) -> None:
         # torch checks its options, and fills in their defaults.
         super().__init__([], **loader_options)  # type: ignore[arg-type]
-        refusal = _NotToBeRebuilt(settings.batch_size)
+        refusal = _UnusableSampler(settings.batch_size)
         vars(self).update(  # torch forbids setting these
             dataset=data,
             batch_size=settings.batch_size,
@@ -210,17 +210,21 @@ class Loader(DataLoader[Any]):
         """Have the next iteration go on from `state`, with none of the items before it."""
         names = "seed", "epoch", "position"
         if not (isinstance(state, Mapping) and all(name in state for name in names)):
-            raise ValueError(f"this is no state of make_loader's, which has {', '.join(names)}")
+            raise ValueError(
+                f"this isn't the state of a loader, which has the keys {', '.join(names)}"
+            )
         seed, epoch, items = (_checks.integer(name, state[name], 0) for name in names)
         if items and self._is_stream != ("streams" in state):
-            raise ValueError(f"of this loader and that state, only one is a stream's. {_AFRESH}")
+            raise ValueError(
+                f"the state is for another kind of data: a stream or map-style. {_RESTART_HINT}"
+            )
         saved_length = state.get("length")
         length = self._length()
         if items and saved_length not in (None, length):
             if items < saved_length:
                 raise ValueError(
                     f"the loader's state is from the middle of an epoch over {saved_length} items, "
-                    f"and the data now has {length}, so some would be given twice. {_AFRESH}"
+                    f"and the data now has {length}, so some would be given twice. {_RESTART_HINT}"
                 )
             items = max(items, length or 0)  # that epoch had given all of its items
         progress = list(state.get("streams") or ())
@@ -244,7 +248,7 @@ class Loader(DataLoader[Any]):
         checks_data = has_others and not (local.has_compared_data or settings.presplit)
         if has_others and split.rank == 0 and not local.has_compared_data:
             local.labels_check = None if settings.count_of or is_summed else LabelsCheck()
-        with training.unshared.not_counting():
+        with training.ungathered.not_counting():
             is_seeded = self._agree_with_other_ranks()
             local.has_compared_data = True
             local.has_compared_weights |= is_seeded or not has_others
@@ -268,7 +272,7 @@ class Loader(DataLoader[Any]):
             "reduction": self._settings.reduction,
         }
         indices = [] if self._local.has_compared_data else same_data.indices_of(self.dataset)
-        is_seeded = seeds.is_chosen(training_state.current().iterations.programs_torch_seed())
+        is_seeded = seeds.is_user_seed(training_state.current().iterations.user_torch_seed())
         position = tuple(self._cursor.position) if get_rank() == 0 else None
         own = self._seed, position, list(facts.values()), indices, is_seeded
         all_seeds, positions, all_facts, all_indices, are_seeded = zip(
@@ -300,8 +304,8 @@ class Loader(DataLoader[Any]):
         items = self._cursor.position.items
         epoch = orders.rest_of(order, items, self._settings.batch_size, self._settings.drop_last)
         one = {"num_workers": min(self.num_workers, 1), "persistent_workers": False}
-        spare_worker = functools.partial(self._workers, **one) if checks_data else None
-        return IndexedSource(self._workers(), epoch, split, (self._seed, self.epoch), spare_worker)
+        extra_worker = functools.partial(self._workers, **one) if checks_data else None
+        return IndexedSource(self._workers(), epoch, split, (self._seed, self.epoch), extra_worker)
 
     def _read_stream(self, split: Split, checks_data: bool) -> Source:
         batch_size, _, drop_last, presplit, *_ = self._settings
@@ -346,12 +350,13 @@ def _require_same_readers(saved: tuple[int, int], stream_count: int, num_workers
     if saved_streams != stream_count:
         raise ValueError(
             f"the state is that of {saved_streams} ranks' own streams, and now there are "
-            f"{stream_count}. With presplit, a checkpoint depends on the world size. {_AFRESH}"
+            f"{stream_count}. With presplit, a checkpoint depends on the world size. "
+            + _RESTART_HINT
         )
     if saved_workers != max(num_workers, 1):
         raise ValueError(
             f"the stream's state is that of {saved_workers} workers, and num_workers is now "
-            f"{num_workers}, which gives other batches. {_AFRESH}"
+            f"{num_workers}, which gives other batches. {_RESTART_HINT}"
         )
 
 

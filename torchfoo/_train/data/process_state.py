@@ -19,7 +19,7 @@ class ProcessState:
         workers: The workers, if they are persistent.
         iteration: The iteration that has given the last batch.
         batch: That batch.
-        labels_check: This is set in rank 0 of several, if the loss goes by items.
+        labels_check: This is set only in rank 0 of several, and only if there is no `count`.
         lock: This keeps a save from seeing a stream that another thread is reading.
     """
 

@@ -26,9 +26,9 @@ STREAM_DIFFERS = (
     "Give the stream the same seed in every rank. If each rank reads its own stream, pass "
     "presplit=True"
 )
-_MOST_LEAVES = 2000  # of an item
-_MOST_NUMBERS = 1 << 16  # that are read of a tensor
-_ITEMS_OF_A_BATCH = 16
+_MAX_LEAVES = 2000  # of an item
+_MAX_NUMBERS = 1 << 16  # that are read of a tensor
+_ITEMS_PER_BATCH = 16
 
 
 def summarize(item: Any) -> Summary:
@@ -36,13 +36,13 @@ def summarize(item: Any) -> Summary:
     summary = []
     for leaf in _leaves(item, depth=8):
         summary.append(leaf)
-        if len(summary) == _MOST_LEAVES:
+        if len(summary) == _MAX_LEAVES:
             break
     return summary
 
 
 def _leaves(value: Any, depth: int) -> Iterator[tuple[float, ...]]:
-    """Summarize each part, but for objects of unknown classes, which may rightly differ."""
+    """Summarize each part, except for objects of unknown classes, which may rightly differ."""
     if isinstance(value, str | bytes):
         if not _is_path(value):
             data = value.encode(errors="replace") if isinstance(value, str) else value
@@ -57,7 +57,7 @@ def _leaves(value: Any, depth: int) -> Iterator[tuple[float, ...]]:
     elif hasattr(value, "__array_interface__"):  # an array, or an image
         array = numpy.asarray(value)
         if array.dtype.kind in "biuf":
-            yield _of_numbers(array.flat[:: array.size // _MOST_NUMBERS | 1], array.size)
+            yield _of_numbers(array.flat[:: array.size // _MAX_NUMBERS | 1], array.size)
     elif depth:
         for part in _parts_of(value):
             yield from _leaves(part, depth - 1)
@@ -79,7 +79,7 @@ def _is_path(text: str | bytes) -> bool:
 
 
 def _of_tensor(tensor: torch.Tensor) -> tuple[float, ...]:
-    sample = tensor.detach().flatten()[:: tensor.numel() // _MOST_NUMBERS | 1].to(CPU)
+    sample = tensor.detach().flatten()[:: tensor.numel() // _MAX_NUMBERS | 1].to(CPU)
     if sample.is_quantized or sample.is_complex():
         return (tensor.numel(),)
     return _of_numbers(sample.double().numpy(), tensor.numel())
@@ -88,19 +88,19 @@ def _of_tensor(tensor: torch.Tensor) -> tuple[float, ...]:
 def _of_numbers(sample: Any, size: int) -> tuple[float, ...]:
     """Summarize numbers by sums of positive terms, in which a host's rounding can't show."""
     values = numpy.nan_to_num(numpy.asarray(sample, float), posinf=0, neginf=0)
-    places = 1 + numpy.arange(len(values)) % 7
+    weights = 1 + numpy.arange(len(values)) % 7
     positive = values.clip(min=0)
     negative = -values.clip(max=0)
     spread = values.max(initial=0) - values.min(initial=0)
-    return size, float(positive @ places), float(negative @ places), float(spread)
+    return size, float(positive @ weights), float(negative @ weights), float(spread)
 
 
-def are_alike(first: Summary, second: Summary) -> bool:
-    """Return whether two summaries agree but for rounding."""
-    return len(first) == len(second) and all(map(_are_leaves_alike, first, second))
+def are_close(first: Summary, second: Summary) -> bool:
+    """Return whether two summaries agree except for rounding."""
+    return len(first) == len(second) and all(map(_are_leaves_close, first, second))
 
 
-def _are_leaves_alike(first: tuple[float, ...], second: tuple[float, ...]) -> bool:
+def _are_leaves_close(first: tuple[float, ...], second: tuple[float, ...]) -> bool:
     if len(first) != len(second):
         return False
     return all(
@@ -111,7 +111,7 @@ def _are_leaves_alike(first: tuple[float, ...], second: tuple[float, ...]) -> bo
 
 def summarize_batch(items: list[Any]) -> list[Summary]:
     """Summarize the first few of these items."""
-    return list(map(summarize, items[:_ITEMS_OF_A_BATCH]))
+    return list(map(summarize, items[:_ITEMS_PER_BATCH]))
 
 
 def do_batches_differ(by_rank: list[list[Summary] | None]) -> bool:
@@ -123,21 +123,21 @@ def do_batches_differ(by_rank: list[list[Summary] | None]) -> bool:
     first, *others = by_rank
     if first is None or None in others:
         return by_rank != [None] * len(by_rank)
-    return not all(other is not None and _are_batches_alike(first, other) for other in others)
+    return not all(other is not None and _are_batches_close(first, other) for other in others)
 
 
-def _are_batches_alike(first: list[Summary], second: list[Summary]) -> bool:
+def _are_batches_close(first: list[Summary], second: list[Summary]) -> bool:
     if len(first) != len(second):
         return False
-    if all(map(are_alike, first, second)):
+    if all(map(are_close, first, second)):
         return True
     columns, other_columns = (list(map(list, zip(*each, strict=False))) for each in (first, second))
-    # In a long list, like one of tokens, some place may agree by chance.
+    # In a long list, like one of tokens, some position may agree by chance.
     needed = math.ceil(len(columns) / 4)
     agreeing = [
         column
         for column, other in zip(columns, other_columns, strict=False)
-        if len(set(column)) > 1 and are_alike(column, other)
+        if len(set(column)) > 1 and are_close(column, other)
     ]
     return len(agreeing) >= max(needed, 1)
 

@@ -1,4 +1,4 @@
-"""Find a module that each rank has drawn for itself, and that nothing will ever bring in line.
+"""Detect a module whose random initial weights differ between ranks, and are never synchronized.
 
 That is a target network or an EMA that was copied before `make_ddp`, in a run with no seed.
 """
@@ -47,7 +47,7 @@ class ModulesCheck:
         self.stop()
         own = defaultdict(list)
         for module in list(self._modules.values()):
-            parameters = list(filter(self._is_left_alone, module.parameters(recurse=False)))
+            parameters = list(filter(self._is_untrained, module.parameters(recurse=False)))
             if parameters:
                 shapes = tuple(tuple(each.shape) for each in parameters)
                 own[type(module).__name__, shapes].append(torch.cat(list(map(_sample, parameters))))
@@ -57,10 +57,10 @@ class ModulesCheck:
             if any(len(each.get(kind, ())) != len(rows) for each in by_rank):
                 continue
             for index, row in enumerate(rows):
-                if not any(_are_alike(row, each[kind][index]) for each in by_rank[1:]):
+                if not any(_are_close(row, each[kind][index]) for each in by_rank[1:]):
                     raise RuntimeError(_DIFFER.format(kind[0]))
 
-    def _is_left_alone(self, parameter: torch.nn.Parameter) -> bool:
+    def _is_untrained(self, parameter: torch.nn.Parameter) -> bool:
         is_plain = type(parameter) is torch.nn.Parameter and parameter.layout == torch.strided
         if not is_plain or not parameter.is_floating_point() or parameter.is_meta:
             return False
@@ -74,6 +74,6 @@ def _sample(parameter: torch.Tensor) -> torch.Tensor:
     return flat[:: len(flat) // _SAMPLES | 1][:_SAMPLES].to("cpu", torch.float32)
 
 
-def _are_alike(first: list[float], second: list[float]) -> bool:
+def _are_close(first: list[float], second: list[float]) -> bool:
     pairs = zip(first, second, strict=True)
     return all(math.isclose(a, b, rel_tol=1e-2, abs_tol=1e-6) or math.isnan(a) for a, b in pairs)

@@ -1,4 +1,4 @@
-"""Split a global batch into local batches, and work out each one's `loss_weight`."""
+"""Split a global batch into local batches, and compute each one's `loss_weight`."""
 
 from typing import NamedTuple
 
@@ -18,7 +18,7 @@ class Split(NamedTuple):
     is_summed: bool = False
 
     def parts_of(self, rank: int, size: int) -> list[tuple[int, range]]:
-        """Return the index and the items' places of each local batch of `rank`, in `size` items."""
+        """Return the index and item positions of each local batch that `rank` gets of `size`."""
         if self.micro_batch_size is None:
             share = share_of(range(size), rank, self.world_size)
             return [(rank, share)] if share else []
@@ -33,7 +33,7 @@ class Split(NamedTuple):
     def sizes_by_rank(self, size: int) -> list[list[float]]:
         """Return the sizes of each rank's local batches, in a global batch of `size` items."""
         ranks = range(self.world_size)
-        return [[len(places) for _, places in self.parts_of(rank, size)] for rank in ranks]
+        return [[len(positions) for _, positions in self.parts_of(rank, size)] for rank in ranks]
 
     def check_batch_size(self, batch_size: int) -> None:
         """Raise an error if even a full batch would leave some rank without items."""
@@ -55,12 +55,12 @@ class Weights(NamedTuple):
     Attributes:
         own: This rank's weight for each forward pass. It is 0 where the rank repeats items.
         first: The pass and the rank of the first local batch whose count isn't 0.
-        is_a_rank_empty: Whether some rank has no such batch.
+        has_empty_rank: Whether some rank has no such batch.
     """
 
     own: list[float]
     first: tuple[int, int]
-    is_a_rank_empty: bool
+    has_empty_rank: bool
 
 
 def weigh(counts_by_rank: list[list[float]], split: Split) -> Weights | None:

@@ -46,7 +46,7 @@ class Step:
             *others: Any other models that the micro-batches go through.
 
         Raises:
-            TypeError: If one of them is no `torch.nn.Module`.
+            TypeError: If one of them isn't a `torch.nn.Module`.
         """
         for each in (module, *others):
             if not isinstance(each, torch.nn.Module):
@@ -90,8 +90,8 @@ class Step:
         for index, content in enumerate(self._batch.local_batches):
             if at_start and index > 0:
                 at_start.restore()
-            place = index * world_size + rank, number
-            micro_batch = LocalBatch(self._key, place, weights.own[index], is_micro=True)
+            id_in_step = index * world_size + rank, number
+            micro_batch = LocalBatch(self._key, id_in_step, weights.own[index], is_micro=True)
             with ExitStack() as stack:
                 for wrapper in wrappers if index < passes - 1 else ():
                     stack.enter_context(wrapper.no_sync())

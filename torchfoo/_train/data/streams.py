@@ -19,19 +19,19 @@ from torchfoo._system.private import libraries
 from torchfoo._train import seeds
 from torchfoo._train.collectives import host
 from torchfoo._train.data import same_data
-from torchfoo._train.data.batches import Read, Source
+from torchfoo._train.data.batches import ReadResult, Source
 from torchfoo._train.data.splits import Split
 from torchfoo._train.data.workers import Reader, Workers
 
 # Checkpoints hold these two kinds of dict, so their keys must stay.
 # Where one rank is in its stream: "next" is the worker whose turn it is, and "workers" has a
-# `Place` for each.
+# `WorkerProgress` for each.
 Progress = dict[str, Any]
 # Where one worker is: the number of "items" that it has given in this epoch, whether its iterator
 # has "ended", the stream's own "state" or `None`, and the number of items given "since" that state.
-Place = dict[str, Any]
+WorkerProgress = dict[str, Any]
 
-_SNAPSHOT_SHARE = 0.02  # of a reader's time, which copying the stream's state may take
+_SNAPSHOT_TIME_FRACTION = 0.02  # of a reader's time, which copying the stream's state may take
 
 
 def fresh_progress(states: list[Any]) -> Progress:
@@ -41,16 +41,23 @@ def fresh_progress(states: list[Any]) -> Progress:
 
 def is_fresh(progress: Progress) -> bool:
     """Return whether this progress is from the start of an epoch."""
-    return not any(place["items"] or place["ended"] for place in progress["workers"])
+    return not any(
+        worker_progress["items"] or worker_progress["ended"]
+        for worker_progress in progress["workers"]
+    )
 
 
 def with_live_state(progress: Progress, stream: Any) -> Progress:
     """Fill in the state of a stream that this process reads, which is where the progress says."""
-    (place, *_) = progress["workers"]
-    if not place.get("is_live"):
+    (worker_progress, *_) = progress["workers"]
+    if not worker_progress.get("is_live"):
         return progress
-    place = {"items": place["items"], "ended": place["ended"], "state": state_of(stream)}
-    return {**progress, "workers": [place]}
+    worker_progress = {
+        "items": worker_progress["items"],
+        "ended": worker_progress["ended"],
+        "state": state_of(stream),
+    }
+    return {**progress, "workers": [worker_progress]}
 
 
 def state_of(stream: Any) -> Any:
@@ -64,7 +71,7 @@ def _has_state(stream: Any) -> bool:
 
 
 def set_epoch(stream: Any, epoch: int) -> None:
-    """Tell the stream of the epoch, if it wants to know."""
+    """Call the stream's `set_epoch`, if it has one."""
     if hasattr(stream, "set_epoch"):
         stream.set_epoch(epoch)
 
@@ -84,7 +91,7 @@ class Plan(NamedTuple):
         if not self.presplit:
             return self.batch_size
         parts = self.split.parts_of(self.split.rank, self.batch_size)
-        return sum(len(places) for _, places in parts)
+        return sum(len(positions) for _, positions in parts)
 
     def parts_among(self, size: int) -> list[tuple[int, range]]:
         """Return this rank's local batches among the `size` items that it has read."""
@@ -98,21 +105,23 @@ class _Request(NamedTuple):
 
     plan: Plan
     worker: int
-    start: Place | None
+    start: WorkerProgress | None
     summarizes: bool
 
 
-class _Note:
-    """Describes a batch that has been read. It is no tuple, which torch would search for tensors.
+class _BatchInfo:
+    """Describes a batch that has been read. It isn't a tuple, which torch would search.
 
     Attributes:
         size: The number of items. It is 0 once the worker's iterator has ended.
-        changes: The entries of the worker's `Place` that have changed. After the end it is just
+        changes: The changed entries of the `WorkerProgress`. After the end it is just
             the "state" with which the worker would begin its next epoch.
         summaries: Summaries of the items, if the ranks are to compare them.
     """
 
-    def __init__(self, worker: int, size: int, changes: Place, summaries: Any = None) -> None:
+    def __init__(
+        self, worker: int, size: int, changes: WorkerProgress, summaries: Any = None
+    ) -> None:
         self.worker = worker
         self.size = size
         self.changes = changes
@@ -126,10 +135,10 @@ class StreamReader(Reader):
     _count: int  # of the items that this worker has given in this epoch
     _count_at_snapshot: int
     _next_snapshot = 0.0  # by the clock
-    _has_told_end: bool
+    _has_reported_end: bool
 
     def __getitem__(self, request: _Request | None) -> Any:
-        if request is None:  # it only passes the turn on
+        if request is None:  # it only skips this worker's turn
             return [], None
         plan, worker, start, summarizes = request
         key = plan.seed, plan.epoch, worker, plan.split.rank if plan.presplit else None
@@ -139,29 +148,29 @@ class StreamReader(Reader):
         batch_key = *key, self._count
         items = self._take(key, plan.items_to_read())
         if not items or (plan.drop_last and len(items) < plan.items_to_read()):
-            needs_state = not (is_live or self._has_told_end)
-            self._has_told_end = True
-            return [], _Note(worker, 0, {"state": state_of(self.data)} if needs_state else {})
+            needs_state = not (is_live or self._has_reported_end)
+            self._has_reported_end = True
+            return [], _BatchInfo(worker, 0, {"state": state_of(self.data)} if needs_state else {})
         summaries = same_data.summarize_batch(items) if summarizes else None
         changes = {"items": self._count, "ended": len(items) < plan.items_to_read()}
-        changes |= {"is_live": True} if is_live else self._snapshot(must=bool(changes["ended"]))
+        changes |= {"is_live": True} if is_live else self._snapshot(force=bool(changes["ended"]))
         local_batches = []
-        for index, places in plan.parts_among(len(items)):
+        for index, positions in plan.parts_among(len(items)):
             seeds.seed_from((batch_key, index, "collate"))
-            local_batches.append(self.collate(items[places.start : places.stop]))
-        return local_batches, _Note(worker, len(items), changes, summaries)
+            local_batches.append(self.collate(items[positions.start : positions.stop]))
+        return local_batches, _BatchInfo(worker, len(items), changes, summaries)
 
-    def _snapshot(self, must: bool) -> Place:
+    def _snapshot(self, force: bool) -> WorkerProgress:
         """Return the stream's state if it is time to copy it again, or else that state's age."""
         now = time.monotonic()
-        if now < self._next_snapshot and not must:
+        if now < self._next_snapshot and not force:
             return {"since": self._count - self._count_at_snapshot}
         state = state_of(self.data)
-        self._next_snapshot = now + (time.monotonic() - now) / _SNAPSHOT_SHARE
+        self._next_snapshot = now + (time.monotonic() - now) / _SNAPSHOT_TIME_FRACTION
         self._count_at_snapshot = self._count
         return {"state": state, "since": 0}
 
-    def _begin(self, plan: Plan, key: tuple[Any, ...], start: Place) -> None:
+    def _begin(self, plan: Plan, key: tuple[Any, ...], start: WorkerProgress) -> None:
         set_epoch(self.data, plan.epoch)
         has_state = start["state"] is not None
         if has_state:
@@ -169,10 +178,10 @@ class StreamReader(Reader):
         seeds.seed_from((key, "begin"))
         self._items = iter(() if start["ended"] else self.data)
         if _has_state(self.data) and not (start["items"] or start["ended"]):
-            self._items = _or_else_again(self._items, self.data)
+            self._items = _restart_if_empty(self._items, self.data)
         self._count = start["items"] - start.get("since", 0) if has_state or start["ended"] else 0
         self._next_snapshot = 0.0
-        self._has_told_end = False
+        self._has_reported_end = False
         while self._count < start["items"]:  # with the same seeds as when they were given
             if not self._take(key, min(plan.items_to_read(), start["items"] - self._count)):
                 raise ValueError(
@@ -189,7 +198,7 @@ class StreamReader(Reader):
         return items
 
 
-def _or_else_again(items: Iterator[Any], stream: Any) -> Iterator[Any]:
+def _restart_if_empty(items: Iterator[Any], stream: Any) -> Iterator[Any]:
     """Yield the items, or if there are none, those of a new iteration.
 
     Given the state from the end of an epoch, some streams begin the next. Others first finish that
@@ -220,7 +229,7 @@ class StreamSource(Source):
         self.progress = list(progress)
         self._position = position
         self._checks_data = checks
-        self._keeps_state = workers.outlast_an_epoch
+        self._keeps_state = workers.are_persistent
         own = progress[plan.split.rank if plan.presplit else 0]
         self._worker_count = len(own["workers"])
         own = own if is_loaded else fresh_progress([None] * self._worker_count)
@@ -229,44 +238,47 @@ class StreamSource(Source):
         seed = seeds.mixed(plan.seed, plan.epoch, plan.split.rank if plan.presplit else 0)
         self._answers = workers.read(_requests(plan, own, checks), seed)
 
-    def next(self) -> Read | None:
-        local_batches, notes = self._next_batch()
-        size = notes[-1].size if notes else 0
+    def next(self) -> ReadResult | None:
+        local_batches, infos = self._next_batch()
+        size = infos[-1].size if infos else 0
         if self._checks_data:
             self._checks_data = False
-            if same_data.do_batches_differ(host.gather(notes[-1].summaries if size else None)):
+            if same_data.do_batches_differ(host.gather(infos[-1].summaries if size else None)):
                 raise ValueError(same_data.STREAM_DIFFERS)
         if self._plan.presplit:
-            sizes = [len(places) for _, places in self._plan.parts_among(size)]
-            return Read(local_batches, size, None, sizes, notes)
-        self.note_progress([notes])
+            sizes = [len(positions) for _, positions in self._plan.parts_among(size)]
+            return ReadResult(local_batches, size, None, sizes, infos)
+        self.note_progress([infos])
         self._position += size
-        return Read(local_batches, size, self._position - size) if size else None
+        return ReadResult(local_batches, size, self._position - size) if size else None
 
-    def _next_batch(self) -> tuple[list[Any], list[_Note]]:
-        """Return the next local batches, and the notes of all answers up to theirs."""
-        notes = []
+    def _next_batch(self) -> tuple[list[Any], list[_BatchInfo]]:
+        """Return the next local batches, and the `_BatchInfo` of each answer up to theirs."""
+        infos = []
         while len(self._ended) < self._worker_count:
-            local_batches, note = next(self._answers)
-            if note is None or note.worker in self._ended:
+            local_batches, info = next(self._answers)
+            if info is None or info.worker in self._ended:
                 continue
-            notes.append(note)
-            if note.size:
-                return local_batches, notes
-            self._ended.add(note.worker)
+            infos.append(info)
+            if info.size:
+                return local_batches, infos
+            self._ended.add(info.worker)
         self._answers = iter(())  # which ends the workers
-        return [], notes
+        return [], infos
 
-    def note_progress(self, by_rank: list[list[_Note]]) -> None:
+    def note_progress(self, by_rank: list[list[_BatchInfo]]) -> None:
         self.progress = list(self.progress)
-        for rank, notes in enumerate(by_rank):
-            for note in notes:
-                if not note.size:
-                    self._states_at_end[rank][note.worker] = note.changes.get("state")
+        for rank, infos in enumerate(by_rank):
+            for info in infos:
+                if not info.size:
+                    self._states_at_end[rank][info.worker] = info.changes.get("state")
                     continue
-                places = list(self.progress[rank]["workers"])
-                places[note.worker] = places[note.worker] | note.changes
-                self.progress[rank] = {"next": (note.worker + 1) % len(places), "workers": places}
+                by_worker = list(self.progress[rank]["workers"])
+                by_worker[info.worker] = by_worker[info.worker] | info.changes
+                self.progress[rank] = {
+                    "next": (info.worker + 1) % len(by_worker),
+                    "workers": by_worker,
+                }
 
     def progress_after_epoch(self) -> list[Progress] | None:
         has_states = any(each is not None for states in self._states_at_end for each in states)
@@ -276,9 +288,11 @@ class StreamSource(Source):
 
 
 def _requests(plan: Plan, progress: Progress, summarizes: bool) -> Iterator[_Request | None]:
-    places = progress["workers"]
+    by_worker = progress["workers"]
     yield from [None] * progress["next"]
     for number in itertools.count():
-        worker = (progress["next"] + number) % len(places)
-        is_first = number < len(places)
-        yield _Request(plan, worker, places[worker] if is_first else None, summarizes and is_first)
+        worker = (progress["next"] + number) % len(by_worker)
+        is_first = number < len(by_worker)
+        yield _Request(
+            plan, worker, by_worker[worker] if is_first else None, summarizes and is_first
+        )

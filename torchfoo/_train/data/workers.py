@@ -45,15 +45,15 @@ class _Requests:
 
 
 class Workers:
-    """The workers of one loader. Its attributes give their options, but for any `changes`.
+    """The workers of one loader. Its attributes give their options, except for any `changes`.
 
     Attributes:
-        outlast_an_epoch: Whether the same copies of the data set are read in the next epoch.
+        are_persistent: Whether the same copies of the data set are read in the next epoch.
     """
 
     def __init__(self, reader: Reader, loader: DataLoader[Any], **changes: Any) -> None:
         options = {name: getattr(loader, name) for name in _OPTIONS} | changes
-        self.outlast_an_epoch = options["persistent_workers"] or not options["num_workers"]
+        self.are_persistent = options["persistent_workers"] or not options["num_workers"]
         self._requests: Any = _Requests()
         # With a generator of its own, it leaves the program's random numbers alone.
         self._generator = torch.Generator()
@@ -61,7 +61,7 @@ class Workers:
             reader,  # type: ignore[arg-type]
             batch_size=None,
             sampler=self._requests,
-            collate_fn=_as_it_is,
+            collate_fn=_identity,
             generator=self._generator,
             worker_init_fn=functools.partial(_start_worker, loader.worker_init_fn),
             **options,
@@ -77,11 +77,12 @@ class Workers:
         self._requests.current = requests
         self._generator.manual_seed(seed)
         # torch draws its workers' seed on the default device, which a CPU generator can't serve.
+        # https://github.com/pytorch/pytorch/blob/v2.13.0/torch/utils/data/dataloader.py#L690
         with nullcontext() if pytorch.default_device_type() == "cpu" else CPU:
             return iter(self._loader)
 
 
-def _as_it_is(answer: Any) -> Any:
+def _identity(answer: Any) -> Any:
     return answer
 
 

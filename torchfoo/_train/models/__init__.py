@@ -8,7 +8,7 @@
     sharded        between whole tensors and DTensors
     optimizers     keeps an optimizer with its parameters
     unused         drops the gradients of weights that no rank has used
-    whole_weights  refuses the optimizers that can't step a shard
+    full_weights   refuses the optimizers that can't step a shard
 
 Runs in: any rank, whoever started it.
 May import: _system, and the basics.

@@ -17,7 +17,7 @@ from torchfoo._system.process_group import is_distributed
 from torchfoo._train import training_state
 from torchfoo._train.collectives import transfer
 from torchfoo._train.containers import is_dense, is_wrapper_subclass
-from torchfoo._train.place import current_device
+from torchfoo._train.current_rank import current_device
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -45,7 +45,7 @@ def make_ddp(module: nn.Module, **ddp_options: Any) -> nn.Module:
         `module` itself, unless `ddp_options` ask for torch's wrapper.
 
     Raises:
-        TypeError: If `module` is no `torch.nn.Module`.
+        TypeError: If `module` isn't a `torch.nn.Module`.
         ValueError: If the ranks' modules differ in the shapes or dtypes of their tensors.
 
     Example:
@@ -128,7 +128,7 @@ def no_sync(module: nn.Module, enabled: bool = True) -> Iterator[None]:
         enabled: If this is false, the block runs as usual.
 
     Raises:
-        TypeError: If `module` is no `torch.nn.Module`.
+        TypeError: If `module` isn't a `torch.nn.Module`.
 
     Example:
         >>> model = tfoo.make_ddp(torch.nn.Linear(1, 1))

@@ -16,15 +16,15 @@ from torchfoo._train import training_state
 from torchfoo._train.collectives import transfer
 from torchfoo._train.collectives.basic import broadcast
 from torchfoo._train.containers import is_dtensor
+from torchfoo._train.current_rank import current_device
 from torchfoo._train.models import blocks as choosing
 from torchfoo._train.models import optimizers, precision, sharded, unfilled
 from torchfoo._train.models.unused import UnusedWeights
-from torchfoo._train.place import current_device
 
 M = TypeVar("M", bound=nn.Module)
 Block = type[nn.Module] | nn.Module
 
-_replaced = weakref.WeakValueDictionary[int, nn.Parameter]()  # by shards. The keys are their ids.
+_replaced = weakref.WeakValueDictionary[int, nn.Parameter]()  # the parameters that are now sharded
 
 
 def make_fsdp(module: M, blocks: Block | Iterable[Block] | None = None, **fsdp_options: Any) -> M:
@@ -43,7 +43,7 @@ def make_fsdp(module: M, blocks: Block | Iterable[Block] | None = None, **fsdp_o
         `module` itself.
 
     Raises:
-        TypeError: If `module` is no `torch.nn.Module`, or an option is unknown.
+        TypeError: If `module` isn't a `torch.nn.Module`, or an option is unknown.
         ValueError: If the ranks' modules differ, `blocks` names something that the module lacks, or
             a parameter can't be sharded, as a scalar or a lazy one can't.
 
@@ -170,11 +170,11 @@ def _shard(root: nn.Module, blocks: Any, options: dict[str, Any]) -> None:
         descriptions = [each for each in descriptions if id(each) not in taken]
         old = [_get(root, each.names[0]) for each in own]
         for description, tensor in zip(own, old, strict=True):
-            whole = _take_rank_zeros(tensor, description)
-            _set(root, description.names, whole)
+            full = _take_rank_zeros(tensor, description)
+            _set(root, description.names, full)
             if id(tensor) in ignored:
-                options["ignored_params"] = {*options["ignored_params"], whole}
-            del whole
+                options["ignored_params"] = {*options["ignored_params"], full}
+            del full
         unit.register_forward_hook(_copy_views)  # ahead of FSDP2's own hook
         fully_shard(unit, **options)
         _sum_over_gloo(unit, options["mesh"])
@@ -255,14 +255,14 @@ def _take_rank_zeros(own: torch.Tensor, description: _Description) -> torch.Tens
     """
     device = torch.device("meta") if description.is_meta else current_device()
     if dist.get_rank() == 0:
-        whole = own.detach().to(device).contiguous()
+        full = own.detach().to(device).contiguous()
     elif description.is_parameter:  # FSDP2 keeps only a copy of this rank's part
-        whole = devices.scratch(description.shape, description.dtype, device)
+        full = devices.scratch(description.shape, description.dtype, device)
     else:
-        whole = torch.empty(description.shape, dtype=description.dtype, device=device)
-    if whole.numel() and not whole.is_meta:
-        transfer.broadcast_into([whole.view(-1).view(torch.uint8)], src=0)
-    return nn.Parameter(whole, description.requires_grad) if description.is_parameter else whole
+        full = torch.empty(description.shape, dtype=description.dtype, device=device)
+    if full.numel() and not full.is_meta:
+        transfer.broadcast_into([full.view(-1).view(torch.uint8)], src=0)
+    return nn.Parameter(full, description.requires_grad) if description.is_parameter else full
 
 
 def _copy_attributes(old: nn.Parameter, new: nn.Parameter) -> None:

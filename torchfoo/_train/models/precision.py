@@ -14,10 +14,10 @@ from torch import nn
 from torchfoo._system.private import pytorch
 
 _HOOKS = "_torchfoo_casts"  # the attribute of a root that lists them
-_outermost_call = ContextVar["CallsCasts | None"]("outermost_call", default=None)
+_outermost_call = ContextVar["PrecisionScope | None"]("outermost_call", default=None)
 
 
-class CallsCasts:
+class PrecisionScope:
     """This collects the modules that get a policy inside its `with` block, for one call.
 
     A model that comes back from several ranks has no policy, so one rank's loses it too.

@@ -9,12 +9,12 @@ import torch
 import torch.distributed as dist
 
 from torchfoo._system import devices
-from torchfoo._train.containers import is_distributed_kind, is_dtensor
+from torchfoo._train.containers import is_distributed_instance, is_dtensor
 
 
 def is_fsdp(module: torch.nn.Module) -> bool:
     """Return whether `fully_shard` has been applied to this module."""
-    return is_distributed_kind(module, "fsdp", "FSDPModule")
+    return is_distributed_instance(module, "fsdp", "FSDPModule")
 
 
 @torch.no_grad()
@@ -33,14 +33,14 @@ def gather(tensor: Any) -> torch.Tensor:
     # This is FSDP2's layout. `full_tensor` would pad it and copy it, in gloo's threads too.
     (mesh_dim,) = splits
     group = mesh.get_group(mesh_dim)
-    whole = devices.scratch(tensor.shape, tensor.dtype, torch.device(mesh.device_type))
+    full = devices.scratch(tensor.shape, tensor.dtype, torch.device(mesh.device_type))
     for rank in range(group.size()):
-        part = _chunk(whole, 0, rank, group.size())
+        part = _chunk(full, 0, rank, group.size())
         if rank == group.rank():
             part.copy_(tensor.to_local())
         if part.numel():
             dist.broadcast(part.view(-1).view(torch.uint8), group=group, group_src=rank)
-    return whole
+    return full
 
 
 class Rows(NamedTuple):
@@ -62,42 +62,42 @@ def own_rows(tensor: Any) -> Rows | None:
         return None
     (mesh_dim,) = splits
     local = tensor.detach().to_local()
-    place = tensor.device_mesh.get_coordinate()
-    if place is None or any(at for dim, at in enumerate(place) if dim != mesh_dim):
+    coordinate = tensor.device_mesh.get_coordinate()
+    if coordinate is None or any(at for dim, at in enumerate(coordinate) if dim != mesh_dim):
         return Rows(0, local.reshape(-1)[:0])
-    whole = torch.empty(tensor.shape, device="meta")
-    part = _chunk(whole, 0, place[mesh_dim], tensor.device_mesh.size(mesh_dim))
+    full = torch.empty(tensor.shape, device="meta")
+    part = _chunk(full, 0, coordinate[mesh_dim], tensor.device_mesh.size(mesh_dim))
     return Rows(int(part.storage_offset()) * tensor.dtype.itemsize, local)
 
 
 @torch.no_grad()
-def fill(tensor: Any, whole: torch.Tensor) -> None:
-    """Copy `whole` into a tensor, or this rank's part of it into a DTensor, with no collective."""
+def fill(tensor: Any, full: torch.Tensor) -> None:
+    """Copy `full` into a tensor, or this rank's part of it into a DTensor, with no collective."""
     if is_dtensor(tensor):
-        tensor.to_local().copy_(_own_part(whole, tensor.device_mesh, tensor.placements))
+        tensor.to_local().copy_(_own_part(full, tensor.device_mesh, tensor.placements))
     else:
-        tensor.copy_(whole)
+        tensor.copy_(full)
 
 
 @torch.no_grad()
-def shard_like(like: Any, whole: torch.Tensor) -> Any:
-    """Return a copy of `whole` sharded as `like` is, or replicated if their shapes differ."""
+def shard_like(like: Any, full: torch.Tensor) -> Any:
+    """Return a copy of `full` sharded as `like` is, or replicated if their shapes differ."""
     from torch.distributed.tensor import distribute_tensor
 
-    if whole.shape != like.shape:
-        return distribute_tensor(whole.clone(), like.device_mesh, src_data_rank=None)
-    tensor = torch.empty_like(like, dtype=whole.dtype)
-    fill(tensor, whole)
+    if full.shape != like.shape:
+        return distribute_tensor(full.clone(), like.device_mesh, src_data_rank=None)
+    tensor = torch.empty_like(like, dtype=full.dtype)
+    fill(tensor, full)
     return tensor
 
 
-def _own_part(whole: torch.Tensor, mesh: Any, placements: Any) -> torch.Tensor:
+def _own_part(full: torch.Tensor, mesh: Any, placements: Any) -> torch.Tensor:
     from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
     if any(type(placement) not in (Shard, Replicate) for placement in placements):
-        # As with tensor parallelism under FSDP2. This copies all of `whole` to the mesh's device.
-        return distribute_tensor(whole.detach(), mesh, placements, src_data_rank=None).to_local()
-    part = whole
+        # As with tensor parallelism under FSDP2. This copies all of `full` to the mesh's device.
+        return distribute_tensor(full.detach(), mesh, placements, src_data_rank=None).to_local()
+    part = full
     for mesh_dim, placement in enumerate(placements):
         if isinstance(placement, Shard):
             part = _chunk(part, placement.dim, mesh.get_local_rank(mesh_dim), mesh.size(mesh_dim))

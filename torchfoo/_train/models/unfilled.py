@@ -9,7 +9,7 @@ import torch
 from torchfoo._system.devices import CPU
 from torchfoo._system.private import pytorch
 from torchfoo._train.containers import is_dtensor
-from torchfoo._train.place import current_device
+from torchfoo._train.current_rank import current_device
 
 
 def allocate(tensor: Any, on_cpu: bool = False) -> None:
@@ -74,7 +74,7 @@ class _Check:
             self._names.update(name for name, _ in module.named_buffers(remove_duplicate=False))
             for _, tensor in self._watched(module):
                 if tensor.dtype != torch.bool:
-                    tensor.fill_(_blank(tensor.dtype))
+                    tensor.fill_(_sentinel(tensor.dtype))
         return module
 
     def _before_forward(self, module: torch.nn.Module, args: tuple[Any, ...]) -> None:
@@ -93,7 +93,7 @@ class _Check:
         del vars(module)["to_empty"]
 
 
-def _blank(dtype: torch.dtype) -> float:
+def _sentinel(dtype: torch.dtype) -> float:
     """Return the value that marks a tensor of this dtype as unfilled."""
     return torch.nan if dtype.is_floating_point or dtype.is_complex else torch.iinfo(dtype).max
 
@@ -105,4 +105,4 @@ def _is_unfilled(tensor: torch.Tensor) -> bool:
         return False
     if tensor.is_floating_point() or tensor.is_complex():
         return bool(tensor.isnan().all())
-    return bool((tensor == _blank(tensor.dtype)).all())
+    return bool((tensor == _sentinel(tensor.dtype)).all())

@@ -22,7 +22,7 @@ class UnusedWeights:
         self._backward: int | None = None
 
     def follow(self, module: Any) -> None:
-        """Take charge of the parameters that `fully_shard` has just sharded in this module."""
+        """Track the parameters that `fully_shard` has just sharded in this module."""
         for group in pytorch.fsdp_groups(module):
             pytorch.filling_in_gradients(group, self._note)
 

@@ -11,12 +11,12 @@ import torch
 
 from torchfoo._train.containers import is_dtensor
 
-_NEED_WHOLE_WEIGHTS = (torch.optim.Adafactor, torch.optim.LBFGS, torch.optim.Rprop)
+_NEED_FULL_WEIGHTS = (torch.optim.Adafactor, torch.optim.LBFGS, torch.optim.Rprop)
 
 
 def check(optimizer: torch.optim.Optimizer, parameters: list[Any]) -> None:
     """Raise an error if this optimizer can't step these parameters, since they are sharded."""
-    if isinstance(optimizer, _NEED_WHOLE_WEIGHTS) and any(map(is_dtensor, parameters)):
+    if isinstance(optimizer, _NEED_FULL_WEIGHTS) and any(map(is_dtensor, parameters)):
         raise TypeError(
             f"{type(optimizer).__name__} needs whole weights, and these are sharded. Use an "
             "optimizer such as AdamW or SGD, or make_ddp in place of make_fsdp"

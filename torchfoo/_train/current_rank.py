@@ -9,7 +9,7 @@ from torchfoo import _checks
 from torchfoo._system import devices, identity
 from torchfoo._system.process_group import group_info, is_distributed
 
-_own_devices: dict[tuple[str, int | None], torch.device] = {}
+_device_markers: dict[tuple[str, int | None], torch.device] = {}
 
 
 def _identity() -> identity.LauncherRank:
@@ -58,17 +58,17 @@ def current_device() -> torch.device:
         >>> torch.ones(2).to(tfoo.current_device()).tolist()
         [1.0, 1.0]
     """
-    return own_device_marker(_own_device())
+    return device_marker(_own_device())
 
 
-def own_device_marker(device: torch.device) -> torch.device:
+def device_marker(device: torch.device) -> torch.device:
     """Return the one object equal to `device` that becomes each rank's own device in a call."""
-    return _own_devices.setdefault((device.type, device.index), device)
+    return _device_markers.setdefault((device.type, device.index), device)
 
 
-def stands_for_own(device: torch.device) -> bool:
+def is_device_marker(device: torch.device) -> bool:
     """Return whether `current_device` gave this very object, and not the user's own choice."""
-    return _own_devices.get((device.type, device.index)) is device
+    return _device_markers.get((device.type, device.index)) is device
 
 
 def _own_device() -> torch.device:

@@ -45,7 +45,7 @@ def _loaders(per_rank: Mapping[str, Any]) -> Loaders:
 
 def _capture_random(loaders: Loaders) -> dict[str, Any]:
     """Return the global and the loaders' random states. Saved files depend on this form."""
-    state = training_state.current().iterations.programs_state()
+    state = training_state.current().iterations.user_random_state()
     generators = {label: each.generator for label, each in loaders.items() if each.generator}
     return {
         "torch": state.torch,
@@ -65,7 +65,7 @@ def _undoing_draws(loaders: Loaders) -> Iterator[None]:
 
 def _restore_random(state: dict[str, Any], loaders: Loaders) -> None:
     saved = seeds.State(state["torch"], state["gpu"], state["numpy"], state["python"])
-    training_state.current().iterations.set_programs_state(saved)
+    training_state.current().iterations.set_user_random_state(saved)
     for label, loader in loaders.items():
         if loader.generator and label in state["loaders"]:
             loader.generator.set_state(state["loaders"][label])

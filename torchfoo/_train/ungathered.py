@@ -1,6 +1,6 @@
-"""Warn of an iteration over a loader whose results no rank ever shares with the others.
+"""Warn of an iteration over a loader whose results are never gathered across ranks.
 
-An accuracy that is worked out that way covers only rank 0's share of the data.
+An accuracy that is computed that way covers only rank 0's share of the data.
 """
 
 import warnings
@@ -22,7 +22,7 @@ _WARNING = (
 )
 
 
-class UnsharedIterations:
+class UngatheredCheck:
     """This remembers the last iteration with no backward pass, until a collective follows it."""
 
     def __init__(self) -> None:
