@@ -192,7 +192,7 @@ def test_state_comes_back_after_a_failure(failing):
 
 def test_a_note_says_that_nothing_has_come_back_from_a_dead_rank():
     with pytest.raises(tfoo.WorkerDiedError) as caught:
-        on_two(lambda history: os._exit(3))([])
+        on_two(lambda history: tfoo.barrier() or os._exit(3))([])
     assert "rank 0 couldn't send it" in caught.value.__notes__[0]
 
 
