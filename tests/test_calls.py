@@ -168,6 +168,7 @@ def test_a_nested_call_is_a_plain_call():
     assert outer() == (True, [0, 1])
 
 
+@pytest.mark.slow
 def test_a_script_needs_no_guard_and_is_not_run_again(start_method):
     done = script("""
         with open("notes", "w") as notes:
@@ -259,6 +260,7 @@ def test_changes_to_that_modules_globals_reach_its_methods(module):
         fitting.Fitter().fit()
 
 
+@pytest.mark.slow
 def test_the_script_and_its_modules_share_their_configuration(module):
     source = """
         import argparse
@@ -291,6 +293,7 @@ def test_the_script_and_its_modules_share_their_configuration(module):
     assert done.stdout == "64 2 3 {'a': 4} 5 1 1\n"
 
 
+@pytest.mark.slow
 def test_a_scripts_dataclass_can_be_inspected():
     source = """
         from __future__ import annotations
@@ -327,6 +330,7 @@ def test_a_call_during_an_import_does_not_import_again(module, capsys):
     assert capsys.readouterr().out == "imported\n"
 
 
+@pytest.mark.slow
 def test_a_package_run_with_dash_m_and_code_from_stdin():
     write("", "app/__init__.py", prelude="")
     write("VALUE = 7", "app/config.py", prelude="")
@@ -394,6 +398,7 @@ def test_ranks_share_the_cores_unless_the_user_set_a_thread_count(monkeypatch):
     assert threads() == own
 
 
+@pytest.mark.slow
 def test_by_default_ranks_are_spawned_by_torch_and_nothing_stays(monkeypatch):
     def origin():
         import psutil
@@ -432,6 +437,7 @@ def test_on_windows_a_world_of_one_works_and_more_says_so():
     assert "on Windows torchfoo runs only a world of one" in done.stdout
 
 
+@pytest.mark.slow
 def test_the_default_path_needs_none_of_the_calls_that_macos_lacks(monkeypatch, tmp_path):
     lacking = """
         import ctypes, fcntl, os, time

@@ -27,6 +27,7 @@ def blocks(page, language):
 
 
 @pytest.mark.cpu
+@pytest.mark.slow
 def test_the_first_example(monkeypatch):
     monkeypatch.delenv("TORCHFOO_START_METHOD")
     done = run(sys.executable, ROOT / "examples/digits.py")

@@ -176,7 +176,7 @@ def test_help_explains_every_option():
             assert missing == [], each
 
 
-def test_the_debug_log_tells_a_runs_story(caplog):
+def test_the_debug_log_has_each_stage_of_a_call(caplog):
     with caplog.at_level("DEBUG", "torchfoo"):
         tfoo.launch(tfoo.barrier, world_size=2)
     story = "chose a Sup.*an agent on.*gets ranks 0, 1, on the"
@@ -185,7 +185,7 @@ def test_the_debug_log_tells_a_runs_story(caplog):
 
 
 @pytest.mark.cpu
-def test_with_no_handler_the_story_goes_to_stderr(caplog, capsys, monkeypatch):
+def test_with_no_handler_the_debug_log_goes_to_stderr(caplog, capsys, monkeypatch):
     monkeypatch.setattr(logging.getLogger("torchfoo"), "propagate", False)
     with caplog.at_level("DEBUG", "torchfoo"):
         tfoo.parallelize(1)(int)()

@@ -26,6 +26,7 @@ pytestmark = pytest.mark.warm
 agent = tfoo.parallelize(2)(os.getppid)
 
 
+@pytest.mark.slow
 def test_calls_share_one_warm_process_until_shutdown():
     first = agent()
     assert agent() == first
@@ -35,12 +36,14 @@ def test_calls_share_one_warm_process_until_shutdown():
     assert agent() != first
 
 
+@pytest.mark.slow
 def test_the_warm_process_may_be_killed():
     first = agent()
     os.kill(first, signal.SIGKILL)
     assert agent() != first
 
 
+@pytest.mark.slow
 def test_the_warm_process_ends_when_idle(monkeypatch):
     monkeypatch.setattr(connection, "IDLE", 0.5)
     first = agent()
@@ -74,6 +77,7 @@ def test_a_changed_module_variable_and_directory_are_seen(module, monkeypatch, t
     assert look() == (22, None, str(tmp_path.parent), first)
 
 
+@pytest.mark.slow
 def test_a_variable_that_is_read_at_start_takes_effect(monkeypatch):
     tfoo.shutdown()  # earlier tests may have left one for another host name
     hashed = tfoo.parallelize(2)(lambda: hash("text"))
@@ -116,6 +120,7 @@ def test_a_rank_exits_as_an_interpreter_would(start_method):
     assert gzip.decompress(Path("zipped").read_bytes()) == b"ran"
 
 
+@pytest.mark.slow
 def test_a_warm_call_never_changes_the_umask_and_takes_on_a_new_one(monkeypatch):
     umask = os.umask
     before = umask(0o027)
@@ -132,6 +137,7 @@ def gradient():
     return weight.grad[0, 0].item()
 
 
+@pytest.mark.slow
 def test_after_the_caller_used_threads_and_autograd_and_from_several_threads():
     expected = gradient()
     with ThreadPoolExecutor(2) as pool:
@@ -140,6 +146,7 @@ def test_after_the_caller_used_threads_and_autograd_and_from_several_threads():
     tfoo.shutdown()
 
 
+@pytest.mark.slow
 def test_a_preloaded_module_is_imported_once_until_it_is_edited(module):
     @tfoo.parallelize(2, preload="heavy")
     def look():
@@ -159,6 +166,7 @@ def test_a_preloaded_module_that_fails_is_named():
     assert leftovers() == []
 
 
+@pytest.mark.slow
 def test_a_preloaded_module_that_starts_the_cuda_driver_means_spawning(module):
     driver = """
         static int started;
@@ -186,6 +194,7 @@ INSTALLED = {
 }
 
 
+@pytest.mark.slow
 def test_the_warm_process_takes_on_the_last_calls_harmless_imports(monkeypatch, module):
     for name, source in INSTALLED.items():
         write(f"{source}\nPID = os.getpid()", f"site-packages/{name}.py")
@@ -210,6 +219,7 @@ def test_the_warm_process_takes_on_the_last_calls_harmless_imports(monkeypatch, 
     tfoo.shutdown()
 
 
+@pytest.mark.slow
 def test_the_warm_process_outlives_its_temporary_folder(monkeypatch, tmp_path):
     tfoo.shutdown()
     (folder := tmp_path / "gone").mkdir()

@@ -193,7 +193,7 @@ def test_a_data_loader_and_tensors_on_the_ranks_device(ranks):
     assert torch.equal(torch.cat(list(found)).cpu(), data + 1)
 
 
-def test_an_exception_comes_at_its_place(ranks):
+def test_an_exception_comes_at_its_items_position(ranks):
     kept, found = ranks.keep(int, "7"), []
     with pytest.raises(ZeroDivisionError) as caught:
         found.extend(ranks.map(invert, itertools.count()))

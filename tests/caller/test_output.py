@@ -185,6 +185,7 @@ def test_records_from_loader_workers(caplog):
     assert sorted(caplog.messages) == sorted(f"batch [{n}]" for n in range(20))
 
 
+@pytest.mark.slow
 def test_basic_config_inside_the_function_and_a_librarys_own_handler():
     Path("library.py").write_text(
         "import logging\nlog = logging.getLogger('library')\nlog.propagate = False\n"

@@ -26,7 +26,7 @@ def crash():
     [(fail, "ValueError: attempt"), (crash, "SIGKILL"), (lambda: time.sleep(3600), "timeout")],
     ids=["raises", "dies", "hangs"],
 )
-def test_all_ranks_start_afresh_with_the_original_arguments(fault, cause, caplog):
+def test_all_ranks_restart_with_the_original_arguments(fault, cause, caplog):
     def work(items, big):
         items.append(tfoo.get_restart_count())
         big += 1

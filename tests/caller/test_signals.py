@@ -73,7 +73,7 @@ def test_a_second_ctrl_c_kills_at_once():
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
 @pytest.mark.slow
-def test_a_killed_caller_leaves_no_stubborn_rank(start_method, number):
+def test_a_killed_caller_leaves_no_rank_that_ignores_signals(start_method, number):
     caller = start(sys.executable, write(STUBBORN), 1)
     ranks = pids(4)
     caller.send_signal(number)

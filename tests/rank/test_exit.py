@@ -185,6 +185,7 @@ def test_a_finalizer_may_log_from_any_thread(caplog):
 
 
 @pytest.mark.cpu
+@pytest.mark.slow
 def test_a_daemon_thread_in_torch_does_not_abort_the_exit(capfd):
     class Slow:
         def __del__(self, sleep=time.sleep):
@@ -212,6 +213,7 @@ def test_an_exception_may_refer_to_itself():
         tfoo.launch(work)
 
 
+@pytest.mark.slow
 def test_with_few_descriptors_a_call_works_or_says_why():
     source = """
         for size in (1, 3, 4, 12, 2):

@@ -75,6 +75,7 @@ def test_classes_redefinitions_prints_and_tracebacks(cell, start_method):
     assert error.endswith("ZeroDivisionError: division by zero")
 
 
+@pytest.mark.slow
 def test_bars_interrupts_and_the_debugger(cell):
     cell("import time, tqdm, torchfoo as tfoo")
     cell("""
@@ -110,6 +111,7 @@ def test_bars_interrupts_and_the_debugger(cell):
     assert shown.stdout.endswith("84\n[41, 42]\n")
 
 
+@pytest.mark.slow
 def test_a_kept_model_outlives_interrupts_typos_and_edits(cell):
     cell("""
         import time, torch, torchfoo as tfoo
@@ -155,6 +157,7 @@ def test_a_kept_model_outlives_interrupts_typos_and_edits(cell):
 
 
 @pytest.mark.example
+@pytest.mark.slow
 def test_the_example_notebook(cell):
     cells = json.loads((ROOT / "examples/notebook.ipynb").read_text())["cells"]
     shown = [cell("".join(c["source"])) for c in cells if c["cell_type"] == "code"]
@@ -163,6 +166,7 @@ def test_the_example_notebook(cell):
     assert float(re.search(r"accuracy: ([\d.]+)%", shown[-1].stdout)[1]) > 90
 
 
+@pytest.mark.slow
 def test_a_display_is_updated_and_cleared(cell):
     cell("""
         import torchfoo as tfoo
@@ -175,6 +179,7 @@ def test_a_display_is_updated_and_cleared(cell):
     assert cell("show()").changes == ["display_data", "update_display_data", "clear_output"]
 
 
+@pytest.mark.slow
 def test_a_map_with_a_notebook_bar_in_the_ranks(cell):
     cell("import torchfoo as tfoo; from tqdm.notebook import tqdm, trange")
     cell("def work(n): return sum(tqdm(range(n), desc='adding')) + sum(trange(n, desc='more'))")

@@ -2,6 +2,7 @@
 
 import sys
 
+import pytest
 from support import run, write
 
 SAMPLE = """
@@ -49,6 +50,7 @@ SAMPLE = """
 """
 
 
+@pytest.mark.slow
 def test_decorated_tests_pass_fail_and_skip():
     path = write(SAMPLE, "test_sample.py")
     output = run(

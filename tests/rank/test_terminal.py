@@ -86,6 +86,7 @@ DEBUGGED = """
 PROMPT = r"\(Pdb rank (\d)\) "
 
 
+@pytest.mark.slow
 def test_a_breakpoint_opens_pdb_in_the_users_frame_and_nobody_times_out():
     child = terminal(DEBUGGED, "[1]")
     child.expect(PROMPT)
@@ -99,6 +100,7 @@ def test_a_breakpoint_opens_pdb_in_the_users_frame_and_nobody_times_out():
     assert child.wait() == 0
 
 
+@pytest.mark.slow
 def test_ranks_that_stop_together_take_turns():
     child = terminal(DEBUGGED, "[0, 1]")
     ranks = []
@@ -138,18 +140,21 @@ def test_quitting_ends_the_call(keys):
     assert "total 201" not in rest
 
 
+@pytest.mark.slow
 def test_with_no_input_a_breakpoint_is_a_clear_error():
     done = script(DEBUGGED, "[1]", check=False)
     assert "rank 1 stopped at a breakpoint, but the caller has no input to read" in done.stderr
 
 
 @pytest.mark.cpu
+@pytest.mark.slow
 def test_input_reads_from_the_caller():
     done = script("print(tfoo.launch(lambda: input('name? '))[0])", input="Ada\n")
     assert done.stdout == "name? Ada\n"
 
 
 @pytest.mark.cpu
+@pytest.mark.slow
 def test_a_function_may_be_named_like_one_of_ours():
     source = """
         def _live():

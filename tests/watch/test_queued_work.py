@@ -181,7 +181,7 @@ def test_a_call_is_not_over_until_its_work_is_done(two_gpus):
         assert stop.value.value == 2
 
 
-def test_slow_ranks_and_long_kernels_are_left_in_peace(any_nccl):
+def test_slow_ranks_and_long_kernels_are_not_reported_as_stuck(any_nccl):
     def work():
         exchange()
         if tfoo.get_rank():

@@ -216,6 +216,7 @@ def test_random_programs(seed):
 
 @pytest.mark.leaves_files
 @pytest.mark.cpu
+@pytest.mark.slow
 def test_healthy_programs_under_torchrun():
     path = write(f"""
         sys.path += {[os.path.dirname(__file__), os.path.dirname(programs.__file__)]!r}

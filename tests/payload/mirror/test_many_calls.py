@@ -79,6 +79,7 @@ def script():
         yield run
 
 
+@pytest.mark.slow
 def test_kept_objects_follow_the_callers_definitions_and_modules(script):
     script("""
         import types
@@ -129,6 +130,7 @@ def test_kept_objects_follow_the_callers_definitions_and_modules(script):
     """)
 
 
+@pytest.mark.slow
 def test_settings_and_random_state_follow_and_failures_spoil_nothing(script):
     script("""
         from torchfoo._payload.mirror import random_state
@@ -174,6 +176,7 @@ def test_settings_and_random_state_follow_and_failures_spoil_nothing(script):
     """)
 
 
+@pytest.mark.slow
 def test_calls_with_new_lambdas_leave_nothing_on_either_side(script):
     script("""
         import gc, os

@@ -96,6 +96,7 @@ EARLY = """
 
 
 @pytest.mark.parametrize("way", ["-c", "cProfile", "zipapp"])
+@pytest.mark.slow
 def test_changes_travel_with_no_source_and_from_before_torchfoos_import(way):
     conf = """
         import os, types
@@ -212,7 +213,7 @@ def main(): return data.read()
 ''')
 
 
-def test_what_an_import_names_anew_is_the_callers_beside_what_is_the_ranks_own():
+def test_random_keys_come_from_the_caller_and_per_rank_keys_stay():
     with parity.new_script() as script:
         script('''
             module("place", "RANK = tfoo.get_rank()")

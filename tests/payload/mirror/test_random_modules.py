@@ -86,6 +86,7 @@ def change(rng, module):
 
 
 @pytest.mark.parametrize("first_seed", [0, 100])
+@pytest.mark.slow
 def test_ranks_see_a_random_module_as_the_caller_does(first_seed):
     with parity.new_script() as run, tfoo.Ranks(2) as ranks:
         for seed in range(first_seed, first_seed + 15):

@@ -12,6 +12,7 @@ from support import run, script, write
 import torchfoo as tfoo
 
 
+@pytest.mark.slow
 def test_top_level_settings_travel(start_method):
     source = """
         import logging, warnings
@@ -64,6 +65,7 @@ def test_warning_filters_travel(capsys):
         tfoo.launch(warn, ("mind", Custom))
 
 
+@pytest.mark.slow
 def test_modules_imported_for_their_side_effects(module):
     module("registry", "MODELS = {}")
     module("my_models", "import registry; registry.MODELS['tiny'] = 1")
@@ -102,6 +104,7 @@ def test_seeding_inside_the_function_leaves_an_unseeded_caller_alone():
     assert torch.equal(torch.get_rng_state(), state)
 
 
+@pytest.mark.slow
 def test_an_argparse_app():
     source = """
         import argparse
@@ -121,6 +124,7 @@ def test_an_argparse_app():
     assert "Traceback" not in refused.stderr
 
 
+@pytest.mark.slow
 def test_python_flags_travel():
     path = write("print(tfoo.launch(lambda: sys.flags.optimize)[0])")
     assert run(sys.executable, "-O", path).stdout == "1\n"

@@ -283,6 +283,7 @@ def test_hundreds_of_shared_tensors_all_stay_shared():
     assert torch.cat(tensors).tolist() == [1] * 300
 
 
+@pytest.mark.slow
 def test_thousands_of_tensors_need_few_descriptors():
     source = """
         tensors = [torch.full((20_000,), float(i)) for i in range(3000)]

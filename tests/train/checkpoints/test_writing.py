@@ -78,6 +78,7 @@ def test_a_save_that_stops_at_any_rename_loses_only_the_oldest(renames, monkeypa
 
 @pytest.mark.parametrize("wait", [True, False])
 @pytest.mark.cpu
+@pytest.mark.slow
 def test_a_writer_that_is_killed_at_random_leaves_the_newest_saves_whole(wait):
     @tfoo.parallelize(force=True)
     def save_until_killed(seconds):

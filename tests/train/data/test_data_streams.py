@@ -115,7 +115,7 @@ def test_presplit_drops_nothing_and_weighs_by_what_each_rank_has(lengths, micro)
     assert tfoo.parallelize(2)(work)() == expected[lengths]
 
 
-def test_a_presplit_checkpoint_has_every_ranks_place():
+def test_a_presplit_checkpoint_has_every_ranks_position():
     def work(steps):
         loader = tfoo.make_loader(Resumable(3 + 4 * tfoo.get_rank()), 4, presplit=True)
         tfoo.load_checkpoint("last.pt", {"loader": loader})

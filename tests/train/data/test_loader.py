@@ -77,7 +77,7 @@ def test_any_number_of_ranks_trains_as_a_plain_loop_does(size):
 
 
 @pytest.mark.slow
-def test_spawned_ranks_train_alike(monkeypatch):
+def test_spawned_ranks_train_to_the_same_weights(monkeypatch):
     monkeypatch.setenv("TORCHFOO_START_METHOD", "spawn")
     test_any_number_of_ranks_trains_as_a_plain_loop_does(2)
 

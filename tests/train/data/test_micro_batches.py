@@ -114,7 +114,7 @@ def test_any_length_and_sizes(size):
 
 
 @pytest.mark.slow
-def test_spawned_ranks_train_alike(monkeypatch):
+def test_spawned_ranks_train_to_the_same_weights(monkeypatch):
     monkeypatch.setenv("TORCHFOO_START_METHOD", "spawn")
     test_any_length_and_sizes(2)
 
@@ -204,7 +204,7 @@ def test_gradients_are_averaged_once_and_gather_gives_the_datas_order():
     assert tfoo.parallelize(2)(look)() == ([[0, 1, 2, 3], [4, 5, 6], [7]], [0, 2, 3])
 
 
-def test_a_static_graph_trains_alike():
+def test_a_static_graph_trains_to_the_same_weights():
     def fit(model, data):
         ddp = tfoo.make_ddp(model, static_graph=True)
         optimizer = torch.optim.SGD(model.parameters(), lr=0.1)

@@ -160,7 +160,7 @@ def test_a_likely_mistake_gets_one_warning_on_several_ranks(program, words, shar
         lambda: next(iter(tfoo.make_loader(DATA, 4))),
     ],
 )
-def test_a_correct_program_hears_nothing(program, shared_ranks, capfd):
+def test_a_correct_program_gets_no_warning(program, shared_ranks, capfd):
     assert warnings_of(shared_ranks(2), capfd, program) == []
 
 
@@ -229,7 +229,12 @@ def batches_of(loader, epochs, states):
 @pytest.mark.parametrize("kind", [CountsItsPasses, ResumesOnce])
 @pytest.mark.parametrize(
     "options",
-    [{}, {"presplit": True}, {"num_workers": 2}, {"num_workers": 2, "persistent_workers": True}],
+    [
+        {},
+        {"presplit": True},
+        pytest.param({"num_workers": 2}, marks=pytest.mark.slow),
+        pytest.param({"num_workers": 2, "persistent_workers": True}, marks=pytest.mark.slow),
+    ],
     ids=str,
 )
 def test_a_stream_resumes_exactly_from_every_step_and_between_epochs(kind, options, shared_ranks):

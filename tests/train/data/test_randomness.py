@@ -146,7 +146,7 @@ def test_a_seed_for_numpy_alone_counts_and_a_loader_leaves_no_sign_of_one():
     assert [first["numpy"], numpy.random.rand()] == expected.tolist()
 
 
-def test_all_ranks_order_a_set_alike(start_method):
+def test_a_set_has_the_same_order_in_all_ranks(start_method):
     names = list(map("".join, itertools.permutations("abcd")))
     first, second = tfoo.launch(lambda: list(set(names)), world_size=2)
     assert first == second
