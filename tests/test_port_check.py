@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional
+from torch.nn.utils import clip_grad_norm_
 from torch.utils.data import TensorDataset
 
 import torchfoo as tfoo
@@ -56,7 +57,9 @@ def contrastive_with_gather(output, labels, loader):
     return contrastive(output, labels, loader, loader.gather)
 
 
-def train(loss_of=mean_loss, layer=nn.Tanh, wrap=tfoo.make_ddp, autocast=False, **options):
+def train(
+    loss_of=mean_loss, layer=nn.Tanh, wrap=tfoo.make_ddp, autocast=False, clip=None, **options
+):
     model = wrap(nn.Sequential(nn.Linear(8, 16), layer(), nn.Linear(16, 4)))
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.1)
     loader = tfoo.make_loader(DATA, 8, shuffle=True, **options)
@@ -67,6 +70,8 @@ def train(loss_of=mean_loss, layer=nn.Tanh, wrap=tfoo.make_ddp, autocast=False, 
             with torch.autocast(device.type, torch.bfloat16, enabled=autocast):
                 loss = loss_of(model(x.to(device)).float(), y.to(device), loader)
             loss.backward()
+        if clip:
+            clip_grad_norm_(model.parameters(), clip)
         optimizer.step()
         tfoo.save_checkpoint("last.pt", {"model": model})
 
@@ -88,7 +93,8 @@ def test_right_ports_pass():
     for options in (
         {},
         {"autocast": True},
-        {"wrap": tfoo.make_fsdp},
+        {"clip": 0.01},
+        {"wrap": tfoo.make_fsdp, "clip": 0.01},
         {"wrap": tfoo.make_fsdp, "autocast": True},
         {"wrap": half},
         {"loss_of": summed_loss, "reduction": "sum"},
@@ -104,6 +110,7 @@ def test_right_ports_pass():
     ("options", "fixes"),
     [
         ({"loss_of": summed_loss}, ["sum"]),
+        ({"loss_of": summed_loss, "clip": 0.01}, ["sum"]),
         ({"loss_of": summed_loss, "autocast": True, "wrap": tfoo.make_fsdp}, ["sum"]),
         ({"loss_of": with_class_weights}, ["count"]),
         ({"loss_of": token_mean, "autocast": True}, ["count"]),

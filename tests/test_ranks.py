@@ -224,7 +224,7 @@ def interrupt_a_deadlock():
     ],
     ids=["exception", "Ctrl-C", "hang"],
 )
-def test_a_group_that_was_left_in_a_collective_is_made_afresh(work, kind):
+def test_a_group_that_was_left_in_a_collective_is_recreated(work, kind):
     with tfoo.Ranks(3) as ranks:
         counter = ranks.keep(Counter)
         with pytest.raises(kind) as caught:
@@ -245,7 +245,7 @@ def test_a_paused_generator_goes_on_in_the_new_group():
     with tfoo.Ranks(3) as ranks:
         values = ranks.run(totals)
         assert next(values) == 3
-        with pytest.warns(RuntimeWarning, match="made afresh"):
+        with pytest.warns(RuntimeWarning, match="been recreated"):
             ranks.run(catch_ctrl_c)
         assert next(values) == 3
 
@@ -410,7 +410,7 @@ EVERYWHERE = """
         try:
             ranks.run(lopsided)
         except ZeroDivisionError as error:
-            seen.append("made afresh" in error.__notes__[0])
+            seen.append("been recreated" in error.__notes__[0])
         scale = lambda n, model: 1 // (n - 3) + n * model.weight.item()
         scaled = ranks.map(scale, range(99), (model,), return_exceptions=True)
         assert [next(scaled), next(scaled), ranks.run(int)] == [-1, 5, 0]

@@ -93,7 +93,7 @@ def test_new_meshes_work_after_the_group_is_remade():
         before = ranks.run(step)
         with pytest.raises(ZeroDivisionError) as caught:
             ranks.run(lambda: 1 / 0 if tfoo.get_rank() else tfoo.barrier())
-        assert "made afresh" in caught.value.__notes__[0]
+        assert "been recreated" in caught.value.__notes__[0]
         assert ranks.run(step) == before
 
 

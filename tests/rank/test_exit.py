@@ -220,7 +220,7 @@ def test_with_few_descriptors_a_call_works_or_says_why():
             try:
                 print(tfoo.launch(tfoo.all_reduce, (1,), world_size=size)[0])
             except tfoo.LaunchError as error:
-                print("`ulimit -n` allows only 51" in str(error))
+                print("`ulimit -n` is only 51" in str(error))
     """
     done = script(source, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_NOFILE, (51, 51)))
     assert done.stdout.split() == ["1.0", "1.0", "True", "True", "1.0"]

@@ -238,7 +238,7 @@ def test_what_a_generator_leaves_running_is_no_fault(two_gpus, post):
         assert list(steps) == [2]
 
         next(steps := ranks.run(over_a_yield, post))
-        with pytest.warns(RuntimeWarning, match="made afresh"):
+        with pytest.warns(RuntimeWarning, match="been recreated"):
             steps.close()
         assert ranks.run(total) == 2
 

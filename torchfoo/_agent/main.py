@@ -1,4 +1,4 @@
-"""The agent is a fresh process on each host, which starts the ranks there and outlives them.
+"""The agent is a fresh process on each host, which starts and supervises the ranks there.
 
 It talks to the caller over its stdin and stdout. When that stream ends, so do the ranks. It has
 one thread and runs no tensor operation, so it is safe to fork.
@@ -30,10 +30,10 @@ from torchfoo._system.clock import Clock
 from torchfoo._system.files import File
 from torchfoo._system.private import cpython
 
-_BACKLOG = 1 << 20  # bytes of output beyond which the ranks wait for the caller
+_MAX_BUFFERED_BYTES = 1 << 20  # bytes of output beyond which the ranks wait for the caller
 _REACH_TIMEOUT = 20
 _PR_SET_CHILD_SUBREAPER = 36
-_ENDING = {signal.SIGTERM, signal.SIGHUP, signal.SIGINT}
+_TERMINATION_SIGNALS = {signal.SIGTERM, signal.SIGHUP, signal.SIGINT}
 
 
 class Agent:
@@ -54,17 +54,17 @@ class Agent:
         self._last_imports: messages.Imported | None = None
         self.listener: File | None = None
         self._store: File | None = None  # keeps the store's process alive
-        self._controls: list[int] = []  # the ids of control processes that may still run
+        self._controls: list[int] = []  # the pids of the forks that `control.py` has started
         self.ranks: RankProcesses | None = None
         self._clock = Clock()
-        self._heard_at = self._beat_at = 0.0
+        self._last_message_at = self._last_heartbeat_at = 0.0
 
     def serve(self) -> None:
         """Run the event loop until the caller's stream is closed and no rank is left."""
         signals, wakeup = os.pipe()
         os.set_blocking(wakeup, False)
         signal.set_wakeup_fd(wakeup, warn_on_full_buffer=False)
-        for number in (*_ENDING, signal.SIGCHLD, *messages.USER_SIGNALS):
+        for number in (*_TERMINATION_SIGNALS, signal.SIGCHLD, *messages.USER_SIGNALS):
             signal.signal(number, lambda *_: None)
         while self.ranks or not self.caller.closed:
             ready = self._wait(signals)
@@ -88,7 +88,7 @@ class Agent:
             writers.append(self.caller.write_fd)
         timeout: float | None = min(1, self.last_prepare.silence / 10)
         if self.ranks:
-            if self.caller.backlog < _BACKLOG:
+            if self.caller.backlog < _MAX_BUFFERED_BYTES:
                 readers += self.ranks.readers()
             writers += self.ranks.writers()
             if self.caller.held:
@@ -104,17 +104,17 @@ class Agent:
         if (
             self.is_reserved
             and self.remote
-            and now - self._beat_at > self.last_prepare.silence / 10
+            and now - self._last_heartbeat_at > self.last_prepare.silence / 10
         ):
             if not self.caller.writing:  # heartbeats mustn't pile up unread
                 self.caller.send(messages.Heartbeat())
-            self._beat_at = now
+            self._last_heartbeat_at = now
 
     def _check_caller(self) -> None:
         self._send_heartbeat()
         now = self._clock.now()
         wait_limit = self.last_prepare.silence if self.is_reserved else self.last_prepare.idle
-        if now - self._heard_at > wait_limit and (self.remote or not self.is_reserved):
+        if now - self._last_message_at > wait_limit and (self.remote or not self.is_reserved):
             self._disconnect()
 
     def _on_signals(self, caught: set[int]) -> None:
@@ -123,10 +123,10 @@ class Agent:
         for number in messages.USER_SIGNALS:
             if self.ranks and number in caught:
                 self.ranks.forward(number)
-        if self.ranks and caught & _ENDING:
+        if self.ranks and caught & _TERMINATION_SIGNALS:
             self.caller.send(messages.Terminated())
             self.ranks.stop(signal.SIGTERM)
-        elif caught & _ENDING:
+        elif caught & _TERMINATION_SIGNALS:
             self._disconnect()
 
     def _disconnect(self) -> None:
@@ -145,7 +145,7 @@ class Agent:
             except (LaunchError, OSError) as error:
                 self.caller.send(messages.Refused(str(error)))
         if self.is_reserved:  # heartbeats must not keep an idle agent alive
-            self._heard_at = self._clock.now()
+            self._last_message_at = self._clock.now()
 
     def _dispatch(self, message: Any) -> None:
         match message:
@@ -255,7 +255,7 @@ class Agent:
         self.ranks = None
         self.listener = None
         self.is_reserved = False
-        self._heard_at = self._clock.now()
+        self._last_message_at = self._clock.now()
         self.caller.send(messages.Done())
 
 
@@ -270,7 +270,7 @@ def _check_open_files(ranks: int, world_size: int) -> None:
     needed = max(in_agent, in_rank_zero)
     limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
     if 0 <= limit < needed:
-        raise LaunchError(f"they need {needed} open files, but `ulimit -n` allows only {limit}")
+        raise LaunchError(f"the ranks need {needed} open files, but `ulimit -n` is only {limit}")
 
 
 def _check_reachable(address: str, port: int) -> None:
@@ -288,7 +288,7 @@ def _check_reachable(address: str, port: int) -> None:
 
 
 def _kill_orphans() -> None:
-    """End the ranks' descendants that left their process groups. On Linux they become ours."""
+    """End the ranks' descendants that left their process groups. Linux reparents them to us."""
     children = Path(f"/proc/self/task/{os.getpid()}/children")
     tracker = cpython.resource_tracker_pid()
     with suppress(OSError):

@@ -59,7 +59,7 @@ class AgentConnection:
         self._banner = b""  # what came before the agent's greeting
         self._stderr = b""
         self._clock = Clock()
-        self._heard_at = 0.0
+        self._last_message_at = 0.0
         self._asked_slurm_at = 0.0
         self._heartbeat: subprocess.Popen[bytes] | None = None
         ours, theirs = socket.socketpair()
@@ -107,7 +107,7 @@ class AgentConnection:
     def prepare(self, preload: tuple[str, ...] | None, env: dict[str, str]) -> None:
         """Set the `Prepare` request, which a warm agent gets now and a new one after it greets."""
         self._request = Prepare(preload, env, SILENCE, IDLE)
-        self._heard_at = self._clock.now()
+        self._last_message_at = self._clock.now()
         if self.state is State.DONE:
             self.state = State.PREPARING
             self.reused = True
@@ -122,7 +122,7 @@ class AgentConnection:
             self._read_stderr()
         if self.channel.read_fd not in ready:
             return self._check_silence()
-        self._heard_at = self._clock.now()
+        self._last_message_at = self._clock.now()
         try:
             if self.state is State.CONNECTING:
                 self._read_banner()
@@ -150,16 +150,16 @@ class AgentConnection:
         # A node's prolog holds up its first step, and nothing shows that. srun ends if it is down.
         if self.host.via is Route.SLURM and PYTHON_MARK not in self._banner:
             limit = _PROLOG_TIME
-            if now - self._heard_at > SILENCE and not self._has_logged_wait:
+            if now - self._last_message_at > SILENCE and not self._has_logged_wait:
                 self._has_logged_wait = True
                 log.warning(
                     "Waiting for Slurm to start a step on %s, as after a prolog", self.host.name
                 )
-        if now - max(self._heard_at, self._asked_slurm_at) > SILENCE / 3:
+        if now - max(self._last_message_at, self._asked_slurm_at) > SILENCE / 3:
             self._asked_slurm_at = now
             if slurm.is_suspended(os.environ):  # suspends the agent, but not salloc's shell
-                self._heard_at = now
-        if now - self._heard_at <= limit:
+                self._last_message_at = now
+        if now - self._last_message_at <= limit:
             return []
         self.close(wait_limit=0)
         return [Gone(self._with_stderr(f"it has not answered for {limit:g} s"))]

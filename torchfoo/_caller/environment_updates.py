@@ -15,25 +15,25 @@ from torchfoo._system.private import cpython
 
 
 class EnvironmentTracker:
-    """This tracks changes to the caller's environment, for later calls to send to the ranks.
+    """This tracks changes to the caller's environment, to send to running ranks before each call.
 
     Ranks get the whole environment from the caller as they start.
     """
 
     def __init__(self, layout: Layout) -> None:
         self._layout = layout
-        self._summary = _summary()
+        self._snapshot = _snapshot()
         self._threads = torch.get_num_threads()
         self._variables = [host.variables(layout.options) for host in layout.hosts]
 
     def changes(self) -> list[EnvironmentUpdate]:
         """Return one update for each host, or none if nothing has changed since the last check."""
-        summary = _summary()
+        snapshot = _snapshot()
         threads = torch.get_num_threads()
-        if summary == self._summary and threads == self._threads:
+        if snapshot == self._snapshot and threads == self._threads:
             return []
         new_threads = None if threads == self._threads else threads
-        self._summary = summary
+        self._snapshot = snapshot
         self._threads = threads
         messages = []
         for index, host in enumerate(self._layout.hosts):
@@ -46,7 +46,7 @@ class EnvironmentTracker:
         return messages
 
 
-def _summary() -> object:
+def _snapshot() -> object:
     """Return a snapshot of the environment that is quick to read and compare.
 
     It includes the working directory, since `sys.path` may be relative to it.

@@ -12,7 +12,7 @@ from torchfoo._payload.call import Call
 from torchfoo._protocol.messages import Action, CallMode
 
 GROUP_RECREATED = (
-    "The process group was left in the middle of a collective, and has been made afresh. Wrappers "
+    "The process group was left in the middle of a collective, and has been recreated. Wrappers "
     "of the old one, such as DDP's, must be made again."
 )
 WEIGHTS_MAY_BE_AHEAD = (

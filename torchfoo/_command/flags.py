@@ -16,7 +16,7 @@ OURS = {
     "master_port": ("PORT", "the port on which they meet (default: a free one)"),
     "timeout": ("SECONDS", "how long a rank may keep others waiting (default: torch's)"),
     "grace_period": ("SECONDS", "how long a rank has to stop before it is killed (default: 10)"),
-    "max_restarts": ("N", "how often to start all ranks afresh after a failure"),
+    "max_restarts": ("N", "how often to restart all ranks after a failure"),
     "show_ranks": ("LIST", "the ranks whose output is shown (default: all)"),
     "log_dir": ("FOLDER", "where each run gets a folder, with a log file for each rank"),
     "env": ("NAME=VALUE", "an environment variable for the ranks; may be repeated"),

@@ -157,7 +157,7 @@ class LauncherWorld(World):
                     waits.await_gpu(StepEnd.RETURNED, awaits_all_streams)
                     return Quit(rank, progress, Effects(), 0), error
                 if yielded:
-                    waits.await_gpu(StepEnd.YIELDED, everything=False)
+                    waits.await_gpu(StepEnd.YIELDED, all_streams=False)
                 else:
                     waits.await_gpu(StepEnd.RETURNED, awaits_all_streams)
             payload = returned.pack(value, running, rank)

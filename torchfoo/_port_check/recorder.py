@@ -70,6 +70,7 @@ def record(
         torch.compiler.set_stance("force_eager"),
         register_optimizer_step_pre_hook(recorder.before_step),
         register_module_forward_hook(recorder.after_forward),
+        pytorch.observing_clipping(recorder.note_clipping),
         suppress(_StopTraining),
     ):
         training.step_observers.add(recorder)
@@ -87,6 +88,7 @@ class _Recorder:
         self._steps_left = steps
         self._expected = None if expected is None else iter(expected)
         self._world_size = world_size
+        self._clip_factors: dict[int, float] = {}  # by parameter id, until its next step
         self._user_random_state: seeds.State | None = None  # at the last step
 
     def after_forward(self, module: nn.Module, args: Any, output: Any) -> None:
@@ -96,6 +98,12 @@ class _Recorder:
         if isinstance(output, torch.Tensor):  # which shows FSDP2's mixed precision
             self.record.dtypes.add(output.dtype)
         self.record.has_batch_norm |= module.training and pytorch.is_local_batch_norm(module)
+
+    def note_clipping(self, parameters: list[Any], max_norm: float, total_norm: Any) -> None:
+        """Note the factor that clipping applies, since it would hide a loss of the wrong scale."""
+        factor = float(max_norm) / (float(_full_copy(total_norm)) + 1e-6)  # as torch computes it
+        if 0 < factor < 1:
+            self._clip_factors.update(dict.fromkeys(map(id, parameters), factor))
 
     def note_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
         """Note who has drawn random numbers, before the step reseeds the generators."""
@@ -135,7 +143,11 @@ class _Recorder:
 
     @torch.no_grad()
     def _note_gradients(self, parameters: list[Any]) -> None:
-        found = [None if each.grad is None else _whole(each.grad) for each in parameters]
+        factors = [self._clip_factors.pop(id(each), 1) for each in parameters]
+        found = [
+            None if each.grad is None else _full_copy(each.grad) / factor
+            for each, factor in zip(parameters, factors, strict=True)
+        ]
         self.record.dtypes.update(each.dtype for each in parameters)
         if self._expected is None:
             self.record.gradients.append(found)
@@ -143,16 +155,17 @@ class _Recorder:
             expected = next(self._expected, [])
             self.record.differences.append(_compare(parameters, found, expected, self._world_size))
             # Both runs go on from the same weights. Adam would otherwise amplify their rounding.
-            for parameter, own, reference in zip(parameters, found, expected, strict=False):
+            rows = zip(parameters, factors, found, expected, strict=False)
+            for parameter, factor, own, reference in rows:
                 fits = own is not None and reference is not None and own.shape == reference.shape
                 if fits and not parameter.grad.is_sparse:
-                    sharded.fill(parameter.grad, reference)  # type: ignore[arg-type]
+                    sharded.fill(parameter.grad, reference * factor)  # type: ignore[arg-type, operator]
         self._steps_left -= 1
         if not self._steps_left:
             raise _StopTraining
 
 
-def _whole(gradient: torch.Tensor) -> torch.Tensor:
+def _full_copy(gradient: torch.Tensor) -> torch.Tensor:
     full = sharded.gather(gradient) if containers.is_dtensor(gradient) else gradient
     return full.detach().to("cpu", copy=True).to_dense()
 

@@ -200,7 +200,7 @@ class TrainingState:
     def note_backward(self) -> None:
         """Note a backward pass through a model whose gradients are averaged."""
         self.iterations.note_backward()
-        self.ungathered.stop_counting()
+        self.ungathered.pause_counting()
 
     def note_averaged_pass(self) -> None:
         """Note that a backward pass has been averaged, and start or stop noting inputs."""

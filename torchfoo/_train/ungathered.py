@@ -15,9 +15,8 @@ from torchfoo._system.process_group import is_distributed
 from torchfoo._train.collectives import host
 
 _WARNING = (
-    "make_loader: each rank got only its share of this iteration's items, and no backward pass, "
-    "loader.gather, loss_weight or later collective has joined them. So a score or a statistic "
-    "from it covers one rank's share. Collect the results with loader.gather, or use a plain "
+    "make_loader: this loop's results were never gathered, so a metric computed from it covers "
+    "only one rank's share of the data. Collect the results with loader.gather, or use a plain "
     "DataLoader where every rank needs all items, as for update_bn"
 )
 
@@ -26,12 +25,12 @@ class UngatheredCheck:
     """This remembers the last iteration with no backward pass, until a collective follows it."""
 
     def __init__(self) -> None:
-        self._line: tuple[str, int, str] | None = None  # of the user's loop
+        self._loop_location: tuple[str, int, str] | None = None  # of the user's loop
         self._collectives = 0  # at that iteration's start, with torchfoo's own since then
 
     @staticmethod
     def count_collectives() -> int:
-        """Return how many operations this rank has posted, in any group but torchfoo's own."""
+        """Return how many operations this rank has issued, in any group but torchfoo's own."""
         groups = pytorch.groups().values() if is_distributed() else ()
         backends = (pytorch.backends(each) for each in groups if not host.is_own_group(each))
         return sum(pytorch.sequence_number(each) for some in backends for each in some)
@@ -39,33 +38,35 @@ class UngatheredCheck:
     def note_iteration(self, collectives_at_start: int) -> None:
         """Note that an iteration has ended with no backward pass, `gather` or `loss_weight`."""
         if is_distributed() and self.count_collectives() == collectives_at_start:
-            self._line = users_location()
+            self._loop_location = users_location()
             self._collectives = collectives_at_start
 
     def forget(self) -> None:
         """Note that the ranks have shared their results by other means."""
-        self._line = None
+        self._loop_location = None
 
-    def stop_counting(self) -> None:
-        """Note that torchfoo is about to post collectives of its own, which share no result."""
-        if self._line and self.count_collectives() != self._collectives:
-            self._line = None
+    def pause_counting(self) -> None:
+        """Note that torchfoo is about to issue collectives of its own, which share no result."""
+        if self._loop_location and self.count_collectives() != self._collectives:
+            self._loop_location = None
 
     def resume_counting(self) -> None:
-        """Note that torchfoo's own collectives have been posted."""
-        if self._line:
+        """Note that torchfoo's own collectives have been issued."""
+        if self._loop_location:
             self._collectives = self.count_collectives()
 
     @contextmanager
     def not_counting(self) -> Iterator[None]:
         """Leave out the collectives of this block."""
-        self.stop_counting()
-        yield
-        self.resume_counting()
+        self.pause_counting()
+        try:
+            yield
+        finally:
+            self.resume_counting()
 
     def warn(self) -> None:
         """Warn in rank 0 if no collective has followed the iteration, as the call ends."""
-        self.stop_counting()
-        line, self._line = self._line, None
-        if line and is_distributed() and dist.get_rank() == 0:
-            warnings.warn_explicit(_WARNING, RuntimeWarning, *line)
+        self.pause_counting()
+        location, self._loop_location = self._loop_location, None
+        if location and is_distributed() and dist.get_rank() == 0:
+            warnings.warn_explicit(_WARNING, RuntimeWarning, *location)

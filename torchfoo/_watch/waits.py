@@ -1,14 +1,14 @@
-"""This module samples, from a side thread, this rank's counts in each group and its waits.
+"""To detect hangs, a background thread samples this rank's operation counts and pending waits.
 
 None of this rests on a backend's errors: nccl raises none when a peer has left.
 
 - gloo's unfinished collectives show in torch's flight recorder.
-- nccl's can't be listed: the recorder hides one that is connecting, keeps batches for ever, and
-  nccl2 may have none. So while the rank is held up, it is taken to wait for all that it has
-  posted. That blames nobody wrongly, since a peer is blamed only if its own counts fall short.
+- nccl's can't be listed: the recorder hides one that is connecting, and never retires a batch of
+  sends. The nccl2 backend may have no recorder at all. So a stalled rank is assumed to wait for all
+  that it has issued. That blames nobody wrongly: a peer is blamed only if its counts fall short.
 
-A CUDA call from the side thread could spoil a graph that another thread is capturing. So it reads
-nccl's entries, which queries events, only when whoever sees all ranks has found them stalled.
+A CUDA call from this thread could spoil a graph that another thread is capturing. So it reads
+nccl's entries, which queries events, only when the supervising process reports a stall.
 """
 
 import dataclasses
@@ -32,7 +32,7 @@ from torchfoo._watch.activity import Activity, cpu_time, users_threads
 from torchfoo._watch.mismatch import describe, main_threads_line
 
 TICK = 0.25
-_HIDDEN_AFTER = 5  # seconds, which few steps of a healthy pipeline take
+_P2P_STALL_SECONDS = 5  # seconds, which few steps of a healthy pipeline take
 _NEWEST_TESTED = (2, 16)  # the tests have shown the watch to see gloo's waits up to this torch
 _OPERATION_MODULES = ("torch.distributed.distributed_c10d", operations.__name__)
 _POSTING_MODULES = (*_OPERATION_MODULES, "torch.autograd.graph")
@@ -49,10 +49,10 @@ def sees_every_wait(backend: str, env: Mapping[str, str]) -> bool:
     return backend == "gloo" and "0" not in sizes and version <= _NEWEST_TESTED
 
 
-def await_gpu(ending: StepEnd, everything: bool) -> None:
+def await_gpu(ending: StepEnd, all_streams: bool) -> None:
     """Wait, without the GIL, for the work that a step has queued.
 
-    Without `everything`, that leaves out the operations that nothing has waited for.
+    Unless `all_streams` is set, this skips asynchronous operations that were never waited for.
     """
     global _awaiting_gpu
     if not devices.has_started():
@@ -62,8 +62,8 @@ def await_gpu(ending: StepEnd, everything: bool) -> None:
         return
     streams = operations.take_streams_used()
     try:
-        _awaiting_gpu = ending, everything
-        devices.synchronize(device, None if everything else streams)
+        _awaiting_gpu = ending, all_streams
+        devices.synchronize(device, None if all_streams else streams)
     finally:
         _awaiting_gpu = None, False
     transfer.check_gathered()
@@ -103,12 +103,12 @@ class Watch:
         self._seen: dict[str, float] = {}  # the same, for this sample
         self._last_read: dict[str, tuple[object, list[pytorch.Entry]]] = {}  # by backend
         self._main_cpu_time: int | None = None
-        self._is_asked = False
+        self._is_nccl_dump_due = False
         self._nccl = "nccl"  # or the name of torch's newer backend
 
     def describe_collectives(self) -> None:
         """Have the next sample say which nccl collectives this rank is in, or was in last."""
-        self._is_asked = True
+        self._is_nccl_dump_due = True
 
     def sample(self, is_finished: Callable[[], bool] = lambda: False) -> Progress:
         """Return the rank's current progress, or an empty one if it can't be read now."""
@@ -118,7 +118,7 @@ class Watch:
             debug("rank %d's watch skips a sample", self._rank, exc_info=True)
             return Progress(self._rank)
         finally:
-            self._is_asked = False
+            self._is_nccl_dump_due = False
 
     def _age(self, state: object) -> float:
         """Return for how many seconds every sample has seen this state."""
@@ -129,7 +129,7 @@ class Watch:
         # These three come before the counts, which are final if the rank has ended its step.
         taken_at = time.monotonic()
         finished = is_finished()
-        (ending, everything) = _awaiting_gpu
+        (ending, all_streams) = _awaiting_gpu
         if ending and users_threads(but=self._older_threads):
             ending = None
         self._now = self._clock.now()
@@ -146,7 +146,7 @@ class Watch:
             stalled = self._stalled_seconds(still_seconds)
             for wait in posted:
                 seconds = min(self._age(wait), stalled)
-                waits.append(wait._replace(seconds=seconds, awaited=wait.awaited or everything))
+                waits.append(wait._replace(seconds=seconds, awaited=wait.awaited or all_streams))
         waits = [wait for wait in waits if wait.seconds > 0]
         blocked = still_seconds >= 1 and any(wait.seconds >= 1 and wait.awaited for wait in waits)
         idle = self._activity.idle_seconds(bool(waits)) >= self._grace_period
@@ -204,16 +204,16 @@ class Watch:
         ages = [self._age(status) for status in pytorch.unfinished_statuses(self._nccl)]
         # Sends and receives write their own numbers into the same status. If the last one's number
         # is also that of the collective, the collective looks done.
-        has_messages = any(map(operations.gpu_messages, pytorch.groups().values()))
-        may_be_hidden = has_messages and still_seconds >= _HIDDEN_AFTER
+        has_p2p = any(map(operations.gpu_messages, pytorch.groups().values()))
+        may_be_hidden = has_p2p and still_seconds >= _P2P_STALL_SECONDS
         return may_be_connecting or may_be_hidden or any(age >= 1 for age in ages)
 
     def _nccl_entries(self, counts: Counts) -> list[pytorch.Entry]:
         last_state, entries = self._last_read.get(self._nccl, (None, []))
-        if not (devices.has_started() and (self._is_asked or entries)):
+        if not (devices.has_started() and (self._is_nccl_dump_due or entries)):
             return []
         state = pytorch.unfinished_statuses(self._nccl), counts
-        if not self._is_asked:
+        if not self._is_nccl_dump_due:
             return entries if state == last_state else []
         select_device_in_thread()
         return self._entries(self._nccl, state)

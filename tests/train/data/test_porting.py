@@ -254,7 +254,7 @@ def test_a_stream_resumes_exactly_from_every_step_and_between_epochs(kind, optio
     assert shared_ranks(2).run(work) >= 9
 
 
-def test_a_state_from_between_epochs_fits_other_workers_and_one_from_mid_epoch_starts_afresh():
+def test_a_state_from_between_epochs_fits_other_workers_and_one_from_mid_epoch_starts_over():
     loader = tfoo.make_loader(CountsItsPasses(), 4)
     whole = batches_of(loader, 1, states := [])
     with_workers = tfoo.make_loader(CountsItsPasses(), 4, num_workers=2)

@@ -447,6 +447,26 @@ def is_local_batch_norm(module: torch.nn.Module) -> bool:
     return is_batch_norm and not isinstance(module, torch.nn.SyncBatchNorm)
 
 
+@contextmanager
+def observing_clipping(observe: Callable[[Any, float, Any], None]) -> Iterator[None]:
+    """Have `clip_grad_norm_` pass its parameters, `max_norm` and total norm to `observe`.
+
+    Replacing the public function would miss the modules that have imported it by name.
+    """
+    module: Any = torch.nn.utils.clip_grad
+    original = module._clip_grads_with_norm_
+
+    def clip(parameters: Any, max_norm: float, total_norm: Any, *args: Any) -> None:
+        observe(parameters, max_norm, total_norm)
+        original(parameters, max_norm, total_norm, *args)
+
+    module._clip_grads_with_norm_ = clip
+    try:
+        yield
+    finally:
+        module._clip_grads_with_norm_ = original
+
+
 def has_ddp_settings(module: torch.nn.Module) -> bool:
     """Return whether a library has told torch's DDP to ignore some of the module's tensors."""
     return bool(getattr(module, "_ddp_params_and_buffers_to_ignore", None))

@@ -61,7 +61,10 @@ BY_FEATURE = {
         "Tensor._base",
     ),
     "make_loader": ("cuda._is_in_bad_fork",),
-    "assert_same_training": ("nn.modules.batchnorm._BatchNorm",),
+    "assert_same_training": (
+        "nn.modules.batchnorm._BatchNorm",
+        "nn.utils.clip_grad._clip_grads_with_norm_",
+    ),
     "checkpoints": (
         "TypedStorage._pickle_storage_type",
         "UntypedStorage._cdata",

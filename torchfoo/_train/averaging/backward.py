@@ -24,8 +24,8 @@ class _Report(NamedTuple):
     ready: list[int]  # the numbers of the parameters whose gradients wait to be averaged
     sparse: list[int]  # those of them that are sparse
     new: list[Name]  # the parameters that have a gradient, and no number yet
-    uncompared: list[Name]  # all that are new, and have yet to be compared
-    collectives: int  # how many the default group has had
+    uncompared: list[Name]  # new parameters, not yet checked for equality across ranks
+    collectives: int  # how many this rank has issued on the default group
     extra: Any
 
 
@@ -78,7 +78,7 @@ class BackwardPass:
             elif any(each.new or each.uncompared for each in reports.values()):
                 trained = {name for each in reports.values() for name in each.new}
                 names = trained.union(*(each.uncompared for each in reports.values()))
-                self._number_new(sorted(names), trained)
+                self._number_new_parameters(sorted(names), trained)
             else:
                 break
         ready = set[int]().union(*(each.ready for each in reports.values()))
@@ -146,7 +146,7 @@ class BackwardPass:
         self._in_flight.clear()
 
     def _in_order(self, numbers: set[int]) -> list[tuple[Tracked, torch.Tensor]]:
-        """Return these parameters by name, an order that a resumed run has too."""
+        """Return these parameters sorted by name, so that a resumed run has the same order."""
         if not numbers <= self._tracker.by_number.keys():
             raise RuntimeError(
                 "make_ddp: another rank has a gradient for a parameter that this rank has dropped. "
@@ -159,7 +159,7 @@ class BackwardPass:
         new = list(self._tracker.uncompared)
         return [each for each in new if not torch.nn.parameter.is_lazy(each.ref())]
 
-    def _number_new(self, names: list[Name], trained: set[Name]) -> None:
+    def _number_new_parameters(self, names: list[Name], trained: set[Name]) -> None:
         """Assign indices to the new parameters, if their names are the same in all ranks.
 
         One that isn't in `trained` may be missing in some ranks, like a layer that only rank 0 has.
@@ -170,7 +170,7 @@ class BackwardPass:
             for each in list(self._tracker.parameters.values())
             if each.name in trained or each in uncompared
         ]
-        # A replaced parameter has the name of its successor, so the last of a name counts.
+        # A replaced parameter has the name of its successor, so keep the newest of each name.
         candidates.sort(key=lambda each: (each.number is None, each in self._ready))
         by_name = {each.name: each for each in candidates}
         found = [by_name.get(name) for name in names]
@@ -187,7 +187,7 @@ class BackwardPass:
                 raise RuntimeError(
                     f"make_ddp: the parameter {name[1]} is new since make_ddp, and differs between "
                     "ranks or exists in only some. Call make_ddp again after changing the model, "
-                    "which gives every rank rank 0's weights. Run a lazy layer once before that"
+                    "to broadcast rank 0's weights. Run a lazy layer once before that"
                 )
         self._tracker.assign_numbers(agreed, {each for _, numbers in reports for each in numbers})
 

@@ -27,7 +27,7 @@ from torchfoo._train.data.splits import Split
 from torchfoo._train.data.streams import Progress, StreamReader, StreamSource
 from torchfoo._train.data.workers import Workers
 
-_RESTART_HINT = 'To start the epoch afresh, load {**state, "position": 0} into the loader'
+_RESTART_HINT = 'To restart the epoch, load {**state, "position": 0} into the loader'
 
 
 def make_loader(

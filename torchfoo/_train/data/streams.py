@@ -186,7 +186,7 @@ class StreamReader(Reader):
             if not self._take(key, min(plan.items_to_read(), start["items"] - self._count)):
                 raise ValueError(
                     f"the stream has ended after {self._count} items, but the loaded state is at "
-                    f"{start['items']}. To start the epoch afresh, load it with a position of 0"
+                    f"{start['items']}. To restart the epoch, load it with a position of 0"
                 )
 
     def _take(self, key: tuple[Any, ...], count: int) -> list[Any]:
