@@ -36,7 +36,7 @@ _TORCHRUNS = {
     "redirects": ("STREAMS", "keep these only in the log files: 1, 2, 3 for both, or like 0:1,1:3"),
     "tee": ("STREAMS", "keep these in the log files, and show them too"),
     "local_ranks_filter": ("LIST", "show the output of these ranks of each host"),
-    "start_method": ("NAME", "spawn starts each rank afresh, as profilers need (default: fork)"),
+    "start_method": ("NAME", "spawn starts new interpreters, as profilers need (default: fork)"),
     "monitor_interval": ("SECONDS", "the longest time to notice a rank's end, which is at once"),
     "shutdown_timeout": ("SECONDS", "like --grace-period"),
 }

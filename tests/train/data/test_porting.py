@@ -260,10 +260,10 @@ def test_a_state_from_between_epochs_fits_other_workers_and_one_from_mid_epoch_s
     with_workers = tfoo.make_loader(CountsItsPasses(), 4, num_workers=2)
     with_workers.load_state_dict(states[-1][1])
     assert len(list(with_workers)) == 6 and with_workers.dataset.state["passes"] == 1
-    (afresh := tfoo.make_loader(CountsItsPasses(), 4)).load_state_dict(
+    (restarted := tfoo.make_loader(CountsItsPasses(), 4)).load_state_dict(
         states[0][1] | {"position": 0}
     )
-    assert batches_of(afresh, 1, []) == whole
+    assert batches_of(restarted, 1, []) == whole
 
 
 def test_a_streams_state_is_copied_only_for_a_save_and_a_peek():
