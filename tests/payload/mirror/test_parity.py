@@ -3,7 +3,6 @@
 import os
 import re
 import sys
-import textwrap
 import threading
 import types
 import zipapp
@@ -43,9 +42,12 @@ def test_lazy_imports_stay_lazy_and_work_in_a_rank():
         def main():
             try: not_installed.run()
             except ImportError as error: missing = error.name
-            return half(), pkg.one.NAME, pkg.two.NAME, three.NAME, missing
+            return str(half()), pkg.one.NAME, pkg.two.NAME, three.NAME, missing
+        results = list(tfoo.launch(main, world_size=2))
     """
-    parity.check(textwrap.dedent(program))
+    with parity.new_script() as run_source:
+        results = run_source(program)["results"]
+    assert results == [("3/2", "one", "two", "deep/three", "not_installed")] * 2
     assert not os.path.exists("imported")
 
 

@@ -279,3 +279,23 @@ def test_what_a_generator_replaces_at_each_yield_is_freed(ranks):
             break
     assert first() is None
     values.close()
+
+
+def test_a_change_shows_in_a_dict_that_shares_its_keys_with_another(ranks):
+    """CPython stores such a dict's values in the order of the other one's keys."""
+
+    class Point:
+        pass
+
+    first, second = Point(), Point()
+    first.x, first.y = 1, 2
+    second.y, second.x = 2, 1
+
+    def steps(values):
+        yield
+        yield dict(values)
+
+    running = ranks.run(steps, vars(second))
+    next(running)
+    second.x, second.y = 2, 1
+    assert list(running) == [{"y": 1, "x": 2}]

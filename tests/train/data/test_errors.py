@@ -254,7 +254,8 @@ def a_peek_and_then_another_loader():
 )
 def test_a_correct_program_gets_no_error_and_no_warning(program, capfd):
     tfoo.parallelize(2)(program)()
-    assert "Warning" not in capfd.readouterr().err
+    # From Python 3.12, forking the workers of a process with threads has a warning of its own.
+    assert "Warning" not in capfd.readouterr().err.replace("DeprecationWarning: This process", "")
 
 
 @pytest.mark.integration

@@ -140,7 +140,8 @@ def test_a_run_that_is_killed_on_three_ranks_goes_on_with_two(kind, workers, cra
         on(3)(*arguments, path="last.pt", crash_at=crash_at, **options, **workers)
     resumed = on(2)(*arguments, path="last.pt", seed=99, **options, **workers)
     # Only a stream's batches depend on the number of workers.
-    assert_same(resumed, alone(*arguments, **options, **(workers if kind is Stream else {})))
+    forked = {**workers, "multiprocessing_context": "fork"} if workers and kind is Stream else {}
+    assert_same(resumed, alone(*arguments, **options, **forked))
 
 
 @pytest.mark.slow

@@ -257,7 +257,9 @@ def test_a_stream_resumes_exactly_from_every_step_and_between_epochs(kind, optio
 def test_a_state_from_between_epochs_fits_other_workers_and_one_from_mid_epoch_starts_over():
     loader = tfoo.make_loader(CountsItsPasses(), 4)
     whole = batches_of(loader, 1, states := [])
-    with_workers = tfoo.make_loader(CountsItsPasses(), 4, num_workers=2)
+    with_workers = tfoo.make_loader(
+        CountsItsPasses(), 4, num_workers=2, multiprocessing_context="fork"
+    )
     with_workers.load_state_dict(states[-1][1])
     assert len(list(with_workers)) == 6 and with_workers.dataset.state["passes"] == 1
     (restarted := tfoo.make_loader(CountsItsPasses(), 4)).load_state_dict(

@@ -262,6 +262,8 @@ def _read_function(func: FunctionType) -> dict[Any, Any]:
     for name, cell in zip(func.__code__.co_freevars, func.__closure__ or (), strict=True):
         with suppress(ValueError):  # it isn't assigned yet
             parts[Variable(Scope.CLOSURE, name)] = cell.cell_contents
+    # From Python 3.14, a class's `__annotate__` closes over the dict that has the class's parts.
+    parts.pop(Variable(Scope.CLOSURE, "__classdict__"), None)
     for name in _globals_it_may_assign(func):
         if name in func.__globals__:
             parts[Variable(Scope.GLOBAL, name)] = func.__globals__[name]

@@ -2,7 +2,6 @@
 
 import bisect
 import functools
-import gc
 import itertools
 import weakref
 from collections import OrderedDict, defaultdict, deque
@@ -197,11 +196,6 @@ class _Batch:
         if self._class in _SEQUENCES:
             return sizes, (), tuple(_flatten(contents))
         keys = tuple(_flatten(contents))
-        if self._class is dict:
-            # This is faster: if a dict's keys are all strings, its referents are just its values.
-            values = tuple(gc.get_referents(*contents))
-            if len(values) == len(keys):
-                return sizes, keys, values
         values_of: Any = OrderedDict.values if self._class is OrderedDict else dict.values
         return sizes, keys, tuple(_flatten(map(values_of, contents)))
 

@@ -717,19 +717,16 @@ def filling_in_gradients(group: Any, note: Callable[[Any, dict[Any, bool]], None
 
 
 def _fill_in_gradients(trained: list[Any]) -> dict[Any, bool]:
-    earlier = [
-        p.unsharded_accumulated_grad for p in trained if p.unsharded_accumulated_grad is not None
-    ]
+    # After `no_sync`, torch 2.13 has the gradients in this attribute. torch 2.16 keeps `.grad`.
+    accumulated = [vars(each).get("unsharded_accumulated_grad") for each in trained]
+    has_accumulated = any(each is not None for each in accumulated)
     used = {}
-    for each in trained:
+    for each, earlier in zip(trained, accumulated, strict=True):
         full = each._unsharded_param
-        has_earlier = each.unsharded_accumulated_grad is not None
-        used[each.sharded_param] = has_earlier or full.grad is not None
+        used[each.sharded_param] = earlier is not None or full.grad is not None
         if not used[each.sharded_param]:
-            each.unsharded_accumulated_grad = torch.zeros_like(
-                full, dtype=earlier[0].dtype if earlier else None
-            )
-        elif earlier and not has_earlier:  # all gradients of one reduction need one dtype
+            full.grad = torch.zeros_like(full, dtype=getattr(full, "grad_dtype", None))
+        if has_accumulated and earlier is None:  # all gradients of one reduction need one dtype
             each.to_accumulated_grad_if_needed()
     return used
 
