@@ -421,7 +421,8 @@ def unflatten_into(tensors: list[torch.Tensor], flat: torch.Tensor) -> None:
 
 def has_hidden_alias(tensor: torch.Tensor) -> bool:
     """Return whether another tensor has this one's storage, though this one isn't a view."""
-    users = torch._C._storage_Use_Count(tensor.untyped_storage()._cdata)
+    storage = tensor.untyped_storage()  # on torch 2.8, it counts only while it is held
+    users = torch._C._storage_Use_Count(storage._cdata)
     return users > 2 and tensor._base is None  # the storage's Python object counts as one
 
 
