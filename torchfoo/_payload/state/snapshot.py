@@ -20,7 +20,7 @@ from torchfoo._payload.state.fingerprints import Fingerprint
 from torchfoo._payload.state.memory import Baseline, SentBytes
 from torchfoo._payload.state.parts import Kind, Members, Special
 from torchfoo._system.private import cpython, pytorch
-from torchfoo._train.containers import is_dtensor
+from torchfoo._train.containers import is_dtensor, is_wrapper_subclass
 
 _BATCH_SIZE = 1024
 _MAPPINGS = (dict, OrderedDict, defaultdict)
@@ -91,12 +91,7 @@ def storage_of(tensor: torch.Tensor) -> torch.UntypedStorage | None:
     plain: Any = super(torch.Tensor, tensor)
     with pytorch.without_modes():
         is_special = plain.layout != torch.strided or plain.is_nested or plain.is_quantized
-        return None if is_special or _is_wrapper(tensor) else plain.untyped_storage()
-
-
-def _is_wrapper(tensor: torch.Tensor) -> bool:
-    """Return whether the tensor is a wrapper subclass, which keeps its data in attributes."""
-    return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+        return None if is_special or is_wrapper_subclass(tensor) else plain.untyped_storage()
 
 
 def layout_of(tensor: torch.Tensor, storage: object) -> Layout:
@@ -378,7 +373,7 @@ class Snapshot:
     def _read_data(self, tensor: torch.Tensor) -> object:
         if is_dtensor(tensor):
             return object()  # always count as changed, since other ranks' shards may be
-        if _is_wrapper(tensor):
+        if is_wrapper_subclass(tensor):
             return None
         storage = storage_of(tensor)
         if storage is None:
@@ -411,10 +406,8 @@ class Snapshot:
                 continue
             before = self._parts_by_object[key]
             now = self._read(obj)
-            if not now and parts.kind_of(obj) in (
-                Kind.FILE,
-                Kind.CUSTOM_PICKLE,
-            ):  # it has been closed
+            if not now and parts.kind_of(obj) in (Kind.FILE, Kind.CUSTOM_PICKLE):
+                # It has been closed.
                 continue
             accessors = changed_accessors(before, now)
             if is_dtensor(obj):  # it may have taken a plain tensor's place, and lacks other parts
