@@ -151,11 +151,11 @@ def _work_on(running: Invocation, current: _Round) -> _RankResults:
     return _RankResults(results, tracebacks, len(current.items), time.monotonic() - start, largest)
 
 
-def _without_cycles(each_rank: _RankResults) -> _RankResults:
-    for _, error in each_rank.results.values():
+def _without_cycles(rank_results: _RankResults) -> _RankResults:
+    for _, error in rank_results.results.values():
         if error is not None:
             release_our_frames(error)
-    return each_rank
+    return rank_results
 
 
 def _claim(count: int, key: str | None, has_room: Callable[[], bool]) -> Iterator[int]:

@@ -335,9 +335,8 @@ class CallRunner:
                 # Packing may wait for a GPU that is stuck, so the error is named first.
                 self._connection.send(Raising(describe_error(rank, error, stage, quickly=True)))
             elif isinstance(error, SystemExit) and not error.code:
-                waits.await_gpu(
-                    StepEnd.RETURNED, mode.awaits_all_streams
-                )  # an exit counts as a return
+                # An exit counts as a return.
+                waits.await_gpu(StepEnd.RETURNED, mode.awaits_all_streams)
             changes = self.states.pack_after_error(mode)
             effects = self._effects(mode, changes, finished=stage is not Stage.START)
         except Exception:  # as after an error that has left the GPU unusable

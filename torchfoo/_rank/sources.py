@@ -159,9 +159,8 @@ class Finder:
             scripts.only_in_caller.add(name)
         elif scripts.digest_of(host_spec.origin) == in_caller.digest:
             return host_spec
-        elif os.path.basename(host_spec.origin) == os.path.basename(
-            file
-        ):  # its data may lie beside it
+        elif os.path.basename(host_spec.origin) == os.path.basename(file):
+            # Its data may lie beside it.
             file = host_spec.origin
             folders = host_spec.submodule_search_locations
         loader = _Loader(name, file, in_caller.path, self._connection)

@@ -51,9 +51,8 @@ class ModuleEdit(NamedTuple):
     number: int
     accessor: Any
     value: Any
-    replaces_rank_value: (
-        bool  # the rank must keep its own value, since the caller may undo the change
-    )
+    # If true, the rank must keep its own value, since the caller may undo the change.
+    replaces_rank_value: bool
 
 
 class RankValue(Enum):

@@ -56,12 +56,10 @@ class Node:
     # `module_sync.py` maintains the remaining fields.
     is_compared: bool = False
     is_in_ranks: bool = False
-    sent: dict[Any, Any] = dataclasses.field(
-        default_factory=dict
-    )  # fingerprints, or `RANK_VALUE`, by accessor
-    per_rank: dict[Any, Any] = dataclasses.field(
-        default_factory=dict
-    )  # of the parts that differ by rank
+    # The ranks' copy has these fingerprints, or `RANK_VALUE`, by accessor.
+    sent: dict[Any, Any] = dataclasses.field(default_factory=dict)
+    # These are the fingerprints of the parts that differ by rank.
+    per_rank: dict[Any, Any] = dataclasses.field(default_factory=dict)
 
     @property
     def root(self) -> Global:

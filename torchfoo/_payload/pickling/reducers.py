@@ -94,13 +94,11 @@ class Packing:
     tensors: list[Any] = dataclasses.field(default_factory=list)  # that require grad
     optimizers: list[Any] = dataclasses.field(default_factory=list)
     arrays: list[Any] = dataclasses.field(default_factory=list)
-    base_arrays: dict[int, Any] = dataclasses.field(
-        default_factory=dict
-    )  # see views.base_arrays_of
+    # This is the result of `views.base_arrays_of`.
+    base_arrays: dict[int, Any] = dataclasses.field(default_factory=dict)
     once_averaged: list[Any] = dataclasses.field(default_factory=list)  # modules averaged before
-    numpy_storages: dict[int, Any] = dataclasses.field(
-        default_factory=dict
-    )  # storages that numpy may view
+    # numpy may view these storages.
+    numpy_storages: dict[int, Any] = dataclasses.field(default_factory=dict)
 
     def sendable(self, extras: dict[str, Any]) -> dict[str, Any]:
         """Return `extras`, without the unpicklable ones if this pickle is a rank's answer.

@@ -54,17 +54,17 @@ class Destination(NamedTuple):
         if self.wait:
             self._write_together(records, shards)
             return
-        base_arrays = {}
+        full_tensors = {}
         for tensor, name in shards:
             full = sharded.gather(tensor)
             with failing_together():
                 if name:
-                    base_arrays[name] = archive.copy_to_cpu(_as_bytes(full))
+                    full_tensors[name] = archive.copy_to_cpu(_as_bytes(full))
             del full  # before the next is gathered
         with failing_together():
             if records:
                 self.save(
-                    [each._replace(data=base_arrays.get(each.name, each.data)) for each in records]
+                    [each._replace(data=full_tensors.get(each.name, each.data)) for each in records]
                 )
 
     def _write_together(self, records: list[Record], shards: Shards) -> None:

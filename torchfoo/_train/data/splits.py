@@ -18,7 +18,7 @@ class Split(NamedTuple):
     is_summed: bool = False
 
     def parts_of(self, rank: int, size: int) -> list[tuple[int, range]]:
-        """Return the index and item positions of each local batch that `rank` gets of `size`."""
+        """Split a batch of `size` items, and return each (index, positions) that `rank` gets."""
         if self.micro_batch_size is None:
             share = share_of(range(size), rank, self.world_size)
             return [(rank, share)] if share else []
