@@ -58,7 +58,7 @@ def contrastive_with_gather(output, labels, loader):
 
 
 def train(
-    loss_of=mean_loss, layer=nn.Tanh, wrap=tfoo.make_ddp, autocast=False, clip=None, **options
+    loss_of=mean_loss, layer=nn.Tanh, wrap=tfoo.make_ddp, autocast=False, clips=(), **options
 ):
     model = wrap(nn.Sequential(nn.Linear(8, 16), layer(), nn.Linear(16, 4)))
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.1)
@@ -70,8 +70,8 @@ def train(
             with torch.autocast(device.type, torch.bfloat16, enabled=autocast):
                 loss = loss_of(model(x.to(device)).float(), y.to(device), loader)
             loss.backward()
-        if clip:
-            clip_grad_norm_(model.parameters(), clip)
+        for limit in clips:
+            clip_grad_norm_(model.parameters(), limit)
         optimizer.step()
         tfoo.save_checkpoint("last.pt", {"model": model})
 
@@ -93,8 +93,8 @@ def test_right_ports_pass():
     for options in (
         {},
         {"autocast": True},
-        {"clip": 0.01},
-        {"wrap": tfoo.make_fsdp, "clip": 0.01},
+        {"clips": [0.01]},
+        {"wrap": tfoo.make_fsdp, "clips": [0.01]},
         {"wrap": tfoo.make_fsdp, "autocast": True},
         {"wrap": half},
         {"loss_of": summed_loss, "reduction": "sum"},
@@ -110,7 +110,7 @@ def test_right_ports_pass():
     ("options", "fixes"),
     [
         ({"loss_of": summed_loss}, ["sum"]),
-        ({"loss_of": summed_loss, "clip": 0.01}, ["sum"]),
+        ({"loss_of": summed_loss, "clips": [0.1, 0.01]}, ["sum"]),
         ({"loss_of": summed_loss, "autocast": True, "wrap": tfoo.make_fsdp}, ["sum"]),
         ({"loss_of": with_class_weights}, ["count"]),
         ({"loss_of": token_mean, "autocast": True}, ["count"]),

@@ -103,7 +103,8 @@ class _Recorder:
         """Note the factor that clipping applies, since it would hide a loss of the wrong scale."""
         factor = float(max_norm) / (float(_full_copy(total_norm)) + 1e-6)  # as torch computes it
         if 0 < factor < 1:
-            self._clip_factors.update(dict.fromkeys(map(id, parameters), factor))
+            for key in map(id, parameters):  # a loop may clip one layer, and then the whole model
+                self._clip_factors[key] = factor * self._clip_factors.get(key, 1)
 
     def note_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
         """Note who has drawn random numbers, before the step reseeds the generators."""
