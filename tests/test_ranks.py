@@ -439,3 +439,15 @@ def test_the_same_script_runs_under_torchrun():
     run(*torchrun("--nproc-per-node=2", *own_files), write(EVERYWHERE), "{}")
     printed = [path.read_text() for path in Path("logs").rglob("stdout.log")]
     assert [re.sub(r"\[Gloo\].*\n", "", text) for text in printed] == [EVERYWHERE_PRINTS] * 2
+
+
+def test_a_deleted_working_directory_is_named_and_the_ranks_go_on(shared_ranks, tmp_path):
+    ranks = shared_ranks(2)
+    os.mkdir("gone")
+    os.chdir("gone")
+    os.rmdir(tmp_path / "gone")
+    for call in (lambda: ranks.run(int), tfoo.parallelize(2)(int)):
+        with pytest.raises(tfoo.LaunchError, match="the working directory has been deleted"):
+            call()
+    os.chdir(tmp_path)
+    assert ranks.run(os.getcwd) == os.getcwd()

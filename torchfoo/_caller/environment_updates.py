@@ -9,6 +9,7 @@ import sys
 import torch
 
 from torchfoo._caller.layout import Layout
+from torchfoo._errors import LaunchError
 from torchfoo._protocol.messages import EnvironmentUpdate
 from torchfoo._system import environment
 from torchfoo._system.private import cpython
@@ -51,4 +52,11 @@ def _snapshot() -> object:
 
     It includes the working directory, since `sys.path` may be relative to it.
     """
-    return cpython.raw_environment(), list(sys.path), os.getcwd()
+    try:
+        directory = os.getcwd()
+    except FileNotFoundError:
+        raise LaunchError(
+            "the working directory has been deleted, so the ranks can't enter it. Change to "
+            "another with os.chdir"
+        ) from None
+    return cpython.raw_environment(), list(sys.path), directory
