@@ -13,6 +13,7 @@ Those share the files beside this one:
     training_state owns the hooks and the state of a call
     iterations     the loaders' current batches, with their weights and their random numbers
     ungathered     the warning about a score that covers only one rank's items
+    unaveraged     the warning about trained weights that nothing averages
     world_of_one   what an item of a map sees
     rank_zero      `rank_zero_only` and `rank_zero_first`
     per_rank       the per-rank state that a call may leave in the caller's objects

@@ -12,18 +12,18 @@ from torchfoo._system.process_group import group_info, is_distributed
 _device_markers: dict[tuple[str, int | None], torch.device] = {}
 
 
-def _identity() -> identity.LauncherRank:
+def _launcher_rank() -> identity.LauncherRank:
     return identity.detect(os.environ) or identity.LauncherRank("", 0, 1, None, None)
 
 
 def get_rank() -> int:
     """Return this process's rank: from the live group, else from its launcher, else 0."""
-    return dist.get_rank() if is_distributed() else _identity().rank
+    return dist.get_rank() if is_distributed() else _launcher_rank().rank
 
 
 def get_world_size() -> int:
     """Return the number of ranks: from the live group, else from the launcher, else 1."""
-    return dist.get_world_size() if is_distributed() else _identity().world_size
+    return dist.get_world_size() if is_distributed() else _launcher_rank().world_size
 
 
 def get_local_rank() -> int:
@@ -31,7 +31,7 @@ def get_local_rank() -> int:
     group = group_info()
     if group:
         return group.local_rank
-    local_rank = _identity().local_rank
+    local_rank = _launcher_rank().local_rank
     return get_rank() if local_rank is None else local_rank
 
 
@@ -40,7 +40,7 @@ def get_local_world_size() -> int:
     group = group_info()
     if group:
         return min(group.local_size, get_world_size())  # an item of a map is a world of one
-    return _identity().local_size or get_world_size()
+    return _launcher_rank().local_size or get_world_size()
 
 
 def get_restart_count() -> int:

@@ -25,6 +25,7 @@ from torchfoo._train import per_rank
 from torchfoo._train.averaging.averager import Averager, averaged_loss
 from torchfoo._train.iterations import Iteration, OpenIterations
 from torchfoo._train.models import full_weights, optimizers
+from torchfoo._train.unaveraged import UnaveragedCheck
 from torchfoo._train.ungathered import UngatheredCheck
 
 
@@ -64,6 +65,7 @@ class TrainingState:
     def __init__(self) -> None:
         self.iterations = OpenIterations()
         self.averager: Averager | None = None
+        self.unaveraged = UnaveragedCheck()
         self.ungathered = UngatheredCheck()
         self.has_warned_of_labels = False
         self.is_in_map = False
@@ -122,6 +124,7 @@ class TrainingState:
             self._compiler_setting.close()
             self._compiler_setting = None
         self._taken_over.clear()
+        self.unaveraged = UnaveragedCheck()
         self.ungathered.forget()
         self.has_warned_of_labels = False
         has_models = self.averager and self.averager.tracker.parameters
@@ -274,8 +277,9 @@ class TrainingState:
         parameters = optimizers.parameters_in(optimizer.param_groups)
         full_weights.check(optimizer, parameters)
         is_averaged = bool(self.averager and self.averager.before_step(optimizer, parameters))
-        if per_rank.once_averaged and not is_averaged:
+        if not is_averaged and self._should_ranks_agree():
             self._refuse_model_of_earlier_call(parameters)
+            self._note_unaveraged(optimizer, parameters)
         iteration = self.iterations.newest
         if iteration:
             iteration.seed_identically()
@@ -292,10 +296,20 @@ class TrainingState:
 
         return optimizers.with_closure(args, kwargs, _wrap(closure, iteration, finish))
 
+    def _should_ranks_agree(self) -> bool:
+        """Return whether all ranks run this code, in a call that gives only rank 0's result."""
+        return (
+            bool(self._running) and self.may_average() and not self._running[0].returns_every_rank
+        )
+
+    def _note_unaveraged(self, optimizer: torch.optim.Optimizer, parameters: list[Any]) -> None:
+        tracked = self.averager.tracker.parameters if self.averager else {}
+        is_local_sgd = not tracked.keys().isdisjoint(map(id, parameters))  # inside `no_sync`
+        if self.current_batch() and not (is_local_sgd or self._running[0].keeps_models):
+            self.unaveraged.note_step(optimizer, self.current_batch())
+
     def _refuse_model_of_earlier_call(self, parameters: list[Any]) -> None:
         """Raise if these belong to a model that a call has stored, as if it still averaged."""
-        if not (self._running and self.may_average()) or self._running[0].returns_every_rank:
-            return
         tracked = self.averager.tracker.modules if self.averager else {}
         for key, module in list(per_rank.once_averaged.items()):
             if key not in tracked and per_rank.is_trained_unaveraged(

@@ -4,6 +4,7 @@ import copy
 import itertools
 import random
 import warnings
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -122,6 +123,44 @@ def update_bn():
     torch.optim.swa_utils.update_bn(tfoo.make_loader(DATA[:16], 8), model, tfoo.current_device())
 
 
+def with_temperature(
+    wrap=lambda module: module, after_backward=id, context=lambda _: nullcontext()
+):
+    model, optimizer = start()
+    holder = wrap(nn.ParameterList([torch.ones(1, device=tfoo.current_device())]))
+    own_optimizer = torch.optim.SGD(holder.parameters(), lr=0.01)
+    loader = tfoo.make_loader(DATA[:8], 4)
+    for _ in range(3):
+        for x in loader:
+            with context(holder):
+                holder.zero_grad()
+                (model(x.to(tfoo.current_device())) * holder[0]).square().mean().backward()
+                after_backward(holder[0].grad)
+                own_optimizer.step()
+            optimizer.step()
+
+
+def without_make_ddp():
+    model = nn.Linear(3, 1).double()
+    optimizer, loader = torch.optim.Adam(model.parameters()), tfoo.make_loader(DATA[:8], 4)
+    for _ in range(3):
+        for x in loader:
+            model(x).square().mean().backward()
+            optimizer.step()
+
+
+def with_an_attack():
+    model, _ = start()
+    loader, kept = tfoo.make_loader(DATA[:8], 4), []
+    for _ in range(2):
+        for x in loader:
+            x = x.to(tfoo.current_device()).requires_grad_()
+            kept.append(torch.optim.Adam([x]))
+            for _ in range(2):
+                model(x).sum().backward()
+                kept[-1].step()
+
+
 def warnings_of(ranks, capfd, program):
     def work():
         warnings.simplefilter("always")
@@ -137,6 +176,8 @@ def warnings_of(ranks, capfd, program):
         (tokens, 'count=lambda batch: (batch["labels"][:, 1:] != -100).sum()'),
         (score, "loader.gather"),
         (update_bn, "update_bn"),
+        (with_temperature, "a parameter of shape (1,) in SGD"),
+        (without_make_ddp, "Pass its module to make_ddp"),
     ],
 )
 def test_a_likely_mistake_gets_one_warning_on_several_ranks(program, words, shared_ranks, capfd):
@@ -158,14 +199,18 @@ def test_a_likely_mistake_gets_one_warning_on_several_ranks(program, words, shar
         lambda: score(then=lambda: tfoo.all_gather(1)),
         lambda: score(then=lambda: dist.all_reduce(DATA.to(tfoo.current_device(), copy=True))),
         lambda: next(iter(tfoo.make_loader(DATA, 4))),
+        lambda: with_temperature(wrap=tfoo.make_ddp),
+        lambda: with_temperature(wrap=tfoo.make_ddp, context=tfoo.no_sync),
+        lambda: with_temperature(after_backward=dist.all_reduce),
+        with_an_attack,
     ],
 )
 def test_a_correct_program_gets_no_warning(program, shared_ranks, capfd):
     assert warnings_of(shared_ranks(2), capfd, program) == []
 
 
-def test_each_ranks_own_score_is_no_mistake_under_launch(capfd):
-    tfoo.launch(score, world_size=2)
+def test_each_ranks_own_score_or_model_is_no_mistake_under_launch(capfd):
+    tfoo.launch(lambda: (score(), without_make_ddp()), world_size=2)
     assert "Warning" not in capfd.readouterr().err
 
 

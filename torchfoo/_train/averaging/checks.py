@@ -48,8 +48,9 @@ class Mistake(enum.Enum):
 
 # A label says what was sampled: the name of a `Mistake`, and what tells the tensor from others.
 Label = tuple[str, Name]
-# A sample has the values of each tensor as float64 bytes, and the precision of its dtype.
-Sample = dict[Label, tuple[bytes, float]]
+# These are some of a tensor's values as float64 bytes, and the precision of its dtype.
+Values = tuple[bytes, float]
+Sample = dict[Label, Values]
 
 
 class _PendingSample(NamedTuple):
@@ -126,7 +127,7 @@ class Checker:
         # The last bits may differ between unlike GPUs, or with stochastic rounding.
         tolerance = 8 * math.sqrt(self._samples_taken)
         for label in first:  # ranks may split the weights among their optimizers
-            if label in second and _differ(first[label], second[label], tolerance):
+            if label in second and differ(first[label], second[label], tolerance):
                 raise _error_for(label)
 
     def forget_samples(self) -> None:
@@ -174,7 +175,14 @@ def _join(rows: list[torch.Tensor]) -> torch.Tensor:
     return torch.cat(rows).double()
 
 
-def _differ(first: tuple[bytes, float], second: tuple[bytes, float], tolerance: float) -> bool:
+def values_of(tensor: torch.Tensor) -> Values:
+    """Return a sample of the tensor at once, which waits for its GPU."""
+    row = _sample_of(tensor.detach(), step=0)
+    return row.to(devices.CPU, torch.double).numpy().tobytes(), torch.finfo(row.dtype).eps
+
+
+def differ(first: Values, second: Values, tolerance: float = 8) -> bool:
+    """Return whether two samples differ by more than `tolerance` roundings."""
     ours, theirs = (numpy.frombuffer(data) for data, _ in (first, second))
     if ours.shape != theirs.shape:
         return True

@@ -93,7 +93,7 @@ class _Pickler(pickle.Pickler):
         new_name = f"data/{len(self.records)}"
         if isinstance(obj, _StoragePlaceholder):
             size = obj.sharded.numel() * obj.sharded.dtype.itemsize
-            record = self.records.setdefault(_identity(obj.sharded), Record(new_name, size, None))
+            record = self.records.setdefault(_memory_key(obj.sharded), Record(new_name, size, None))
             if record.name == new_name:
                 self.names_of_shards[id(obj.sharded)] = new_name
             obj = obj.empty_storage
@@ -123,7 +123,7 @@ class _Pickler(pickle.Pickler):
         )
 
 
-def _identity(sharded: Any) -> object:
+def _memory_key(sharded: Any) -> object:
     """Return a key for a DTensor's memory, which is the same for tied weights."""
     local = sharded.detach().to_local()
     if not local.numel():

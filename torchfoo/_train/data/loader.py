@@ -272,12 +272,16 @@ class Loader(DataLoader[Any]):
             "reduction": self._settings.reduction,
         }
         indices = [] if self._local.has_compared_data else same_data.indices_of(self.dataset)
-        is_seeded = seeds.is_user_seed(training_state.current().iterations.user_torch_seed())
+        training = training_state.current()
+        is_seeded = seeds.is_user_seed(training.iterations.user_torch_seed())
         position = tuple(self._cursor.position) if get_rank() == 0 else None
         own = self._seed, position, list(facts.values()), indices, is_seeded
-        all_seeds, positions, all_facts, all_indices, are_seeded = zip(
-            *transfer.gather_small(own, "make_loader"), strict=True
+        all_seeds, positions, all_facts, all_indices, are_seeded, samples = zip(
+            *transfer.gather_small((*own, training.unaveraged.take_samples()), "make_loader"),
+            strict=True,
         )
+        if get_rank() == 0:
+            training.unaveraged.compare(samples)
         for name, values in zip(facts, zip(*all_facts, strict=True), strict=True):
             containers.require_same("make_loader", name, dict(enumerate(values)))
         if any(each != all_indices[0] for each in all_indices):
