@@ -110,10 +110,10 @@ class PendingChanges:
         if self._running and self._running.number in self._originals:
             self._originals[self._running.number].take_snapshot()
 
-    def pause(self, mode: CallMode, fetch: Callable[[CallMode], None]) -> None:
+    def pause(self, mode: CallMode, yielded: Any, fetch: Callable[[CallMode], None]) -> None:
         """Mark a paused call's objects as stale, so that using one calls `fetch`."""
         if mode.number in self._originals:
-            self._originals[mode.number].pause(functools.partial(fetch, mode))
+            self._originals[mode.number].pause(yielded, functools.partial(fetch, mode))
 
     def is_stale(self, mode: CallMode) -> bool:
         """Return whether a paused call's objects must be fetched before they are used."""

@@ -223,7 +223,7 @@ class SupervisedWorld(World):
             if is_over:
                 self._states.drop(mode)
             elif isinstance(result, Paused):
-                self._states.pause(mode, self._fetch)
+                self._states.pause(mode, result.values[0] if result.values else None, self._fetch)
             if self._supervisor:
                 self._supervisor.forget_cause()
             return result

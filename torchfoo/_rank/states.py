@@ -68,8 +68,10 @@ class HeldCalls:
         if held is None:  # the generator has failed in this rank
             return
         self._unpacker.resume(held.state)
-        if held.copies and command.edits:
-            held.copies.apply_caller_edits(command.edits, current_device())
+        if held.copies:
+            if command.edits:
+                held.copies.apply_caller_edits(command.edits, current_device())
+            held.copies.yielded = None
 
     def watching(self, mode: CallMode) -> AbstractContextManager[None]:
         """Return a context that watches the call's objects, if their changes go back."""
@@ -98,6 +100,8 @@ class HeldCalls:
     ) -> tuple[Payload | None, Changes | None]:
         """Pack the step's value if the caller wants it, and the changes if this rank sends them."""
         held = self._held.get(mode.number)
+        if held and held.copies and yielded:
+            held.copies.yielded = value
         wants_value = self._setup.rank == 0 or mode.gather
         if not (held and held.copies and held.sends_changes):
             payload = self._unpacker.pack(value) if wants_value else None
