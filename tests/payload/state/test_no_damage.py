@@ -1,6 +1,7 @@
 """The write-back changes only what the call has changed, and never leaves a rank's share."""
 
 import array
+import functools
 import gzip
 import io
 import random
@@ -280,6 +281,7 @@ def test_plain_objects_go_both_ways_at_every_yield(ranks):
         (io.StringIO, lambda log: (log.write("a"), log.getvalue())),
         (lambda: array.array("i"), lambda items: (items.append(1), len(items))),
         (lambda: iter([*range(9)]), next),
+        (lambda: functools.partial(len, []), lambda count: (count.args[0].append(1), count())),
     ],
 )
 def test_small_objects_with_state_in_c_go_both_ways_too(ranks, make, use):

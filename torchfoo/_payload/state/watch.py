@@ -1,5 +1,6 @@
 """This module checks quickly whether any of many objects has changed."""
 
+import functools
 import gc
 import itertools
 from collections import deque
@@ -148,7 +149,8 @@ class SmallObjects:
 
 def _is_plain(obj: Any) -> bool:
     traits = parts.traits_of(type(obj))
-    if issubclass(type(obj), torch.nn.Module | torch.optim.Optimizer):
+    # A `partial` is passed through like a tuple, to the objects that it holds.
+    if issubclass(type(obj), torch.nn.Module | torch.optim.Optimizer | functools.partial):
         return False
     if traits.kind is Kind.CUSTOM_PICKLE:
         return parts.can_be_rebuilt_in_place(obj) or hasattr(type(obj), "__setstate__")
