@@ -30,14 +30,18 @@ class UnaveragedCheck:
     """This follows the optimizers that step in a loader's batches, but not on averaged weights."""
 
     def __init__(self) -> None:
-        self._first_batches = weakref.WeakKeyDictionary[torch.optim.Optimizer, object]()
+        self._last_batches = weakref.WeakKeyDictionary[torch.optim.Optimizer, object]()
         self._is_due = weakref.WeakKeyDictionary[torch.optim.Optimizer, bool]()
         self._has_warned = False
 
     def note_step(self, optimizer: torch.optim.Optimizer, batch: object) -> None:
-        """Note a step. An optimizer that lasts for only one batch, like an attack's, is ignored."""
-        if self._first_batches.setdefault(optimizer, batch) != batch:
+        """Note a step of the optimizer, in the loader's batch that `batch` names."""
+        # An attack on each batch's inputs has a new optimizer each time, or makes several steps.
+        if self._last_batches.get(optimizer) == batch:
+            self._is_due[optimizer] = False
+        elif optimizer in self._last_batches:
             self._is_due.setdefault(optimizer, True)
+        self._last_batches[optimizer] = batch
 
     def take_samples(self) -> Samples:
         """Sample the weights of each optimizer that hasn't been compared yet."""

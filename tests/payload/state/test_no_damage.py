@@ -1,10 +1,6 @@
 """The write-back changes only what the call has changed, and never leaves a rank's share."""
 
-import array
-import functools
 import gzip
-import io
-import random
 import signal
 import threading
 import types
@@ -266,74 +262,6 @@ def test_plain_objects_go_both_ways_at_every_yield(ranks):
     self.data.append(1)
     with pytest.warns(RuntimeWarning, match=r"changed self\.data while the generator was paused"):
         values.close()
-
-
-@pytest.mark.parametrize(
-    ("make", "use"),
-    [
-        (lambda: numpy.random.default_rng(0), lambda rng: rng.random()),
-        (lambda: numpy.random.RandomState(0), lambda rng: rng.rand()),
-        (lambda: random.Random(0), lambda rng: rng.random()),
-        (
-            lambda: torch.Generator().manual_seed(0),
-            lambda rng: torch.rand((), generator=rng).item(),
-        ),
-        (io.StringIO, lambda log: (log.write("a"), log.getvalue())),
-        (lambda: array.array("i"), lambda items: (items.append(1), len(items))),
-        (lambda: iter([*range(9)]), next),
-        (lambda: functools.partial(len, []), lambda count: (count.args[0].append(1), count())),
-    ],
-)
-def test_small_objects_with_state_in_c_go_both_ways_too(ranks, make, use):
-    def work(shared):
-        for _ in range(3):
-            yield use(shared)
-
-    def results(run):
-        shared = make()
-        return [(theirs, use(shared)) for theirs in run(work, shared)], use(shared)
-
-    assert results(ranks.run) == results(lambda func, shared: func(shared))
-
-
-def test_an_edit_that_cannot_reach_the_ranks_is_named(ranks):
-    frame = pytest.importorskip("pandas").DataFrame({"a": [1]})
-    values = ranks.run(lambda frame: (yield from range(3)), frame)
-    next(values)
-    frame["b"] = 2
-    with pytest.warns(RuntimeWarning, match=r"changed .*frame.* while the generator was paused"):
-        list(values)
-    assert list(frame) == ["a", "b"]
-
-
-def test_edits_of_what_a_generator_has_made_and_yielded_reach_every_rank(ranks):
-    def train():
-        weight = nn.Parameter(torch.ones(1))
-        state = Box(stop=False, log=[], weights=[weight], optimizer=torch.optim.SGD([weight], lr=8))
-        while not state.stop:
-            state.log.append(tfoo.all_gather(state.optimizer.param_groups[0]["lr"]))
-            yield len(state.log), state
-        log.extend(tfoo.all_gather((state.log, state.weights[0] is weight, hasattr(state, "big"))))
-
-    log = []
-    for length, state in ranks.run(train):
-        state.optimizer.param_groups[0]["lr"] /= 2
-        state.log.append("seen")
-        state.stop = length > 1
-        state.weights[0] = torch.zeros(1)
-        state.big, state.lock = bytes(1 << 20), threading.Lock()
-    assert log == [([[8, 8], "seen", [4, 4], "seen"], True, False)] * 2
-
-
-def test_an_edit_of_a_value_that_only_rank_zero_has_yielded_does_no_harm(ranks):
-    def train():
-        metrics = {"inner": {}} if tfoo.get_rank() == 0 else None
-        yield metrics
-        yield tfoo.all_gather(metrics)
-
-    values = ranks.run(train)
-    next(values)["inner"]["seen"] = True
-    assert list(values) == [[{"inner": {"seen": True}}, None]]
 
 
 def test_what_a_generator_replaces_at_each_yield_is_freed(ranks):

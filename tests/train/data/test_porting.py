@@ -151,14 +151,15 @@ def without_make_ddp():
 
 def with_an_attack():
     model, _ = start()
-    loader, kept = tfoo.make_loader(DATA[:8], 4), []
+    change = torch.zeros(2, 3, device=tfoo.current_device(), requires_grad=True)
+    loader, reused, new = tfoo.make_loader(DATA[:8], 4), torch.optim.Adam([change]), []
     for _ in range(2):
         for x in loader:
-            x = x.to(tfoo.current_device()).requires_grad_()
-            kept.append(torch.optim.Adam([x]))
-            for _ in range(2):
-                model(x).sum().backward()
-                kept[-1].step()
+            change.data.zero_()
+            new.append(torch.optim.SGD([change]))
+            for optimizer in (reused, reused, new[-1]):
+                model(x.to(tfoo.current_device()) + change).square().sum().backward()
+                optimizer.step()
 
 
 def warnings_of(ranks, capfd, program):

@@ -51,7 +51,6 @@ class Copies:
         self._tables = object_numbers.BY_KEY + 1  # how many pickles have been numbered
         self._added: set[int] = set()  # the numbers given out since the call began
         self.arguments: set[int] = set()  # the ids of the call's arguments
-        self.yielded: Any = None  # the last yielded value, while the generator is paused
         self.is_compared = False  # whether other ranks send digests of their edits too
         self.digests: EditDigests = {}  # the digests of the latest edits
         self._fetched: EditDigests = {}  # the parts that only rank 0 has reported, in a fetch
@@ -320,7 +319,7 @@ class Copies:
         left_out = []
         for edit in pending:  # the list grows, since a holder may have to be replaced too
             target = edit.target
-            if edit.accessor is not Special.REBUILT or parts.can_be_rebuilt_in_place(target):
+            if edit.accessor is not Special.REBUILT or writing.can_be_rebuilt_in_place(target):
                 kept[id(target), edit.accessor] = edit
                 continue
             if id(target) in replaced:
@@ -461,19 +460,12 @@ class Copies:
 
     def finder(self) -> Finder:
         """Return a `Finder` that follows paths among this rank's objects."""
-        return Finder(self._find)
-
-    def _find(self, number: int) -> Any:
-        return [self.yielded] if number == object_numbers.YIELDED else self._known.find(number)
+        return Finder(self._known.find)
 
     def apply_caller_edits(self, sent: Payload, device: torch.device) -> None:
         """Apply the changes that the caller has made while the generator was paused."""
         finder = self.finder()
-        # The last part is missing if it can't be unpickled here.
-        of_models, of_plain, new, *last = payloads.unpack(sent, device, find=finder.find).parts
-        of_yielded = [Edit(finder.find(path), *rest) for part in last for path, *rest in part]
-        # Another rank may have yielded something else than rank 0.
-        writing.write_all([e for e in of_yielded if parts.kind_of(e.target) is Kind.PLAIN])
+        of_models, of_plain, new = payloads.unpack(sent, device, find=finder.find).parts
         self._take_plain([Edit(*each) for each in of_plain], new)
         edits = [Edit(*each) for each in of_models]
         edits = [edit for edit in edits if edit.target is not Special.ABSENT]

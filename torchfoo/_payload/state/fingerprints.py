@@ -19,7 +19,6 @@ class Fingerprint(bytes):
     """The hash of a pickled value, which a snapshot stores in place of the value."""
 
     known_ids: list[int]  # the ids of the known objects in the value
-    size: int  # the number of bytes that were hashed
 
 
 class _HashingFile(io.BytesIO):
@@ -27,12 +26,10 @@ class _HashingFile(io.BytesIO):
 
     def __init__(self) -> None:
         self.hash = hashlib.sha1(usedforsecurity=False)
-        self.size = 0
 
     def write(self, data: Any) -> int:
         """Add the data to the hash."""
         self.hash.update(data)
-        self.size += memoryview(data).nbytes
         return 0
 
 
@@ -56,7 +53,6 @@ class _Fingerprinter(Pickler):
             if self.is_known(storage):
                 self.known_ids.append(id(storage))
                 return id(storage)
-            self.file.size += storage.nbytes()
             return memory.digest(storage)
         return None
 
@@ -66,7 +62,6 @@ def of_each(values: list[Any], is_known: Callable[[Any], bool]) -> Fingerprint:
     each = [of(value, is_known) for value in values]
     digest = Fingerprint(b"".join(each))
     digest.known_ids = [key for one in each for key in one.known_ids]
-    digest.size = sum(one.size for one in each)
     return digest
 
 
@@ -84,7 +79,6 @@ def of(value: Any, is_known: Callable[[Any], bool]) -> Fingerprint:
         pickler.file.write(buffer)
     digest = Fingerprint(pickler.file.hash.digest())
     digest.known_ids = pickler.known_ids
-    digest.size = pickler.file.size
     return digest
 
 

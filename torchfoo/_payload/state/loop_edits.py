@@ -3,24 +3,21 @@
 The ranks get those changes when they resume, along with the changes to small plain objects.
 """
 
-import itertools
-from collections.abc import Container
 from types import FunctionType
 from typing import Any
 
 import numpy
 import torch
 
-from torchfoo._payload.pickling.pickler import Pickler, SmallPickler
+from torchfoo._payload.pickling.pickler import Pickler
 from torchfoo._payload.pickling.reducers import data_of
-from torchfoo._payload.state import memory, object_numbers, parts
+from torchfoo._payload.state import memory, parts
 from torchfoo._payload.state.object_numbers import Path
 from torchfoo._payload.state.parts import Kind, Special
-from torchfoo._payload.state.snapshot import Edit, Snapshot, as_sent, by_class, is_same, storage_of
+from torchfoo._payload.state.snapshot import Edit, Snapshot, by_class, is_same, storage_of
 from torchfoo._system.private import pytorch
 
 _BY_PATH = Kind.TENSOR, Kind.PLAIN, Kind.CUSTOM_PICKLE, Kind.ARRAY
-_MAX_YIELDED = 100  # the most objects to compare in one yielded value
 
 
 class Paths:
@@ -91,50 +88,6 @@ def as_tensor_edits(snapshot: Snapshot, memory_edits: list[Edit]) -> list[Edit]:
     objects = snapshot.unbatched() if rewritten else []
     tensors = (obj for obj in objects if parts.kind_of(obj) is Kind.TENSOR)
     return [Edit(t, Special.DATA, data_of(t)) for t in tensors if id(storage_of(t)) in rewritten]
-
-
-class YieldedObjects:
-    """The plain objects that a generator has made and yielded, which it may read when it resumes.
-
-    They have no numbers, so each rank finds its own by their paths in the value that it yielded.
-    """
-
-    def __init__(self, value: Any, known_ids: Container[int]) -> None:
-        def may_enter(obj: Any) -> bool:
-            traits = parts.traits_of(type(obj))
-            if id(obj) in known_ids or traits.kind not in (Kind.PLAIN, Kind.IMMUTABLE):
-                return False
-            is_large = traits.base and traits.base.__len__(obj) > parts.MAX_MEMBERS
-            return not (is_large or issubclass(type(obj), torch.nn.Module))
-
-        found = object_numbers.walk([((object_numbers.YIELDED,), [value])], may_enter)
-        self._paths: dict[int, Path] = {}
-        objects = []
-        for path, obj in itertools.islice(found, _MAX_YIELDED):
-            self._paths[id(obj)] = path
-            if parts.kind_of(obj) is Kind.PLAIN and not isinstance(obj, torch.optim.Optimizer):
-                objects.append(obj)
-        self._snapshot = Snapshot(known_ids)
-        self._snapshot.add(by_class(objects))
-
-    def edits(self) -> list[Edit]:
-        """Return the caller's edits of these objects, with paths in place of their targets."""
-        edits = map(as_sent, self._snapshot.edits())
-        return [edit._replace(target=self._paths[id(edit.target)]) for edit in edits]
-
-
-def is_small_and_plain(edit: Edit, pickler: Pickler) -> bool:
-    """Return whether an edit of a yielded object is one to send.
-
-    Loops often add their own data to a result that the generator has long dropped. And a copy of a
-    tensor mustn't replace a rank's own, which may be on a GPU or part of a model.
-    """
-    probe = pickler.probe(SmallPickler)
-    try:
-        probe.dump(edit[1:3])
-    except Exception:
-        return False
-    return not any(issubclass(cls, torch.Tensor) for cls in probe.classes)
 
 
 class ScriptGlobals:

@@ -9,7 +9,6 @@ import torch
 
 from torchfoo._payload.pickling import payloads
 from torchfoo._payload.pickling.pickler import Keys, Pickler
-from torchfoo._payload.pickling.reducers import is_atom
 from torchfoo._payload.state import (
     agreement,
     loop_edits,
@@ -20,7 +19,6 @@ from torchfoo._payload.state import (
     stale,
     writing,
 )
-from torchfoo._payload.state.loop_edits import YieldedObjects
 from torchfoo._payload.state.memory import SentBytes
 from torchfoo._payload.state.object_numbers import Numbering, Path
 from torchfoo._payload.state.parts import Kind, Special
@@ -53,8 +51,7 @@ _DISPUTED_AND_REFUSED = (
 )
 _MISSED = (
     "the caller has changed {} while the generator was paused, but the ranks have missed that, "
-    "since it is too large to compare at each yield, or lies inside a library's object. Give such "
-    "a value to the generator's send()"
+    "since it is too large to compare at each yield. Give such a value to the generator's send()"
 )
 
 
@@ -118,7 +115,6 @@ class Originals:
         self._stale: stale.StaleObjects | None = None
         self._small: SmallObjects | None = None
         self._globals: loop_edits.ScriptGlobals | None = None
-        self._yielded: YieldedObjects | None = None
         self._caller_numbers = itertools.count(object_numbers.FIRST_FROM_CALLER)
 
     def _objects(self) -> dict[int, Any]:
@@ -246,9 +242,9 @@ class Originals:
             map(id, (*loop_edits.groups_of(self._optimizers), *map(parts.attributes_of, unbatched)))
         )
         plain = (e for e in found if parts.kind_of(e.target) in (Kind.PLAIN, Kind.ARRAY))
-        missed = [edit for edit in plain if id(edit.target) not in exempt]
-        missed += [e for e in found if id(e.target) in exempt and not _can_be_written(e)]
-        return self._names([edit for edit in missed if agreement.is_compared(edit.target)])
+        return self._names(
+            [e for e in plain if id(e.target) not in exempt and agreement.is_compared(e.target)]
+        )
 
     def _warning(self, names: list[str], text: str) -> list[str]:
         new = [name for name in dict.fromkeys(names) if name not in self._warned_of]
@@ -358,7 +354,7 @@ class Originals:
         """Return whether the call's tensors, models and optimizers must be fetched before use."""
         return self._stale is not None and self._stale.is_marked
 
-    def pause(self, yielded: Any, fetch: Callable[[], None]) -> None:
+    def pause(self, fetch: Callable[[], None]) -> None:
         """Prepare for the caller's loop to run. Its first use of a tensor will call `fetch`."""
         self.take_snapshot()
         assert self._snapshot
@@ -369,7 +365,6 @@ class Originals:
             self._small = SmallObjects(self._snapshot, lambda obj: id(obj) in numbers)
             roots = [obj for _, obj in self._roots()]
             self._small.add([*roots, *self._pickler.definitions, *self._by_key.values()])
-        self._yielded = None if is_atom(yielded) else YieldedObjects(yielded, self._numbers)
         if not self._stale.is_marked:
             self._stale.mark(list(filter(stale.can_be_stale, self._snapshot.unbatched())))
 
@@ -384,16 +379,14 @@ class Originals:
             return None
         small = self._small.take_changed()
         plain = self._snapshot.edits(small) + self._snapshot.memory_edits(small)
-        plain = [*filter(_can_be_written, plain), *self._globals.take_edits()]
+        plain += self._globals.take_edits()
         edits = self._snapshot.edits(loop_edits.groups_of(self._optimizers))
         rewritten: list[Edit] = []
         if not self._stale.is_marked:
             unbatched = self._snapshot.unbatched()
             edits = loop_edits.of_models_and_optimizers(self._snapshot, unbatched)
             rewritten = loop_edits.of_memory(self._snapshot, unbatched, edits)
-        of_yielded = self._yielded.edits() if self._yielded else []
-        self._yielded = None
-        if not (plain or edits or rewritten or of_yielded):
+        if not (plain or edits or rewritten):
             return None
         pickler = new_pickler(loop_edits.Paths(self._numbers, self._paths))
         edits, plain = _sendable(edits, pickler), _sendable(plain, pickler)
@@ -402,7 +395,6 @@ class Originals:
         pickler.dump([as_sent(edit)[:3] for edit in plain])
         new = self._number_new_objects(plain, pickler)
         pickler.dump(new)
-        pickler.dump([e[:3] for e in of_yielded if loop_edits.is_small_and_plain(e, pickler)])
         self._watch(new, None)
         tied = loop_edits.of_shared_arrays(self._snapshot, rewritten)
         self._snapshot.accept(edits + plain + rewritten + tied, None)
@@ -435,10 +427,6 @@ def _nearest(pickler: Pickler, roots: list[tuple[str, Any]]) -> dict[int, Any]:
             found += [each for _, each in parts.children(obj) if is_pickled(each)]
     indexes = ((cpython.index_in_memo(pickler, obj), obj) for obj in found[:_MAX_NEAREST])
     return {number: obj for number, obj in indexes if number is not None}
-
-
-def _can_be_written(edit: Edit) -> bool:
-    return edit.accessor is not Special.REBUILT or parts.can_be_rebuilt_in_place(edit.target)
 
 
 def _sendable(edits: list[Edit], pickler: Pickler) -> list[Edit]:

@@ -13,7 +13,6 @@ import io
 import itertools
 import weakref
 from argparse import Namespace
-from array import ArrayType
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Iterator
 from contextlib import suppress
@@ -377,11 +376,6 @@ def reduce(obj: Any) -> tuple[Any, ...]:
     if isinstance(reduced, str):  # the name of a global
         return None, (reduced,), None
     return (*reduced, None)[:3]
-
-
-def can_be_rebuilt_in_place(obj: object) -> bool:
-    """Return whether the object can be updated in place from a changed copy of it."""
-    return type(obj) is ArrayType or not traits_of(type(obj)).has_state_in_c
 
 
 def write(obj: Any, accessor: Any, value: Any) -> None:

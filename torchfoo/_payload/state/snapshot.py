@@ -356,7 +356,6 @@ class Snapshot:
         return part_values
 
     def _read_pickled(self, obj: Any) -> dict[Any, Any]:
-        attributes = parts.attributes_of(obj)  # first, as it gives a `StringIO` a dict to pickle
         try:
             _, arguments, state = parts.reduce(obj)
         except Exception:  # it can't be pickled, so its changes stay in this process
@@ -365,7 +364,7 @@ class Snapshot:
             arguments = arguments, parts.read(obj)
         # A user's `__setstate__` may derive attributes that the state leaves out.
         may_derive = hasattr(type(obj), "__setstate__") and scripts.is_users(type(obj).__module__)
-        derived = list(attributes.values()) if may_derive else []
+        derived = list(parts.attributes_of(obj).values()) if may_derive else []
         return {
             Special.REBUILT: fingerprints.of(arguments, self._is_known),
             Special.STATE: fingerprints.of_each([state, *derived], self._is_known),
@@ -440,11 +439,6 @@ class Snapshot:
             else:
                 found.append(id(value.get() if type(value) is Handle else value))
         return found
-
-    def pickled_size(self, obj: Any) -> int:
-        """Return how many bytes have to be hashed to compare an object that has custom pickling."""
-        part_values = self._parts_by_object.get(self._key(obj), {}).values()
-        return sum(each.size for each in part_values if type(each) is Fingerprint)
 
     def storages_and_arrays(self) -> list[Any]:
         """Return the storages and arrays whose bytes are compared."""

@@ -1,11 +1,9 @@
 """This module checks quickly whether any of many objects has changed."""
 
-import functools
 import gc
 import itertools
 from collections import deque
 from collections.abc import Callable, Iterable
-from contextlib import suppress
 from types import FunctionType
 from typing import Any
 
@@ -20,7 +18,7 @@ from torchfoo._system.private import cpython, pytorch
 
 _MAX_OBJECTS = 1000  # the most objects to compare at each `yield`
 _MAX_MEMBERS = 10_000  # the longest container to include, measured when it is first seen
-_MAX_BYTES = 1 << 16  # the largest array or pickle to include
+_MAX_BYTES = 1 << 16  # the largest array to include
 _OBJECTS_PER_WATCH = 16
 
 
@@ -93,7 +91,7 @@ class SmallObjects:
             if is_atom(obj) or id(obj) in seen or id(obj) in self.objects:
                 continue
             seen[id(obj)] = obj
-            size = self._size_of(obj)
+            size = _size_of(obj)
             if size > _MAX_MEMBERS or (size > 100 and members > _MAX_MEMBERS):
                 continue
             members += size
@@ -101,22 +99,12 @@ class SmallObjects:
             if self._is_known(obj) and (has_own_memory(obj) if is_array else _is_plain(obj)):
                 self.objects[id(obj)] = obj
                 new.append(obj)
-                (records if size > 100 else pending).extend(_contents_of(obj))
+                (records if size > 100 else pending).extend(each for _, each in parts.children(obj))
             elif issubclass(type(obj), torch.nn.Module):
                 pending += pytorch.users_attributes(obj)
             else:
                 pending += parts.items_of(obj) or ()
         self._watch(new)
-
-    def _size_of(self, obj: Any) -> int:
-        """Return a container's length, or a size in bytes scaled so that the same limit applies."""
-        traits = parts.traits_of(type(obj))
-        if traits.base:
-            return traits.base.__len__(obj)
-        if traits.kind is Kind.ARRAY:
-            return parts.plain_view(obj).nbytes * _MAX_MEMBERS // _MAX_BYTES
-        size = self._snapshot.pickled_size(obj) if traits.has_state_in_c else 0
-        return size * _MAX_MEMBERS // _MAX_BYTES
 
     def _watch(self, objects: list[Any]) -> None:
         watched: list[Any] = []
@@ -149,21 +137,19 @@ class SmallObjects:
 
 def _is_plain(obj: Any) -> bool:
     traits = parts.traits_of(type(obj))
-    # A `partial` is passed through like a tuple, to the objects that it holds.
-    if issubclass(type(obj), torch.nn.Module | torch.optim.Optimizer | functools.partial):
+    if issubclass(type(obj), torch.nn.Module | torch.optim.Optimizer):
         return False
     if traits.kind is Kind.CUSTOM_PICKLE:
-        return parts.can_be_rebuilt_in_place(obj) or hasattr(type(obj), "__setstate__")
+        return not traits.has_state_in_c
     return traits.kind in (Kind.PLAIN, Kind.FUNCTION, Kind.CLASS, Kind.MODULE)
 
 
-def _contents_of(obj: Any) -> list[Any]:
-    found = [each for _, each in parts.children(obj)]
-    if parts.kind_of(obj) is Kind.CUSTOM_PICKLE and parts.traits_of(type(obj)).has_state_in_c:
-        with suppress(Exception):  # only pickling shows a numpy generator's bit generator
-            _, arguments, _ = parts.reduce(obj)
-            found += [each for each in arguments if parts.kind_of(each) is Kind.CUSTOM_PICKLE]
-    return found
+def _size_of(obj: Any) -> int:
+    """Return a container's length, or an array's size scaled so that the same limit applies."""
+    traits = parts.traits_of(type(obj))
+    if traits.kind is Kind.ARRAY:
+        return parts.plain_view(obj).nbytes * _MAX_MEMBERS // _MAX_BYTES
+    return traits.base.__len__(obj) if traits.base else 0
 
 
 def _can_be_watched(obj: Any) -> bool:

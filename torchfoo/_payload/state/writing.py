@@ -53,6 +53,11 @@ def _write(obj: Any, accessor: Any, value: Any) -> None:
         parts.write(obj, accessor, value)
 
 
+def can_be_rebuilt_in_place(obj: object) -> bool:
+    """Return whether the object can be updated in place from a changed copy of it."""
+    return type(obj) is ArrayType or not parts.traits_of(type(obj)).has_state_in_c
+
+
 def _try_own_state(obj: Any) -> tuple[Any, dict[Any, bytes]]:
     """Return the object's pickled state, and digests of the parts that setting it would change.
 
