@@ -1,6 +1,8 @@
 """The write-back changes only what the call has changed, and never leaves a rank's share."""
 
 import gzip
+import io
+import math
 import signal
 import threading
 import types
@@ -262,6 +264,55 @@ def test_plain_objects_go_both_ways_at_every_yield(ranks):
     self.data.append(1)
     with pytest.warns(RuntimeWarning, match=r"changed self\.data while the generator was paused"):
         values.close()
+
+
+def test_reading_a_buffer_that_a_generator_writes_is_no_conflict(ranks):
+    def train(log):
+        yield log.write("done")
+
+    log = io.StringIO()
+    assert (list(ranks.run(train, log)), log.getvalue()) == ([4], "done")
+
+
+def test_settings_assigned_in_a_yielded_value_reach_every_rank(ranks):
+    def train(seen):
+        optimizer = torch.optim.SGD([nn.Parameter(torch.ones(1))], lr=8)
+        state = Box(
+            history=[{} for _ in range(2000)], flags={"best": math.nan}, optimizer=optimizer
+        )
+        while not hasattr(state, "stop"):
+            seen.append(tfoo.all_gather(optimizer.param_groups[0]["lr"]))
+            yield len(seen), state
+        seen.append(tfoo.all_gather(state.flags["best"]))
+
+    seen = []
+    for step, state in ranks.run(train, seen):
+        state.optimizer.param_groups[0]["lr"] /= 2
+        state.flags["best"] = step
+        if step > 1:
+            state.stop = True
+    assert seen == [[8, 8], [4, 4], [2, 2]]
+
+
+def test_tidying_a_yielded_value_leaves_each_rank_its_own_data(ranks):
+    def train():
+        rank = tfoo.get_rank()
+        metrics = {"total": rank + 0.25, "rows": [rank, -1], "loss": torch.ones(()), "extra": {}}
+        yield metrics if rank < 1 else metrics | {"extra": None}
+        yield metrics
+        yield tfoo.all_gather(metrics)
+
+    values = ranks.run(train)
+    next(values)["extra"]["seen"] = True
+    metrics = next(values)
+    metrics["total"] = round(metrics["total"])
+    metrics["rows"].sort()
+    metrics["train/loss"] = metrics.pop("loss")
+    assert next(values) == [
+        {"total": 0, "rows": [0, -1], "loss": 1, "extra": {"seen": True}},
+        {"total": 1.25, "rows": [1, -1], "loss": 1, "extra": {}},
+    ]
+    values.close()
 
 
 def test_what_a_generator_replaces_at_each_yield_is_freed(ranks):

@@ -19,6 +19,7 @@ mutable ones, and later sends what differs as *edits*: "set this part of object 
                     placement       puts arriving tensors on the devices of their owners
                     writing         applies edits
                     watch           finds the small objects that are synchronized at each yield
+                    yielded         sends the settings that a loop assigns in a yielded value
                     agreement       detects that ranks have changed one object in different ways
                     digests         hashes a value, with the same result in every process
                     fingerprints    detects changes in objects that have custom pickling

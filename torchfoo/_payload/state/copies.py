@@ -32,6 +32,7 @@ from torchfoo._payload.state.outgoing import EditFilter, Numbers, StatePickler
 from torchfoo._payload.state.parts import Kind, Special
 from torchfoo._payload.state.snapshot import Edit, as_sent, storage_of, value_to_send
 from torchfoo._payload.state.watch import SmallObjects
+from torchfoo._payload.state.yielded import assign
 from torchfoo._protocol.messages import Changes, EditDigests, Payload
 from torchfoo._system.private import cpython, pytorch
 from torchfoo._train import per_rank
@@ -51,6 +52,7 @@ class Copies:
         self._tables = object_numbers.BY_KEY + 1  # how many pickles have been numbered
         self._added: set[int] = set()  # the numbers given out since the call began
         self.arguments: set[int] = set()  # the ids of the call's arguments
+        self.yielded: Any = None  # the last yielded value, while the generator is paused
         self.is_compared = False  # whether other ranks send digests of their edits too
         self.digests: EditDigests = {}  # the digests of the latest edits
         self._fetched: EditDigests = {}  # the parts that only rank 0 has reported, in a fetch
@@ -465,7 +467,9 @@ class Copies:
     def apply_caller_edits(self, sent: Payload, device: torch.device) -> None:
         """Apply the changes that the caller has made while the generator was paused."""
         finder = self.finder()
-        of_models, of_plain, new = payloads.unpack(sent, device, find=finder.find).parts
+        unpacked = payloads.unpack(sent, device, find=finder.find)
+        of_models, of_plain, new, assignments = unpacked.parts
+        assign(assignments, self.yielded)
         self._take_plain([Edit(*each) for each in of_plain], new)
         edits = [Edit(*each) for each in of_models]
         edits = [edit for edit in edits if edit.target is not Special.ABSENT]

@@ -27,7 +27,6 @@ _MEMO_SIZE = 1 << 40  # the numbers reserved for each pickle
 BY_KEY = 1
 FIRST_NEW = (BY_KEY + 1) * _MEMO_SIZE
 FIRST_FROM_CALLER = 1 << 80  # objects that the caller sends to a paused generator start here
-YIELDED = FIRST_FROM_CALLER - 1  # a list of the value that a paused generator has just yielded
 DEFINITIONS = (Kind.FUNCTION, Kind.CLASS, Kind.MODULE)
 _NOT_NUMBERED = ATOMS | set(map(id, (tuple, torch.UntypedStorage, torch.TypedStorage)))
 

@@ -32,6 +32,7 @@ from torchfoo._payload.state.snapshot import (
     storage_of,
 )
 from torchfoo._payload.state.watch import SmallObjects
+from torchfoo._payload.state.yielded import YieldedValue
 from torchfoo._protocol.messages import Changes, EditDigests, Payload
 from torchfoo._system.private import cpython
 
@@ -115,6 +116,7 @@ class Originals:
         self._stale: stale.StaleObjects | None = None
         self._small: SmallObjects | None = None
         self._globals: loop_edits.ScriptGlobals | None = None
+        self._yielded: YieldedValue | None = None
         self._caller_numbers = itertools.count(object_numbers.FIRST_FROM_CALLER)
 
     def _objects(self) -> dict[int, Any]:
@@ -354,7 +356,7 @@ class Originals:
         """Return whether the call's tensors, models and optimizers must be fetched before use."""
         return self._stale is not None and self._stale.is_marked
 
-    def pause(self, fetch: Callable[[], None]) -> None:
+    def pause(self, yielded: Any, fetch: Callable[[], None]) -> None:
         """Prepare for the caller's loop to run. Its first use of a tensor will call `fetch`."""
         self.take_snapshot()
         assert self._snapshot
@@ -365,6 +367,7 @@ class Originals:
             self._small = SmallObjects(self._snapshot, lambda obj: id(obj) in numbers)
             roots = [obj for _, obj in self._roots()]
             self._small.add([*roots, *self._pickler.definitions, *self._by_key.values()])
+        self._yielded = YieldedValue(yielded, self._numbers)
         if not self._stale.is_marked:
             self._stale.mark(list(filter(stale.can_be_stale, self._snapshot.unbatched())))
 
@@ -386,7 +389,9 @@ class Originals:
             unbatched = self._snapshot.unbatched()
             edits = loop_edits.of_models_and_optimizers(self._snapshot, unbatched)
             rewritten = loop_edits.of_memory(self._snapshot, unbatched, edits)
-        if not (plain or edits or rewritten):
+        assignments = self._yielded.assignments() if self._yielded else []
+        self._yielded = None
+        if not (plain or edits or rewritten or assignments):
             return None
         pickler = new_pickler(loop_edits.Paths(self._numbers, self._paths))
         edits, plain = _sendable(edits, pickler), _sendable(plain, pickler)
@@ -395,6 +400,7 @@ class Originals:
         pickler.dump([as_sent(edit)[:3] for edit in plain])
         new = self._number_new_objects(plain, pickler)
         pickler.dump(new)
+        pickler.dump(assignments)
         self._watch(new, None)
         tied = loop_edits.of_shared_arrays(self._snapshot, rewritten)
         self._snapshot.accept(edits + plain + rewritten + tied, None)

@@ -356,6 +356,7 @@ class Snapshot:
         return part_values
 
     def _read_pickled(self, obj: Any) -> dict[Any, Any]:
+        attributes = parts.attributes_of(obj)  # first, as it gives a `StringIO` a dict to pickle
         try:
             _, arguments, state = parts.reduce(obj)
         except Exception:  # it can't be pickled, so its changes stay in this process
@@ -364,7 +365,7 @@ class Snapshot:
             arguments = arguments, parts.read(obj)
         # A user's `__setstate__` may derive attributes that the state leaves out.
         may_derive = hasattr(type(obj), "__setstate__") and scripts.is_users(type(obj).__module__)
-        derived = list(parts.attributes_of(obj).values()) if may_derive else []
+        derived = list(attributes.values()) if may_derive else []
         return {
             Special.REBUILT: fingerprints.of(arguments, self._is_known),
             Special.STATE: fingerprints.of_each([state, *derived], self._is_known),
