@@ -5,7 +5,6 @@ import fcntl
 import itertools
 import math
 import os
-import selectors
 import signal
 import socket
 import struct
@@ -24,10 +23,10 @@ from torchfoo._protocol.channel import (
     PACKETS,
     Channel,
     Sealed,
-    Selector,
     send_packet,
     send_to_all,
     type_of,
+    wait,
 )
 from torchfoo._protocol.messages import (
     Attach,
@@ -72,8 +71,6 @@ class RankProcess:
         self.pipes: dict[int, str] = {}  # each descriptor's stream
         self._dump = scratch_file()
         self._files: list[File] = []  # both ends of the pipes, held open
-        self._selector = Selector()
-        self._selector.register(channel.read_fd, selectors.EVENT_READ)
 
     def attach(self, terminals: dict[str, tuple[int, int] | None], listener: File | None) -> None:
         """Create the rank's pipes, and send them to it with its setup in `Attach`."""
@@ -84,7 +81,6 @@ class RankProcess:
             ours, theirs = map(File, ends)
             os.set_blocking(ours.fd, False)
             self.pipes[ours.fd] = stream
-            self._selector.register(ours.fd, selectors.EVENT_READ)
             self._files += [ours, theirs]
             outputs.append(theirs)
         stdout = outputs[0]
@@ -115,15 +111,9 @@ class RankProcess:
         self.deadline = math.inf
         self.kill()
 
-    def ready(self) -> set[int]:
-        """Return the descriptors that can be read now."""
-        return {key.fd for key, _ in self._selector.select(0)}
-
-    def close_channel(self) -> None:
-        """Close the rank's channel, if it is still open."""
-        if not self.channel.closed:
-            self._selector.unregister(self.channel.read_fd)
-            self.channel.close()
+    def readers(self) -> list[int]:
+        """Return the descriptors of the rank's output pipes, and of its channel if that is open."""
+        return [*self.pipes] if self.channel.closed else [self.channel.read_fd, *self.pipes]
 
     def read_output(self, limit: int = 32) -> list[Output]:
         """Return what the rank has printed, in at most `limit` reads of each stream.
@@ -245,8 +235,7 @@ class RankProcesses:
 
     def readers(self) -> list[int]:
         """Return the descriptors of the ranks' open channels and output pipes."""
-        channels = [rank.channel.read_fd for rank in self.alive if not rank.channel.closed]
-        return channels + [fd for rank in self.alive for fd in rank.pipes]
+        return [fd for rank in self.alive for fd in rank.readers()]
 
     def writers(self) -> list[int]:
         """Return the descriptors of the channels that have data queued."""
@@ -281,13 +270,14 @@ class RankProcesses:
     def _relay_messages(self, rank: RankProcess) -> bool:
         """Pass a rank's output and messages to the caller, and return whether more may wait."""
         received: list[Any] = []
-        try:
-            ready = rank.ready()
-            while rank.channel.read_fd in ready and len(received) < _BATCH:
-                received += rank.channel.receive()
-                ready = rank.ready()
-        except EOFError:
-            rank.close_channel()
+        while True:
+            try:
+                received += () if rank.channel.closed else rank.channel.receive()
+            except EOFError:
+                rank.channel.close()
+            ready = wait(rank.readers(), (), 0)
+            if rank.channel.closed or rank.channel.read_fd not in ready or len(received) >= _BATCH:
+                break
         outgoing: list[Any] = []
         if not ready.isdisjoint(rank.pipes):  # what it has printed goes ahead of its messages
             outgoing += rank.read_output()
@@ -330,7 +320,7 @@ class RankProcesses:
         self._give_items(*self.alive)
 
     def _give_items(self, *ranks: RankProcess) -> None:
-        for rank in ranks:
+        for rank in ranks if self._items.has_waiting else ():
             listens = rank.state is State.IN_CALL and not (self.stopping or rank.channel.closed)
             items = self._items.take(rank) if listens else None
             if items:
@@ -438,7 +428,7 @@ class RankProcesses:
         self.caller.send(*self._unanswered(rank), messages.Exited(rank.setup.rank, code))
         self.alive.remove(rank)
         self.reaped.append(rank)
-        rank.close_channel()
+        rank.channel.close()
         if rank.process:
             rank.process.close()
 

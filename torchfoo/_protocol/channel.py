@@ -11,7 +11,7 @@ import io
 import os
 import pickle
 import pkgutil
-import selectors
+import select
 import socket
 import struct
 import sys
@@ -20,6 +20,7 @@ from collections import deque
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any, NamedTuple
 
+from torchfoo._protocol import flat
 from torchfoo._protocol.messages import Answer, Record, Resume, Returned, Submit
 from torchfoo._system.files import File, scratch_file
 
@@ -48,12 +49,6 @@ if sys.platform == "linux":
     PACKETS = socket.SOCK_SEQPACKET
 else:
     PACKETS = socket.SOCK_STREAM
-
-# Unlike epoll's, these hold no descriptor that a fork would share. macOS's poll refuses terminals.
-if sys.platform == "linux":
-    Selector = selectors.PollSelector
-else:
-    Selector = selectors.SelectSelector
 
 _channels: "weakref.WeakSet[Channel]" = weakref.WeakSet()
 
@@ -96,15 +91,21 @@ def _find_class(module: str, name: str) -> Any:
 
 def dumps(message: Any) -> tuple[bytes, bytes, list[File]]:
     """Pickle a message, and return its frame's kind, its body and its files."""
+    kind = _SEALS.get(type(message))
+    is_for_agent = type(message) is Resume and message.mode.maps
+    if kind and not is_for_agent:
+        body, files = _pickle(flat.flatten(message))
+        if not files and len(body) <= _PACKET:
+            return kind, body, files
+    return _MESSAGE, *_pickle(message)
+
+
+def _pickle(message: Any) -> tuple[bytes, list[File]]:
     body = io.BytesIO()
     pickler = _Pickler(body, 5)
     pickler.files = []
     pickler.dump(message)
-    kind = _SEALS.get(type(message), _MESSAGE)
-    is_for_agent = kind == _SEALS[Resume] and message.mode.maps
-    if is_for_agent or pickler.files or body.tell() > _PACKET:
-        kind = _MESSAGE
-    return kind, body.getvalue(), pickler.files
+    return body.getvalue(), pickler.files
 
 
 def local_frames(kind: bytes, body: bytes, files: list[File], packets: bool) -> Iterator[Frame]:
@@ -166,6 +167,8 @@ class Inbox:
             del self._incoming[:end]
             if kind in _SEALED and self._relays:
                 messages.append(Sealed(_SEALED[kind], HEADER.pack(kind, size) + body))
+            elif kind in _SEALED:
+                messages.append(flat.rebuild(_SEALED[kind], self._loads(body)))
             elif kind == _NEW_FILE:
                 self._files.append(scratch_file())
             elif kind == _DATA:
@@ -205,13 +208,15 @@ class Inbox:
 
 def wait(readers: Collection[int], writers: Collection[int], timeout: float | None) -> set[int]:
     """Wait for any of the descriptors, and return those that can be read."""
-    with Selector() as selector:
-        for fd in {*readers, *writers}:
-            events = selectors.EVENT_READ if fd in readers else 0
-            if fd in writers:
-                events |= selectors.EVENT_WRITE
-            selector.register(fd, events)
-        return {key.fd for key, events in selector.select(timeout) if events & selectors.EVENT_READ}
+    if sys.platform != "linux":  # macOS's poll refuses terminals
+        return set(select.select(readers, writers, (), timeout)[0])
+    poll = select.poll()  # unlike epoll, it holds no descriptor that a fork would share
+    for fd in readers:
+        poll.register(fd, select.POLLIN)
+    for fd in writers:
+        poll.register(fd, select.POLLOUT | (select.POLLIN if fd in readers else 0))
+    found = poll.poll(timeout and 1000 * max(timeout, 0))
+    return {fd for fd, events in found if events & ~select.POLLOUT and fd in readers}
 
 
 def _write(to: socket.socket, data: bytes | memoryview, files: list[File]) -> int:
@@ -275,14 +280,26 @@ class Channel:
         if self.held:
             data = b"".join(self.held)
             self.held = []
-            self._queue_frames(iter([(data, list[File]())]), len(data))
+            self._queue_bytes(data)
 
     def _queue(self, kind: bytes, body: bytes, files: list[File]) -> None:
         self.release()
-        if self._socket:
+        if not files and len(body) <= _PACKET:
+            self._queue_bytes(HEADER.pack(kind, len(body)) + body)
+        elif self._socket:
             self._queue_frames(local_frames(kind, body, files, self._packets), len(body))
         else:
             self._queue_frames(remote_frames(kind, body, files), len(body))
+
+    def _queue_bytes(self, data: bytes) -> None:
+        """Write frames that have no files, and queue only what doesn't fit."""
+        if not (self._outgoing or self.closed):
+            try:  # noqa: SIM105, since `suppress` would take as long as the write
+                data = data[os.write(self.write_fd, data) :]
+            except (BlockingIOError, ConnectionError):
+                pass
+        if data:
+            self._queue_frames(iter([(data, list[File]())]), len(data))
 
     def _queue_frames(self, frames: Iterator[Frame], size: int) -> None:
         if not self.closed:

@@ -88,6 +88,8 @@ class PackedCall(NamedTuple):
     random: dict[str, Any]  # empty if the caller never seeded torch
     random_number: int  # while it stays the same, ranks keep their own random streams
     authkey: bytes | None  # for Manager proxies, on the caller's own host
+    arguments: bytes | None = None  # plain ones are pickled apart, so that `payload` stays the same
+    slot: int | None = None  # live ranks store `payload` and `modules` here, or find them if empty
     # With this, there is no call yet. Each rank sends `Compared`, and awaits the next `Submit`.
     import_request: bytes | None = None
 

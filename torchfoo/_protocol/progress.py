@@ -55,7 +55,7 @@ class StepEnd(enum.Enum):
     YIELDED = "yielded"
 
 
-@dataclass(frozen=True)
+@dataclass
 class Progress:
     """A rank reports its operation counts and its current waits in this snapshot."""
 

@@ -5,21 +5,20 @@ import fcntl
 import io
 import multiprocessing
 import os
-import selectors
 import signal
 import socket
 import sys
 import tempfile
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any, NamedTuple, NoReturn
 
 import torch
 
 from torchfoo._payload.mirror.unpacker import CallUnpacker
 from torchfoo._payload.pickling import scripts
-from torchfoo._protocol.channel import PACKETS, Inbox, Selector, send_packet
+from torchfoo._protocol.channel import PACKETS, Inbox, send_packet, wait
 from torchfoo._protocol.messages import (
     USER_SIGNALS,
     Attach,
@@ -52,8 +51,6 @@ class RankConnection:
         self._socket = sock
         self._commands = Inbox(sock)
         self._records_in_flight = False
-        self._has_more = Selector()
-        self._has_more.register(sock, selectors.EVENT_READ)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickle the connection for a spawned child, which may then `ask`."""
@@ -68,14 +65,17 @@ class RankConnection:
 
     def peek(self, seconds: float | None) -> Any:
         """Return the next command without consuming it, or `None` if none comes in `seconds`."""
-        if not self._commands.waiting and self._has_more.select(seconds):
+        if not self._commands.waiting and self._has_more(seconds):
             self._commands.waiting.appendleft(self.next_command())
         return next(iter(self._commands.waiting), None)
+
+    def _has_more(self, seconds: float | None) -> bool:
+        return bool(wait([self._socket.fileno()], (), seconds))
 
     def is_interrupted(self) -> bool:
         """Return whether an `Interrupt` or `Exit` is among the commands that have arrived."""
         try:
-            while self._has_more.select(0):
+            while self._has_more(0):
                 self._commands.waiting += self._commands.read()
         except EOFError:
             _die()
@@ -208,5 +208,7 @@ def without_torch_output() -> Iterator[None]:
 def flush() -> None:
     """Flush stdout and stderr, ignoring errors."""
     for stream in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__):
-        with suppress(Exception):
+        try:  # noqa: SIM105, since `suppress` would take longer than the flush
             stream.flush()  # type: ignore[union-attr]
+        except Exception:
+            pass
