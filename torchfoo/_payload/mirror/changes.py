@@ -111,6 +111,13 @@ class Change(NamedTuple):
         return name_of((*self.path, self.accessor))
 
 
+def are_same(first: list[Change], second: list[Change]) -> bool:
+    """Return whether two lists of patches set the same parts to the very same objects."""
+    return len(first) == len(second) and all(
+        a.value is b.value and a[:2] == b[:2] for a, b in zip(first, second, strict=True)
+    )
+
+
 def find(path: Path) -> Any:
     """Import the path's module, and return the object at the path."""
     obj = importlib.import_module(path[0])

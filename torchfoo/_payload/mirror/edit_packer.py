@@ -89,6 +89,11 @@ class EditPacker:
         self._new_pickler = new_pickler
         self._roots: set[Global] = set()
 
+    @property
+    def is_empty(self) -> bool:
+        """Return whether the call leaves the ranks' modules as they are."""
+        return not (self.edits or self.introduced or self.values.forgotten)
+
     def add_reached(
         self, root: Global, required: Requirements, pickler: Pickler, user: Any
     ) -> None:

@@ -5,10 +5,10 @@ sees the same tree in both, and `basicConfig` does in a rank what it would do in
 loguru's sinks are one more such logger, named None.
 """
 
-import functools
 import importlib
 import logging
 import math
+import operator
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -20,17 +20,41 @@ _NEVER = logging.CRITICAL + 1000
 _LOGURU_FIELDS = ("file", "function", "line", "module", "process", "thread", "time")
 _PLAIN = {str, int, float, bool, type(None)}
 _DEFAULTS_OF_LOGGER = (logging.NOTSET, True, False)
+_STATE = operator.attrgetter("level", "propagate", "disabled", "handlers")
+_LEVEL = operator.attrgetter("level")
 Levels = dict[str, tuple[int, bool, bool]]  # by logger: its level, `propagate` and `disabled`
 
 
-@functools.lru_cache(maxsize=1)  # sorting out the placeholders for every call would be slow
-def _loggers_among(known: tuple[Any, ...]) -> list[logging.Logger]:
-    return [each for each in known if hasattr(each, "handlers")]
+class LoggerSettings:
+    """This reads the caller's loggers at every call, and gives the same dict until one changes."""
+
+    def __init__(self) -> None:
+        self._known: list[Any] | None = None  # with the placeholders for parents
+        self._loggers: list[logging.Logger] = []
+        self._handlers: list[logging.Handler] = []
+        self._states: list[tuple[Any, ...]] = []
+        self._levels: list[int] = []
+        self._values: dict[str, Any] = {}
+
+    def read(self) -> dict[str, Any]:
+        """Return the settings of the loggers that the caller has configured."""
+        known = list(logging.root.manager.loggerDict.values())
+        is_unchanged = (
+            known == self._known
+            and list(map(_STATE, self._loggers)) == self._states
+            and list(map(_LEVEL, self._handlers)) == self._levels
+        )
+        if not is_unchanged:
+            self._known = known
+            self._loggers = [logging.root, *(each for each in known if hasattr(each, "handlers"))]
+            self._states = [(*rest, list(own)) for *rest, own in map(_STATE, self._loggers)]
+            self._handlers = [each for logger in self._loggers for each in logger.handlers]
+            self._levels = list(map(_LEVEL, self._handlers))
+            self._values = _settings_of(self._loggers[1:])
+        return self._values
 
 
-def capture() -> dict[str, Any]:
-    """Return the settings of the loggers that the caller has configured."""
-    known = _loggers_among(tuple(logging.root.manager.loggerDict.values()))
+def _settings_of(known: list[logging.Logger]) -> dict[str, Any]:
     used = {g.name: g for g in known if g.handlers or g.level or g.disabled or not g.propagate}
     used[""] = logging.root
     used.pop("torch.__trace", None)  # any handler there turns tracing on

@@ -91,6 +91,7 @@ class ModuleGraph:
         self.groups: dict[Global, Group] = {}
         self.dropped: list[int] = []  # the numbers that no longer stand for an object
         self.version = 0  # it changes whenever fingerprints that hold numbers may be out of date
+        self.changes = 0  # it grows whenever an object or a fingerprint changes
         self._specs: dict[str, Any] = {}
         self._open_caches: set[Global] = set()
         self._watch: Watch | None = None
@@ -108,6 +109,8 @@ class ModuleGraph:
     def refresh_reached(self, names: Iterable[Global]) -> list[Group]:
         """Bring the large groups among these up to date, including their `lru_cache` results."""
         groups = [self.groups[name] for name in names]
+        if not groups:
+            return []
         caches = {
             node.root
             for group in groups
@@ -143,6 +146,7 @@ class ModuleGraph:
         self.dropped += [n.number for key, n in old_nodes.items() if self.nodes.get(key) is not n]
         self._specs = specs
         self.version += 1
+        self.changes += 1
         refreshed = self._fingerprint(
             [group for group in self.groups.values() if not group.is_large]
         )
@@ -169,9 +173,15 @@ class ModuleGraph:
             self.version += 1
             groups = list({*groups, *(g for g in self.groups.values() if not g.is_large)})
         for group in groups:
+            before = _fingerprints_in(group)
             fingerprinter.fingerprint(group)
+            self.changes += bool(renumbered) or before != _fingerprints_in(group)
             group.version = self.version
         return groups
+
+
+def _fingerprints_in(group: Group) -> list[Any]:
+    return [group.module.fingerprints.get(group.name), *(n.fingerprints for n in group.nodes)]
 
 
 def _watch_of(nodes: list[Node]) -> Watch:

@@ -1,9 +1,11 @@
 """The caller packs the calls of one set of ranks here, and unpacks their answers."""
 
+import abc
 import functools
 import inspect
 import multiprocessing
 import pickle
+import sys
 from collections.abc import Callable, Collection, Generator, Iterator
 from contextlib import contextmanager, suppress
 from types import FunctionType, ModuleType
@@ -14,7 +16,7 @@ from torchfoo._errors import debug, warn
 from torchfoo._payload.call import Call, is_generator_function
 from torchfoo._payload.kept import Kept
 from torchfoo._payload.mirror import patches, random_state, settings, unreferenced
-from torchfoo._payload.mirror.changes import Change, Comparison, ImportRequest
+from torchfoo._payload.mirror.changes import Change, Comparison, ImportRequest, are_same
 from torchfoo._payload.mirror.edit_packer import (
     FIX,
     EditPacker,
@@ -28,6 +30,7 @@ from torchfoo._payload.mirror.mirror import MIRROR
 from torchfoo._payload.mirror.module_graph import Node
 from torchfoo._payload.mirror.module_sync import ModuleSync, Requirements, agrees_with_ranks
 from torchfoo._payload.mirror.reach import Reach
+from torchfoo._payload.mirror.repeats import Pickled, Repeats
 from torchfoo._payload.pickling import checks, definitions, payloads, scripts, views
 from torchfoo._payload.pickling.pickler import KeyedPickler, Keys, Pickler
 from torchfoo._payload.pickling.reducers import Deferred, Purpose, is_atom
@@ -36,6 +39,8 @@ from torchfoo._payload.state.originals import Originals
 from torchfoo._protocol.messages import PackedCall, Payload
 
 _MAX_CLASSES_HELD = 1000
+_MAX_PLAIN_SIZE = 1 << 14  # bytes
+_NO_PAYLOAD = Payload(b"")
 
 
 class Packed(NamedTuple):
@@ -80,7 +85,7 @@ class CallPacker:
         self.random_state_sync = random_state.RandomStateSync(MIRROR.cuda)
         self.settings = settings.Capturer()
         self._sync = ModuleSync()
-        self._unconfirmed: tuple[EditPacker, PackedCall] | None = None
+        self._unconfirmed: tuple[EditPacker | None, PackedCall] | None = None
         self._confirmed: PackedCall | None = None  # the last that live ranks have unpacked
         # Answers refer to definitions by token, so they must stay alive: the present call's, and
         # the classes that ranks may keep instances of.
@@ -90,17 +95,24 @@ class CallPacker:
         self._unreferenced: dict[str, unreferenced.UnreferencedDefinitions] = {}
         self._script_globals: dict[Global, int] = {}  # their ids, as they were last sent
         self._ever_reached: set[Global] = set()  # a kept object may lead to any of these
+        self._repeats = Repeats()
 
     def pack_call(self, call: Call, in_place: bool, control: Control) -> Packing:
         """Yield any import requests, and then the call. The first step already checks the call."""
-        checks.check_arguments(call)
         if self._unconfirmed:  # the ranks have failed to unpack it
-            edit_packer = self._unconfirmed[0]
-            self._sync.note_missed(edit_packer.edits, edit_packer.introduced)
+            if edit_packer := self._unconfirmed[0]:
+                self._sync.note_missed(edit_packer.edits, edit_packer.introduced)
             self._unconfirmed = self._confirmed = None
+            self._repeats.clear()
         with _packing():
             self._namespaces = MIRROR.code.read_stack()
             self._main = self._namespaces[0]
+            repeated = self._repeat(call, in_place)
+        if repeated:
+            yield repeated
+            return
+        checks.check_arguments(call)
+        with _packing():
             draft = self._draft(call)
         checks.check_graphs(draft.pickler.packing)
         if self._sync.needs_comparison(draft.reach.reached):
@@ -131,7 +143,7 @@ class CallPacker:
         self._unconfirmed = None
         if self._reusable:
             self._confirmed = packed
-        if missed:
+        if missed and edit_packer:
             edits = [each for each in edit_packer.edits if each.edit.root in missed]
             self._sync.note_missed(edits, [n for n in edit_packer.introduced if n.root in missed])
 
@@ -156,7 +168,9 @@ class CallPacker:
             edit_packer = EditPacker(self._sync, self._new_pickler)
             if with_edits:
                 edit_packer.add_others(None)
-            packed = self._packed_call(Payload(b""), edit_packer, edit_packer.finish(None))
+            packed = self._packed_call(
+                _NO_PAYLOAD, edit_packer.other_payloads, edit_packer.finish(None)
+            )
         return packed._replace(import_request=pickle.dumps(request))
 
     def _new_pickler(self, as_arguments: Collection[Global] = ()) -> Pickler:
@@ -165,6 +179,36 @@ class CallPacker:
         pickler = kind(Purpose.CALL, (), self._same_host, self._main, keys, self._is_single_rank)
         pickler.by_value = keys.goes_by_value
         return pickler
+
+    def _repeat(self, call: Call, in_place: bool) -> Packed | None:
+        """Pack only the call's arguments, if the ranks have all else from an earlier call."""
+        stored = self._repeats.find(call.func) if _has_plain_arguments(call) else None
+        if stored is None:
+            return None
+        pickled, graph = stored.pickled, self._sync.graph
+        changes = graph.changes
+        refreshed = graph.refresh(MIRROR.user_modules())
+        if graph.changes == changes and self._conditions(call, in_place) == stored.conditions:
+            refreshed += graph.refresh_reached(pickled.reached)
+        else:
+            stored = None
+        if stored is None or graph.changes != changes:
+            self._sync.note_refreshed(refreshed)
+            return None
+        if self._rebound_names() or not are_same(self._all_patches(), pickled.patches):
+            return None
+        return self._packed(call, pickled, None, b"", stored.slot)
+
+    def _conditions(self, call: Call, in_place: bool) -> object:
+        """Return what a call's payload depends on, besides the objects in it."""
+        graph = self._sync.graph
+        arguments = (*call.args, *call.kwargs.values())
+        # A string may name a global, and a kept object may lead to any that has been reached.
+        words = graph.groups and [a for a in arguments if type(a) is str and a.isidentifier()]
+        reachable = Kept in map(type, arguments) and len(self._ever_reached)
+        signature = len(call.args), *call.kwargs
+        process = len(sys.modules), abc.get_cache_token(), id(self._main)
+        return in_place, signature, words or None, reachable, graph.changes, process
 
     def _draft(self, call: Call, refreshes: bool = True) -> _Draft:
         """Pickle the call. One pickler makes all parts, so that an optimizer keeps its model."""
@@ -184,13 +228,15 @@ class CallPacker:
             # The script is there because unpickling it makes its stand-in.
             script = pickler.script_of(self._main or {})
             first = script, call.func, call.args, tuple(call.kwargs.items())
+            if _has_plain_arguments(call):
+                first = script, call.func, (), ()
             try:
                 with checks.naming_failure(checks.labelled(call), pickler):
                     pickler.dump(first)
             except TypeError:
                 if stale.count_fetches() == fetches:
                     raise
-            reach = self._reach_of(pickler)
+            reach = self._reach_of(pickler, Kept in (*pickler.classes, *map(type, arguments)))
             version = graph.version
             if refreshes and reach.reached:
                 sync.note_refreshed(graph.refresh_reached(reach.reached.keys() - checked))
@@ -207,12 +253,12 @@ class CallPacker:
                     continue
             return _Draft(pickler, first, reach, as_arguments)
 
-    def _reach_of(self, pickler: Pickler) -> Reach:
+    def _reach_of(self, pickler: Pickler, has_kept: bool) -> Reach:
         reach = Reach(self._sync.graph)
         if not self._sync.graph.groups:
             return reach
         # A kept object may lead to any global that an earlier call has reached.
-        for root in self._ever_reached if Kept in pickler.classes else ():
+        for root in self._ever_reached if has_kept else ():
             reach.reach(root)
         reach.add_words(pickler.words)
         while True:
@@ -232,7 +278,8 @@ class CallPacker:
         in_call = list(mentioned_by(pickler))
         rebound = self._rebound(pickler)
         pickler.dump([pickler.packing.once_averaged, rebound])
-        patched = self._patches(pickler)
+        found = self._all_patches()
+        patched = _sendable_patches(found, pickler)
         if patched:
             pickler.dump(patched)
         edit_packer = EditPacker(self._sync, self._new_pickler)
@@ -247,14 +294,24 @@ class CallPacker:
         edit_packer.values.used.extend(reach.used & reach.reached.keys())
         by_key = edit_packer.watch(self._watched(in_call, reach) if in_place else ())
         values = edit_packer.finish(pickler)
-        self._hold_definitions(pickler, edit_packer)
-        self._update_unreferenced(pickler)
+        self._note_definitions(pickler, edit_packer)
         self._leave_out_sent_sources(pickler)
-        packed = self._packed_call(payloads.pack(pickler), edit_packer, values)
-        packed = packed._replace(
-            needs_unreferenced=packed.needs_unreferenced or pickler.finds_globals
+        has_arguments = not _has_plain_arguments(call)
+        may_change = in_place and (has_arguments or by_key or _may_change_something(call, pickler))
+        pickled = Pickled(
+            pickler,
+            payloads.pack(pickler),
+            {*pickler.definitions, *edit_packer.other_definitions},
+            list(reach.reached),
+            found,
+            by_key if may_change else None,
         )
-        self._unconfirmed = edit_packer, packed._replace(payload=Payload(b""), other_values=[])
+        slot = None
+        if not edit_packer.is_empty:
+            self._repeats.clear()  # the ranks' modules no longer fit those payloads
+        elif self._reusable and not (has_arguments or rebound or len(patched) < len(found)):
+            slot = self._repeats.add(call.func, pickled, self._conditions(call, in_place))
+        packed = self._packed(call, pickled, edit_packer, values, slot)
         tracked = self._sync.graph.nodes
         checks.check_optimizers(pickler, (first_part, rebound, patched), lambda p: id(p) in tracked)
         while self._sync.warnings:
@@ -263,17 +320,40 @@ class CallPacker:
             "packed %s: %d bytes, with %d definitions, %d modules of yours, %d patches and the "
             "globals %s",
             getattr(call.func, "__name__", "a call"),
-            sum(map(payloads.size, [packed.payload, *packed.other_values])),
+            sum(map(payloads.size, [pickled.payload, *edit_packer.other_payloads])),
             *map(len, (self.definitions, self._sync.graph.modules, patched)),
-            list(reach.reached),
+            pickled.reached,
         )
-        packed = _without_unchanged(packed, self._confirmed)
-        has_arguments = not all(map(is_atom, (*call.args, *call.kwargs.values())))
-        if not (in_place and (has_arguments or by_key or _may_change_something(call, pickler))):
+        return packed
+
+    def _packed(
+        self,
+        call: Call,
+        pickled: Pickled,
+        edits: EditPacker | None,
+        values: bytes,
+        slot: int | None,
+    ) -> Packed:
+        """Add the caller's state to a payload. Without `edits`, the ranks have that in `slot`."""
+        pickler = pickled.pickler
+        self.definitions = pickled.definitions
+        self._update_unreferenced(pickler)
+        state = self._packed_call(_NO_PAYLOAD, [], values)
+        self._unconfirmed = edits, state
+        is_plain = _has_plain_arguments(call)
+        packed = state._replace(
+            payload=pickled.payload if edits else _NO_PAYLOAD,
+            other_values=edits.other_payloads if edits else [],
+            needs_unreferenced=state.needs_unreferenced or pickler.finds_globals,
+            arguments=pickle.dumps((call.args, call.kwargs)) if is_plain else None,
+            slot=slot,
+            **_unchanged(state, self._confirmed),
+        )
+        if pickled.by_key is None:
             return Packed(packed)
-        has_state = has_arguments or bool(pickler.packing.in_models)
-        roots = functools.partial(_roots_of, call, pickler, by_key)
-        return Packed(packed, Originals(pickler, packed.payload, by_key, has_state, roots))
+        has_state = not is_plain or bool(pickler.packing.in_models)
+        roots = functools.partial(_roots_of, call, pickler, pickled.by_key)
+        return Packed(packed, Originals(pickler, pickled.payload, pickled.by_key, has_state, roots))
 
     def _leave_out_sent_sources(self, pickler: Pickler) -> None:
         """Send a script's lines, which tracebacks show, to live ranks only once."""
@@ -292,11 +372,11 @@ class CallPacker:
         groups = [g for root, g in graph.groups.items() if root in reach.reached or not g.is_large]
         return [*graph.modules.values(), *(node for group in groups for node in group.nodes)]
 
-    def _packed_call(self, call: Payload, edit_packer: EditPacker, values: bytes) -> PackedCall:
+    def _packed_call(self, call: Payload, others: list[Payload], values: bytes) -> PackedCall:
         random, random_number = self.random_state_sync.capture()
         return PackedCall(
             payload=call,
-            other_values=edit_packer.other_payloads,
+            other_values=others,
             modules=values,
             unreferenced={script: each.packed for script, each in self._unreferenced.items()},
             needs_unreferenced="__subclasses__" in MIRROR.code.words,
@@ -307,13 +387,21 @@ class CallPacker:
             authkey=bytes(multiprocessing.current_process().authkey) if self._same_host else None,
         )
 
+    def _rebound_names(self) -> list[Global]:
+        """Return the globals that the script has rebound, since an earlier call sent them."""
+        assert self._main is not None
+        return [
+            (script, name)
+            for (script, name), sent in self._script_globals.items()
+            if name in (namespace := scripts.namespace_of(script, self._main))
+            and id(namespace[name]) != sent
+        ]
+
     def _rebound(self, pickler: Pickler) -> list[Deferred]:
         """Return updates for earlier calls' rebound globals, which kept objects may use."""
         found = []
-        for (script, name), sent in self._script_globals.items():
+        for script, name in self._rebound_names():
             namespace = pickler.namespace(script)
-            if name not in namespace or id(namespace[name]) == sent:
-                continue
             value = namespace[name]
             stand_in = pickler.script_of(namespace) if pickler.can_pickle(value) else None
             if stand_in:
@@ -321,20 +409,12 @@ class CallPacker:
                 self._script_globals[script, name] = id(value)
         return found
 
-    def _patches(self, pickler: Pickler) -> list[Change]:
-        found = [*MIRROR.patches(self._namespaces), *patches.library_settings()]
-        if found and not pickler.can_pickle(found):
-            found = [change for change in found if _can_travel(change, pickler)]
-        # `functools.wraps` gives a patch the name of the function that a rank still has there.
-        patch_ids = {id(each.value) for each in found if _has_name_of_patched(each)}
-        is_new = pickler.by_value
-        pickler.by_value = lambda key: key in patch_ids or is_new(key)
-        return found
+    def _all_patches(self) -> list[Change]:
+        return [*MIRROR.patches(self._namespaces), *patches.library_settings()]
 
-    def _hold_definitions(self, pickler: Pickler, edit_packer: EditPacker) -> None:
+    def _note_definitions(self, pickler: Pickler, edit_packer: EditPacker) -> None:
         for name in pickler.globals:
             self._script_globals[name] = id(pickler.namespace(name[0]).get(name[1]))
-        self.definitions = {*pickler.definitions, *edit_packer.other_definitions}
         self._hold_classes([*pickler.definitions, *edit_packer.other_definitions])
 
     def _update_unreferenced(self, pickler: Pickler) -> None:
@@ -393,6 +473,14 @@ def _packing() -> Iterator[None]:
         yield
 
 
+def _has_plain_arguments(call: Call) -> bool:
+    """Return whether the arguments are all numbers, short strings or `Kept`, which can't change."""
+    for each in (*call.args, *call.kwargs.values()):
+        if not (type(each) is Kept or (is_atom(each) and sys.getsizeof(each) < _MAX_PLAIN_SIZE)):
+            return False
+    return True
+
+
 def _ask_control(
     control: Control,
     sent: list[PackedCall],
@@ -420,20 +508,20 @@ def _ask_control(
     return answer
 
 
-def _without_unchanged(packed: PackedCall, last: PackedCall | None) -> PackedCall:
-    """Leave out what live ranks have from the last call."""
+def _unchanged(packed: PackedCall, last: PackedCall | None) -> dict[str, Any]:
+    """Return the fields that leave out what live ranks have from the last call."""
     if last is None:
-        return packed
+        return {}
     is_same_seed = packed.random_number == last.random_number
-    return packed._replace(
-        unreferenced={
+    return {
+        "unreferenced": {
             k: v for k, v in packed.unreferenced.items() if v is not last.unreferenced.get(k)
         },
-        plug_ins=[] if packed.plug_ins == last.plug_ins else packed.plug_ins,
-        settings=None if packed.settings is last.settings else packed.settings,
-        random=dict.fromkeys(packed.random) if is_same_seed else packed.random,
-        authkey=None if packed.authkey == last.authkey else packed.authkey,
-    )
+        "plug_ins": [] if packed.plug_ins == last.plug_ins else packed.plug_ins,
+        "settings": None if packed.settings is last.settings else packed.settings,
+        "random": dict.fromkeys(packed.random) if is_same_seed else packed.random,
+        "authkey": None if packed.authkey == last.authkey else packed.authkey,
+    }
 
 
 def _roots_of(call: Call, pickler: Pickler, by_key: list[Any]) -> list[tuple[str, Any]]:
@@ -464,6 +552,16 @@ def _may_change_something(call: Call, pickler: Pickler) -> bool:
             return True
     used = (pickler.namespace(script)[name] for script, name in pickler.globals)
     return not all(is_atom(each) or type(each) in (FunctionType, ModuleType) for each in used)
+
+
+def _sendable_patches(found: list[Change], pickler: Pickler) -> list[Change]:
+    if found and not pickler.can_pickle(found):
+        found = [change for change in found if _can_travel(change, pickler)]
+    # `functools.wraps` gives a patch the name of the function that a rank still has there.
+    patch_ids = {id(each.value) for each in found if _has_name_of_patched(each)}
+    is_new = pickler.by_value
+    pickler.by_value = lambda key: key in patch_ids or is_new(key)
+    return found
 
 
 def _can_travel(change: Change, pickler: Pickler) -> bool:

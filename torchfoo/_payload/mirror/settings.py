@@ -9,7 +9,7 @@ import pickle
 import sys
 import warnings
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -24,6 +24,7 @@ class Setting(NamedTuple):
 
     get: Callable[[], Any]
     set: Callable[[Any], object] | None = None  # left out, the rank's `Forwarding` sets it
+    sign: Callable[[], Any] | None = None  # quicker than `get`, and changes whenever that does
 
 
 def _attribute(path: str) -> Setting:
@@ -32,7 +33,7 @@ def _attribute(path: str) -> Setting:
     def put(value: Any) -> None:
         setattr(functools.reduce(getattr, parents, torch), name, value)
 
-    return Setting(functools.partial(operator.attrgetter(path), torch), put)
+    return Setting(functools.partial(operator.attrgetter(path), torch), put, pytorch.backend_flags)
 
 
 def _enter_directory(path: str) -> None:
@@ -92,7 +93,7 @@ def _set_filters(filters: list[tuple[Any, ...]]) -> None:
         warnings.filters.append((action, text, _MatchesByName(name, (Warning,), {}), module, line))  # type: ignore[attr-defined]
 
 
-_LOGGING = Setting(dict)  # `log_records.capture` gets these, all in one pass
+_LOGGING = Setting(dict)  # `LoggerSettings` gets these, all in one pass
 _DETERMINISM = Setting(torch.get_deterministic_debug_mode, torch.set_deterministic_debug_mode)
 
 # Applied before any of the user's modules is imported.
@@ -105,7 +106,7 @@ BEFORE_IMPORTS = {
         lambda: multiprocessing.get_start_method(allow_none=True), _set_start_method
     ),
     "logger levels": _LOGGING,
-    "warning filters": Setting(_get_filters, _set_filters),
+    "warning filters": Setting(_get_filters, _set_filters, lambda: list(warnings.filters)),
     "log handlers": _LOGGING,
     "determinism": _DETERMINISM,  # nccl reads it as the group is made
 }
@@ -158,10 +159,9 @@ _TORCH_SETTINGS = {
 def _read(table: dict[str, Setting]) -> dict[str, Any]:
     values = {}
     for name, setting in table.items():
-        try:  # noqa: SIM105, since `suppress` would take longer than most settings
+        # Older torch lacks `fp32_precision`. Once that is set, `allow_tf32` can't be read.
+        with suppress(AttributeError, AssertionError, RuntimeError):
             values[name] = setting.get()
-        except (AttributeError, AssertionError, RuntimeError):
-            pass  # older torch lacks `fp32_precision`; once that is set, `allow_tf32` can't be read
     return values
 
 
@@ -170,13 +170,35 @@ def torch_settings() -> dict[str, Any]:
     return _read(_TORCH_SETTINGS)
 
 
+class _Reader:
+    """This reads a table of settings at every call, and gives the same dict until one changes."""
+
+    def __init__(self, table: dict[str, Setting]) -> None:
+        self._table = table
+        self._signs = list(dict.fromkeys(each.sign or each.get for each in table.values()))
+        self._seen: list[Any] | None = None
+        self._values: dict[str, Any] = {}
+
+    def read(self) -> dict[str, Any]:
+        """Return the settings' values by name."""
+        try:
+            seen = [sign() for sign in self._signs]
+        except (AttributeError, AssertionError, RuntimeError):
+            seen = None
+        if seen is None or seen != self._seen:
+            self._seen, self._values = seen, _read(self._table)
+        return self._values
+
+
 class Capturer:
     """This pickles the caller's settings, so that a rank can quickly see if none has changed."""
 
     def __init__(self) -> None:
-        self._values = dict[str, Any]()
+        self._values: tuple[Any, ...] = ()
         self._packed = b""
         self._changes_by_ranks = 0
+        self._settings = _Reader(_ALL)
+        self._loggers = log_records.LoggerSettings()
 
     def take_from_rank(self, packed: bytes) -> None:
         """Apply the settings that the function has changed in rank 0."""
@@ -193,11 +215,11 @@ class Capturer:
 
     def capture(self) -> bytes:
         """Return the pickled settings. While they stay the same, so does this object."""
-        values = {**_read(_ALL), **log_records.capture(), "modes": get_modes()}
-        values[_CHANGES_BY_RANKS] = self._changes_by_ranks
+        values = self._settings.read(), self._loggers.read(), get_modes(), self._changes_by_ranks
         if values != self._values:
-            self._values = values
-            self._packed = pickle.dumps(values)
+            self._values = settings, loggers, modes, changes = values
+            others = {"modes": modes, _CHANGES_BY_RANKS: changes}
+            self._packed = pickle.dumps(settings | loggers | others)
         return self._packed
 
 
@@ -209,6 +231,7 @@ class SettingsApplier:
         self._packed = b""
         self._pending: set[str] = set()
         self._applied: dict[str, Any] = {}  # torch's settings, as the caller knows them
+        self._torch = _Reader(_TORCH_SETTINGS)
         self._inference = ExitStack()
         self._log_setters: dict[str, Callable[[Any], None]] = {
             "logger levels": logs.set_levels,
@@ -243,7 +266,7 @@ class SettingsApplier:
         if self._pending:
             self._apply(AFTER_IMPORTS, self._pending)
             self._pending.clear()
-            self._applied = torch_settings()
+            self._applied = self._torch.read()
         torch.clear_autocast_cache()  # it may hold casts of weights that have changed
         self.set_modes(self._values["modes"])
 
@@ -252,8 +275,8 @@ class SettingsApplier:
 
         Changes count from when the settings were last applied, or this was last called.
         """
-        before, self._applied = self._applied, torch_settings()
-        if not before or before == self._applied:
+        before, self._applied = self._applied, self._torch.read()
+        if not before or before is self._applied or before == self._applied:
             return None
         return pickle.dumps({k: v for k, v in self._applied.items() if before.get(k) != v})
 

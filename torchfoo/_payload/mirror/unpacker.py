@@ -92,6 +92,7 @@ class CallUnpacker:
         self._replicas = Replicas()
         self._definitions_by_script: dict[str, unreferenced.LazyDefinitions] = {}
         self._random_number: int | None = None
+        self._stored: dict[int, tuple[Payload, bytes]] = {}  # by slot; see `repeats.py`
         # What the caller has too, and gets back by token: its classes, and this call's functions.
         self._known: weakref.WeakSet[Any] = weakref.WeakSet()
         self._definitions: list[Any] = []
@@ -144,6 +145,11 @@ class CallUnpacker:
     ) -> UnpackedCall:
         """Unpickle a call, and apply all of the caller's state that has come with it."""
         self._import(packed)
+        if packed.slot is not None and packed.modules:
+            self._stored[packed.slot] = packed.payload, packed.modules
+        elif packed.slot is not None:
+            payload, modules = self._stored[packed.slot]
+            packed = packed._replace(payload=payload, modules=modules)
         # A large call may bring millions of objects, and no garbage.
         is_large = payloads.size(packed.payload) > 1 << 20
         with _imports.paused_gc() if is_large else _imports.without_collections():
@@ -188,6 +194,8 @@ class CallUnpacker:
             random_state.start_from(packed.random)
             self._random_number = packed.random_number
         _, func, args, kwargs = unpacked.parts[0]
+        if packed.arguments:
+            args, kwargs = pickle.loads(packed.arguments)
         if options.may_pause:
             self._current = CallState(unpacked)
         else:

@@ -6,6 +6,7 @@ import much, so a rank waits until a name is looked up, or until an object that 
 that has changed.
 """
 
+import itertools
 import os
 from collections.abc import Callable
 from contextlib import suppress
@@ -16,15 +17,10 @@ from torchfoo._payload.mirror.module_graph import ModuleGraph
 from torchfoo._payload.pickling import definitions, payloads, scripts
 from torchfoo._payload.pickling.pickler import KeyedPickler, Keys, Pickler, SmallPickler, can_pickle
 from torchfoo._payload.pickling.reducers import LRU_CACHE, Deferred, Purpose
-from torchfoo._payload.state import fingerprints, object_numbers, parts
-from torchfoo._payload.state.parts import Kind
-from torchfoo._payload.state.watch import Watch
+from torchfoo._payload.state.pickle_watch import PickleWatch
 from torchfoo._protocol.messages import Payload
-from torchfoo._system.private import cpython
 
 _DEFINITIONS = (type, FunctionType, LRU_CACHE)
-_WATCHED = (Kind.PLAIN, Kind.FUNCTION, Kind.CLASS)
-_COMPARED = (Kind.TENSOR, Kind.ARRAY, Kind.CUSTOM_PICKLE)
 Packed = tuple[bytes, str, bytes]  # a version, the names with spaces between, and the payload
 
 
@@ -48,11 +44,12 @@ class UnreferencedDefinitions:
 
     def __init__(self, namespace: dict[str, Any], main: Any, keys: Keys) -> None:
         self._namespace = namespace
+        self._classes: list[type] = []  # of the namespace's values
+        self._is_definition: list[bool] = []
         self._defined = self._list_definitions()
         self._names = dict.fromkeys(self._defined)  # and the globals that they use
         pickler = KeyedPickler(Purpose.UNREFERENCED, (), True, main, keys)
         small = self._gather_small(pickler)
-        self._ids = self._list_ids()
         stand_in = pickler.script_of(namespace)
         pickler.dump([Deferred(definitions.define, stand_in, {k: v}) for k, v in small.items()])
         self.packed: Packed = (
@@ -61,19 +58,7 @@ class UnreferencedDefinitions:
             payloads.to_bytes(payloads.pack(pickler)),
         )
         self.definitions = pickler.definitions
-        # Objects that only pickle as a whole are hashed. The rest are watched, which is quicker.
-        by_value = set(map(id, pickler.definitions))
-        objects = object_numbers.numbered_objects(
-            cpython.pickled_objects(pickler), by_value
-        ).values()
-        self._watch = Watch(obj for obj in objects if parts.kind_of(obj) in _WATCHED)
-        self._data = [obj for obj in objects if parts.kind_of(obj) in _COMPARED]
-        self._digest = self._digest_data()
-
-    def _digest_data(self) -> bytes:
-        if self._data:
-            return fingerprints.of(self._data, lambda obj: False)
-        return b""
+        self._watch = PickleWatch(pickler, [(namespace, name) for name in self._names])
 
     def _gather_small(self, pickler: Pickler) -> dict[str, Any]:
         """Return the definitions and the globals they use, except large or unpicklable ones."""
@@ -91,19 +76,18 @@ class UnreferencedDefinitions:
         return small
 
     def _list_definitions(self) -> list[str]:
-        items = list(self._namespace.items())
-        return [name for name, value in items if issubclass(type(value), _DEFINITIONS)]
-
-    def _list_ids(self) -> list[int]:
-        return list(map(id, map(self._namespace.get, self._names)))
+        namespace = self._namespace.copy()
+        classes = list(map(type, namespace.values()))
+        if classes != self._classes:
+            self._classes = classes
+            self._is_definition = [issubclass(cls, _DEFINITIONS) for cls in classes]
+        return list(itertools.compress(namespace, self._is_definition))
 
     def are_current(self, namespace: dict[str, Any]) -> bool:
         """Return whether the packed definitions and globals still match the namespace."""
         if namespace is not self._namespace or self._defined != self._list_definitions():
             return False
-        if self._ids != self._list_ids() or not self._watch.is_unchanged():
-            return False
-        return self._digest == self._digest_data()
+        return self._watch.is_unchanged()
 
 
 class LazyDefinitions:

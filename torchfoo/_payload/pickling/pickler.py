@@ -135,9 +135,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def namespace(self, module: str) -> dict[str, Any]:
         """Return the globals of the module with this name, or an empty dict."""
-        if module == "__main__" and self._main:
-            return self._main
-        return getattr(sys.modules.get(module), "__dict__", {})
+        return scripts.namespace_of(module, self._main)
 
     def script_of(self, namespace: dict[str, Any]) -> Deferred | None:
         """Return what unpickles as the globals of this script's stand-in module in a rank.

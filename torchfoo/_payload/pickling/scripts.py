@@ -128,6 +128,13 @@ def stand_in(name: str, attributes: dict[str, Any]) -> ModuleType:
     return module
 
 
+def namespace_of(name: str, main: dict[str, Any] | None) -> dict[str, Any]:
+    """Return a module's globals, or an empty dict. `main` has the script's, in the caller."""
+    if name == "__main__" and main:
+        return main
+    return getattr(sys.modules.get(name), "__dict__", {})
+
+
 def home(func: FunctionType) -> ModuleType | None:
     """Return the module whose namespace a function runs in, or `None`."""
     module = sys.modules.get(func.__globals__.get("__name__", ""))

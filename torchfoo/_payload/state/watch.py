@@ -34,28 +34,31 @@ class Watch:
             self._holders += [obj, parts.attributes_of(obj)]
             if type(obj) is FunctionType:
                 self._holders += [obj.__kwdefaults__, *(obj.__closure__ or ())]
-        self._holders = [each for each in self._holders if each is not None]
+        self._holders = list(
+            {id(each): each for each in self._holders if each is not None}.values()
+        )
         self._dicts = [each for each in self._holders if issubclass(type(each), dict)]
         self._sized = [each for each in self._holders if type(each) in (dict, list, set)]
-        self._held, self._sizes = self._read()
+        self._held, self._state = self._read()
 
-    def _read(self) -> tuple[tuple[Any, ...], list[int]]:
+    def _read(self) -> tuple[tuple[Any, ...], object]:
+        """Return the objects that are held, and what stands for them while they are alive."""
         held = gc.get_referents(*self._holders)
         # `get_referents` omits a dict's keys if all are strings. See `dict_traverse` in
         # https://github.com/python/cpython/blob/0023395cc467/Objects/dictobject.c
         held += itertools.chain.from_iterable(map(dict.keys, self._dicts))
-        return tuple(held), list(map(len, self._sized))
+        members = tuple(held)
+        return members, (cpython.addresses(members), list(map(len, self._sized)))
 
     def is_unchanged(self) -> bool:
         """Return whether each object still refers to the same objects."""
-        held, sizes = self._read()
-        return sizes == self._sizes and cpython.have_same_members(held, self._held)
+        return not self._holders or self._read()[1] == self._state
 
     def take_change(self) -> bool:
         """Return whether any object has changed, and from now on compare with what it holds now."""
         if self.is_unchanged():
             return False
-        self._held, self._sizes = self._read()
+        self._held, self._state = self._read()
         return True
 
 

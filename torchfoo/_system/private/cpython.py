@@ -95,10 +95,11 @@ def have_same_members(first: tuple[Any, ...], second: tuple[Any, ...]) -> bool:
 
     This compares the tuples' memory, since `is` on each member takes ten times as long.
     """
-    return _addresses(first) == _addresses(second)
+    return addresses(first) == addresses(second)
 
 
-def _addresses(objects: tuple[Any, ...]) -> bytes:
+def addresses(objects: tuple[Any, ...]) -> bytes:
+    """Return the addresses of a tuple's members."""
     return ctypes.string_at(id(objects) + tuple.__basicsize__, len(objects) * tuple.__itemsize__)
 
 

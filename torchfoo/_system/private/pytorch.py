@@ -513,9 +513,32 @@ def default_device_type() -> str:
     `torch.get_default_device` makes a tensor to learn the index, and so a CUDA context:
     https://github.com/pytorch/pytorch/blob/v2.13.0/torch/__init__.py#L1234
     """
-    modes = reversed(torch.overrides._get_current_function_mode_stack())
+    modes = torch.overrides._get_current_function_mode_stack()[::-1]
+    if not modes:
+        return "cpu"
     kind = getattr(sys.modules.get("torch.utils._device"), "DeviceContext", ())
     return next((mode.device.type for mode in modes if isinstance(mode, kind)), "cpu")
+
+
+def backend_flags() -> tuple[Any, ...]:
+    """Return the values behind the flags of `torch.backends`, in a tenth of the time of those.
+
+    https://github.com/pytorch/pytorch/blob/v2.13.0/torch/backends/cuda/__init__.py
+    """
+    core: Any = torch._C
+    precision = core._get_fp32_precision_getter
+    return (
+        core._get_cudnn_enabled(),
+        core._get_cudnn_benchmark(),
+        core._get_cudnn_deterministic(),
+        core._get_cudnn_allow_tf32(),
+        core._get_mkldnn_enabled(),
+        core._get_cublas_allow_tf32(),
+        core._get_cublas_allow_fp16_reduced_precision_reduction(),
+        core._get_cublas_allow_bf16_reduced_precision_reduction(),
+        precision("generic", "all"),
+        *[precision("cuda", operation) for operation in ("all", "matmul", "conv", "rnn")],
+    )
 
 
 def storage_identity(storage: torch.UntypedStorage) -> int:

@@ -100,6 +100,11 @@ UNCHECKED = {
             "_create_c10d_store",
         ),
     ),
+    "with a slower way, where one is missing": (
+        *(f"_get_cudnn_{n}" for n in ("enabled", "benchmark", "deterministic", "allow_tf32")),
+        *(f"_get_cublas_allow_{n}16_reduced_precision_reduction" for n in ("fp", "bf")),
+        *("_get_cublas_allow_tf32", "_get_mkldnn_enabled", "_get_fp32_precision_getter"),
+    ),
     "only in some builds": (
         *("_cuda_getCurrentRawStream", "_cuda_hasPrimaryContext", "_dump_nccl_trace_json"),
         "_get_process_group_store",
