@@ -274,6 +274,9 @@ def checked_options(base: Options, given: Mapping[str, Any]) -> Options:
 
 
 def _check_function(func: object) -> None:
+    is_async = inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+    if inspect.isfunction(func) and not (func.__code__.co_flags & is_async or vars(func)):
+        return
     if isinstance(func, Kept):
         raise TypeError(
             "func is a Kept, which only stands for the ranks' objects. Pass it as an argument, as "

@@ -20,15 +20,15 @@ def paused_gc() -> Iterator[None]:
                 gc.unfreeze()  # they now count as old, so the next small collection skips them
 
 
-@contextmanager
-def without_collections() -> Iterator[None]:
-    """Disable the garbage collector for this block."""
-    enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if enabled:
+class without_collections:
+    """Disable the garbage collector for this block. A class is quicker than a generator here."""
+
+    def __enter__(self) -> None:
+        self._was_enabled = gc.isenabled()
+        gc.disable()
+
+    def __exit__(self, *_: object) -> None:
+        if self._was_enabled:
             gc.enable()
 
 

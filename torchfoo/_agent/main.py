@@ -69,15 +69,19 @@ class Agent:
         while self.ranks or not self.caller.closed:
             ready = self._wait(signals)
             self.caller.flush()
-            caught = set(os.read(signals, 4096)) if signals in ready else set()
-            self._on_signals(caught)
+            child_ended = False
+            if signals in ready:
+                caught = set(os.read(signals, 4096))
+                child_ended = signal.SIGCHLD in caught
+                self._on_signals(caught)
             if self.ranks:
-                self.ranks.handle_events(ready, signal.SIGCHLD in caught)
+                self.ranks.handle_events(ready, child_ended)
             if self.caller.read_fd in ready and not self.caller.closed:
                 self._receive()
             if self.ranks and self.ranks.done:
                 self._finish()
-            self._check_caller()
+            if self.remote or not self.is_reserved:
+                self._check_caller()
 
     def _wait(self, signals: int) -> set[int]:
         readers = [signals]
@@ -114,7 +118,7 @@ class Agent:
         self._send_heartbeat()
         now = self._clock.now()
         wait_limit = self.last_prepare.silence if self.is_reserved else self.last_prepare.idle
-        if now - self._last_message_at > wait_limit and (self.remote or not self.is_reserved):
+        if now - self._last_message_at > wait_limit:
             self._disconnect()
 
     def _on_signals(self, caught: set[int]) -> None:

@@ -282,9 +282,10 @@ class RankProcesses:
         if not ready.isdisjoint(rank.pipes):  # what it has printed goes ahead of its messages
             outgoing += rank.read_output()
         for message in received:
-            if type_of(message) is messages.Answer:
+            kind = type_of(message)
+            if kind is messages.Answer:
                 self._items.note_answer(rank, _weight_of(message))
-            elif issubclass(type_of(message), Outcome):
+            elif issubclass(kind, Outcome):
                 rank.note_step_ended()
                 outgoing += self._unanswered(rank)
             elif isinstance(message, messages.ReturnItems):
@@ -306,7 +307,7 @@ class RankProcesses:
             outgoing.append(message)
         self._give_items(rank)
         # Small results and log records wait for HOLD_TIME, to go together.
-        if all(type(message) is Sealed for message in outgoing):
+        if set(map(type, outgoing)) <= {Sealed}:
             if not self.caller.held:
                 self._held_at = self.clock.now()
             self.caller.hold(outgoing)

@@ -26,9 +26,8 @@ def _action_of(number: int) -> Any:
     return action
 
 
-_OTHER_SIGNALS = sorted(
-    map(int, signal.valid_signals() - {signal.SIGINT, signal.SIGTERM, *USER_SIGNALS})
-)
+_CAUGHT_SIGNALS = tuple(map(int, (signal.SIGINT, signal.SIGTERM, *USER_SIGNALS)))
+_OTHER_SIGNALS = sorted(map(int, signal.valid_signals().difference(_CAUGHT_SIGNALS)))
 
 
 @contextmanager
@@ -38,7 +37,8 @@ def deferring_other_signals() -> Iterator[None]:
     One that raises, like a timeout's, would otherwise leave the caller's objects half updated.
     """
     handlers = {}
-    if threading.current_thread() is threading.main_thread():
+    has_handlers = any(map(callable, map(cpython.get_signal_handler, _OTHER_SIGNALS)))
+    if has_handlers and threading.current_thread() is threading.main_thread():
         found = zip(_OTHER_SIGNALS, map(cpython.get_signal_handler, _OTHER_SIGNALS), strict=True)
         handlers = {number: (each, _action_of(number)) for number, each in found if callable(each)}
     came: dict[int, FrameType | None] = {}
@@ -80,7 +80,7 @@ class Signals:
 
     def __enter__(self) -> None:
         if self._depth == 0 and threading.current_thread() is threading.main_thread():
-            for number in (signal.SIGINT, signal.SIGTERM, *USER_SIGNALS):
+            for number in _CAUGHT_SIGNALS:
                 previous = cpython.get_signal_handler(number)
                 if previous not in (None, cpython.IGNORE):
                     self._previous[number] = previous

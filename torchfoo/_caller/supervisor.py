@@ -343,6 +343,8 @@ class Supervisor:
         if log.isEnabledFor(logging.DEBUG) and type(message) in _LOG_LINES:
             debug("%s", _LOG_LINES[type(message)].format(m=message, host=connection.host.name))
         match message:
+            case messages.Returned():
+                self._note(message)
             case messages.Answer() | messages.Unanswered():
                 if self.map:
                     self.map.feed.note(host, message)
@@ -381,7 +383,7 @@ class Supervisor:
             case Gone():
                 rank = self.ranks.first_on(host).rank
                 self._note(Lost(rank, connection.process.returncode, message.reason))
-            case _:  # Running, Progress, Raising, Returned and Quit go into the step's reports
+            case _:  # Running, Progress, Raising and Quit go into the step's reports
                 self._note(message)
 
     def _note(self, event: Any) -> None:

@@ -4,7 +4,7 @@ import functools
 import sys
 import threading
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from typing import Any
 
 from torchfoo._caller import control
@@ -239,24 +239,32 @@ class SupervisedWorld(World):
             supervisor.begin(
                 command, may_interrupt, feed, functools.partial(self._next_submit, mode)
             )
-        with self._states.running(mode):
+        self._states.running = mode
+        try:
             reports = supervisor.follow()
+        finally:
+            self._states.running = None
         if reports is None:  # the ranks are still working on a map
             return Paused([], [])
         if supervisor.step.is_abandoned and supervisor.is_idle:
             return Paused([], [])
-        with deferring_other_signals(), ExitStack() as stack:
-            stack.callback(reports.drop_payloads)
-            self._apply_effects(reports, is_new_call=isinstance(command, Submit))
-            first = reports.outcomes.get(supervisor.ranks.first.rank)
-            # Rank 0's value is in the payload of its changes, so that `return model` gives the
-            # caller's own model. That payload is read now, and applied only if no restart follows.
-            step_changes = self._states.step_changes(mode, first.effects.changes if first else None)
-            result = self._conclude(supervisor, mode, step_changes)
-            will_restart = isinstance(result, Failure) and self._may_restart(result.error)
-            if not will_restart:
-                self._apply_changes(supervisor, mode, result, step_changes)
-            return result
+        with deferring_other_signals():
+            try:
+                self._apply_effects(reports, is_new_call=isinstance(command, Submit))
+                return self._result_of(supervisor, mode)
+            finally:
+                reports.drop_payloads()
+
+    def _result_of(self, supervisor: Supervisor, mode: CallMode) -> StepResult:
+        first = supervisor.step.reports.outcomes.get(supervisor.ranks.first.rank)
+        # Rank 0's value is in the payload of its changes, so that `return model` gives the
+        # caller's own model. That payload is read now, and applied only if no restart follows.
+        step_changes = self._states.step_changes(mode, first.effects.changes if first else None)
+        result = self._conclude(supervisor, mode, step_changes)
+        will_restart = isinstance(result, Failure) and self._may_restart(result.error)
+        if not will_restart:
+            self._apply_changes(supervisor, mode, result, step_changes)
+        return result
 
     def _start_ranks(self) -> Supervisor:
         self._supervisor = self._supervisor_class(

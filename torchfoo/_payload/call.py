@@ -4,6 +4,7 @@ import inspect
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from types import FunctionType
 from typing import Any, NamedTuple
 
 from torchfoo._protocol.messages import CallMode
@@ -63,4 +64,6 @@ def outside_calls() -> Iterator[None]:
 
 def is_generator_function(func: object) -> bool:
     """Return whether `func`, or its class's `__call__`, is a generator function."""
+    if type(func) is FunctionType:
+        return bool(func.__code__.co_flags & inspect.CO_GENERATOR)
     return inspect.isgeneratorfunction(func) or inspect.isgeneratorfunction(type(func).__call__)

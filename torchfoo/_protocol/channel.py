@@ -42,6 +42,7 @@ _KINDS = {_MESSAGE, _MESSAGE_IN_FILE, _DESCRIPTORS, _NEW_FILE, _DATA, *_SEALED}
 _CHUNK = 1 << 16
 _PACKET = 1 << 15
 _FILES_PER_FRAME = 128  # Linux takes 253 descriptors at a time
+_ROOM_FOR_DESCRIPTORS = 64 + 4 * _FILES_PER_FRAME  # bytes, with a header
 
 Frame = tuple[bytes, list[File]]
 # For a rank's socket, which its threads and forks share: the kernel keeps each packet whole.
@@ -168,7 +169,7 @@ class Inbox:
             if kind in _SEALED and self._relays:
                 messages.append(Sealed(_SEALED[kind], HEADER.pack(kind, size) + body))
             elif kind in _SEALED:
-                messages.append(flat.rebuild(_SEALED[kind], self._loads(body)))
+                messages.append(flat.rebuild(_SEALED[kind], pickle.loads(body)))
             elif kind == _NEW_FILE:
                 self._files.append(scratch_file())
             elif kind == _DATA:
@@ -184,10 +185,11 @@ class Inbox:
             if isinstance(self._source, int):
                 data = os.read(self._source, _CHUNK)
             else:
-                data, fds, _, _ = socket.recv_fds(self._source, _CHUNK, _FILES_PER_FRAME)
-                for fd in fds:
-                    os.set_inheritable(fd, False)
-                    self._files.append(File(fd))
+                data, extras, _, _ = self._source.recvmsg(_CHUNK, _ROOM_FOR_DESCRIPTORS)
+                for _, _, descriptors in extras:
+                    for fd in memoryview(descriptors).cast("i"):
+                        os.set_inheritable(fd, False)
+                        self._files.append(File(fd))
         except ConnectionError:
             raise EOFError from None
         if not data:

@@ -90,6 +90,7 @@ class PackedCall(NamedTuple):
     authkey: bytes | None  # for Manager proxies, on the caller's own host
     arguments: bytes | None = None  # plain ones are pickled apart, so that `payload` stays the same
     slot: int | None = None  # live ranks store `payload` and `modules` here, or find them if empty
+    is_only_code: bool = False  # nothing in `payload` can change, so a rank may use it again
     # With this, there is no call yet. Each rank sends `Compared`, and awaits the next `Submit`.
     import_request: bytes | None = None
 

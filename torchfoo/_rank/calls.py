@@ -78,7 +78,8 @@ class WatchThread:
     def begin(self) -> None:
         """Start reporting progress for a new step."""
         self._in_function = True
-        self._begun.set()
+        if not self._begun.is_set():
+            self._begun.set()
         if self._needs_waking:
             os.write(self._waker.fd, b"!")
 
@@ -316,7 +317,7 @@ class CallRunner:
         return Effects(
             random=random,
             changes=changes,
-            callbacks=tuple(callbacks.by_token),
+            callbacks=tuple(callbacks.by_token) if callbacks.by_token else (),
             saw_sigint=self._saw_sigint or has_own_handler,
             awaits_fetch=finished and self.states.holds(mode),
             missed=self._missed,

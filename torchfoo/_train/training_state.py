@@ -6,9 +6,10 @@ nested call or a paused generator does, share one `TrainingState`. It also outla
 """
 
 import dataclasses
+import functools
 import threading
 import weakref
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, Protocol
@@ -65,12 +66,10 @@ class TrainingState:
     def __init__(self) -> None:
         self.iterations = OpenIterations()
         self.averager: Averager | None = None
-        self.unaveraged = UnaveragedCheck()
         self.ungathered = UngatheredCheck()
         self.has_warned_of_labels = False
         self.is_in_map = False
         self.is_checking_port = False
-        self.step_observers = weakref.WeakSet[Observer]()
         self.forward_observers: list[Callable[[nn.Module, Any], None]] = []
         self._calls: list[CallScope] = []  # those that have begun and not ended
         self._running: list[CallScope] = []  # those of them that aren't paused
@@ -79,9 +78,25 @@ class TrainingState:
         self._compiler_setting: ExitStack | None = None
         self._is_used_outside_calls = False
         self._averages_outside_calls = False
-        self._rank_local_threads = Counter[int]()  # those that are in code for one rank
+        self._rank_local_threads: dict[int, int] = defaultdict(int)  # those in code for one rank
         self._training_thread: int | None = None
-        self._taken_over = weakref.WeakValueDictionary[int, nn.Module]()  # by torch's DDP
+
+    # Weak containers are slow to make, and a call that trains nothing needs none.
+
+    @functools.cached_property
+    def unaveraged(self) -> UnaveragedCheck:
+        """Return the check for weights that nothing averages."""
+        return UnaveragedCheck()
+
+    @functools.cached_property
+    def step_observers(self) -> "weakref.WeakSet[Observer]":
+        """Return the observers of optimizer steps."""
+        return weakref.WeakSet()
+
+    @functools.cached_property
+    def _taken_over(self) -> "weakref.WeakValueDictionary[int, nn.Module]":
+        """Return the modules that torch's DDP or FSDP has taken over, by id."""
+        return weakref.WeakValueDictionary()
 
     @contextmanager
     def running(self, call: CallScope) -> Iterator[None]:
@@ -123,8 +138,8 @@ class TrainingState:
         if self._compiler_setting:
             self._compiler_setting.close()
             self._compiler_setting = None
-        self._taken_over.clear()
-        self.unaveraged = UnaveragedCheck()
+        for name in ("_taken_over", "unaveraged"):
+            vars(self).pop(name, None)
         self.ungathered.forget()
         self.has_warned_of_labels = False
         has_models = self.averager and self.averager.tracker.parameters

@@ -64,6 +64,10 @@ class Reports:
 
     def note(self, event: Any, now: float, is_caused_by_us: bool) -> None:
         """Record an event. With `is_caused_by_us`, torchfoo caused it, so it isn't a failure."""
+        if isinstance(event, Returned):
+            self.outcomes[event.rank] = event
+            self._note_progress(event.progress)
+            return
         if isinstance(event, Raising | Raised):
             raised = event if isinstance(event, Raised) else event.raised
             if not (is_caused_by_us or raised.rank in self.raised):
@@ -72,18 +76,12 @@ class Reports:
         if isinstance(event, Running):
             self.running.add(event.rank)
             self.clock_from = now
-            self.note(event.progress, now, is_caused_by_us)
+            self._note_progress(event.progress)
         elif isinstance(event, Progress):
-            # Two threads of a rank send these, so an older one may come later.
-            if event.taken_at >= self.progress.get(event.rank, event).taken_at:
-                self.progress[event.rank] = event
-                if event.awaits_gpu:
-                    self.awaited_gpu[event.rank] = event.awaits_gpu
-            if event.waits:
-                self.last_waits[event.rank] = event
+            self._note_progress(event)
         elif isinstance(event, Outcome):
             self.outcomes[event.rank] = event
-            self.note(event.progress, now, is_caused_by_us)
+            self._note_progress(event.progress)
         elif isinstance(event, Stack):
             self.stacks[event.rank] = event
         elif isinstance(event, Exited):  # torchrun's second report has only the code
@@ -92,6 +90,15 @@ class Reports:
             self.death = event
         if isinstance(event, Quit | Exited | Lost) and not is_caused_by_us:
             self.failures.append((now, event))
+
+    def _note_progress(self, progress: Progress) -> None:
+        # Two threads of a rank send these, so an older one may come later.
+        if progress.taken_at >= self.progress.get(progress.rank, progress).taken_at:
+            self.progress[progress.rank] = progress
+            if progress.awaits_gpu:
+                self.awaited_gpu[progress.rank] = progress.awaits_gpu
+        if progress.waits:
+            self.last_waits[progress.rank] = progress
 
     def for_next_step(self, now: float) -> "Reports":
         """Return fresh reports for the next step, which keep each rank's last counts.

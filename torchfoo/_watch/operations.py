@@ -41,6 +41,7 @@ class _GroupState:
 
 
 _group_states = weakref.WeakKeyDictionary[Any, _GroupState]()  # by group
+_backends = weakref.WeakKeyDictionary[Any, dict[str, Any]]()  # by group and name
 _needs = weakref.WeakKeyDictionary[Any, tuple[_GroupState, list[Wait]]]()  # by a message's `Work`
 _from_any = weakref.WeakKeyDictionary[Any, tuple[Any, int | str]]()  # by `Work`: its group and tag
 _numbers = weakref.WeakKeyDictionary[
@@ -57,10 +58,13 @@ def _state_of(group: Any) -> _GroupState:
 
 def counts_in(group: Any) -> dict[str, int]:
     """Return this rank's counts of collectives, sends and receives in a group."""
+    # Asking for a group's backends is slow, and they are all there before its first use.
+    backends = _backends.get(group)
+    if not backends:
+        backends = _backends[group] = {each.name(): each for each in pytorch.backends(group)}
     counts = dict(_state_of(group).messages)
-    for backend in pytorch.backends(group):
-        messages = counts.pop(f"not {backend.name()}", 0)
-        counts[backend.name()] = pytorch.sequence_number(backend) - messages
+    for name, backend in backends.items():
+        counts[name] = pytorch.sequence_number(backend) - counts.pop(f"not {name}", 0)
     return counts
 
 

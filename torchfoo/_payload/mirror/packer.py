@@ -6,8 +6,8 @@ import inspect
 import multiprocessing
 import pickle
 import sys
-from collections.abc import Callable, Collection, Generator, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Collection, Generator
+from contextlib import suppress
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
@@ -104,7 +104,7 @@ class CallPacker:
                 self._sync.note_missed(edit_packer.edits, edit_packer.introduced)
             self._unconfirmed = self._confirmed = None
             self._repeats.clear()
-        with _packing():
+        with MIRROR.lock, _imports.without_collections():
             self._namespaces = MIRROR.code.read_stack()
             self._main = self._namespaces[0]
             repeated = self._repeat(call, in_place)
@@ -112,16 +112,16 @@ class CallPacker:
             yield repeated
             return
         checks.check_arguments(call)
-        with _packing():
+        with MIRROR.lock, _imports.without_collections():
             draft = self._draft(call)
         checks.check_graphs(draft.pickler.packing)
         if self._sync.needs_comparison(draft.reach.reached):
             yield from self._compare(control)
-            with _packing():
+            with MIRROR.lock, _imports.without_collections():
                 assert isinstance(draft.pickler.keys, ModuleObjectKeys)
                 if not draft.pickler.keys.are_current():
                     draft = self._draft(call, refreshes=False)
-        with _packing():
+        with MIRROR.lock, _imports.without_collections():
             packed = self._finish(call, draft, in_place)
         del draft
         yield packed
@@ -164,7 +164,7 @@ class CallPacker:
                 return
 
     def _pack_request(self, request: ImportRequest, with_edits: bool = True) -> PackedCall:
-        with _packing():
+        with MIRROR.lock, _imports.without_collections():
             edit_packer = EditPacker(self._sync, self._new_pickler)
             if with_edits:
                 edit_packer.add_others(None)
@@ -297,14 +297,15 @@ class CallPacker:
         self._note_definitions(pickler, edit_packer)
         self._leave_out_sent_sources(pickler)
         has_arguments = not _has_plain_arguments(call)
-        may_change = in_place and (has_arguments or by_key or _may_change_something(call, pickler))
+        has_data = has_arguments or _may_change_something(call, pickler)
         pickled = Pickled(
             pickler,
             payloads.pack(pickler),
             {*pickler.definitions, *edit_packer.other_definitions},
             list(reach.reached),
             found,
-            by_key if may_change else None,
+            not has_data and all(_is_constant(each.value) for each in patched),
+            by_key if in_place and (has_data or by_key) else None,
         )
         slot = None
         if not edit_packer.is_empty:
@@ -347,6 +348,7 @@ class CallPacker:
             needs_unreferenced=state.needs_unreferenced or pickler.finds_globals,
             arguments=pickle.dumps((call.args, call.kwargs)) if is_plain else None,
             slot=slot,
+            is_only_code=pickled.is_only_code,
             **_unchanged(state, self._confirmed),
         )
         if pickled.by_key is None:
@@ -467,12 +469,6 @@ class CallPacker:
         return payloads.unpack(answer).parts[0]
 
 
-@contextmanager
-def _packing() -> Iterator[None]:
-    with MIRROR.lock, _imports.without_collections():
-        yield
-
-
 def _has_plain_arguments(call: Call) -> bool:
     """Return whether the arguments are all numbers, short strings or `Kept`, which can't change."""
     for each in (*call.args, *call.kwargs.values()):
@@ -551,7 +547,11 @@ def _may_change_something(call: Call, pickler: Pickler) -> bool:
         if scripts.sets_attributes(func.__code__) or not all(map(is_atom, func.__defaults__ or ())):
             return True
     used = (pickler.namespace(script)[name] for script, name in pickler.globals)
-    return not all(is_atom(each) or type(each) in (FunctionType, ModuleType) for each in used)
+    return not all(map(_is_constant, used))
+
+
+def _is_constant(value: Any) -> bool:
+    return is_atom(value) or type(value) in (FunctionType, ModuleType)
 
 
 def _sendable_patches(found: list[Change], pickler: Pickler) -> list[Change]:

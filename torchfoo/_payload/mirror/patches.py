@@ -10,7 +10,7 @@ import operator
 import re
 import sys
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from types import CodeType, FrameType, ModuleType
 from typing import Any
@@ -38,6 +38,7 @@ class RunningCode:
         self._used: set[str] = set()  # the words that `__main__` uses
         self._read = weakref.WeakValueDictionary[int, CodeType]()
         self._cells_read = 0
+        self._unused: tuple[object, list[str]] = None, []  # the last `side_effect_imports`
 
     def read_stack(self) -> list[dict[str, Any]]:
         """Read the user's code that is running, and return its namespaces, the script's first."""
@@ -113,8 +114,12 @@ class RunningCode:
 
     def side_effect_imports(self) -> list[str]:
         """Return the installed modules that the script imports but never uses, such as plug-ins."""
-        unused = [n for n, word in self._imported if word not in self._used and n in sys.modules]
-        return [name for name in dict.fromkeys(unused) if not scripts.is_users(name)]
+        sizes = len(self._imported), len(self._used), len(sys.modules)
+        if sizes != self._unused[0]:
+            unused = dict.fromkeys(n for n, word in self._imported if word not in self._used)
+            found = [n for n in unused if n in sys.modules and not scripts.is_users(n)]
+            self._unused = sizes, found
+        return self._unused[1]
 
 
 class Patches:
@@ -123,7 +128,8 @@ class Patches:
     def __init__(self, code: RunningCode, namespaces: list[dict[str, Any]]) -> None:
         self._code = code
         self._tables: list[Mapping[str, Any]] = []  # the namespaces that were searched
-        self._slots: list[tuple[Mapping[str, Any], str]] = []  # and the names found in them
+        self._names: list[str] = []  # those that were found in them
+        self._homes: list[Mapping[str, Any]] = []  # the namespace of each name
         pending = [item for namespace in namespaces for item in list(namespace.items())]
         pending += [(name, sys.modules[name]) for name in code.words & sys.modules.keys()]
         found = {}
@@ -140,7 +146,8 @@ class Patches:
             self._tables.append(table)
             for name in code.words.intersection(table) - {"_"}:
                 value = table[name]
-                self._slots.append((table, name))
+                self._names.append(name)
+                self._homes.append(table)
                 pending.append((name, value))
                 # If the assignment has never run, a rank only gets the value that it has anyway.
                 is_assigned = (word, name) in code.assigned or (
@@ -158,7 +165,10 @@ class Patches:
         return list(map(len, sized))
 
     def _current_values(self) -> list[Any]:
-        return [table.get(name) for table, name in self._slots]
+        try:
+            return list(map(operator.getitem, self._homes, self._names))
+        except KeyError:  # one has been deleted
+            return [object()]
 
     def are_current(self) -> bool:
         """Return whether nothing that the search looked at has changed."""
@@ -182,14 +192,15 @@ def _path_of(owner: Any) -> Path | None:
     return path
 
 
-def library_settings() -> Iterator[Change]:
-    """Yield the settings of the loaded libraries that `libraries.STATE` lists."""
-    for name, read in libraries.STATE.items():
+def library_settings() -> list[Change]:
+    """Return the settings of the loaded libraries that `libraries.STATE` lists."""
+    found = []
+    for name in filter(sys.modules.__contains__, libraries.STATE):
         try:
-            found = list(read(sys.modules[name])) if name in sys.modules else []
+            entries = list(libraries.STATE[name](sys.modules[name]))
         except (AttributeError, KeyError) as error:
             warn(f"the settings in {name} can't be read, and stay in the caller: {error!r}")
-        else:
-            yield from (
-                Change((name, *accessors), accessor, value) for accessors, accessor, value in found
-            )
+            continue
+        for accessors, accessor, value in entries:
+            found.append(Change((name, *accessors), accessor, value))
+    return found

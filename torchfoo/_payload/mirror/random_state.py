@@ -79,10 +79,11 @@ def _seeded_parts(cuda_seed: int | None) -> list[str]:
     `random` keeps no sign of having been seeded, so it counts as seeded if torch or numpy is.
     """
     parts = []
-    cpu_seed = training_state.current().iterations.user_torch_seed()
+    iterations = training_state.current().iterations
+    cpu_seed = iterations.user_torch_seed()
     if seeds.is_user_seed(cpu_seed):
         parts += ["torch", "numpy", "python"]
-    elif training_state.current().iterations.is_numpy_seeded():
+    elif iterations.is_numpy_seeded():
         parts += ["numpy", "python"]
     is_cuda_seeded = cuda_seed is not None and seeds.is_user_seed(cuda_seed, _SMALL_FOR_CUDA)
     if is_cuda_seeded or ("torch" in parts and cuda_seed == cpu_seed):

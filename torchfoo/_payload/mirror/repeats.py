@@ -30,6 +30,7 @@ class Pickled(NamedTuple):
     definitions: set[Any]
     reached: list[Global]
     patches: list[Change]
+    is_only_code: bool
     by_key: list[Any] | None  # the modules' objects that may change, or `None` if nothing can
 
 

@@ -66,8 +66,8 @@ def get_modes() -> Modes:
     return Modes(
         torch.is_inference_mode_enabled(),
         torch.is_grad_enabled(),
-        tuple(map(torch.is_autocast_enabled, _DEVICES)),
-        tuple(map(torch.get_autocast_dtype, _DEVICES)),
+        (torch.is_autocast_enabled("cpu"), torch.is_autocast_enabled("cuda")),
+        (torch.get_autocast_dtype("cpu"), torch.get_autocast_dtype("cuda")),
         torch.is_autocast_cache_enabled(),
     )
 
@@ -263,11 +263,13 @@ class SettingsApplier:
 
     def after_imports(self) -> None:
         """Apply the pending settings that must follow imports, and the caller's modes."""
+        torch.clear_autocast_cache()  # it may hold casts of weights that have changed
         if self._pending:
             self._apply(AFTER_IMPORTS, self._pending)
             self._pending.clear()
             self._applied = self._torch.read()
-        torch.clear_autocast_cache()  # it may hold casts of weights that have changed
+        elif self._values["modes"] == PLAIN_MODES:  # which the rank has between calls
+            return
         self.set_modes(self._values["modes"])
 
     def take_changed(self) -> bytes | None:

@@ -50,6 +50,15 @@ class _Arrived(NamedTuple):
     roots: list[Any]
 
 
+class _Reusable(NamedTuple):
+    """This is what the last call has brought, if it was only code that the ranks have stored."""
+
+    slot: int
+    func: Any
+    patches: list[Change]
+    script_globals: list[tuple[dict[str, Any], str, Any]]
+
+
 class UnpackOptions(NamedTuple):
     """These options say what a rank needs of a call beyond running it."""
 
@@ -93,6 +102,7 @@ class CallUnpacker:
         self._definitions_by_script: dict[str, unreferenced.LazyDefinitions] = {}
         self._random_number: int | None = None
         self._stored: dict[int, tuple[Payload, bytes]] = {}  # by slot; see `repeats.py`
+        self._reusable: _Reusable | None = None
         # What the caller has too, and gets back by token: its classes, and this call's functions.
         self._known: weakref.WeakSet[Any] = weakref.WeakSet()
         self._definitions: list[Any] = []
@@ -145,6 +155,14 @@ class CallUnpacker:
     ) -> UnpackedCall:
         """Unpickle a call, and apply all of the caller's state that has come with it."""
         self._import(packed)
+        last, self._reusable = self._reusable, None
+        is_again = last and last.slot == packed.slot and not packed.modules
+        if (
+            last
+            and is_again
+            and not (options.in_place or packed.unreferenced or packed.needs_unreferenced)
+        ):
+            return self._open_again(last, packed)
         if packed.slot is not None and packed.modules:
             self._stored[packed.slot] = packed.payload, packed.modules
         elif packed.slot is not None:
@@ -159,6 +177,22 @@ class CallUnpacker:
             # Only now has the unpickler let go of its objects.
             known.drop_temporaries(arrived.table)
             return opened._replace(copies=self._copies_of(arrived))
+
+    def _open_again(self, last: _Reusable, packed: PackedCall) -> UnpackedCall:
+        """Open the last call with new arguments. A kept object may have rebound its globals."""
+        for namespace, name, value in last.script_globals:
+            namespace[name] = value
+        self._apply_patches(last.patches)
+        self._apply_settings(packed)
+        self._reusable = last
+        assert packed.arguments
+        return UnpackedCall(Call(last.func, *pickle.loads(packed.arguments)), None, None, ())
+
+    def _apply_settings(self, packed: PackedCall) -> None:
+        self._settings.after_imports()
+        if packed.random_number != self._random_number:
+            random_state.start_from(packed.random)
+            self._random_number = packed.random_number
 
     def _apply_call(
         self, packed: PackedCall, device: torch.device, options: UnpackOptions
@@ -189,13 +223,15 @@ class CallUnpacker:
         self._warn_of_missed(missed, values.used)
         for script, definitions in packed.unreferenced.items():
             self._lazy_definitions(script, device).update(definitions, needed=False)
-        self._settings.after_imports()
-        if packed.random_number != self._random_number:
-            random_state.start_from(packed.random)
-            self._random_number = packed.random_number
+        self._apply_settings(packed)
         _, func, args, kwargs = unpacked.parts[0]
         if packed.arguments:
             args, kwargs = pickle.loads(packed.arguments)
+        is_simple = not (options.may_pause or packed.needs_unreferenced or unpacked.error)
+        if packed.slot is not None and packed.is_only_code and is_simple:
+            used = ((vars(scripts.stand_ins[s]), name) for s, name in unpacked.notes.globals)
+            found = [(namespace, name, namespace[name]) for namespace, name in used]
+            self._reusable = _Reusable(packed.slot, func, _items_in(lists, Change), found)
         if options.may_pause:
             self._current = CallState(unpacked)
         else:
@@ -295,6 +331,7 @@ class CallUnpacker:
         if not (state and state is not self._current and state.modes):
             return
         self._leave_call()
+        self._reusable = None
         for definition, part_values in zip(state.definitions, state.parts_by_object, strict=True):
             for accessor in changed_accessors(parts.read(definition), part_values):
                 parts.write(definition, accessor, part_values.get(accessor, Special.ABSENT))
@@ -344,6 +381,7 @@ class CallUnpacker:
         self._leave_call()
         self._replicas = Replicas()
         self._definitions = []
+        self._reusable = None
 
     def take_changed_settings(self) -> bytes | None:
         """Return torch's settings that the function has changed, pickled."""

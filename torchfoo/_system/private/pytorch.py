@@ -66,9 +66,10 @@ def backends(group: Any) -> list[Any]:
 
 def sequence_number(backend: Any) -> int:
     """Return how many operations a backend has posted, or 0 if it doesn't count them."""
-    with suppress(RuntimeError, AttributeError):  # the backend doesn't count
+    try:
         return backend._get_sequence_number_for_group()
-    return 0
+    except (RuntimeError, AttributeError):  # the backend doesn't count
+        return 0
 
 
 def source_of(work: Any) -> int:
