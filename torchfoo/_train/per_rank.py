@@ -39,7 +39,8 @@ class ShardResults:
         """Record a share, unless it is as long as the whole."""
         if len(share) == len(whole):
             return
-        cpython.drop_unreferenced(self._strong)
+        for key in cpython.unreferenced(self._strong, self._strong.values()):
+            del self._strong[key]
         try:
             self._weak[id(share)] = share
         except TypeError:

@@ -46,11 +46,12 @@ class LoggerSettings:
         )
         if not is_unchanged:
             self._known = known
-            self._loggers = [logging.root, *(each for each in known if hasattr(each, "handlers"))]
+            loggers = [each for each in known if isinstance(each, logging.Logger)]
+            self._loggers = [logging.root, *loggers]
             self._states = [(*rest, list(own)) for *rest, own in map(_STATE, self._loggers)]
             self._handlers = [each for logger in self._loggers for each in logger.handlers]
             self._levels = list(map(_LEVEL, self._handlers))
-            self._values = _settings_of(self._loggers[1:])
+            self._values = _settings_of(loggers)
         return self._values
 
 

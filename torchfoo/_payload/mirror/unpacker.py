@@ -33,6 +33,7 @@ from torchfoo._payload.state.copies import Copies
 from torchfoo._payload.state.memory import SentBytes
 from torchfoo._payload.state.parts import Special
 from torchfoo._payload.state.snapshot import changed_accessors
+from torchfoo._payload.state.table import ObjectTable
 from torchfoo._protocol.messages import PackedCall, Payload, RankWarning
 from torchfoo._system.private import cpython
 from torchfoo._train import per_rank
@@ -43,7 +44,7 @@ Slot = tuple[Any, Any, Any]  # an object, an accessor into it, and a value for t
 class _Arrived(NamedTuple):
     """This keeps what is needed of a call's payload to tell what the function changes."""
 
-    table: dict[int, Any]
+    table: ObjectTable
     namespaces: list[dict[str, Any]]
     values: ModuleValues
     sent: SentBytes
@@ -175,7 +176,7 @@ class CallUnpacker:
             if arrived is None:
                 return opened
             # Only now has the unpickler let go of its objects.
-            known.drop_temporaries(arrived.table)
+            arrived.table.drop_temporaries()
             return opened._replace(copies=self._copies_of(arrived))
 
     def _open_again(self, last: _Reusable, packed: PackedCall) -> UnpackedCall:
@@ -229,8 +230,8 @@ class CallUnpacker:
             args, kwargs = pickle.loads(packed.arguments)
         is_simple = not (options.may_pause or packed.needs_unreferenced or unpacked.error)
         if packed.slot is not None and packed.is_only_code and is_simple:
-            used = ((vars(scripts.stand_ins[s]), name) for s, name in unpacked.notes.globals)
-            found = [(namespace, name, namespace[name]) for namespace, name in used]
+            names = ((vars(scripts.stand_ins[s]), name) for s, name in unpacked.notes.globals)
+            found = [(namespace, name, namespace[name]) for namespace, name in names]
             self._reusable = _Reusable(packed.slot, func, _items_in(lists, Change), found)
         if options.may_pause:
             self._current = CallState(unpacked)
@@ -261,7 +262,7 @@ class CallUnpacker:
         for index, key in enumerate(arrived.values.watched):
             number = object_numbers.number(object_numbers.BY_KEY, index)
             if key in self._replicas.objects:
-                arrived.table[number] = self._replicas.objects[key]
+                arrived.table.put(number, self._replicas.objects[key])
             if key in arrived.values.per_rank:
                 per_rank_accessors[number] = arrived.values.per_rank[key]
         objects = known.KnownObjects(arrived.table, arrived.namespaces, arrived.sent)

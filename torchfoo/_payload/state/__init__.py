@@ -10,6 +10,7 @@ mutable ones, and later sends what differs as *edits*: "set this part of object 
                     names           names objects in warnings
     In a rank       copies          tracks this rank's copies of the caller's objects
                     known           looks those copies up by number
+                    table           maps them to their numbers, and back
                     moves           recognizes a tensor after it has moved to a GPU
                     shards          gathers sharded tensors
                     outgoing        pickles edits, and filters out those that can't be sent
@@ -19,6 +20,7 @@ mutable ones, and later sends what differs as *edits*: "set this part of object 
                     placement       puts arriving tensors on the devices of their owners
                     writing         applies edits
                     watch           finds the small objects that are synchronized at each yield
+                    pickle_watch    tells whether a pickle would come out the same again
                     yielded         sends the settings that a loop assigns in a yielded value
                     agreement       detects that ranks have changed one object in different ways
                     digests         hashes a value, with the same result in every process

@@ -8,9 +8,9 @@ Only rank 0 numbers the objects that it sends back. The other ranks find their c
 """
 
 import itertools
-import operator
+import re
 from collections import deque
-from collections.abc import Callable, Container, Iterable, Iterator
+from collections.abc import Callable, Collection, Container, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -29,6 +29,7 @@ FIRST_NEW = (BY_KEY + 1) * _MEMO_SIZE
 FIRST_FROM_CALLER = 1 << 80  # objects that the caller sends to a paused generator start here
 DEFINITIONS = (Kind.FUNCTION, Kind.CLASS, Kind.MODULE)
 _NOT_NUMBERED = ATOMS | set(map(id, (tuple, torch.UntypedStorage, torch.TypedStorage)))
+_IF_BY_VALUE = 2
 
 
 def number(table: int, index: int) -> int:
@@ -41,22 +42,28 @@ def came_with_call(number: int) -> bool:
     return max(number, ~number) < FIRST_NEW
 
 
-def numbered_objects(memo: dict[int, Any], by_value: Container[int]) -> dict[int, Any]:
-    """Return the objects of a memo that get a number.
+def numbered_objects(
+    indexes: Iterable[int], objects: Collection[Any], by_value: Container[int]
+) -> tuple[list[int], list[Any]]:
+    """Return the indexes of those objects of a memo that get a number, and those objects.
 
     A function, class or module gets one only if it was pickled by value, so that its id is in
     `by_value`. A memo may have millions of entries, so the loops use `map` and `compress`.
     """
-    # Most entries that get no number are strings, so drop those first.
-    is_no_string = map(operator.is_not, map(type, memo.values()), itertools.repeat(str))
-    table = dict(itertools.compress(memo.items(), is_no_string))
-    classes = list(map(type, table.values()))
-    kinds = {cls: parts.traits_of(cls).kind for cls in set(classes)}
-    unnumbered = {cls for cls in kinds if id(cls) in _NOT_NUMBERED or kinds[cls] in DEFINITIONS}
-    for index in list(itertools.compress(table, map(unnumbered.__contains__, classes))):
-        if id(table[index]) not in by_value:
-            del table[index]
-    return table
+    marks = bytearray(map(_Marks().__getitem__, map(type, objects)))
+    listed = objects if type(objects) is list else list(objects)
+    for found in re.finditer(bytes([_IF_BY_VALUE]), bytes(marks)):
+        marks[found.start()] = id(listed[found.start()]) in by_value
+    return list(itertools.compress(indexes, marks)), list(itertools.compress(listed, marks))
+
+
+class _Marks(dict[type, int]):
+    """This says for each class whether its instances get a number, or else `_IF_BY_VALUE`."""
+
+    def __missing__(self, cls: type) -> int:
+        is_definition = parts.traits_of(cls).kind in DEFINITIONS
+        self[cls] = _IF_BY_VALUE if is_definition else id(cls) not in _NOT_NUMBERED
+        return self[cls]
 
 
 def walk(
@@ -111,6 +118,6 @@ class Numbering(NamedTuple):
     forgotten: list[int]  # the numbers of the objects that are no longer known
     paths: dict[int, Path]  # by number, so that the caller's edits can reach every rank
 
-    def new_objects(self, memo: dict[int, Any]) -> dict[int, Any]:
+    def new_objects(self, memo: dict[int, Any] | list[Any]) -> dict[int, Any]:
         """Return the newly known objects by number, given the payload's memo."""
         return {number(self.table, index): memo[index] for index in self.indexes}

@@ -138,7 +138,9 @@ class Originals:
             return
         self._snapshot = Snapshot(self._numbers)
         by_value = set(map(id, self._pickler.definitions))
-        table = object_numbers.numbered_objects(self._objects(), by_value) | self._by_key
+        memo = self._objects()
+        numbers, objects = object_numbers.numbered_objects(memo, memo.values(), by_value)
+        table = dict(zip(numbers, objects, strict=True)) | self._by_key
         self._watch(table, SentBytes(self._sent, payloads.large_parts_of(self._pickler)))
 
     def _watch(self, table: dict[int, Any], sent: SentBytes | None) -> None:
@@ -261,7 +263,7 @@ class Originals:
         assert unpacked.unpickler
         for obj in (
             *self._by_key.values(),
-            *cpython.unpickled_objects(unpacked.unpickler).values(),
+            *cpython.unpickled_objects(unpacked.unpickler),
         ):
             if issubclass(type(obj), torch.optim.Optimizer):
                 found.append(obj)

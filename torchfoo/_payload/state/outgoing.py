@@ -43,7 +43,8 @@ class Numbers:
 
     def __init__(self, known: KnownObjects) -> None:
         self._known = known
-        self._ids, self._ids_with_handles = known.ids()
+        self._table = known.table
+        self._ids_with_handles = known.snapshot.ids_with_handles()
         self.number_of = known.number_of
         self.array_around = known.array_around
         self.met: dict[int, Any] = {}
@@ -53,7 +54,7 @@ class Numbers:
 
     def key_of(self, obj: Any) -> int | None:
         """Return a known object's number, or `None`. Raise if the object is per-rank data."""
-        if id(obj) in self._ids or id(obj) in self._ids_with_handles:
+        if self._table.number_of(id(obj)) is not None or id(obj) in self._ids_with_handles:
             found = self.number_of(obj)
             if found is not None and found not in self.copied:
                 self.met[found] = obj

@@ -27,7 +27,7 @@ class PickleWatch:
         memo = cpython.pickled_objects(pickler)
         watched: list[Any] = []
         self._hashed: list[Any] = []  # those that only pickle as a whole
-        for obj in object_numbers.numbered_objects(memo, by_value).values():
+        for obj in object_numbers.numbered_objects(memo, memo.values(), by_value)[1]:
             if type(obj) is MappingProxyType:  # like the metadata of a dataclass's field
                 watched += gc.get_referents(obj)
             elif parts.kind_of(obj) in _WATCHED or parts.items_of(obj) is not None:

@@ -5,7 +5,7 @@ import functools
 import itertools
 import weakref
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Callable, Container, Iterable, Iterator
+from collections.abc import Callable, Collection, Container, Iterable, Iterator
 from contextlib import suppress
 from types import FunctionType
 from typing import Any, NamedTuple
@@ -120,8 +120,8 @@ def starts_with(members: list[Any], first: list[Any]) -> bool:
     """Return whether `members` starts with the members of `first`."""
     if len(members) < len(first):
         return False
-    head = tuple(members[: len(first)])
-    return cpython.have_same_members(head, tuple(first)) or all(map(is_same, first, head))
+    are_identical = cpython.addresses(members).startswith(cpython.addresses(first))
+    return are_identical or all(map(is_same, first, members))
 
 
 def as_sent(edit: Edit) -> Edit:
@@ -184,15 +184,15 @@ class _Batch:
         self._is_instance = self._class not in (*_MAPPINGS, *_SEQUENCES)
         self._sizes, self._keys, self._values = self._read()
 
-    def _read(self) -> tuple[list[int], tuple[Any, ...], tuple[Any, ...]]:
+    def _read(self) -> tuple[list[int], list[Any], list[Any]]:
         """Return the objects' sizes, and flattened keys and values. A sequence has no keys."""
         contents: Any = list(map(vars, self.objects)) if self._is_instance else self.objects
         sizes = list(map(len, contents))
         if self._class in _SEQUENCES:
-            return sizes, (), tuple(_flatten(contents))
-        keys = tuple(_flatten(contents))
+            return sizes, [], list(_flatten(contents))
+        keys = list(_flatten(contents))
         values_of: Any = OrderedDict.values if self._class is OrderedDict else dict.values
-        return sizes, keys, tuple(_flatten(map(values_of, contents)))
+        return sizes, keys, list(_flatten(map(values_of, contents)))
 
     def holds_any(self, ids: Any) -> bool:
         """Return whether any of the objects held a value with one of these ids."""
@@ -203,9 +203,9 @@ class _Batch:
         if self._is_instance and set(map(type, self.objects)) != {self._class}:
             return False
         sizes, keys, values = self._read()
-        if sizes != self._sizes or not cpython.have_same_members(keys, self._keys):
+        if sizes != self._sizes or cpython.addresses(keys) != cpython.addresses(self._keys):
             return False
-        return cpython.have_same_members(values, self._values)
+        return cpython.addresses(values) == cpython.addresses(self._values)
 
     def parts_by_object(self) -> Iterator[tuple[Any, dict[Any, Any]]]:
         """Yield each object with its parts as they were."""
@@ -567,9 +567,8 @@ def _merged(before: dict[Any, Any], now: dict[Any, Any], accessors: list[Any]) -
     return merged
 
 
-def by_class(objects: Iterable[Any]) -> dict[type, list[Any]]:
-    """Group objects by class, a run at a time, since a memo often has long runs of one class."""
+def by_class(objects: Collection[Any]) -> dict[type, list[Any]]:
+    """Group objects by class. There may be millions, so the loop runs in C."""
     groups: dict[type, list[Any]] = defaultdict(list)
-    for cls, run in itertools.groupby(objects, type):
-        groups[cls] += run
+    deque(map(list.append, map(groups.__getitem__, map(type, objects)), objects), maxlen=0)
     return groups

@@ -41,14 +41,13 @@ class Watch:
         self._sized = [each for each in self._holders if type(each) in (dict, list, set)]
         self._held, self._state = self._read()
 
-    def _read(self) -> tuple[tuple[Any, ...], object]:
+    def _read(self) -> tuple[list[Any], object]:
         """Return the objects that are held, and what stands for them while they are alive."""
         held = gc.get_referents(*self._holders)
         # `get_referents` omits a dict's keys if all are strings. See `dict_traverse` in
         # https://github.com/python/cpython/blob/0023395cc467/Objects/dictobject.c
         held += itertools.chain.from_iterable(map(dict.keys, self._dicts))
-        members = tuple(held)
-        return members, (cpython.addresses(members), list(map(len, self._sized)))
+        return held, (cpython.addresses(held), list(map(len, self._sized)))
 
     def is_unchanged(self) -> bool:
         """Return whether each object still refers to the same objects."""

@@ -4,13 +4,16 @@ import _signal  # type: ignore[import-not-found]
 import atexit
 import concurrent.futures.thread
 import ctypes
+import functools
 import gc
+import io
 import itertools
 import logging
 import multiprocessing
 import multiprocessing.resource_tracker
 import multiprocessing.spawn
 import multiprocessing.util
+import operator
 import os
 import pickle
 import pickletools
@@ -18,13 +21,14 @@ import sys
 import threading
 import types
 import weakref
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from types import FrameType, ModuleType
 from typing import Any, NamedTuple
 
 from torchfoo import _imports
 
+_POINTER_SIZE = ctypes.sizeof(ctypes.c_void_p)
 # What `lazy import` binds a name to until its first use, since Python 3.15.
 LAZY_IMPORT: type = getattr(types, "LazyImportType", type("LazyImportType", (), {}))
 
@@ -90,17 +94,15 @@ def newline_of(file: Any) -> str | None:
     return next((each for each in strings if each in ("", "\n", "\r", "\r\n")), None)
 
 
-def have_same_members(first: tuple[Any, ...], second: tuple[Any, ...]) -> bool:
-    """Return whether two tuples hold the very same objects.
+def addresses(objects: list[Any]) -> bytes:
+    """Return the addresses of a list's members. No other thread may change the list meanwhile.
 
-    This compares the tuples' memory, since `is` on each member takes ten times as long.
+    Comparing these takes a tenth of the time of `is` on each member. A list ends with a pointer to
+    them and their capacity:
+    https://github.com/python/cpython/blob/v3.11.7/Include/cpython/listobject.h
     """
-    return addresses(first) == addresses(second)
-
-
-def addresses(objects: tuple[Any, ...]) -> bytes:
-    """Return the addresses of a tuple's members."""
-    return ctypes.string_at(id(objects) + tuple.__basicsize__, len(objects) * tuple.__itemsize__)
+    start = ctypes.c_void_p.from_address(id(objects) + list.__basicsize__ - 2 * _POINTER_SIZE)
+    return ctypes.string_at(start, len(objects) * _POINTER_SIZE) if objects else b""
 
 
 def pickled_objects(pickler: pickle.Pickler) -> dict[int, Any]:
@@ -121,21 +123,38 @@ def index_in_memo(pickler: Any, obj: object) -> int | None:
     return next((number for code, number, _ in codes if code.name.endswith("BINGET")), None)
 
 
-def unpickled_objects(unpickler: pickle.Unpickler) -> dict[int, Any]:
-    """Return the unpickled objects by their memo numbers."""
-    return unpickler.memo.copy()
+def unpickled_objects(unpickler: pickle.Unpickler) -> list[Any]:
+    """Return the unpickled objects, in the order of their memo numbers."""
+    if _collector_shows_memo():
+        return _memo_among_referents(unpickler)
+    return list(unpickler.memo.copy().values())
 
 
-def drop_unreferenced(table: dict[int, Any]) -> None:
-    """Remove the objects that only `table` keeps alive, be it by way of each other."""
-    (alone,) = map(sys.getrefcount, {0: object()}.values())
-    while True:
-        is_alone = map(alone.__eq__, map(sys.getrefcount, table.values()))
-        keys = list(itertools.compress(table, is_alone))
-        for key in keys:
-            del table[key]
-        if len(keys) <= len(table) // 10_000:  # in a large table, a few more aren't worth a pass
-            return
+def _memo_among_referents(unpickler: pickle.Unpickler) -> list[Any]:
+    """Read the memo without copying it to a dict, which takes half as long as unpickling.
+
+    `Unpickler_traverse` in `_pickle.c` visits it backwards, after the iterator over the buffers.
+    """
+    found = gc.get_referents(unpickler)
+    start = operator.indexOf(map(type, found), type(iter([])))
+    return found[:start:-1]
+
+
+@functools.cache
+def _collector_shows_memo() -> bool:
+    """Return whether `_memo_among_referents` works in this Python. In 3.10 it doesn't."""
+    unpickler = pickle.Unpickler(io.BytesIO(pickle.dumps([["a"], {"b": ()}])), buffers=[])
+    unpickler.load()
+    with suppress(ValueError):
+        return _memo_among_referents(unpickler) == list(unpickler.memo.copy().values())
+    return False
+
+
+def unreferenced(keys: Iterable[int], objects: Iterable[Any]) -> list[int]:
+    """Return the keys of the objects that only their own list or dict keeps alive."""
+    (alone,) = map(sys.getrefcount, [object()])
+    is_alone = map(operator.eq, map(sys.getrefcount, objects), itertools.repeat(alone))
+    return list(itertools.compress(keys, is_alone))
 
 
 def raw_environment() -> dict[Any, Any]:
