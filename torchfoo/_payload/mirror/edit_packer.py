@@ -90,9 +90,10 @@ class EditPacker:
         self._roots: set[Global] = set()
 
     @property
-    def is_empty(self) -> bool:
-        """Return whether the call leaves the ranks' modules as they are."""
-        return not (self.edits or self.introduced or self.values.forgotten)
+    def has_changes(self) -> bool:
+        """Return whether the ranks' modules change, and don't just get equal values again."""
+        is_edited = any(each.is_change for each in self.edits)
+        return is_edited or bool(self.introduced or self.values.forgotten or self.other_payloads)
 
     def add_reached(
         self, root: Global, required: Requirements, pickler: Pickler, user: Any

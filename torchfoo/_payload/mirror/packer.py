@@ -304,11 +304,11 @@ class CallPacker:
             {*pickler.definitions, *edit_packer.other_definitions},
             list(reach.reached),
             found,
-            not has_data and all(_is_constant(each.value) for each in patched),
+            not (has_data or edit_packer.edits) and all(_is_constant(each.value) for each in patched),
             by_key if in_place and (has_data or by_key) else None,
         )
         slot = None
-        if not edit_packer.is_empty:
+        if edit_packer.has_changes:
             self._repeats.clear()  # the ranks' modules no longer fit those payloads
         elif self._reusable and not (has_arguments or rebound or len(patched) < len(found)):
             slot = self._repeats.add(call.func, pickled, self._conditions(call, in_place))

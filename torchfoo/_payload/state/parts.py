@@ -30,6 +30,7 @@ from typing import Any, NamedTuple
 import numpy
 import torch
 
+from torchfoo._payload.kept import Kept
 from torchfoo._payload.pickling import reducers, scripts
 from torchfoo._payload.pickling.reducers import is_atom
 from torchfoo._system.private import pytorch
@@ -210,7 +211,7 @@ _KINDS_BY_BASE: list[tuple[Any, Kind]] = [
     (type, Kind.CLASS),
     (ModuleType, Kind.MODULE),
     ((io.TextIOWrapper, io.BufferedReader, io.FileIO, reducers.FileCopy), Kind.FILE),
-    ((Enum, reducers.Deferred, reducers.LRU_CACHE, torch.TypedStorage), Kind.FIXED),
+    ((Enum, reducers.Deferred, reducers.LRU_CACHE, torch.TypedStorage, Kept), Kind.FIXED),
     ((tuple, frozenset), Kind.IMMUTABLE),
 ]
 
