@@ -15,6 +15,7 @@ differs only in the ranks, like `os.environ["RANK"]`, is per-rank, and each rank
 
     In the caller   packer        packs a call; start here
                     repeats       lists the payloads that live ranks have stored
+                    sent_scripts  tracks what the ranks have of the caller's scripts
                     mirror        caches what all sets of ranks have in common
                     module_graph  lists the objects in the user's modules
                     module_sync   decides which of their values the ranks need

@@ -11,6 +11,7 @@ from torchfoo._payload.state.parts import Special
 
 Key = int | Path  # names an object that the ranks have: by its number, or by where it is
 Location = tuple[int, Any]  # an object's number, and an accessor
+_RANKS_KEEP_THEIRS = ", so ranks have what their own imports make"
 
 
 class ObjectSummary(NamedTuple):
@@ -96,6 +97,14 @@ def name_of(path: Path) -> str:
         elif type(accessor) is CachedCall:
             name += f"({', '.join(map(repr, accessor.args))})"
     return name
+
+
+def stays_behind(name: str, value: Any, outcome: str = _RANKS_KEEP_THEIRS) -> str:
+    """Return the message for a value that can't be pickled."""
+    return (
+        f"{name} is a {type(value).__name__}, which can't be pickled{outcome}. Create it inside "
+        "the function, or call it through tfoo.on_caller."
+    )
 
 
 class Change(NamedTuple):

@@ -13,6 +13,7 @@ from torchfoo._payload.mirror.changes import (
     ModuleValues,
     NumberAssignment,
     name_of,
+    stays_behind,
 )
 from torchfoo._payload.mirror.inspection import Global, Role
 from torchfoo._payload.mirror.module_graph import Node
@@ -23,8 +24,6 @@ from torchfoo._payload.pickling.reducers import is_atom
 from torchfoo._payload.state import parts
 from torchfoo._payload.state.parts import Kind, Special
 from torchfoo._protocol.messages import Payload
-
-FIX = "Create it inside the function, or call it through tfoo.on_caller."
 
 
 class ModuleObjectKeys:
@@ -157,11 +156,11 @@ class EditPacker:
             return True
         if user is None or not is_change:
             return False
-        text = cannot_pickle(name_of((*node.path, edit.accessor)), edit.value)
+        name = name_of((*node.path, edit.accessor))
         func = inspect.unwrap(user) if type(user) is FunctionType else None
         if type(func) is FunctionType and scripts.home(func) is node.obj:
-            raise LaunchError(f"{text}. {FIX}")
-        self._sync.warnings.append(f"{text}, so ranks have what their own imports make. {FIX}")
+            raise LaunchError(stays_behind(name, edit.value, outcome=""))
+        self._sync.warnings.append(stays_behind(name, edit.value))
         return False
 
     def _introduce(self, pickler: Pickler, roots: list[Global]) -> None:
@@ -208,8 +207,3 @@ class EditPacker:
 def is_code(node: Node) -> bool:
     """Return whether the node is a function, a class or a module."""
     return parts.kind_of(node.obj) in (Kind.FUNCTION, Kind.CLASS, Kind.MODULE)
-
-
-def cannot_pickle(name: str, value: Any) -> str:
-    """Return the message for a value that can't be pickled."""
-    return f"{name} is a {type(value).__name__}, which can't be pickled"

@@ -6,7 +6,7 @@ import threading
 from typing import Any
 
 from torchfoo._payload.mirror.changes import Change
-from torchfoo._payload.mirror.patches import Patches, RunningCode
+from torchfoo._payload.mirror.patches import Patches, RunningCode, library_settings
 from torchfoo._payload.mirror.random_state import CudaState
 from torchfoo._payload.mirror.unreferenced import UnreferencedDefinitions
 from torchfoo._payload.pickling import scripts
@@ -45,11 +45,11 @@ class Mirror:
         return self._specs
 
     def patches(self, namespaces: list[dict[str, Any]]) -> list[Change]:
-        """Return the user's patches of installed modules."""
+        """Return the user's patches of installed modules, and the settings of libraries."""
         if not (self._patches and self._patches.are_current()):
             own = [vars(sys.modules[name]) for name in self._specs]
             self._patches = Patches(self.code, namespaces + own)
-        return self._patches.found
+        return [*self._patches.found, *library_settings()]
 
 
 def _is_loaded(spec: Any) -> bool:

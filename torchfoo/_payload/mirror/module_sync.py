@@ -5,9 +5,11 @@ module lasts.
 """
 
 import os
-from collections.abc import Collection, Iterable
+import pickle
+from collections.abc import Callable, Collection, Iterable
 from typing import Any, NamedTuple
 
+from torchfoo._errors import warn
 from torchfoo._payload.mirror.changes import (
     RANK_VALUE,
     Comparison,
@@ -23,7 +25,10 @@ from torchfoo._payload.mirror.module_graph import Group, ModuleGraph, Node
 from torchfoo._payload.pickling.reducers import LRU_CACHE
 from torchfoo._payload.state import parts
 from torchfoo._payload.state.parts import Kind, Members, Special
+from torchfoo._protocol.messages import PackedCall
 
+# This has a new control process answer the requests in turn, and returns its last answer.
+Control = Callable[[list[PackedCall]], bytes]
 _OUTDATED = object()  # in `Node.sent`: the ranks have some other value
 
 
@@ -244,7 +249,34 @@ class ModuleSync:
             node.is_in_ranks, node.sent = False, {}
 
 
-def agrees_with_ranks(control: Comparison, ranks: list[Comparison]) -> bool:
+def ask_control(
+    control: Control,
+    sent: list[PackedCall],
+    request: ImportRequest,
+    differing: set[str],
+    ranks: list[Comparison],
+) -> Comparison:
+    """Return what a fresh import gives in the caller's environment.
+
+    Usually the caller has changed a small module of settings. Importing only the modules that
+    differ is then enough, and spares the control process all the libraries that the others import.
+    """
+    if len(sent) == 1 and len(differing) < len(request.modules):
+        some = {name: number for name, number in request.modules.items() if name in differing}
+        shorter = pickle.dumps(request._replace(modules=some))
+        answer = pickle.loads(control([sent[0]._replace(import_request=shorter, plug_ins=[])]))
+        if _agrees_with_ranks(answer, ranks) and not answer.failed:
+            return answer
+    answer = pickle.loads(control(sent))
+    for name in answer.failed.keys() & differing:
+        warn(
+            f"torchfoo imports {name} once more, outside the ranks, to tell which of its values "
+            f"depend on the rank. That has failed, so all are the caller's: {answer.failed[name]}"
+        )
+    return answer
+
+
+def _agrees_with_ranks(control: Comparison, ranks: list[Comparison]) -> bool:
     """Return whether the control has the ranks' value, wherever they differ from the caller."""
     return all(
         control.differing.get(location) == each.differing.get(location)

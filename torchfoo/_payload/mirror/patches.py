@@ -12,13 +12,14 @@ import sys
 import weakref
 from collections.abc import Mapping
 from contextlib import suppress
-from types import CodeType, FrameType, ModuleType
+from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
 
 from torchfoo._errors import warn
-from torchfoo._payload.mirror.changes import Change
+from torchfoo._payload.mirror.changes import Change, stays_behind
 from torchfoo._payload.mirror.inspection import Path
 from torchfoo._payload.pickling import scripts
+from torchfoo._payload.pickling.pickler import Pickler
 from torchfoo._payload.pickling.reducers import is_atom
 from torchfoo._system.private import cpython, libraries
 
@@ -190,6 +191,29 @@ def _path_of(owner: Any) -> Path | None:
     if name not in sys.modules or name.partition(".")[0] in _LEFT_ALONE or scripts.is_users(name):
         return None
     return path
+
+
+def sendable(found: list[Change], pickler: Pickler) -> list[Change]:
+    """Return the patches that can be pickled, warn of the others, and prepare the pickler."""
+    if found and not pickler.can_pickle(found):
+        found = [change for change in found if _can_travel(change, pickler)]
+    # `functools.wraps` gives a patch the name of the function that a rank still has there.
+    patch_ids = {id(each.value) for each in found if _has_name_of_patched(each)}
+    is_new = pickler.by_value
+    pickler.by_value = lambda key: key in patch_ids or is_new(key)
+    return found
+
+
+def _can_travel(change: Change, pickler: Pickler) -> bool:
+    if pickler.can_pickle(change):
+        return True
+    warn(stays_behind(change.name, change.value))
+    return False
+
+
+def _has_name_of_patched(change: Change) -> bool:
+    is_named = type(change.value) is FunctionType and change.value.__name__ == change.accessor
+    return is_named and scripts.is_user_code(change.value)
 
 
 def library_settings() -> list[Change]:

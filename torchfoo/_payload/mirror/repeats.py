@@ -4,12 +4,14 @@ While nothing in that pickle changes, a call sends only its arguments and the pi
 """
 
 import weakref
+from enum import Enum
 from types import FunctionType
 from typing import Any, NamedTuple
 
 import torch
 
 from torchfoo._payload.mirror.changes import Change
+from torchfoo._payload.mirror.edit_packer import EditPacker
 from torchfoo._payload.mirror.inspection import Global
 from torchfoo._payload.pickling.pickler import Pickler
 from torchfoo._payload.pickling.reducers import Deferred
@@ -26,7 +28,9 @@ class Pickled(NamedTuple):
     """This describes a call's payload."""
 
     pickler: Pickler
+    edit_packer: EditPacker
     payload: Payload
+    values: bytes  # a pickled `ModuleValues`
     definitions: set[Any]
     reached: list[Global]
     patches: list[Change]
@@ -85,7 +89,6 @@ def _must_be_freed(cls: type) -> bool:
     """Return whether an instance may hold memory or a file, as a `Kept` does in the ranks."""
     if parts.traits_of(cls).kind in (Kind.TENSOR, Kind.ARRAY, Kind.FILE):
         return True
-    is_ours = cls is not Deferred and str(cls.__module__).startswith("torchfoo")
-    return (is_ours and cls is not Change) or issubclass(
-        cls, torch.nn.Module | torch.optim.Optimizer
-    )
+    is_record = issubclass(cls, tuple | Enum | Deferred)
+    is_handle = str(cls.__module__).startswith("torchfoo") and not is_record
+    return is_handle or issubclass(cls, torch.nn.Module | torch.optim.Optimizer)

@@ -5,6 +5,7 @@ can refer to it by that number. Such an object is *known*. Each side takes a sha
 mutable ones, and later sends what differs as *edits*: "set this part of object 17 to this value".
 
     In the caller   originals       tracks the objects that a call has sent; start here
+                    roots           finds what a call may change, if anything
                     stale           fetches their state on first use, while a generator is paused
                     loop_edits      finds the changes that the caller's loop must send to the ranks
                     names           names objects in warnings
