@@ -4,6 +4,7 @@ The file holds a zero byte, the storages and buffers, the pickle, an index, and 
 offset. A small object with no large parts needs no file: its payload is just the pickle.
 """
 
+import ctypes
 import enum
 import functools
 import io
@@ -178,7 +179,7 @@ def _look_up_storage(
     if isinstance(where, int):
         return large[where]
     storage = torch.UntypedStorage(len(where), device=CPU)
-    as_array(storage).data[:] = where
+    ctypes.memmove(storage.data_ptr(), where, len(where))
     return storage if origin != device.type or device == CPU else copy_storage(storage, device)
 
 

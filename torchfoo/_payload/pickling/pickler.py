@@ -308,7 +308,7 @@ def _inline_storage(storage: torch.UntypedStorage, base_array: Any) -> Deferred:
     if base_array is not None:
         offset = storage.data_ptr() - base_array.ctypes.data
         return Deferred(views.storage_in, base_array, offset, storage.nbytes())
-    data = reducers.as_array(on_cpu(storage)).tobytes()
+    data = reducers.copy_bytes(on_cpu(storage))
     return Deferred(stored, data, storage.device.type)
 
 

@@ -2,6 +2,7 @@
 
 import builtins
 import contextvars
+import ctypes
 import dataclasses
 import functools
 import io
@@ -56,6 +57,11 @@ def as_array(storage: Any) -> Any:
     """Return a numpy view of a CPU storage's bytes."""
     # Through a slice, since `numpy()` forbids resizing the storage that it is called on.
     return as_tensor(storage[:]).numpy()
+
+
+def copy_bytes(storage: torch.UntypedStorage) -> bytes:
+    """Return a copy of a CPU storage's bytes. For a small one, that is quicker than `as_array`."""
+    return ctypes.string_at(storage.data_ptr(), storage.nbytes()) if storage.nbytes() else b""
 
 
 def is_sharded(kind: type) -> bool:

@@ -19,13 +19,14 @@ import numpy
 import torch
 
 from torchfoo._payload.pickling import payloads
-from torchfoo._payload.pickling.reducers import as_array
+from torchfoo._payload.pickling.reducers import as_array, copy_bytes
 from torchfoo._payload.state import parts
 from torchfoo._protocol.messages import Payload
 from torchfoo._system.devices import CPU, as_tensor, on_cpu
 from torchfoo._system.private import pytorch
 
 _CHUNK = 32 << 20  # the bytes copied from a GPU at a time, for a comparison
+_MAX_COPIED_BYTES = 1 << 16
 _MIN_SEARCHED_BYTES = 1 << 20
 # The flags of a page in Linux's /proc/self/pagemap.
 _PRESENT, _SWAPPED, _FILE_BACKED = (numpy.uint64(1 << bit) for bit in (63, 62, 61))
@@ -43,7 +44,9 @@ def bytes_of(obj: Any) -> Any:
 
 def digest(obj: Any) -> bytes:
     """Return the SHA-1 of the bytes of a storage or an array."""
-    return hashlib.sha1(bytes_of(obj), usedforsecurity=False).digest()
+    is_small = isinstance(obj, torch.UntypedStorage) and obj.nbytes() < _MAX_COPIED_BYTES
+    data = copy_bytes(on_cpu(obj)) if is_small else bytes_of(obj)
+    return hashlib.sha1(data, usedforsecurity=False).digest()
 
 
 def metadata_of(obj: Any) -> tuple[Any, ...]:

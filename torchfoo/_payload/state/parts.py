@@ -212,6 +212,7 @@ _KINDS_BY_BASE: list[tuple[Any, Kind]] = [
     (ModuleType, Kind.MODULE),
     ((io.TextIOWrapper, io.BufferedReader, io.FileIO, reducers.FileCopy), Kind.FILE),
     ((Enum, reducers.Deferred, reducers.LRU_CACHE, torch.TypedStorage, Kept), Kind.FIXED),
+    ((torch.dtype, torch.layout, torch.memory_format), Kind.FIXED),
     ((tuple, frozenset), Kind.IMMUTABLE),
 ]
 

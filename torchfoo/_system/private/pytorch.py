@@ -624,11 +624,20 @@ def set_own_hook(parameter: torch.Tensor, hook: Callable[[torch.Tensor], None] |
         parameter._post_accumulate_grad_hooks[_OWN_HOOK] = hook
 
 
-@contextmanager
-def without_modes() -> Iterator[None]:
-    """Keep tensor subclasses, and modes like `FakeTensorMode`, from running code in this block."""
-    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
-        yield
+class without_modes:
+    """Keep tensor subclasses, and modes like `FakeTensorMode`, from running code in this block.
+
+    It is entered several times for each tensor of a call, and a class is quicker than a generator.
+    """
+
+    def __enter__(self) -> None:
+        self._guards: Any = torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch()
+        self._guards[0].__enter__()
+        self._guards[1].__enter__()
+
+    def __exit__(self, *error: object) -> None:
+        self._guards[1].__exit__(*error)
+        self._guards[0].__exit__(*error)
 
 
 def tensor_tables(module: torch.nn.Module) -> list[dict[str, Any]]:
