@@ -14,7 +14,7 @@ A value that differs in the control process, like a UUID, is sent to the ranks a
 differs only in the ranks, like `os.environ["RANK"]`, is per-rank, and each rank keeps its own.
 
     In the caller   packer        packs a call; start here
-                    repeats       lists the payloads that live ranks have stored
+                    stored_calls  lists the payloads that live ranks have stored
                     sent_scripts  tracks what the ranks have of the caller's scripts
                     mirror        caches what all sets of ranks have in common
                     module_graph  lists the objects in the user's modules

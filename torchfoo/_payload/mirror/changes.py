@@ -99,7 +99,7 @@ def name_of(path: Path) -> str:
     return name
 
 
-def stays_behind(name: str, value: Any, outcome: str = _RANKS_KEEP_THEIRS) -> str:
+def cannot_pickle(name: str, value: Any, outcome: str = _RANKS_KEEP_THEIRS) -> str:
     """Return the message for a value that can't be pickled."""
     return (
         f"{name} is a {type(value).__name__}, which can't be pickled{outcome}. Create it inside "

@@ -12,8 +12,8 @@ from torchfoo._payload.mirror.changes import (
     Key,
     ModuleValues,
     NumberAssignment,
+    cannot_pickle,
     name_of,
-    stays_behind,
 )
 from torchfoo._payload.mirror.inspection import Global, Role
 from torchfoo._payload.mirror.module_graph import Node
@@ -159,8 +159,8 @@ class EditPacker:
         name = name_of((*node.path, edit.accessor))
         func = inspect.unwrap(user) if type(user) is FunctionType else None
         if type(func) is FunctionType and scripts.home(func) is node.obj:
-            raise LaunchError(stays_behind(name, edit.value, outcome=""))
-        self._sync.warnings.append(stays_behind(name, edit.value))
+            raise LaunchError(cannot_pickle(name, edit.value, outcome=""))
+        self._sync.warnings.append(cannot_pickle(name, edit.value))
         return False
 
     def _introduce(self, pickler: Pickler, roots: list[Global]) -> None:

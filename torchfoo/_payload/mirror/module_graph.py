@@ -91,7 +91,7 @@ class ModuleGraph:
         self.groups: dict[Global, Group] = {}
         self.dropped: list[int] = []  # the numbers that no longer stand for an object
         self.version = 0  # it changes whenever fingerprints that hold numbers may be out of date
-        self.changes = 0  # it grows whenever an object or a fingerprint changes
+        self.change_count = 0  # it grows whenever an object or a fingerprint changes
         self._specs: dict[str, Any] = {}
         self._open_caches: set[Global] = set()
         self._watch: Watch | None = None
@@ -146,7 +146,7 @@ class ModuleGraph:
         self.dropped += [n.number for key, n in old_nodes.items() if self.nodes.get(key) is not n]
         self._specs = specs
         self.version += 1
-        self.changes += 1
+        self.change_count += 1
         refreshed = self._fingerprint(
             [group for group in self.groups.values() if not group.is_large]
         )
@@ -175,7 +175,7 @@ class ModuleGraph:
         for group in groups:
             before = _fingerprints_in(group)
             fingerprinter.fingerprint(group)
-            self.changes += bool(renumbered) or before != _fingerprints_in(group)
+            self.change_count += bool(renumbered) or before != _fingerprints_in(group)
             group.version = self.version
         return groups
 

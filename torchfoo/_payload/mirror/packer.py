@@ -27,11 +27,11 @@ from torchfoo._payload.mirror.mirror import MIRROR
 from torchfoo._payload.mirror.module_graph import Node
 from torchfoo._payload.mirror.module_sync import Control, ModuleSync, Requirements, ask_control
 from torchfoo._payload.mirror.reach import Reach
-from torchfoo._payload.mirror.repeats import Pickled, Repeats
 from torchfoo._payload.mirror.sent_scripts import SentScripts
+from torchfoo._payload.mirror.stored_calls import PickledCall, StoredCalls
 from torchfoo._payload.pickling import checks, payloads, views
 from torchfoo._payload.pickling.pickler import KeyedPickler, Pickler
-from torchfoo._payload.pickling.reducers import Purpose
+from torchfoo._payload.pickling.reducers import Purpose, is_atom
 from torchfoo._payload.pickling.values import ValuePacker
 from torchfoo._payload.state import roots, stale
 from torchfoo._payload.state.originals import Originals
@@ -83,7 +83,7 @@ class CallPacker(ValuePacker):
         self._sent: PackedCall | None = None  # the state of the process at the last call
         self._scripts = SentScripts()
         self._ever_reached: set[Global] = set()  # a kept object may lead to any of these
-        self._repeats = Repeats()
+        self._stored_calls = StoredCalls()
 
     def pack_call(self, call: Call, in_place: bool, control: Control) -> Packing:
         """Yield any import requests, and then the call. The first step already checks the call."""
@@ -91,13 +91,14 @@ class CallPacker(ValuePacker):
             self._sync.note_missed(self._unconfirmed.edits, self._unconfirmed.introduced)
             self._unconfirmed = self._sent = None
             self._scripts.forget_sources()
-            self._repeats.clear()
+            self._stored_calls.clear()
+        self._stored_calls.note_call(call.func)
         with MIRROR.lock, _imports.without_collections():
             self._namespaces = MIRROR.code.read_stack()
             self._main = self._namespaces[0]
-            repeated = self._repeat(call, in_place)
-        if repeated:
-            yield repeated
+            packed = self._pack_if_stored(call, in_place)
+        if packed:
+            yield packed
             return
         checks.check_arguments(call)
         with MIRROR.lock, _imports.without_collections():
@@ -164,17 +165,17 @@ class CallPacker(ValuePacker):
         pickler.by_value = keys.goes_by_value
         return pickler
 
-    def _repeat(self, call: Call, in_place: bool) -> Packed | None:
+    def _pack_if_stored(self, call: Call, in_place: bool) -> Packed | None:
         """Pack only the call's arguments, if the ranks have all else from an earlier call."""
-        stored = self._repeats.find(call.func) if roots.has_plain_arguments(call) else None
+        stored = self._stored_calls.find(call.func) if roots.has_plain_arguments(call) else None
         if stored is None or self._conditions(call, in_place) != stored.conditions:
             return None
         pickled, graph = stored.pickled, self._sync.graph
-        changes = graph.changes
+        changes = graph.change_count
         refreshed = graph.refresh(MIRROR.user_modules())
-        if graph.changes == changes:
+        if graph.change_count == changes:
             refreshed += graph.refresh_reached(pickled.reached)
-        if graph.changes != changes:
+        if graph.change_count != changes:
             self._sync.note_refreshed(refreshed)
             return None
         patched = MIRROR.patches(self._namespaces)
@@ -187,12 +188,17 @@ class CallPacker(ValuePacker):
         """Return what a call's payload depends on, besides the objects in it."""
         graph = self._sync.graph
         arguments = (*call.args, *call.kwargs.values())
-        # A string may name a global, and a kept object may lead to any that has been reached.
-        words = graph.groups and [a for a in arguments if type(a) is str and a.isidentifier()]
-        reachable = Kept in map(type, arguments) and len(self._ever_reached)
-        signature = len(call.args), *call.kwargs
-        process = len(sys.modules), abc.get_cache_token(), id(self._main)
-        return in_place, signature, words or None, reachable, graph.changes, process
+        return (
+            (type(call), len(call.args), *call.kwargs),  # which fit the function's signature
+            in_place,
+            graph.change_count,
+            # A string may name a global, and a kept object may lead to any that has been reached.
+            [a for a in arguments if type(a) is str and a.isidentifier()] if graph.groups else [],
+            len(self._ever_reached) if Kept in map(type, arguments) else None,
+            len(sys.modules),  # a function brings the submodules that it names
+            abc.get_cache_token(),  # a class brings those that are registered with it
+            id(self._main),
+        )
 
     def _draft(self, call: Call, refreshes: bool = True) -> _Draft:
         """Pickle the call. One pickler makes all parts, so that an optimizer keeps its model."""
@@ -283,9 +289,14 @@ class CallPacker(ValuePacker):
         sent = [*pickler.definitions, *edit_packer.other_definitions]
         self._hold_classes(sent)
         is_plain = roots.has_plain_arguments(call)
-        is_inert = is_plain and roots.is_only_code(call.func, pickler)
-        has_other_data = edit_packer.edits or not all(roots.is_constant(c.value) for c in patched)
-        pickled = Pickled(
+        is_only_code = is_plain and roots.is_only_code(call.func, pickler)
+        # A kept object's code may change what the call's own code can't.
+        has_kept = Kept in map(type, (*call.args, *call.kwargs.values()))
+        is_tracked = in_place and (bool(by_key) or has_kept or not is_only_code)
+        # The ranks don't look for changes in the values of patches and edits.
+        is_constant = roots.is_constant if is_only_code else is_atom
+        has_untracked = edit_packer.edits or not all(is_constant(c.value) for c in patched)
+        pickled = PickledCall(
             pickler,
             edit_packer,
             payloads.pack(pickler),
@@ -293,14 +304,15 @@ class CallPacker(ValuePacker):
             definitions=set(sent),
             reached=list(reach.reached),
             patches=found,
-            is_only_code=is_inert and not has_other_data,
-            by_key=by_key if in_place and (by_key or not is_inert) else None,
+            watched=by_key,
+            is_tracked=is_tracked,
+            may_stay_unpickled=(is_only_code or is_tracked) and not has_untracked,
         )
         slot = None
         if edit_packer.has_changes:
-            self._repeats.clear()  # the ranks' modules no longer fit those payloads
+            self._stored_calls.clear()  # the ranks' modules no longer fit those payloads
         elif self._reusable and is_plain and not rebound and len(patched) == len(found):
-            slot = self._repeats.add(call.func, pickled, self._conditions(call, in_place))
+            slot = self._stored_calls.add(call.func, pickled, self._conditions(call, in_place))
         packed = self._packed(call, pickled, slot, is_stored=False)
         tracked = self._sync.graph.nodes
         checks.check_optimizers(pickler, (first_part, rebound, patched), lambda p: id(p) in tracked)
@@ -316,7 +328,9 @@ class CallPacker(ValuePacker):
         )
         return packed
 
-    def _packed(self, call: Call, pickled: Pickled, slot: int | None, is_stored: bool) -> Packed:
+    def _packed(
+        self, call: Call, pickled: PickledCall, slot: int | None, is_stored: bool
+    ) -> Packed:
         """Add the state of the caller's process to a payload, or to its slot if it `is_stored`."""
         pickler = pickled.pickler
         self.definitions = pickled.definitions
@@ -330,15 +344,17 @@ class CallPacker(ValuePacker):
             needs_unreferenced=state.needs_unreferenced or pickler.finds_globals,
             arguments=pickle.dumps((call.args, call.kwargs)) if is_plain else None,
             slot=slot,
-            is_only_code=pickled.is_only_code,
-            **_unchanged(state, self._sent),
+            may_stay_unpickled=pickled.may_stay_unpickled,
+            **_without_unchanged(state, self._sent),
         )
         self._sent = state if self._reusable else None
-        if pickled.by_key is None:
+        if not pickled.is_tracked:
             return Packed(packed)
         has_state = not is_plain or bool(pickler.packing.in_models)
-        named = functools.partial(roots.roots_of, call, pickler, pickled.by_key)
-        return Packed(packed, Originals(pickler, pickled.payload, pickled.by_key, has_state, named))
+        named = functools.partial(roots.roots_of, call, pickler, pickled.watched)
+        return Packed(
+            packed, Originals(pickler, pickled.payload, pickled.watched, has_state, named)
+        )
 
     def _watched(self, in_call: list[Node], reach: Reach) -> list[Node]:
         """Return the modules' objects whose changes come back. Live ranks keep their globals."""
@@ -366,8 +382,8 @@ class CallPacker(ValuePacker):
         )
 
 
-def _unchanged(packed: PackedCall, last: PackedCall | None) -> dict[str, Any]:
-    """Return the fields that leave out what live ranks have from the last call."""
+def _without_unchanged(packed: PackedCall, last: PackedCall | None) -> dict[str, Any]:
+    """Return new values for the fields that live ranks have from the last call, to empty them."""
     if last is None:
         return {}
     is_same_seed = packed.random_number == last.random_number

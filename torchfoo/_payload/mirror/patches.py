@@ -16,7 +16,7 @@ from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
 
 from torchfoo._errors import warn
-from torchfoo._payload.mirror.changes import Change, stays_behind
+from torchfoo._payload.mirror.changes import Change, cannot_pickle
 from torchfoo._payload.mirror.inspection import Path
 from torchfoo._payload.pickling import scripts
 from torchfoo._payload.pickling.pickler import Pickler
@@ -207,7 +207,7 @@ def sendable(found: list[Change], pickler: Pickler) -> list[Change]:
 def _can_travel(change: Change, pickler: Pickler) -> bool:
     if pickler.can_pickle(change):
         return True
-    warn(stays_behind(change.name, change.value))
+    warn(cannot_pickle(change.name, change.value))
     return False
 
 

@@ -24,7 +24,7 @@ class Setting(NamedTuple):
 
     get: Callable[[], Any]
     set: Callable[[Any], object] | None = None  # left out, the rank's `Forwarding` sets it
-    sign: Callable[[], Any] | None = None  # quicker than `get`, and changes whenever that does
+    quick_get: Callable[[], Any] | None = None  # its result changes whenever that of `get` does
 
 
 def _attribute(path: str) -> Setting:
@@ -175,14 +175,14 @@ class _Reader:
 
     def __init__(self, table: dict[str, Setting]) -> None:
         self._table = table
-        self._signs = list(dict.fromkeys(each.sign or each.get for each in table.values()))
+        self._getters = list(dict.fromkeys(each.quick_get or each.get for each in table.values()))
         self._seen: list[Any] | None = None
         self._values: dict[str, Any] = {}
 
     def read(self) -> dict[str, Any]:
         """Return the settings' values by name."""
         try:
-            seen = [sign() for sign in self._signs]
+            seen = [get() for get in self._getters]
         except (AttributeError, AssertionError, RuntimeError):
             seen = None
         if seen is None or seen != self._seen:
@@ -268,8 +268,6 @@ class SettingsApplier:
             self._apply(AFTER_IMPORTS, self._pending)
             self._pending.clear()
             self._applied = self._torch.read()
-        elif self._values["modes"] == PLAIN_MODES:  # which the rank has between calls
-            return
         self.set_modes(self._values["modes"])
 
     def take_changed(self) -> bytes | None:

@@ -1,5 +1,6 @@
 """A rank applies the caller's state, unpacks each call, and packs the answers here."""
 
+import dataclasses
 import inspect
 import multiprocessing
 import pickle
@@ -51,13 +52,17 @@ class _Arrived(NamedTuple):
     roots: list[Any]
 
 
-class _Reusable(NamedTuple):
-    """This is what the last call has brought, if it was only code that the ranks have stored."""
+@dataclasses.dataclass
+class _Unpickled:
+    """This is the rank's copy of a stored payload, which the next call uses if it has that slot."""
 
     slot: int
     func: Any
+    functions: list[Any]  # all that came by value
     patches: list[Change]
+    notes: payloads.Notes
     script_globals: list[tuple[dict[str, Any], str, Any]]
+    objects: known.KnownObjects | None = None  # if the call's changes come back
 
 
 class UnpackOptions(NamedTuple):
@@ -102,8 +107,8 @@ class CallUnpacker:
         self._replicas = Replicas()
         self._definitions_by_script: dict[str, unreferenced.LazyDefinitions] = {}
         self._random_number: int | None = None
-        self._stored: dict[int, tuple[Payload, bytes]] = {}  # by slot; see `repeats.py`
-        self._reusable: _Reusable | None = None
+        self._stored: dict[int, tuple[Payload, bytes]] = {}  # by slot; see `stored_calls.py`
+        self._unpickled: _Unpickled | None = None
         # What the caller has too, and gets back by token: its classes, and this call's functions.
         self._known: weakref.WeakSet[Any] = weakref.WeakSet()
         self._definitions: list[Any] = []
@@ -156,19 +161,16 @@ class CallUnpacker:
     ) -> UnpackedCall:
         """Unpickle a call, and apply all of the caller's state that has come with it."""
         self._import(packed)
-        last, self._reusable = self._reusable, None
-        is_again = last and last.slot == packed.slot and not packed.modules
-        if (
-            last
-            and is_again
-            and not (options.in_place or packed.unreferenced or packed.needs_unreferenced)
-        ):
-            return self._open_again(last, packed)
+        last, self._unpickled = self._unpickled, None
         if packed.slot is not None and packed.modules:
             self._stored[packed.slot] = packed.payload, packed.modules
         elif packed.slot is not None:
+            reopened = self._reopen(last, packed) if last and not options.may_pause else None
+            if reopened:
+                return reopened
             payload, modules = self._stored[packed.slot]
             packed = packed._replace(payload=payload, modules=modules)
+        del last
         # A large call may bring millions of objects, and no garbage.
         is_large = payloads.size(packed.payload) > 1 << 20
         with _imports.paused_gc() if is_large else _imports.without_collections():
@@ -179,15 +181,25 @@ class CallUnpacker:
             arrived.table.drop_temporaries()
             return opened._replace(copies=self._copies_of(arrived))
 
-    def _open_again(self, last: _Reusable, packed: PackedCall) -> UnpackedCall:
-        """Open the last call with new arguments. A kept object may have rebound its globals."""
+    def _reopen(self, last: _Unpickled, packed: PackedCall) -> UnpackedCall | None:
+        """Give the last call's function new arguments, if unpickling it would give the same."""
+        if last.slot != packed.slot or packed.unreferenced or packed.needs_unreferenced:
+            return None
+        # A kept object's code may have changed the globals, or given a function an attribute.
         for namespace, name, value in last.script_globals:
             namespace[name] = value
+        if last.objects:
+            _drop_unsent_globals(last.notes)
+            if not last.objects.is_unchanged():
+                return None
+        elif any(map(vars, last.functions)):
+            return None
         self._apply_patches(last.patches)
         self._apply_settings(packed)
-        self._reusable = last
+        self._unpickled = last
         assert packed.arguments
-        return UnpackedCall(Call(last.func, *pickle.loads(packed.arguments)), None, None, ())
+        copies = Copies(last.objects, self._known) if last.objects else None
+        return UnpackedCall(Call(last.func, *pickle.loads(packed.arguments)), None, copies, ())
 
     def _apply_settings(self, packed: PackedCall) -> None:
         self._settings.after_imports()
@@ -229,10 +241,13 @@ class CallUnpacker:
         if packed.arguments:
             args, kwargs = pickle.loads(packed.arguments)
         is_simple = not (options.may_pause or packed.needs_unreferenced or unpacked.error)
-        if packed.slot is not None and packed.is_only_code and is_simple:
+        if packed.slot is not None and packed.may_stay_unpickled and is_simple:
             names = ((vars(scripts.stand_ins[s]), name) for s, name in unpacked.notes.globals)
             found = [(namespace, name, namespace[name]) for namespace, name in names]
-            self._reusable = _Reusable(packed.slot, func, _items_in(lists, Change), found)
+            patches = _items_in(lists, Change)
+            self._unpickled = _Unpickled(
+                packed.slot, func, unpacked.definitions, patches, unpacked.notes, found
+            )
         if options.may_pause:
             self._current = CallState(unpacked)
         else:
@@ -267,6 +282,8 @@ class CallUnpacker:
                 per_rank_accessors[number] = arrived.values.per_rank[key]
         objects = known.KnownObjects(arrived.table, arrived.namespaces, arrived.sent)
         objects.per_rank_accessors = per_rank_accessors
+        if self._unpickled:
+            self._unpickled.objects = objects
         copies = Copies(objects, self._known)
         if arrived.roots:
             watched = map(self._replicas.objects.get, arrived.values.watched)
@@ -332,7 +349,7 @@ class CallUnpacker:
         if not (state and state is not self._current and state.modes):
             return
         self._leave_call()
-        self._reusable = None
+        self._unpickled = None
         for definition, part_values in zip(state.definitions, state.parts_by_object, strict=True):
             for accessor in changed_accessors(parts.read(definition), part_values):
                 parts.write(definition, accessor, part_values.get(accessor, Special.ABSENT))
@@ -382,7 +399,7 @@ class CallUnpacker:
         self._leave_call()
         self._replicas = Replicas()
         self._definitions = []
-        self._reusable = None
+        self._unpickled = None
 
     def take_changed_settings(self) -> bytes | None:
         """Return torch's settings that the function has changed, pickled."""

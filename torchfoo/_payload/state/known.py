@@ -61,11 +61,16 @@ class KnownObjects:
         self._array_spans: list[tuple[int, int, int]] | None = None  # built on first use
         self._register(by_class(table.objects()), table.numbers_of_tensors, sent)
         self._namespaces = namespaces
+        self._is_as_sent = True  # no object has been added or forgotten
 
     def edits(self, only: Iterable[Any] | None = None) -> list[Edit]:
         """Return the edits of all known objects, or `only` of these, except for their bytes."""
         found = self.snapshot.edits(only)
         return [edit for edit in found if id(edit.target) not in self.table.unknown_ids]
+
+    def is_unchanged(self) -> bool:
+        """Return whether all objects are still as the call has brought them."""
+        return self._is_as_sent and not (self.edits() or self.snapshot.memory_edits())
 
     def is_from_own_import(self, edit: Edit) -> bool:
         """Return whether the edit would overwrite the caller's data with a per-rank import's."""
@@ -84,6 +89,7 @@ class KnownObjects:
 
     def add(self, table: dict[int, Any], sent: SentBytes | None) -> None:
         """Add objects by number, and take a snapshot of them."""
+        self._is_as_sent = False
         for number, obj in table.items():
             self.table.put(number, obj)
         tensors = [number for number, obj in table.items() if parts.kind_of(obj) is Kind.TENSOR]
@@ -128,6 +134,7 @@ class KnownObjects:
 
     def forget(self, numbers: Iterable[int]) -> None:
         """Drop the objects with these numbers."""
+        self._is_as_sent = False
         for number in numbers:
             entry = self.table.get(number)
             self.table.put(number, None)

@@ -27,7 +27,7 @@ def roots_of(call: Call, pickler: Pickler, by_key: list[Any]) -> list[tuple[str,
 
 
 def has_plain_arguments(call: Call) -> bool:
-    """Return whether the arguments are all numbers, short strings or `Kept`, which can't change."""
+    """Return whether the arguments are all `Kept`, numbers, short strings or bytes, or `None`."""
     for each in (*call.args, *call.kwargs.values()):
         if not (type(each) is Kept or (is_atom(each) and sys.getsizeof(each) < _MAX_PLAIN_SIZE)):
             return False

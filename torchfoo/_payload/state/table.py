@@ -17,8 +17,8 @@ _MAX_SEARCHES = 200  # which take about as long as building a dict
 class ObjectTable:
     """A table has objects by number. A call may bring millions, and then uses few of them.
 
-    A dict of so many takes as long to build as they take to unpickle. So the first objects stay in
-    a list, and the first lookups by id search an array.
+    A dict of so many takes as long to build as they take to unpickle. So the call's objects stay
+    in a list, and an array of their ids is searched until there have been many lookups.
 
     `numbers` are in rising order. The objects in `unknown` are never found by id.
     """
@@ -29,7 +29,7 @@ class ObjectTable:
         self._added: dict[int, Any] = {}
         self.unknown_ids = set(map(id, unknown))
         self._by_id: dict[int, int] | None = None
-        self._ids: Any = None  # the array
+        self._ids: Any = None  # an array, in the order of `objects`
         self._searches = 0
 
     def _position_of(self, number: int) -> int | None:
@@ -77,8 +77,8 @@ class ObjectTable:
         found = numpy.flatnonzero(self._ids == key)
         if not len(found) or key in self.unknown_ids or key == id(None):
             return None
-        beyond = int(found[0]) - len(self._numbers)
-        return self._numbers[beyond] if beyond < 0 else list(self._added)[beyond]
+        position, listed = int(found[0]), len(self._numbers)
+        return self._numbers[position] if position < listed else [*self._added][position - listed]
 
     def _index_by_id(self) -> dict[int, int]:
         # A wrapper that unpickles as its module puts that in the memo twice. The first wins.

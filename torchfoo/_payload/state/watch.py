@@ -2,7 +2,7 @@
 
 import gc
 import itertools
-from collections import deque
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable
 from types import FunctionType
 from typing import Any
@@ -20,6 +20,7 @@ _MAX_OBJECTS = 1000  # the most objects to compare at each `yield`
 _MAX_MEMBERS = 10_000  # the longest container to include, measured when it is first seen
 _MAX_BYTES = 1 << 16  # the largest array to include
 _OBJECTS_PER_WATCH = 16
+_CONTAINERS = (dict, list, set, deque, OrderedDict, defaultdict)
 
 
 class Watch:
@@ -38,11 +39,11 @@ class Watch:
             {id(each): each for each in self._holders if each is not None}.values()
         )
         self._dicts = [each for each in self._holders if issubclass(type(each), dict)]
-        self._sized = [each for each in self._holders if type(each) in (dict, list, set)]
+        self._sized = [each for each in self._holders if type(each) in _CONTAINERS]
         self._held, self._state = self._read()
 
     def _read(self) -> tuple[list[Any], object]:
-        """Return the objects that are held, and what stands for them while they are alive."""
+        """Return the objects that are held, and their addresses with the containers' sizes."""
         held = gc.get_referents(*self._holders)
         # `get_referents` omits a dict's keys if all are strings. See `dict_traverse` in
         # https://github.com/python/cpython/blob/0023395cc467/Objects/dictobject.c

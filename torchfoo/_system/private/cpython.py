@@ -125,7 +125,7 @@ def index_in_memo(pickler: Any, obj: object) -> int | None:
 
 def unpickled_objects(unpickler: pickle.Unpickler) -> list[Any]:
     """Return the unpickled objects, in the order of their memo numbers."""
-    if _collector_shows_memo():
+    if _gc_shows_memo():
         return _memo_among_referents(unpickler)
     return list(unpickler.memo.copy().values())
 
@@ -141,7 +141,7 @@ def _memo_among_referents(unpickler: pickle.Unpickler) -> list[Any]:
 
 
 @functools.cache
-def _collector_shows_memo() -> bool:
+def _gc_shows_memo() -> bool:
     """Return whether `_memo_among_referents` works in this Python. In 3.10 it doesn't."""
     unpickler = pickle.Unpickler(io.BytesIO(pickle.dumps([["a"], {"b": ()}])), buffers=[])
     unpickler.load()

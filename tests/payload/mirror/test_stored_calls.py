@@ -12,6 +12,7 @@ from torchfoo._payload.pickling import payloads
 
 PROGRAM = """
     import abc, dataclasses, enum, functools, importlib, json, logging, os, pathlib, sys, warnings
+    import collections, numpy, random, types
     module("conf", '''
         import numpy
         LR, TABLE, SMALL, BIG = 1, {"a": [1]}, numpy.zeros(2), numpy.zeros(100_000)
@@ -31,6 +32,17 @@ PROGRAM = """
         def __init__(self, items): self.items = items
         def __reduce__(self): return Packed, (list(self.items),)
         def __hash__(self): return 0
+    class WithState:
+        def __getstate__(self): return dict(vars(self))
+    class Slots:
+        __slots__ = "a", "b"
+    def constant(value): return lambda: value
+    state, slots, log = WithState(), Slots(), logging.getLogger("stored")
+    state.read, slots.a = constant(1), []
+    record, rng = numpy.zeros(1, [("a", "i4")])[0], random.Random(0)
+    queues = collections.deque([1]), collections.deque([2])
+    dynamic = types.ModuleType("dynamic")
+    dynamic.LR = 1
 
     SCALE, SHAPE, NAMES, PATH = 0.5, (1, [2]), {"a": {1}}, pathlib.Path("a")
     config, packed, bound = Config(), Packed([1]), functools.partial(max, key=abs)
@@ -61,13 +73,14 @@ CHANGES = [
     ("SHAPE[1][:]", "SHAPE[1].append(3)"),
     ("list(NAMES)", "NAMES['b'] = NAMES.pop('a')"),
     ("sorted(NAMES['a'])", "NAMES['a'].add(2)"),
+    ("list(map(len, queues))", "queues[1].appendleft(queues[0].pop())"),
     ("str(PATH)", "PATH /= 'b'"),
     ("config.double", "config.width = 3"),
     ("config.double", "Config.double = property(lambda self: 0)"),
     ("Config().width", "Config.__init__.__defaults__ = (5,)"),
     ("getattr(Color.RED, 'weight', 0)", "Color.RED.weight = 2"),
     ("issubclass(int, Base)", "Base.register(int)"),
-    ("packed.items[:]", "packed.items.append(2)"),
+    ("log.level", "log.setLevel(log.level + 1)"),
     ("bound(1, -2)", "bound.keywords['key'] = None"),
     ("helper()", "def helper(): return 0"),
     ("helper()", "helper.__code__ = (lambda x, *, y: x - y).__code__"),
@@ -90,6 +103,15 @@ CHANGES = [
         "logging.getLogger('torch').propagate",
         "monkeypatch.setattr(logging.getLogger('torch'), 'propagate', True)",
     ),
+]
+# A watch could miss these, so such a function isn't stored.
+HIDDEN_CHANGES = [
+    ("packed.items[:]", "packed.items.append(2)"),
+    ("state.read()", "state.read = constant(2)"),
+    ("rng.getstate()[1][:2]", "rng.seed(5)"),
+    ("int(record['a'])", "record['a'] = 3"),
+    ("hasattr(slots, 'a')", "slots.b = slots.a; del slots.a"),
+    ("dynamic.LR", "dynamic.LR = 2"),
 ]
 
 
@@ -118,14 +140,14 @@ def script(shared_ranks, sent):
         yield run
 
 
-@pytest.mark.parametrize(("expression", "change"), CHANGES)
+@pytest.mark.parametrize(("expression", "change"), CHANGES + HIDDEN_CHANGES)
 def test_a_change_reaches_a_stored_function(script, expression, change):
     script(f"""
         def look(n): return n, tfoo.all_gather({expression})
         def check():
-            for n in range(5):
+            for n in range(8):
                 assert ranks.run(look, n) == (n, look(n)[1] * 2)
-            assert sent[-1] == 0
+            assert (sent[-1] == 0) is {(expression, change) in CHANGES}
             return look(0)
         before = check()
         {change}
@@ -141,7 +163,7 @@ def test_functions_take_turns_with_new_arguments(script):
         for n in range(40):
             assert ranks.run(first, kept, f"text {n}", scale=n / 2) == (n, f"text {n}", n / 2)
             ranks.run(second, kept)
-        assert sent[-60:] == [0] * 60
+        assert sent[-50:] == [0] * 50
         assert ranks.run(first, [1], "list") == (1, "list", 1)
     """)
     with pytest.raises(TypeError, match="can't take these arguments"):
@@ -155,9 +177,9 @@ def test_a_stored_function_has_its_changes_come_back(script):
             if is_due:
                 SCALE, config.width = SCALE * 2, config.width + 1
             return config
-        for n in range(12):
-            assert ranks.run(grow, n % 6 == 5) is config
-            assert n % 6 != 5 or sent[-1] == 0
+        for n in range(16):
+            assert ranks.run(grow, n % 8 == 7) is config
+            assert n % 8 != 7 or sent[-1] == 0
         assert (SCALE, config.width) == (2, 10)
     """)
 
@@ -175,6 +197,77 @@ def test_each_call_starts_with_the_callers_globals(script):
         kept = ranks.keep(Meddler)
         assert [ranks.run(step, kept) for _ in range(6)] == [0.5] * 6
         assert sent[-1] == 0
+    """)
+
+
+def test_what_a_kept_object_does_to_a_function_comes_back(script):
+    script("""
+        def counted(): pass
+        class Counter:
+            def tick(self): counted.calls = getattr(counted, "calls", 0) + 1
+        def step(kept, is_due):
+            if is_due:
+                kept.tick()
+            return vars(counted).get("calls")
+        kept = ranks.keep(Counter)
+        assert [ranks.run(step, kept, n > 6) for n in range(10)] == [None] * 7 + [1, 2, 3]
+        assert counted.calls == 3
+    """)
+
+
+def test_a_ranks_own_change_to_a_global_lasts_only_for_its_call(script):
+    script("""
+        def step():
+            seen = config.width
+            if tfoo.get_rank() == 1:
+                config.width += 1
+            return tfoo.all_gather(seen)
+        warnings.filterwarnings("ignore", "the ranks have changed")
+        assert [ranks.run(step) for _ in range(8)] == [[8, 8]] * 8
+        assert sent[-1] == 0
+    """)
+
+
+def test_a_map_of_a_stored_function_keeps_its_modes_and_globals(script):
+    script("""
+        def item(x, y=1): return torch.is_grad_enabled(), SCALE
+        with torch.no_grad():
+            for _ in range(6):
+                ranks.keep(item, 1)
+            for _ in range(6):
+                results = ranks.map(item, range(3000), args=(1,))
+                next(results)
+        SCALE = 2
+        assert ranks.run(lambda: SCALE) == 2
+        assert set(results) == {(False, 0.5)}
+    """)
+
+
+def test_a_mode_that_an_import_sets_is_undone(script):
+    script("""
+        module("site-packages/inferring", "import torch; torch.set_grad_enabled(False); X = 1")
+        monkeypatch.syspath_prepend("site-packages")
+        context.callback(sys.modules.pop, "inferring")
+        ranks.run(int)
+        with torch.enable_grad():
+            import inferring
+        assert ranks.run(lambda: (inferring.X, torch.is_grad_enabled())) == (1, True)
+    """)
+
+
+def test_an_unused_function_is_dropped_with_its_objects(script):
+    script("""
+        import gc, weakref
+        def width(): return config.width
+        def ping(): pass
+        for _ in range(6):
+            ranks.run(width)
+        assert sent[-1] == 0
+        reference, config = weakref.ref(config), None
+        for _ in range(32):
+            ranks.run(ping)
+        gc.collect()
+        assert reference() is None
     """)
 
 
