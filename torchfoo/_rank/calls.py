@@ -154,6 +154,8 @@ class CallRunner:
         self._is_first = True
         self._saw_sigint = False
         self._seeded: list[str] = []  # the parts of the random state that the caller sent
+        self._random_number = 0
+        self._reported: random_state.State | None = None  # the caller has this from rank 0
         self._missed: tuple[tuple[str, str], ...] = ()  # the globals that this rank couldn't set
         self.states = HeldCalls(rank)
 
@@ -223,6 +225,8 @@ class CallRunner:
                 submit = self._connection.next_command()
                 self._unpacker.prepare(submit.call, imports_first=False)
             self._seeded = list(submit.call.random)
+            if submit.call.random_number != self._random_number:
+                self._random_number, self._reported = submit.call.random_number, None
             call, self._missed = self.states.open(submit, device)
         finally:
             # The others are waiting for the caller if this rank has failed in an import.
@@ -313,6 +317,10 @@ class CallRunner:
         random = None
         if self._setup.rank == 0 and finished and self._seeded:
             random = random_state.capture(self._seeded)
+            # The caller ignores the outcome of a map that it has left.
+            reported, self._reported = self._reported, None if mode.maps else random
+            if random == reported:
+                random = None
         has_own_handler = self._on_sigint != self._raise_interrupt  # so one may have come unseen
         return Effects(
             random=random,

@@ -16,7 +16,6 @@ from numpy.random import mtrand
 from torch.utils.data import get_worker_info
 
 from torchfoo._system import devices
-from torchfoo._train import containers
 
 _THREE_SEEDS = struct.Struct("<QII")
 _UNUSED_POSITION = 624  # where numpy's Mersenne Twister is after it has been seeded
@@ -89,9 +88,9 @@ def has_drawn_since_seeding() -> bool:
 
 def with_lists(of_numpy: Any) -> Any:
     """Return numpy's random state with lists in place of arrays, which numpy accepts too."""
-    leaves = containers.leaves(of_numpy).items()
-    arrays = {path: leaf.tolist() for path, leaf in leaves if type(leaf) is numpy.ndarray}
-    return containers.replaced(of_numpy, arrays)
+    if type(of_numpy) is dict:
+        return {key: with_lists(value) for key, value in of_numpy.items()}
+    return of_numpy.tolist() if type(of_numpy) is numpy.ndarray else of_numpy
 
 
 def restore(state: State) -> None:

@@ -271,6 +271,21 @@ def test_an_unused_function_is_dropped_with_its_objects(script):
     """)
 
 
+def test_the_random_state_comes_back_whenever_it_differs_from_the_callers(script):
+    script("""
+        def draw(count): return torch.rand(count).tolist(), numpy.random.randn(count).tolist()
+        def seed(number): torch.manual_seed(number)
+        def story(run):
+            torch.manual_seed(0), numpy.random.seed(0)
+            drawn = [run(draw, count) for count in (0, 0, 1, 0, 0, 1, 0)] + [draw(1)]
+            for _ in range(3):
+                run(seed, 5)
+                drawn.append(draw(1))
+            return drawn
+        assert story(ranks.run) == story(lambda func, number: func(number))
+    """)
+
+
 def test_a_stored_function_runs_again_after_it_has_raised(script):
     script("""
         def invert(x): return 1 / x
