@@ -13,6 +13,7 @@ from contextlib import contextmanager
 from statistics import median
 
 import cloudpickle
+import torch
 from launchers import step, timed
 
 import torchfoo as tfoo
@@ -22,6 +23,10 @@ ROUNDS, REPEATS = 7, 200
 
 def nothing():
     pass
+
+
+def predict(model, batch):
+    return batch
 
 
 def in_turn(calls, repeats=REPEATS):
@@ -76,12 +81,15 @@ def calls(size):
     cluster = ipyparallel.Cluster(n=size, log_level=logging.ERROR, profile_dir=os.getcwd())
     with bare_pipes(size) as pipes, cluster as client, tfoo.Ranks(size) as ranks:
         engines, values = client[:], ranks.run(forever)
+        kept, batch = ranks.keep(list), torch.ones(8)
         times = in_turn(
             {
                 "run": lambda: ranks.run(nothing),
+                "run with a tensor": lambda: ranks.run(predict, kept, batch),
                 "yield": lambda: next(values),
                 "bare pipes": pipes,
                 "ipyparallel": lambda: engines.apply_sync(nothing),
+                "ipyparallel with a tensor": lambda: engines.apply_sync(predict, None, batch),
             },
             100,
         )
@@ -107,7 +115,6 @@ def records():
 
 def real_script():
     """One DDP step of a tiny GPT-2, with no `preload`."""
-    import torch
     from transformers import GPT2Config, GPT2LMHeadModel
 
     def train():

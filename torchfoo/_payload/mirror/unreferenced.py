@@ -58,7 +58,9 @@ class UnreferencedDefinitions:
             payloads.to_bytes(payloads.pack(pickler)),
         )
         self.definitions = pickler.definitions
-        self._watch = PickleWatch(pickler, [(namespace, name) for name in self._names])
+        self._watch = PickleWatch(
+            pickler, [(namespace, name) for name in self._names], is_done=True
+        )
 
     def _gather_small(self, pickler: Pickler) -> dict[str, Any]:
         """Return the definitions and the globals they use, except large or unpicklable ones."""

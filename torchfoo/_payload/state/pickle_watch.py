@@ -20,20 +20,33 @@ _WATCHED = (Kind.PLAIN, Kind.IMMUTABLE, Kind.FUNCTION, Kind.CLASS)
 class PickleWatch:
     """This notices a change in any object that a pickler has dumped, or in a global that it used.
 
-    `others` are more globals to watch, each a namespace and a name.
+    `others` are more globals to watch, each a namespace and a name. If the pickler `is_done`, its
+    memo is cleared, which shows the objects that only pickling has made. Those aren't watched.
 
     Attributes:
         objects: The objects in the pickle, except numbers, strings and tuples.
     """
 
-    def __init__(self, pickler: Pickler, others: Iterable[tuple[dict[str, Any], str]] = ()) -> None:
+    def __init__(
+        self,
+        pickler: Pickler,
+        others: Iterable[tuple[dict[str, Any], str]] = (),
+        is_done: bool = False,
+    ) -> None:
         memo = cpython.pickled_objects(pickler)
         by_value = set(map(id, pickler.definitions))
         _, self.objects = object_numbers.numbered_objects(memo, memo.values(), by_value)
+        pickled = set(map(id, memo.values()))
+        if is_done:
+            memo.clear()
+            pickler.clear_memo()
+            cpython.drop_unreferenced(self.objects)
         self._modules = [each for each in pickler.named if issubclass(type(each), ModuleType)]
         watched: list[Any] = []
         self._hashed: list[Any] = []  # those that only pickle as a whole
         for obj in self.objects:
+            if obj is None:
+                continue
             if type(obj) is MappingProxyType:  # like the metadata of a dataclass's field
                 watched += gc.get_referents(obj)
             elif parts.kind_of(obj) in _WATCHED or parts.items_of(obj) is not None:
@@ -51,7 +64,6 @@ class PickleWatch:
         values = self._read_globals()
         self._ids = list(map(id, values))
         # Hold the values, so that no new one gets their ids. Those not in the pickle may be large.
-        pickled = set(map(id, memo.values()))
         self._held = [v for v in values if id(v) in pickled or type(v) in (int, float)]
 
     def _hash(self) -> bytes:

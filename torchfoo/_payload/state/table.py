@@ -95,12 +95,7 @@ class ObjectTable:
         """Remove the objects that only unpickling needed, such as each instance's state dict."""
         # A tensor holds its gradient in C++, which Python's reference count doesn't show.
         grads = [self.get(n).grad for n in self.numbers_of_tensors() if self.get(n).is_leaf]
-        while True:
-            unused = cpython.unreferenced(range(len(self._objects)), self._objects)
-            for position in unused:
-                self._objects[position] = None
-            if len(unused) <= len(self._objects) // 10_000:  # a few more aren't worth a pass
-                break
+        cpython.drop_unreferenced(self._objects)
         del grads
 
     def numbers_of_tensors(self) -> list[int]:

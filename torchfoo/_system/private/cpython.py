@@ -157,6 +157,16 @@ def unreferenced(keys: Iterable[int], objects: Iterable[Any]) -> list[int]:
     return list(itertools.compress(keys, is_alone))
 
 
+def drop_unreferenced(objects: list[Any]) -> None:
+    """Put `None` for the objects that only this list keeps alive, be it by way of each other."""
+    while True:
+        unused = unreferenced(range(len(objects)), objects)
+        for position in unused:
+            objects[position] = None
+        if len(unused) <= len(objects) // 10_000:  # in a long list, a few more aren't worth a pass
+            return
+
+
 def raw_environment() -> dict[Any, Any]:
     """Return an undecoded copy of the environment, for comparing.
 
