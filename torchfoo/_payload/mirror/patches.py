@@ -34,7 +34,8 @@ class RunningCode:
     def __init__(self) -> None:
         self.words: set[str] = set()  # every name and short string
         self.assigned: set[tuple[str, str]] = set()  # each `owner.name = ...`
-        self.quoted: set[str] = set()  # the strings in code that may give them to `setattr`
+        # The names that it may set on any owner, through a local variable or with `setattr`.
+        self.settable: set[str] = set()
         self._imported: dict[tuple[str, str], None] = {}  # by `__main__`: a module, and its word
         self._used: set[str] = set()  # the words that `__main__` uses
         self._read = weakref.WeakValueDictionary[int, CodeType]()
@@ -90,13 +91,18 @@ class RunningCode:
             last = ""  # the name that was loaded last, which owns an attribute that is stored
             module = member = ""  # of the import statement that this is in
             if not _SETTERS.isdisjoint(part.co_names):
-                texts = (each for each in part.co_consts if type(each) is str)
-                self.quoted.update(text.rpartition(".")[2] for text in texts)
+                tuples = (each if type(each) is tuple else (each,) for each in part.co_consts)
+                texts = (each for constants in tuples for each in constants if type(each) is str)
+                names = {text.rpartition(".")[2] for text in texts}
+                self.settable |= names
+                self.words |= names
             for instruction in dis.get_instructions(part):
                 name = instruction.opname
                 word = instruction.argval
                 if name == "STORE_ATTR":
                     self.assigned.add((last, word))
+                    if last != "self":
+                        self.settable.add(word)
                 elif name == "IMPORT_NAME" and is_main:
                     module = word
                     member = ""
@@ -152,7 +158,7 @@ class Patches:
                 pending.append((name, value))
                 # If the assignment has never run, a rank only gets the value that it has anyway.
                 is_assigned = (word, name) in code.assigned or (
-                    name in code.quoted and is_atom(value)
+                    name in code.settable and is_atom(value)
                 )
                 if is_assigned or scripts.is_user_code(value):
                     found[path, name] = Change(path, name, value)
@@ -162,7 +168,7 @@ class Patches:
 
     def _current_sizes(self) -> list[int]:
         code = self._code
-        sized: list[Any] = [code.words, code.assigned, code.quoted, sys.modules, *self._tables]
+        sized: list[Any] = [code.words, code.assigned, code.settable, sys.modules, *self._tables]
         return list(map(len, sized))
 
     def _current_values(self) -> list[Any]:
