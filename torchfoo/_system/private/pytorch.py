@@ -631,13 +631,13 @@ class without_modes:
     """
 
     def __enter__(self) -> None:
-        self._guards: Any = torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch()
-        self._guards[0].__enter__()
-        self._guards[1].__enter__()
+        self.guards: Any = torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch()
+        self.guards[0].__enter__()
+        self.guards[1].__enter__()
 
     def __exit__(self, *error: object) -> None:
-        self._guards[1].__exit__(*error)
-        self._guards[0].__exit__(*error)
+        self.guards[1].__exit__(*error)
+        self.guards[0].__exit__(*error)
 
 
 def tensor_tables(module: torch.nn.Module) -> list[dict[str, Any]]:
