@@ -2,6 +2,7 @@
 
 import os
 import sys
+import time
 
 import pytest
 import torch
@@ -103,7 +104,9 @@ def test_more_ranks_than_gpus_run_on_the_cpu_with_a_warning():
 
 def test_failures_under_nccl():
     def after_a_collective(fault):
-        tfoo.all_reduce(torch.ones(1, device="cuda"))
+        tfoo.all_reduce(torch.ones(1, device="cuda")).item()
+        # nccl's watchdog drops finished work every 0.1 s. If it meets the fault first, it aborts.
+        time.sleep(1)
         fault()
 
     with pytest.raises(torch.OutOfMemoryError):
