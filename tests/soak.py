@@ -159,8 +159,10 @@ def one_map(rng):
     """The results up to the fault must come, and ranks that survive it must still work."""
     dying = ["segfault", "SIGKILL", "os._exit"]
     errors = {"raise": KeyError, "sys.exit": SystemExit, "Ctrl-C": KeyboardInterrupt}
-    errors |= {"collective": RuntimeError} | dict.fromkeys(dying, tfoo.WorkerDiedError)
-    fault, at, found, outcome = rng.choice([*errors, "break", "none"]), rng.randrange(300), [], None
+    errors |= dict.fromkeys(dying, tfoo.WorkerDiedError)
+    harmless = ["none", "collective"]  # an item is a world of one, so it may call a collective
+    fault, at = rng.choice([*errors, "break", *harmless]), rng.randrange(300)
+    found, outcome = [], None
     size = rng.randint(2, MOST_RANKS)
     with tfoo.Ranks(size, start_method="forkserver") as ranks:
         kept = ranks.keep(int, 1)
@@ -174,7 +176,7 @@ def one_map(rng):
         except BaseException as error:
             outcome = error
         right = type(outcome) is errors.get(fault, type(None))
-        count = len(found) if fault == "Ctrl-C" else 300 if fault == "none" else at
+        count = len(found) if fault == "Ctrl-C" else 300 if fault in harmless else at
         right &= found == list(range(count))
         if fault in dying:
             right &= ranks.closed and f"item {at} " in str(outcome)
