@@ -28,11 +28,6 @@ class ItemQueue:
         self._taken: dict[int, int] = {}  # by map: how many of its results the user has had
         self._untaken: dict[int, dict[int, int]] = {}  # by map and item: a large result's bytes
 
-    @property
-    def has_waiting(self) -> bool:
-        """Return whether the current map has items that no rank has got."""
-        return bool(self._waiting.get(self._current))
-
     def add(self, items: Items) -> None:
         """Queue a map's new items, and record how many results the user has consumed."""
         self._taken[items.number] = items.taken

@@ -321,7 +321,7 @@ class RankProcesses:
         self._give_items(*self.alive)
 
     def _give_items(self, *ranks: RankProcess) -> None:
-        for rank in ranks if self._items.has_waiting else ():
+        for rank in ranks:
             listens = rank.state is State.IN_CALL and not (self.stopping or rank.channel.closed)
             items = self._items.take(rank) if listens else None
             if items:

@@ -1,7 +1,8 @@
 """This module tracks the calls whose changes have yet to be copied to the caller's objects."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from torchfoo._caller.interface import NOT_UPDATED
@@ -65,7 +66,7 @@ class PendingChanges:
 
     def __init__(self) -> None:
         self._originals: dict[int, Originals] = {}  # by the call's number
-        self.running: CallMode | None = None  # the call whose step the ranks are in
+        self._running: CallMode | None = None
 
     def add(self, mode: CallMode, originals: Originals) -> None:
         """Start tracking a call's original objects."""
@@ -89,16 +90,25 @@ class PendingChanges:
         """Pair a step's changes with the call's original objects."""
         return StepChanges(self._originals.get(mode.number), changes)
 
+    @contextmanager
+    def running(self, mode: CallMode) -> Iterator[None]:
+        """Mark a call as the running one for the duration of the block."""
+        self._running = mode
+        try:
+            yield
+        finally:
+            self._running = None
+
     def is_running(self, mode: CallMode | None) -> bool:
         """Return whether this call is running, or any call if `mode` is `None`."""
-        if self.running is None:
+        if self._running is None:
             return False
-        return mode is None or mode.number == self.running.number
+        return mode is None or mode.number == self._running.number
 
     def before_callback(self) -> None:
         """Take a snapshot of the running call's objects, before an `on_caller` function runs."""
-        if self.running and self.running.number in self._originals:
-            self._originals[self.running.number].take_snapshot()
+        if self._running and self._running.number in self._originals:
+            self._originals[self._running.number].take_snapshot()
 
     def pause(self, mode: CallMode, yielded: Any, fetch: Callable[[CallMode], None]) -> None:
         """Mark a paused call's objects as stale, so that using one calls `fetch`."""

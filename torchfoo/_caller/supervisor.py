@@ -343,7 +343,7 @@ class Supervisor:
         if log.isEnabledFor(logging.DEBUG) and type(message) in _LOG_LINES:
             debug("%s", _LOG_LINES[type(message)].format(m=message, host=connection.host.name))
         match message:
-            case messages.Returned():
+            case messages.Returned():  # it comes first, since every step ends with these
                 self._note(message)
             case messages.Answer() | messages.Unanswered():
                 if self.map:

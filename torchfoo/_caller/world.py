@@ -239,11 +239,8 @@ class SupervisedWorld(World):
             supervisor.begin(
                 command, may_interrupt, feed, functools.partial(self._next_submit, mode)
             )
-        self._states.running = mode
-        try:
+        with self._states.running(mode):
             reports = supervisor.follow()
-        finally:
-            self._states.running = None
         if reports is None:  # the ranks are still working on a map
             return Paused([], [])
         if supervisor.step.is_abandoned and supervisor.is_idle:

@@ -1,6 +1,6 @@
 """This module turns the messages of every call into plain tuples, and back.
 
-Pickle looks up the class of each `NamedTuple` by name, which takes four times as long as the rest.
+Pickle looks up the class of each `NamedTuple` by name, which is slow for such small messages.
 """
 
 from typing import Any

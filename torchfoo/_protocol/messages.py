@@ -89,7 +89,7 @@ class PackedCall(NamedTuple):
     random_number: int  # while it stays the same, ranks keep their own random streams
     authkey: bytes | None  # for Manager proxies, on the caller's own host
     arguments: bytes | None = None  # plain ones are pickled apart, so that `payload` stays the same
-    # Live ranks store `payload` and `modules` in this slot. If both are empty, they are there.
+    # Live ranks store `payload` and `modules` in this slot, or load them from it if empty here.
     slot: int | None = None
     may_stay_unpickled: bool = False  # a rank may reuse its copy, as long as that is unchanged
     # With this, there is no call yet. Each rank sends `Compared`, and awaits the next `Submit`.

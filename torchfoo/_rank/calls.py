@@ -155,7 +155,7 @@ class CallRunner:
         self._saw_sigint = False
         self._seeded: list[str] = []  # the parts of the random state that the caller sent
         self._random_number = 0
-        self._reported: random_state.State | None = None  # the caller has this from rank 0
+        self._reported: random_state.State | None = None  # the state last sent to the caller
         self._missed: tuple[tuple[str, str], ...] = ()  # the globals that this rank couldn't set
         self.states = HeldCalls(rank)
 
@@ -317,7 +317,7 @@ class CallRunner:
         random = None
         if self._setup.rank == 0 and finished and self._seeded:
             random = random_state.capture(self._seeded)
-            # The caller ignores the outcome of a map that it has left.
+            # Send only a changed state. A map's doesn't count as sent, as the caller may drop it.
             reported, self._reported = self._reported, None if mode.maps else random
             if random == reported:
                 random = None

@@ -64,10 +64,6 @@ class Reports:
 
     def note(self, event: Any, now: float, is_caused_by_us: bool) -> None:
         """Record an event. With `is_caused_by_us`, torchfoo caused it, so it isn't a failure."""
-        if isinstance(event, Returned):
-            self.outcomes[event.rank] = event
-            self._note_progress(event.progress)
-            return
         if isinstance(event, Raising | Raised):
             raised = event if isinstance(event, Raised) else event.raised
             if not (is_caused_by_us or raised.rank in self.raised):

@@ -15,14 +15,18 @@ from torchfoo._payload.pickling.reducers import Deferred
 class SentScripts:
     """This knows the globals, source lines and unreferenced definitions that have been sent.
 
-    `main` is the namespace of the main script.
+    In each method, `main` is the namespace of the main script.
     """
 
     def __init__(self) -> None:
-        self.unreferenced: dict[str, Packed] = {}  # by script
-        self._definitions: dict[str, UnreferencedDefinitions] = {}  # which keep those alive
+        self._definitions: dict[str, UnreferencedDefinitions] = {}  # by script
         self._globals: dict[Global, int] = {}  # their ids, as they were last sent
         self._sources: dict[str, list[str]] = {}  # by file
+
+    @property
+    def unreferenced(self) -> dict[str, Packed]:
+        """Return each script's definitions that calls don't refer to, packed."""
+        return {script: each.packed for script, each in self._definitions.items()}
 
     def rebound_names(self, main: dict[str, Any]) -> list[Global]:
         """Return the globals that a script has rebound, since an earlier call sent them."""
@@ -62,7 +66,7 @@ class SentScripts:
     ) -> list[Any]:
         """Bring `unreferenced` up to date, and return the definitions that are newly in it."""
         new = []
-        for script in {"__main__", *self.unreferenced, *(script for script, _ in pickler.globals)}:
+        for script in {"__main__", *self._definitions, *(script for script, _ in pickler.globals)}:
             namespace = pickler.namespace(script)
             if not (namespace and scripts.is_script(script)):
                 continue
@@ -73,6 +77,5 @@ class SentScripts:
                 MIRROR.unreferenced[script] = current
             if current is not self._definitions.get(script):
                 self._definitions[script] = current
-                self.unreferenced = {**self.unreferenced, script: current.packed}
                 new += current.definitions
         return new

@@ -276,7 +276,7 @@ class SettingsApplier:
         Changes count from when the settings were last applied, or this was last called.
         """
         before, self._applied = self._applied, self._torch.read()
-        if not before or before is self._applied or before == self._applied:
+        if not before or before == self._applied:
             return None
         return pickle.dumps({k: v for k, v in self._applied.items() if before.get(k) != v})
 

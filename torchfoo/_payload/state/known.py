@@ -3,7 +3,7 @@
 import bisect
 import itertools
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from types import FunctionType
 from typing import Any
 
@@ -59,7 +59,7 @@ class KnownObjects:
         self.per_rank_accessors: dict[int, list[Any]] = {}
         self._arrays: list[Any] = []
         self._array_spans: list[tuple[int, int, int]] | None = None  # built on first use
-        self._register(by_class(table.objects()), table.numbers_of_tensors, sent)
+        self._register(by_class(table.objects()), table.numbers_of_tensors(), sent)
         self._namespaces = namespaces
         self._is_as_sent = True  # no object has been added or forgotten
 
@@ -93,17 +93,17 @@ class KnownObjects:
         for number, obj in table.items():
             self.table.put(number, obj)
         tensors = [number for number, obj in table.items() if parts.kind_of(obj) is Kind.TENSOR]
-        self._register(by_class(table.values()), tensors.copy, sent)
+        self._register(by_class(table.values()), tensors, sent)
 
     def _register(
         self,
         objects: dict[type, list[Any]],
-        tensors: Callable[[], list[int]],
+        tensors: Iterable[int],
         sent: SentBytes | None,
     ) -> None:
         objects.pop(type(None), None)
         has_tensors = any(issubclass(cls, torch.Tensor) for cls in objects)
-        for number in tensors() if has_tensors else ():
+        for number in list(tensors) if has_tensors else ():
             tensor = self.table.get(number)
             self.add_storage_of(tensor, number, sent)
             self.table.put(number, self.snapshot.new_handle(tensor))

@@ -58,7 +58,7 @@ def numbered_objects(
 
 
 class _Marks(dict[type, int]):
-    """This says for each class whether its instances get a number, or else `_IF_BY_VALUE`."""
+    """This maps a class to 1 if its instances get a number, 0 if not, or `_IF_BY_VALUE`."""
 
     def __missing__(self, cls: type) -> int:
         is_definition = parts.traits_of(cls).kind in DEFINITIONS

@@ -2,7 +2,7 @@
 
 import bisect
 import itertools
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy
@@ -48,7 +48,7 @@ class ObjectTable:
             if obj is not None:
                 self._by_id.setdefault(id(obj), number)
         self._ids = None
-        self._searches += 10  # the array has to be made again
+        self._searches += 10  # making the array again costs as much as several searches
         position = self._position_of(number)
         if position is not None:
             self._objects[position] = obj
@@ -98,9 +98,10 @@ class ObjectTable:
         cpython.drop_unreferenced(self._objects)
         del grads
 
-    def numbers_of_tensors(self) -> list[int]:
-        """Return the numbers of the tensors."""
+    def numbers_of_tensors(self) -> Iterator[int]:
+        """Yield the numbers of the tensors."""
         objects = self.objects()
         classes = {cls for cls in set(map(type, objects)) if issubclass(cls, torch.Tensor)}
         is_tensor = map(classes.__contains__, map(type, objects))
-        return list(itertools.compress(self.numbers(), is_tensor)) if classes else []
+        if classes:
+            yield from itertools.compress(self.numbers(), is_tensor)

@@ -522,7 +522,7 @@ def default_device_type() -> str:
 
 
 def backend_flags() -> tuple[Any, ...]:
-    """Return the values behind the flags of `torch.backends`, in a tenth of the time of those.
+    """Return the values behind the flags of `torch.backends`, which are quicker to read.
 
     https://github.com/pytorch/pytorch/blob/v2.13.0/torch/backends/cuda/__init__.py
     """
